@@ -1,0 +1,239 @@
+// Package rules holds what owners configure (plans, tenants, services and
+// rules), validates it, and compiles it into the [Snapshot] that decisions read.
+//
+// A snapshot is immutable and always valid: every reference in it resolves.
+// A change makes a new snapshot that shares all it did not touch with the old
+// one. The package keeps no counters, and reads no clock and no file.
+package rules
+
+import "github.com/tollbook/tollbook/schemas"
+
+// Config is a whole configuration, in the shape of the file.
+type Config struct {
+	Settings
+	Plans    map[string]Plan    `json:"plans,omitempty"`
+	Tenants  map[string]Tenant  `json:"tenants,omitempty"`
+	Services map[string]Service `json:"services,omitempty"`
+	Rules    map[string]Rule    `json:"rules,omitempty"`
+}
+
+// DefaultName names the built-in plan, and the service of a configuration that has none.
+const DefaultName = "default"
+
+// Default returns the configuration used when there is no file: every caller
+// is an anonymous tenant on a plan with no limits, and one route takes all.
+func Default() *Config {
+	return &Config{
+		Settings: Settings{Anonymous: &Anonymous{Plan: DefaultName}},
+		Plans:    map[string]Plan{DefaultName: {Tier: schemas.Free}},
+	}
+}
+
+// Settings are the keys that belong to no plan, tenant, service or rule.
+type Settings struct {
+	// ShadowFor is how long a new rule must stay in shadow. Nil means 10 minutes.
+	ShadowFor      *Duration  `json:"shadow_for,omitempty"`
+	TrustedProxies List[CIDR] `json:"trusted_proxies,omitempty"`
+	Identity       *Identity  `json:"identity,omitempty"`
+	// Anonymous admits callers with no credential. Nil refuses them.
+	Anonymous *Anonymous `json:"anonymous,omitempty"`
+	Retention *Retention `json:"retention,omitempty"`
+}
+
+// Identity says that a trusted proxy has authenticated the caller already.
+type Identity struct {
+	TenantHeader string `json:"tenant_header"`
+	DefaultPlan  string `json:"default_plan,omitempty"` // for tenants that are not configured
+}
+
+// Anonymous gives the plan of callers that have no credential.
+type Anonymous struct {
+	Plan string `json:"plan"`
+}
+
+// Retention says how long raw records are kept.
+type Retention struct {
+	RecordsAfterClose Duration `json:"records_after_close"`
+}
+
+// Plan is a tier, limits and prices that tenants share.
+type Plan struct {
+	Tier   schemas.Tier `json:"tier,omitempty"` // free if empty
+	Limits Limits       `json:"limits,omitzero"`
+	Price  List[Price]  `json:"price,omitempty"`
+	// Billable narrows the statuses that are billed: classes such as 2xx, or codes such as 404.
+	Billable List[string] `json:"billable,omitempty"`
+}
+
+// Limits are the limits of a plan, or a tenant's changes to them, by scope.
+type Limits struct {
+	Credential  List[Limit] `json:"credential,omitempty"`
+	Application List[Limit] `json:"application,omitempty"`
+	Tenant      List[Limit] `json:"tenant,omitempty"`
+}
+
+// Limit is a token bucket (Rate), a calendar ceiling (Ceiling) or a number of
+// requests in flight (Concurrency). Exactly one of the three is set.
+type Limit struct {
+	Name        string   `json:"name,omitempty"` // its scope's name if empty
+	Rate        int64    `json:"rate,omitempty"`
+	Ceiling     int64    `json:"ceiling,omitempty"`
+	Concurrency int64    `json:"concurrency,omitempty"`
+	Per         Per      `json:"per,omitempty"`
+	Burst       int64    `json:"burst,omitempty"` // Rate if 0
+	Meter       string   `json:"meter,omitempty"` // counts this meter, not units
+	FailMode    FailMode `json:"failMode,omitempty"`
+}
+
+// Price is what a plan costs from a date on.
+type Price struct {
+	From     Date     `json:"from,omitzero"`
+	Currency string   `json:"currency"`
+	Base     Decimal  `json:"base,omitempty"`
+	Minimum  Decimal  `json:"minimum,omitempty"`
+	Charges  []Charge `json:"charges,omitempty"`
+}
+
+// Charge prices one meter, on some routes or on all.
+type Charge struct {
+	Name     string       `json:"name"`
+	Code     string       `json:"code,omitempty"`
+	API      List[string] `json:"api,omitempty"`
+	Meter    string       `json:"meter,omitempty"` // units if empty
+	Model    Model        `json:"model,omitempty"` // unit if empty
+	Unit     Decimal      `json:"unit,omitempty"`
+	Included int64        `json:"included,omitempty"`
+	Tiers    []PriceTier  `json:"tiers,omitempty"`
+	Size     int64        `json:"size,omitempty"`
+	Amount   Decimal      `json:"amount,omitempty"`
+}
+
+// Model is how a charge turns a quantity into money.
+type Model string
+
+// The models.
+const (
+	ModelUnit      Model = "unit"
+	ModelGraduated Model = "graduated"
+	ModelVolume    Model = "volume"
+	ModelPackage   Model = "package"
+)
+
+// PriceTier is one step of a graduated or volume charge. The last has no UpTo.
+type PriceTier struct {
+	UpTo int64   `json:"up_to,omitempty"`
+	Unit Decimal `json:"unit,omitempty"`
+	Flat Decimal `json:"flat,omitempty"`
+}
+
+// Tenant is a customer.
+type Tenant struct {
+	Plan       PlanList `json:"plan"`
+	Timezone   string   `json:"timezone,omitempty"` // an IANA name; UTC if empty
+	Starts     Date     `json:"starts,omitzero"`    // the first day served
+	Ends       Date     `json:"ends,omitzero"`      // the first day no longer served
+	Name       string   `json:"name,omitempty"`
+	ExternalID string   `json:"external_id,omitempty"`
+	// Override replaces the plan's limits of the same names, and adds the others.
+	Override     Limits                 `json:"override,omitzero"`
+	Applications map[string]Application `json:"applications,omitempty"`
+}
+
+// DatedPlan is a plan that a tenant has from local midnight on a date.
+type DatedPlan struct {
+	Plan string `json:"plan"`
+	From Date   `json:"from,omitzero"`
+}
+
+// Application groups a tenant's credentials.
+type Application struct {
+	Credentials map[string]Credential `json:"credentials,omitempty"`
+}
+
+// Credential identifies a caller by a key's hash or by a network, never both.
+type Credential struct {
+	KeySHA256 string `json:"key_sha256,omitempty"`
+	CIDR      CIDR   `json:"cidr,omitzero"`
+}
+
+// Service is an API behind the gateway.
+type Service struct {
+	Hosts    List[string] `json:"hosts,omitempty"`
+	Upstream string       `json:"upstream,omitempty"`
+	Capacity *Capacity    `json:"capacity,omitempty"`
+	Routes   []Route      `json:"routes,omitempty"`
+}
+
+// Capacity is the load above which a service sheds requests.
+type Capacity struct {
+	Concurrency int64    `json:"concurrency,omitempty"`
+	Rate        int64    `json:"rate,omitempty"`
+	Per         Per      `json:"per,omitempty"`
+	QueueDelay  Duration `json:"queue_delay,omitempty"`
+}
+
+// Route is the requests that match one net/http pattern.
+type Route struct {
+	API         string           `json:"api"`
+	Cost        *int64           `json:"cost,omitempty"` // 1 if nil
+	Concurrency int64            `json:"concurrency,omitempty"`
+	Meters      map[string]Meter `json:"meters,omitempty"`
+	// Exempt requests need no credential, meet no limit and cost nothing.
+	Exempt bool `json:"exempt,omitempty"`
+}
+
+// Meter says where a response reports a quantity.
+type Meter struct {
+	Header string `json:"header,omitempty"`
+}
+
+// Rule is a limit that an owner sets on some of the traffic.
+type Rule struct {
+	Scope     RuleScope `json:"scope"`
+	Limit     Limit     `json:"limit"`
+	Algorithm Algorithm `json:"algorithm,omitempty"`
+	Mode      Mode      `json:"mode,omitempty"` // Shadow if empty
+	FailMode  FailMode  `json:"failMode,omitempty"`
+	Priority  int64     `json:"priority,omitempty"`
+}
+
+// RuleScope picks a rule's requests. All values of an empty field share one
+// counter, and each value of a field set to [Each] has its own.
+type RuleScope struct {
+	Service     string `json:"service,omitempty"`
+	API         string `json:"api,omitempty"`
+	Plan        string `json:"plan,omitempty"`
+	Tenant      string `json:"tenant,omitempty"`
+	Application string `json:"application,omitempty"`
+	Credential  string `json:"credential,omitempty"`
+}
+
+// Each, in a [RuleScope], counts every value of the field separately.
+const Each = "*"
+
+// Algorithm names how a rule counts. It follows from the limit, and may be left out.
+type Algorithm string
+
+// The algorithms.
+const (
+	TokenBucket Algorithm = "TOKEN_BUCKET" // a rate
+	FixedWindow Algorithm = "FIXED_WINDOW" // a calendar ceiling
+)
+
+// Mode says whether a rule refuses requests or only marks their records.
+type Mode string
+
+// The modes.
+const (
+	Shadow  Mode = "SHADOW"
+	Enforce Mode = "ENFORCE"
+)
+
+// FailMode says what a node does with a limit when it cannot reach an allocator.
+type FailMode string
+
+// The fail modes.
+const (
+	FailOpen   FailMode = "OPEN"
+	FailStatic FailMode = "STATIC"
+)

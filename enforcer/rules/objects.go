@@ -1,0 +1,161 @@
+package rules
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"net/url"
+	"slices"
+	"strings"
+)
+
+// Kind is what an [Object] holds.
+type Kind string
+
+// The kinds. Each refers only to kinds before it.
+const (
+	KindPlan        Kind = "plan"
+	KindSettings    Kind = "settings"
+	KindTenant      Kind = "tenant"
+	KindApplication Kind = "application"
+	KindCredential  Kind = "credential"
+	KindService     Kind = "service"
+	KindRule        Kind = "rule"
+)
+
+var kinds = []Kind{KindPlan, KindSettings, KindTenant, KindApplication, KindCredential, KindService, KindRule}
+
+// SettingsID is the ID of the only object of [KindSettings].
+const SettingsID = "settings"
+
+// Object is the unit that is stored, versioned and sent to nodes.
+type Object struct {
+	Kind Kind `json:"kind"`
+	// ID is the object's name, or the [ChildID] of an application or a credential.
+	ID string `json:"id"`
+	// Body is the JSON of the kind's type, without its children. Nil deletes the object.
+	Body json.RawMessage `json:"body,omitempty"`
+}
+
+// ChildID returns the ID of an application (tenant, application) or of a
+// credential (tenant, application, credential): the names, path-escaped and joined by slashes.
+func ChildID(names ...string) string {
+	escaped := make([]string, len(names))
+	for i, name := range names {
+		escaped[i] = url.PathEscape(name)
+	}
+	return strings.Join(escaped, "/")
+}
+
+// names returns the names of the object's parents and its own, or nil if the
+// kind is unknown or the ID is not of its form.
+func (o Object) names() []string {
+	depth := 2
+	switch o.Kind {
+	case KindPlan, KindTenant, KindService, KindRule:
+		return []string{o.ID}
+	case KindSettings:
+		if o.ID != SettingsID {
+			return nil
+		}
+		return []string{o.ID}
+	case KindApplication:
+	case KindCredential:
+		depth = 3
+	default:
+		return nil
+	}
+	names := strings.Split(o.ID, "/")
+	for i := range names {
+		names[i], _ = url.PathUnescape(names[i]) // a failure shows in the comparison below
+	}
+	if len(names) != depth || ChildID(names...) != o.ID {
+		return nil
+	}
+	return names
+}
+
+// pathOf returns where in a [Config] the object with these names is.
+func pathOf(kind Kind, names ...string) []string {
+	switch kind {
+	case KindSettings:
+		return nil
+	case KindApplication:
+		return []string{"tenants", names[0], "applications", names[1]}
+	case KindCredential:
+		return []string{"tenants", names[0], "applications", names[1], "credentials", names[2]}
+	default:
+		return []string{string(kind) + "s", names[0]}
+	}
+}
+
+// Objects splits the configuration into objects, ordered by kind and ID. Equal
+// values give equal bodies, so that bytes tell whether an object has changed.
+func (c *Config) Objects() []Object {
+	objects := []Object{object(KindSettings, SettingsID, c.Settings)}
+	for name, plan := range c.Plans {
+		objects = append(objects, object(KindPlan, name, plan))
+	}
+	for name, tenant := range c.Tenants {
+		for appName, app := range tenant.Applications {
+			objects = append(objects, object(KindApplication, ChildID(name, appName), Application{}))
+			for credName, cred := range app.Credentials {
+				cred.KeySHA256 = strings.ToLower(cred.KeySHA256)
+				objects = append(objects, object(KindCredential, ChildID(name, appName, credName), cred))
+			}
+		}
+		tenant.Applications = nil
+		objects = append(objects, object(KindTenant, name, tenant))
+	}
+	for name, service := range c.Services {
+		objects = append(objects, object(KindService, name, service))
+	}
+	for id, rule := range c.Rules {
+		rule.Mode = cmp.Or(rule.Mode, Shadow)
+		objects = append(objects, object(KindRule, id, rule))
+	}
+	slices.SortFunc(objects, compareObjects)
+	return objects
+}
+
+func compareObjects(a, b Object) int {
+	if a.Kind != b.Kind {
+		return slices.Index(kinds, a.Kind) - slices.Index(kinds, b.Kind)
+	}
+	return strings.Compare(a.ID, b.ID)
+}
+
+func object[T any](kind Kind, id string, value T) Object {
+	body, _ := json.Marshal(value) // no type of this package can fail
+	return Object{Kind: kind, ID: id, Body: body}
+}
+
+// Problem is one thing wrong with a configuration.
+type Problem struct {
+	// Path leads to the value by keys and list indexes (from 0). It has an index
+	// even where a [List] was written as one element, and may end in a missing key.
+	Path    []string `json:"path"`
+	Message string   `json:"message"`
+}
+
+// String writes the path, with dots, and the message.
+func (p Problem) String() string {
+	if len(p.Path) == 0 {
+		return p.Message
+	}
+	return fmt.Sprintf("%s: %s", strings.Join(p.Path, "."), p.Message)
+}
+
+// Problems is the error of a configuration that is not valid. It lists at most 100.
+type Problems []Problem
+
+const maxProblems = 100
+
+// Error gives one problem a line.
+func (ps Problems) Error() string {
+	lines := make([]string, len(ps))
+	for i, p := range ps {
+		lines[i] = p.String()
+	}
+	return strings.Join(lines, "\n")
+}

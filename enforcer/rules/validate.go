@@ -1,0 +1,405 @@
+package rules
+
+import (
+	"cmp"
+	"encoding/hex"
+	"fmt"
+	"maps"
+	"net/url"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// Bounds on what may be configured.
+const (
+	maxNameBytes = 256
+	maxAmount    = 999_999_999_999_999 // the largest integer of a structured header field
+	maxPer       = 366 * day
+	maxRefill    = 10 * maxPer // for an empty bucket to fill, so that waits fit a Duration
+	maxLimits    = 16          // in one scope of a plan or override
+	maxRoutes    = 10_000
+)
+
+// Names that the enforcer gives.
+const (
+	// AnonymousPrefix starts the name of every anonymous tenant, and of no other.
+	AnonymousPrefix = "ip:"
+	// OverflowPrefix starts the names of the limits that anonymous callers share
+	// when there is no room for more counters.
+	OverflowPrefix = "overflow:"
+)
+
+// place is a path in a configuration, and collects what is wrong there.
+type place struct {
+	problems *Problems
+	path     []string
+}
+
+func (p place) at(keys ...string) place { return place{p.problems, slices.Concat(p.path, keys)} }
+
+func (p place) index(i int) place { return p.at(strconv.Itoa(i)) }
+
+func (p place) failf(format string, args ...any) {
+	if len(*p.problems) < maxProblems {
+		*p.problems = append(*p.problems, Problem{p.path, fmt.Sprintf(format, args...)})
+	}
+}
+
+func (p place) name(name string) {
+	switch {
+	case name == "" || len(name) > maxNameBytes || !utf8.ValidString(name) || strings.ContainsFunc(name, unprintable):
+		p.failf("%.40q cannot be a name; use 1 to %d bytes of printable text", name, maxNameBytes)
+	case name == Each:
+		p.failf(`"*" means "each" in a rule's scope; choose another name`)
+	}
+}
+
+func unprintable(r rune) bool { return !unicode.IsGraphic(r) }
+
+// policy checks a name that goes into the RateLimit header fields.
+func (p place) policy(name string) {
+	p.name(name)
+	if strings.ContainsFunc(name, func(r rune) bool { return r > unicode.MaxASCII }) {
+		p.failf("%.40q is sent in response headers; use printable ASCII only", name)
+	}
+	if strings.HasPrefix(name, OverflowPrefix) {
+		p.failf("names that start with %q are reserved; choose another", OverflowPrefix)
+	}
+}
+
+func (p place) amount(n int64) {
+	if n < 0 || n > maxAmount {
+		p.failf("%d is out of range; use a positive whole number of at most 15 digits", n)
+	}
+}
+
+var token = regexp.MustCompile("^[-!#$%&'*+.^_`|~0-9A-Za-z]{1,256}$")
+
+func (p place) header(name string) {
+	if !token.MatchString(name) {
+		p.failf("%.40q is not a header name; write one such as X-Tenant", name)
+	}
+}
+
+func (p place) period(per Per) time.Duration {
+	d, ok := per.Duration()
+	if !ok || d < time.Millisecond || d > maxPer || d%time.Microsecond != 0 {
+		p.failf("a rate needs a period from 1ms to 366d, such as 1s, 10m or 1h, not %.40q; for a calendar month use ceiling", per)
+		return 0
+	}
+	return d
+}
+
+// oneOf accepts an allowed value, or none.
+func oneOf[T ~string](p place, value T, allowed ...T) {
+	if value == "" || slices.Contains(allowed, value) {
+		return
+	}
+	words := make([]string, len(allowed))
+	for i, a := range allowed {
+		words[i] = string(a)
+	}
+	p.failf("%.40q is not allowed; use one of %s", value, strings.Join(words, ", "))
+}
+
+func (s *Settings) check(p place) {
+	if s.Identity != nil {
+		p.at("identity", "tenant_header").header(s.Identity.TenantHeader)
+		if len(s.TrustedProxies) == 0 {
+			p.at("identity").failf("only a trusted proxy may name the tenant; list yours in trusted_proxies")
+		}
+	}
+	if s.Retention != nil && s.Retention.RecordsAfterClose == 0 {
+		p.at("retention", "records_after_close").failf("give a time above 0, such as 120d")
+	}
+}
+
+var statusText = regexp.MustCompile(`^[1-4]([xX]{2}|[0-9]{2})$`)
+
+func (pl *Plan) check(p place) {
+	oneOf(p.at("tier"), pl.Tier, schemas.Free, schemas.Paid, schemas.Enterprise)
+	pl.Limits.check(p.at("limits"))
+	for i, status := range pl.Billable {
+		if !statusText.MatchString(status) {
+			p.at("billable").index(i).failf("%.40q is not allowed; use 1xx, 2xx, 3xx, 4xx or a status below 500", status)
+		}
+	}
+	for i := range pl.Price {
+		pl.Price[i].check(p.at("price").index(i))
+		if i > 0 && !pl.Price[i-1].From.before(pl.Price[i].From) {
+			p.at("price").index(i).at("from").failf("each price after the first needs a from date later than the one before")
+		}
+	}
+}
+
+// scopedLimits is one field of [Limits].
+type scopedLimits struct {
+	scope  schemas.Scope
+	limits []Limit
+}
+
+func (ls *Limits) byScope() []scopedLimits {
+	return []scopedLimits{
+		{schemas.ScopeCredential, ls.Credential}, {schemas.ScopeApplication, ls.Application}, {schemas.ScopeTenant, ls.Tenant},
+	}
+}
+
+func isScopeName(name string) bool {
+	s := schemas.Scope(name)
+	return s == schemas.ScopeCredential || s == schemas.ScopeApplication || s == schemas.ScopeTenant
+}
+
+func (ls *Limits) check(p place) {
+	names := map[string]bool{}
+	for _, s := range ls.byScope() {
+		if len(s.limits) > maxLimits {
+			p.at(string(s.scope)).failf("%d limits are too many; a scope takes at most %d", len(s.limits), maxLimits)
+			continue
+		}
+		for i, l := range s.limits {
+			at, name := p.at(string(s.scope)).index(i), cmp.Or(l.Name, string(s.scope))
+			l.check(at)
+			at.at("name").policy(name)
+			sameCeiling := func(m Limit) bool { return m.Ceiling > 0 && m.Per == l.Per && m.Meter == l.Meter }
+			switch {
+			case isScopeName(name) && name != string(s.scope):
+				at.at("name").failf("%q is the name of another scope; choose another", name)
+			case names[name]:
+				at.at("name").failf("another limit here is called %q; give each its own name", name)
+			case l.Ceiling > 0 && slices.ContainsFunc(s.limits[:i], sameCeiling):
+				at.failf("this scope already has a ceiling per %s; keep the lower one", l.Per)
+			}
+			names[name] = true
+		}
+	}
+}
+
+func (l *Limit) check(p place) {
+	set := 0
+	for i, n := range []int64{l.Rate, l.Ceiling, l.Concurrency} {
+		p.at([]string{"rate", "ceiling", "concurrency"}[i]).amount(n)
+		if n != 0 {
+			set++
+		}
+	}
+	p.at("burst").amount(l.Burst)
+	oneOf(p.at("failMode"), l.FailMode, FailOpen, FailStatic)
+	if l.Meter != "" {
+		p.at("meter").name(l.Meter)
+	}
+	switch {
+	case set != 1:
+		p.failf("a limit takes exactly one of rate, ceiling and concurrency, of at least 1")
+	case l.Rate != 0:
+		per := p.at("per").period(l.Per)
+		if float64(l.Burst)/float64(l.Rate)*float64(per) > float64(maxRefill) {
+			p.at("burst").failf("at this rate a burst of %d takes over 10 years to refill; lower it, or use a ceiling", l.Burst)
+		}
+	case l.Burst != 0:
+		p.at("burst").failf("only a rate has a burst; remove it")
+	case l.Ceiling != 0 && l.Per != Hour && l.Per != Day && l.Per != Month:
+		p.at("per").failf("a ceiling is per hour, day or month, not %.40q; for other periods use rate", l.Per)
+	case l.Concurrency != 0 && (l.Per != "" || l.Meter != ""):
+		p.failf("concurrency counts requests in flight; remove per and meter")
+	}
+}
+
+var currencyText = regexp.MustCompile(`^[A-Z]{3}$`)
+
+func (pr *Price) check(p place) {
+	if !currencyText.MatchString(pr.Currency) {
+		p.at("currency").failf("%.40q is not a currency; use an ISO 4217 code, such as USD", pr.Currency)
+	}
+	for i := range pr.Charges {
+		pr.Charges[i].check(p.at("charges").index(i))
+	}
+}
+
+func (c *Charge) check(p place) {
+	p.at("name").name(c.Name)
+	p.at("included").amount(c.Included)
+	p.at("size").amount(c.Size)
+	oneOf(p.at("model"), c.Model, ModelUnit, ModelGraduated, ModelVolume, ModelPackage)
+	unit, tiered, packaged := c.Unit != "", len(c.Tiers) > 0, c.Size != 0 || c.Amount != ""
+	switch cmp.Or(c.Model, ModelUnit) {
+	case ModelUnit:
+		if !unit || tiered || packaged {
+			p.failf("the unit model takes unit, and no tiers, size or amount")
+		}
+	case ModelGraduated, ModelVolume:
+		if unit || !tiered || packaged {
+			p.failf("the %s model takes tiers, and no unit, size or amount", c.Model)
+		}
+	case ModelPackage:
+		if unit || tiered || c.Size == 0 || c.Amount == "" {
+			p.failf("the package model takes size and amount, and no unit or tiers")
+		}
+	}
+	var below int64
+	for i, tier := range c.Tiers {
+		at := p.at("tiers").index(i).at("up_to")
+		at.amount(tier.UpTo)
+		if last := i == len(c.Tiers)-1; last && tier.UpTo != 0 {
+			at.failf("the last tier takes all the rest; remove up_to, or add a tier")
+		} else if !last && tier.UpTo <= below {
+			at.failf("every tier but the last needs an up_to above the one before")
+		}
+		below = tier.UpTo
+	}
+}
+
+func (t *Tenant) check(p place, name string) {
+	if strings.HasPrefix(name, AnonymousPrefix) {
+		p.failf("names that start with %q belong to anonymous callers; choose another, and give it a cidr credential", AnonymousPrefix)
+	}
+	if len(t.Plan) == 0 {
+		p.at("plan").failf("a tenant needs a plan; name one from plans")
+	}
+	for i := 1; i < len(t.Plan); i++ {
+		if !t.Plan[i-1].From.before(t.Plan[i].From) {
+			p.at("plan").index(i).at("from").failf("each plan after the first needs a from date later than the one before")
+		}
+	}
+	if loadZone(t.Timezone) == nil {
+		p.at("timezone").failf("%.60q is not a time zone; use an IANA name, such as Europe/Copenhagen or UTC", t.Timezone)
+	}
+	if !t.Ends.IsZero() && !t.Starts.before(t.Ends) {
+		p.at("ends").failf("ends is the first day no longer served, so it must be after starts")
+	}
+	if t.Name != "" {
+		p.at("name").name(t.Name)
+	}
+	if t.ExternalID != "" {
+		p.at("external_id").name(t.ExternalID)
+	}
+	if len(t.Applications) > 0 {
+		p.at("applications").failf("applications are objects of their own; send them apart from the tenant")
+	}
+	t.Override.check(p.at("override"))
+}
+
+// zones lets tenants share a zone's tables, which take kilobytes.
+var zones sync.Map
+
+// loadZone returns nil for a name that is no zone, or that differs between machines.
+func loadZone(name string) *time.Location {
+	if zone, ok := zones.Load(name); ok {
+		return zone.(*time.Location)
+	}
+	zone, err := time.LoadLocation(name)
+	if err != nil || name == "Local" || name == "localtime" || strings.Contains(name, "//") || strings.Contains(name, ".") {
+		return nil
+	}
+	zones.Store(name, zone)
+	return zone
+}
+
+const emptyKeySHA256 = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
+
+func (c *Credential) check(p place) {
+	hash, err := hex.DecodeString(c.KeySHA256)
+	switch {
+	case (c.KeySHA256 != "") == c.CIDR.IsValid():
+		p.failf("a credential takes exactly one of key_sha256 and cidr")
+	case c.KeySHA256 != "" && (err != nil || len(hash) != 32):
+		// The value is not quoted, because it may be the key itself.
+		p.at("key_sha256").failf(`give the key's SHA-256 as 64 hexadecimal digits: printf %%s "$KEY" | sha256sum`)
+	case strings.EqualFold(c.KeySHA256, emptyKeySHA256):
+		p.at("key_sha256").failf("this is the hash of an empty key; hash the key again")
+	}
+}
+
+func (s *Service) check(p place) {
+	for i, host := range s.Hosts {
+		if u, err := url.Parse("//" + host); err != nil || host == "" || u.Host != host || len(host) > maxNameBytes {
+			p.at("hosts").index(i).failf("%.60q is not a host; write one such as api.example.com", host)
+		}
+	}
+	if u, err := url.Parse(s.Upstream); s.Upstream != "" && (err != nil || u.Host == "" || (u.Scheme != "http" && u.Scheme != "https")) {
+		p.at("upstream").failf("give an http or https URL, such as http://127.0.0.1:9000")
+	}
+	if s.Capacity != nil {
+		s.Capacity.check(p.at("capacity"))
+	}
+	if len(s.Routes) > maxRoutes {
+		p.at("routes").failf("%d routes are too many; a service takes at most %d", len(s.Routes), maxRoutes)
+		return
+	}
+	for i := range s.Routes {
+		s.Routes[i].check(p.at("routes").index(i))
+	}
+	checkPatterns(p.at("routes"), s.Routes)
+}
+
+func (c *Capacity) check(p place) {
+	p.at("concurrency").amount(c.Concurrency)
+	p.at("rate").amount(c.Rate)
+	switch {
+	case c.Rate != 0:
+		p.at("per").period(c.Per)
+	case c.Per != "" || (c.Concurrency == 0 && c.QueueDelay == 0):
+		p.failf("a capacity takes concurrency, rate and per, or queue_delay")
+	}
+}
+
+func (r *Route) check(p place) {
+	if r.Cost != nil {
+		p.at("cost").amount(*r.Cost)
+	}
+	p.at("concurrency").amount(r.Concurrency)
+	if r.Exempt && (r.Cost != nil || r.Concurrency != 0 || len(r.Meters) > 0) {
+		p.at("exempt").failf("an exempt route is not counted; remove its cost, concurrency and meters")
+	}
+	if len(r.Meters) > schemas.MaxListed {
+		p.at("meters").failf("%d meters are too many; a route takes at most %d", len(r.Meters), schemas.MaxListed)
+	}
+	for _, name := range slices.Sorted(maps.Keys(r.Meters)) {
+		at := p.at("meters", name)
+		at.name(name)
+		if name == "requests" || name == "units" || name == "bytes" {
+			at.failf("requests, units and bytes are built-in meters; choose another name")
+		}
+		if header := r.Meters[name].Header; header != "" {
+			at.at("header").header(header)
+		}
+	}
+}
+
+func (r *Rule) check(p place, id string) {
+	p.policy(id)
+	if isScopeName(id) {
+		p.failf("%q names a plan's limit in responses; choose another id", id)
+	}
+	for f, value := range r.Scope.values() {
+		if value != "" && value != Each {
+			p.at("scope", fieldNames[f]).name(value)
+		}
+	}
+	r.Limit.check(p.at("limit"))
+	if r.Limit.Name != "" || r.Limit.FailMode != "" {
+		p.at("limit").failf("a rule's limit has the rule's id and failMode; remove name and failMode from it")
+	}
+	oneOf(p.at("mode"), r.Mode, Shadow, Enforce)
+	oneOf(p.at("failMode"), r.FailMode, FailOpen, FailStatic)
+	oneOf(p.at("algorithm"), r.Algorithm, TokenBucket, FixedWindow)
+	if (r.Algorithm == TokenBucket && r.Limit.Rate == 0) || (r.Algorithm == FixedWindow && r.Limit.Ceiling == 0) {
+		p.at("algorithm").failf("%s goes with a rate and %s with a ceiling; change it or leave it out", TokenBucket, FixedWindow)
+	}
+	if r.Priority < -maxAmount || r.Priority > maxAmount {
+		p.at("priority").failf("%d is out of range; use at most 15 digits", r.Priority)
+	}
+}
+
+var fieldNames = [...]string{"service", "api", "plan", "tenant", "application", "credential"}
+
+func (s *RuleScope) values() [len(fieldNames)]string {
+	return [...]string{s.Service, s.API, s.Plan, s.Tenant, s.Application, s.Credential}
+}
