@@ -1,0 +1,125 @@
+package producer
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// Registry is the control plane's list of streams. Its methods must be safe for
+// concurrent use, and return when their context ends.
+type Registry interface {
+	// Register adds a stream. Registering it again changes nothing.
+	Register(ctx context.Context, stream schemas.Stream) error
+	// Verified says how far the warehouse is known to hold a stream.
+	Verified(ctx context.Context, stream string) (schemas.Verified, error)
+}
+
+// FullPolicy says what becomes of requests while the spool is full.
+type FullPolicy int
+
+// The policies.
+const (
+	// Refuse turns requests away, so that none is served without a record.
+	Refuse FullPolicy = iota
+	// Serve lets requests through and counts them, which is a gap in the books.
+	Serve
+)
+
+// DefaultMaxBytes is the size of a spool unless [Options] says otherwise.
+const DefaultMaxBytes = 1 << 30
+
+const (
+	minMaxBytes     = 64 << 10
+	maxSegmentBytes = 16 << 20
+	// overdraftBytes is how far past MaxBytes the spool may go for what it must
+	// not drop: the records of admitted requests, and seals that count a gap.
+	overdraftBytes = 16 << 20
+)
+
+// Options configures a [Producer] or a [Backfill]. Dir, Kafka and Registry are required.
+type Options struct {
+	// Dir holds the spool. It is created if need be, and locked.
+	Dir string
+	// Node and Region go in a live stream's registration and records.
+	Node, Region string
+	// Kafka says how to reach the brokers: seeds, dialer, TLS, SASL, idempotence.
+	Kafka    []kgo.Opt
+	Registry Registry
+
+	// MaxBytes is the spool's size on disk: at least 64 KiB, [DefaultMaxBytes] if 0.
+	MaxBytes int64
+	WhenFull FullPolicy
+	// Replicated trusts Kafka with what it has acknowledged when the spool is
+	// nearly full. What is freed that way cannot be sent again.
+	Replicated bool
+
+	// Recovered is called during [Open] for each readable record that is still
+	// in the spool, oldest first.
+	Recovered func(*schemas.Record)
+	// BeforeFree is called before records are deleted from the spool, which
+	// they are not if it fails. Calls come one at a time, after Open has
+	// returned, and at least 10 s apart unless space is short, the producer is
+	// closing, or an earlier stream is being deleted.
+	BeforeFree func() error
+
+	// ResendAfter is how long a shipped seal may stay unverified, with no
+	// progress, before it and its records are sent again. The default is 5 s.
+	ResendAfter time.Duration
+	// SealEvery is the time between a live stream's seals. The default is 2 s.
+	SealEvery time.Duration
+	// Now gives records and watermarks their time. The default is [time.Now],
+	// which timers use in any case.
+	Now func() time.Time
+	// Logger is [slog.Default] if nil.
+	Logger *slog.Logger
+}
+
+// complete checks the options and fills in the defaults.
+func (o *Options) complete() error {
+	o.MaxBytes = cmp.Or(o.MaxBytes, DefaultMaxBytes)
+	o.ResendAfter = cmp.Or(o.ResendAfter, 5*time.Second)
+	o.SealEvery = cmp.Or(o.SealEvery, 2*time.Second)
+	o.Logger = cmp.Or(o.Logger, slog.Default())
+	if o.Now == nil {
+		o.Now = time.Now
+	}
+	switch {
+	case o.Dir == "" || len(o.Kafka) == 0 || o.Registry == nil:
+		return errors.New("a producer needs the options Dir, Kafka and Registry")
+	case o.MaxBytes < minMaxBytes:
+		return fmt.Errorf("a spool of %d bytes is too small; give it at least 64 KiB", o.MaxBytes)
+	case o.WhenFull != Refuse && o.WhenFull != Serve:
+		return fmt.Errorf("the option WhenFull is %d, which is neither Refuse nor Serve", o.WhenFull)
+	case o.ResendAfter < 0 || o.SealEvery < 0:
+		return errors.New("the options ResendAfter and SealEvery cannot be negative")
+	}
+	if err := kgo.ValidateOpts(kafkaOptions(o.Kafka)...); err != nil {
+		return fmt.Errorf("the Kafka options are wrong: %w", err)
+	}
+	return nil
+}
+
+// limits divides MaxBytes. All but segment are levels of [spool.Spool.Used].
+type limits struct {
+	segment int64
+	short   int64 // warn, and free without delay
+	pressed int64 // free what a replicated Kafka has acknowledged
+	full    int64 // stop admitting
+	brim    int64 // stop writing reports and idle seals
+	hard    int64 // stop writing records
+}
+
+func limitsFor(maxBytes int64) limits {
+	segment := min(maxBytes/16, maxSegmentBytes)
+	brim := maxBytes - segment - segment/4 // unused preallocation, at its most during a rotation
+	full := brim - maxBytes/16
+	return limits{segment: segment, short: full / 2, pressed: full / 4 * 3, full: full, brim: brim, hard: maxBytes + overdraftBytes}
+}

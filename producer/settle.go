@@ -1,0 +1,213 @@
+package producer
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/sourcegraph/conc/iter"
+)
+
+const (
+	idlePoll        = time.Second
+	shortPoll       = 100 * time.Millisecond // while space is short
+	awaitedPoll     = 25 * time.Millisecond
+	registryTimeout = 3 * time.Second
+	registryCalls   = 8 // at once
+
+	checkpointEvery = 10 * time.Second
+	checkpointRetry = time.Second
+	// openGrace lets Open's caller finish its wiring before BeforeFree is called.
+	openGrace = 250 * time.Millisecond
+)
+
+// settler registers the streams, asks how far they are verified, and frees that much.
+type settler struct {
+	*courier
+	started      time.Time
+	checkpointed time.Time // when BeforeFree last returned
+	warned       int64     // the highest level of use that has been logged
+}
+
+func (s *settler) run(ctx context.Context) {
+	s.started = time.Now()
+	for {
+		streams := s.deliveries()
+		errs := iter.Mapper[*delivery, error]{MaxGoroutines: registryCalls}.Map(streams, func(d **delivery) error {
+			return s.ask(ctx, *d)
+		})
+		if ctx.Err() != nil {
+			return
+		}
+		s.registry.note(cmp.Or(errs...))
+		s.warn()
+		s.free(streams)
+
+		s.mu.Lock()
+		for _, d := range streams {
+			d.settled = d.verified.Seal
+		}
+		close(s.round)
+		s.round = make(chan struct{})
+		s.mu.Unlock()
+
+		select {
+		case <-ctx.Done():
+			return
+		case <-s.awaited:
+		case <-time.After(s.pause()):
+		}
+	}
+}
+
+func (s *settler) pause() time.Duration {
+	switch {
+	case s.waiters.Load() > 0 && !s.registry.failing():
+		return awaitedPoll
+	case s.waiters.Load() > 0 || s.short() && !s.registry.failing():
+		return shortPoll
+	}
+	return min(idlePoll, max(s.opts.ResendAfter/4, awaitedPoll))
+}
+
+func (s *settler) short() bool { return s.spool.Used() >= s.limits.short || s.disk.failing() }
+
+func (c *courier) register(ctx context.Context, d *delivery) error {
+	if d.registered {
+		return nil
+	}
+	if err := c.opts.Registry.Register(ctx, d.log.Stream()); err != nil {
+		return fmt.Errorf("registering stream %s: %w", d.log.Stream().ID, err)
+	}
+	d.registered = true
+	return nil
+}
+
+// ask learns how far a stream is verified, if it has a seal that is not. Nothing
+// is resent without an answer, since nothing could be seen to come of it.
+func (s *settler) ask(ctx context.Context, d *delivery) error {
+	ctx, cancel := context.WithTimeout(ctx, registryTimeout)
+	defer cancel()
+	// Asking goes ahead after a failure: the registry may know the stream, and
+	// object only to a registration that recovery had to rebuild.
+	registerErr := s.register(ctx, d)
+	if _, synced := d.log.Progress(); !d.earlier && synced.Seal <= s.settled(d) {
+		return registerErr
+	}
+	id := d.log.Stream().ID
+	verified, err := s.opts.Registry.Verified(ctx, id)
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err == nil {
+		d.verified = verified
+		d.resend.observe(time.Now(), verified.Seal, d.shipped)
+	} else {
+		err = fmt.Errorf("stream %s: %w", id, err)
+	}
+	if !d.asked || d.resend.sending {
+		s.shippable.raise()
+	}
+	d.asked = true
+	return cmp.Or(registerErr, err)
+}
+
+// warn logs once as the spool passes half, and once as it fills. A backfill is
+// expected to fill its spool.
+func (s *settler) warn() {
+	used := s.spool.Used()
+	log := s.opts.Logger.With("dir", s.opts.Dir, "used_bytes", used, "max_bytes", s.opts.MaxBytes)
+	switch {
+	case s.spool.Scratch:
+	case used >= s.limits.full && s.warned < s.limits.full:
+		s.warned = s.limits.full
+		fate := "refused"
+		if s.opts.WhenFull == Serve {
+			fate = "served without a record"
+		}
+		log.Error("the spool is full and requests are "+fate+"; check Kafka, the consumers and the warehouse")
+	case used >= s.limits.short && s.warned < s.limits.short:
+		s.warned = s.limits.short
+		log.Warn("the spool is half full; check Kafka, the consumers and the warehouse")
+	case used < s.limits.short/2 && s.warned > 0:
+		s.warned = 0
+		log.Info("the spool has room again")
+	}
+}
+
+// release is what may be deleted of one stream.
+type release struct {
+	*delivery
+	verified uint64
+	trusted  uint64 // the last seal that Kafka is trusted with, if space calls for that
+	whole    bool
+}
+
+// free deletes what is verified. The choice is made before BeforeFree is called,
+// so that its checkpoint includes every record that goes.
+func (s *settler) free(streams []*delivery) {
+	var releases []release
+	urgent := s.opts.BeforeFree == nil || s.short() || s.closing.Load()
+	pressed := s.opts.Replicated && (s.spool.Used() >= s.limits.pressed || s.disk.failing())
+	for _, d := range streams {
+		s.mu.Lock()
+		r := release{delivery: d, verified: d.verified.Seal}
+		if pressed && d.registered {
+			r.trusted = d.shipped
+		}
+		s.mu.Unlock()
+		_, synced := d.log.Progress()
+		r.whole = synced.Final && r.verified >= synced.Seal
+		if r.whole || d.log.Freeable(max(r.verified, r.trusted)) {
+			releases, urgent = append(releases, r), urgent || d.earlier
+		}
+	}
+	if len(releases) == 0 || !s.due(urgent) {
+		return
+	}
+	if s.opts.BeforeFree != nil {
+		err := s.opts.BeforeFree()
+		if s.checkpointed = time.Now(); err != nil {
+			s.freeing.note(err)
+			return
+		}
+	}
+	s.freeing.note(s.release(releases))
+}
+
+func (s *settler) due(urgent bool) bool {
+	switch since := time.Since(s.checkpointed); {
+	case s.opts.BeforeFree != nil && s.waiters.Load() == 0 && time.Since(s.started) < openGrace:
+		return false
+	case s.freeing.failing() && !s.closing.Load():
+		return since >= checkpointRetry
+	default:
+		return urgent || since >= checkpointEvery
+	}
+}
+
+func (s *settler) release(releases []release) (err error) {
+	for _, r := range releases {
+		if !r.whole {
+			err = errors.Join(err, r.log.Free(r.verified, 0))
+		} else if removeErr := r.log.Remove(); removeErr != nil {
+			err = errors.Join(err, removeErr)
+		} else {
+			s.mu.Lock()
+			s.streams = slices.DeleteFunc(s.streams, func(d *delivery) bool { return d == r.delivery })
+			s.mu.Unlock()
+		}
+	}
+	// What is only acknowledged goes last, and no more of it than space needs.
+	keep := s.limits.short
+	if s.disk.failing() {
+		keep = min(keep, s.spool.Used()-2*s.limits.segment)
+	}
+	for _, r := range releases {
+		err = errors.Join(err, r.log.Free(r.trusted, keep))
+	}
+	return err
+}

@@ -1,0 +1,212 @@
+package producer
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/tollbook/tollbook/producer/internal/spool"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+const (
+	// A chunk is read, sent and acknowledged as a whole, which bounds memory. It
+	// starts small after a failure, so that a slow link gets one through and a
+	// failure that repeats duplicates little.
+	minChunkBytes = 64 << 10
+	maxChunkBytes = 4 << 20
+
+	sendTimeout  = 10 * time.Second
+	minSendRetry = 50 * time.Millisecond
+	maxSendRetry = 2 * time.Second
+)
+
+// kafkaOptions puts ours first, so that the caller's prevail.
+func kafkaOptions(theirs []kgo.Opt) []kgo.Opt {
+	return append([]kgo.Opt{
+		kgo.ClientID("tollbook-producer"),
+		// The defaults would leave a new topic or a restarted broker unnoticed for 5 s.
+		kgo.MetadataMinAge(250 * time.Millisecond),
+		kgo.RetryBackoffFn(func(tries int) time.Duration { return time.Duration(min(tries, 10)) * 50 * time.Millisecond }),
+	}, theirs...)
+}
+
+// shipper sends the streams to Kafka, a chunk of each in turn.
+type shipper struct {
+	*courier
+	client   *kgo.Client
+	reader   spool.Reader
+	messages []kgo.Record
+	chunk    int
+	retry    time.Duration
+}
+
+func (s *shipper) run(ctx context.Context) {
+	defer s.disconnect()
+	for ctx.Err() == nil {
+		var busy, failing bool
+		for _, d := range s.deliveries() {
+			if time.Now().Before(d.retryAt) {
+				failing = true
+				continue
+			}
+			moved, err := s.turn(ctx, d)
+			if ctx.Err() != nil {
+				return
+			}
+			if err != nil {
+				s.kafka.note(fmt.Errorf("stream %s: %w", d.log.Stream().ID, err))
+				s.retry = min(max(2*s.retry, minSendRetry), maxSendRetry)
+				d.retryAt, failing = time.Now().Add(s.retry), true
+			}
+			busy = busy || moved
+		}
+		if !failing {
+			s.kafka.note(nil)
+			s.retry = 0
+		}
+		if busy {
+			continue
+		}
+		var retry <-chan time.Time
+		if failing {
+			retry = time.After(s.retry)
+		}
+		select {
+		case <-ctx.Done():
+		case <-s.shippable:
+		case <-retry:
+		}
+	}
+}
+
+// turn sends a chunk of what is new in a stream, and a chunk of what is overdue.
+func (s *shipper) turn(ctx context.Context, d *delivery) (moved bool, err error) {
+	s.mu.Lock()
+	asked, verified, resend := d.asked, d.verified.Seal, d.resend
+	s.mu.Unlock()
+	var skip uint64
+	if d.earlier {
+		if !asked {
+			return false, nil // most of it may be in the warehouse already
+		}
+		skip = verified
+	}
+	if moved, err = s.sendNew(ctx, d, skip); err != nil || !resend.sending {
+		return moved, err
+	}
+	err = s.sendAgain(ctx, d, verified, &resend)
+	return err == nil, err
+}
+
+func (s *shipper) sendNew(ctx context.Context, d *delivery, skip uint64) (moved bool, err error) {
+	entries, next, err := s.reader.Read(d.log, d.next, skip, max(s.chunk, minChunkBytes))
+	if err != nil || next == d.next {
+		return false, err
+	}
+	if err := s.send(ctx, d, entries); err != nil {
+		return false, err
+	}
+	d.next = next
+	if len(entries) > 0 {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		d.shipped = entries[len(entries)-1].After.Seal
+		if s.kafka.failing() {
+			d.resend.reconnected()
+		}
+	}
+	return true, nil
+}
+
+func (s *shipper) sendAgain(ctx context.Context, d *delivery, verified uint64, plan *resender) error {
+	entries, next, err := s.reader.Read(d.log, d.again, verified, max(s.chunk, minChunkBytes))
+	if err != nil {
+		return err
+	}
+	done, reached, bytes := next == d.again, plan.suspect, d.againBytes
+	for i, e := range entries {
+		bytes += int64(len(e.Payload))
+		if e.Kind == spool.Seal && plan.covers(e.After.Seal, bytes) {
+			done, reached, entries = true, e.After.Seal, entries[:i+1]
+			break
+		}
+		if e.After.Seal >= plan.suspect { // that seal is verified by now, or damaged
+			done, entries = true, entries[:i]
+			break
+		}
+	}
+	if err := s.send(ctx, d, entries); err != nil {
+		return err
+	}
+	if !done {
+		d.again, d.againBytes = next, bytes
+		return nil
+	}
+	s.opts.Logger.Info("sent unverified records again",
+		"stream", d.log.Stream().ID, "from_seal", verified+1, "to_seal", reached, "bytes", bytes)
+	d.again, d.againBytes = spool.Cursor{}, 0
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	d.resend.sent(time.Now(), reached)
+	return nil
+}
+
+// send returns nil once Kafka has acknowledged every entry.
+func (s *shipper) send(ctx context.Context, d *delivery, entries []spool.Entry) (err error) {
+	if len(entries) == 0 {
+		return nil
+	}
+	if s.client == nil {
+		if s.client, err = kgo.NewClient(kafkaOptions(s.opts.Kafka)...); err != nil {
+			return err
+		}
+	}
+	ctx, cancel := context.WithTimeout(ctx, sendTimeout)
+	defer cancel()
+	var refusal atomic.Pointer[error]
+	promise := func(m *kgo.Record, err error) {
+		if err != nil && refusal.Load() == nil {
+			cause := fmt.Errorf("topic %s: %w", m.Topic, err)
+			refusal.Store(&cause)
+			cancel()
+		}
+	}
+	key := []byte(d.log.Stream().ID)
+	s.messages = slices.Grow(s.messages[:0], len(entries))[:len(entries)]
+	for i, e := range entries {
+		// With no timestamp it gets the time of sending. A backfill's own
+		// times would have the broker's retention delete it at once.
+		s.messages[i] = kgo.Record{Topic: schemas.NotesTopic, Key: key, Value: e.Payload}
+		if e.Kind == spool.Record {
+			s.messages[i].Topic = schemas.AccessTopic
+		}
+		s.client.Produce(ctx, &s.messages[i], promise)
+	}
+	err = s.client.Flush(ctx)
+	if cause := refusal.Load(); cause != nil {
+		err = *cause
+	} else if err != nil {
+		err = fmt.Errorf("no broker acknowledged within %s: %w", sendTimeout, err)
+	}
+	if err != nil {
+		// A client never gives up the id that it first saw for a topic, so only
+		// a new one can write to a topic that was created again.
+		s.disconnect()
+		return err
+	}
+	s.chunk = min(2*max(s.chunk, minChunkBytes), maxChunkBytes)
+	return nil
+}
+
+// disconnect leaves the buffers to the old client, which may still be reading them.
+func (s *shipper) disconnect() {
+	if s.client != nil {
+		s.client.Close()
+	}
+	s.client, s.reader, s.messages, s.chunk = nil, spool.Reader{}, nil, 0
+}
