@@ -1,0 +1,137 @@
+// Package embedded runs tollbook's engines on one machine, out of one data
+// directory:
+//
+//	layout        the version of this layout
+//	lock          held by the process that serves the directory
+//	control.db    the control store
+//	clickhouse/   the warehouse
+//	spool/        records that are not yet verified
+//	counters      what the limits have spent
+//	broker/       scratch, emptied at each start
+//	tmp/          scratch
+//	admin.token   the first admin token
+//	server.json   where the running server listens
+//
+// Every function here takes the data directory itself. The warehouse keeps what
+// it has acknowledged through a crash; the broker does not, and relies on the
+// spool to send it again. No process outlives the one that started it.
+package embedded
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"github.com/gofrs/flock"
+)
+
+// Names inside a data directory.
+const (
+	ControlFile  = "control.db"
+	SpoolDir     = "spool"
+	CountersFile = "counters"
+	TokenFile    = "admin.token"
+	ServerFile   = "server.json"
+	TempDir      = "tmp"
+
+	clickHouseDir = "clickhouse"
+	brokerDir     = "broker"
+	layoutFile    = "layout"
+	lockFile      = "lock"
+)
+
+const layoutVersion = 1
+
+// ErrLocked means that another process is using the data directory.
+var ErrLocked = errors.New("another tollbook is using it")
+
+// DirLock is the exclusive use of a data directory. It ends with the process.
+type DirLock struct{ file *flock.Flock }
+
+// Lock creates the data directory if needed, for its owner only, and takes it
+// without waiting. If it is taken already, the error wraps [ErrLocked].
+func Lock(dir string) (*DirLock, error) {
+	lock, err := lockDir(dir)
+	if err != nil {
+		return nil, fmt.Errorf("data directory %s: %w", dir, err)
+	}
+	return lock, nil
+}
+
+func lockDir(dir string) (*DirLock, error) {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, err
+	}
+	file := flock.New(filepath.Join(dir, lockFile))
+	if ok, err := file.TryLock(); err != nil {
+		return nil, err
+	} else if !ok {
+		return nil, ErrLocked
+	}
+	err := checkLayout(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		err = adopt(dir)
+	}
+	if err != nil {
+		return nil, errors.Join(err, file.Unlock())
+	}
+	return &DirLock{file}, nil
+}
+
+// Close releases the directory.
+func (l *DirLock) Close() error { return l.file.Unlock() }
+
+// adopt marks dir as a data directory. The broker's folder is about to be
+// emptied, so one that tollbook did not make is a reason to stop.
+func adopt(dir string) error {
+	if _, err := os.Lstat(filepath.Join(dir, brokerDir)); err == nil {
+		return fmt.Errorf("it has no %s file, so its %q is not tollbook's; name a new or empty directory", layoutFile, brokerDir)
+	}
+	return replaceFile(filepath.Join(dir, layoutFile), fmt.Appendln(nil, layoutVersion))
+}
+
+func checkLayout(dir string) error {
+	text, err := os.ReadFile(filepath.Join(dir, layoutFile))
+	if err != nil {
+		return err
+	}
+	version, err := strconv.Atoi(strings.TrimSpace(string(text)))
+	switch {
+	case err != nil || version < 1:
+		return fmt.Errorf("its %s file does not hold a version; name a directory that tollbook made, or a new one", layoutFile)
+	case version > layoutVersion:
+		return fmt.Errorf("it has layout %d and this binary knows up to %d; upgrade tollbook", version, layoutVersion)
+	}
+	return nil
+}
+
+// replaceFile writes a file so that a power cut leaves the old one or the new.
+func replaceFile(path string, content []byte) error {
+	if err := os.WriteFile(path+".new", content, 0o600); err != nil {
+		return err
+	}
+	return commitFile(path+".new", path)
+}
+
+// commitFile durably renames a finished file.
+func commitFile(from, to string) error {
+	if err := syncPath(from); err != nil {
+		return err
+	}
+	if err := os.Rename(from, to); err != nil {
+		return err
+	}
+	return syncPath(filepath.Dir(to))
+}
+
+func syncPath(path string) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(file.Sync(), file.Close())
+}

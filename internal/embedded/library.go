@@ -1,0 +1,186 @@
+package embedded
+
+import (
+	"archive/tar"
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/gofrs/flock"
+	"github.com/klauspost/compress/gzip"
+)
+
+// libraryVariable names a copy of libchdb to use instead of the fetched one.
+const libraryVariable = "TOLLBOOK_LIBCHDB"
+
+// release is a build of ClickHouse's engine, as its makers publish it on npm.
+type release struct {
+	npmSpec string
+	sha256  string // of the tarball
+	bytes   uint64 // of the tarball
+}
+
+// releases lists the platforms on which the engine has been tested.
+var releases = map[string]release{
+	"linux/amd64": {
+		npmSpec: "@chdb/lib-linux-x64-gnu@26.7.3-stable.1",
+		sha256:  "c0d32b129e988f2b9a9a31c9141aecf5e1e2453f9a079efc4d36ab8e3f92b2ad",
+		bytes:   177_817_999,
+	},
+}
+
+// Library returns the path of ClickHouse's engine: the file that TOLLBOOK_LIBCHDB
+// names, or the one in the user's cache, which it fetches the first time. It
+// writes to progress, which may be nil, only while it fetches.
+func Library(ctx context.Context, progress io.Writer) (string, error) {
+	if path := os.Getenv(libraryVariable); path != "" {
+		if info, err := os.Stat(path); err != nil {
+			return "", fmt.Errorf("%s: %w", libraryVariable, err)
+		} else if info.IsDir() {
+			return "", fmt.Errorf("%s: %s is a directory; name the libchdb.so file", libraryVariable, path)
+		}
+		return filepath.Abs(path)
+	}
+	const otherwise = "set " + libraryVariable + " to a copy of libchdb.so, or use a ClickHouse server with --clickhouse"
+	platform := runtime.GOOS + "/" + runtime.GOARCH
+	r, ok := releases[platform]
+	if !ok {
+		return "", fmt.Errorf("the embedded ClickHouse has not been tested on %s; %s", platform, otherwise)
+	}
+	cache, err := os.UserCacheDir()
+	if err != nil {
+		return "", fmt.Errorf("find a cache for the ClickHouse engine: %w; %s", err, otherwise)
+	}
+	if progress == nil {
+		progress = io.Discard
+	}
+	path, err := r.cached(ctx, filepath.Join(cache, "tollbook"), progress)
+	if err != nil {
+		return "", fmt.Errorf("fetch the ClickHouse engine %s: %w; mend that, %s", r.npmSpec, err, otherwise)
+	}
+	return path, nil
+}
+
+// cached returns the release's library in cache. The file appears there only
+// whole and checked, so its presence is all that a later start has to test.
+func (r release) cached(ctx context.Context, cache string, progress io.Writer) (string, error) {
+	path := filepath.Join(cache, "libchdb-"+r.sha256[:16]+".so")
+	if _, err := os.Stat(path); err == nil {
+		return path, nil
+	}
+	if err := os.MkdirAll(cache, 0o700); err != nil {
+		return "", err
+	}
+	lock := flock.New(path + ".lock")
+	defer func() { _ = lock.Unlock() }()
+	if ok, _ := lock.TryLock(); !ok { // the next call reports any error
+		_, _ = fmt.Fprintln(progress, "Waiting for another tollbook to fetch the ClickHouse engine")
+		if _, err := lock.TryLockContext(ctx, 100*time.Millisecond); err != nil {
+			return "", err
+		}
+	}
+	if _, err := os.Stat(path); err == nil {
+		return path, nil
+	}
+
+	scratch := path + ".partial" // a fixed name, so that a killed fetch is cleared by the next
+	if err := errors.Join(os.RemoveAll(scratch), os.Mkdir(scratch, 0o700)); err != nil {
+		return "", err
+	}
+	defer func() { _ = os.RemoveAll(scratch) }()
+	_, _ = fmt.Fprintf(progress, "Fetching the ClickHouse engine (%s, once) into %s\n", humanize.Bytes(r.bytes), cache)
+	defer showProgress(progress)()
+	tarball, err := r.download(ctx, scratch)
+	if err != nil {
+		return "", err
+	}
+	unpacked := filepath.Join(scratch, "libchdb.so")
+	if err := r.unpack(tarball, unpacked); err != nil {
+		return "", err
+	}
+	return path, commitFile(unpacked, path)
+}
+
+// showProgress prints a dot a second until stopped: npm gives no byte count.
+func showProgress(w io.Writer) (stop func()) {
+	return background(func(ctx context.Context) {
+		for pause(ctx, time.Second) {
+			_, _ = io.WriteString(w, ".")
+		}
+		_, _ = io.WriteString(w, "\n")
+	})
+}
+
+// download goes through npm, which knows the user's registry, proxy and tokens.
+func (r release) download(ctx context.Context, dir string) (tarball string, err error) {
+	// A cache of its own keeps a second copy out of the user's npm cache.
+	cmd := exec.CommandContext(ctx, "npm", "pack", "--ignore-scripts", "--loglevel=error", "--update-notifier=false",
+		"--cache", filepath.Join(dir, "npm"), r.npmSpec)
+	cmd.Dir = dir
+	cmd.WaitDelay = time.Second
+	var output lastLines
+	cmd.Stderr = &output
+	if err := cmd.Run(); errors.Is(err, exec.ErrNotFound) {
+		return "", errors.New("npm is not installed (it comes with Node.js)")
+	} else if err != nil {
+		return "", fmt.Errorf("npm pack: %w: %s", err, output.String())
+	}
+	entries, err := os.ReadDir(dir)
+	for _, entry := range entries {
+		if filepath.Ext(entry.Name()) == ".tgz" {
+			return filepath.Join(dir, entry.Name()), nil
+		}
+	}
+	return "", errors.Join(errors.New("npm pack wrote no tarball"), err)
+}
+
+func (r release) unpack(tarball, library string) error {
+	file, err := os.Open(tarball)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = file.Close() }()
+	hash := sha256.New()
+	size, err := io.Copy(hash, file)
+	if err != nil {
+		return err
+	}
+	if sum := hex.EncodeToString(hash.Sum(nil)); sum != r.sha256 {
+		return fmt.Errorf("the registry sent a tarball with SHA-256 %s, not %s", sum, r.sha256)
+	}
+	unzipped, err := gzip.NewReader(io.NewSectionReader(file, 0, size))
+	if err != nil {
+		return err
+	}
+	for archive := tar.NewReader(unzipped); ; {
+		header, err := archive.Next()
+		if err != nil {
+			return fmt.Errorf("find libchdb.so in the tarball: %w", err)
+		}
+		if header.Name == "package/libchdb.so" {
+			return createFile(library, archive)
+		}
+	}
+}
+
+// createFile writes a new file, and any folders above it, for its owner only.
+func createFile(path string, content io.Reader) error {
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return err
+	}
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	_, err = io.Copy(file, content)
+	return errors.Join(err, file.Close())
+}

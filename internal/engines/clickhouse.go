@@ -1,0 +1,159 @@
+package engines
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/url"
+	"regexp"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/ClickHouse/clickhouse-go/v2"
+	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+)
+
+// Database is the ClickHouse database of a DSN that names none.
+const Database = "tollbook"
+
+// Names go into DDL, which takes no parameters in ON CLUSTER.
+var clickHouseName = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_-]{0,127}$`)
+
+// OpenClickHouse returns a pool for a DSN such as
+//
+//	clickhouse://user:password@h1:9440,h2:9440/tollbook?secure=true&ca=FILE&cluster=NAME
+//
+// It connects at first use, so it succeeds while ClickHouse is down. The options
+// ca, cert, key and cluster are tollbook's; the others are clickhouse-go's.
+//
+// An insert is stored when it is acknowledged, and is never dropped for
+// resembling an earlier one. With a cluster, it is stored on a majority of
+// replicas, and a read sees every such insert or fails.
+func OpenClickHouse(dsn string) (driver.Conn, error) {
+	options, _, err := parseClickHouse(dsn)
+	if err != nil {
+		return nil, err
+	}
+	return clickhouse.Open(options)
+}
+
+// ClickHouseNames returns the database of a DSN, and its cluster if it has one.
+// Both are safe in SQL between backticks.
+func ClickHouseNames(dsn string) (database, cluster string, err error) {
+	options, cluster, err := parseClickHouse(dsn)
+	if err != nil {
+		return "", "", err
+	}
+	return options.Auth.Database, cluster, nil
+}
+
+// EnsureDatabase creates the database that dsn names if it is missing. Where it
+// exists, the user needs no right to create one.
+func EnsureDatabase(ctx context.Context, dsn string) error {
+	options, cluster, err := parseClickHouse(dsn)
+	if err != nil {
+		return err
+	}
+	database := options.Auth.Database
+	if err := ensureDatabase(ctx, options, cluster); err != nil {
+		return fmt.Errorf("find or create database %s on ClickHouse at %s: %w", database, options.Addr[0], err)
+	}
+	return nil
+}
+
+func ensureDatabase(ctx context.Context, options *clickhouse.Options, cluster string) error {
+	database := options.Auth.Database
+	options.Auth.Database = "" // a connection to a missing database is refused
+	conn, err := clickhouse.Open(options)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = conn.Close() }()
+	var exists uint8
+	if err := conn.QueryRow(ctx, "EXISTS DATABASE `"+database+"`").Scan(&exists); err != nil || exists == 1 {
+		return err
+	}
+	create := "CREATE DATABASE IF NOT EXISTS `" + database + "`"
+	if cluster != "" {
+		create += " ON CLUSTER `" + cluster + "`"
+	}
+	return conn.Exec(ctx, create)
+}
+
+func parseClickHouse(dsn string) (_ *clickhouse.Options, cluster string, err error) {
+	defer func() {
+		if err != nil {
+			err = fmt.Errorf("the ClickHouse address: %w", err)
+		}
+	}()
+	a, err := parseAddress(dsn)
+	if err != nil {
+		return nil, "", err
+	}
+	if !slices.Contains([]string{"", "clickhouse", "tcp"}, a.scheme) {
+		return nil, "", errors.New("it must start with clickhouse:// and name the native port, usually 9000, or 9440 with secure=true")
+	}
+	ca, cert, key, cluster := a.take("ca"), a.take("cert"), a.take("key"), a.take("cluster")
+	hasFiles := ca+cert+key != ""
+	secure, err := a.takeSwitch("secure", hasFiles)
+	if err != nil {
+		return nil, "", err
+	}
+	if hasFiles && !secure {
+		return nil, "", errors.New("ca, cert and key need TLS: remove secure=false")
+	}
+	a.options.Set("secure", strconv.FormatBool(secure))
+	compressionChosen := a.options.Has("compress")
+
+	options, err := clickhouse.ParseDSN((&url.URL{Scheme: "clickhouse", Host: "host", RawQuery: a.options.Encode()}).String())
+	if err != nil {
+		return nil, "", err
+	}
+	port := "9000"
+	if secure {
+		port = "9440"
+		if err := loadTLSFiles(options.TLS, ca, cert, key); err != nil {
+			return nil, "", err
+		}
+	}
+	options.Addr = append(a.hostPorts(port), slices.DeleteFunc(options.Addr, func(host string) bool { return host == "host" })...)
+	options.Auth = clickhouse.Auth{
+		Database: cmp.Or(options.Auth.Database, a.path, Database),
+		Username: cmp.Or(options.Auth.Username, a.user),
+		Password: cmp.Or(options.Auth.Password, a.password),
+	}
+	if !clickHouseName.MatchString(options.Auth.Database) || !clickHouseName.MatchString(cmp.Or(cluster, "none")) {
+		return nil, "", fmt.Errorf("the names of the database and the cluster must match %s", clickHouseName)
+	}
+	// The dial timeout also bounds the wait for a free connection in the pool.
+	options.DialTimeout = cmp.Or(options.DialTimeout, 15*time.Second)
+	options.ReadTimeout = cmp.Or(options.ReadTimeout, 5*time.Minute)
+	options.MaxOpenConns = cmp.Or(options.MaxOpenConns, 32)
+	if !compressionChosen && !allLoopback(options.Addr) {
+		options.Compression = &clickhouse.Compression{Method: clickhouse.CompressionLZ4}
+	}
+	for name, value := range exactSettings(cluster != "") {
+		if given, ok := options.Settings[name]; ok && given != value {
+			return nil, "", fmt.Errorf("exact books need %s=%v: remove that option", name, value)
+		}
+		options.Settings[name] = value
+	}
+	return options, cluster, nil
+}
+
+func exactSettings(replicated bool) clickhouse.Settings {
+	settings := clickhouse.Settings{
+		"async_insert": 0,
+		// A block sent again may be the repair of a lost part. Reads deduplicate.
+		"insert_deduplicate": 0,
+	}
+	if replicated {
+		settings["insert_quorum"] = "auto"
+		// Sequential consistency does not hold while quorum inserts run in parallel.
+		settings["insert_quorum_parallel"] = 0
+		settings["select_sequential_consistency"] = 1
+	}
+	return settings
+}
