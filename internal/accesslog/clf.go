@@ -1,0 +1,182 @@
+package accesslog
+
+import (
+	"net/netip"
+	"strconv"
+	"strings"
+
+	"github.com/tollbook/tollbook/schemas"
+)
+
+const (
+	causeFormat   cause = `neither a JSON object nor the common format: no [time] followed by a "request"`
+	causeNoClient cause = "no client before the time"
+	causeClient   cause = "the client is neither an address nor a host name"
+	causeNoStatus cause = "no three-digit status after the request"
+	causeBytes    cause = "the response's size is not a whole number of bytes up to 10^15, or -"
+)
+
+// commonParser reads the common log format and whatever extends it:
+//
+//	[vhost] client ident user [time] "request" status bytes ...
+type commonParser struct {
+	clock clock
+	// extended says that the last request had fields after its size.
+	extended bool
+	// joined says that the last line went on to hold a second request.
+	joined bool
+}
+
+func (p *commonParser) parse(line string, ended bool, e *Entry) cause {
+	who, when, rest, ok := cutTime(line)
+	if !ok {
+		return causeFormat
+	}
+	var why cause
+	if e.TimeUS, why = p.clock.parse(when); why != readable {
+		return why
+	}
+	e.EndUS = e.TimeUS
+	host, client := splitCaller(who)
+	if client == "" {
+		return causeNoClient
+	}
+	if e.Client, ok = clientOf(client); !ok {
+		return causeClient
+	}
+	request, status, rest, ok := cutRequest(rest)
+	if !ok {
+		return causeNoStatus
+	}
+	e.Host, e.Status, e.Print = host, status, printOf(line, len(line)-len(rest))
+	size, rest := cutField(rest)
+	if !ended && rest == "" && (p.extended || size == "") {
+		return causeCut // the size may lack its last digits
+	}
+	if e.Bytes, ok = wholeNumber(size, schemas.MaxQuantity); !ok && size != "-" {
+		return causeBytes
+	}
+	e.setRequestLine(request)
+	e.Path = unescape(e.Path)
+	p.extended, p.joined = rest != "", holdsRequest(rest)
+	return readable
+}
+
+// cutTime splits a line around `[time] "`. Servers escape quotes in what clients
+// send, so a user name cannot imitate that.
+func cutTime(line string) (before, when, after string, ok bool) {
+	for from := 0; ; {
+		i := strings.IndexByte(line[from:], ']')
+		if i < 0 {
+			return "", "", "", false
+		}
+		end := from + i
+		from = end + 1
+		if after = skipBlanks(line[from:]); after == "" || after[0] != '"' || len(after) == len(line)-from {
+			continue
+		}
+		start := strings.LastIndexByte(line[:end], '[')
+		if start < 0 {
+			return "", "", "", false
+		}
+		return line[:start], line[start+1 : end], after[1:], true
+	}
+}
+
+// holdsRequest spots the line that cat makes of a file with no last line ending
+// and the file after it.
+func holdsRequest(s string) bool {
+	_, _, rest, ok := cutTime(s)
+	if ok {
+		_, _, _, ok = cutRequest(rest)
+	}
+	return ok
+}
+
+// splitCaller finds the client among the fields before the time. Their number
+// says nothing, since a virtual host may lead and a user name may hold spaces.
+// But the ident field is nearly always "-", and the client comes just before it.
+func splitCaller(who string) (host, client string) {
+	first, rest := cutField(who)
+	second, afterSecond := cutField(rest)
+	if second == "-" {
+		return "", first
+	}
+	for previous, rest, n := second, afterSecond, 2; rest != ""; n++ {
+		var field string
+		if field, rest = cutField(rest); field == "-" && rest != "" {
+			if n == 2 && !strings.HasSuffix(first, ",") {
+				host = first
+			}
+			return host, previous
+		}
+		previous = field
+	}
+	if _, err := netip.ParseAddr(second); err == nil {
+		return first, second
+	}
+	return "", first
+}
+
+// cutRequest splits s at the first unescaped quote that a status follows.
+func cutRequest(s string) (request string, status uint64, rest string, ok bool) {
+	for from := 0; ; {
+		i := strings.IndexByte(s[from:], '"')
+		if i < 0 {
+			return "", 0, "", false
+		}
+		request, from = s[:from+i], from+i+1
+		escaped := false
+		for j := len(request) - 1; j >= 0 && request[j] == '\\'; j-- {
+			escaped = !escaped
+		}
+		rest = skipBlanks(s[from:])
+		if escaped || len(rest) == len(s)-from || len(rest) < 3 || len(rest) > 3 && !isBlank(rest[3]) {
+			continue
+		}
+		if status, ok = wholeNumber(rest[:3], 999); ok {
+			return request, status, rest[3:], true
+		}
+	}
+}
+
+// unescape undoes the \xhh, \" and \\ that Apache and nginx write.
+func unescape(s string) string {
+	if strings.IndexByte(s, '\\') < 0 {
+		return s
+	}
+	out := make([]byte, 0, len(s))
+	for s != "" {
+		c, n := s[0], 1
+		if c == '\\' && len(s) > 1 {
+			if s[1] == '"' || s[1] == '\\' {
+				c, n = s[1], 2
+			} else if s[1] == 'x' && len(s) >= 4 {
+				if b, err := strconv.ParseUint(s[2:4], 16, 8); err == nil {
+					c, n = byte(b), 4
+				}
+			}
+		}
+		out, s = append(out, c), s[n:]
+	}
+	return string(out)
+}
+
+func isBlank(c byte) bool { return c == ' ' || c == '\t' }
+
+func skipBlanks(s string) string {
+	for s != "" && isBlank(s[0]) {
+		s = s[1:]
+	}
+	return s
+}
+
+// cutField returns the first blank-separated field of s, and s from the next on.
+func cutField(s string) (field, rest string) {
+	s = skipBlanks(s)
+	i := 0
+	for i < len(s) && !isBlank(s[i]) {
+		i++
+	}
+	return s[:i], skipBlanks(s[i:])
+}

@@ -1,0 +1,121 @@
+package accesslog
+
+import (
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/tollbook/tollbook/schemas"
+)
+
+const (
+	causeTime   cause = "the time is not like 17/May/2026:10:05:03 +0000, 2026-05-17T10:05:03Z or a Unix time"
+	causeNoZone cause = "the time has no zone, so it is ambiguous; log it with an offset such as +0000, or as a Unix time"
+)
+
+// Go's parser takes a fraction after the seconds of any layout.
+var (
+	zonedLayouts = []string{
+		time.RFC3339, "02/Jan/2006:15:04:05 -0700", "2006-01-02T15:04:05Z0700", "2006-01-02T15:04:05Z07",
+		"02/Jan/2006:15:04:05 Z07:00", "2/Jan/2006:15:04:05 -0700", "02/Jan/2006:15:04:05 UTC", "02/Jan/2006:15:04:05 GMT",
+		"2006-01-02 15:04:05Z07:00", "2006-01-02 15:04:05Z0700", "2006-01-02 15:04:05Z07",
+		"2006-01-02 15:04:05 Z07:00", "2006-01-02 15:04:05 Z0700", "2006-01-02 15:04:05 UTC",
+	}
+	zonelessLayouts = []string{"02/Jan/2006:15:04:05", "2006-01-02T15:04:05", "2006-01-02 15:04:05", "2006/01/02 15:04:05"}
+)
+
+// clock reads logged times. Neighbouring lines of the common format mostly
+// differ only in minutes and seconds, so it remembers the last hour it parsed.
+type clock struct {
+	hour, zone string // "17/May/2026:10:" and " +0000"
+	hourUS     int64
+}
+
+// parse returns Unix microseconds. The caller checks their bounds.
+func (c *clock) parse(s string) (int64, cause) {
+	const hourEnd, zoneStart, length = len("17/May/2026:10:"), len("17/May/2026:10:05:03"), len("17/May/2026:10:05:03 +0000")
+	if len(s) != length || s[2] != '/' || s[hourEnd-1] != ':' || s[hourEnd+2] != ':' || s[zoneStart] != ' ' {
+		return parseTime(s)
+	}
+	minute, okMinute := wholeNumber(s[hourEnd:hourEnd+2], 59)
+	second, okSecond := wholeNumber(s[hourEnd+3:zoneStart], 60) // a leap second runs into the next minute
+	if !okMinute || !okSecond {
+		return 0, causeTime
+	}
+	if hour, zone := s[:hourEnd], s[zoneStart:]; hour != c.hour || zone != c.zone {
+		us, why := parseTime(hour + "00:00" + zone)
+		if why != readable {
+			return 0, why
+		}
+		c.hour, c.zone, c.hourUS = hour, zone, us
+	}
+	return c.hourUS + int64(minute*60+second)*1e6, readable
+}
+
+func parseTime(s string) (int64, cause) {
+	if us, why := parseUnix(s); why != causeTime {
+		return us, why
+	}
+	for _, layout := range zonedLayouts {
+		if t, err := time.Parse(layout, s); err == nil {
+			return t.UnixMicro(), readable
+		}
+	}
+	for _, layout := range zonelessLayouts {
+		if _, err := time.Parse(layout, s); err == nil {
+			return 0, causeNoZone
+		}
+	}
+	return 0, causeTime
+}
+
+// parseUnix reads seconds, milliseconds, microseconds or nanoseconds since 1970.
+// From 1973 to 2100 the number of digits tells them apart.
+func parseUnix(s string) (int64, cause) {
+	whole, fraction, ok := splitDecimal(s)
+	if !ok {
+		return 0, causeTime
+	}
+	shift := 6
+	for n := len(whole); n > 11 && shift > -3; n -= 3 {
+		shift -= 3
+	}
+	us, ok := scale(whole, fraction, shift, schemas.MaxTimeUS)
+	if !ok {
+		return 0, causeBounds
+	}
+	return int64(us), readable
+}
+
+// splitDecimal returns the digits before and after the point of a number that is not negative.
+func splitDecimal(s string) (whole, fraction string, ok bool) {
+	if s != "" && isDigit(s[0]) && strings.ContainsAny(s, "eE") {
+		if f, err := strconv.ParseFloat(s, 64); err == nil {
+			s = strconv.FormatFloat(f, 'f', -1, 64)
+		}
+	}
+	whole, fraction, _ = cutByte(s, '.')
+	return whole, fraction, whole != "" && allDigits(whole) && allDigits(fraction)
+}
+
+func allDigits(s string) bool {
+	for i := range len(s) {
+		if !isDigit(s[i]) {
+			return false
+		}
+	}
+	return true
+}
+
+// scale returns whole.fraction × 10^shift, rounded down, if that is within
+// limit. Going through a float would move some times by a microsecond.
+func scale(whole, fraction string, shift int, limit uint64) (uint64, bool) {
+	n, ok := wholeNumber(whole[:len(whole)+min(shift, 0)], limit)
+	for i := 0; i < shift && ok; i++ {
+		if n *= 10; i < len(fraction) {
+			n += uint64(fraction[i] - '0')
+		}
+		ok = n <= limit
+	}
+	return n, ok
+}

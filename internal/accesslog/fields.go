@@ -1,0 +1,94 @@
+package accesslog
+
+import (
+	"net/netip"
+	"strings"
+)
+
+const maxClientBytes = 255 // a DNS name's limit
+
+// setRequestLine reads "METHOD target PROTOCOL". The protocol may be missing
+// and the target may hold spaces. Anything else, such as "-" or a TLS handshake
+// sent to a plain port, is still a request, with no method and no path.
+func (e *Entry) setRequestLine(request string) {
+	method, target, ok := cutByte(request, ' ')
+	if !ok || !isMethod(method) {
+		return
+	}
+	if i := strings.LastIndexByte(target, ' '); i >= 0 && strings.HasPrefix(target[i+1:], "HTTP/") {
+		target = target[:i]
+	}
+	e.Method = method
+	e.setTarget(trim(target))
+}
+
+func isMethod(s string) bool {
+	for i := range len(s) {
+		if c := s[i]; !isLetter(c) && c != '-' && c != '_' {
+			return false
+		}
+	}
+	return s != "" && isLetter(s[0])
+}
+
+// setTarget keeps a request target's path, and its host if it is a whole URL.
+func (e *Entry) setTarget(target string) {
+	target, _, _ = cutByte(target, '?')
+	if strings.HasPrefix(target, "/") {
+		e.Path = target
+		return
+	}
+	if _, rest, ok := strings.Cut(target, "://"); ok {
+		authority, _, _ := cutByte(rest, '/')
+		if e.Host == "" {
+			e.Host = authority[strings.LastIndexByte(authority, '@')+1:]
+		}
+		if e.Path = rest[len(authority):]; e.Path == "" {
+			e.Path = "/"
+		}
+	}
+}
+
+// clientOf strips a port and brackets from a logged client, and reports whether
+// it could be an address or a host name. nginx's "unix:" and a bare "-" pass.
+func clientOf(s string) (string, bool) {
+	colons := 0
+	for i := range len(s) {
+		switch c := s[i]; {
+		case isDigit(c), c == '.', isLetter(c), c == '-', c == '_', c == '%', c == '[', c == ']', c == '@', c == '/':
+		case c == ':':
+			colons++
+		default:
+			return "", false
+		}
+	}
+	switch {
+	case s == "" || len(s) > maxClientBytes:
+		return "", false
+	case s[0] == '[':
+		s, _, _ = cutByte(s[1:], ']')
+		_, err := netip.ParseAddr(s)
+		return s, err == nil
+	case colons == 1:
+		host, port, _ := cutByte(s, ':')
+		_, numeric := wholeNumber(port, 65535)
+		return host, host != "" && (numeric || host == "unix")
+	case colons > 1:
+		_, err := netip.ParseAddr(s)
+		return s, err == nil
+	}
+	return s, true
+}
+
+// wholeNumber reads decimal digits whose value is at most limit, itself under 2^63/10.
+func wholeNumber(s string, limit uint64) (n uint64, ok bool) {
+	for i := range len(s) {
+		if n = n*10 + uint64(s[i]-'0'); !isDigit(s[i]) || n > limit {
+			return 0, false
+		}
+	}
+	return n, s != ""
+}
+
+func isDigit(c byte) bool  { return c-'0' <= 9 }
+func isLetter(c byte) bool { return (c|0x20)-'a' < 26 }
