@@ -1,0 +1,248 @@
+package rules
+
+import (
+	"cmp"
+	"math"
+	"math/bits"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// fields is a set of a [RuleScope]'s fields, in the order of fieldNames.
+type fields uint8
+
+const (
+	byService fields = 1 << iota
+	byAPI
+	byPlan
+	byTenant
+	byApplication
+	byCredential
+
+	byPrincipal = byTenant | byApplication | byCredential
+)
+
+// Quota is a compiled limit: a token bucket if PerUS is set, else a ceiling.
+type Quota struct {
+	Rate  uint64
+	PerUS int64
+	Size  uint64 // the burst, or the ceiling
+	Per   Per    // of a ceiling
+
+	Name  string
+	Scope schemas.Scope
+	// Shadow quotas mark requests and refuse none.
+	Shadow bool
+	// Rivals is the same, and not 0, for rules that set the same fields. Among
+	// them only the enforced ones of the highest Priority apply.
+	Rivals   uint8
+	Priority int64
+
+	id        ID
+	by        fields // what tells its counters apart
+	perCaller bool   // each new caller brings a new counter
+	counted   bool   // false for slots and meters, which take part in overrides and priority only
+	overflow  string
+}
+
+func newQuota(l Limit, scope schemas.Scope, name string, by fields) *Quota {
+	q := &Quota{
+		Name: name, Scope: scope, by: by, perCaller: true, overflow: OverflowPrefix + name,
+		counted: l.Concurrency == 0 && l.Meter == "",
+	}
+	switch {
+	case l.Rate > 0:
+		per, _ := l.Per.Duration()
+		q.Rate, q.PerUS, q.Size = uint64(l.Rate), per.Microseconds(), uint64(cmp.Or(l.Burst, l.Rate))
+		q.id = idOf("bucket", string(scope), l.Meter, name)
+	case l.Ceiling > 0:
+		// What was used this month is one number whatever a plan calls its
+		// ceiling, so the name is left out and no change of plan resets it.
+		q.Size, q.Per = uint64(l.Ceiling), l.Per
+		q.id = idOf("ceiling", string(scope), l.Meter, string(l.Per))
+	default:
+		q.id = idOf("slots", string(scope), name)
+	}
+	return q
+}
+
+func (ls *Limits) compile() []*Quota {
+	var quotas []*Quota
+	by := byPrincipal
+	for _, s := range ls.byScope() {
+		for _, l := range s.limits {
+			quotas = append(quotas, newQuota(l, s.scope, cmp.Or(l.Name, string(s.scope)), by))
+		}
+		by &= by >> 1 // each scope drops the narrowest field
+	}
+	return quotas
+}
+
+// Overflow returns the identity and the name of the one counter that callers
+// share when they cannot have their own.
+func (q *Quota) Overflow() (ID, string) { return q.id, q.overflow }
+
+// Zone returns the zone of the quota's calendar: the tenant's, or UTC for a
+// rule whose counter several tenants share.
+func (q *Quota) Zone(tenant *time.Location) *time.Location {
+	if q.by&byTenant == 0 {
+		return time.UTC
+	}
+	return tenant
+}
+
+// Selector picks the records of the quota's counter that this request meets.
+func (q *Quota) Selector(p *Principal, t *Terms, e *Endpoint) schemas.Selector {
+	pick := func(f fields, value string) string {
+		if q.by&f == 0 {
+			return ""
+		}
+		return value
+	}
+	return schemas.Selector{
+		Service: pick(byService, e.Service), API: pick(byAPI, e.API), Plan: pick(byPlan, t.Plan),
+		Tenant: pick(byTenant, p.Tenant), Application: pick(byApplication, p.Application), Credential: pick(byCredential, p.Credential),
+	}
+}
+
+type rule struct {
+	Quota
+	named fields // those set to one value
+	group ID
+	links
+}
+
+func newRule(id string, r *Rule) *rule {
+	var set, each fields
+	var group ID
+	for f, value := range r.Scope.values() {
+		switch value {
+		case "":
+			continue
+		case Each:
+			each |= 1 << f
+		default:
+			group = group.and(value)
+		}
+		set |= 1 << f
+	}
+	// Two tenants' applications are two applications, even if both are called web.
+	by := set
+	if each&byCredential != 0 {
+		by |= byPrincipal
+	} else if each&byApplication != 0 {
+		by |= byTenant
+	}
+	c := &rule{Quota: *newQuota(r.Limit, schemas.ScopeRoute, id, by), named: set &^ each}
+	c.group = c.named.salt(group)
+	c.id = by.salt(c.id.and(id))
+	c.perCaller = each&byPrincipal != 0
+	c.Shadow, c.Rivals, c.Priority = r.Mode != Enforce, uint8(set)+1, r.Priority
+	return c
+}
+
+func (f fields) salt(id ID) ID { return id.with(ID{uint64(f), uint64(f)}) }
+
+// values hashes the request's value of each field in f.
+func (f fields) values(p *Principal, t *Terms, e *Endpoint) (id ID) {
+	if f&byService != 0 {
+		id = e.serviceID
+	}
+	if f&byAPI != 0 {
+		id = id.with(e.apiID)
+	}
+	if f&byPlan != 0 {
+		id = id.with(t.id)
+	}
+	if f&byTenant != 0 {
+		id = id.with(p.ids[0])
+	}
+	if f&byApplication != 0 {
+		id = id.and(p.Application)
+	}
+	if f&byCredential != 0 {
+		id = id.and(p.Credential)
+	}
+	return id
+}
+
+// Counter is one count that a request must fit.
+type Counter struct {
+	// ID follows from names alone. All counters of one tenant agree in the top
+	// 16 bits of Hi, so that sharding by those keeps them together.
+	ID    ID
+	Quota *Quota
+	// Anonymous counters are those whose number no configuration bounds.
+	Anonymous bool
+}
+
+func (q *Quota) counter(owner ID, p *Principal) Counter {
+	const home = math.MaxUint16 << 48
+	id := owner.with(q.id)
+	if q.by&byTenant != 0 {
+		id.Hi = id.Hi&^home | p.ids[0].Hi&home
+	}
+	return Counter{id, q, p.anonymous && q.perCaller}
+}
+
+// AppendCounters appends the counters of a request by a known tenant: those of
+// its plan and override, then those of the rules that apply, shadow ones
+// included. The cost grows with the sets of fields that rules name, not with the rules.
+func (s *Snapshot) AppendCounters(dst []Counter, p *Principal, st *Standing, e *Endpoint) []Counter {
+	start := len(dst)
+	for _, q := range st.Terms.quotas {
+		if q.counted && !q.replacedBy(st.override) {
+			dst = append(dst, q.counter(p.ids[bits.OnesCount8(uint8(q.by))-1], p))
+		}
+	}
+	for _, q := range st.override {
+		if q.counted {
+			dst = append(dst, q.counter(p.ids[bits.OnesCount8(uint8(q.by))-1], p))
+		}
+	}
+	if len(st.override) > 0 {
+		slices.SortStableFunc(dst[start:], func(a, b Counter) int { return cmp.Compare(b.Quota.by, a.Quota.by) })
+	}
+
+	start = len(dst)
+	uncounted := false
+	for _, named := range s.named {
+		if group := s.groups.get(named.salt(named.values(p, st.Terms, e))); group != nil {
+			for _, r := range *group {
+				dst = append(dst, r.counter(r.by.values(p, st.Terms, e), p))
+				uncounted = uncounted || !r.counted
+			}
+		}
+	}
+	if len(dst)-start > 1 || uncounted {
+		dst = dst[:start+len(dropOutranked(dst[start:]))]
+	}
+	return dst
+}
+
+func (q *Quota) replacedBy(override []*Quota) bool {
+	for _, o := range override {
+		if o.Name == q.Name || o.id == q.id {
+			return true
+		}
+	}
+	return false
+}
+
+// dropOutranked drops outranked shadow rules too: promoted, they would not apply either.
+func dropOutranked(matched []Counter) []Counter {
+	var top [1<<len(fieldNames) + 1]int64 // priorities, raised above 0
+	for _, c := range matched {
+		if q := c.Quota; !q.Shadow {
+			top[q.Rivals] = max(top[q.Rivals], q.Priority+maxAmount)
+		}
+	}
+	return slices.DeleteFunc(matched, func(c Counter) bool {
+		return !c.Quota.counted || c.Quota.Priority+maxAmount < top[c.Quota.Rivals]
+	})
+}
+
+func isAnonymous(tenant string) bool { return strings.HasPrefix(tenant, AnonymousPrefix) }

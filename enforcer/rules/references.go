@@ -1,0 +1,147 @@
+package rules
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+)
+
+// symbol counts the objects that define a name and those that refer to it, so
+// that a change is checked without looking at any object outside it.
+type symbol struct{ defined, used int32 }
+
+// Kinds of name that are no object's.
+const (
+	kindRoute Kind = "route"
+	kindLimit Kind = "limit"
+	kindHost  Kind = "host"
+)
+
+func symbolOf(kind Kind, names ...string) ID { return idOf(string(kind)).with(idOf(names...)) }
+
+// links are what an object has added to the symbols, to take back when it goes.
+type links struct{ defines, uses []ID }
+
+// withdrawal is a definition that an edit or a delete took away.
+type withdrawal struct {
+	symbol ID
+	at     place
+}
+
+func (b *builder) count(id ID, defined, used int32) symbol {
+	s := b.symbols.get(id)
+	s = symbol{s.defined + defined, s.used + used}
+	b.symbols.set(id, s)
+	return s
+}
+
+func (b *builder) define(l *links, id ID) symbol {
+	l.defines = append(l.defines, id)
+	return b.count(id, 1, 0)
+}
+
+// use refers to a symbol. Objects are added in the order of their kinds, so it
+// is defined by now or never.
+func (b *builder) use(l *links, id ID) bool {
+	l.uses = append(l.uses, id)
+	return b.count(id, 0, 1).defined > 0
+}
+
+func (b *builder) usePlan(l *links, p place, name string) {
+	if !b.use(l, symbolOf(KindPlan, name)) {
+		p.failf("there is no plan %.60q; name one from plans", name)
+	}
+}
+
+func (b *builder) unlink(l links, p place) {
+	for _, id := range l.uses {
+		b.count(id, 0, -1)
+	}
+	for _, id := range l.defines {
+		b.count(id, -1, 0)
+		b.withdrawn = append(b.withdrawn, withdrawal{id, p})
+	}
+}
+
+// defineLimits keeps limits' names apart from rules' ids, because a response lists them together.
+func (b *builder) defineLimits(l *links, p place, quotas []*Quota) {
+	for _, q := range quotas {
+		b.define(l, symbolOf(kindLimit, q.Name))
+		if b.rules.get(idOf(q.Name)) != nil {
+			p.failf("%q is the id of a rule; give the limit another name", q.Name)
+		}
+	}
+}
+
+// checkWithdrawn finds what the change took away from under other objects.
+func (b *builder) checkWithdrawn() {
+	var last []string
+	for _, w := range b.withdrawn {
+		if s := b.symbols.get(w.symbol); s.defined == 0 && s.used > 0 && !slices.Equal(w.at.path, last) {
+			w.at.failf("%s to what this change removes; change or delete those first", referrers(s.used))
+			last = w.at.path
+		}
+	}
+}
+
+func referrers(n int32) string {
+	if n == 1 {
+		return "1 other object still refers"
+	}
+	return fmt.Sprintf("%d other objects still refer", n)
+}
+
+// Validate returns the [Problems] of a whole configuration, or nil.
+//
+// Beyond what [Compile] refuses, it finds parts that could never take effect:
+// a rule for an unknown application or credential, a rule smaller than its
+// route's cost, and a charge for an unknown route. Single changes are not held
+// to these, so that no rule can stand in the way of revoking a key.
+func (c *Config) Validate() error {
+	s, err := Compile(0, c)
+	if err != nil {
+		return err
+	}
+	var problems Problems
+	root := place{problems: &problems}
+	for _, id := range slices.Sorted(maps.Keys(c.Rules)) {
+		c.checkReach(root.at("rules", id), c.Rules[id])
+	}
+	for _, name := range slices.Sorted(maps.Keys(c.Plans)) {
+		for i, price := range c.Plans[name].Price {
+			for j, charge := range price.Charges {
+				for k, api := range charge.API {
+					// A file of plans alone is for quoting prices, and has no routes to name.
+					if len(c.Services) > 0 && s.symbols.get(symbolOf(kindRoute, api)).defined == 0 {
+						root.at("plans", name, "price").index(i).at("charges").index(j).at("api").index(k).failf(noRoute, api)
+					}
+				}
+			}
+		}
+	}
+	if len(problems) > 0 {
+		return problems
+	}
+	return nil
+}
+
+const noRoute = "there is no route %.60q; write it exactly as in the service's routes"
+
+func isNamed(value string) bool { return value != "" && value != Each }
+
+func (c *Config) checkReach(p place, r Rule) {
+	if tenant, ok := c.Tenants[r.Scope.Tenant]; ok && isNamed(r.Scope.Application) {
+		app, ok := tenant.Applications[r.Scope.Application]
+		if !ok {
+			p.at("scope", "application").failf("tenant %q has no application %q; name one of its applications", r.Scope.Tenant, r.Scope.Application)
+		} else if _, ok := app.Credentials[r.Scope.Credential]; !ok && isNamed(r.Scope.Credential) {
+			p.at("scope", "credential").failf("application %q has no credential %q; name one of its credentials", r.Scope.Application, r.Scope.Credential)
+		}
+	}
+	q := newQuota(r.Limit, "", "", 0)
+	for _, route := range c.Services[r.Scope.Service].Routes {
+		if route.API == r.Scope.API && q.counted && route.Cost != nil && uint64(*route.Cost) > q.Size {
+			p.at("limit").failf("%s costs %d, so no request would ever fit in %d; raise the burst or ceiling", route.API, *route.Cost, q.Size)
+		}
+	}
+}
