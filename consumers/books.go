@@ -1,0 +1,152 @@
+// Package consumers keeps the books: it moves records from Kafka to ClickHouse,
+// rolls them up by quarter hour, proves them complete, and answers questions
+// about them.
+//
+// Delivery is at least once, and every read counts an identity once, so no
+// redelivery changes a total. Records and rollups live in the warehouse. What
+// the streams say they wrote lives apart, in the control store, and the proof
+// sets one against the other. A figure is exact when [Books.Prove] says that
+// its range is complete; until then it is only what has arrived.
+package consumers
+
+import (
+	"context"
+	"database/sql"
+	"embed"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+
+	"github.com/tollbook/tollbook/internal/migrate"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+//go:embed migrations/*.sql
+var migrations embed.FS
+
+// Options adjusts how the books are kept. The zero value works.
+type Options struct {
+	// Cluster names the ClickHouse cluster to create replicated tables on.
+	Cluster string
+	Now     func() time.Time
+	Logger  *slog.Logger
+}
+
+// Books is the warehouse and its registry. It is safe for concurrent use, and
+// any number of processes may open the same stores.
+type Books struct {
+	warehouse driver.Conn
+	control   *sql.DB
+	now       func() time.Time
+	log       *slog.Logger
+
+	// arrived wakes Keep when a consumer in this process has stored something.
+	arrived chan struct{}
+	// paused is held for reading by whatever moves the books forward.
+	paused sync.RWMutex
+	// rolling keeps two callers from computing the same generation at once.
+	rolling sync.Mutex
+
+	settling sync.Mutex
+	stuck    map[string]attempt // by stream; guarded by settling
+}
+
+// Open migrates both stores and returns the books that they hold.
+func Open(ctx context.Context, warehouse driver.Conn, control *sql.DB, opts Options) (*Books, error) {
+	b := &Books{
+		warehouse: warehouse, control: control, now: opts.Now, log: opts.Logger,
+		arrived: make(chan struct{}, 1), stuck: map[string]attempt{},
+	}
+	if b.now == nil {
+		b.now = time.Now
+	}
+	if b.log == nil {
+		b.log = slog.Default()
+	}
+	files, err := fs.Sub(migrations, "migrations")
+	if err != nil {
+		return nil, err
+	}
+	if err := migrate.Up(ctx, control, "consumers", files); err != nil {
+		return nil, err
+	}
+	if err := migrateWarehouse(ctx, warehouse, opts.Cluster); err != nil {
+		return nil, err
+	}
+	return b, nil
+}
+
+func migrateWarehouse(ctx context.Context, warehouse driver.Conn, cluster string) error {
+	versions, err := schemas.DDL(cluster)
+	if err != nil {
+		return err
+	}
+	apply := func(version int) error {
+		for _, statement := range versions[version] {
+			if err := warehouse.Exec(ctx, statement); err != nil {
+				return fmt.Errorf("migrating the warehouse to version %d: %w", version, err)
+			}
+		}
+		return nil
+	}
+	if err := apply(0); err != nil {
+		return err
+	}
+	var applied uint32
+	if err := warehouse.QueryRow(ctx, `SELECT max(version) FROM schema_versions`).Scan(&applied); err != nil {
+		return fmt.Errorf("reading the warehouse's version: %w", err)
+	}
+	if known := len(versions) - 1; int(applied) > known {
+		return fmt.Errorf("the warehouse is at version %d, newer than this binary's %d; upgrade tollbook", applied, known)
+	}
+	for version := int(applied) + 1; version < len(versions); version++ {
+		if err := apply(version); err != nil {
+			return err
+		}
+		if err := warehouse.Exec(ctx, `INSERT INTO schema_versions SELECT ?`, version); err != nil {
+			return fmt.Errorf("recording warehouse version %d: %w", version, err)
+		}
+	}
+	return nil
+}
+
+// Pause stops this process from storing messages and verifying seals until
+// resume is called. Spools free nothing new meanwhile, so a backup can copy
+// them and both stores as they stood at one moment.
+func (b *Books) Pause() (resume func()) {
+	b.paused.Lock()
+	return b.paused.Unlock
+}
+
+// Range is the time from FromUS up to, but not including, ToUS.
+type Range struct {
+	FromUS int64 `json:"from_us"`
+	ToUS   int64 `json:"to_us"`
+}
+
+// AllTime returns the range that holds every record.
+func AllTime() Range { return Range{0, schemas.MaxTimeUS} }
+
+// Quarters returns the smallest range of whole quarter hours that holds r.
+func (r Range) Quarters() Range {
+	from, to := min(max(r.FromUS, 0), schemas.MaxTimeUS), min(max(r.ToUS, 0), schemas.MaxTimeUS)
+	return Range{schemas.QuarterOf(from), schemas.QuarterOf(to + schemas.QuarterUS - 1)}
+}
+
+func (r Range) overlaps(o Range) bool { return r.FromUS < o.ToUS && o.FromUS < r.ToUS }
+
+func (r Range) holds(o Range) bool { return r.FromUS <= o.FromUS && o.ToUS <= r.ToUS }
+
+const dayUS = int64(24 * time.Hour / time.Microsecond)
+
+func dayOf(timeUS int64) int64 { return timeUS - timeUS%dayUS }
+
+func wholeDay(dayStartUS int64) Range { return Range{dayStartUS, dayStartUS + dayUS} }
+
+func wholeQuarter(quarterUS int64) Range { return Range{quarterUS, quarterUS + schemas.QuarterUS} }
+
+func formatUS(timeUS int64) string { return time.UnixMicro(timeUS).UTC().Format(time.RFC3339) }

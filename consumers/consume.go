@@ -1,0 +1,198 @@
+package consumers
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/tollbook/tollbook/schemas"
+)
+
+const (
+	group = "tollbook"
+
+	// A batch is stored when it is this large or this old. Each becomes a part
+	// that ClickHouse must sync and merge, so smaller is not better.
+	batchMessages = 50_000
+	batchBytes    = 32 << 20
+	batchAge      = 200 * time.Millisecond
+
+	// storeWithin is below the group's 60 s rebalance timeout, since a member
+	// cannot rebalance while it holds a batch.
+	storeWithin     = 40 * time.Second
+	retryAfter      = 500 * time.Millisecond
+	checkTopicsEach = 5 * time.Second
+)
+
+// Consume stores what arrives on both topics, as one member of the consumer
+// group "tollbook", until ctx ends. An offset is committed only after its
+// message is stored. prepare runs before each connection, to create the topics.
+// Consume outlasts failures of Kafka and of both stores.
+func (b *Books) Consume(ctx context.Context, kafka []kgo.Opt, prepare func(context.Context) error) {
+	consuming := newChore(b, "consuming")
+	for {
+		err := prepare(ctx)
+		if err == nil {
+			err = b.consumeAsMember(ctx, kafka, consuming)
+		}
+		consuming.report(ctx, err)
+		if !pause(ctx, retryAfter) {
+			return
+		}
+	}
+}
+
+func pause(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}
+
+// consumeAsMember works until something fails. Leaving the group then rewinds
+// to the committed offsets, so there is no position to repair.
+func (b *Books) consumeAsMember(ctx context.Context, kafka []kgo.Opt, consuming *chore) error {
+	// Cancelling the client's own context is what stops it from waiting on a dead broker.
+	connected, disconnect := context.WithCancel(context.WithoutCancel(ctx))
+	defer disconnect()
+	client, err := kgo.NewClient(slices.Concat(kafka, []kgo.Opt{
+		kgo.WithContext(connected),
+		kgo.ConsumerGroup(group),
+		kgo.ConsumeTopics(schemas.AccessTopic, schemas.NotesTopic),
+		// An offset out of range may hide a gap. The proof names it, and the spool fills it.
+		kgo.ConsumeResetOffset(kgo.NewOffset().AtStart()),
+		kgo.DisableAutoCommit(),
+		kgo.BlockRebalanceOnPoll(),
+		// A killed member keeps its partitions for this long.
+		kgo.SessionTimeout(6 * time.Second),
+		kgo.HeartbeatInterval(time.Second),
+		kgo.MetadataMinAge(time.Second),
+		// The limits count compressed bytes, and records compress about tenfold.
+		kgo.FetchMaxBytes(4 << 20),
+		kgo.FetchMaxPartitionBytes(2 << 20),
+	})...)
+	if err != nil {
+		return err
+	}
+	defer func() {
+		giveUp := time.AfterFunc(2*time.Second, disconnect)
+		defer giveUp.Stop()
+		client.CloseAllowingRebalance()
+	}()
+
+	topics := topicWatch{client: client}
+	for ctx.Err() == nil {
+		if err := topics.check(ctx); err != nil {
+			return err
+		}
+		messages, err := b.gather(ctx, client)
+		if err != nil {
+			return err
+		}
+		if len(messages) > 0 {
+			if err := b.storeAndCommit(ctx, client, messages, consuming); err != nil {
+				return err
+			}
+		}
+		client.AllowRebalance()
+	}
+	return nil
+}
+
+// gather polls for one batch. It returns none if nothing arrives for a while.
+func (b *Books) gather(ctx context.Context, client *kgo.Client) ([]*kgo.Record, error) {
+	var messages []*kgo.Record
+	deadline := time.Now().Add(checkTopicsEach)
+	for size := 0; len(messages) < batchMessages && size < batchBytes; {
+		polling, cancel := context.WithDeadline(ctx, deadline)
+		fetches := client.PollRecords(polling, batchMessages-len(messages))
+		over := polling.Err() != nil
+		cancel()
+		for _, failed := range fetches.Errors() {
+			var lost *kgo.ErrDataLoss
+			switch {
+			case errors.As(failed.Err, &lost):
+				b.log.Warn("Kafka lost messages that it had served; spools will resend them", "error", lost)
+			case !errors.Is(failed.Err, context.DeadlineExceeded) && !errors.Is(failed.Err, context.Canceled):
+				return nil, fmt.Errorf("reading from Kafka: %w", failed.Err)
+			}
+		}
+		if len(messages) == 0 {
+			deadline = time.Now().Add(batchAge)
+		}
+		fetches.EachRecord(func(m *kgo.Record) {
+			messages, size = append(messages, m), size+len(m.Value)
+		})
+		if over || len(messages) == 0 {
+			break
+		}
+	}
+	return messages, nil
+}
+
+func (b *Books) storeAndCommit(ctx context.Context, client *kgo.Client, messages []*kgo.Record, consuming *chore) error {
+	b.paused.RLock()
+	defer b.paused.RUnlock()
+	ctx, cancel := context.WithTimeout(ctx, storeWithin)
+	defer cancel()
+	decoded := decode(messages)
+	for {
+		_, err := b.store(ctx, decoded)
+		consuming.report(ctx, err)
+		if err == nil {
+			break
+		}
+		if !pause(ctx, retryAfter) {
+			return err
+		}
+	}
+	b.wake()
+	if err := client.CommitRecords(ctx, messages...); err != nil {
+		return fmt.Errorf("committing offsets: %w", err)
+	}
+	return nil
+}
+
+// topicWatch notices a topic that has vanished or been made anew, as when a
+// broker loses its disk. A client would wait on the old topic's id for ever.
+type topicWatch struct {
+	client  *kgo.Client
+	ids     map[string]kadm.TopicID
+	checked time.Time
+}
+
+func (w *topicWatch) check(ctx context.Context) error {
+	if time.Since(w.checked) < checkTopicsEach {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, checkTopicsEach)
+	defer cancel()
+	request := kmsg.NewPtrMetadataRequest()
+	for _, name := range []string{schemas.AccessTopic, schemas.NotesTopic} {
+		request.Topics = append(request.Topics, kmsg.MetadataRequestTopic{Topic: &name})
+	}
+	reply, err := request.RequestWith(ctx, w.client)
+	if err != nil {
+		return fmt.Errorf("reaching Kafka: %w", err)
+	}
+	ids := map[string]kadm.TopicID{}
+	for _, t := range reply.Topics {
+		if t.Topic != nil && len(t.Partitions) > 0 {
+			ids[*t.Topic] = t.TopicID
+		}
+	}
+	if len(ids) < len(request.Topics) || w.ids != nil && !maps.Equal(ids, w.ids) {
+		return errors.New("a topic is missing, or has been created again")
+	}
+	w.ids, w.checked = ids, time.Now()
+	return nil
+}

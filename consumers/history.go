@@ -1,0 +1,90 @@
+package consumers
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// HistoryQuery asks for single records.
+type HistoryQuery struct {
+	Filter
+	Stream, RequestID string
+	Limit             int
+	// After is the Next of the page before.
+	After string
+}
+
+// HistoryPage is records, newest first.
+type HistoryPage struct {
+	Records []schemas.Record `json:"records"`
+	// Next asks for the following page. It is empty on the last.
+	Next string `json:"next"`
+}
+
+// History returns up to h.Limit records. Frozen days have none.
+func (b *Books) History(ctx context.Context, h HistoryQuery) (HistoryPage, error) {
+	page := HistoryPage{Records: []schemas.Record{}}
+	if h.Limit < 1 {
+		return page, fmt.Errorf("%w: the limit must be at least 1", ErrBadQuery)
+	}
+	last := schemas.Record{TimeUS: schemas.MaxTimeUS}
+	if h.After != "" {
+		if _, err := fmt.Sscanf(h.After, "%d.%d.%s", &last.TimeUS, &last.Seq, &last.Stream); err != nil {
+			return page, fmt.Errorf("%w: %.60q is not the `next` of an earlier page", ErrBadQuery, h.After)
+		}
+		h.ToUS = min(h.ToUS, last.TimeUS+1)
+	}
+	quarters, err := loadQuarters(ctx, b.control, `
+		quarter_us >= $1 AND quarter_us < $2 AND quarter_us - quarter_us % $3 NOT IN (SELECT day_us FROM days WHERE frozen_proof != '')`,
+		h.Quarters().FromUS, h.ToUS, dayUS)
+	if err != nil {
+		return page, err
+	}
+	// The newest quarter hours usually fill the page, so the search widens from there.
+	newest := starts(quarters)
+	slices.Reverse(newest)
+	for step := 2; len(newest) > 0 && len(page.Records) <= h.Limit; step *= 8 {
+		n := min(step, len(newest))
+		if page.Records, err = b.appendHistory(ctx, page.Records, h, newest[:n], &last); err != nil {
+			return page, err
+		}
+		newest = newest[n:]
+	}
+	if len(page.Records) > h.Limit {
+		page.Records = page.Records[:h.Limit]
+		r := &page.Records[h.Limit-1]
+		page.Next = fmt.Sprintf("%d.%d.%s", r.TimeUS, r.Seq, r.Stream)
+	}
+	return page, nil
+}
+
+// appendHistory fills records up to one more than the limit, which shows whether a next page exists.
+func (b *Books) appendHistory(ctx context.Context, records []schemas.Record, h HistoryQuery, quartersUS []int64, last *schemas.Record) ([]schemas.Record, error) {
+	var q bindings
+	err := b.ask(ctx, &q, `
+		SELECT stream, seq, time_us, duration_us, tenant, application, credential, plan, tier, service, api, verdict, scope, policy,
+			shadow, degraded, units, meter_names, meter_values, toUInt64(status), bytes, retry_after_ms, unbilled, node, region, snapshot, request_id
+		FROM counted_records
+		WHERE `+q.inQuarters(quartersUS)+` AND time_us >= `+q.int(h.FromUS)+` AND time_us < `+q.int(h.ToUS)+`
+			AND (time_us, seq, toString(stream)) < (`+q.int(last.TimeUS)+`, `+q.uint(last.Seq)+`, `+q.text(last.Stream)+`)`+
+		h.conditions(&q)+equalities(&q, [][2]string{{"stream", h.Stream}, {"request_id", h.RequestID}})+`
+		ORDER BY time_us DESC, seq DESC, stream DESC LIMIT `+q.int(int64(h.Limit+1-len(records))), func(row driver.Rows) error {
+		r := schemas.Record{V: schemas.Version}
+		var names []string
+		var values []uint64
+		err := row.Scan(&r.Stream, &r.Seq, &r.TimeUS, &r.DurationUS, &r.Tenant, &r.Application, &r.Credential, &r.Plan, (*string)(&r.Tier),
+			&r.Service, &r.API, (*string)(&r.Verdict), (*string)(&r.Scope), &r.Policy, &r.Shadow, &r.Degraded, &r.Units, &names, &values,
+			&r.Status, &r.Bytes, &r.RetryAfterMS, &r.Unbilled, &r.Node, &r.Region, &r.Snapshot, &r.RequestID)
+		if r.Meters = meterMap(names, values); len(r.Shadow) == 0 {
+			r.Shadow = nil
+		}
+		records = append(records, r)
+		return err
+	})
+	return records, err
+}

@@ -1,0 +1,113 @@
+package consumers
+
+import (
+	"context"
+	"time"
+
+	"github.com/tollbook/tollbook/schemas"
+)
+
+const (
+	settleEvery = 500 * time.Millisecond
+	rollEvery   = 5 * time.Second
+	auditEvery  = time.Minute
+	// quietFor is how long an ended quarter hour must go unchanged before it is
+	// rolled up unasked. Until then, queries read its raw records.
+	quietFor = 10 * time.Second
+)
+
+// Keep verifies seals, rolls up quarter hours that have gone quiet and
+// checkpoints past days, until ctx ends. At least one process must run it, or
+// no spool is ever freed. It outlasts failures of either store.
+func (b *Books) Keep(ctx context.Context) {
+	settling := newChore(b, "verifying seals")
+	rolling := newChore(b, "rolling up")
+	auditing := newChore(b, "checkpointing")
+	settle, roll, audit := time.NewTicker(settleEvery), time.NewTicker(rollEvery), time.NewTicker(auditEvery)
+	defer settle.Stop()
+	defer roll.Stop()
+	defer audit.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-settle.C:
+			b.wake()
+		case <-b.arrived:
+			moved, err := b.settle(ctx)
+			if settling.report(ctx, err); moved {
+				b.wake()
+			}
+		case <-roll.C:
+			rolling.report(ctx, b.rollQuiet(ctx))
+		case <-audit.C:
+			_, err := b.audit(ctx, Range{0, dayOf(b.now().UnixMicro())}, 1)
+			auditing.report(ctx, err)
+		}
+	}
+}
+
+func (b *Books) wake() {
+	select {
+	case b.arrived <- struct{}{}:
+	default:
+	}
+}
+
+// rollQuiet rolls up what has gone quiet. Where it then counts more records than
+// were sealed it looks closer, so that a conflict is set aside without waiting
+// for someone to ask for a proof.
+func (b *Books) rollQuiet(ctx context.Context) error {
+	quietSince := b.now().Add(-quietFor).UnixMicro()
+	rolled, err := b.roll(ctx, Range{0, schemas.QuarterOf(quietSince)}, func(q quarter) bool { return q.changedUS < quietSince })
+	if err != nil || len(rolled) == 0 {
+		return err
+	}
+	span := Range{rolled[0].startUS, rolled[len(rolled)-1].startUS + schemas.QuarterUS}
+	l, err := b.loadLedger(ctx, span, span)
+	if err != nil {
+		return err
+	}
+	quarters, err := quartersIn(ctx, b.control, span)
+	if err != nil {
+		return err
+	}
+	totals, err := b.rolledTotals(ctx, quarters)
+	if err != nil {
+		return err
+	}
+	sealed := map[int64]uint64{}
+	for key, c := range l.cells {
+		sealed[key.quarterUS] += c.Count
+	}
+	var over []int64
+	for _, q := range rolled {
+		if totals[q.startUS].Count > sealed[q.startUS] {
+			over = append(over, q.startUS)
+		}
+	}
+	_, _, err = b.examine(ctx, l, over)
+	return err
+}
+
+// chore logs when repeated work starts to fail and when it works again, and not
+// at every attempt in between.
+type chore struct {
+	books   *Books
+	name    string
+	failing bool
+}
+
+func newChore(b *Books, name string) *chore { return &chore{books: b, name: name} }
+
+func (c *chore) report(ctx context.Context, err error) {
+	switch {
+	case ctx.Err() != nil:
+		return
+	case err != nil && !c.failing:
+		c.books.log.Warn(c.name+" failed, and will be tried again", "error", err)
+	case err == nil && c.failing:
+		c.books.log.Info(c.name + " works again")
+	}
+	c.failing = err != nil
+}

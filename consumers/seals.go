@@ -1,0 +1,339 @@
+package consumers
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// sealsPerRound bounds how many of one stream's seals are verified at once.
+const sealsPerRound = 256
+
+// errMoved says that another process advanced a stream first.
+var errMoved = errors.New("the stream moved on meanwhile; try again")
+
+// storeSeals queues seals for verification, unless their stream is already past them.
+func storeSeals(ctx context.Context, tx *sql.Tx, notes []schemas.Note) error {
+	for i := range notes {
+		n := &notes[i]
+		_, err := tx.ExecContext(ctx, `
+			INSERT INTO pending_seals SELECT CAST($1 AS TEXT), CAST($2 AS BIGINT), CAST($3 AS TEXT)
+			WHERE NOT EXISTS (SELECT 1 FROM streams WHERE id = $1 AND (verified_seal >= $2 OR ended))
+			ON CONFLICT DO NOTHING`, n.Stream, n.Seal.Number, string(n.AppendJSON(nil)))
+		if err != nil {
+			return fmt.Errorf("storing seal %d of stream %s: %w", n.Seal.Number, n.Stream, err)
+		}
+	}
+	return nil
+}
+
+// loadSeals returns pending seals by stream, in order.
+func loadSeals(ctx context.Context, db querier, where string, args ...any) (map[string][]*schemas.Seal, error) {
+	bodies, err := collect(ctx, db, func(body *[]byte) []any { return []any{body} }, `
+		SELECT body FROM pending_seals LEFT JOIN streams ON id = stream
+		WHERE number > coalesce(verified_seal, 0) AND `+where+` ORDER BY stream, number`, args...)
+	if err != nil {
+		return nil, err
+	}
+	seals := map[string][]*schemas.Seal{}
+	for _, body := range bodies {
+		var n schemas.Note
+		if err := n.Decode(body); err != nil {
+			return nil, fmt.Errorf("reading a stored seal: %w", err)
+		}
+		seals[n.Stream] = append(seals[n.Stream], n.Seal)
+	}
+	return seals, nil
+}
+
+// unbroken returns the leading seals that follow on from a position without a hole.
+func unbroken(at schemas.Verified, seals []*schemas.Seal) []*schemas.Seal {
+	for i, seal := range seals {
+		if seal.Number != at.Seal+1 || seal.FromSeq != at.Seq+1 {
+			return seals[:i]
+		}
+		if seal.Final {
+			return seals[:i+1]
+		}
+		at = schemas.Verified{Seal: seal.Number, Seq: seal.ToSeq}
+	}
+	return seals
+}
+
+// cell is a set of one stream's records in one quarter hour.
+type cell struct {
+	schemas.SeqRange
+	schemas.Totals
+}
+
+func (c cell) plus(o cell) cell {
+	if c.FromSeq == 0 {
+		return o
+	}
+	return cell{schemas.SeqRange{FromSeq: min(c.FromSeq, o.FromSeq), ToSeq: max(c.ToSeq, o.ToSeq)}, c.Plus(o.Totals)}
+}
+
+type cellKey struct {
+	quarterUS int64
+	stream    string
+}
+
+// loss is requests that a seal says have no record.
+type loss struct {
+	stream string
+	seal   uint64
+	cause  Cause
+	schemas.SeqRange
+	requests uint64
+	when     Range
+}
+
+// pass moves the stream's position over one seal, adds its totals to cells,
+// and returns the losses that it declares.
+func (s *StreamState) pass(seal *schemas.Seal, cells map[cellKey]cell) []loss {
+	when := Range{s.WatermarkUS, max(s.WatermarkUS, seal.WatermarkUS) + 1}
+	if s.ToUS != 0 {
+		when = s.span()
+	}
+	for _, q := range seal.Quarters {
+		key := cellKey{q.QuarterUS, s.ID}
+		cells[key] = cells[key].plus(cell{q.SeqRange, q.Totals})
+	}
+	s.Verified = schemas.Verified{Seal: seal.Number, Seq: seal.ToSeq}
+	s.WatermarkUS = max(s.WatermarkUS, seal.WatermarkUS)
+	s.Ended, s.Unclean, s.Torn = seal.Final, seal.Unclean, seal.Torn
+	s.Unrecorded += seal.Unrecorded
+	s.Refused += seal.Refused
+	s.Unknown += seal.Unknown
+
+	var losses []loss
+	for _, seqs := range seal.Damaged {
+		losses = append(losses, loss{s.ID, seal.Number, Damaged, seqs, seqs.ToSeq - seqs.FromSeq + 1, when})
+	}
+	if seal.Unrecorded > 0 {
+		losses = append(losses, loss{s.ID, seal.Number, Unrecorded, schemas.SeqRange{}, seal.Unrecorded, when})
+	}
+	return losses
+}
+
+// accept moves a stream's stored position over seals, and folds them into the
+// per-quarter totals that proofs start from.
+func (b *Books) accept(ctx context.Context, tx *sql.Tx, s *StreamState, seals []*schemas.Seal) error {
+	before := s.Verified.Seal
+	cells := map[cellKey]cell{}
+	var losses []loss
+	for _, seal := range seals {
+		if !s.Ended {
+			losses = append(losses, s.pass(seal, cells)...)
+		}
+	}
+	moved, err := tx.ExecContext(ctx, `
+		UPDATE streams SET verified_seal = $3, verified_seq = $4, watermark_us = $5, ended = $6, unclean = $7, torn = $8,
+			unrecorded = $9, refused = $10, unknown = $11
+		WHERE id = $1 AND verified_seal = $2`,
+		s.ID, before, s.Verified.Seal, s.Verified.Seq, s.WatermarkUS, s.Ended, s.Unclean, s.Torn, s.Unrecorded, s.Refused, s.Unknown)
+	if err != nil {
+		return err
+	}
+	if n, err := moved.RowsAffected(); err != nil || n == 0 {
+		return errors.Join(errMoved, err)
+	}
+	if _, err := tx.ExecContext(ctx, `DELETE FROM pending_seals WHERE stream = $1 AND (number <= $2 OR $3)`, s.ID, s.Verified.Seal, s.Ended); err != nil {
+		return err
+	}
+	for _, l := range losses {
+		_, err := tx.ExecContext(ctx, `INSERT INTO losses VALUES ($1, $2, $3, $4, $5, $6, $7, $8)`,
+			l.stream, l.seal, l.cause, l.FromSeq, l.ToSeq, l.requests, l.when.FromUS, l.when.ToUS)
+		if err != nil {
+			return err
+		}
+	}
+	return b.addCells(ctx, tx, s.ID, cells)
+}
+
+func (b *Books) addCells(ctx context.Context, tx *sql.Tx, stream string, cells map[cellKey]cell) error {
+	if len(cells) == 0 {
+		return nil
+	}
+	var quarters []int64
+	for key := range cells {
+		quarters = append(quarters, key.quarterUS)
+	}
+	// A consumer that died between its insert and its mark leaves records that
+	// no rollup holds, and once they are verified nothing will resend them.
+	frozen, err := b.markChanged(ctx, tx, quarters)
+	if err != nil {
+		return err
+	}
+	stored, err := loadCells(ctx, tx, `stream = $1 AND quarter_us BETWEEN $2 AND $3`, stream, slices.Min(quarters), slices.Max(quarters))
+	if err != nil {
+		return err
+	}
+	for key, c := range cells {
+		if frozen[dayOf(key.quarterUS)] {
+			continue
+		}
+		c = stored[key].plus(c)
+		_, err := tx.ExecContext(ctx, `
+			INSERT INTO sealed_quarters VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
+			ON CONFLICT (quarter_us, stream) DO UPDATE SET from_seq = $3, to_seq = $4, records = $5, units = $6, bytes = $7, hash = $8`,
+			key.quarterUS, stream, c.FromSeq, c.ToSeq, int64(c.Count), int64(c.Units), int64(c.Bytes), int64(c.Hash))
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func loadCells(ctx context.Context, db querier, where string, args ...any) (map[cellKey]cell, error) {
+	type row struct {
+		key cellKey
+		cell
+	}
+	rows, err := collect(ctx, db, func(r *row) []any {
+		return []any{&r.key.quarterUS, &r.key.stream, &r.FromSeq, &r.ToSeq, bits{&r.Count}, bits{&r.Units}, bits{&r.Bytes}, bits{&r.Hash}}
+	}, `SELECT quarter_us, stream, from_seq, to_seq, records, units, bytes, hash FROM sealed_quarters WHERE `+where, args...)
+	cells := make(map[cellKey]cell, len(rows))
+	for _, r := range rows {
+		cells[r.key] = r.cell
+	}
+	return cells, err
+}
+
+// attempt remembers since when a stream has been waiting at one seal.
+type attempt struct {
+	seal        uint64
+	first, last time.Time
+}
+
+// due spaces out checks of a stream that stays stuck, since each reads the warehouse.
+func (a attempt) due(now time.Time) bool {
+	return now.Sub(a.last) >= min(a.last.Sub(a.first)/8, 5*time.Second)
+}
+
+// settle verifies the pending seals whose records have all arrived, and reports
+// whether any stream moved.
+func (b *Books) settle(ctx context.Context) (bool, error) {
+	b.paused.RLock()
+	defer b.paused.RUnlock()
+	b.settling.Lock()
+	defer b.settling.Unlock()
+
+	streams, err := loadStreams(ctx, b.control, `NOT ended AND EXISTS (SELECT 1 FROM pending_seals WHERE stream = id AND number = verified_seal + 1)`)
+	if err != nil || len(streams) == 0 {
+		return false, err
+	}
+	pending, err := loadSeals(ctx, b.control, `number <= verified_seal + $1`, sealsPerRound)
+	if err != nil {
+		return false, err
+	}
+	now, next := b.now(), map[string][]*schemas.Seal{}
+	for _, s := range streams {
+		if a := b.stuck[s.ID]; a.seal != s.Verified.Seal+1 || a.due(now) {
+			next[s.ID] = unbroken(s.Verified, pending[s.ID])
+		}
+	}
+	held, err := b.heldUnderSeals(ctx, next)
+	if err != nil {
+		return false, err
+	}
+	moved := false
+	for _, s := range streams {
+		seals, err := b.whollyHeld(ctx, s.ID, next[s.ID], held, now)
+		if err == nil && len(seals) > 0 {
+			moved = true
+			err = b.transact(ctx, nil, func(tx *sql.Tx) error { return b.accept(ctx, tx, &s, seals) })
+		}
+		if err != nil && !errors.Is(err, errMoved) {
+			return moved, fmt.Errorf("verifying stream %s: %w", s.ID, err)
+		}
+	}
+	return moved, nil
+}
+
+// whollyHeld returns the leading seals that the warehouse matches.
+func (b *Books) whollyHeld(ctx context.Context, stream string, seals []*schemas.Seal, held map[sealKey]holding, now time.Time) ([]*schemas.Seal, error) {
+	for i, seal := range seals {
+		var want holding
+		for _, q := range seal.Quarters {
+			want.count += q.Count
+			want.fingerprints += uint32(q.Hash)
+		}
+		got := held[sealKey{stream, seal.Number}]
+		if got == want {
+			delete(b.stuck, stream)
+			continue
+		}
+		a := b.stuck[stream]
+		if a.seal != seal.Number {
+			a = attempt{seal: seal.Number, first: now}
+		}
+		a.last = now
+		b.stuck[stream] = a
+		if got.count > want.count {
+			_, err := b.setAsideConflicts(ctx, stream, seal.SeqRange)
+			return seals[:i], err
+		}
+		return seals[:i], nil
+	}
+	return seals, nil
+}
+
+type sealKey struct {
+	stream string
+	number uint64
+}
+
+// holding is what the warehouse has under one seal. The low half of a sum of
+// hashes is the sum of their low halves, so this check reads only key columns.
+type holding struct {
+	count        uint64
+	fingerprints uint32
+}
+
+func (b *Books) heldUnderSeals(ctx context.Context, seals map[string][]*schemas.Seal) (map[sealKey]holding, error) {
+	var spans [][]any
+	quarters := map[int64]bool{}
+	lowest, highest := uint64(math.MaxUint64), uint64(0)
+	for stream, list := range seals {
+		for _, seal := range list {
+			if len(seal.Quarters) == 0 {
+				continue
+			}
+			spans = append(spans, []any{stream, seal.Number, seal.FromSeq, seal.ToSeq})
+			lowest, highest = min(lowest, seal.FromSeq), max(highest, seal.ToSeq)
+			for _, q := range seal.Quarters {
+				quarters[q.QuarterUS] = true
+			}
+		}
+	}
+	held := map[sealKey]holding{}
+	if len(spans) == 0 {
+		return held, nil
+	}
+	var q bindings
+	list := q.table(len(spans), func(i int) []any { return spans[i] }, "stream String", "number UInt64", "from_seq UInt64", "to_seq UInt64")
+	err := b.ask(ctx, &q, `
+		SELECT s.stream, s.number, count(), toUInt32(sum(r.fingerprint))
+		FROM (SELECT toString(stream) AS id, seq, fingerprint FROM counted_records
+			WHERE `+q.inQuarters(slices.Collect(maps.Keys(quarters)))+` AND seq BETWEEN `+q.uint(lowest)+` AND `+q.uint(highest)+`) AS r
+		ASOF JOIN `+list+` AS s ON r.id = s.stream AND r.seq >= s.from_seq
+		WHERE r.seq <= s.to_seq
+		GROUP BY s.stream, s.number`, func(row driver.Rows) error {
+		var key sealKey
+		var h holding
+		err := row.Scan(&key.stream, &key.number, &h.count, &h.fingerprints)
+		held[key] = h
+		return err
+	})
+	return held, err
+}

@@ -1,0 +1,162 @@
+package consumers
+
+import (
+	"context"
+	"database/sql"
+	"encoding/hex"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/ClickHouse/clickhouse-go/v2"
+	"github.com/ClickHouse/clickhouse-go/v2/ext"
+	"github.com/ClickHouse/clickhouse-go/v2/lib/column"
+	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+)
+
+// bindings collects the values of one warehouse query. Each method returns the
+// SQL that stands for its value, so no value is ever part of the query's text.
+type bindings struct {
+	params clickhouse.Parameters
+	tables []*ext.Table
+	err    error
+}
+
+func (q *bindings) param(kind, value string) string {
+	if q.params == nil {
+		q.params = clickhouse.Parameters{}
+	}
+	name := "p" + strconv.Itoa(len(q.params))
+	q.params[name] = value
+	return "{" + name + ":" + kind + "}"
+}
+
+// text travels as hexadecimal, because the driver does not escape parameters.
+func (q *bindings) text(s string) string {
+	return "unhex(" + q.param("String", hex.EncodeToString([]byte(s))) + ")"
+}
+
+func (q *bindings) int(n int64) string { return q.param("Int64", strconv.FormatInt(n, 10)) }
+
+func (q *bindings) uint(n uint64) string { return q.param("UInt64", strconv.FormatUint(n, 10)) }
+
+// during is the condition that a row's quarter hour starts within r.
+func (q *bindings) during(r Range) string {
+	return "quarter >= toDateTime(" + q.int(r.FromUS/1e6) + ", 'UTC') AND quarter < toDateTime(" + q.int(r.ToUS/1e6) + ", 'UTC')"
+}
+
+// table sends rows beside the query, where no limit on a query's size applies.
+// Each column is "name Type".
+func (q *bindings) table(rows int, row func(i int) []any, columns ...string) string {
+	var defs []func(*ext.Table) error
+	for _, c := range columns {
+		name, kind, _ := strings.Cut(c, " ")
+		defs = append(defs, ext.Column(name, column.Type(kind)))
+	}
+	name := "list" + strconv.Itoa(len(q.tables))
+	t, err := ext.NewTable(name, defs...)
+	for i := 0; i < rows && err == nil; i++ {
+		err = t.Append(row(i)...)
+	}
+	if err != nil {
+		q.err = err
+	}
+	q.tables = append(q.tables, t)
+	return name
+}
+
+// inQuarters is the condition that a row's quarter hour is one of these.
+func (q *bindings) inQuarters(quartersUS []int64) string {
+	list := q.table(len(quartersUS), func(i int) []any { return []any{uint32(quartersUS[i] / 1e6)} }, "start UInt32")
+	return "quarter IN (SELECT toDateTime(start, 'UTC') FROM " + list + ")"
+}
+
+// inGenerations is the condition that a rollup row is of these quarters' current generations.
+func (q *bindings) inGenerations(quarters []quarter) string {
+	list := q.table(len(quarters), func(i int) []any {
+		return []any{uint32(quarters[i].startUS / 1e6), quarters[i].generation}
+	}, "start UInt32", "number UInt64")
+	return "(quarter, generation) IN (SELECT toDateTime(start, 'UTC'), number FROM " + list + ")"
+}
+
+func (q *bindings) attach(ctx context.Context) context.Context {
+	return clickhouse.Context(ctx, clickhouse.WithParameters(q.params), clickhouse.WithExternalTable(q.tables...))
+}
+
+// quarterUS selects the quarter column in the unit that Go code uses.
+const quarterUS = "toInt64(quarter) * 1000000"
+
+// ask runs a warehouse query and calls each on every row.
+func (b *Books) ask(ctx context.Context, q *bindings, query string, each func(driver.Rows) error) error {
+	if q.err != nil {
+		return q.err
+	}
+	rows, err := b.warehouse.Query(q.attach(ctx), query)
+	if err != nil {
+		return fmt.Errorf("warehouse: %w", err)
+	}
+	defer func() { _ = rows.Close() }()
+	for rows.Next() {
+		if err := each(rows); err != nil {
+			return err
+		}
+	}
+	if err := rows.Err(); err != nil {
+		return fmt.Errorf("warehouse: %w", err)
+	}
+	return nil
+}
+
+// querier is a *sql.DB or a *sql.Tx.
+type querier interface {
+	QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error)
+}
+
+// collect runs a control-store query and scans each row into the fields that
+// into lists for a new T.
+func collect[T any](ctx context.Context, db querier, into func(*T) []any, query string, args ...any) ([]T, error) {
+	rows, err := db.QueryContext(ctx, query, args...)
+	if err != nil {
+		return nil, fmt.Errorf("control store: %w", err)
+	}
+	defer func() { _ = rows.Close() }()
+	all := []T{}
+	for rows.Next() {
+		var row T
+		if err := rows.Scan(into(&row)...); err != nil {
+			return nil, fmt.Errorf("control store: %w", err)
+		}
+		all = append(all, row)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, fmt.Errorf("control store: %w", err)
+	}
+	return all, nil
+}
+
+// oneMoment makes a transaction's reads agree with each other.
+var oneMoment = &sql.TxOptions{Isolation: sql.LevelRepeatableRead, ReadOnly: true}
+
+func (b *Books) transact(ctx context.Context, opts *sql.TxOptions, work func(*sql.Tx) error) error {
+	tx, err := b.control.BeginTx(ctx, opts)
+	if err != nil {
+		return fmt.Errorf("control store: %w", err)
+	}
+	defer func() { _ = tx.Rollback() }()
+	if err := work(tx); err != nil {
+		return err
+	}
+	return tx.Commit()
+}
+
+// bits scans a BIGINT that stores the bits of a uint64.
+type bits struct{ into *uint64 }
+
+func (s bits) Scan(value any) error {
+	n, ok := value.(int64)
+	if !ok {
+		return fmt.Errorf("%T is not a BIGINT", value)
+	}
+	*s.into = uint64(n)
+	return nil
+}

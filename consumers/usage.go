@@ -1,0 +1,239 @@
+package consumers
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+)
+
+// ErrBadQuery marks a question that cannot be answered as it was asked.
+var ErrBadQuery = errors.New("bad query")
+
+// Filter picks records. An empty field matches all.
+type Filter struct {
+	Range
+	Tenant, Application, Credential string
+	Service, API                    string
+	Verdict, Scope, Policy          string
+}
+
+// conditions holds for rollups and records alike. It leaves time to the caller.
+func (f Filter) conditions(q *bindings) string {
+	return equalities(q, [][2]string{
+		{"tenant", f.Tenant}, {"application", f.Application}, {"credential", f.Credential}, {"service", f.Service},
+		{"api", f.API}, {"verdict", f.Verdict}, {"scope", f.Scope}, {"policy", f.Policy},
+	})
+}
+
+func equalities(q *bindings, columnsAndValues [][2]string) (sql string) {
+	for _, pair := range columnsAndValues {
+		if pair[1] != "" {
+			sql += " AND " + pair[0] + " = " + q.text(pair[1])
+		}
+	}
+	return sql
+}
+
+// UsageQuery asks for totals.
+type UsageQuery struct {
+	Filter
+	// By lists the fields of [UsageKey] to group by, as they are named in JSON.
+	By []string
+	// Zone is the IANA time zone of hours, days and months. The default is UTC.
+	Zone string
+	// MostRefused keeps only rows with refusals, and puts the largest first.
+	// Otherwise rows are in the order of their keys.
+	MostRefused bool
+	// Limit bounds the rows returned, after Offset of them. 0 is no bound.
+	Limit, Offset int
+}
+
+// UsageKey is what a row is grouped by. Fields that were not asked for are nil.
+type UsageKey struct {
+	Tenant      *string `json:"tenant,omitempty"`
+	Application *string `json:"application,omitempty"`
+	Credential  *string `json:"credential,omitempty"`
+	Plan        *string `json:"plan,omitempty"`
+	Tier        *string `json:"tier,omitempty"`
+	Service     *string `json:"service,omitempty"`
+	API         *string `json:"api,omitempty"`
+	Scope       *string `json:"scope,omitempty"`
+	Policy      *string `json:"policy,omitempty"`
+	Status      *string `json:"status,omitempty"`
+	Hour        *string `json:"hour,omitempty"`
+	Day         *string `json:"day,omitempty"`
+	Month       *string `json:"month,omitempty"`
+}
+
+// dimension is one field of UsageKey. In its SQL, `local` is the quarter hour in the zone asked for.
+type dimension struct {
+	name, sql string
+	field     func(*UsageKey) **string
+}
+
+var dimensions = []dimension{
+	{"tenant", "tenant", func(k *UsageKey) **string { return &k.Tenant }},
+	{"application", "application", func(k *UsageKey) **string { return &k.Application }},
+	{"credential", "credential", func(k *UsageKey) **string { return &k.Credential }},
+	{"plan", "plan", func(k *UsageKey) **string { return &k.Plan }},
+	{"tier", "tier", func(k *UsageKey) **string { return &k.Tier }},
+	{"service", "service", func(k *UsageKey) **string { return &k.Service }},
+	{"api", "api", func(k *UsageKey) **string { return &k.API }},
+	{"scope", "scope", func(k *UsageKey) **string { return &k.Scope }},
+	{"policy", "policy", func(k *UsageKey) **string { return &k.Policy }},
+	{"status", "toString(status)", func(k *UsageKey) **string { return &k.Status }},
+	{"hour", "formatDateTime(local, '%FT%H:00%z')", func(k *UsageKey) **string { return &k.Hour }},
+	{"day", "formatDateTime(local, '%F')", func(k *UsageKey) **string { return &k.Day }},
+	{"month", "formatDateTime(local, '%Y-%m')", func(k *UsageKey) **string { return &k.Month }},
+}
+
+func findDimension(name string) (dimension, error) {
+	var names []string
+	for _, d := range dimensions {
+		if d.name == name {
+			return d, nil
+		}
+		names = append(names, d.name)
+	}
+	return dimension{}, fmt.Errorf("%w: cannot group by %.40q; choose from %s", ErrBadQuery, name, strings.Join(names, ", "))
+}
+
+// Get returns the key's field of this JSON name, or "" if it has none.
+func (k UsageKey) Get(name string) string {
+	if d, err := findDimension(name); err == nil && *d.field(&k) != nil {
+		return **d.field(&k)
+	}
+	return ""
+}
+
+// Billable is what an invoice may charge for.
+type Billable struct {
+	Requests uint64            `json:"requests"`
+	Units    uint64            `json:"units"`
+	Bytes    uint64            `json:"bytes"`
+	Meters   map[string]uint64 `json:"meters,omitempty"`
+}
+
+// UsageRow is the totals of one group of records.
+type UsageRow struct {
+	UsageKey
+	Allow    uint64   `json:"allow"`
+	Deny     uint64   `json:"deny"`
+	Shed     uint64   `json:"shed"`
+	Billable Billable `json:"billable"`
+}
+
+// Usage totals the records that have arrived. It reads rollups where they are
+// current, and raw records for the rest and for part of a quarter hour.
+func (b *Books) Usage(ctx context.Context, u UsageQuery) ([]UsageRow, error) {
+	zone := cmp.Or(u.Zone, "UTC")
+	if _, err := time.LoadLocation(zone); err != nil || zone == "Local" {
+		return nil, fmt.Errorf("%w: %.60q is not an IANA time zone such as Europe/Copenhagen", ErrBadQuery, zone)
+	}
+	var by []dimension
+	var keys []string
+	for _, name := range u.By {
+		d, err := findDimension(name)
+		if err != nil {
+			return nil, err
+		}
+		if !slices.Contains(keys, d.sql) {
+			by, keys = append(by, d), append(keys, d.sql)
+		}
+	}
+	var q bindings
+	source, err := b.usageSource(ctx, &q, u.Filter)
+	if err != nil {
+		return nil, err
+	}
+	query := `WITH toTimeZone(quarter, ` + q.text(zone) + `) AS local SELECT ` + strings.Join(append(keys, `
+			sumIf(requests, verdict = 'allow'), sumIf(requests, verdict = 'deny') AS denied, sumIf(requests, verdict = 'shed') AS shed,
+			sumIf(requests, billable), sumIf(units, billable), sumIf(bytes, billable),
+			sumMapIf(meter_names, meter_values, billable).1, sumMapIf(meter_names, meter_values, billable).2`), ", ") + `
+		FROM (` + source + `)`
+	order := keys
+	if len(keys) > 0 {
+		query += ` GROUP BY ` + strings.Join(keys, ", ")
+	}
+	if u.MostRefused {
+		query += ` HAVING denied + shed > 0`
+		order = slices.Concat([]string{"denied + shed DESC"}, keys)
+	}
+	if len(order) > 0 {
+		query += ` ORDER BY ` + strings.Join(order, ", ")
+	}
+	if u.Limit > 0 {
+		query += ` LIMIT ` + q.int(int64(u.Limit)) + ` OFFSET ` + q.int(int64(u.Offset))
+	}
+
+	rows := []UsageRow{}
+	err = b.ask(ctx, &q, query, func(row driver.Rows) error {
+		var r UsageRow
+		var into []any
+		for _, d := range by {
+			value := new(string)
+			*d.field(&r.UsageKey), into = value, append(into, value)
+		}
+		var names []string
+		var values []uint64
+		err := row.Scan(append(into, &r.Allow, &r.Deny, &r.Shed, &r.Billable.Requests, &r.Billable.Units, &r.Billable.Bytes, &names, &values)...)
+		r.Billable.Meters = meterMap(names, values)
+		rows = append(rows, r)
+		return err
+	})
+	return rows, err
+}
+
+// usageSource is a query for rows in the shape of rollups that cover f exactly.
+func (b *Books) usageSource(ctx context.Context, q *bindings, f Filter) (string, error) {
+	quarters, err := quartersIn(ctx, b.control, f.Quarters())
+	if err != nil {
+		return "", err
+	}
+	var rolled []quarter
+	var raw []int64
+	for _, quarter := range quarters {
+		whole := f.holds(wholeQuarter(quarter.startUS))
+		if whole && !quarter.stale() {
+			rolled = append(rolled, quarter)
+			continue
+		}
+		raw = append(raw, quarter.startUS)
+		if whole {
+			continue
+		}
+		frozen, err := b.FrozenDays(ctx, wholeQuarter(quarter.startUS))
+		if err != nil {
+			return "", err
+		}
+		if len(frozen) > 0 {
+			return "", fmt.Errorf("%w: only rollups are left of %s, so the range must start and end there on a quarter hour", ErrBadQuery, frozen[0].Format(time.DateOnly))
+		}
+	}
+	const columns = `quarter, tenant, application, credential, plan, tier, service, api, verdict, scope, policy, status, billable,
+		units, bytes, meter_names, meter_values`
+	conditions := f.conditions(q)
+	source := `SELECT ` + columns + `, requests FROM rollups WHERE ` + q.during(f.Quarters()) + ` AND ` + q.inGenerations(rolled) + conditions
+	if len(raw) > 0 {
+		source += ` UNION ALL SELECT ` + columns + `, toUInt64(1) FROM counted_records
+			WHERE ` + q.inQuarters(raw) + ` AND time_us >= ` + q.int(f.FromUS) + ` AND time_us < ` + q.int(f.ToUS) + conditions
+	}
+	return source, nil
+}
+
+func meterMap(names []string, values []uint64) map[string]uint64 {
+	if len(names) == 0 {
+		return nil
+	}
+	meters := make(map[string]uint64, len(names))
+	for i, name := range names {
+		meters[name] = values[i]
+	}
+	return meters
+}
