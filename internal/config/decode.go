@@ -1,0 +1,237 @@
+package config
+
+import (
+	"encoding"
+	"fmt"
+	"reflect"
+	"slices"
+	"strconv"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
+)
+
+const (
+	nullTag  = "!!null"
+	mergeTag = "!!merge"
+
+	maxMergeDepth = 16
+
+	// onlyItem is the step of a path into a list that was written as its one item.
+	// Validation calls it 0; a message leaves it out, as the file does.
+	onlyItem = "\x00"
+)
+
+// decoder fills a value from a document, by the value's json tags, and goes on
+// past what is wrong so that one run shows everything.
+type decoder struct {
+	problems []Problem
+	// skipped holds the paths whose values could not be read. What validation
+	// then says about them would only be an echo.
+	skipped [][]string
+
+	values, textBytes int // read so far, aliases expanded
+	stopped           bool
+}
+
+func (d *decoder) failf(at *yaml.Node, path []string, format string, args ...any) {
+	if d.stopped {
+		return
+	}
+	d.problems = append(d.problems, Problem{Line: at.Line, Key: keyOf(path), Message: fmt.Sprintf(format, args...)})
+	path = slices.Clone(path)
+	for i := range path {
+		if path[i] == onlyItem {
+			path[i] = "0"
+		}
+	}
+	d.skipped = append(d.skipped, path)
+	d.stopped = len(d.problems) > maxProblems
+}
+
+// visit follows an alias, and charges the node to the file's allowance.
+func (d *decoder) visit(n *yaml.Node) *yaml.Node {
+	target := n
+	if n.Kind == yaml.AliasNode {
+		target = n.Alias
+	}
+	d.values++
+	d.textBytes += len(target.Value)
+	if d.values > MaxValues || d.textBytes > maxExpandedBytes {
+		d.failf(n, nil, "with its aliases expanded, the file is past the limit of %d keys and values or %d MiB", MaxValues, maxExpandedBytes>>20)
+		d.stopped = true
+	}
+	return target
+}
+
+func isEmpty(n *yaml.Node) bool {
+	return n.Kind == yaml.ScalarNode && (n.Tag == nullTag || n.Value == "")
+}
+
+func (d *decoder) decode(n *yaml.Node, into reflect.Value, path []string) {
+	if n = d.visit(n); d.stopped {
+		return
+	}
+	if n.Style&yaml.TaggedStyle != 0 && !strings.HasPrefix(n.Tag, "!!") {
+		d.failf(n, path, "YAML tags such as %.40s are not supported; write the value itself, in quotes if it starts with !", n.Tag)
+		return
+	}
+	if isEmpty(n) {
+		return
+	}
+	if into.Kind() == reflect.Pointer {
+		into.Set(reflect.New(into.Type().Elem()))
+		into = into.Elem()
+	}
+	_, isText := into.Addr().Interface().(encoding.TextUnmarshaler)
+	switch kind := into.Kind(); {
+	case kind == reflect.Slice:
+		d.list(n, into, path)
+	case kind == reflect.Map:
+		d.named(n, into, path)
+	case into.Type() == reflect.TypeFor[rules.DatedPlan]() && n.Kind == yaml.ScalarNode:
+		d.decode(n, into.FieldByName("Plan"), path)
+	case kind == reflect.Struct && !isText:
+		d.object(n, into, path)
+	case n.Kind != yaml.ScalarNode:
+		d.failf(n, path, "expected %s, found %s", describeType(into.Type()), describeNode(n))
+	default:
+		if err := setScalar(into, n.Value); err != nil {
+			d.failf(n, path, "%v", err)
+		}
+	}
+}
+
+// list also takes a single value as a list of one.
+func (d *decoder) list(n *yaml.Node, into reflect.Value, path []string) {
+	if n.Kind != yaml.SequenceNode {
+		into.Set(reflect.MakeSlice(into.Type(), 1, 1))
+		d.decode(n, into.Index(0), append(slices.Clip(path), onlyItem))
+		return
+	}
+	for i, item := range n.Content {
+		if d.stopped {
+			return
+		}
+		into.Set(reflect.Append(into, reflect.Zero(into.Type().Elem())))
+		if at := append(slices.Clip(path), strconv.Itoa(i)); isEmpty(item) {
+			d.failf(item, at, "this item of the list is empty; fill it in or remove it")
+		} else {
+			d.decode(item, into.Index(i), at)
+		}
+	}
+}
+
+// named reads a map whose keys the user chooses. A key is its text, whatever
+// YAML would make of it: 007, no and null are names like any other.
+func (d *decoder) named(n *yaml.Node, into reflect.Value, path []string) {
+	if n.Kind != yaml.MappingNode {
+		d.failf(n, path, "expected names, each with a colon and its settings, found %s", describeNode(n))
+		return
+	}
+	for _, e := range d.entries(n, path, 0) {
+		if into.IsNil() {
+			into.Set(reflect.MakeMap(into.Type()))
+		}
+		value := reflect.New(into.Type().Elem()).Elem()
+		d.decode(e.value, value, append(slices.Clip(path), e.key.Value))
+		into.SetMapIndex(reflect.ValueOf(e.key.Value), value)
+	}
+}
+
+func (d *decoder) object(n *yaml.Node, into reflect.Value, path []string) {
+	keys := keysOf(into.Type())
+	if n.Kind != yaml.MappingNode {
+		d.failf(n, path, "expected keys, each with a colon and a value, found %s; the keys here are %s", describeNode(n), keys)
+		return
+	}
+	for _, e := range d.entries(n, path, 0) {
+		if index, ok := keys.fields[e.key.Value]; ok {
+			d.decode(e.value, into.FieldByIndex(index), append(slices.Clip(path), e.key.Value))
+		} else {
+			d.failf(e.key, path, "unknown key %.60q%s; the keys here are %s", e.key.Value, keys.hint(n, e), keys)
+		}
+	}
+}
+
+type entry struct{ key, value *yaml.Node }
+
+// entries lists a mapping's own entries, then those that << merges in and that
+// nothing before them has set.
+func (d *decoder) entries(n *yaml.Node, path []string, depth int) []entry {
+	var entries []entry
+	var merged []*yaml.Node
+	seen := map[string]*yaml.Node{}
+	for i := 0; i+1 < len(n.Content) && !d.stopped; i += 2 {
+		key, value := d.visit(n.Content[i]), n.Content[i+1]
+		typoErr := checkTyping(key.Value)
+		switch {
+		case key.Kind != yaml.ScalarNode:
+			d.failf(key, path, "expected a key, found %s; if this is a template, render it first", describeNode(key))
+		case key.Tag == mergeTag && value.Kind == yaml.SequenceNode:
+			merged = append(merged, value.Content...)
+		case key.Tag == mergeTag:
+			merged = append(merged, value)
+		case i > 0 && n.Style&yaml.FlowStyle != 0 && startsWithDigit(n.Content[i-1]) && startsWithDigit(key) && isEmpty(value):
+			d.failf(key, append(slices.Clip(path), n.Content[i-2].Value), "inside { } a comma ends the value, so %.20s,%.20s is not one number; %s",
+				n.Content[i-1].Value, key.Value, commaAdvice)
+			for i+3 < len(n.Content) && startsWithDigit(n.Content[i+2]) && isEmpty(n.Content[i+3]) {
+				i += 2 // the number's other groups
+			}
+		case typoErr != nil:
+			d.failf(key, path, "%v", typoErr)
+		case seen[key.Value] != nil:
+			d.failf(key, path, "%.60q is given twice, first on line %d; keep one", key.Value, seen[key.Value].Line)
+		default:
+			seen[key.Value] = key
+			entries = append(entries, entry{key, value})
+		}
+	}
+	for _, alias := range merged {
+		switch source := d.visit(alias); {
+		case d.stopped:
+		case source.Kind != yaml.MappingNode:
+			d.failf(alias, path, "<< merges keys and values, as in <<: *defaults, but found %s", describeNode(source))
+		case depth == maxMergeDepth:
+			d.failf(alias, path, "<< merges a map into itself, or through more than the limit of %d others", maxMergeDepth)
+			d.stopped = true
+		default:
+			for _, e := range d.entries(source, path, depth+1) {
+				if seen[e.key.Value] == nil {
+					seen[e.key.Value] = e.key
+					entries = append(entries, e)
+				}
+			}
+		}
+	}
+	return entries
+}
+
+func startsWithDigit(n *yaml.Node) bool {
+	return n.Kind == yaml.ScalarNode && n.Style == 0 && n.Value != "" && n.Value[0]-'0' <= 9
+}
+
+// describeNode never quotes a value, which may be a key pasted in the wrong place.
+func describeNode(n *yaml.Node) string {
+	switch n.Kind {
+	case yaml.SequenceNode:
+		return "a list"
+	case yaml.MappingNode:
+		return "keys and values"
+	default:
+		return "a single value"
+	}
+}
+
+func describeType(t reflect.Type) string {
+	switch {
+	case t == reflect.TypeFor[int64]():
+		return "a whole number"
+	case t.Kind() == reflect.Bool:
+		return "true or false"
+	default:
+		return "a single value"
+	}
+}

@@ -1,0 +1,77 @@
+package config
+
+import (
+	"maps"
+	"slices"
+	"strconv"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
+)
+
+// warnings gives each message once, at the first place that earns it.
+type warnings struct{ found rules.Problems }
+
+func (w *warnings) note(earned bool, message string, path ...string) {
+	if earned && !slices.ContainsFunc(w.found, func(p rules.Problem) bool { return p.Message == message }) {
+		w.found = append(w.found, rules.Problem{Path: slices.Clone(path), Message: message})
+	}
+}
+
+// idle notes a key that is validated and stored, and that nothing acts on. To
+// accept one in silence would let an operator believe in a protection they lack.
+func (w *warnings) idle(set bool, effect string, path ...string) {
+	w.note(set, "has no effect in this version: "+effect, path...)
+}
+
+const (
+	noSlots  = "requests in flight are not limited"
+	noMeters = "meters are neither read nor limited"
+)
+
+func names[T any](m map[string]T) []string { return slices.Sorted(maps.Keys(m)) }
+
+// warn lists what a valid configuration says that may not do what was meant.
+func warn(cfg *rules.Config) rules.Problems {
+	var w warnings
+	w.idle(len(cfg.TrustedProxies) > 0, "the caller's address is always the connection's", "trusted_proxies")
+	w.idle(cfg.Identity != nil, "no header can name the tenant", "identity")
+	w.idle(cfg.Retention != nil, "records are kept for ever", "retention")
+	for _, name := range names(cfg.Plans) {
+		w.limits(cfg.Plans[name].Limits, "plans", name, "limits")
+		w.idle(len(cfg.Plans[name].Price) > 0, "nothing is invoiced", "plans", name, "price")
+	}
+	credentials := 0
+	for _, name := range names(cfg.Tenants) {
+		w.limits(cfg.Tenants[name].Override, "tenants", name, "override")
+		for _, app := range cfg.Tenants[name].Applications {
+			credentials += len(app.Credentials)
+		}
+	}
+	w.note(credentials == 0 && cfg.Anonymous == nil, "there is no credential and no anonymous plan, so every request gets 401; add one or the other")
+	for _, name := range names(cfg.Services) {
+		service := cfg.Services[name]
+		w.idle(len(service.Hosts) > 0, "services are told apart by their routes", "services", name, "hosts")
+		w.idle(service.Capacity != nil, "nothing is shed", "services", name, "capacity")
+		for i, route := range service.Routes {
+			w.idle(route.Concurrency > 0, noSlots, "services", name, "routes", strconv.Itoa(i), "concurrency")
+			w.idle(len(route.Meters) > 0, noMeters, "services", name, "routes", strconv.Itoa(i), "meters")
+		}
+	}
+	for _, id := range names(cfg.Rules) {
+		w.limit(cfg.Rules[id].Limit, "rules", id, "limit")
+	}
+	return w.found
+}
+
+func (w *warnings) limits(limits rules.Limits, path ...string) {
+	for s, list := range [][]rules.Limit{limits.Credential, limits.Application, limits.Tenant} {
+		for i, limit := range list {
+			w.limit(limit, append(path, []string{"credential", "application", "tenant"}[s], strconv.Itoa(i))...)
+		}
+	}
+}
+
+func (w *warnings) limit(limit rules.Limit, path ...string) {
+	w.idle(limit.Concurrency > 0, noSlots, append(path, "concurrency")...)
+	w.idle(limit.Meter != "", noMeters, append(path, "meter")...)
+}
