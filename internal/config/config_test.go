@@ -159,6 +159,7 @@ func TestAProblemNamesItsLineKeyAndCause(t *testing.T) {
 		{"bare star", "rules:\n  r:\n    scope: {tenant: *}\n", `c:3: a bare * starts an alias`},
 		{"wildcard in flow", "services:\n  s:\n    routes:\n      - {api: /}\n      - {api: GET /u/{id}}\n", `c:5: not valid YAML: did not find expected ',' or '}'; close the bracket, and put quotes`},
 		{"indentation", "plans:\n  a:\n    tier: paid\n  b:\n    tier: free\n   limits: {}\n", `c:6: not valid YAML`},
+		{"Markdown fence", "```yaml\nplans: {}\n```\n", `c:1: the file starts with a Markdown fence`},
 		{"Latin-1", "plans:\n  caf\xe9:\n", `c:2: this is not UTF-8 text`},
 		{"empty", "", `c: the file has no settings`},
 		{"only comments", "# plans\n---\n", `c: the file has no settings`},

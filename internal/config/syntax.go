@@ -45,6 +45,8 @@ func parseDocument(name string, data []byte) (*yaml.Node, *Problem) {
 	switch {
 	case len(bytes.TrimSpace(text)) == 0:
 		return nil, &Problem{Message: emptyFile}
+	case bytes.HasPrefix(text, []byte("```")):
+		return nil, &Problem{Line: 1, Message: "the file starts with a Markdown fence; remove the ``` lines at its start and end"}
 	case strings.EqualFold(filepath.Ext(name), ".json") || json.Valid(text):
 		return parseJSON(text)
 	}
