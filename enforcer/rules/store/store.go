@@ -1,0 +1,215 @@
+// Package store keeps the configuration in the control store, on SQLite or
+// PostgreSQL, with every past version and an audit trail.
+//
+// Each committed change makes the next snapshot number, and its audit entries
+// are written in the same transaction. Every snapshot is valid as a whole. Any
+// number of processes may share one database: writers take turns, and a reader
+// that sees a number has seen all changes up to it. A new store holds
+// [rules.Default] as snapshot 1.
+//
+// The package does not check who may change what, and never forgets a version.
+package store
+
+import (
+	"context"
+	"database/sql"
+	"embed"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"sync/atomic"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/migrate"
+)
+
+//go:embed migrations/*.sql
+var migrations embed.FS
+
+// ErrNotFound means that the store has no such rule or snapshot.
+var ErrNotFound = errors.New("not found")
+
+// Store is the configuration's tables. It is safe for concurrent use.
+type Store struct {
+	db *sql.DB
+	// cached is some committed snapshot, so that the next costs only its changes.
+	cached atomic.Pointer[rules.Snapshot]
+}
+
+// Open creates or upgrades the tables in db, which stays the caller's to close.
+func Open(ctx context.Context, db *sql.DB) (*Store, error) {
+	if err := migrate.Up(ctx, db, "rules", migrations); err != nil {
+		return nil, err
+	}
+	s := &Store{db: db}
+	if err := s.seed(ctx); err != nil {
+		return nil, fmt.Errorf("store the default configuration: %w", err)
+	}
+	return s, nil
+}
+
+// seed stores the defaults as ordinary objects, so that no reader has a special
+// case for an empty store. Nobody chose them, so they are not audited.
+func (s *Store) seed(ctx context.Context) error {
+	return s.inTurn(ctx, func(tx *sql.Tx, head uint64) error {
+		if head > 0 {
+			return nil
+		}
+		var changes []Change
+		for _, o := range rules.Default().Objects() {
+			changes = append(changes, Change{Kind: o.Kind, ID: o.ID, Version: 1, After: o.Body})
+		}
+		if err := writeVersions(ctx, tx, seeded, 0, changes); err != nil {
+			return err
+		}
+		return tx.Commit()
+	})
+}
+
+// seeded is the number of the snapshot that holds the defaults.
+const seeded = 1
+
+// inTurn calls write in a transaction that no other writer runs beside, with
+// the current snapshot number. Unless write commits, nothing is changed.
+func (s *Store) inTurn(ctx context.Context, write func(tx *sql.Tx, head uint64) error) error {
+	tx, err := s.db.BeginTx(ctx, nil)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = tx.Rollback() }() // fails only if the transaction has ended
+	var head uint64
+	// SQLite has no SELECT FOR UPDATE.
+	if err := tx.QueryRowContext(ctx, `UPDATE rules_head SET snapshot = snapshot RETURNING snapshot`).Scan(&head); err != nil {
+		return err
+	}
+	return write(tx, head)
+}
+
+// Changes returns the current snapshot number, and the objects that take
+// snapshot since to it; those with no body were deleted. Since 0 gives every
+// object that exists. A number that the store has not reached, as after a
+// restore from a backup, is [ErrNotFound]: ask again from 0.
+func (s *Store) Changes(ctx context.Context, since uint64) (number uint64, objects []rules.Object, err error) {
+	if number, objects, err = changesSince(ctx, s.db, since); err != nil {
+		return 0, nil, fmt.Errorf("read the configuration's changes: %w", err)
+	}
+	return number, objects, nil
+}
+
+func changesSince(ctx context.Context, q querier, since uint64) (number uint64, objects []rules.Object, err error) {
+	// One statement sees one state of the database, at any isolation level.
+	err = eachRow(ctx, q, `
+		SELECT h.snapshot, o.kind, o.id, o.body
+		FROM rules_head h LEFT JOIN rules_objects o ON o.snapshot > $1`, []any{int64(since)}, func(rows *sql.Rows) error {
+		var kind, id sql.NullString
+		var body []byte
+		err := rows.Scan(&number, &kind, &id, &body)
+		if kind.Valid && (since > 0 || body != nil) {
+			objects = append(objects, rules.Object{Kind: rules.Kind(kind.String), ID: id.String, Body: body})
+		}
+		return err
+	})
+	if err == nil && since > number {
+		err = errNoSnapshot(since, number)
+	}
+	return number, objects, err
+}
+
+func errNoSnapshot(number, head uint64) error {
+	return fmt.Errorf("snapshot %d: %w; the control store has 1 to %d", number, ErrNotFound, head)
+}
+
+// Snapshot returns the current configuration, compiled. While nothing changes
+// it costs one small query and returns the same pointer.
+func (s *Store) Snapshot(ctx context.Context) (*rules.Snapshot, error) {
+	snapshot, err := s.current(ctx, s.db)
+	if err != nil {
+		return nil, fmt.Errorf("read the configuration: %w", err)
+	}
+	return snapshot, nil
+}
+
+func (s *Store) current(ctx context.Context, q querier) (*rules.Snapshot, error) {
+	cached := s.cached.Load()
+	base := cached
+	if base == nil {
+		base = new(rules.Snapshot)
+	}
+	number, objects, err := changesSince(ctx, q, base.Number())
+	if errors.Is(err, ErrNotFound) { // the database has been put back to an earlier state
+		base = new(rules.Snapshot)
+		number, objects, err = changesSince(ctx, q, 0)
+	}
+	if err != nil || number == base.Number() {
+		return base, err
+	}
+	next, err := compileStored(base, number, objects)
+	if err == nil {
+		s.cached.CompareAndSwap(cached, next)
+	}
+	return next, err
+}
+
+// compileStored keeps [rules.Problems] out of the error's chain, where they
+// would pass for a fault in what the caller sent.
+func compileStored(base *rules.Snapshot, number uint64, objects []rules.Object) (*rules.Snapshot, error) {
+	next, err := base.Apply(number, objects)
+	if err != nil {
+		return nil, fmt.Errorf("stored snapshot %d is not valid for this tollbook; if a newer one wrote it, upgrade: %s", number, err.Error())
+	}
+	return next, nil
+}
+
+// SnapshotAt compiles the configuration as it was at a snapshot number.
+func (s *Store) SnapshotAt(ctx context.Context, number uint64) (*rules.Snapshot, error) {
+	objects, err := s.objectsAt(ctx, number)
+	if err != nil {
+		return nil, fmt.Errorf("read an earlier configuration: %w", err)
+	}
+	return compileStored(new(rules.Snapshot), number, objects)
+}
+
+func (s *Store) objectsAt(ctx context.Context, number uint64) (objects []rules.Object, err error) {
+	var head uint64
+	if err := s.db.QueryRowContext(ctx, `SELECT snapshot FROM rules_head`).Scan(&head); err != nil {
+		return nil, err
+	}
+	if number == 0 || number > head {
+		return nil, errNoSnapshot(number, head)
+	}
+	err = eachRow(ctx, s.db, `
+		SELECT kind, id, body
+		FROM (SELECT kind, id, MAX(version) AS version FROM rules_versions WHERE snapshot <= $1 GROUP BY kind, id) AS latest
+		JOIN rules_versions USING (kind, id, version)
+		WHERE body IS NOT NULL`, []any{int64(number)}, func(rows *sql.Rows) error {
+		var o rules.Object
+		err := rows.Scan(&o.Kind, &o.ID, (*[]byte)(&o.Body))
+		objects = append(objects, o)
+		return err
+	})
+	return objects, err
+}
+
+// querier is a *sql.DB or a *sql.Tx.
+type querier interface {
+	QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error)
+}
+
+func eachRow(ctx context.Context, q querier, query string, args []any, scan func(*sql.Rows) error) error {
+	rows, err := q.QueryContext(ctx, query, args...)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = rows.Close() }() // Err reports what matters
+	for rows.Next() {
+		if err := scan(rows); err != nil {
+			return err
+		}
+	}
+	return rows.Err()
+}
+
+// nullable binds JSON as text; as bytes, SQLite would store a blob.
+func nullable(body json.RawMessage) sql.NullString {
+	return sql.NullString{String: string(body), Valid: len(body) > 0}
+}
