@@ -1,0 +1,127 @@
+package reconcile
+
+import (
+	"time"
+
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// Report is the reconciliation of one range.
+type Report struct {
+	consumers.Range
+	Tenant string `json:"tenant,omitempty"`
+
+	// Complete is the proof's verdict. Without it, every figure is only of what has arrived.
+	Complete bool            `json:"complete"`
+	Proof    consumers.Proof `json:"proof"`
+
+	Totals Totals `json:"totals"`
+	// Unexplained is the records that the proof found, less those that the usage
+	// totals account for. Like the proof it covers all tenants. It must be 0.
+	Unexplained int64 `json:"unexplained"`
+
+	// Drift sums the absolute differences between counters and records, so that
+	// opposite errors cannot cancel. It is nil when nothing could be compared.
+	Drift *uint64 `json:"drift"`
+	// DriftRows lists the tenants and limits that drifted, largest first.
+	// DriftTotalRows counts them before [Options.Rows] cut the list.
+	DriftRows      []DriftRow `json:"drift_rows"`
+	DriftTotalRows uint64     `json:"drift_total_rows"`
+	Coverage       Coverage   `json:"coverage"`
+
+	Overshoot Overshoot `json:"overshoot"`
+
+	// Money is empty, because nothing is invoiced yet.
+	Money []Money `json:"money"`
+}
+
+// TiesOut reports whether the books are complete and every record is accounted
+// for. Drift and overshoot have no part in that.
+func (r *Report) TiesOut() bool { return r.Complete && r.Unexplained == 0 }
+
+// Totals splits the records by what became of them. Records is the sum of the rest.
+type Totals struct {
+	Records     uint64 `json:"records"`
+	Billable    uint64 `json:"billable"`
+	NotBillable uint64 `json:"not_billable"` // allowed all the same
+	Denied      uint64 `json:"denied"`
+	Shed        uint64 `json:"shed"`
+}
+
+// Coverage splits the requests decided in the range by whether counter reports speak for them.
+type Coverage struct {
+	// Reported records lie within a counter report that arrived whole.
+	Reported uint64 `json:"reported"`
+	// Unknown records await a report, or lost theirs. They add no drift.
+	Unknown uint64 `json:"unknown"`
+	// Imported records passed no counter.
+	Imported uint64 `json:"imported"`
+	// Frozen lists the UTC days whose raw records are gone. They have neither drift nor overshoot.
+	Frozen []time.Time `json:"frozen"`
+}
+
+// Subject names one limit of one tenant. Tenant is empty for a rule that several tenants share.
+type Subject struct {
+	Tenant string        `json:"tenant"`
+	Scope  schemas.Scope `json:"scope"`
+	Policy string        `json:"policy"`
+}
+
+// DriftRow sets a limit's counters against the records, in units or in Meter.
+type DriftRow struct {
+	Subject
+	Meter    string `json:"meter,omitempty"`
+	Counted  uint64 `json:"counted"`
+	Recorded uint64 `json:"recorded"`
+	// Drift is Counted minus Recorded. Absolute sums the size of that
+	// difference over each key, stream and quarter hour.
+	Drift    int64  `json:"drift"`
+	Absolute uint64 `json:"absolute"`
+}
+
+// Overshoot is how far the records exceed the limits then in force, as a
+// fraction of what those allowed: 0.02 is 2%.
+type Overshoot struct {
+	P99 float64 `json:"p99"`
+	Max float64 `json:"max"`
+	// Windows counts the windows with traffic, over which P99 and Max are taken.
+	Windows uint64 `json:"windows"`
+	// Rows has the worst first, and then the most refused. TotalRows counts them
+	// before [Options.Rows] cut the list.
+	Rows      []OvershootRow `json:"rows"`
+	TotalRows uint64         `json:"total_rows"`
+}
+
+// OvershootRow is the overshoot of one limit, over all of a tenant's keys.
+type OvershootRow struct {
+	Subject
+	// Limit was in force during the worst window.
+	Limit    schemas.Limit `json:"limit"`
+	Admitted uint64        `json:"admitted"` // by the records, in units or the limit's meter
+	Refused  uint64        `json:"refused"`  // requests, by the counters
+	P99      float64       `json:"p99"`
+	Max      float64       `json:"max"`
+	// Worst is the window that came closest to its allowance, or passed it
+	// furthest. It is nil if nothing was admitted.
+	Worst *Window `json:"worst"`
+}
+
+// Window is what one key was admitted in a span of time, and what its limit allowed.
+type Window struct {
+	Key      schemas.Selector `json:"key"`
+	StartUS  int64            `json:"start_us"`
+	LengthUS int64            `json:"length_us"`
+	Admitted uint64           `json:"admitted"`
+	Allowed  float64          `json:"allowed"`
+}
+
+// Money sets what was invoiced in one currency against what the records are worth.
+type Money struct {
+	Currency    string `json:"currency"`
+	Invoiced    string `json:"invoiced"`
+	Recomputed  string `json:"recomputed"`
+	Corrections string `json:"corrections"`
+	Credits     string `json:"credits"`
+	Difference  string `json:"difference"`
+}
