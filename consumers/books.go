@@ -13,6 +13,7 @@ import (
 	"context"
 	"database/sql"
 	"embed"
+	"errors"
 	"fmt"
 	"io/fs"
 	"log/slog"
@@ -32,14 +33,18 @@ var migrations embed.FS
 type Options struct {
 	// Cluster names the ClickHouse cluster to create replicated tables on.
 	Cluster string
-	Now     func() time.Time
-	Logger  *slog.Logger
+	// Unmigrated leaves [Books.MigrateWarehouse] to the caller, so that Open
+	// succeeds while ClickHouse is down.
+	Unmigrated bool
+	Now        func() time.Time
+	Logger     *slog.Logger
 }
 
 // Books is the warehouse and its registry. It is safe for concurrent use, and
 // any number of processes may open the same stores.
 type Books struct {
 	warehouse driver.Conn
+	cluster   string
 	control   *sql.DB
 	now       func() time.Time
 	log       *slog.Logger
@@ -58,7 +63,7 @@ type Books struct {
 // Open migrates both stores and returns the books that they hold.
 func Open(ctx context.Context, warehouse driver.Conn, control *sql.DB, opts Options) (*Books, error) {
 	b := &Books{
-		warehouse: warehouse, control: control, now: opts.Now, log: opts.Logger,
+		warehouse: warehouse, cluster: opts.Cluster, control: control, now: opts.Now, log: opts.Logger,
 		arrived: make(chan struct{}, 1), stuck: map[string]attempt{},
 	}
 	if b.now == nil {
@@ -74,20 +79,24 @@ func Open(ctx context.Context, warehouse driver.Conn, control *sql.DB, opts Opti
 	if err := migrate.Up(ctx, control, "consumers", files); err != nil {
 		return nil, err
 	}
-	if err := migrateWarehouse(ctx, warehouse, opts.Cluster); err != nil {
-		return nil, err
+	if opts.Unmigrated {
+		return b, nil
 	}
-	return b, nil
+	return b, b.MigrateWarehouse(ctx)
 }
 
-func migrateWarehouse(ctx context.Context, warehouse driver.Conn, cluster string) error {
-	versions, err := schemas.DDL(cluster)
+// ErrNewerWarehouse means that a later release has migrated the warehouse.
+var ErrNewerWarehouse = errors.New("the warehouse is newer than this binary; upgrade tollbook")
+
+// MigrateWarehouse brings ClickHouse's tables up to this binary's version.
+func (b *Books) MigrateWarehouse(ctx context.Context) error {
+	versions, err := schemas.DDL(b.cluster)
 	if err != nil {
 		return err
 	}
 	apply := func(version int) error {
 		for _, statement := range versions[version] {
-			if err := warehouse.Exec(ctx, statement); err != nil {
+			if err := b.warehouse.Exec(ctx, statement); err != nil {
 				return fmt.Errorf("migrating the warehouse to version %d: %w", version, err)
 			}
 		}
@@ -97,17 +106,17 @@ func migrateWarehouse(ctx context.Context, warehouse driver.Conn, cluster string
 		return err
 	}
 	var applied uint32
-	if err := warehouse.QueryRow(ctx, `SELECT max(version) FROM schema_versions`).Scan(&applied); err != nil {
+	if err := b.warehouse.QueryRow(ctx, `SELECT max(version) FROM schema_versions`).Scan(&applied); err != nil {
 		return fmt.Errorf("reading the warehouse's version: %w", err)
 	}
 	if known := len(versions) - 1; int(applied) > known {
-		return fmt.Errorf("the warehouse is at version %d, newer than this binary's %d; upgrade tollbook", applied, known)
+		return fmt.Errorf("%w: it is at version %d, and this binary knows %d", ErrNewerWarehouse, applied, known)
 	}
 	for version := int(applied) + 1; version < len(versions); version++ {
 		if err := apply(version); err != nil {
 			return err
 		}
-		if err := warehouse.Exec(ctx, `INSERT INTO schema_versions SELECT ?`, version); err != nil {
+		if err := b.warehouse.Exec(ctx, `INSERT INTO schema_versions SELECT ?`, version); err != nil {
 			return fmt.Errorf("recording warehouse version %d: %w", version, err)
 		}
 	}
