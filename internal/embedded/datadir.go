@@ -75,6 +75,8 @@ func lockDir(dir string) (*DirLock, error) {
 	err := checkLayout(dir)
 	if errors.Is(err, fs.ErrNotExist) {
 		err = adopt(dir)
+	} else if err == nil {
+		err = clearStages(dir)
 	}
 	if err != nil {
 		return nil, errors.Join(err, file.Unlock())
@@ -101,6 +103,8 @@ func checkLayout(dir string) error {
 	}
 	version, err := strconv.Atoi(strings.TrimSpace(string(text)))
 	switch {
+	case string(text) == restoring:
+		return errors.New("a restore into it did not finish; delete it and restore again")
 	case err != nil || version < 1:
 		return fmt.Errorf("its %s file does not hold a version; name a directory that tollbook made, or a new one", layoutFile)
 	case version > layoutVersion:

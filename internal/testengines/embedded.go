@@ -122,7 +122,12 @@ func Broker(t testing.TB) *embedded.Broker {
 // SQLite returns an empty control store in a file.
 func SQLite(t testing.TB) *sql.DB {
 	t.Helper()
-	db, err := engines.OpenSQLite(filepath.Join(t.TempDir(), embedded.ControlFile))
+	return openSQLite(t, filepath.Join(t.TempDir(), embedded.ControlFile))
+}
+
+func openSQLite(t testing.TB, path string) *sql.DB {
+	t.Helper()
+	db, err := engines.OpenSQLite(path)
 	must(t, err)
 	t.Cleanup(func() { must(t, db.Close()) })
 	return db

@@ -1,0 +1,161 @@
+package testengines
+
+import (
+	"crypto/rand"
+	"crypto/sha256"
+	_ "embed" // for the two files below
+	"errors"
+	"fmt"
+	"net"
+	"net/url"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/gofrs/flock"
+)
+
+var (
+	//go:embed kafka.pom.xml
+	kafkaPOM []byte
+	//go:embed kafka.properties
+	kafkaProperties string
+)
+
+// KafkaProcess is Apache Kafka as a local process, which a test may break. Its
+// methods are for one goroutine at a time.
+type KafkaProcess struct {
+	KafkaServer
+	// Proxy carries all the traffic of a client whose --kafka is Proxy.Addr().
+	Proxy *Proxy
+	// SecureAddr takes TLS with SASL, as user tollbook with Password. MutualAddr
+	// takes TLS with a client certificate.
+	SecureAddr, MutualAddr, Password string
+	// Certificate is the broker's own, and the one that it accepts from clients.
+	Certificate Certificate
+}
+
+// LocalKafka is [Kafka], always as a local process.
+func LocalKafka(t testing.TB) *KafkaProcess {
+	t.Helper()
+	Need(t, "java", "mvn")
+	k, err := sharedLocalKafka()
+	must(t, err)
+	k.acquire(t)
+	k.Proxy.Resume()
+	return k
+}
+
+// Kill ends the broker with SIGKILL and waits until it is gone.
+func (k *KafkaProcess) Kill() { k.kill() }
+
+// Start brings a killed broker back on the same ports, and waits until it serves.
+func (k *KafkaProcess) Start() error { return k.start() }
+
+// Wipe kills the broker and gives it an empty disk: no topics and no offsets.
+func (k *KafkaProcess) Wipe() error {
+	k.kill()
+	return k.wipe()
+}
+
+// SecureURL is a value for --kafka that uses TLS and the given SASL mechanism.
+func (k *KafkaProcess) SecureURL(mechanism string) string {
+	options := url.Values{"tls": {"true"}, "ca": {k.Certificate.CertFile}, "sasl": {mechanism}}
+	return fmt.Sprintf("kafka://tollbook:%s@%s?%s", k.Password, k.SecureAddr, options.Encode())
+}
+
+var sharedLocalKafka = sync.OnceValues(func() (*KafkaProcess, error) {
+	jars, err := kafkaJars()
+	if err != nil {
+		return nil, fmt.Errorf("fetch Apache Kafka: %w", err)
+	}
+	dir, err := sharedDir("kafka")
+	if err != nil {
+		return nil, err
+	}
+	k := &KafkaProcess{Password: rand.Text()}
+	if err := k.configure(dir); err != nil {
+		return nil, err
+	}
+	java := func(args ...string) []string {
+		// These trade peak speed for a quick start.
+		return append([]string{
+			"java", "-Xms128m", "-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData",
+			"-Djava.net.preferIPv4Stack=true", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-cp", filepath.Join(jars, "*"),
+		}, args...)
+	}
+	args := java("kafka.tools.StorageTool", "format", "--config", "kafka.properties", "--cluster-id", "dG9sbGJvb2stZm9yLXRlcw",
+		"--add-scram", "SCRAM-SHA-256=[name=tollbook,password="+k.Password+"]",
+		"--add-scram", "SCRAM-SHA-512=[name=tollbook,password="+k.Password+"]")
+	format := exec.Command(args[0], args[1:]...)
+	format.Dir = dir
+	if output, err := format.CombinedOutput(); err != nil {
+		return nil, fmt.Errorf("format Kafka's storage: %w\n%s", err, output)
+	}
+	data, blank := filepath.Join(dir, "data"), filepath.Join(dir, "blank")
+	k.wipe = func() error { return errors.Join(os.RemoveAll(data), os.CopyFS(data, os.DirFS(blank))) }
+	k.command = command{args: java("kafka.Kafka", "kafka.properties"), dir: dir, signal: "KILL", ready: k.ready}
+	atExit(k.kill)
+	return k, os.Rename(data, blank)
+})
+
+func (k *KafkaProcess) configure(dir string) (err error) {
+	if k.Certificate, err = writeCertificate(dir); err != nil {
+		return err
+	}
+	var proxied, controller string
+	properties := kafkaProperties
+	for name, addr := range map[string]*string{
+		"client": &k.URL, "secure": &k.SecureAddr, "mutual": &k.MutualAddr, "proxied": &proxied, "controller": &controller,
+	} {
+		for *addr == "" || strings.Contains(properties, *addr) {
+			if *addr, err = freeAddr(); err != nil {
+				return err
+			}
+		}
+		properties = strings.ReplaceAll(properties, "{{"+name+"}}", *addr)
+	}
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return err
+	}
+	k.Proxy = startProxy(listener, proxied)
+	atExit(k.Proxy.close)
+	properties = strings.NewReplacer("{{proxy}}", k.Proxy.Addr(), "{{password}}", k.Password).Replace(properties)
+	return os.WriteFile(filepath.Join(dir, "kafka.properties"), []byte(properties), 0o600)
+}
+
+// kafkaJars returns a folder in the user's cache that holds Kafka and all that
+// it needs. Maven fills it the first time.
+func kafkaJars() (string, error) {
+	cache, err := os.UserCacheDir()
+	if err != nil {
+		return "", err
+	}
+	dir := filepath.Join(cache, "tollbook", fmt.Sprintf("kafka-%.8x", sha256.Sum256(kafkaPOM)))
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return "", err
+	}
+	lock := flock.New(filepath.Join(dir, "lock"))
+	if err := lock.Lock(); err != nil {
+		return "", err
+	}
+	defer func() { _ = lock.Unlock() }()
+	jars, partial := filepath.Join(dir, "jars"), filepath.Join(dir, "partial")
+	if _, err := os.Stat(jars); err == nil {
+		return jars, nil
+	}
+	if err := errors.Join(os.RemoveAll(partial), os.WriteFile(filepath.Join(dir, "pom.xml"), kafkaPOM, 0o600)); err != nil {
+		return "", err
+	}
+	mvn := exec.Command("mvn", "--batch-mode", "--quiet", "-DoutputDirectory="+partial,
+		"org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies")
+	mvn.Dir = dir
+	if output, err := mvn.CombinedOutput(); err != nil {
+		return "", fmt.Errorf("mvn: %w\n%s", err, output)
+	}
+	return jars, os.Rename(partial, jars)
+}

@@ -1,0 +1,121 @@
+package testengines
+
+import (
+	"crypto/rand"
+	"database/sql"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"sync"
+	"syscall"
+	"testing"
+
+	"github.com/tollbook/tollbook/internal/engines"
+)
+
+// Postgres returns the DSN of an empty database on a real PostgreSQL.
+func Postgres(t testing.TB) (dsn string) {
+	t.Helper()
+	needPostgres(t)
+	server, err := sharedPostgres()
+	must(t, err)
+	name := newDatabaseName()
+	_, err = server.admin.ExecContext(t.Context(), "CREATE DATABASE "+name)
+	must(t, err)
+	return server.dsn(name)
+}
+
+// PostgresDB is [Postgres], opened.
+func PostgresDB(t testing.TB) *sql.DB {
+	t.Helper()
+	return openPostgres(t, Postgres(t))
+}
+
+func openPostgres(t testing.TB, dsn string) *sql.DB {
+	t.Helper()
+	db, err := engines.OpenPostgres(dsn)
+	must(t, err)
+	t.Cleanup(func() { must(t, db.Close()) })
+	return db
+}
+
+func needPostgres(t testing.TB) {
+	t.Helper()
+	if useDocker() {
+		Need(t)
+	} else {
+		Need(t, postgresProgram("initdb"), postgresProgram("postgres"))
+	}
+}
+
+// postgresProgram also looks where Debian puts the server, which is off the PATH.
+func postgresProgram(name string) string {
+	if found, _ := filepath.Glob("/usr/lib/postgresql/*/bin/" + name); len(found) > 0 {
+		return found[len(found)-1]
+	}
+	return name
+}
+
+type postgresServer struct {
+	addr, password string
+	admin          *sql.DB
+}
+
+func (s *postgresServer) dsn(database string) string {
+	return fmt.Sprintf("postgres://tollbook:%s@%s/%s?sslmode=disable", s.password, s.addr, database)
+}
+
+var sharedPostgres = sync.OnceValues(func() (s *postgresServer, err error) {
+	s = &postgresServer{password: rand.Text()}
+	if s.addr, err = freeAddr(); err != nil {
+		return nil, err
+	}
+	if s.admin, err = engines.OpenPostgres(s.dsn("postgres")); err != nil {
+		return nil, err
+	}
+	atExit(func() { _ = s.admin.Close() })
+	var c command
+	if useDocker() {
+		c, err = containerCommand("postgres", s.addr, s.password, s.admin.PingContext)
+	} else {
+		c, err = s.initLocal()
+	}
+	if err != nil {
+		return nil, err
+	}
+	return s, startShared(c)
+})
+
+// initLocal creates a cluster, and returns the command that serves it.
+func (s *postgresServer) initLocal() (c command, err error) {
+	if c.dir, err = sharedDir("postgres"); err != nil {
+		return c, err
+	}
+	passwordFile := filepath.Join(c.dir, "password")
+	if err := os.WriteFile(passwordFile, []byte(s.password), 0o600); err != nil {
+		return c, err
+	}
+	if os.Geteuid() == 0 { // PostgreSQL refuses to run as root
+		const nobody = 65534
+		c.user = &syscall.Credential{Uid: nobody, Gid: nobody}
+		if err := errors.Join(os.Chown(c.dir, nobody, nobody), os.Chown(passwordFile, nobody, nobody)); err != nil {
+			return c, err
+		}
+	}
+	initdb := exec.Command(postgresProgram("initdb"), "--pgdata=data", "--no-sync",
+		"--username=tollbook", "--pwfile=password", "--auth=scram-sha-256", "--encoding=UTF8", "--locale=C")
+	initdb.Dir, initdb.SysProcAttr = c.dir, &syscall.SysProcAttr{Credential: c.user}
+	if output, err := initdb.CombinedOutput(); err != nil {
+		return c, fmt.Errorf("initdb: %w\n%s", err, output)
+	}
+	host, port, err := net.SplitHostPort(s.addr)
+	c.args = []string{
+		postgresProgram("postgres"), "-D", "data", "-h", host, "-p", port, "-k", "",
+		"-c", "fsync=off", "-c", "max_connections=300", "-c", "shared_buffers=32MB",
+	}
+	c.signal, c.ready = "QUIT", s.admin.PingContext
+	return c, err
+}

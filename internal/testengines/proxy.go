@@ -1,0 +1,107 @@
+package testengines
+
+import (
+	"context"
+	"io"
+	"net"
+	"sync"
+	"testing"
+
+	"github.com/sourcegraph/conc"
+)
+
+// Proxy forwards TCP connections on loopback, and breaks them on request.
+type Proxy struct {
+	listener net.Listener
+	target   string
+	group    conc.WaitGroup
+
+	mu       sync.Mutex
+	refusing bool
+	open     context.Context // ends when the connections made so far are cut
+	cut      context.CancelFunc
+}
+
+// NewProxy forwards to target, a host and port, until the test ends. For Kafka,
+// which tells its clients where to connect, use [KafkaProcess.Proxy].
+func NewProxy(t testing.TB, target string) *Proxy {
+	t.Helper()
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+	return NewProxyOn(t, listener, target)
+}
+
+// NewProxyOn is [NewProxy] with the caller's listener. A TLS listener makes it a
+// TLS terminator.
+func NewProxyOn(t testing.TB, listener net.Listener, target string) *Proxy {
+	p := startProxy(listener, target)
+	t.Cleanup(p.close)
+	return p
+}
+
+func startProxy(listener net.Listener, target string) *Proxy {
+	p := &Proxy{listener: listener, target: target}
+	p.open, p.cut = context.WithCancel(context.Background())
+	p.group.Go(func() {
+		for {
+			client, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			p.group.Go(func() { p.forward(client) })
+		}
+	})
+	return p
+}
+
+// Addr is the host and port to connect to.
+func (p *Proxy) Addr() string { return p.listener.Addr().String() }
+
+// Cut closes every open connection. New ones are still forwarded.
+func (p *Proxy) Cut() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.cut()
+	p.open, p.cut = context.WithCancel(context.Background())
+}
+
+// Refuse closes every open connection, and every new one until Resume.
+func (p *Proxy) Refuse() {
+	p.setRefusing(true)
+	p.Cut()
+}
+
+// Resume ends Refuse.
+func (p *Proxy) Resume() { p.setRefusing(false) }
+
+func (p *Proxy) setRefusing(refusing bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.refusing = refusing
+}
+
+func (p *Proxy) forward(client net.Conn) {
+	defer func() { _ = client.Close() }()
+	p.mu.Lock()
+	open, refusing := p.open, p.refusing
+	p.mu.Unlock()
+	if refusing {
+		return
+	}
+	server, err := new(net.Dialer).DialContext(open, "tcp", p.target)
+	if err != nil {
+		return
+	}
+	defer func() { _ = server.Close() }()
+	ctx, done := context.WithCancel(open)
+	defer done()
+	p.group.Go(func() { _, _ = io.Copy(server, client); done() })
+	p.group.Go(func() { _, _ = io.Copy(client, server); done() })
+	<-ctx.Done()
+}
+
+func (p *Proxy) close() {
+	_ = p.listener.Close()
+	p.Refuse()
+	p.group.Wait()
+}
