@@ -16,13 +16,16 @@ const (
 	causeBytes    cause = "the response's size is not a whole number of bytes up to 10^15, or -"
 )
 
+// habitLines is how many lines it takes to know how a file's lines end.
+const habitLines = 10
+
 // commonParser reads the common log format and whatever extends it:
 //
 //	[vhost] client ident user [time] "request" status bytes ...
 type commonParser struct {
 	clock clock
-	// extended says that the last request had fields after its size.
-	extended bool
+	// plain and extended count the requests that ended at their size, and that went on.
+	plain, extended uint64
 	// joined says that the last line went on to hold a second request.
 	joined bool
 }
@@ -50,15 +53,21 @@ func (p *commonParser) parse(line string, ended bool, e *Entry) cause {
 	}
 	e.Host, e.Status, e.Print = host, status, printOf(line, len(line)-len(rest))
 	size, rest := cutField(rest)
-	if !ended && rest == "" && (p.extended || size == "") {
-		return causeCut // the size may lack its last digits
+	// An open last line that ends at its size may lack digits. That shows only
+	// in a file whose lines always go on.
+	if !ended && (size == "" || rest == "" && p.plain == 0 && p.extended >= habitLines) {
+		return causeCut
 	}
 	if e.Bytes, ok = wholeNumber(size, schemas.MaxQuantity); !ok && size != "-" {
 		return causeBytes
 	}
 	e.setRequestLine(request)
 	e.Path = unescape(e.Path)
-	p.extended, p.joined = rest != "", holdsRequest(rest)
+	if p.joined = holdsRequest(rest); rest == "" {
+		p.plain++
+	} else {
+		p.extended++
+	}
 	return readable
 }
 

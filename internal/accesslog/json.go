@@ -90,7 +90,7 @@ type jsonParser struct {
 	ranks  [slots]int
 	named  [slots]bool // a key was there, even if it had no value
 	caddy  bool        // "request" is an object
-	// unsized says that the last request had no key for its size.
+	// unsized says that the last request gave no size.
 	unsized bool
 }
 
@@ -129,7 +129,7 @@ func (p *jsonParser) parse(line string, e *Entry) cause {
 	if p.timedBy("start_time") {
 		e.EndUS += int64(e.DurationUS)
 	}
-	e.Print, p.unsized = printOf(line, len(line)), !p.named[slotBytes]
+	e.Print, p.unsized = printOf(line, len(line)), v[slotBytes] == ""
 	return readable
 }
 

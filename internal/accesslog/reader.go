@@ -78,7 +78,7 @@ type Summary struct {
 	Other    uint64 // Caddy's messages that are not access lines
 	Skipped  uint64
 	Samples  []Skip // the first MaxSamples skipped lines
-	Unsized  uint64 // requests whose JSON has no field for the response's size
+	Unsized  uint64 // requests whose JSON does not give the response's size
 	// OpenEnded says that the last request is on a last line with no line
 	// ending, which its server may still have been writing.
 	OpenEnded bool
@@ -112,6 +112,7 @@ const (
 	causeTooLong cause = "the line is longer than 256 KiB"
 	causeCut     cause = "the last line stops short and has no line ending; it may still be being written"
 	causeJoined  cause = "a second request follows the first with no line ending between them"
+	causeArray   cause = "a JSON array; write one object a line, as jq -c '.[]' does"
 	causeBounds  cause = "the time is not between 1970 and 2100"
 )
 
@@ -191,6 +192,8 @@ func (r *Reader) parse(line string, ended bool) cause {
 		why = r.common.parse(line, ended, e)
 	}
 	switch {
+	case why == causeFormat && (line == "[" || strings.HasPrefix(line, "[{")):
+		return causeArray
 	case why != readable:
 		return why
 	case e.TimeUS <= 0 || e.EndUS >= schemas.MaxTimeUS:

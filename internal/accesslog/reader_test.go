@@ -141,6 +141,7 @@ var unreadableLines = map[string]cause{
 
 	`{"msec":"1779012303",` + nginx[:40]:                                causeJSON,
 	`{"msec":"1779012303",` + nginx + "{}":                              causeJSON,
+	`[{"ts":1,` + nginx + "]":                                           causeArray,
 	`{` + nginx:                                                         causeJSONNoTime,
 	`{"time":"2026-05-17T10:05:03.5",` + nginx:                          causeNoZone,
 	`{"ts":"2026/05/17 10:05:03",` + caddy:                              causeNoZone,
@@ -207,8 +208,8 @@ func TestHoweverAFileIsSavedItReadsTheSame(t *testing.T) {
 // A last line cut anywhere is skipped, or is the same request with the same stem.
 func TestHalfWrittenLastLine(t *testing.T) {
 	for cut := 1; cut <= len(combined); cut++ {
-		entries, sum, err := readAll(strings.NewReader(combined + "\n" + combined[:cut]))
-		if err != nil || sum.Lines() != 2 || sum.OpenEnded != (len(entries) == 2) {
+		entries, sum, err := readAll(strings.NewReader(strings.Repeat(combined+"\n", habitLines) + combined[:cut]))
+		if err != nil || sum.Lines() != habitLines+1 || sum.OpenEnded != (len(entries) > habitLines) {
 			t.Fatalf("cut at %d: %+v, %v", cut, sum, err)
 		}
 		if last := entries[len(entries)-1]; last.Bytes != 512 || last.Print.Stem() != entries[0].Print.Stem() {
