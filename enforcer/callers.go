@@ -1,0 +1,81 @@
+package enforcer
+
+import (
+	"hash/maphash"
+	"net/netip"
+	"strings"
+	"sync"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
+)
+
+const (
+	anonymousName  = "anonymous" // the application and the credential of an anonymous tenant
+	maxClientBytes = 253         // the longest host name
+	callerShards   = 16
+	minCallers     = 1024
+)
+
+// callers remembers anonymous principals, so that their names are built once.
+// Forgetting one costs an allocation and nothing else: counters go by name.
+type callers struct {
+	seed   maphash.Seed
+	most   int // per shard
+	shards [callerShards]struct {
+		mu    sync.Mutex
+		known map[caller]*rules.Principal
+		_     [48]byte // a cache line each
+	}
+}
+
+// caller is an IPv4 address, the first of an IPv6 /64, or a host name.
+type caller struct {
+	addr   netip.Addr
+	client string
+}
+
+func (cs *callers) init(maxKeys int) {
+	// A name takes about twice a counter's memory.
+	cs.seed, cs.most = maphash.MakeSeed(), max(maxKeys/4, minCallers)/callerShards
+	for i := range cs.shards {
+		cs.shards[i].known = map[caller]*rules.Principal{}
+	}
+}
+
+func (cs *callers) principal(addr netip.Addr, client string) *rules.Principal {
+	var c caller
+	switch addr = addr.Unmap(); {
+	case addr.Is4():
+		c.addr = addr
+	case addr.Is6():
+		network, _ := addr.Prefix(64) // fits any IPv6 address
+		c.addr = network.Addr()
+	default:
+		c.client = client[:min(len(client), maxClientBytes)]
+	}
+	s := &cs.shards[maphash.Comparable(cs.seed, c.addr.As16())%callerShards^maphash.String(cs.seed, c.client)%callerShards]
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	p := s.known[c]
+	if p == nil {
+		if len(s.known) >= cs.most {
+			clear(s.known)
+		}
+		c.client = strings.Clone(c.client) // it may be part of a buffer that the caller reuses
+		p = rules.NamedPrincipal(rules.AnonymousPrefix+c.name(), anonymousName, anonymousName)
+		s.known[c] = p
+	}
+	return p
+}
+
+func (c caller) name() string {
+	switch {
+	case c.addr.Is4():
+		return c.addr.String()
+	case c.addr.Is6():
+		return c.addr.String() + "/64"
+	case c.client == "":
+		return "unknown"
+	}
+	return strings.ToValidUTF8(c.client, "\uFFFD") // as its records will have it
+}

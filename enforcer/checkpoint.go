@@ -1,0 +1,170 @@
+package enforcer
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"math/bits"
+	"slices"
+	"time"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// A checkpoint is little-endian:
+//
+//	"tollbook counters\n" | version (4) | counters (73 each) | CRC-32C of all before (4)
+//
+// A counter is id.Hi, id.Lo, whole, part, atUS, size, rate, spanUS and toUS
+// (8 each), then its flags (1).
+const (
+	checkpointMagic   = "tollbook counters\n"
+	checkpointVersion = 1
+	savedBytes        = 9*8 + 1
+
+	flagAnonymous = 1
+	flagOverflow  = 2
+)
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+// Save writes a checkpoint of every counter that is not full at the time now.
+// Decisions go on meanwhile, and none waits for w.
+func (e *Enforcer) Save(w io.Writer, now time.Time) error {
+	buf := binary.LittleEndian.AppendUint32([]byte(checkpointMagic), checkpointVersion)
+	var sum uint32
+	for i := range e.shards {
+		last := uint64(i) == e.overflow()
+		buf = e.shards[i].appendSpent(buf, now.UnixMicro(), last)
+		if sum = crc32.Update(sum, castagnoli, buf); last {
+			buf = binary.LittleEndian.AppendUint32(buf, sum)
+		}
+		if _, err := w.Write(buf); err != nil {
+			return fmt.Errorf("writing the counter checkpoint: %w", err)
+		}
+		buf = buf[:0]
+	}
+	return nil
+}
+
+func (s *shard) appendSpent(buf []byte, nowUS int64, overflow bool) []byte {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for slot := int32(1); slot <= s.slots; slot++ {
+		c := s.at(slot)
+		if c.size == 0 || c.full(nowUS) {
+			continue
+		}
+		for _, n := range [...]uint64{c.id.Hi, c.id.Lo, c.whole, c.part, uint64(c.atUS), c.size, c.rate, uint64(c.spanUS), uint64(c.toUS)} {
+			buf = binary.LittleEndian.AppendUint64(buf, n)
+		}
+		var flags byte
+		if overflow {
+			flags = flagOverflow
+		} else if c.anonymous {
+			flags = flagAnonymous
+		}
+		buf = append(buf, flags)
+	}
+	return buf
+}
+
+// Load takes the counters of a checkpoint, before the first decision. On an
+// error it takes none. It keeps them all even if MaxKeys is now lower, because
+// dropping one would refill it.
+func (e *Enforcer) Load(r io.Reader) error {
+	data, err := io.ReadAll(r)
+	if err != nil {
+		return fmt.Errorf("reading the counter checkpoint: %w", err)
+	}
+	body, err := checkpointBody(data)
+	if err != nil {
+		return err
+	}
+	for saved := range slices.Chunk(body, savedBytes) {
+		c := decodeCounter(saved)
+		s := &e.shards[e.home(c.id)]
+		if saved[savedBytes-1] == flagOverflow {
+			s = &e.shards[e.overflow()]
+		}
+		s.mu.Lock()
+		if s.find(c.id) == nil {
+			s.insert(c)
+		}
+		s.mu.Unlock()
+	}
+	return nil
+}
+
+var errDamaged = errors.New("the counter checkpoint is damaged; restore it from a backup, or remove it to start with full limits")
+
+func checkpointBody(data []byte) ([]byte, error) {
+	rest, ok := bytes.CutPrefix(data, []byte(checkpointMagic))
+	if !ok || len(rest) < 8 {
+		return nil, errDamaged
+	}
+	if version := binary.LittleEndian.Uint32(rest); version > checkpointVersion {
+		return nil, fmt.Errorf("the counter checkpoint has version %d, newer than this binary's %d; upgrade tollbook", version, checkpointVersion)
+	}
+	body, end := rest[4:len(rest)-4], len(data)-4
+	if len(body)%savedBytes != 0 || crc32.Checksum(data[:end], castagnoli) != binary.LittleEndian.Uint32(data[end:]) {
+		return nil, errDamaged
+	}
+	for saved := range slices.Chunk(body, savedBytes) {
+		if c := decodeCounter(saved); !c.sound() {
+			return nil, errDamaged
+		}
+	}
+	return body, nil
+}
+
+func decodeCounter(saved []byte) counter {
+	n := func(i int) uint64 { return binary.LittleEndian.Uint64(saved[8*i:]) }
+	return counter{
+		id: rules.ID{Hi: n(0), Lo: n(1)}, whole: n(2), part: n(3), atUS: int64(n(4)), savedUS: int64(n(4)),
+		size: n(5), rate: n(6), spanUS: int64(n(7)), toUS: int64(n(8)), anonymous: saved[savedBytes-1] == flagAnonymous,
+	}
+}
+
+// sound reports whether the counter's divisions cannot overflow.
+func (c *counter) sound() bool {
+	if !c.isBucket() {
+		return c.size > 0
+	}
+	hi, _ := bits.Mul64(c.size, uint64(c.spanUS))
+	return c.size > 0 && c.whole <= c.size && c.spanUS > 0 && c.part < uint64(c.spanUS) && hi <= c.rate/4 && c.rate <= schemas.MaxQuantity
+}
+
+// Restore charges a request that was admitted before a restart to the counters
+// that do not hold it yet: those that were saved before its decision, or not at
+// all. Call it after [Enforcer.Load] and before deciding, once for each record
+// that ended since a little before the checkpoint, in the order written. Older ones
+// do no harm. It ignores refusals, and adds nothing to a report.
+func (e *Enforcer) Restore(r *schemas.Record) {
+	if r.Verdict != schemas.Allow || r.Units == 0 {
+		return
+	}
+	decidedUS, snapshot := r.TimeUS-int64(r.DurationUS), e.snapshot.Load()
+	p := rules.NamedPrincipal(r.Tenant, r.Application, r.Credential)
+	d := Decision{standing: snapshot.Standing(p, decidedUS)}
+	if d.standing.Terms == nil {
+		return
+	}
+	d.counters = snapshot.AppendCounters(nil, p, &d.standing, rules.NamedEndpoint(r.Service, r.API))
+	// Evicting now would forget which records a counter holds.
+	defer e.unlock(e.acquire(&d, decidedUS, false))
+	for _, cl := range d.claims {
+		c := cl.counter
+		if decidedUS <= c.savedUS || slices.Contains(r.Shadow, cl.quota.Name) {
+			continue
+		}
+		c.advance(cl.quota, d.standing.Zone, decidedUS)
+		if c.isBucket() || decidedUS >= c.spanUS-graceUS {
+			c.take(r.Units, decidedUS)
+		}
+	}
+}

@@ -1,0 +1,160 @@
+package enforcer
+
+import (
+	"math"
+	"math/bits"
+	"time"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
+)
+
+// graceUS is how long after its end a calendar period still takes requests.
+// Concurrent requests reach a counter slightly out of order, and each must be
+// charged to the period that its record will be in.
+const graceUS = int64(time.Minute / time.Microsecond)
+
+// counter is a token bucket or a calendar ceiling. It holds no pointer, so the
+// garbage collector skips the tables, and it holds its own limit, so that it can
+// be evicted or saved without a snapshot.
+//
+// A bucket's level is whole tokens plus a fraction in token-microseconds, so a
+// rate such as 3 per second refills without rounding and never drifts.
+type counter struct {
+	id     rules.ID
+	whole  uint64 // tokens in a bucket; units used under a ceiling
+	part   uint64 // a bucket's fraction, below spanUS; units used in a ceiling's previous period
+	atUS   int64  // the latest time seen; it never goes back
+	size   uint64 // burst or ceiling; 0 marks a free slot
+	rate   uint64 // 0 for a ceiling
+	spanUS int64  // a bucket's period; the start of a ceiling's
+	toUS   int64  // the end of a ceiling's period
+
+	savedUS   int64    // atUS in the checkpoint that the counter came from
+	tallies   [2]int32 // 1 + its place in the shard's tallies, by the parity of the quarter hour
+	anonymous bool
+}
+
+func newCounter(want rules.Counter, zone *time.Location, nowUS int64) counter {
+	q := want.Quota
+	c := counter{id: want.ID, atUS: nowUS, size: q.Size, rate: q.Rate, savedUS: math.MinInt64, anonymous: want.Anonymous}
+	if c.isBucket() {
+		c.whole, c.spanUS = q.Size, q.PerUS
+	} else {
+		c.spanUS, c.toUS = period(q, zone, nowUS)
+	}
+	return c
+}
+
+func period(q *rules.Quota, zone *time.Location, nowUS int64) (fromUS, toUS int64) {
+	from, to := q.Per.Bounds(time.UnixMicro(nowUS), q.Zone(zone))
+	return from.UnixMicro(), to.UnixMicro()
+}
+
+func (c *counter) isBucket() bool { return c.rate != 0 }
+
+// advance brings the counter up to now, under the limit q.
+func (c *counter) advance(q *rules.Quota, zone *time.Location, nowUS int64) {
+	if c.isBucket() {
+		if c.rate != q.Rate || c.spanUS != q.PerUS || c.size != q.Size {
+			c.reshape(q, nowUS)
+		}
+		c.refill(nowUS)
+		return
+	}
+	c.size, c.atUS = q.Size, max(c.atUS, nowUS)
+	if nowUS < c.toUS {
+		return
+	}
+	fromUS, toUS := period(q, zone, nowUS)
+	if fromUS+(toUS-fromUS)/2 < c.toUS {
+		c.toUS = toUS // the tenant moved west: this is still the same day or month
+		return
+	}
+	c.whole, c.part, c.spanUS, c.toUS = 0, c.whole, max(fromUS, c.toUS), toUS
+}
+
+// reshape moves a bucket to a changed limit, which neither fills nor empties it.
+// When the change came is not known, so the old limit holds until it would have
+// filled the bucket.
+func (c *counter) reshape(q *rules.Quota, nowUS int64) {
+	c.refill(min(nowUS, c.fullAtUS()))
+	hi, lo := bits.Mul64(c.part, uint64(q.PerUS))
+	c.part, _ = bits.Div64(hi, lo, uint64(c.spanUS))
+	c.rate, c.spanUS, c.size = q.Rate, q.PerUS, q.Size
+	if c.whole >= c.size {
+		c.whole, c.part = c.size, 0
+	}
+}
+
+func (c *counter) refill(nowUS int64) {
+	if nowUS <= c.atUS {
+		return
+	}
+	hi, lo := bits.Mul64(uint64(nowUS-c.atUS), c.rate)
+	lo, carry := bits.Add64(lo, c.part, 0)
+	hi += carry
+	c.atUS = nowUS
+	if roomHi, roomLo := bits.Mul64(c.size-c.whole, uint64(c.spanUS)); hi > roomHi || (hi == roomHi && lo >= roomLo) {
+		c.whole, c.part = c.size, 0
+		return
+	}
+	tokens, part := bits.Div64(hi, lo, uint64(c.spanUS)) // below size, so it fits
+	c.whole, c.part = c.whole+tokens, part
+}
+
+// refillUS is how long a bucket that holds the fraction part takes to gain
+// tokens, at least 1. Validation keeps the answer under ten years.
+func refillUS(tokens, part, rate uint64, perUS int64) int64 {
+	hi, lo := bits.Mul64(tokens-1, uint64(perUS))
+	lo, carry := bits.Add64(lo, uint64(perUS)-part+rate-1, 0)
+	us, _ := bits.Div64(hi+carry, lo, rate)
+	return int64(us)
+}
+
+func (c *counter) fullAtUS() int64 {
+	if c.whole == c.size {
+		return c.atUS
+	}
+	return c.atUS + refillUS(c.size-c.whole, c.part, c.rate, c.spanUS)
+}
+
+// late reports whether now is in the last moments of a ceiling's previous
+// period. A clock that is further back spends the current period.
+func (c *counter) late(nowUS int64) bool { return nowUS < c.spanUS && nowUS >= c.spanUS-graceUS }
+
+func (c *counter) resetUS(nowUS int64) int64 {
+	if c.late(nowUS) && c.whole == 0 {
+		return c.spanUS
+	}
+	return c.toUS
+}
+
+func (c *counter) available(nowUS int64) uint64 {
+	switch {
+	case c.isBucket():
+		return c.whole
+	case c.late(nowUS):
+		return c.size - min(c.part, c.size)
+	default:
+		return c.size - min(c.whole, c.size)
+	}
+}
+
+func (c *counter) take(units uint64, nowUS int64) {
+	switch {
+	case c.isBucket():
+		c.whole -= min(units, c.whole)
+	case c.late(nowUS):
+		c.part += units
+	default:
+		c.whole += units
+	}
+}
+
+// full reports whether a new counter would be no more generous than this one.
+func (c *counter) full(nowUS int64) bool {
+	if c.isBucket() {
+		return c.whole == c.size || nowUS >= c.fullAtUS()
+	}
+	return nowUS >= c.toUS+graceUS || (c.whole == 0 && (c.part == 0 || nowUS >= c.spanUS+graceUS))
+}

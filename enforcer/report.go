@@ -1,0 +1,118 @@
+package enforcer
+
+import (
+	"math/bits"
+	"time"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// tally is what one counter did in one quarter hour since the last report.
+// Only counters that were touched have one, so only they need names.
+type tally struct {
+	quarterUS         int64
+	quota             *rules.Quota // the latest in force
+	admitted, refused uint64
+
+	widened   *schemas.Limit // the most generous limit, if it has changed
+	counter   *counter
+	principal *rules.Principal
+	terms     *rules.Terms
+	endpoint  *rules.Endpoint
+	zone      *time.Location
+}
+
+// tally returns the counter's tally for the quarter hour. A counter remembers
+// two, because requests on both sides of a boundary arrive interleaved.
+func (s *shard) tally(c *counter, q *rules.Quota, d *Decision, quarterUS int64) *tally {
+	place := &c.tallies[quarterUS/schemas.QuarterUS&1]
+	if *place != 0 {
+		if t := &s.tallies[*place-1]; t.quarterUS == quarterUS && (t.quota == q || t.follow(q)) {
+			return t
+		}
+	}
+	s.tallies = append(s.tallies, tally{
+		quarterUS: quarterUS, quota: q, counter: c,
+		principal: d.principal, terms: d.standing.Terms, endpoint: d.endpoint, zone: d.standing.Zone,
+	})
+	*place = int32(len(s.tallies))
+	return &s.tallies[*place-1]
+}
+
+// follow moves the tally to a new version of its limit, unless that has another name.
+func (t *tally) follow(q *rules.Quota) bool {
+	if q.Name != t.quota.Name {
+		return false
+	}
+	if q.Rate != t.quota.Rate || q.PerUS != t.quota.PerUS || q.Size != t.quota.Size {
+		l := t.limit()
+		if q.PerUS == 0 {
+			l.Ceiling = max(l.Ceiling, q.Size)
+		} else if l.Burst = max(l.Burst, q.Size); faster(q, l) {
+			l.Rate, l.PerUS = q.Rate, q.PerUS
+		}
+		t.widened = &l
+	}
+	t.quota = q
+	return true
+}
+
+func faster(q *rules.Quota, than schemas.Limit) bool {
+	aHi, aLo := bits.Mul64(q.Rate, uint64(than.PerUS))
+	bHi, bLo := bits.Mul64(than.Rate, uint64(q.PerUS))
+	return aHi > bHi || (aHi == bHi && aLo > bLo)
+}
+
+func (t *tally) limit() schemas.Limit {
+	q := t.quota
+	switch {
+	case t.widened != nil:
+		return *t.widened
+	case q.PerUS != 0:
+		return schemas.Limit{Rate: q.Rate, PerUS: q.PerUS, Burst: q.Size}
+	}
+	fromUS, toUS := period(q, t.zone, t.quarterUS)
+	return schemas.Limit{Ceiling: q.Size, PeriodFromUS: fromUS, PeriodToUS: toUS}
+}
+
+// Report returns what each enforced counter admitted and refused since the last
+// report, by the quarter hour of the decision, and starts afresh. Counts add
+// up, should two name the same counter. Overflow counters are left out, because
+// no selector picks their records.
+//
+// Call it at least once a quarter hour: a counter cannot be evicted until it is
+// reported. Its cost follows the counters that were touched.
+func (e *Enforcer) Report(now time.Time) []schemas.Count {
+	var counts []schemas.Count
+	var tallies []tally
+	for i := range e.shards {
+		tallies = e.shards[i].drain(tallies[:0], now.UnixMicro())
+		for j := range tallies {
+			t := &tallies[j]
+			counts = append(counts, schemas.Count{
+				QuarterUS: t.quarterUS, Scope: t.quota.Scope, Policy: t.quota.Name,
+				Selector: t.quota.Selector(t.principal, t.terms, t.endpoint), Limit: t.limit(),
+				Admitted: t.admitted, Refused: t.refused,
+			})
+		}
+	}
+	return counts
+}
+
+// drain moves the shard's tallies to dst. The list keeps its capacity, so that
+// the decisions that fill it again do not allocate.
+func (s *shard) drain(dst []tally, nowUS int64) []tally {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for i := range s.tallies {
+		s.tallies[i].counter.tallies = [2]int32{}
+	}
+	dst = append(dst, s.tallies...)
+	clear(s.tallies)
+	s.tallies = s.tallies[:0]
+	if s.anonymous >= s.maxAnonymous {
+		s.makeRoom(true, nowUS) // before the next requests pin these counters again
+	}
+	return dst
+}
