@@ -7,15 +7,14 @@ import (
 	"github.com/sourcegraph/conc"
 )
 
-// background runs loop until stop is called. Stop waits for it, and raises its
-// panic if it had one.
+// background runs loop until stop is called, which waits for it.
 func background(loop func(context.Context)) (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
 	var group conc.WaitGroup
-	group.Go(func() {
-		defer cancel()
-		loop(ctx)
-	})
+	group.Go(func() { loop(ctx) })
+	// conc holds a panic until Wait. Waiting from the start ends the process at
+	// once, where it would otherwise run on with nothing watching its engines.
+	go group.Wait()
 	return func() {
 		cancel()
 		group.Wait()

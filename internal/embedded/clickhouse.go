@@ -33,7 +33,9 @@ var configFiles embed.FS
 const (
 	// startTimeout allows for loading a large warehouse from a slow disk.
 	startTimeout = 5 * time.Minute
-	stopGrace    = 2 * time.Second
+	// stopGrace is short because the engine would wait for every idle client to
+	// leave. Without clients it needs far less.
+	stopGrace = 250 * time.Millisecond
 	// predecessorWait is how long the child of a killed parent may take to go.
 	predecessorWait = 10 * time.Second
 	// A ping runs no query, so a busy engine still answers it. The engine is

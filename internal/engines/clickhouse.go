@@ -147,7 +147,9 @@ func exactSettings(replicated bool) clickhouse.Settings {
 	settings := clickhouse.Settings{
 		"async_insert": 0,
 		// A block sent again may be the repair of a lost part. Reads deduplicate.
-		"insert_deduplicate": 0,
+		// Since ClickHouse 26.2 these two override insert_deduplicate.
+		"deduplicate_insert":        "disable",
+		"deduplicate_insert_select": "disable",
 	}
 	if replicated {
 		settings["insert_quorum"] = "auto"

@@ -11,7 +11,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"math"
 	"regexp"
 	"time"
 
@@ -56,8 +55,12 @@ func up(ctx context.Context, db *sql.DB, name string, migrations fs.FS) error {
 	if err != nil {
 		return err
 	}
-	// Provider.Up would create the version table before it takes the lock.
-	if _, err := provider.UpTo(ctx, math.MaxInt64); err != nil {
+	// Up and UpTo create the version table before they take the lock, and the
+	// loser of that race sleeps for a second.
+	for err == nil {
+		_, err = provider.UpByOne(ctx)
+	}
+	if !errors.Is(err, goose.ErrNoNextVersion) {
 		return err
 	}
 	stored, known, err := provider.GetVersions(ctx)

@@ -116,3 +116,13 @@ func Need(t testing.TB, programs ...string) {
 		t.Skipf("%s is not installed", program)
 	}
 }
+
+// Eventually polls until a condition holds, and fails the test after a minute.
+func Eventually(t testing.TB, what string, holds func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(time.Minute); !holds(); time.Sleep(10 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("gave up waiting until %s", what)
+		}
+	}
+}

@@ -89,11 +89,7 @@ func TestKafkaProxyCannotBeBypassed(t *testing.T) {
 	must(t, client.Ping(t.Context()))
 
 	kafka.Proxy.Refuse()
-	for deadline := time.Now().Add(time.Minute); client.Ping(t.Context()) == nil; {
-		if time.Now().After(deadline) {
-			t.Fatal("the client still reaches the broker")
-		}
-	}
+	Eventually(t, "the broker is out of reach", func() bool { return client.Ping(t.Context()) != nil })
 	kafka.Proxy.Resume()
 	must(t, client.Ping(t.Context()))
 }

@@ -1,0 +1,181 @@
+package engines_test
+
+import (
+	"crypto/tls"
+	"net/url"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/sourcegraph/conc/pool"
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/tollbook/tollbook/internal/engines"
+	"github.com/tollbook/tollbook/internal/testengines"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+func TestMain(m *testing.M) { testengines.Main(m) }
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestSQLiteIsDurablePrivateAndQueuesItsWriters(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "100% ?#odd.db")
+	db, err := engines.OpenSQLite(path)
+	must(t, err)
+	defer func() { must(t, db.Close()) }()
+	info, err := os.Stat(path)
+	if must(t, err); info.Mode().Perm() != 0o600 || info.Size() == 0 {
+		t.Errorf("the file has mode %v and %d bytes", info.Mode(), info.Size())
+	}
+	for pragma, want := range map[string]string{"journal_mode": "wal", "synchronous": "2", "foreign_keys": "1"} {
+		var got string
+		if must(t, db.QueryRow("PRAGMA "+pragma).Scan(&got)); got != want {
+			t.Errorf("%s is %s, want %s", pragma, got, want)
+		}
+	}
+
+	_, err = db.Exec("CREATE TABLE numbers (n BIGINT PRIMARY KEY)")
+	must(t, err)
+	writers := pool.New().WithErrors()
+	for range 20 {
+		writers.Go(func() error { // reads and then writes, which a deferred transaction cannot wait for
+			tx, err := db.Begin()
+			if err != nil {
+				return err
+			}
+			defer func() { _ = tx.Rollback() }()
+			var next int
+			if err := tx.QueryRow("SELECT count(*) FROM numbers").Scan(&next); err != nil {
+				return err
+			}
+			if _, err := tx.Exec("INSERT INTO numbers VALUES ($1)", next); err != nil {
+				return err
+			}
+			return tx.Commit()
+		})
+	}
+	must(t, writers.Wait())
+}
+
+func TestClickHouseStoresTheSameBlockTwice(t *testing.T) {
+	dsn := testengines.ClickHouse(t) + "_new"
+	must(t, engines.EnsureDatabase(t.Context(), dsn))
+	conn, err := engines.OpenClickHouse(dsn)
+	must(t, err)
+	defer func() { must(t, conn.Close()) }()
+	// The window makes a plain table drop repeated blocks, as a replicated one does.
+	must(t, conn.Exec(t.Context(), "CREATE TABLE twice (n UInt8) ENGINE = MergeTree ORDER BY n SETTINGS non_replicated_deduplication_window = 10"))
+	for range 2 {
+		must(t, conn.Exec(t.Context(), "INSERT INTO twice VALUES (1)"))
+	}
+	var rows uint64
+	var async bool
+	must(t, conn.QueryRow(t.Context(), "SELECT count(), toBool(getSetting('async_insert')) FROM twice").Scan(&rows, &async))
+	if rows != 2 || async {
+		t.Errorf("%d rows; async_insert is %v", rows, async)
+	}
+}
+
+func TestClickHouseAcceptsTheSettingsForACluster(t *testing.T) {
+	conn, err := engines.OpenClickHouse(testengines.ClickHouse(t) + "?cluster=main")
+	must(t, err)
+	defer func() { must(t, conn.Close()) }()
+	var got string
+	must(t, conn.QueryRow(t.Context(), `SELECT arrayStringConcat(groupArray(value), ' ') FROM (SELECT value FROM system.settings
+		WHERE name IN ('insert_quorum', 'insert_quorum_parallel', 'select_sequential_consistency') ORDER BY name)`).Scan(&got))
+	if got != "auto 0 1" {
+		t.Errorf("the settings are %q", got)
+	}
+}
+
+func TestClickHouseOverTLS(t *testing.T) {
+	dsn, err := url.Parse(testengines.ClickHouse(t))
+	must(t, err)
+	certificate := testengines.NewCertificate(t)
+	pair, err := tls.LoadX509KeyPair(certificate.CertFile, certificate.KeyFile)
+	must(t, err)
+	listener, err := tls.Listen("tcp", "127.0.0.1:0", &tls.Config{Certificates: []tls.Certificate{pair}})
+	must(t, err)
+	dsn.Host = testengines.NewProxyOn(t, listener, dsn.Host).Addr()
+
+	for ca, trusted := range map[string]bool{certificate.CertFile: true, testengines.NewCertificate(t).CertFile: false, "": false} {
+		dsn.RawQuery = url.Values{"secure": {"true"}, "ca": {ca}}.Encode()
+		if err := engines.EnsureDatabase(t.Context(), dsn.String()); (err == nil) != trusted {
+			t.Errorf("with ca=%s: %v", ca, err)
+		}
+	}
+}
+
+func TestKafkaOverTLSAndSASL(t *testing.T) {
+	kafka := testengines.LocalKafka(t)
+	mutual := kafka.MutualAddr + "?ca=" + kafka.Certificate.CertFile
+	wrongPassword := func(url string) string { return strings.Replace(url, kafka.Password, kafka.Password+"x", 1) }
+	for url, works := range map[string]bool{
+		kafka.SecureURL("plain"):         true,
+		kafka.SecureURL("scram-sha-256"): true,
+		kafka.SecureURL("SCRAM-SHA-512"): true,
+		mutual + "&cert=" + kafka.Certificate.CertFile + "&key=" + kafka.Certificate.KeyFile: true,
+
+		wrongPassword(kafka.SecureURL("plain")):         false,
+		wrongPassword(kafka.SecureURL("scram-sha-512")): false,
+		kafka.SecureAddr + "?tls=true":                  false, // an unknown authority
+		mutual:                                          false,
+	} {
+		opts, err := engines.KafkaOptions(url)
+		must(t, err)
+		if !works {
+			opts = append(opts, kgo.RequestRetries(0))
+		}
+		_, _, err = engines.EnsureTopics(t.Context(), opts, false)
+		if (err == nil) != works || err != nil && strings.Contains(err.Error(), kafka.Password) {
+			t.Errorf("%s: %v", url, err)
+		}
+	}
+}
+
+func TestTopicsAreCreatedSoundAndCheckedWhenTheyExist(t *testing.T) {
+	opts := testengines.Kafka(t).ClientOptions()
+	starts := pool.New().WithErrors()
+	for range 4 {
+		starts.Go(func() error {
+			warnings, replicated, err := engines.EnsureTopics(t.Context(), opts, false)
+			if replicated || len(warnings) != 2 || !strings.Contains(warnings[0], "one replica") {
+				t.Errorf("on one broker, replicated is %v, with warnings %q", replicated, warnings)
+			}
+			return err
+		})
+	}
+	must(t, starts.Wait())
+
+	admin, err := kadm.NewOptClient(opts...)
+	must(t, err)
+	defer admin.Close()
+	for _, c := range []struct {
+		name, value string
+		fatal       bool
+	}{
+		{"retention.ms", "60000", false},
+		{"retention.bytes", "1000000", false},
+		{"max.message.bytes", "1000", false},
+		{"unclean.leader.election.enable", "true", false},
+		{"cleanup.policy", "compact,delete", true},
+	} {
+		_, err := admin.AlterTopicConfigs(t.Context(), []kadm.AlterConfig{{Name: c.name, Value: &c.value}}, schemas.NotesTopic)
+		must(t, err)
+		testengines.Eventually(t, c.name+" is reported", func() bool { // the broker hears after the controller
+			warnings, _, err := engines.EnsureTopics(t.Context(), opts, false)
+			if c.fatal {
+				return err != nil && strings.Contains(err.Error(), c.name)
+			}
+			return err == nil && strings.Contains(strings.Join(warnings, "\n"), c.name)
+		})
+	}
+}
