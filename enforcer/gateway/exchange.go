@@ -1,0 +1,103 @@
+package gateway
+
+import (
+	"fmt"
+	"net/http"
+	"time"
+
+	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// exchange is one request's decision and record. It is pooled, and no handler can reach it.
+type exchange struct {
+	gateway   *Gateway
+	decision  enforcer.Decision
+	decided   time.Time
+	requestID string
+	entry     schemas.Record
+	text      []byte // room to format headers in
+
+	owed bool // a record is still to be written
+	lost bool // writing it failed
+}
+
+// decide fills in the headers, and returns the problem to answer with if the request is refused.
+func (x *exchange) decide(req *http.Request, headers *ownHeaders) (refusal problem, refused bool) {
+	g, d := x.gateway, &x.decision
+	asked := enforcer.Request{
+		Key: keyOf(req.Header), Addr: addressOf(req), Host: req.Host, Method: req.Method, Path: req.URL.EscapedPath(),
+	}
+	x.owed, x.lost = false, false
+	// The route is looked up first because an exempt one needs no room in the spool.
+	if !g.enforcer.Snapshot().Route(asked.Host, asked.Method, asked.Path).Exempt && !g.recorder.Admit() {
+		x.format(headers, nil)
+		refusal = plainProblem(http.StatusServiceUnavailable, "The gateway cannot record requests just now, so it serves none. This one used no quota.")
+		refusal.RetryAfterMS = fullRetryAfterMS
+		return refusal, true
+	}
+	x.decided = g.now()
+	g.enforcer.Decide(&asked, x.decided, d)
+	x.format(headers, d)
+	x.owed = !d.Exempt
+	switch {
+	case d.Verdict == schemas.Allow:
+		return problem{}, false
+	case d.Scope != schemas.ScopeAuth:
+		return overQuota(d), true
+	case d.Tenant == "" && !g.unknown.AllowN(x.decided, 1):
+		x.owed = false
+		g.recorder.CountUnknown()
+	}
+	return unauthorized(d), true
+}
+
+func overQuota(d *enforcer.Decision) problem {
+	p := problem{
+		Type: typeQuotaExceeded, Title: "Quota exceeded", Status: http.StatusTooManyRequests,
+		Scope: d.Scope, RetryAfterMS: roundUp(d.RetryAfter, time.Millisecond),
+	}
+	for i := range d.Limits {
+		if d.Limits[i].Refused {
+			p.ViolatedPolicies = append(p.ViolatedPolicies, d.Limits[i].Name)
+		}
+	}
+	if d.Oversize {
+		p.Detail = fmt.Sprintf("This request costs %d units, more than the %s limit '%s' ever holds, so waiting will not help.", d.Units, d.Scope, d.Policy)
+	} else {
+		p.Detail = fmt.Sprintf("The %s limit '%s' has no room for this request. Retry in %d s.", d.Scope, d.Policy, roundUp(d.RetryAfter, time.Second))
+	}
+	return p
+}
+
+func unauthorized(d *enforcer.Decision) problem {
+	p := plainProblem(http.StatusUnauthorized, "The API key is not valid.")
+	p.Scope, p.challenge = schemas.ScopeAuth, `Bearer error="invalid_token"`
+	switch d.Policy {
+	case enforcer.PolicyNoCredential:
+		// RFC 6750 wants no error code where no credential was offered.
+		p.Detail, p.challenge = "Send an API key in Authorization: Bearer, or in X-Api-Key.", "Bearer"
+	case enforcer.PolicyInactiveTenant:
+		p.Detail = "The account has not started yet, or has ended."
+	}
+	return p
+}
+
+// record writes the request's record, if one is still owed, and reports whether
+// the client may have its response.
+func (x *exchange) record(status int, bytes int64) bool {
+	if !x.owed {
+		return !x.lost
+	}
+	x.owed = false
+	x.entry = schemas.Record{Bytes: uint64(bytes), RequestID: x.requestID}
+	x.decision.Fill(&x.entry, status)
+	if err := x.gateway.recorder.Append(&x.entry, x.decided); err != nil {
+		x.lost = true
+		x.gateway.failureLogged.Do(func() {
+			x.gateway.log.Error("a request could not be recorded, so its response was aborted; this is logged at most once a second",
+				"request_id", x.requestID, "error", err)
+		})
+	}
+	return !x.lost
+}

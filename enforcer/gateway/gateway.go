@@ -1,0 +1,196 @@
+// Package gateway puts an enforcer in front of a net/http handler or, as a
+// reverse proxy, in front of a service.
+//
+// Every decided response carries the limit headers and a request id. Every
+// decided request is recorded exactly once, however it ends, and before the
+// client can have the whole response; if it cannot be recorded, the response is
+// aborted. The exceptions are exempt routes, and refusals of unknown callers
+// past a rate, which are only counted.
+//
+// The caller's address is the connection's: no forwarding header is believed.
+package gateway
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"encoding/hex"
+	"errors"
+	"log/slog"
+	"net/http"
+	"net/netip"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+const (
+	defaultUnknownPerSecond = 100
+	fullRetryAfterMS        = 5000
+
+	// statusClientLeft is nginx's, so that live records agree with imported ones.
+	// It is below 500, and so billable: hanging up must not make work free.
+	statusClientLeft = 499
+)
+
+// Recorder keeps the records. A *producer.Producer is one.
+type Recorder interface {
+	// Admit reports whether there is room for another request's record. If not,
+	// the request gets 503 and is neither decided nor recorded.
+	Admit() bool
+	// Append stores the record of a request that has just ended, and fills in its
+	// version, stream, seq, time, duration, node and region. It must not keep r.
+	Append(r *schemas.Record, decided time.Time) error
+	// CountUnknown counts an unknown caller's refusal that gets no record.
+	CountUnknown()
+}
+
+// Options configure a [Gateway]. The zero value is fit for use.
+type Options struct {
+	// Now is the clock, which must be the recorder's too. It is time.Now if nil.
+	Now func() time.Time
+	// Log is slog.Default() if nil.
+	Log *slog.Logger
+	// UnknownPerSecond is how many refusals of unknown callers are recorded each
+	// second, so that a flood of them cannot fill the spool. It is 100 if 0.
+	UnknownPerSecond int
+}
+
+// Gateway decides and records requests. It is safe for concurrent use.
+type Gateway struct {
+	enforcer *enforcer.Enforcer
+	recorder Recorder
+	now      func() time.Time
+	log      *slog.Logger
+	unknown  *rate.Limiter
+
+	idPrefix  string
+	lastID    atomic.Uint64
+	exchanges sync.Pool
+
+	inFlight      atomic.Int64
+	tunnels       sync.Map // of *tunnel, to nil
+	cuttingOff    atomic.Bool
+	failureLogged rate.Sometimes
+}
+
+// New returns a gateway that decides with e and records with recorder.
+func New(e *enforcer.Enforcer, recorder Recorder, opts Options) *Gateway {
+	var prefix [8]byte
+	_, _ = rand.Read(prefix[:]) // documented never to fail
+	perSecond := cmp.Or(opts.UnknownPerSecond, defaultUnknownPerSecond)
+	g := &Gateway{
+		enforcer: e, recorder: recorder, now: opts.Now, log: cmp.Or(opts.Log, slog.Default()),
+		unknown:       rate.NewLimiter(rate.Limit(perSecond), perSecond),
+		idPrefix:      hex.EncodeToString(prefix[:]) + "-",
+		failureLogged: rate.Sometimes{Interval: time.Second},
+	}
+	if g.now == nil {
+		g.now = time.Now
+	}
+	g.exchanges.New = func() any { return &exchange{gateway: g} }
+	return g
+}
+
+// Wrap returns a handler that calls next for the requests that are allowed or
+// exempt, with X-Request-Id set in their header, and refuses the others.
+//
+// The response's limit headers are keyed as their specification spells them,
+// such as "RateLimit", so [http.Header.Get] finds them only on the client's side.
+func (g *Gateway) Wrap(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) { g.serve(w, req, next) })
+}
+
+func (g *Gateway) serve(w http.ResponseWriter, req *http.Request, next http.Handler) {
+	g.inFlight.Add(1)
+	x := g.exchanges.Get().(*exchange)
+	r := &response{w: w, x: x, head: req.Method == http.MethodHead, abortStatus: http.StatusInternalServerError}
+	returned := false
+	defer func() { r.end(req.Context(), returned, recover()) }()
+
+	refusal, refused := x.decide(req, &r.headers)
+	if refused {
+		r.refuse(refusal)
+	} else {
+		req.Header[requestIDHeader] = r.headers.requestID()
+		next.ServeHTTP(r, req)
+	}
+	returned = true
+}
+
+// end records the request, unless a hijacked connection carries it on, and
+// passes on the panic with which the handler ended, if it did.
+func (r *response) end(ctx context.Context, returned bool, panicked any) {
+	x, g, t := r.x, r.x.gateway, r.tunnel
+	status := r.endingStatus(ctx, returned, panicked)
+	switch {
+	case t != nil && !returned:
+		_ = t.end(status) // the panic is the news
+	case t != nil:
+	case !returned:
+		x.record(status, r.written)
+	default:
+		if r.status == 0 {
+			r.WriteHeader(status)
+		}
+		if r.complete(status) != nil {
+			panicked = http.ErrAbortHandler
+		}
+	}
+	r.x = nil
+	if t == nil {
+		g.exchanges.Put(x)
+		g.inFlight.Add(-1)
+	}
+	if panicked != nil {
+		panic(panicked)
+	}
+}
+
+// endingStatus is the status for the record, which says whose fault it was if
+// the client has no whole response.
+func (r *response) endingStatus(ctx context.Context, returned bool, panicked any) int {
+	cuttingOff := r.x.gateway.cuttingOff.Load()
+	if returned && r.status != 0 && !cuttingOff {
+		return r.status
+	}
+	cause, _ := panicked.(error)
+	aborted := errors.Is(cause, http.ErrAbortHandler)
+	left := r.broken || errors.Is(ctx.Err(), context.Canceled)
+	switch {
+	case !returned && !aborted:
+		return http.StatusInternalServerError
+	case left && cuttingOff && r.status < http.StatusBadRequest:
+		return http.StatusServiceUnavailable
+	case left:
+		return cmp.Or(r.status, statusClientLeft)
+	case aborted:
+		return r.abortStatus
+	}
+	return cmp.Or(r.status, http.StatusOK)
+}
+
+// keyOf prefers X-Api-Key, since a client that sends both keeps Authorization for the upstream.
+func keyOf(h http.Header) string {
+	if keys := h["X-Api-Key"]; len(keys) > 0 && keys[0] != "" {
+		return keys[0]
+	}
+	if values := h["Authorization"]; len(values) > 0 {
+		if scheme, key, _ := strings.Cut(values[0], " "); strings.EqualFold(scheme, "Bearer") {
+			return strings.TrimLeft(key, " ")
+		}
+	}
+	return ""
+}
+
+// addressOf returns no address for a connection that has none, such as a Unix socket.
+func addressOf(req *http.Request) netip.Addr {
+	peer, _ := netip.ParseAddrPort(req.RemoteAddr)
+	return peer.Addr().WithZone("")
+}

@@ -1,0 +1,130 @@
+package gateway
+
+import (
+	"math/bits"
+	"net/http"
+	"strconv"
+	"time"
+
+	"github.com/tollbook/tollbook/enforcer"
+)
+
+const (
+	requestIDHeader = "X-Request-Id"
+
+	// maxFieldInteger is the largest integer of a structured field (RFC 9651).
+	maxFieldInteger = 999_999_999_999_999
+)
+
+// ownNames are the headers that the gateway sets: as they are sent, and as
+// net/http keys them when a handler or an upstream sets them.
+var ownNames = [...]struct{ sent, canonical string }{
+	{requestIDHeader, requestIDHeader},
+	{"RateLimit-Policy", "Ratelimit-Policy"},
+	{"RateLimit", "Ratelimit"},
+	{"X-RateLimit-Limit", "X-Ratelimit-Limit"},
+	{"X-RateLimit-Remaining", "X-Ratelimit-Remaining"},
+	{"X-RateLimit-Reset", "X-Ratelimit-Reset"},
+}
+
+// ownHeaders holds the values of the first count of ownNames. They share one
+// string and one array, so that a response's headers cost one allocation.
+type ownHeaders struct {
+	values [len(ownNames)]string
+	count  int
+}
+
+func (o *ownHeaders) requestID() []string { return o.values[0:1:1] }
+
+// stamp puts the gateway's headers in h, in place of any by the same names.
+func (o *ownHeaders) stamp(h http.Header) {
+	o.dropRivals(h)
+	for i := range o.count {
+		h[ownNames[i].sent] = o.values[i : i+1 : i+1]
+	}
+}
+
+func (o *ownHeaders) dropRivals(h http.Header) {
+	for i := range o.count {
+		delete(h, ownNames[i].canonical)
+	}
+}
+
+// format gives the request its id and, if d is not nil and has limits, their headers.
+//
+// An id is the gateway's random prefix and a counter. Wholly random ones would
+// be most of a record's size in the warehouse.
+func (x *exchange) format(into *ownHeaders, d *enforcer.Decision) {
+	var ends [len(ownNames)]int
+	b := strconv.AppendUint(append(x.text[:0], x.gateway.idPrefix...), x.gateway.lastID.Add(1), 16)
+	ends[0], into.count = len(b), 1
+	if d != nil && len(d.Limits) > 0 {
+		for i := range d.Limits {
+			quota, window := quotaPerSeconds(&d.Limits[i])
+			b = appendMember(b, i, d.Limits[i].Name, ";q=", quota, ";w=", window)
+		}
+		ends[1] = len(b)
+		for i := range d.Limits {
+			l := &d.Limits[i]
+			b = appendMember(b, i, l.Name, ";r=", l.Remaining, ";t=", roundUp(l.Reset, time.Second))
+		}
+		ends[2] = len(b)
+		l := tightest(d)
+		quota, _ := quotaPerSeconds(l)
+		for i, n := range [...]uint64{quota, l.Remaining, roundUp(l.Reset, time.Second)} {
+			b = strconv.AppendUint(b, n, 10)
+			ends[3+i] = len(b)
+		}
+		into.count = len(ownNames)
+	}
+	text, start := string(b), 0
+	for i, end := range ends[:into.count] {
+		into.values[i], start = text[start:end], end
+	}
+	x.text, x.requestID = b, into.values[0]
+}
+
+// appendMember appends member number i of a structured list: a string, which
+// validation has kept to printable ASCII, with two integer parameters.
+func appendMember(b []byte, i int, name, key1 string, value1 uint64, key2 string, value2 uint64) []byte {
+	if i > 0 {
+		b = append(b, ", "...)
+	}
+	b = append(b, '"')
+	for _, c := range []byte(name) {
+		if c == '"' || c == '\\' {
+			b = append(b, '\\')
+		}
+		b = append(b, c)
+	}
+	b = strconv.AppendUint(append(append(b, '"'), key1...), value1, 10)
+	return strconv.AppendUint(append(b, key2...), value2, 10)
+}
+
+// quotaPerSeconds restates a limit over whole seconds, which is all that the
+// header can say: 5 per 100ms becomes 50 per 1.
+func quotaPerSeconds(l *enforcer.LimitState) (quota, seconds uint64) {
+	seconds = roundUp(l.Window, time.Second)
+	if l.Window%time.Second == 0 {
+		return l.Quota, seconds
+	}
+	hi, lo := bits.Mul64(l.Quota, seconds*uint64(time.Second))
+	quota, _ = bits.Div64(hi, lo, uint64(l.Window)) // a window is at least 1ms, so this fits
+	return min(quota, maxFieldInteger), seconds
+}
+
+// tightest returns the limit that refused or else, of those with least left, the slowest to give more.
+func tightest(d *enforcer.Decision) *enforcer.LimitState {
+	best := &d.Limits[0]
+	for i := range d.Limits {
+		switch l := &d.Limits[i]; {
+		case l.Refused && l.Name == d.Policy:
+			return l
+		case l.Remaining < best.Remaining, l.Remaining == best.Remaining && l.Reset > best.Reset:
+			best = l
+		}
+	}
+	return best
+}
+
+func roundUp(d, unit time.Duration) uint64 { return uint64((max(d, 0) + unit - 1) / unit) }

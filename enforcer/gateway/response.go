@@ -1,0 +1,144 @@
+package gateway
+
+import (
+	"errors"
+	"net/http"
+	"strconv"
+)
+
+// headKept is how much of what a handler writes in answer to HEAD is passed on.
+// net/http sends none of it, but derives Content-Type from its start and, if it
+// all fits a buffer of at most 4 KiB, Content-Length from its size.
+const headKept = 4<<10 + 1
+
+var (
+	errUnrecorded = errors.New("gateway: the request could not be recorded, so its response is aborted")
+	errEnded      = errors.New("gateway: the response was used after its handler returned")
+)
+
+// response is the writer that a handler sees. It adds the gateway's headers,
+// counts the body, and keeps the client from having the whole response until
+// the request is recorded.
+//
+// A chunked body ends only when the handler returns, so it needs nothing. A
+// body with a Content-Length ends with its last byte, which is held back. A
+// response with no body ends with its header, which only a flush can send early.
+//
+// It is not pooled: a handler's stray goroutine must never reach the response
+// to another client.
+type response struct {
+	w       http.ResponseWriter
+	x       *exchange // nil once the handler has returned
+	headers ownHeaders
+
+	status  int    // 0 until the final header is written
+	length  int64  // of the body that the client expects, or -1 if it cannot tell
+	written int64  // body bytes taken from the handler, held ones included
+	held    []byte // taken from the handler and not yet passed on
+	last    [1]byte
+	head    bool
+	broken  bool // a write to the client failed
+	tunnel  *tunnel
+	// abortStatus is recorded if the handler gives up on a client that is still there.
+	abortStatus int
+}
+
+func (r *response) Header() http.Header { return r.w.Header() }
+
+// Unwrap lets an [http.ResponseController] reach deadlines and full duplex.
+func (r *response) Unwrap() http.ResponseWriter { return r.w }
+
+func (r *response) WriteHeader(status int) {
+	if r.status != 0 || r.tunnel != nil || status < 200 && status != http.StatusSwitchingProtocols {
+		r.w.WriteHeader(status)
+		return
+	}
+	// Ours go on at the last moment, because until now the handler could set its
+	// own, and a reverse proxy clears the header after each 1xx.
+	h := r.w.Header()
+	r.headers.stamp(h)
+	r.w.WriteHeader(status)
+	r.status, r.length = status, -1
+	switch declared := h["Content-Length"]; {
+	case status == http.StatusSwitchingProtocols:
+	case r.head || status == http.StatusNoContent || status == http.StatusNotModified:
+		r.length = 0
+	case len(declared) > 0:
+		if n, err := strconv.ParseInt(declared[0], 10, 64); err == nil && n >= 0 {
+			r.length = n
+		}
+	}
+}
+
+func (r *response) Write(p []byte) (int, error) {
+	switch {
+	case r.tunnel != nil:
+		return 0, http.ErrHijacked
+	case r.x == nil:
+		return 0, errEnded
+	case r.status == 0:
+		r.WriteHeader(http.StatusOK)
+	}
+	switch end := r.written + int64(len(p)); {
+	case len(p) == 0:
+		return 0, nil
+	case r.status == http.StatusNoContent || r.status == http.StatusNotModified:
+		return 0, http.ErrBodyNotAllowed
+	case r.head:
+		r.held = append(r.held, p[:min(len(p), headKept-len(r.held))]...)
+		return len(p), nil
+	case r.length < 0 || end < r.length:
+		return r.pass(p)
+	case end > r.length:
+		return 0, http.ErrContentLength
+	}
+	if n, err := r.pass(p[:len(p)-1]); err != nil {
+		return n, err
+	}
+	r.held = append(r.last[:0], p[len(p)-1])
+	r.written++
+	return len(p), nil
+}
+
+func (r *response) pass(p []byte) (int, error) {
+	n, err := r.w.Write(p)
+	r.written += int64(n)
+	r.broken = r.broken || err != nil
+	return n, err
+}
+
+func (r *response) Flush() { _ = r.FlushError() }
+
+// FlushError sends what has been written. If that is the whole response, the
+// request is recorded now: the handler may be about to wait for the client,
+// which would never see an end that was held until the handler returned.
+func (r *response) FlushError() error {
+	switch {
+	case r.tunnel != nil:
+		return http.ErrHijacked
+	case r.x == nil:
+		return errEnded
+	case r.status == 0:
+		r.WriteHeader(http.StatusOK)
+	}
+	if r.written == r.length {
+		if err := r.complete(r.status); err != nil {
+			return err
+		}
+	}
+	err := http.NewResponseController(r.w).Flush()
+	r.broken = r.broken || err != nil && !errors.Is(err, http.ErrNotSupported)
+	return err
+}
+
+// complete records the request, and only then lets go of the response's end.
+func (r *response) complete(status int) error {
+	if !r.x.record(status, r.written) {
+		return errUnrecorded
+	}
+	if len(r.held) > 0 {
+		_, _ = r.w.Write(r.held) // a client that has left is past helping
+		r.held = nil
+	}
+	return nil
+}

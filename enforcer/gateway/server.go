@@ -1,0 +1,81 @@
+package gateway
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"time"
+)
+
+const (
+	headerTimeout  = 10 * time.Second
+	idleTimeout    = 2 * time.Minute
+	maxHeaderBytes = 64 << 10
+
+	// cutOffWait is how long Shutdown gives handlers to notice that their
+	// connections have been closed.
+	cutOffWait = 5 * time.Second
+	drainPoll  = 5 * time.Millisecond
+)
+
+// NewServer returns a server fit to face the public. A request's header must
+// arrive within 10 seconds and 64 KiB, and an idle connection is closed after
+// two minutes. Bodies have no deadline, so that they can stream.
+func (g *Gateway) NewServer(handler http.Handler) *http.Server {
+	return &http.Server{
+		Handler:           handler,
+		ReadHeaderTimeout: headerTimeout,
+		IdleTimeout:       idleTimeout,
+		MaxHeaderBytes:    maxHeaderBytes,
+		ErrorLog:          slog.NewLogLogger(g.log.Handler(), slog.LevelWarn),
+	}
+}
+
+// Shutdown stops the servers and returns once every request has its record, so
+// that the recorder can be closed. Use it in place of [http.Server.Shutdown],
+// which knows nothing of hijacked connections.
+//
+// Requests and WebSockets may finish until ctx is done. Then their connections
+// are closed, and they are recorded as cut off. The error, if any, counts the
+// handlers that had still not returned five seconds after that.
+func (g *Gateway) Shutdown(ctx context.Context, servers ...*http.Server) error {
+	for _, s := range servers {
+		_ = s.Shutdown(ctx) // whatever it leaves open is closed below
+	}
+	g.drain(ctx, func() {})
+
+	g.cuttingOff.Store(true)
+	for _, s := range servers {
+		_ = s.Close() // it reports only on listeners, which are closed already
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cutOffWait)
+	defer cancel()
+	if left := g.drain(ctx, g.closeTunnels); left > 0 {
+		return fmt.Errorf("%d requests have no record: their handlers still ran %v after their connections were closed", left, cutOffWait)
+	}
+	return nil
+}
+
+// drain calls each until no request is in flight or ctx is done, and returns
+// how many are left. It polls so that a request pays for two atomic additions only.
+func (g *Gateway) drain(ctx context.Context, each func()) int64 {
+	tick := time.NewTicker(drainPoll)
+	defer tick.Stop()
+	for {
+		each()
+		if left := g.inFlight.Load(); left == 0 || ctx.Err() != nil {
+			return left
+		}
+		select {
+		case <-ctx.Done():
+		case <-tick.C:
+		}
+	}
+}
+
+func (g *Gateway) closeTunnels() {
+	for t := range g.tunnels.Range {
+		_ = t.(*tunnel).Close() // the record is what matters
+	}
+}
