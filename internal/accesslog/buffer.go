@@ -29,7 +29,12 @@ type File struct {
 
 	digest uint64 // of the prints, in order
 	extent extent
+	// marks are the offsets of requests markEvery, 2 × markEvery and so on. A file
+	// that is imported every minute is read from as many places as it has claims.
+	marks []int64
 }
+
+const markEvery = 1 << 13
 
 // NewBuffer returns an empty buffer whose scratch files are in dir.
 func NewBuffer(dir string) (*Buffer, error) {
@@ -62,7 +67,11 @@ func (b *Buffer) Add(ctx context.Context, name string, src io.Reader, progress f
 		if err := add(w, encoded); err != nil {
 			return nil, err
 		}
-		if r.sum.Requests%(1<<15) == 0 {
+		if r.sum.Requests%markEvery == 0 {
+			if err := w.flush(); err != nil {
+				return nil, err
+			}
+			f.marks = append(f.marks, b.scratch.size)
 			progress(r.sum.Lines())
 		}
 	}
@@ -84,8 +93,12 @@ func (b *Buffer) Add(ctx context.Context, name string, src io.Reader, progress f
 func (f *File) Entries(ctx context.Context, skip, n uint64) iter.Seq2[*Entry, error] {
 	return func(yield func(*Entry, error) bool) {
 		c := cursor{extent: f.extent}
+		mark := min(skip/markEvery, uint64(len(f.marks)))
+		if mark > 0 {
+			c.from = f.marks[mark-1]
+		}
 		var e Entry
-		for i := uint64(0); i < skip+n && c.next(ctx); i++ {
+		for i := mark * markEvery; i < skip+n && c.next(ctx); i++ {
 			if i < skip {
 				continue
 			}

@@ -108,6 +108,28 @@ func TestBufferStopsWithItsContextAndKeepsNothingOfABadFile(t *testing.T) {
 	}
 }
 
+func TestEntriesStartAnywhere(t *testing.T) {
+	b, err := NewBuffer(t.TempDir())
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer func() { _ = b.Close() }()
+	for range 2 {
+		f, err := b.Add(t.Context(), "test.log", strings.NewReader(strings.Repeat(common+"\n", 2*markEvery)), ignore)
+		if err != nil {
+			t.Fatal(err)
+		}
+		for _, skip := range []uint64{0, markEvery - 1, markEvery, markEvery + 1, 2*markEvery - 2} {
+			if got := collect(t, f.Entries(t.Context(), skip, 2)); len(got) != 2 || got[0].Line != skip+1 || got[1].Line != skip+2 {
+				t.Errorf("after %d: %+v", skip, got)
+			}
+		}
+		if got := collect(t, f.Entries(t.Context(), f.Requests, 1)); len(got) > 0 {
+			t.Errorf("past the end: %+v", got)
+		}
+	}
+}
+
 // BenchmarkBufferByTime reads, buffers, sorts and rereads 2 million lines.
 func BenchmarkBufferByTime(b *testing.B) {
 	content := realLog(b)

@@ -1,0 +1,185 @@
+package backfill
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/tollbook/tollbook/internal/accesslog"
+	"github.com/tollbook/tollbook/producer"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// ImportOptions adjusts an import.
+type ImportOptions struct {
+	// AllowOverlap records new lines in spite of any [Overlap].
+	AllowOverlap bool
+	Progress     Progress
+}
+
+// Import records the lines of the logs that no import has recorded yet, and
+// finishes any import of them that was interrupted. New lines get the store's
+// current configuration. It returns once the warehouse is known to hold them.
+//
+// If it fails after it began to record, the books stay incomplete until it is
+// run again with the same files.
+func (r *Runner) Import(ctx context.Context, inputs Inputs, opts ImportOptions) (*Result, error) {
+	l, err := r.read(ctx, inputs, opts.Progress)
+	if err != nil {
+		return nil, err
+	}
+	defer l.close()
+	select {
+	case r.importing <- struct{}{}:
+		defer func() { <-r.importing }()
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	p, err := r.claimNewLines(ctx, l.files, opts)
+	if err != nil {
+		return nil, err
+	}
+	run := &importRun{Runner: r, tally: newTally(l), progress: opts.Progress, added: map[*accesslog.File]uint64{}}
+	run.Overlaps, run.Warnings = append(run.Overlaps, p.overlaps...), append(run.Warnings, p.warnings...)
+	run.cover(p.span.FromUS, p.span.ToUS)
+	if err := run.recordAll(ctx, slices.DeleteFunc(p.claims, func(c *claim) bool { return c.done || c.source == nil })); err != nil {
+		return nil, err
+	}
+	for i, f := range l.files {
+		run.Files[i].New, run.Files[i].AlreadyImported = run.added[f], f.Requests-run.added[f]
+	}
+	if run.strangers > 0 {
+		run.warnf("%d requests came from callers that the configuration would refuse; they are recorded, but are not billable", run.strangers)
+	}
+	return run.result(), nil
+}
+
+// claimNewLines plans again each time that another import claims first. Every
+// such loss is another run's progress.
+func (r *Runner) claimNewLines(ctx context.Context, files []*accesslog.File, opts ImportOptions) (*plan, error) {
+	snapshot, err := r.opts.Rules.Snapshot(ctx)
+	if err != nil {
+		return nil, err
+	}
+	for {
+		p, err := r.makePlan(ctx, files, snapshot.Number(), opts.Progress)
+		if err != nil {
+			return nil, err
+		}
+		if len(p.overlaps) > 0 && !opts.AllowOverlap {
+			return nil, &OverlapError{Overlaps: p.overlaps}
+		}
+		if err := storeClaims(ctx, r.opts.Control, p.fresh); err == nil {
+			return p, nil
+		} else if !errors.Is(err, errClaimedMeanwhile) {
+			return nil, fmt.Errorf("claiming the new lines: %w", err)
+		}
+	}
+}
+
+// importRun records the claims of one import.
+type importRun struct {
+	*Runner
+	*tally
+	progress    Progress
+	done, total uint64 // requests
+	importer    *importer
+	added       map[*accesslog.File]uint64
+	strangers   uint64
+}
+
+func (run *importRun) recordAll(ctx context.Context, claims []*claim) error {
+	// All are registered before any is written, so that a run killed between two
+	// files leaves books that say they are incomplete.
+	for _, c := range claims {
+		if err := run.opts.Books.Register(ctx, c.asStream()); err != nil {
+			return err
+		}
+		run.total += c.requests
+	}
+	for i, c := range claims {
+		out, err := run.write(ctx, c)
+		if err == nil {
+			run.progress.tell(Verifying, uint64(i), uint64(len(claims)))
+			err = out.Finish(ctx)
+		}
+		if err == nil {
+			err = c.markDone(ctx, run.opts.Control)
+		}
+		if err != nil {
+			return fmt.Errorf("the import of %s stopped, and will resume if it is run again: %w", c.source.Name, err)
+		}
+		run.Streams = append(run.Streams, c.stream)
+	}
+	run.progress.tell(Verifying, uint64(len(claims)), uint64(len(claims)))
+	return nil
+}
+
+// write appends the claim's records that the warehouse is not known to hold.
+func (run *importRun) write(ctx context.Context, c *claim) (_ *producer.Backfill, err error) {
+	if run.importer == nil || run.importer.configured.Snapshot().Number() != c.snapshot {
+		snapshot, err := run.opts.Rules.SnapshotAt(ctx, c.snapshot)
+		if err != nil {
+			return nil, err
+		}
+		if run.importer, err = newImporter(snapshot); err != nil {
+			return nil, err
+		}
+	}
+	verified, err := run.opts.Books.Verified(ctx, c.stream)
+	if err != nil {
+		return nil, err
+	}
+	out, err := run.openStream(c.asStream(), verified)
+	if err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			out.Abandon()
+		}
+	}()
+	var (
+		record schemas.Record
+		ids    = newRequestIDs(c.stream)
+		n, seq uint64
+	)
+	for e, err := range c.source.Entries(ctx, c.first, c.requests) {
+		if err != nil {
+			return nil, err
+		}
+		if run.done%progressEvery == 0 {
+			run.progress.tell(Recording, run.done, run.total)
+		}
+		run.done++
+		if n++; n == c.requests {
+			e.Bytes = c.lastBytes
+		}
+		// An exempt request takes no seq, so only resolving every line again
+		// finds the one where the verified records end.
+		outcome := run.importer.resolve(e, &record)
+		held := seq < verified.Seq
+		if outcome != exempt {
+			seq++
+		}
+		if held {
+			continue
+		}
+		run.added[c.source]++
+		switch outcome {
+		case exempt:
+			run.Exempt++
+			continue
+		case stranger:
+			run.strangers++
+		}
+		record.RequestID = ids.of(c.first + n)
+		if err := out.Append(ctx, &record); err != nil {
+			return nil, err
+		}
+		run.add(&record)
+	}
+	run.progress.tell(Recording, run.done, run.total)
+	return out, nil
+}
