@@ -122,8 +122,8 @@ func (c *counter) fullAtUS() int64 {
 // period. A clock that is further back spends the current period.
 func (c *counter) late(nowUS int64) bool { return nowUS < c.spanUS && nowUS >= c.spanUS-graceUS }
 
-func (c *counter) resetUS(nowUS int64) int64 {
-	if c.late(nowUS) && c.whole == 0 {
+func (c *counter) resetUS(units uint64, nowUS int64) int64 {
+	if c.late(nowUS) && c.whole+units <= c.size {
 		return c.spanUS
 	}
 	return c.toUS

@@ -134,7 +134,7 @@ func (d *Decision) settle(nowUS int64) {
 		if cl.left = c.available(nowUS); c.isBucket() {
 			cl.part, cl.atUS = int64(c.part), c.atUS
 		} else {
-			cl.part, cl.atUS = c.toUS-c.spanUS, c.resetUS(nowUS)
+			cl.part, cl.atUS = c.toUS-c.spanUS, c.resetUS(d.Units, nowUS)
 		}
 	}
 }
