@@ -128,7 +128,7 @@ func (s *settler) warn() {
 		if s.opts.WhenFull == Serve {
 			fate = "served without a record"
 		}
-		log.Error("the spool is full and requests are "+fate+"; check Kafka, the consumers and the warehouse")
+		log.Error("the spool is full and requests are " + fate + "; check Kafka, the consumers and the warehouse")
 	case used >= s.limits.short && s.warned < s.limits.short:
 		s.warned = s.limits.short
 		log.Warn("the spool is half full; check Kafka, the consumers and the warehouse")

@@ -2,6 +2,7 @@ package producer
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync/atomic"
@@ -169,8 +170,11 @@ func (s *shipper) send(ctx context.Context, d *delivery, entries []spool.Entry) 
 	ctx, cancel := context.WithTimeout(ctx, sendTimeout)
 	defer cancel()
 	var refusal atomic.Pointer[error]
+	var acknowledged atomic.Int64
 	promise := func(m *kgo.Record, err error) {
-		if err != nil && refusal.Load() == nil {
+		if err == nil {
+			acknowledged.Add(1)
+		} else if refusal.Load() == nil {
 			cause := fmt.Errorf("topic %s: %w", m.Topic, err)
 			refusal.Store(&cause)
 			cancel()
@@ -187,11 +191,14 @@ func (s *shipper) send(ctx context.Context, d *delivery, entries []spool.Entry) 
 		}
 		s.client.Produce(ctx, &s.messages[i], promise)
 	}
-	err = s.client.Flush(ctx)
+	// Flush does not wait for the promise of a message that it never buffered.
+	if err = s.client.Flush(ctx); err == nil && acknowledged.Load() < int64(len(entries)) {
+		err = errors.New("the client dropped a message")
+	}
 	if cause := refusal.Load(); cause != nil {
 		err = *cause
 	} else if err != nil {
-		err = fmt.Errorf("no broker acknowledged within %s: %w", sendTimeout, err)
+		err = fmt.Errorf("not acknowledged within %s: %w", sendTimeout, err)
 	}
 	if err != nil {
 		// A client never gives up the id that it first saw for a topic, so only
