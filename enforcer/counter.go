@@ -29,9 +29,16 @@ type counter struct {
 	spanUS int64  // a bucket's period; the start of a ceiling's
 	toUS   int64  // the end of a ceiling's period
 
-	savedUS   int64    // atUS in the checkpoint that the counter came from
-	tallies   [2]int32 // 1 + its place in the shard's tallies, by the parity of the quarter hour
+	// pending is admitted units not yet in the current tally. It spares most
+	// decisions a cache miss, and grows only while stamp matches.
+	pending uint64
+	stamp   uint64
+	current int32
+
 	anonymous bool
+
+	savedUS int64    // atUS in the checkpoint that the counter came from
+	tallies [2]int32 // 1 + its place in the shard's tallies, by the parity of the quarter hour
 }
 
 func newCounter(want rules.Counter, zone *time.Location, nowUS int64) counter {

@@ -126,7 +126,7 @@ func (d *Decision) settle(nowUS int64) {
 		}
 		if !cl.quota.Shadow && !cl.shared {
 			if admitted {
-				cl.shard.tally(c, cl.quota, d, quarterUS).admitted += d.Units
+				cl.shard.admit(c, cl.quota, d, quarterUS)
 			} else if cl.refused {
 				cl.shard.tally(c, cl.quota, d, quarterUS).refused++
 			}

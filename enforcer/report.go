@@ -23,10 +23,29 @@ type tally struct {
 	zone      *time.Location
 }
 
+// admit counts the units of an admitted request.
+func (s *shard) admit(c *counter, q *rules.Quota, d *Decision, quarterUS int64) {
+	if stamp := q.Digest + uint64(quarterUS); c.stamp != stamp || c.current == 0 {
+		s.flush(c)
+		s.tally(c, q, d, quarterUS)
+		c.stamp, c.current = stamp, c.tallies[parity(quarterUS)]
+	}
+	c.pending += d.Units
+}
+
+func (s *shard) flush(c *counter) {
+	if c.current != 0 {
+		s.tallies[c.current-1].admitted += c.pending
+		c.pending, c.current = 0, 0
+	}
+}
+
+func parity(quarterUS int64) int64 { return quarterUS / schemas.QuarterUS & 1 }
+
 // tally returns the counter's tally for the quarter hour. A counter remembers
 // two, because requests on both sides of a boundary arrive interleaved.
 func (s *shard) tally(c *counter, q *rules.Quota, d *Decision, quarterUS int64) *tally {
-	place := &c.tallies[quarterUS/schemas.QuarterUS&1]
+	place := &c.tallies[parity(quarterUS)]
 	if *place != 0 {
 		if t := &s.tallies[*place-1]; t.quarterUS == quarterUS && (t.quota == q || t.follow(q)) {
 			return t
@@ -106,6 +125,7 @@ func (s *shard) drain(dst []tally, nowUS int64) []tally {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for i := range s.tallies {
+		s.flush(s.tallies[i].counter)
 		s.tallies[i].counter.tallies = [2]int32{}
 	}
 	dst = append(dst, s.tallies...)

@@ -65,6 +65,8 @@ type builder struct {
 	*Snapshot
 	problems  Problems
 	withdrawn []withdrawal
+	// alike lets tenants with the same terms share memory, which then stays in cache.
+	alike map[string]*tenant
 }
 
 func newBuilder(from *Snapshot) *builder {
@@ -82,7 +84,7 @@ func newBuilder(from *Snapshot) *builder {
 	s.rules.disown()
 	s.groups.disown()
 	s.symbols.disown()
-	return &builder{Snapshot: s}
+	return &builder{Snapshot: s, alike: map[string]*tenant{}}
 }
 
 func (b *builder) root() place { return place{problems: &b.problems} }
@@ -100,7 +102,7 @@ func (b *builder) remove(kind Kind, names []string) {
 		}
 	case KindTenant:
 		if t := b.tenants.get(id); t != nil {
-			old = t.links
+			old = links{append([]ID{symbolOf(kind, names...)}, t.defines...), t.uses}
 			b.tenants.set(id, nil)
 		}
 	case KindApplication:
@@ -158,7 +160,7 @@ func (b *builder) add(o Object, names []string) {
 		}
 	case KindTenant:
 		if t, ok := decode(p, o, func(t *Tenant, p place) { t.check(p, name) }); ok {
-			b.addTenant(p, l, name, t)
+			b.addTenant(p, name, t)
 		}
 	case KindApplication:
 		decode(p, o, func(*struct{}, place) {})
@@ -212,7 +214,8 @@ func (b *builder) addPlan(p place, l links, name string, plan *Plan) {
 	b.plans.set(t.id, t)
 }
 
-func (b *builder) addTenant(p place, l links, name string, source *Tenant) {
+func (b *builder) addTenant(p place, name string, source *Tenant) {
+	var l links // without its own name, which remove supplies
 	t := newTenant(source)
 	for i, dated := range source.Plan {
 		at := p.at("plan")
@@ -223,7 +226,10 @@ func (b *builder) addTenant(p place, l links, name string, source *Tenant) {
 	}
 	b.defineLimits(&l, p.at("override"), t.override)
 	t.links = l
-	b.tenants.set(idOf(name), t)
+	source.Name, source.ExternalID = "", ""
+	terms := string(object(KindTenant, "", source).Body)
+	b.alike[terms] = cmp.Or(b.alike[terms], t)
+	b.tenants.set(idOf(name), b.alike[terms])
 }
 
 func (b *builder) addCredential(p place, names []string, source *Credential) {

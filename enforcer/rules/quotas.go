@@ -2,6 +2,7 @@ package rules
 
 import (
 	"cmp"
+	"fmt"
 	"math"
 	"math/bits"
 	"slices"
@@ -31,6 +32,9 @@ type Quota struct {
 	PerUS int64
 	Size  uint64 // the burst, or the ceiling
 	Per   Per    // of a ceiling
+
+	// Digest differs between quotas that differ in name or numbers.
+	Digest uint64
 
 	Name  string
 	Scope schemas.Scope
@@ -66,6 +70,7 @@ func newQuota(l Limit, scope schemas.Scope, name string, by fields) *Quota {
 	default:
 		q.id = idOf("slots", string(scope), name)
 	}
+	q.Digest = idOf(name, fmt.Sprint(q.Rate, q.PerUS, q.Size)).Lo
 	return q
 }
 

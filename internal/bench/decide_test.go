@@ -31,7 +31,9 @@ func run(b *testing.B, allow func(key string, now time.Time) bool) {
 	now, order := time.Date(2026, 1, 10, 12, 0, 0, 0, time.UTC), make([]string, keys)
 	for i, k := range rand.New(rand.NewPCG(1, 2)).Perm(keys) {
 		order[i] = key(k)
-		allow(order[i], now)
+		// Keys arrive in another order than they were first seen, and in their own
+		// memory, or the hardware would prefetch the limiters one after another.
+		allow(key(i), now)
 	}
 	b.ReportAllocs()
 	for i := 0; b.Loop(); i++ {
