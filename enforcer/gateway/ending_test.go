@@ -154,8 +154,7 @@ func TestAClientThatLeavesBeforeTheAnswerIs499(t *testing.T) {
 func TestAClientThatLeavesDuringTheBodyKeepsItsStatus(t *testing.T) {
 	r := newRig(t, roomy).proxy(stall("hello", make(chan struct{}, 1)))
 	conn := r.dial(keyedGET)
-	res := must(http.ReadResponse(bufio.NewReader(conn), nil))
-	must(io.ReadFull(res.Body, make([]byte, 5)))
+	must(io.ReadFull(bodyFrom(conn), make([]byte, 5)))
 	_ = conn.Close()
 	if record := r.onlyRecord(200); record.Bytes != 5 {
 		t.Errorf("recorded %d bytes", record.Bytes)
@@ -213,8 +212,12 @@ func echoSocket(w http.ResponseWriter, req *http.Request) {
 }
 
 func (r *rig) openSocket() *websocket.Conn {
-	conn, res, err := websocket.Dial(r.Context(), r.server.URL, &websocket.DialOptions{HTTPHeader: http.Header{"X-Api-Key": {"secret"}}})
-	r.want(answer{Response: must(res, err)}, 101, `RateLimit: "credential";r=99;t=1`)
+	options := &websocket.DialOptions{HTTPHeader: http.Header{"X-Api-Key": {"secret"}}}
+	conn, res, err := websocket.Dial(r.Context(), r.server.URL, options) //nolint:bodyclose // the socket owns it
+	if err != nil {
+		r.Fatal(err)
+	}
+	r.want(answer{Response: res}, 101, `RateLimit: "credential";r=99;t=1`)
 	if err := conn.Write(r.Context(), websocket.MessageText, []byte("hello")); err != nil {
 		r.Fatal(err)
 	}

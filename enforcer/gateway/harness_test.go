@@ -162,6 +162,10 @@ func (r *rig) dial(text string) net.Conn {
 	return conn
 }
 
+func bodyFrom(conn net.Conn) io.Reader {
+	return must(http.ReadResponse(bufio.NewReader(conn), nil)).Body //nolint:bodyclose // it goes with the connection
+}
+
 func (r *rig) raw(method, target string, headers ...string) answer {
 	conn := r.dial(fmt.Sprintf("%s %s HTTP/1.1\n%s\n\n", method, target, strings.Join(append(headers, "Host: api.test"), "\n")))
 	return must(readAnswer(http.ReadResponse(bufio.NewReader(conn), &http.Request{Method: method})))

@@ -80,7 +80,7 @@ func TestBodiesStreamBothWaysAtOnce(t *testing.T) {
 	})
 	conn := r.dial("POST / HTTP/1.1\nHost: api.test\nX-Api-Key: secret\nTransfer-Encoding: chunked\n\n")
 	must(io.WriteString(conn, "2\r\na\n\r\n"))
-	echoes := bufio.NewReader(must(http.ReadResponse(bufio.NewReader(conn), nil)).Body)
+	echoes := bufio.NewReader(bodyFrom(conn))
 	got := must(echoes.ReadString('\n'))
 	must(io.WriteString(conn, "2\r\nb\n\r\n"))
 	got += must(echoes.ReadString('\n'))

@@ -109,7 +109,7 @@ func Parse(name string, data []byte) (cfg *rules.Config, warnings []Problem, err
 			return slices.Equal(skipped[:shared], p.Path[:shared])
 		})
 	})
-	if problems := append(d.problems, places.place(invalid)...); len(problems) > 0 {
+	if problems := slices.Concat(d.problems, places.place(invalid)); len(problems) > 0 {
 		return nil, nil, newError(name, problems)
 	}
 	return cfg, inOrder(name, places.place(warn(cfg))), nil

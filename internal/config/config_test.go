@@ -221,6 +221,7 @@ func TestInputPastALimitIsRefused(t *testing.T) {
 	for name, c := range map[string]struct{ text, want string }{
 		"size":        {strings.Repeat("#", config.MaxBytes+1), "limit of 8 MiB"},
 		"tiny values": {"a: [" + strings.Repeat("1,", config.MaxValues+1), "lines or values"},
+		"tiny lists":  {strings.Repeat("- - a\n", config.MaxValues/2+1), "lines or values"},
 		"merge bomb":  {merges, "with its aliases expanded"},
 		"text bomb":   {"plans: {a: {billable: [&s " + strings.Repeat("x", 100_000) + strings.Repeat(", *s", 1000) + "]}}", "with its aliases expanded"},
 		"merge cycle": {"plans: &p {<<: *p}", "into itself"},

@@ -39,8 +39,10 @@ func parseDocument(name string, data []byte) (*yaml.Node, *Problem) {
 		}
 	}
 	// A parsed value takes some 170 bytes, so a file of tiny ones is refused unparsed.
-	if max(line, bytes.Count(text, []byte(",")), bytes.Count(text, []byte("["))) > MaxValues {
-		return nil, &Problem{Message: fmt.Sprintf("the file has more than the limit of %d lines or values", MaxValues)}
+	for _, opener := range []string{"\n", ",", "[", "{", "- ", "? ", ": "} {
+		if bytes.Count(text, []byte(opener)) > MaxValues {
+			return nil, &Problem{Message: fmt.Sprintf("the file has more than the limit of %d lines or values", MaxValues)}
+		}
 	}
 	switch {
 	case len(bytes.TrimSpace(text)) == 0:
