@@ -11,6 +11,7 @@ import (
 	"cmp"
 	"math/bits"
 	"math/rand/v2"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -135,15 +136,20 @@ func (e *Enforcer) acquire(d *Decision, nowUS int64, evict bool) (locked uint64)
 	for set := locked; set != 0; set &= set - 1 { // in rising order, so never in a cycle
 		e.shards[bits.TrailingZeros64(set)].mu.Lock()
 	}
-	d.claims = d.claims[:0]
-	for i := range d.counters {
-		want := &d.counters[i]
-		s := &e.shards[e.home(want.ID)]
-		c := s.find(want.ID)
-		if c == nil {
-			return e.create(d, nowUS, evict, locked)
+	// Two short passes let the cache misses of all the counters overlap.
+	claims := slices.Grow(d.claims[:0], len(d.counters))[:len(d.counters)]
+	d.claims = claims
+	for i := range claims {
+		want, cl := &d.counters[i], &claims[i]
+		cl.quota, cl.shard, cl.shared = want.Quota, &e.shards[e.home(want.ID)], false
+		cl.counter = cl.shard.guess(want.ID)
+	}
+	for i := range claims {
+		if id, cl := d.counters[i].ID, &claims[i]; cl.counter == nil || cl.counter.id != id {
+			if cl.counter = cl.shard.find(id); cl.counter == nil {
+				return e.create(d, nowUS, evict, locked)
+			}
 		}
-		d.claims = append(d.claims, claim{quota: want.Quota, shard: s, counter: c})
 	}
 	return locked
 }

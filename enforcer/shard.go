@@ -51,6 +51,19 @@ func (s *shard) at(slot int32) *counter {
 	return &s.pages[i/pageSize][i%pageSize]
 }
 
+// guess returns the counter that is most likely id's, without reading it.
+func (s *shard) guess(id rules.ID) *counter {
+	hash, mask := s.hash(id), uint32(len(s.index)-1)
+	e := s.index[hash&mask]
+	if next := s.index[(hash+1)&mask]; e.hash != hash {
+		e = next
+	}
+	if e.slot == 0 {
+		return nil
+	}
+	return s.at(e.slot)
+}
+
 func (s *shard) find(id rules.ID) *counter {
 	hash, mask := s.hash(id), uint32(len(s.index)-1)
 	for i := hash & mask; s.index[i].slot != 0; i = (i + 1) & mask {
