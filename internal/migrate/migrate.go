@@ -55,12 +55,12 @@ func up(ctx context.Context, db *sql.DB, name string, migrations fs.FS) error {
 	if err != nil {
 		return err
 	}
-	// Up and UpTo create the version table before they take the lock, and the
-	// loser of that race sleeps for a second.
-	for err == nil {
-		_, err = provider.UpByOne(ctx)
+	// Status creates the version table under the lock. Up would create it before
+	// taking the lock, and the loser of that race sleeps for a second.
+	if _, err := provider.Status(ctx); err != nil {
+		return err
 	}
-	if !errors.Is(err, goose.ErrNoNextVersion) {
+	if _, err := provider.Up(ctx); err != nil {
 		return err
 	}
 	stored, known, err := provider.GetVersions(ctx)
