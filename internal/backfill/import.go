@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/sourcegraph/conc/pool"
+
 	"github.com/tollbook/tollbook/internal/accesslog"
 	"github.com/tollbook/tollbook/producer"
 	"github.com/tollbook/tollbook/schemas"
@@ -98,21 +100,58 @@ func (run *importRun) recordAll(ctx context.Context, claims []*claim) error {
 		}
 		run.total += c.requests
 	}
-	for i, c := range claims {
-		out, err := run.write(ctx, c)
-		if err == nil {
-			run.progress.tell(Verifying, uint64(i), uint64(len(claims)))
-			err = out.Finish(ctx)
+	for len(claims) > 0 {
+		n := 1
+		for requests := claims[0].requests; n < min(len(claims), batchClaims); n++ {
+			if requests += claims[n].requests; requests > batchRequests {
+				break
+			}
 		}
-		if err == nil {
-			err = c.markDone(ctx, run.opts.Control)
+		if err := run.record(ctx, claims[:n], uint64(len(run.Streams)+len(claims))); err != nil {
+			return fmt.Errorf("the import stopped, and will resume if it is run again: %w", err)
 		}
-		if err != nil {
-			return fmt.Errorf("the import of %s stopped, and will resume if it is run again: %w", c.source.Name, err)
-		}
-		run.Streams = append(run.Streams, c.stream)
+		claims = claims[n:]
 	}
-	run.progress.tell(Verifying, uint64(len(claims)), uint64(len(claims)))
+	return nil
+}
+
+// Waiting for a final seal takes longer than writing a small file, so small
+// files wait together. These bound the Kafka clients and the spools open at once.
+const (
+	batchClaims   = 16
+	batchRequests = 200_000
+)
+
+// record writes some of the run's streams, and waits until they are verified.
+func (run *importRun) record(ctx context.Context, claims []*claim, streams uint64) error {
+	outs := make([]*producer.Backfill, 0, len(claims))
+	defer func() {
+		for _, out := range outs {
+			out.Abandon()
+		}
+	}()
+	for _, c := range claims {
+		out, err := run.write(ctx, c)
+		if err != nil {
+			return fmt.Errorf("recording %s: %w", c.source.Name, err)
+		}
+		outs = append(outs, out)
+	}
+	run.progress.tell(Verifying, uint64(len(run.Streams)), streams)
+	finishing := pool.New().WithContext(ctx).WithCancelOnError().WithFirstError()
+	for i, c := range claims {
+		run.Streams = append(run.Streams, c.stream)
+		finishing.Go(func(ctx context.Context) error {
+			if err := outs[i].Finish(ctx); err != nil {
+				return fmt.Errorf("verifying %s: %w", c.source.Name, err)
+			}
+			return c.markDone(ctx, run.opts.Control)
+		})
+	}
+	if err := finishing.Wait(); err != nil {
+		return err
+	}
+	run.progress.tell(Verifying, uint64(len(run.Streams)), streams)
 	return nil
 }
 

@@ -83,6 +83,19 @@ func TestImportAddsOnlyNewLines(t *testing.T) {
 	})
 }
 
+func TestImportManySmallFiles(t *testing.T) {
+	t.Parallel()
+	var logs []string
+	for i := range 30 {
+		logs = append(logs, traffic(i*10, i*10+10))
+	}
+	p := start(t)
+	if result := p.adds(300, logs...); len(result.Streams) != 30 {
+		t.Errorf("streams: %v", result.Streams)
+	}
+	p.holds(300, 300, 30_000)
+}
+
 func TestR4IdenticalRequestsBothCount(t *testing.T) {
 	t.Parallel()
 	p, same := start(t), `{"msec":"1710061200.000001","remote_addr":"192.0.2.1","request":"GET / HTTP/1.1","status":"200","body_bytes_sent":"7"}`+"\n"
