@@ -57,6 +57,10 @@ type Coverage struct {
 	Unknown uint64 `json:"unknown"`
 	// Imported records passed no counter.
 	Imported uint64 `json:"imported"`
+	// Uncertain is no count of records. It sums the differences between counters
+	// and records that were left out of Drift because they have an innocent
+	// reading, such as a request in flight or a limit that came into force midway.
+	Uncertain uint64 `json:"uncertain"`
 	// Frozen lists the UTC days whose raw records are gone. They have neither drift nor overshoot.
 	Frozen []time.Time `json:"frozen"`
 }

@@ -1,0 +1,30 @@
+package reconcile_test
+
+import (
+	"context"
+	"fmt"
+	"log"
+	"time"
+
+	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/reconcile"
+)
+
+func ExampleRun() {
+	var (
+		warehouse driver.Conn      // from clickhouse.Open
+		books     *consumers.Books // from consumers.Open, on that connection
+	)
+	start := time.Date(2026, time.May, 1, 0, 0, 0, 0, time.UTC)
+	may := consumers.Range{FromUS: start.UnixMicro(), ToUS: start.AddDate(0, 1, 0).UnixMicro()}
+	report, err := reconcile.Run(context.Background(), warehouse, books, may, reconcile.Options{Rows: 10, Wait: time.Minute})
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println("ties out:", report.TiesOut())
+	for _, row := range report.Overshoot.Rows {
+		fmt.Printf("%s, %s: %.1f%% over at worst\n", row.Tenant, row.Policy, 100*row.Max)
+	}
+}

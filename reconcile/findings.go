@@ -1,0 +1,171 @@
+package reconcile
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// tally gathers the figures of one tenant's limit.
+type tally struct {
+	OvershootRow
+	inRange bool
+	worst   Window
+	spread  spread
+
+	drift     DriftRow
+	uncertain uint64
+}
+
+// addQuarter takes a key's quarter hour, once that is settled and judged.
+func (t *tally) addQuarter(k *key) {
+	t.inRange, t.drift.Meter = true, max(t.drift.Meter, k.limit.Meter)
+	if t.worst.LengthUS == 0 && compareLimits(&k.limit, &t.Limit) > 0 {
+		t.Limit = k.limit
+	}
+	for _, s := range k.slots {
+		t.Admitted += s.admitted
+	}
+	for i := range k.cells {
+		c := &k.cells[i]
+		difference := max(c.counted, c.recorded) - min(c.counted, c.recorded)
+		if c.excused && difference > 0 {
+			t.uncertain += difference
+			continue
+		}
+		t.drift.Counted += c.counted
+		t.drift.Recorded += c.recorded
+		t.drift.Absolute += difference
+	}
+}
+
+func (t *tally) addWindow(w *Window, l *schemas.Limit) {
+	t.spread.add(w.overshoot())
+	order := cmp.Compare(w.fill(), t.worst.fill())
+	if order == 0 {
+		// Keys come in no fixed order, so ties are broken to the end.
+		if order = cmp.Or(cmp.Compare(t.worst.StartUS, w.StartUS), cmp.Compare(t.worst.LengthUS, w.LengthUS)); order == 0 {
+			order = cmp.Or(compareSelectors(&t.worst.Key, &w.Key), compareLimits(l, &t.Limit))
+		}
+	}
+	if order > 0 {
+		t.worst, t.Limit = *w, *l
+	}
+}
+
+func compareSelectors(a, b *schemas.Selector) int {
+	return slices.Compare([]string{a.Application, a.Credential, a.Plan, a.Service, a.API}, []string{b.Application, b.Credential, b.Plan, b.Service, b.API})
+}
+
+func compareLimits(a, b *schemas.Limit) int {
+	return cmp.Or(cmp.Compare(a.PeriodToUS, b.PeriodToUS), cmp.Compare(a.PeriodFromUS, b.PeriodFromUS), cmp.Compare(a.Ceiling, b.Ceiling),
+		cmp.Compare(a.Burst, b.Burst), cmp.Compare(a.Rate, b.Rate), cmp.Compare(a.PerUS, b.PerUS), cmp.Compare(a.Meter, b.Meter))
+}
+
+func compareSubjects(a, b *Subject) int {
+	return cmp.Or(cmp.Compare(a.Tenant, b.Tenant), cmp.Compare(a.Scope, b.Scope), cmp.Compare(a.Policy, b.Policy))
+}
+
+// findings sums the tallies of all tenants, and keeps the rows that a report lists.
+type findings struct {
+	drift, uncertain uint64
+	spread           spread
+	driftRows        leaders[DriftRow]
+	overshootRows    leaders[OvershootRow]
+	spare            []*tally
+}
+
+func newFindings(rows int) *findings {
+	return &findings{
+		driftRows: leaders[DriftRow]{keep: rows, compare: func(a, b *DriftRow) int {
+			return cmp.Or(cmp.Compare(b.Absolute, a.Absolute), compareSubjects(&a.Subject, &b.Subject))
+		}},
+		overshootRows: leaders[OvershootRow]{keep: rows, compare: func(a, b *OvershootRow) int {
+			if order := cmp.Or(cmp.Compare(b.Max, a.Max), cmp.Compare(b.Refused, a.Refused), cmp.Compare(b.Admitted, a.Admitted)); order != 0 {
+				return order
+			}
+			return compareSubjects(&a.Subject, &b.Subject)
+		}},
+	}
+}
+
+func (f *findings) newTally(s Subject) (t *tally) {
+	if n := len(f.spare) - 1; n >= 0 {
+		t, f.spare = f.spare[n], f.spare[:n]
+	} else {
+		t = new(tally)
+	}
+	*t = tally{OvershootRow: OvershootRow{Subject: s}}
+	return t
+}
+
+// add takes a finished tally, which must not be used again.
+func (f *findings) add(t *tally) {
+	f.spare = append(f.spare, t)
+	if !t.inRange {
+		return
+	}
+	f.drift += t.drift.Absolute
+	f.uncertain += t.uncertain
+	if t.drift.Absolute > 0 {
+		t.drift.Subject, t.drift.Drift = t.Subject, int64(t.drift.Counted-t.drift.Recorded)
+		f.driftRows.offer(&t.drift)
+	}
+	f.spread.merge(&t.spread)
+	t.Max = t.spread.max
+	if row := f.overshootRows.offer(&t.OvershootRow); row != nil && t.worst.LengthUS != 0 {
+		worst := t.worst
+		row.P99, row.Worst = t.spread.p99(), &worst
+	}
+}
+
+func (f *findings) fill(r *Report) {
+	if f.overshootRows.offered > 0 {
+		r.Drift = new(f.drift)
+	}
+	r.DriftRows, r.DriftTotalRows = f.driftRows.list(), f.driftRows.offered
+	r.Coverage.Uncertain = f.uncertain
+	r.Overshoot = Overshoot{
+		P99: f.spread.p99(), Max: f.spread.max, Windows: f.spread.windows,
+		Rows: f.overshootRows.list(), TotalRows: f.overshootRows.offered,
+	}
+}
+
+// leaders keeps the first rows, in the order of compare, of any number offered.
+type leaders[Row DriftRow | OvershootRow] struct {
+	keep    int
+	compare func(a, b *Row) int
+	offered uint64
+	rows    []*Row
+	bar     *Row // no row after it can be among the first
+}
+
+// offer returns the copy of row that it keeps for now, or nil.
+func (l *leaders[Row]) offer(row *Row) *Row {
+	l.offered++
+	if l.bar != nil && l.compare(row, l.bar) > 0 {
+		return nil
+	}
+	if len(l.rows) == 2*l.keep {
+		l.trim()
+		l.bar = l.rows[l.keep-1]
+	}
+	kept := *row
+	l.rows = append(l.rows, &kept)
+	return &kept
+}
+
+func (l *leaders[Row]) trim() {
+	slices.SortFunc(l.rows, l.compare)
+	l.rows = l.rows[:min(len(l.rows), l.keep)]
+}
+
+func (l *leaders[Row]) list() []Row {
+	l.trim()
+	rows := make([]Row, len(l.rows))
+	for i, row := range l.rows {
+		rows[i] = *row
+	}
+	return rows
+}

@@ -1,0 +1,229 @@
+package reconcile
+
+import (
+	"context"
+	"encoding/hex"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/ClickHouse/clickhouse-go/v2"
+	"github.com/ClickHouse/clickhouse-go/v2/ext"
+	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// source reads the counts and records of one report from the warehouse.
+type source struct {
+	warehouse driver.Conn
+	consumers.Range
+	tenant string
+
+	// What survey found:
+
+	sinceUS           int64 // the start of the range, or of the earliest ceiling period that reaches into it
+	lastUS            int64 // no request that was decided in the range ended after it
+	hasOwn, hasShared bool  // counters of one tenant, and of several
+	metered           bool
+}
+
+// Pieces of SQL. The parameters are bound by ask.
+const (
+	decidedUS = `time_us - toInt64(duration_us)`
+	from      = `toDateTime(intDiv({from:Int64}, 1000000), 'UTC')`
+	to        = `toDateTime(intDiv({to:Int64}, 1000000), 'UTC')`
+	since     = `toDateTime(intDiv({since:Int64}, 1000000), 'UTC')`
+	last      = `toDateTime(intDiv({last:Int64}, 1000000), 'UTC')`
+)
+
+func (s *source) ofTenant() string {
+	if s.tenant == "" {
+		return ""
+	}
+	return ` AND tenant = unhex({tenant:String})`
+}
+
+// ask runs a query and calls each on every row.
+func (s *source) ask(ctx context.Context, query string, each func(driver.Rows) error, tables ...*ext.Table) error {
+	number := func(n int64) string { return strconv.FormatInt(n, 10) }
+	rows, err := s.warehouse.Query(clickhouse.Context(ctx,
+		clickhouse.WithExternalTable(tables...),
+		clickhouse.WithParameters(clickhouse.Parameters{
+			"from": number(s.FromUS), "to": number(s.ToUS), "since": number(s.sinceUS), "last": number(s.lastUS),
+			// Text travels as hexadecimal, because the driver does not escape parameters.
+			"tenant": hex.EncodeToString([]byte(s.tenant)), "overflow": hex.EncodeToString([]byte(rules.OverflowPrefix)),
+		}),
+		clickhouse.WithSettings(clickhouse.Settings{
+			// A sort that spills holds one block of each spilled run, for each thread.
+			"max_bytes_before_external_sort": 96 << 20, "max_block_size": 8192, "max_threads": 2,
+			"do_not_merge_across_partitions_select_final": 1,
+		})), query)
+	if err != nil {
+		return fmt.Errorf("warehouse: %w", err)
+	}
+	defer func() { _ = rows.Close() }()
+	for rows.Next() {
+		if err := each(rows); err != nil {
+			return err
+		}
+	}
+	if err := rows.Err(); err != nil {
+		return fmt.Errorf("warehouse: %w", err)
+	}
+	return nil
+}
+
+// survey finds how much must be read. Duplicates cannot change its answers, so it does without FINAL.
+func (s *source) survey(ctx context.Context) error {
+	return s.ask(ctx, `
+		SELECT toBool(max(tenant != '')), toBool(max(tenant = '')), toBool(max(meter != '')),
+			least({from:Int64}, ifNull(minOrNullIf(period_from_us, period_to_us != 0), {from:Int64})),
+			greatest({to:Int64} - 1, ifNull((
+				SELECT max(time_us) FROM records WHERE quarter >= `+to+` AND `+decidedUS+` < {to:Int64}), 0))
+		FROM counts WHERE quarter >= `+from+` AND quarter < `+to+s.ofTenant(),
+		func(row driver.Rows) error {
+			return row.Scan(&s.hasOwn, &s.hasShared, &s.metered, &s.sinceUS, &s.lastUS)
+		})
+}
+
+// read gives w the counts and the allowed records in one order: by tenant, then
+// by time, with each quarter hour's counts before its records. Rules that
+// tenants share need all records in time order, and so a reading of their own.
+//
+// Tenants are told apart by a hash, which sorts much faster than a name. Two
+// that collide are only walked together. Each row is packed into one string,
+// because both the sort and the driver pay by the column.
+func (s *source) read(ctx context.Context, w *walk, shared bool) error {
+	group, counters, tenant := `sipHash64(tenant)`, `tenant != ''`, `tenant`
+	if shared {
+		group, counters, tenant = `toUInt64(0)`, `tenant = ''`, `''`
+	}
+	meters := `''`
+	if s.metered {
+		meters = `arrayStringConcat(arrayMap((name, n) -> concat(name, '\xFF', reinterpretAsFixedString(n)),
+			arrayPushBack(meter_names, 'bytes'), arrayPushBack(meter_values, bytes)))`
+	}
+	var (
+		at     struct{ group, moment uint64 }
+		packed string
+		into   = []any{&at.group, &at.moment, &packed}
+	)
+	err := s.ask(ctx, `
+		SELECT grp, moment, packed FROM (
+			SELECT `+group+` AS grp, toUInt64(quarter) * 2000000 AS moment, concat(`+
+		packNumbers("report", "admitted", "refused", "rate", "per_us", "burst", "ceiling")+packTexts("stream")+
+		packNumbers("period_from_us", "period_to_us")+
+		packTexts("scope", "policy", "meter", "tenant", "application", "credential", "plan", "service", "api")+`'') AS packed
+			FROM counts FINAL
+			WHERE quarter >= `+since+` AND quarter < `+to+` AND (quarter >= `+from+` OR period_to_us > {from:Int64})
+				AND `+counters+s.ofTenant()+`
+			UNION ALL
+			SELECT `+group+`, toUInt64(`+decidedUS+`) * 2 + 1, concat(`+packNumbers("units", "snapshot")+
+		packTexts("stream", tenant, "application", "credential", "plan", "service", "api")+meters+`)
+			FROM counted_records
+			WHERE quarter >= `+since+` AND quarter <= `+last+` AND `+decidedUS+` >= {since:Int64} AND `+decidedUS+` < {to:Int64}
+				AND verdict = 'allow'`+s.ofTenant()+`)
+		ORDER BY grp, moment`, func(row driver.Rows) error {
+		if err := row.Scan(into...); err != nil {
+			return err
+		}
+		timeUS := int64(at.moment / 2)
+		w.moveTo(at.group, schemas.QuarterOf(timeUS))
+		if at.moment%2 == 0 {
+			c := unpackCount(packing(packed))
+			w.count(&c)
+		} else {
+			a := unpackAdmission(packing(packed), timeUS)
+			w.admit(&a)
+		}
+		return nil
+	})
+	w.endGroup()
+	return err
+}
+
+func packNumbers(columns ...string) string {
+	return "reinterpretAsFixedString(" + strings.Join(columns, "), reinterpretAsFixedString(") + "), "
+}
+
+// packTexts ends each text with 0xFF, which UTF-8 never contains.
+func packTexts(columns ...string) string {
+	return "toString(" + strings.Join(columns, `), '\xFF', toString(`) + `), '\xFF', `
+}
+
+// packing is the unread rest of a packed row.
+type packing string
+
+func (p *packing) number() uint64 {
+	s := *p
+	if len(s) < 8 {
+		return 0
+	}
+	*p = s[8:]
+	return uint64(s[0]) | uint64(s[1])<<8 | uint64(s[2])<<16 | uint64(s[3])<<24 |
+		uint64(s[4])<<32 | uint64(s[5])<<40 | uint64(s[6])<<48 | uint64(s[7])<<56
+}
+
+func (p *packing) text() string {
+	text, rest, _ := strings.Cut(string(*p), "\xff")
+	*p = packing(rest)
+	return text
+}
+
+func (p *packing) selector() schemas.Selector {
+	return schemas.Selector{Tenant: p.text(), Application: p.text(), Credential: p.text(), Plan: p.text(), Service: p.text(), API: p.text()}
+}
+
+// count is one row of a counter report.
+type count struct {
+	schemas.Count
+	stream string
+	report uint64
+	// identity is the same for all counts of one key. A ceiling is a new key in each period.
+	identity string
+}
+
+func unpackCount(p packing) (c count) {
+	c.report, c.Admitted, c.Refused = p.number(), p.number(), p.number()
+	c.Rate, c.PerUS, c.Burst, c.Ceiling = p.number(), int64(p.number()), p.number(), p.number()
+	c.stream = p.text()
+	c.identity = string(p)
+	c.PeriodFromUS, c.PeriodToUS = int64(p.number()), int64(p.number())
+	c.Scope, c.Policy, c.Meter = schemas.Scope(p.text()), p.text(), p.text()
+	c.Selector = p.selector()
+	return c
+}
+
+// admission is the record of an allowed request.
+type admission struct {
+	schemas.Selector
+	stream          string
+	decidedUS       int64
+	units, snapshot uint64
+	meters          packing
+}
+
+func unpackAdmission(p packing, decidedUS int64) admission {
+	a := admission{decidedUS: decidedUS, units: p.number(), snapshot: p.number(), stream: p.text(), Selector: p.selector()}
+	a.meters = p
+	return a
+}
+
+// amount is what the request spent of a limit on this meter.
+func (a *admission) amount(meter string) uint64 {
+	switch meter {
+	case "", "units":
+		return a.units
+	case "requests":
+		return 1
+	}
+	for p := a.meters; p != ""; {
+		if name, n := p.text(), p.number(); name == meter {
+			return n
+		}
+	}
+	return 0
+}

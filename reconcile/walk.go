@@ -1,0 +1,237 @@
+package reconcile
+
+import (
+	"slices"
+	"time"
+
+	"github.com/tollbook/tollbook/schemas"
+)
+
+const dayUS = 96 * schemas.QuarterUS
+
+// walk takes counts and records in the order of [source.read] and turns them
+// into findings. It does no I/O, and holds only one group's keys: those counted
+// in the current quarter hour, and those with a longer window still open.
+type walk struct {
+	fromUS   int64 // what comes before it only fills ceilings
+	streams  map[string]*stream
+	frozen   map[int64]bool // by the start of the day
+	findings *findings
+
+	group     uint64
+	quarterUS int64
+	keys      map[string]*key // by identity
+	counted   []*key          // in this quarter hour
+	waiting   []*key          // for a window to end
+	sweepAt   int             // the length of waiting at which ended windows are looked for
+	index     index
+	spare     []*key
+	tallies   map[Subject]*tally
+	subjects  []*tally
+}
+
+// key is one counter, across all streams.
+type key struct {
+	identity string
+	selector schemas.Selector
+	tally    *tally
+	waits    bool
+
+	// Of the current quarter hour:
+	limit schemas.Limit // the most generous that was reported
+	cells []cell
+	slots []slot
+
+	long longWindow
+}
+
+func newWalk(fromUS int64, streams map[string]*stream, frozen []time.Time, rows int) *walk {
+	w := &walk{
+		fromUS: fromUS, streams: streams, frozen: map[int64]bool{}, findings: newFindings(rows),
+		keys: map[string]*key{}, tallies: map[Subject]*tally{},
+	}
+	for _, day := range frozen {
+		w.frozen[day.UnixMicro()] = true
+	}
+	return w
+}
+
+func (w *walk) moveTo(group uint64, quarterUS int64) {
+	if group != w.group {
+		w.endGroup()
+	} else if quarterUS != w.quarterUS {
+		w.endQuarter()
+	}
+	w.group, w.quarterUS = group, quarterUS
+}
+
+func (w *walk) count(c *count) {
+	st := w.streams[c.stream]
+	if st == nil || !st.has(c.report) || w.frozen[w.quarterUS-w.quarterUS%dayUS] {
+		return
+	}
+	k := w.keys[c.identity]
+	if k == nil {
+		k = w.newKey(c)
+	}
+	if len(k.cells) == 0 {
+		k.limit, w.counted = c.Limit, append(w.counted, k)
+	} else {
+		k.limit = generous(k.limit, c.Limit)
+	}
+	cell := k.cell(st)
+	cell.reported, cell.counted, cell.refused = true, cell.counted+c.Admitted, cell.refused || c.Refused > 0
+	if w.quarterUS >= w.fromUS {
+		k.tally.Refused += c.Refused
+	}
+}
+
+func (w *walk) newKey(c *count) *key {
+	subject := Subject{c.Tenant, c.Scope, c.Policy}
+	t := w.tallies[subject]
+	if t == nil {
+		t = w.findings.newTally(subject)
+		w.tallies[subject], w.subjects = t, append(w.subjects, t)
+	}
+	// Keys come and go by the million, so they and their slices are used again.
+	var k *key
+	if n := len(w.spare) - 1; n >= 0 {
+		k, w.spare = w.spare[n], w.spare[:n]
+	} else {
+		k = new(key)
+	}
+	*k = key{identity: c.identity, selector: c.Selector, tally: t, cells: k.cells, slots: k.slots}
+	w.keys[c.identity] = k
+	return k
+}
+
+func (w *walk) admit(a *admission) {
+	if len(w.counted) == 0 {
+		return
+	}
+	st := w.streams[a.stream]
+	if st == nil || st.Kind == schemas.Import {
+		return
+	}
+	covered, nearEdge := st.covers(a.decidedUS)
+	for _, k := range w.index.matching(w.counted, &a.Selector) {
+		if n := a.amount(k.limit.Meter); n > 0 {
+			k.cell(st).record(n, a.snapshot, covered, nearEdge)
+			k.note(a.decidedUS, a.snapshot, n)
+		}
+	}
+}
+
+func (w *walk) endQuarter() {
+	inRange := w.quarterUS >= w.fromUS
+	var buffer [8]uint64
+	for _, k := range w.counted {
+		inForce := k.settle(w.quarterUS, buffer[:0])
+		k.judge(inForce, inRange)
+		if inRange {
+			k.tally.addQuarter(k)
+		}
+		k.cells, k.slots = k.cells[:0], k.slots[:0]
+		switch {
+		case k.waits:
+		case k.long.endUS() > w.quarterUS+schemas.QuarterUS:
+			k.waits, w.waiting = true, append(w.waiting, k)
+		default:
+			w.release(k)
+		}
+	}
+	w.counted, w.index.keys = w.counted[:0], nil
+	if len(w.waiting) > w.sweepAt {
+		w.waiting = slices.DeleteFunc(w.waiting, func(k *key) bool {
+			ended := k.long.endUS() <= w.quarterUS+schemas.QuarterUS
+			if ended {
+				w.release(k)
+			}
+			return ended
+		})
+		w.sweepAt = max(2*len(w.waiting), 64)
+	}
+}
+
+func (w *walk) release(k *key) {
+	k.endLong()
+	delete(w.keys, k.identity)
+	w.spare = append(w.spare, k)
+}
+
+func (w *walk) endGroup() {
+	w.endQuarter()
+	for _, k := range w.waiting {
+		w.release(k)
+	}
+	// Clearing a map costs as much as it ever held, so entries are deleted instead.
+	for _, t := range w.subjects {
+		delete(w.tallies, t.Subject)
+		w.findings.add(t)
+	}
+	w.waiting, w.subjects, w.sweepAt = w.waiting[:0], w.subjects[:0], 0
+}
+
+// index finds the keys whose selectors match a record.
+type index struct {
+	keys   map[schemas.Selector][]*key // nil until it is worth building
+	shapes []shape
+	found  []*key
+}
+
+// shape says which fields of a selector are set.
+type shape [6]bool
+
+func fieldsOf(s *schemas.Selector) [6]*string {
+	return [...]*string{&s.Tenant, &s.Application, &s.Credential, &s.Plan, &s.Service, &s.API}
+}
+
+func matches(s, record *schemas.Selector) bool {
+	is := func(want, got string) bool { return want == "" || want == got }
+	return is(s.Credential, record.Credential) && is(s.API, record.API) && is(s.Application, record.Application) &&
+		is(s.Tenant, record.Tenant) && is(s.Plan, record.Plan) && is(s.Service, record.Service)
+}
+
+// matching returns those of keys that count the record. The result is valid until the next call.
+func (x *index) matching(keys []*key, record *schemas.Selector) []*key {
+	x.found = x.found[:0]
+	if len(keys) <= 16 {
+		for _, k := range keys {
+			if matches(&k.selector, record) {
+				x.found = append(x.found, k)
+			}
+		}
+		return x.found
+	}
+	if x.keys == nil {
+		x.build(keys)
+	}
+	for _, set := range x.shapes {
+		probe, fits := *record, true
+		for i, field := range fieldsOf(&probe) {
+			if !set[i] {
+				*field = ""
+			} else if *field == "" {
+				fits = false // it would find the keys of another shape a second time
+			}
+		}
+		if fits {
+			x.found = append(x.found, x.keys[probe]...)
+		}
+	}
+	return x.found
+}
+
+func (x *index) build(keys []*key) {
+	x.keys, x.shapes = make(map[schemas.Selector][]*key, len(keys)), x.shapes[:0]
+	for _, k := range keys {
+		x.keys[k.selector] = append(x.keys[k.selector], k)
+		var set shape
+		for i, field := range fieldsOf(&k.selector) {
+			set[i] = *field != ""
+		}
+		if !slices.Contains(x.shapes, set) {
+			x.shapes = append(x.shapes, set)
+		}
+	}
+}
