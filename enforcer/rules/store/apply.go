@@ -24,41 +24,50 @@ const namedInNotice = 5
 // until its mode in cfg is changed to SHADOW.
 func (s *Store) Apply(ctx context.Context, cfg *rules.Config, opts Options) (Result, error) {
 	result, err := s.write(ctx, opts, func(tx *sql.Tx, head uint64) (Result, error) {
-		stored, err := readRows(ctx, tx)
-		if err != nil {
-			return Result{}, err
-		}
-		filedInShadow, err := swapFiledModes(ctx, tx, cfg)
-		if err != nil {
-			return Result{}, err
-		}
-		var result Result
-		wanted := *cfg
-		if !opts.AsWritten {
-			if wanted.Rules, result.Notices, err = settleModes(cfg, stored, filedInShadow); err != nil {
-				return Result{}, err
-			}
-		}
-		for _, o := range wanted.Objects() {
-			key := objectKey{o.Kind, o.ID}
-			if old := stored[key]; !bytes.Equal(old.body, o.Body) {
-				result.Changes = append(result.Changes, old.change(key, o.Body))
-			}
-			delete(stored, key)
-		}
-		maps.DeleteFunc(stored, func(_ objectKey, r row) bool { return r.body == nil })
-		others := slices.SortedFunc(maps.Keys(stored), objectKey.compare)
-		if opts.Prune || head == seeded {
-			for _, key := range others {
-				result.Changes = append(result.Changes, stored[key].change(key, nil))
-			}
-		} else if len(others) > 0 {
-			result.Notices = append(result.Notices, keptNotice(others))
-		}
-		return result, nil
+		return planApply(ctx, tx, cfg, opts, func(objectKey) bool { return opts.Prune || head == seeded })
 	})
 	if err != nil {
 		return Result{}, fmt.Errorf("apply the configuration: %w", err)
+	}
+	return result, nil
+}
+
+// planApply lists the changes that make the store hold cfg. prune says which of
+// the objects that cfg lacks are deleted.
+func planApply(ctx context.Context, tx *sql.Tx, cfg *rules.Config, opts Options, prune func(objectKey) bool) (Result, error) {
+	stored, err := readRows(ctx, tx)
+	if err != nil {
+		return Result{}, err
+	}
+	filedInShadow, err := swapFiledModes(ctx, tx, cfg)
+	if err != nil {
+		return Result{}, err
+	}
+	var result Result
+	wanted := *cfg
+	if !opts.AsWritten {
+		if wanted.Rules, result.Notices, err = settleModes(cfg, stored, filedInShadow); err != nil {
+			return Result{}, err
+		}
+	}
+	for _, o := range wanted.Objects() {
+		key := objectKey{o.Kind, o.ID}
+		if old := stored[key]; !bytes.Equal(old.body, o.Body) {
+			result.Changes = append(result.Changes, old.change(key, o.Body))
+		}
+		delete(stored, key)
+	}
+	maps.DeleteFunc(stored, func(_ objectKey, r row) bool { return r.body == nil })
+	var kept []objectKey
+	for _, key := range slices.SortedFunc(maps.Keys(stored), objectKey.compare) {
+		if prune(key) {
+			result.Changes = append(result.Changes, stored[key].change(key, nil))
+		} else {
+			kept = append(kept, key)
+		}
+	}
+	if len(kept) > 0 {
+		result.Notices = append(result.Notices, keptNotice(kept))
 	}
 	return result, nil
 }

@@ -37,6 +37,14 @@ CREATE TABLE rules_versions (
 -- again must not undo a promotion, while editing a rule's mode to SHADOW must.
 CREATE TABLE rules_filed_in_shadow (id TEXT PRIMARY KEY);
 
+-- The objects of the file last followed, each with a digest of its body.
+CREATE TABLE rules_followed (
+    kind   TEXT NOT NULL,
+    id     TEXT NOT NULL,
+    digest TEXT NOT NULL,
+    PRIMARY KEY (kind, id)
+);
+
 CREATE TABLE audit (
     seq         BIGINT PRIMARY KEY,
     time_us     BIGINT NOT NULL,
