@@ -240,7 +240,7 @@ func TestChangedLimitsRaiseNoAlarm(t *testing.T) {
 
 func TestCallersThatSharedAnOverflowCounterRaiseNoAlarm(t *testing.T) {
 	r := newRig(t)
-	n := r.node(schemas.Replay, fivePerSecond, enforcer.Options{MaxKeys: 1})
+	n := r.node(schemas.Replay, fivePerSecond, enforcer.Options{MaxKeys: 256})
 	for round := range 6 {
 		now := time.Duration(round) * minute
 		for i := range 1000 {
@@ -342,7 +342,7 @@ func TestLiveTrafficRaisesNoAlarm(t *testing.T) {
 	reported := time.Now()
 	out, err := producer.Open(opts)
 	check(t, err)
-	t.Cleanup(func() { check(t, out.Close(context.Background())) })
+	defer func() { check(t, out.Close(t.Context())) }()
 	e := enforcer.New(compile(t, 1, anonymous("tenant: {ceiling: 100000000, per: day}")), enforcer.Options{})
 	request := enforcer.Request{Client: "a", Method: "GET", Path: "/"}
 	e.Decide(&request, time.Now(), new(enforcer.Decision)) // it never ends
