@@ -1,0 +1,152 @@
+// Command tollbook enforces API quotas, and keeps books of every decision that can be proven complete.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/config"
+	"github.com/tollbook/tollbook/internal/embedded"
+	"github.com/tollbook/tollbook/internal/server"
+)
+
+// Exit codes.
+const (
+	exitFailed     = 1
+	exitUsage      = 2
+	exitIncomplete = 3
+)
+
+func main() {
+	embedded.RunChild()
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // a second signal ends the process at once
+	// Output to a closed pipe must not end the process before it has stopped its engines.
+	signal.Ignore(syscall.SIGPIPE)
+	os.Exit(run(ctx, os.Args[1:], os.Stdin, os.Stdout, os.Stderr))
+}
+
+// app is the global flags and the standard streams.
+type app struct {
+	data, server, token string
+	dataGiven           bool
+	format              choice
+
+	stdin          io.Reader
+	stdout, stderr io.Writer
+}
+
+// exitError gives an error its exit code.
+type exitError struct {
+	code int
+	error
+}
+
+func (e exitError) Unwrap() error { return e.error }
+
+func usageError(format string, args ...any) error {
+	return exitError{exitUsage, fmt.Errorf(format, args...)}
+}
+
+func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
+	a := &app{format: choice{"table", []string{"table", "json", "csv"}}, stdin: stdin, stdout: stdout, stderr: stderr}
+	started := false
+	root := group("tollbook", "API quota enforcement whose books balance",
+		a.serveCommand(), a.replayCommand(), a.importCommand(), a.usageCommand(), a.historyCommand(),
+		a.verifyCommand(), a.reconcileCommand(), a.streamsCommand(), a.deadLettersCommand(),
+		a.applyCommand(), a.rulesCommand(), a.auditCommand(), a.backupCommand(), a.restoreCommand())
+	root.Long = root.Short + `.
+
+Every flag has a variable: --spool-size is TOLLBOOK_SPOOL_SIZE.
+Exit codes: 0 done, 1 failed, 2 wrong usage or config, 3 the books are incomplete.`
+	root.SilenceErrors, root.SilenceUsage = true, true
+	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
+		err := errors.Join(flagsFromEnvironment(cmd.Flags()), cmd.ValidateRequiredFlags())
+		a.dataGiven, started = cmd.Flags().Changed("data"), err == nil
+		return err
+	}
+	flags := root.PersistentFlags()
+	flags.StringVar(&a.data, "data", "tollbook-data", "the data `directory`")
+	flags.StringVar(&a.server, "server", "", "the admin `URL` of a running server, in place of --data")
+	flags.StringVar(&a.token, "token", "", "the API token; by default TOLLBOOK_ADMIN_TOKEN, or the one in the data directory")
+	flags.Var(&a.format, "format", "how to print results")
+	root.SetArgs(args)
+	root.SetOut(stdout)
+	root.SetErr(stderr)
+
+	cmd, err := root.ExecuteContextC(ctx)
+	switch {
+	case err == nil, errors.Is(err, syscall.EPIPE) && is[outputError](err):
+		return 0
+	case !started:
+		a.say("tollbook: %v\nRun `%s --help` for usage.", err, cmd.CommandPath())
+		return exitUsage
+	case ctx.Err() != nil && errors.Is(err, context.Cause(ctx)), errors.Is(err, context.Canceled):
+		a.say("tollbook: interrupted")
+		return exitFailed
+	}
+	a.say("tollbook: %v", err)
+	return exitCode(err)
+}
+
+func is[E error](err error) bool {
+	_, ok := errors.AsType[E](err)
+	return ok
+}
+
+func exitCode(err error) int {
+	if e, ok := errors.AsType[exitError](err); ok {
+		return e.code
+	}
+	if p, ok := errors.AsType[*client.Problem](err); ok && (p.Status == http.StatusBadRequest || p.Status == http.StatusUnprocessableEntity) {
+		return exitUsage
+	}
+	if is[*config.Error](err) || is[rules.Problems](err) || errors.Is(err, server.ErrOptions) || errors.Is(err, consumers.ErrBadQuery) {
+		return exitUsage
+	}
+	return exitFailed
+}
+
+// group is a command that only holds others.
+func group(use, short string, commands ...*cobra.Command) *cobra.Command {
+	cmd := &cobra.Command{
+		Use: use, Short: short, SuggestionsMinimumDistance: 2,
+		Args: func(cmd *cobra.Command, args []string) error {
+			if len(args) == 0 {
+				return nil
+			}
+			if near := cmd.SuggestionsFor(args[0]); len(near) > 0 {
+				return fmt.Errorf("there is no command %q; did you mean %s?", args[0], strings.Join(near, " or "))
+			}
+			return fmt.Errorf("there is no command %q", args[0])
+		},
+		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	cmd.AddCommand(commands...)
+	return cmd
+}
+
+func flagsFromEnvironment(flags *pflag.FlagSet) (err error) {
+	flags.VisitAll(func(f *pflag.Flag) {
+		name := "TOLLBOOK_" + strings.ToUpper(strings.ReplaceAll(f.Name, "-", "_"))
+		if value := os.Getenv(name); value != "" && !f.Changed {
+			if bad := flags.Set(f.Name, value); bad != nil {
+				err = errors.Join(err, fmt.Errorf("%s: %w", name, bad))
+			}
+		}
+	})
+	return err
+}

@@ -1,0 +1,165 @@
+package main
+
+import (
+	"bufio"
+	"encoding/csv"
+	"encoding/json"
+	"fmt"
+	"io"
+	"strconv"
+	"strings"
+	"time"
+	"unicode"
+
+	"github.com/dustin/go-humanize"
+	"github.com/rivo/uniseg"
+)
+
+// cell is one value of a table, as a person and as a script should see it.
+type cell struct {
+	shown, exact string
+	numeric      bool
+}
+
+// text keeps a user's text from acting: on a terminal as control codes, and in
+// a spreadsheet as a formula.
+func text[S ~string](value S) cell {
+	s := string(value)
+	c := cell{shown: printable(s), exact: s}
+	if trimmed := strings.TrimLeft(s, " \t\r\n"); trimmed != "" && strings.ContainsAny(trimmed[:1], "=+-@") {
+		c.exact = "'" + s
+	}
+	return c
+}
+
+func printable(s string) string {
+	if strings.ContainsFunc(s, func(r rune) bool { return !unicode.IsGraphic(r) }) {
+		return strconv.QuoteToGraphic(s)
+	}
+	return s
+}
+
+func number[N int | int64 | uint64](n N) cell {
+	return cell{shown: humanize.Comma(int64(n)), exact: fmt.Sprint(n), numeric: true}
+}
+
+func percent(fraction float64) cell {
+	return cell{shown: fmt.Sprintf("%.2f%%", 100*fraction), exact: strconv.FormatFloat(fraction, 'f', -1, 64), numeric: true}
+}
+
+func moment(timeUS int64) cell {
+	t := time.UnixMicro(timeUS).UTC()
+	return cell{shown: t.Format(time.RFC3339), exact: t.Format("2006-01-02T15:04:05.000000Z")}
+}
+
+func (c cell) String() string { return c.shown }
+
+// count is a number with its noun, such as "1 record" or "10,000 records".
+func count[N int | int64 | uint64](n N, noun string) string {
+	if n != 1 {
+		noun += "s"
+	}
+	return number(n).shown + " " + noun
+}
+
+// table is a result in rows. Its columns are named as in JSON.
+type table struct {
+	columns []string
+	rows    [][]cell
+}
+
+func newTable(columns ...string) *table { return &table{columns: columns} }
+
+func (t *table) add(row ...cell) { t.rows = append(t.rows, row) }
+
+func (t *table) writeCSV(w io.Writer) error {
+	out := csv.NewWriter(w)
+	_ = out.Write(t.columns) // Error reports it
+	for _, row := range t.rows {
+		fields := make([]string, len(row))
+		for i, c := range row {
+			fields[i] = c.exact
+		}
+		_ = out.Write(fields)
+	}
+	out.Flush()
+	return out.Error()
+}
+
+// page is output for people.
+type page struct{ out *bufio.Writer }
+
+// line leaves a write error to the page's final Flush.
+func (p page) line(format string, args ...any) { _, _ = fmt.Fprintf(p.out, format+"\n", args...) }
+
+// table aligns text to the left and numbers to the right.
+func (p page) table(t *table) {
+	header, widths := make([]cell, len(t.columns)), make([]int, len(t.columns))
+	for i, name := range t.columns {
+		header[i] = cell{shown: strings.ToUpper(strings.ReplaceAll(name, "_", " ")), numeric: len(t.rows) > 0 && t.rows[0][i].numeric}
+	}
+	rows := append([][]cell{header}, t.rows...)
+	for _, row := range rows {
+		for i, c := range row {
+			widths[i] = max(widths[i], uniseg.StringWidth(c.shown))
+		}
+	}
+	for _, row := range rows {
+		fields := make([]string, len(row))
+		for i, c := range row {
+			padding := strings.Repeat(" ", widths[i]-uniseg.StringWidth(c.shown))
+			if fields[i] = c.shown + padding; c.numeric {
+				fields[i] = padding + c.shown
+			}
+		}
+		p.line("%s", strings.TrimRight(strings.Join(fields, "  "), " "))
+	}
+}
+
+// section prints a table under a heading, unless it has no rows.
+func (p page) section(heading string, t *table) {
+	if len(t.rows) > 0 {
+		p.line("\n%s", heading)
+		p.table(t)
+	}
+}
+
+// listing prints a table or, if it has no rows, says so.
+func listing(t *table, ifEmpty string) func(page) {
+	return func(p page) {
+		if len(t.rows) == 0 {
+			p.line("%s", ifEmpty)
+		} else {
+			p.table(t)
+		}
+	}
+}
+
+// outputError is a failure to write a result.
+type outputError struct{ error }
+
+func (e outputError) Unwrap() error { return e.error }
+
+// show prints a result in the format asked for.
+func show[T any](a *app, asJSON T, asCSV *table, forPeople func(page)) (err error) {
+	switch a.format.value {
+	case "json":
+		encoder := json.NewEncoder(a.stdout)
+		encoder.SetIndent("", "  ")
+		encoder.SetEscapeHTML(false)
+		err = encoder.Encode(asJSON)
+	case "csv":
+		err = asCSV.writeCSV(a.stdout)
+	default:
+		p := page{bufio.NewWriter(a.stdout)}
+		forPeople(p)
+		err = p.out.Flush()
+	}
+	if err != nil {
+		return outputError{err}
+	}
+	return nil
+}
+
+// say writes a line to standard error, where a failure has nowhere to be reported.
+func (a *app) say(format string, args ...any) { _, _ = fmt.Fprintf(a.stderr, format+"\n", args...) }

@@ -1,0 +1,77 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tollbook/tollbook/internal/server"
+	"github.com/tollbook/tollbook/producer"
+)
+
+func (a *app) serveCommand() *cobra.Command {
+	var opts server.Options
+	var configPath string
+	var roles []string
+	spoolSize, whenFull := size(producer.DefaultMaxBytes), choice{"refuse", []string{"refuse", "serve"}}
+	cmd := &cobra.Command{
+		Use:   "serve",
+		Short: "Run the gateway, the pipeline and the API",
+		Example: `  tollbook serve --upstream http://127.0.0.1:9000
+  tollbook serve --config tollbook.yaml --listen :8080
+  tollbook serve --roles gateway --kafka kafka:9092 --control http://control:8081`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if configPath != "" {
+				if _, opts.Config, err = a.readConfig(configPath); err != nil {
+					return err
+				}
+			}
+			for _, role := range roles {
+				opts.Roles = append(opts.Roles, server.Role(role))
+			}
+			if whenFull.value == "serve" {
+				opts.WhenFull = producer.Serve
+			}
+			opts.Dir, opts.SpoolBytes, opts.Logger, opts.Progress = a.data, int64(spoolSize), a.logger(slog.LevelInfo), a.stderr
+			return a.serve(cmd.Context(), opts)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&configPath, "config", "", "a config `file`, applied if it has changed")
+	flags.StringVar(&opts.Upstream, "upstream", "", "the `URL` to pass requests to, for services that name none")
+	flags.StringVar(&opts.Listen, "listen", "127.0.0.1:8080", "the gateway's `address`")
+	flags.StringVar(&opts.Admin, "admin", "127.0.0.1:8081", "the `address` of the API and the health checks")
+	flags.StringSliceVar(&roles, "roles", []string{"gateway", "consumer", "control"}, "what this process does")
+	flags.StringVar(&opts.Kafka, "kafka", "", "Kafka's `brokers`, in place of the embedded one")
+	flags.StringVar(&opts.ClickHouse, "clickhouse", "", "ClickHouse's `DSN`, in place of the embedded one")
+	flags.StringVar(&opts.Postgres, "postgres", "", "PostgreSQL's `DSN`, in place of SQLite")
+	flags.StringVar(&opts.Control, "control", "", "the control role's admin `URL`, for a gateway apart from it")
+	flags.StringVar(&opts.Node, "node", "", "this node's `name` in records (default the host's name)")
+	flags.StringVar(&opts.Region, "region", "", "this node's region in records")
+	flags.Var(&spoolSize, "spool-size", "the most disk that undelivered records may take")
+	flags.Var(&whenFull, "spool-full", "with a full spool, answer 503 or serve without records")
+	flags.StringVar(&opts.AdminToken, "admin-token", "", "the first admin token; prefer its variable (default one generated into the data directory)")
+	flags.StringVar(&opts.NodeToken, "node-token", "", "the token that gateways give the control role; prefer its variable")
+	return cmd
+}
+
+func (a *app) serve(ctx context.Context, opts server.Options) error {
+	s, other, err := a.startOrFind(ctx, opts)
+	if err != nil {
+		return err
+	}
+	if s == nil {
+		return fmt.Errorf("another tollbook serves %s already, with its API at %s; stop it, or choose another --data", opts.Dir, other)
+	}
+	opts.Logger.Info("ready", "gateway", s.Address.Gateway, "admin", s.Address.Admin, "data", opts.Dir)
+	select {
+	case <-ctx.Done():
+		opts.Logger.Info("stopping")
+	case err = <-s.Failed():
+	}
+	return errors.Join(err, s.Close())
+}

@@ -1,0 +1,133 @@
+// Package api is the admin HTTP API. Every command goes through it, and so does
+// every gateway that runs apart from the control plane.
+package api
+
+import (
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"net/http"
+	"path"
+	"reflect"
+	"strings"
+	"time"
+
+	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+	"github.com/danielgtaylor/huma/v2"
+	"github.com/danielgtaylor/huma/v2/adapters/humago"
+
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/enforcer/rules/store"
+	"github.com/tollbook/tollbook/internal/accesslog"
+	"github.com/tollbook/tollbook/internal/backfill"
+)
+
+// Backend is what the API serves.
+type Backend struct {
+	Books     *consumers.Books
+	Warehouse driver.Conn
+	Rules     *store.Store
+	Logs      *backfill.Runner
+
+	// AdminToken is required. NodeToken, if set, admits gateways.
+	AdminToken, NodeToken string
+	// Fleet refuses a config that comes along with a replay or an import.
+	Fleet bool
+	// Drain waits until this machine's spool is verified. It may be nil.
+	Drain func(context.Context) error
+	// Backup returns an archive of the data directory. It is nil with external engines.
+	Backup func(context.Context) (io.ReadCloser, error)
+
+	Now    func() time.Time
+	Logger *slog.Logger
+}
+
+// Mount adds /v1 and /openapi.json to mux.
+func Mount(mux *http.ServeMux, b *Backend) huma.API {
+	config := huma.DefaultConfig("tollbook", "1")
+	config.DocsPath, config.SchemasPath, config.CreateHooks = "", "", nil // the docs page would load scripts from elsewhere
+	config.Components.Schemas = huma.NewMapRegistry("#/components/schemas/", schemaName)
+	config.Components.SecuritySchemes = map[string]*huma.SecurityScheme{bearer: {Type: "http", Scheme: "bearer"}}
+	config.RejectUnknownQueryParameters = true // a misspelt filter must not widen the answer
+	api := humago.New(mux, config)
+	api.UseMiddleware(b.authorize(api))
+	r := &router{api, b}
+	r.mountUsage()
+	r.mountProof()
+	r.mountLogs()
+	r.mountConfig()
+	r.mountNodes()
+	r.mountBackup()
+	return api
+}
+
+// schemaName keeps apart types of one name from different packages.
+func schemaName(t reflect.Type, hint string) string {
+	for t.Kind() == reflect.Pointer {
+		t = t.Elem()
+	}
+	name := huma.DefaultSchemaNamer(t, hint)
+	if pkg := path.Base(t.PkgPath()); pkg != "." && pkg != "api" && pkg != "huma" {
+		return pkg + "." + name
+	}
+	return name
+}
+
+type router struct {
+	api huma.API
+	*Backend
+}
+
+// operation describes a route such as "GET /v1/usage", open to admins and to these roles.
+func operation(pattern, summary string, roles ...Role) huma.Operation {
+	method, route, _ := strings.Cut(pattern, " ")
+	allowed := []string{string(Admin)}
+	for _, role := range roles {
+		allowed = append(allowed, string(role))
+	}
+	return huma.Operation{
+		OperationID: huma.GenerateOperationID(method, route, struct{}{}), Method: method, Path: route, Summary: summary,
+		Security: []map[string][]string{{bearer: allowed}},
+	}
+}
+
+type body[T any] struct{ Body T }
+
+// handle serves op with a function that returns the response's JSON body.
+func handle[In, Out any](r *router, op huma.Operation, serve func(context.Context, *In) (Out, error)) {
+	huma.Register(r.api, op, func(ctx context.Context, in *In) (*body[Out], error) {
+		out, err := serve(ctx, in)
+		if err != nil {
+			return nil, r.problem(ctx, err)
+		}
+		return &body[Out]{out}, nil
+	})
+}
+
+func is[E error](err error) bool {
+	_, ok := errors.AsType[E](err)
+	return ok
+}
+
+// problem gives an error its status.
+func (r *router) problem(ctx context.Context, err error) huma.StatusError {
+	if known, ok := errors.AsType[huma.StatusError](err); ok {
+		return known
+	}
+	status := http.StatusInternalServerError
+	switch {
+	case errors.Is(err, consumers.ErrBadQuery), errors.Is(err, consumers.ErrBadStream), errors.Is(err, backfill.ErrNoFiles):
+		status = http.StatusBadRequest
+	case errors.Is(err, consumers.ErrUnknownStream), errors.Is(err, store.ErrNotFound):
+		status = http.StatusNotFound
+	case is[rules.Problems](err), is[*accesslog.FileError](err):
+		status = http.StatusUnprocessableEntity
+	case errors.Is(err, store.ErrTooEarly), is[*backfill.OverlapError](err), is[*backfill.FrozenError](err), is[*backfill.UnfinishedError](err):
+		status = http.StatusConflict
+	case ctx.Err() == nil:
+		r.Logger.Error("an API request failed", "error", err)
+	}
+	return huma.NewError(status, err.Error())
+}

@@ -1,0 +1,29 @@
+package api
+
+import (
+	"context"
+	"io"
+	"net/http"
+
+	"github.com/danielgtaylor/huma/v2"
+)
+
+func (r *router) mountBackup() {
+	huma.Register(r.api, operation("POST /v1/backups", "Download an archive of the embedded data directory"),
+		func(ctx context.Context, _ *struct{}) (*huma.StreamResponse, error) {
+			if r.Backup == nil {
+				return nil, huma.Error409Conflict("only embedded engines are backed up this way; use ClickHouse's and PostgreSQL's own tools")
+			}
+			archive, err := r.Backup(ctx)
+			if err != nil {
+				return nil, r.problem(ctx, err)
+			}
+			return &huma.StreamResponse{Body: func(response huma.Context) {
+				defer func() { _ = archive.Close() }()
+				response.SetHeader("Content-Type", "application/octet-stream")
+				if _, err := io.Copy(response.BodyWriter(), archive); err != nil {
+					panic(http.ErrAbortHandler) // a short archive must not look whole
+				}
+			}}, nil
+		})
+}

@@ -1,0 +1,79 @@
+package api
+
+import (
+	"context"
+	"strconv"
+
+	"github.com/tollbook/tollbook/consumers"
+)
+
+// Filters picks records, as query parameters.
+type Filters struct {
+	Span
+	Tenant      string `query:"tenant" maxLength:"1024"`
+	Application string `query:"application" maxLength:"1024"`
+	Credential  string `query:"credential" maxLength:"1024"`
+	Service     string `query:"service" maxLength:"1024"`
+	API         string `query:"api" maxLength:"1024" doc:"A route's pattern."`
+	Verdict     string `query:"verdict" enum:"allow,deny,shed"`
+	Scope       string `query:"scope" enum:"credential,application,tenant,route,concurrency,overload,auth"`
+	Policy      string `query:"policy" maxLength:"1024"`
+}
+
+func (f *Filters) filter() (consumers.Filter, error) {
+	r, err := f.Range()
+	return consumers.Filter{
+		Range: r, Tenant: f.Tenant, Application: f.Application, Credential: f.Credential,
+		Service: f.Service, API: f.API, Verdict: f.Verdict, Scope: f.Scope, Policy: f.Policy,
+	}, err
+}
+
+type usageRequest struct {
+	Filters
+	By    []string `query:"by" default:"tenant" doc:"What to group by."`
+	Zone  string   `query:"zone" doc:"The IANA time zone of hours, days and months; UTC by default."`
+	Limit int      `query:"limit" default:"100000" minimum:"1" maximum:"100000"`
+	After int      `query:"after" minimum:"0" doc:"The next of the page before."`
+}
+
+// UsagePage is totals, in the order of their keys.
+type UsagePage struct {
+	Rows []consumers.UsageRow `json:"rows"`
+	Next string               `json:"next,omitempty"`
+}
+
+// MaxHistory is the most records in a page, as historyRequest declares it.
+const MaxHistory = 10_000
+
+type historyRequest struct {
+	Filters
+	Stream    string `query:"stream" maxLength:"64"`
+	RequestID string `query:"request_id" maxLength:"1024"`
+	Limit     int    `query:"limit" default:"100" minimum:"1" maximum:"10000"`
+	After     string `query:"after" doc:"The next of the page before."`
+}
+
+func (r *router) mountUsage() {
+	handle(r, operation("GET /v1/usage", "Total the records"), r.usage)
+	handle(r, operation("GET /v1/history", "List records, newest first"), r.history)
+}
+
+func (r *router) usage(ctx context.Context, in *usageRequest) (page UsagePage, err error) {
+	filter, err := in.filter()
+	if err != nil {
+		return page, err
+	}
+	page.Rows, err = r.Books.Usage(ctx, consumers.UsageQuery{Filter: filter, By: in.By, Zone: in.Zone, Limit: in.Limit + 1, Offset: in.After})
+	if len(page.Rows) > in.Limit {
+		page.Rows, page.Next = page.Rows[:in.Limit], strconv.Itoa(in.After+in.Limit)
+	}
+	return page, err
+}
+
+func (r *router) history(ctx context.Context, in *historyRequest) (consumers.HistoryPage, error) {
+	filter, err := in.filter()
+	if err != nil {
+		return consumers.HistoryPage{}, err
+	}
+	return r.Books.History(ctx, consumers.HistoryQuery{Filter: filter, Stream: in.Stream, RequestID: in.RequestID, Limit: in.Limit, After: in.After})
+}

@@ -1,0 +1,177 @@
+package server
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/internal/embedded"
+	"github.com/tollbook/tollbook/internal/engines"
+)
+
+const (
+	// firstContact is how long a start waits to learn about an external engine.
+	firstContact = 3 * time.Second
+	retryAfter   = time.Second
+)
+
+// broker is the way to Kafka, embedded or not.
+type broker struct {
+	options    []kgo.Opt
+	replicated bool
+	warned     []string
+}
+
+func (s *Server) connectBroker(ctx context.Context) (err error) {
+	if s.opts.Kafka == "" {
+		running, err := embedded.StartBroker(s.opts.Dir)
+		if err != nil {
+			return err
+		}
+		s.onClose(running.Close)
+		s.broker.options = running.ClientOptions()
+		return nil
+	}
+	if s.broker.options, err = engines.KafkaOptions(s.opts.Kafka); err != nil {
+		return errors.Join(ErrOptions, err)
+	}
+	// Kafka may be down, and a gateway must start all the same.
+	ctx, cancel := context.WithTimeout(ctx, firstContact)
+	defer cancel()
+	if s.broker.replicated, err = s.ensureTopics(ctx); err != nil {
+		s.opts.Logger.Warn("Kafka is not usable yet; records wait in the spool", "error", err)
+	}
+	return nil
+}
+
+// ensureTopics runs at the start, and then only on the consumer's goroutine.
+func (s *Server) ensureTopics(ctx context.Context) (replicated bool, err error) {
+	warnings, replicated, err := engines.EnsureTopics(ctx, s.broker.options, s.opts.Kafka == "")
+	for _, warning := range warnings {
+		if !slices.Contains(s.broker.warned, warning) {
+			s.broker.warned = append(s.broker.warned, warning)
+			s.opts.Logger.Warn(warning)
+		}
+	}
+	return replicated, err
+}
+
+// stores is the warehouse and the control store, embedded or not.
+type stores struct {
+	control   *sql.DB
+	warehouse driver.Conn
+	dsn       string
+	embedded  *embedded.ClickHouse // nil if external
+	books     *consumers.Books
+	// migrated is closed once the warehouse has this binary's tables.
+	migrated chan struct{}
+}
+
+func (s *Server) openStores(ctx context.Context) (err error) {
+	if s.opts.Postgres != "" {
+		s.control, err = engines.OpenPostgres(s.opts.Postgres)
+	} else {
+		s.control, err = engines.OpenSQLite(filepath.Join(s.opts.Dir, embedded.ControlFile))
+	}
+	if err != nil {
+		return err
+	}
+	s.onClose(s.control.Close)
+
+	if s.dsn = s.opts.ClickHouse; s.dsn == "" {
+		s.embedded, err = embedded.StartClickHouse(ctx, embedded.Options{Dir: s.opts.Dir, Progress: s.opts.Progress, Logger: s.opts.Logger})
+		if err != nil {
+			return err
+		}
+		s.onClose(s.embedded.Close)
+		s.dsn = s.embedded.DSN()
+	}
+	_, cluster, err := engines.ClickHouseNames(s.dsn)
+	if err != nil {
+		return errors.Join(ErrOptions, err)
+	}
+	if s.warehouse, err = engines.OpenClickHouse(s.dsn); err != nil {
+		return err
+	}
+	s.onClose(s.warehouse.Close)
+	s.books, err = consumers.Open(ctx, s.warehouse, s.control, consumers.Options{Cluster: cluster, Unmigrated: true, Logger: s.opts.Logger})
+	if err != nil {
+		return err
+	}
+
+	s.migrated = make(chan struct{})
+	err = s.migrateWarehouse(ctx)
+	if s.embedded != nil || !unreachable(err) {
+		return err
+	}
+	s.opts.Logger.Warn("ClickHouse is out of reach; records wait in Kafka and the spools", "error", err)
+	s.background(func(ctx context.Context) error {
+		for {
+			select {
+			case <-ctx.Done():
+				return nil
+			case <-time.After(retryAfter):
+			}
+			if err := s.migrateWarehouse(ctx); !unreachable(err) {
+				return err
+			}
+		}
+	})
+	return nil
+}
+
+// unreachable tells an engine that may come back from one that has said no.
+func unreachable(err error) bool {
+	_, network := errors.AsType[net.Error](err)
+	return network || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF)
+}
+
+func (s *Server) migrateWarehouse(ctx context.Context) error {
+	if s.embedded == nil {
+		if err := engines.EnsureDatabase(ctx, s.dsn); err != nil {
+			return err
+		}
+	}
+	if err := s.books.MigrateWarehouse(ctx); err != nil {
+		return err
+	}
+	close(s.migrated)
+	return nil
+}
+
+// onceMigrated runs work in the background, as soon as the warehouse is ready for it.
+func (s *Server) onceMigrated(work func(context.Context)) {
+	s.background(func(ctx context.Context) error {
+		select {
+		case <-ctx.Done():
+		case <-s.migrated:
+			work(ctx)
+		}
+		return nil
+	})
+}
+
+// backup returns an archive that is gone from the disk once it is closed.
+func (s *Server) backup(ctx context.Context) (io.ReadCloser, error) {
+	dir, err := os.MkdirTemp(filepath.Join(s.opts.Dir, embedded.TempDir), "download")
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = os.RemoveAll(dir) }()
+	archive := filepath.Join(dir, "archive")
+	err = embedded.Backup(ctx, archive, embedded.Source{Dir: s.opts.Dir, Control: s.control, ClickHouse: s.embedded, Hold: s.books.Pause})
+	if err != nil {
+		return nil, err
+	}
+	return os.Open(archive)
+}

@@ -1,0 +1,93 @@
+package server
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"slices"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/producer"
+)
+
+// Role is one of the jobs that a process can have.
+type Role string
+
+// The roles.
+const (
+	Gateway  Role = "gateway"  // decides and records requests
+	Consumer Role = "consumer" // moves records from Kafka to ClickHouse
+	Control  Role = "control"  // serves the API, verifies seals and rolls up
+)
+
+// AllRoles returns the roles of a process that does everything.
+func AllRoles() []Role { return []Role{Gateway, Consumer, Control} }
+
+// Options says what a process does, and with which engines.
+type Options struct {
+	Dir   string
+	Roles []Role
+	// Temporary marks a server that lives for one command. It serves no traffic,
+	// and other commands wait for it to end instead of using it.
+	Temporary bool
+
+	// Config is applied at the start if it has changed. It may be nil.
+	Config *rules.Config
+
+	Listen, Admin string
+	Upstream      string
+	Node, Region  string
+	SpoolBytes    int64
+	WhenFull      producer.FullPolicy
+
+	// Each engine that is not named here is embedded.
+	Kafka, ClickHouse, Postgres string
+	// Control is the admin URL of the control role, for a gateway apart from it.
+	Control string
+
+	// AdminToken is generated into Dir if it is empty.
+	AdminToken, NodeToken string
+
+	Logger   *slog.Logger
+	Progress io.Writer
+}
+
+// ErrOptions marks options that cannot work together.
+var ErrOptions = errors.New("wrong options")
+
+func (o *Options) has(role Role) bool { return slices.Contains(o.Roles, role) }
+
+func (o *Options) keepsBooks() bool { return o.has(Consumer) || o.has(Control) }
+
+// fleet reports whether other processes may share the control store.
+func (o *Options) fleet() bool { return o.Postgres != "" || o.Control != "" }
+
+func (o *Options) check() error {
+	wrong := func(format string, args ...any) error {
+		return fmt.Errorf("%w: %s", ErrOptions, fmt.Sprintf(format, args...))
+	}
+	for _, role := range o.Roles {
+		if !slices.Contains(AllRoles(), role) {
+			return wrong("--roles takes gateway, consumer and control, not %.40q", role)
+		}
+	}
+	remoteControl := o.has(Gateway) && !o.has(Control)
+	switch {
+	case len(o.Roles) == 0:
+		return wrong("--roles needs at least one of gateway, consumer and control")
+	case o.has(Consumer) != o.has(Control) && (o.Kafka == "" || o.ClickHouse == "" || o.Postgres == ""):
+		return wrong("a consumer and the control role in separate processes need --kafka, --clickhouse and --postgres, since embedded engines serve one process")
+	case remoteControl && (o.Kafka == "" || o.Control == "" || o.NodeToken == ""):
+		return wrong("a gateway apart from the control role needs --kafka, --control and TOLLBOOK_NODE_TOKEN")
+	case o.Control != "" && !remoteControl:
+		return wrong("--control is for a gateway without the control role; add --roles gateway")
+	case o.Postgres != "" && o.keepsBooks() && (o.Kafka == "" || o.ClickHouse == ""):
+		return wrong("--postgres makes a fleet, whose members must also share --kafka and --clickhouse")
+	case o.Config != nil && o.fleet():
+		return wrong("a fleet does not take --config, so that an old process cannot undo a change; use `tollbook apply`")
+	case o.NodeToken != "" && o.NodeToken == o.AdminToken:
+		return wrong("the node token must differ from the admin token")
+	}
+	return nil
+}

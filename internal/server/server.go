@@ -1,0 +1,309 @@
+// Package server runs one tollbook process: it connects or starts the engines,
+// starts the roles that it was given, and stops them in the order that loses nothing.
+package server
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/sourcegraph/conc"
+	"github.com/sourcegraph/conc/panics"
+
+	"github.com/tollbook/tollbook/enforcer/gateway"
+	"github.com/tollbook/tollbook/enforcer/node"
+	"github.com/tollbook/tollbook/enforcer/rules/store"
+	"github.com/tollbook/tollbook/internal/api"
+	"github.com/tollbook/tollbook/internal/backfill"
+	"github.com/tollbook/tollbook/internal/embedded"
+	"github.com/tollbook/tollbook/producer"
+)
+
+// A stop gives requests this long to finish, and then the spool this long to be
+// delivered. Together they stay within the 30 s that Kubernetes allows by default.
+const (
+	requestGrace  = 10 * time.Second
+	deliveryGrace = 10 * time.Second
+	// recoveryGrace is for a temporary server to deliver what a crashed gateway left.
+	recoveryGrace = time.Minute
+)
+
+// Server is a running process's roles.
+type Server struct {
+	Address Address
+	// Token is the admin token. It is empty without the control role.
+	Token string
+
+	opts   Options
+	broker broker
+	stores
+	rules *store.Store
+	node  *node.Node
+
+	ready   atomic.Bool
+	closers []func() error
+	failed  chan error
+}
+
+// Start returns once every role is at work. ctx bounds only the start. If
+// another process has the data directory, the error wraps [embedded.ErrLocked].
+func Start(ctx context.Context, opts Options) (*Server, error) {
+	if err := opts.check(); err != nil {
+		return nil, err
+	}
+	host, _ := os.Hostname()
+	opts.Node = cmp.Or(opts.Node, host, "tollbook")
+	s := &Server{opts: opts, Address: Address{V: 1, PID: os.Getpid()}, failed: make(chan error, 1)}
+	if err := s.start(ctx); err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
+	return s, nil
+}
+
+// start goes from the engines out to the listeners. Close goes the other way,
+// so the pipeline is still whole while the gateway's last records go through.
+func (s *Server) start(ctx context.Context) (err error) {
+	usesDir := s.opts.has(Gateway) || s.opts.has(Control)
+	if usesDir {
+		if err := s.lockDir(); err != nil {
+			return err
+		}
+	}
+	// The ports are taken first, so that a clash costs no time and starts no stream.
+	admin, err := s.listen("--admin", s.opts.Admin, &s.Address.Admin)
+	if err != nil {
+		return err
+	}
+	var public net.Listener
+	if s.opts.has(Gateway) {
+		if public, err = s.listen("--listen", s.opts.Listen, &s.Address.Gateway); err != nil {
+			return err
+		}
+	}
+	if err := s.connectBroker(ctx); err != nil {
+		return err
+	}
+	if s.opts.keepsBooks() {
+		if err := s.openStores(ctx); err != nil {
+			return err
+		}
+	}
+	if s.opts.has(Consumer) {
+		s.onceMigrated(func(ctx context.Context) {
+			s.books.Consume(ctx, s.broker.options, func(ctx context.Context) error {
+				_, err := s.ensureTopics(ctx)
+				return err
+			})
+		})
+	}
+	routes := s.healthRoutes()
+	if s.opts.has(Control) {
+		if err := s.startControl(ctx, routes); err != nil {
+			return err
+		}
+	}
+	if s.opts.has(Gateway) {
+		err = s.startGateway(ctx, public)
+	} else if s.opts.Temporary && s.spoolHasStreams() {
+		err = s.deliverSpool(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	s.serveAdmin(admin, routes)
+	s.ready.Store(true)
+	if usesDir && !s.opts.Temporary {
+		return s.announce()
+	}
+	return nil
+}
+
+// Failed delivers the first failure that the process cannot outlast.
+func (s *Server) Failed() <-chan error { return s.failed }
+
+// Close finishes the requests in flight, seals and delivers the spool, and stops everything.
+func (s *Server) Close() (err error) {
+	s.ready.Store(false)
+	for _, closer := range slices.Backward(s.closers) {
+		err = errors.Join(err, closer())
+	}
+	s.closers = nil
+	return err
+}
+
+func (s *Server) onClose(closer func() error) { s.closers = append(s.closers, closer) }
+
+// background runs work until Close gets to it. An error or a panic fails the server.
+func (s *Server) background(work func(context.Context) error) {
+	ctx, stop := context.WithCancel(context.Background())
+	var running conc.WaitGroup
+	running.Go(func() {
+		var err error
+		if panicked := panics.Try(func() { err = work(ctx) }); panicked != nil {
+			err = panicked.AsError()
+		}
+		if err != nil && ctx.Err() == nil {
+			select {
+			case s.failed <- err:
+			default:
+			}
+		}
+	})
+	s.onClose(func() error {
+		stop()
+		running.Wait()
+		return nil
+	})
+}
+
+func (s *Server) listen(flag, address string, url *string) (net.Listener, error) {
+	listener, err := net.Listen("tcp", address)
+	if err != nil {
+		return nil, fmt.Errorf("%w; choose another address with %s", err, flag)
+	}
+	s.onClose(func() error {
+		_ = listener.Close() // its server has usually closed it by now
+		return nil
+	})
+	at := *listener.Addr().(*net.TCPAddr)
+	if at.IP.IsUnspecified() {
+		at.IP = net.IPv4(127, 0, 0, 1)
+	}
+	*url = "http://" + at.String()
+	return listener, nil
+}
+
+func (s *Server) serve(server *http.Server, listener net.Listener, shutdown func(context.Context) error) {
+	s.background(func(context.Context) error {
+		if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+			return err
+		}
+		return nil
+	})
+	s.onClose(func() error {
+		ctx, cancel := context.WithTimeout(context.Background(), requestGrace)
+		defer cancel()
+		return shutdown(ctx)
+	})
+}
+
+func (s *Server) healthRoutes() *http.ServeMux {
+	routes := http.NewServeMux()
+	routes.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok\n") })
+	routes.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
+		if !s.ready.Load() {
+			http.Error(w, "stopping", http.StatusServiceUnavailable)
+			return
+		}
+		_, _ = io.WriteString(w, "ready\n")
+	})
+	return routes
+}
+
+// serveAdmin cancels the API's requests at a stop: all are safe to repeat, and an import resumes.
+func (s *Server) serveAdmin(listener net.Listener, routes http.Handler) {
+	requests, cancel := context.WithCancel(context.Background())
+	server := &http.Server{
+		Handler: routes, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
+		BaseContext: func(net.Listener) context.Context { return requests },
+	}
+	s.serve(server, listener, func(ctx context.Context) error {
+		cancel()
+		if server.Shutdown(ctx) != nil {
+			return server.Close()
+		}
+		return nil
+	})
+}
+
+func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err error) {
+	if s.Token, err = s.adminToken(); err != nil {
+		return err
+	}
+	if s.rules, err = store.Open(ctx, s.control); err != nil {
+		return err
+	}
+	if s.opts.Config != nil {
+		applied, err := s.rules.Follow(ctx, s.opts.Config, store.Options{Actor: "serve", Reason: "--config", Now: time.Now()})
+		if err != nil {
+			return err
+		}
+		for _, notice := range applied.Notices {
+			s.opts.Logger.Warn(notice)
+		}
+	}
+	logs, err := backfill.Open(ctx, backfill.Options{
+		Dir: filepath.Join(s.opts.Dir, embedded.TempDir, "backfill"), Control: s.control, Rules: s.rules, Books: s.books,
+		Producer: producer.Options{Node: s.opts.Node, Region: s.opts.Region, Kafka: s.broker.options, Logger: s.opts.Logger},
+	})
+	if err != nil {
+		return err
+	}
+	backend := &api.Backend{
+		Books: s.books, Warehouse: s.warehouse, Rules: s.rules, Logs: logs,
+		AdminToken: s.Token, NodeToken: s.opts.NodeToken, Fleet: s.opts.fleet(), Now: time.Now, Logger: s.opts.Logger,
+	}
+	if s.opts.has(Gateway) {
+		backend.Drain = func(ctx context.Context) error { return s.node.Drain(ctx) }
+	}
+	if s.embedded != nil {
+		backend.Backup = s.backup
+	}
+	api.Mount(routes, backend)
+	s.onceMigrated(s.books.Keep)
+	return nil
+}
+
+func (s *Server) openNode(ctx context.Context) (_ *node.Node, err error) {
+	var control node.Control = struct {
+		producer.Registry
+		*store.Store
+	}{s.books, s.rules}
+	if s.opts.Control != "" {
+		if control, err = node.Dial(s.opts.Control, s.opts.NodeToken); err != nil {
+			return nil, fmt.Errorf("%w: --control: %w", ErrOptions, err)
+		}
+	}
+	return node.Open(ctx, node.Options{
+		Dir: s.opts.Dir, Name: s.opts.Node, Region: s.opts.Region, Control: control, Kafka: s.broker.options,
+		SpoolBytes: s.opts.SpoolBytes, WhenFull: s.opts.WhenFull, Replicated: s.broker.replicated, Logger: s.opts.Logger,
+	})
+}
+
+func (s *Server) startGateway(ctx context.Context, listener net.Listener) (err error) {
+	if s.node, err = s.openNode(ctx); err != nil {
+		return err
+	}
+	s.onClose(func() error {
+		ctx, cancel := context.WithTimeout(context.Background(), deliveryGrace)
+		defer cancel()
+		return s.node.Close(ctx)
+	})
+	proxy, err := s.node.Proxy(gateway.ProxyOptions{Upstream: s.opts.Upstream})
+	if err != nil {
+		return fmt.Errorf("%w: --upstream: %w", ErrOptions, err)
+	}
+	server := s.node.NewServer(proxy)
+	s.serve(server, listener, func(ctx context.Context) error { return s.node.Shutdown(ctx, server) })
+	return nil
+}
+
+// deliverSpool brings into the books what a gateway on this directory left behind.
+func (s *Server) deliverSpool(ctx context.Context) error {
+	n, err := s.openNode(ctx)
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, recoveryGrace)
+	defer cancel()
+	return n.Close(ctx)
+}
