@@ -121,13 +121,13 @@ func (r *Report) compare(ctx context.Context, warehouse driver.Conn, books *cons
 	r.Coverage.Frozen = append([]time.Time{}, frozen...)
 
 	w := newWalk(r.FromUS, streams, frozen, rows)
-	if src.hasOwn {
-		if err := src.read(ctx, w, false); err != nil {
+	for turn, turns := uint64(0), 1+src.counts/countsPerSort; src.hasOwn && turn < turns; turn++ {
+		if err := src.read(ctx, w, false, turn, turns); err != nil {
 			return err
 		}
 	}
 	if src.hasShared {
-		if err := src.read(ctx, w, true); err != nil {
+		if err := src.read(ctx, w, true, 0, 1); err != nil {
 			return err
 		}
 	}

@@ -28,7 +28,12 @@ type source struct {
 	lastUS            int64 // no request that was decided in the range ended after it
 	hasOwn, hasShared bool  // counters of one tenant, and of several
 	metered           bool
+	counts            uint64
 }
+
+// countsPerSort bounds a sort, whose memory grows with the runs that it has
+// spilled. Beyond it, tenants are read in several turns.
+const countsPerSort = 7_000_000
 
 // Pieces of SQL. The parameters are bound by ask.
 const (
@@ -76,16 +81,16 @@ func (s *source) ask(ctx context.Context, query string, each func(driver.Rows) e
 	return nil
 }
 
-// survey finds how much must be read. Duplicates cannot change its answers, so it does without FINAL.
+// survey finds how much must be read. Duplicates cannot change the report, so it does without FINAL.
 func (s *source) survey(ctx context.Context) error {
 	return s.ask(ctx, `
-		SELECT toBool(max(tenant != '')), toBool(max(tenant = '')), toBool(max(meter != '')),
+		SELECT count(), toBool(max(tenant != '')), toBool(max(tenant = '')), toBool(max(meter != '')),
 			least({from:Int64}, ifNull(minOrNullIf(period_from_us, period_to_us != 0), {from:Int64})),
 			greatest({to:Int64} - 1, ifNull((
 				SELECT max(time_us) FROM records WHERE quarter >= `+to+` AND `+decidedUS+` < {to:Int64}), 0))
 		FROM counts WHERE quarter >= `+from+` AND quarter < `+to+s.ofTenant(),
 		func(row driver.Rows) error {
-			return row.Scan(&s.hasOwn, &s.hasShared, &s.metered, &s.sinceUS, &s.lastUS)
+			return row.Scan(&s.counts, &s.hasOwn, &s.hasShared, &s.metered, &s.sinceUS, &s.lastUS)
 		})
 }
 
@@ -96,10 +101,14 @@ func (s *source) survey(ctx context.Context) error {
 // Tenants are told apart by a hash, which sorts much faster than a name. Two
 // that collide are only walked together. Each row is packed into one string,
 // because both the sort and the driver pay by the column.
-func (s *source) read(ctx context.Context, w *walk, shared bool) error {
+func (s *source) read(ctx context.Context, w *walk, shared bool, turn, turns uint64) error {
 	group, counters, tenant := `sipHash64(tenant)`, `tenant != ''`, `tenant`
 	if shared {
 		group, counters, tenant = `toUInt64(0)`, `tenant = ''`, `''`
+	}
+	among := s.ofTenant()
+	if turns > 1 {
+		among += fmt.Sprintf(` AND sipHash64(tenant) %% %d = %d`, turns, turn)
 	}
 	meters := `''`
 	if s.metered {
@@ -119,13 +128,13 @@ func (s *source) read(ctx context.Context, w *walk, shared bool) error {
 		packTexts("scope", "policy", "meter", "tenant", "application", "credential", "plan", "service", "api")+`'') AS packed
 			FROM counts FINAL
 			WHERE quarter >= `+since+` AND quarter < `+to+` AND (quarter >= `+from+` OR period_to_us > {from:Int64})
-				AND `+counters+s.ofTenant()+`
+				AND `+counters+among+`
 			UNION ALL
 			SELECT `+group+`, toUInt64(`+decidedUS+`) * 2 + 1, concat(`+packNumbers("units", "snapshot")+
 		packTexts("stream", tenant, "application", "credential", "plan", "service", "api")+meters+`)
 			FROM counted_records
 			WHERE quarter >= `+since+` AND quarter <= `+last+` AND `+decidedUS+` >= {since:Int64} AND `+decidedUS+` < {to:Int64}
-				AND verdict = 'allow'`+s.ofTenant()+`)
+				AND verdict = 'allow'`+among+`)
 		ORDER BY grp, moment`, func(row driver.Rows) error {
 		if err := row.Scan(into...); err != nil {
 			return err
