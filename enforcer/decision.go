@@ -15,6 +15,9 @@ type Request struct {
 	Addr netip.Addr
 	// Client names a caller that has no address, as when a log holds host names.
 	Client string
+	// Tenant is the tenant that a trusted proxy has authenticated. It goes before
+	// Key and Addr, so never set it from what a client said.
+	Tenant string
 
 	Host   string
 	Method string
@@ -54,6 +57,7 @@ type Decision struct {
 	Shadow []string     // the shadow rules that would have refused
 	Limits []LimitState // the enforced limits that apply: credential, application, tenant, then rules
 
+	snapshot  *rules.Snapshot
 	principal *rules.Principal
 	endpoint  *rules.Endpoint
 	standing  rules.Standing
@@ -88,6 +92,16 @@ func (d *Decision) Fill(r *schemas.Record, status int) {
 	r.Unbilled = d.Verdict == schemas.Allow && (d.Exempt || !d.standing.Active || !d.standing.Terms.Bills(status))
 }
 
+// NeedsResponse says why a gateway that never sees the response cannot serve this
+// request, or returns nil. Ask after [Enforcer.Resolve], so that nothing is spent
+// on a request that must be turned away.
+func (d *Decision) NeedsResponse() error {
+	if d.Exempt || !d.standing.Active {
+		return nil
+	}
+	return d.snapshot.NeedsResponse(d.principal, &d.standing, d.endpoint)
+}
+
 // claim is a request's hold on one counter.
 type claim struct {
 	quota   *rules.Quota
@@ -108,7 +122,8 @@ func (d *Decision) judge(nowUS int64) {
 	for i := range d.claims {
 		cl := &d.claims[i]
 		cl.counter.advance(cl.quota, d.standing.Zone, nowUS)
-		if cl.refused = cl.counter.available(nowUS) < d.Units; cl.refused && !cl.quota.Shadow {
+		cl.refused = cl.counter.available(nowUS) < d.Units && (cl.quota.Shadow || !d.snapshot.Settings().EnforceOff)
+		if cl.refused && !cl.quota.Shadow {
 			d.Verdict = schemas.Deny
 		}
 	}

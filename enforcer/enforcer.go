@@ -98,7 +98,7 @@ func (e *Enforcer) resolve(req *Request, nowUS int64, d *Decision) *rules.Snapsh
 	d.Verdict, d.Scope, d.Policy, d.RetryAfter, d.Oversize = schemas.Allow, "", "", 0, false
 	d.Service, d.API, d.Units, d.Exempt = route.Service, route.API, route.Cost, route.Exempt
 	d.Snapshot, d.Shadow, d.Limits = snapshot.Number(), d.Shadow[:0], d.Limits[:0]
-	d.principal, d.endpoint = p, route
+	d.snapshot, d.principal, d.endpoint = snapshot, p, route
 	if p != nil {
 		d.standing = snapshot.Standing(p, nowUS)
 		d.Tenant, d.Application, d.Credential = p.Tenant, p.Application, p.Credential

@@ -25,9 +25,8 @@ type exchange struct {
 // decide fills in the headers, and returns the problem to answer with if the request is refused.
 func (x *exchange) decide(req *http.Request, headers *ownHeaders) (refusal problem, refused bool) {
 	g, d := x.gateway, &x.decision
-	asked := enforcer.Request{
-		Key: keyOf(req.Header), Addr: addressOf(req), Host: req.Host, Method: req.Method, Path: req.URL.EscapedPath(),
-	}
+	asked := Caller(g.enforcer.Snapshot(), addressOf(req), req.Header)
+	asked.Host, asked.Method, asked.Path = req.Host, req.Method, req.URL.EscapedPath()
 	x.owed, x.lost = false, false
 	// The route is looked up first because an exempt one needs no room in the spool.
 	if !g.enforcer.Snapshot().Route(asked.Host, asked.Method, asked.Path).Exempt && !g.recorder.Admit() {

@@ -18,8 +18,6 @@ import (
 	"errors"
 	"log/slog"
 	"net/http"
-	"net/netip"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -174,23 +172,4 @@ func (r *response) endingStatus(ctx context.Context, returned bool, panicked any
 		return r.abortStatus
 	}
 	return cmp.Or(r.status, http.StatusOK)
-}
-
-// keyOf prefers X-Api-Key, since a client that sends both keeps Authorization for the upstream.
-func keyOf(h http.Header) string {
-	if keys := h["X-Api-Key"]; len(keys) > 0 && keys[0] != "" {
-		return keys[0]
-	}
-	if values := h["Authorization"]; len(values) > 0 {
-		if scheme, key, _ := strings.Cut(values[0], " "); strings.EqualFold(scheme, "Bearer") {
-			return strings.TrimLeft(key, " ")
-		}
-	}
-	return ""
-}
-
-// addressOf returns no address for a connection that has none, such as a Unix socket.
-func addressOf(req *http.Request) netip.Addr {
-	peer, _ := netip.ParseAddrPort(req.RemoteAddr)
-	return peer.Addr().WithZone("")
 }

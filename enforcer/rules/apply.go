@@ -208,7 +208,7 @@ func (b *builder) addSettings(p place, l links, s *Settings) {
 func (b *builder) addPlan(p place, l links, name string, plan *Plan) {
 	t := &Terms{
 		Plan: name, Tier: cmp.Or(plan.Tier, schemas.Free),
-		id: idOf(name), quotas: plan.Limits.compile(), billable: plan.Billable, links: l,
+		id: idOf(name), quotas: plan.Limits.compile(), billable: plan.Billable, byteCharges: plan.byteCharges(), links: l,
 	}
 	b.defineLimits(&t.links, p.at("limits"), t.quotas)
 	b.plans.set(t.id, t)
@@ -269,6 +269,9 @@ func (b *builder) addService(p place, l links, name string, o Object) {
 	source, valid := decode(p, o, (*Service).check)
 	svc := &service{name: name, source: *source}
 	svc.unmatched = newEndpoint(name, Route{API: "/"})
+	if c := source.Capacity; c != nil && (c.Concurrency > 0 || c.QueueDelay > 0) {
+		svc.unmatched.needsEnd = "its capacity is a concurrency or a queue_delay"
+	}
 	for _, r := range append([]Route{{API: "/"}}, source.Routes...) {
 		b.define(&l, symbolOf(kindRoute, r.API))
 		b.define(&l, symbolOf(kindRoute, name, r.API))
@@ -280,7 +283,9 @@ func (b *builder) addService(p place, l links, name string, o Object) {
 	}
 	if valid {
 		for _, r := range source.Routes {
-			svc.add(newEndpoint(name, r))
+			e := newEndpoint(name, r)
+			e.needsEnd = cmp.Or(svc.unmatched.needsEnd, e.needsEnd)
+			svc.add(e)
 		}
 	}
 	svc.links = l

@@ -38,6 +38,9 @@ type Settings struct {
 	// Anonymous admits callers with no credential. Nil refuses them.
 	Anonymous *Anonymous `json:"anonymous,omitempty"`
 	Retention *Retention `json:"retention,omitempty"`
+	// EnforceOff keeps counting and recording, and refuses only bad credentials.
+	// It is an operator's switch, so no file may set it.
+	EnforceOff bool `json:"enforce_off,omitempty" file:"-"`
 }
 
 // Identity says that a trusted proxy has authenticated the caller already.

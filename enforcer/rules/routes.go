@@ -87,6 +87,7 @@ type Endpoint struct {
 	Cost    uint64
 	Exempt  bool
 
+	needsEnd         string
 	serviceID, apiID ID
 	depth            int       // slashes in the pattern
 	subtree          bool      // the pattern ends in "/" or "{name...}"
@@ -100,6 +101,9 @@ func newEndpoint(service string, r Route) *Endpoint {
 	}
 	if r.Cost != nil {
 		e.Cost = uint64(*r.Cost)
+	}
+	if r.Concurrency > 0 || len(r.Meters) > 0 {
+		e.needsEnd = "the route has concurrency slots or response meters"
 	}
 	if r.Exempt {
 		counted := *e

@@ -107,6 +107,8 @@ type Terms struct {
 	id       ID
 	quotas   []*Quota
 	billable []string
+	// byteCharges are the routes whose bytes have a price. "" stands for all.
+	byteCharges []string
 	links
 }
 

@@ -23,7 +23,7 @@ func keysOf(t reflect.Type) *keySet {
 	}
 	keys := &keySet{fields: map[string][]int{}}
 	for _, field := range reflect.VisibleFields(t) {
-		if name, _, _ := strings.Cut(field.Tag.Get("json"), ","); name != "" && name != "-" {
+		if name, _, _ := strings.Cut(field.Tag.Get("json"), ","); name != "" && name != "-" && field.Tag.Get("file") != "-" {
 			keys.names = append(keys.names, name)
 			keys.fields[name] = field.Index
 		}
