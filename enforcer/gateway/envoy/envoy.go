@@ -1,0 +1,141 @@
+// Package envoy answers Envoy's rate limit service, version 3, with a gateway's
+// decisions. It is a package apart so that the gateway links no gRPC.
+//
+// Each call is one request, decided and recorded as [gateway.Checker.Check]
+// describes. These descriptor entries say what the request is, in one descriptor
+// or spread over several. Other entries, the domain and limit overrides are ignored.
+//
+//	method, path, host  :method, :path and :authority
+//	key, authorization  X-Api-Key and Authorization
+//	remote_address      the client's address
+//	tenant              a tenant that Envoy has authenticated
+//
+// The protocol can only pass a request or call it over its limit. So every refusal
+// is OVER_LIMIT, and the status that the client should get is "status" in the dynamic
+// metadata. None is a gRPC error, which an Envoy that fails open would take for consent.
+//
+// A request costs what its route does: a hits_addend other than 1 is refused.
+package envoy
+
+import (
+	"context"
+	"maps"
+	"math"
+	"net/http"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	rls "github.com/envoyproxy/go-control-plane/envoy/service/ratelimit/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/structpb"
+
+	"github.com/tollbook/tollbook/enforcer/gateway"
+)
+
+const (
+	// maxMessageBytes is well above the 60 KiB of headers that Envoy takes by default.
+	maxMessageBytes  = 256 << 10
+	maxHeaderBytes   = 64 << 10
+	maxStreams       = 1024 // on each connection
+	handshakeTimeout = 10 * time.Second
+)
+
+// NewServer returns a gRPC server that offers the rate limit service. Stop it
+// before the gateway's Shutdown; its Stop, too, waits until every call has its record.
+func NewServer(g *gateway.Gateway) *grpc.Server {
+	server := grpc.NewServer(
+		grpc.MaxRecvMsgSize(maxMessageBytes),
+		grpc.MaxHeaderListSize(maxHeaderBytes),
+		grpc.MaxConcurrentStreams(maxStreams),
+		grpc.ConnectionTimeout(handshakeTimeout),
+		grpc.WaitForHandlers(true),
+	)
+	rls.RegisterRateLimitServiceServer(server, &service{checker: g.NewChecker()})
+	return server
+}
+
+type service struct {
+	rls.UnimplementedRateLimitServiceServer
+	checker *gateway.Checker
+}
+
+func (s *service) ShouldRateLimit(ctx context.Context, req *rls.RateLimitRequest) (*rls.RateLimitResponse, error) {
+	q := question(req)
+	if p, ok := peer.FromContext(ctx); ok {
+		from, _ := netip.ParseAddrPort(p.Addr.String()) // a Unix socket has no address, and so no trust
+		q.Peer = from.Addr()
+	}
+	return response(s.checker.Check(q), len(req.GetDescriptors())), nil
+}
+
+func question(req *rls.RateLimitRequest) gateway.Question {
+	// In the request, though not in a descriptor, 0 stands for 1.
+	q := gateway.Question{Header: http.Header{}, Weighted: req.GetHitsAddend() > 1}
+	for _, descriptor := range req.GetDescriptors() {
+		if hits := descriptor.GetHitsAddend(); hits != nil && hits.GetValue() != 1 {
+			q.Weighted = true
+		}
+		for _, entry := range descriptor.GetEntries() {
+			switch value := entry.GetValue(); entry.GetKey() {
+			case "method":
+				q.Method = value
+			case "path":
+				q.Target = value
+			case "host":
+				q.Host = value
+			case "tenant":
+				q.Tenant = value
+			case "key":
+				q.Header.Set("X-Api-Key", value)
+			case "authorization":
+				q.Header.Set("Authorization", value)
+			case "remote_address":
+				q.Header.Set("X-Forwarded-For", value)
+			}
+		}
+	}
+	return q
+}
+
+func response(a gateway.Answer, descriptors int) *rls.RateLimitResponse {
+	res := &rls.RateLimitResponse{OverallCode: rls.RateLimitResponse_OK}
+	if a.Status == http.StatusOK {
+		res.RequestHeadersToAdd = []*corev3.HeaderValue{{Key: "x-request-id", Value: a.Header.Get("X-Request-Id")}}
+	} else {
+		res.OverallCode, res.RawBody = rls.RateLimitResponse_OVER_LIMIT, a.Body
+		res.DynamicMetadata = &structpb.Struct{Fields: map[string]*structpb.Value{"status": structpb.NewStringValue(strconv.Itoa(a.Status))}}
+	}
+	for _, name := range slices.Sorted(maps.Keys(a.Header)) {
+		if name != "Content-Length" { // Envoy adds its own
+			res.ResponseHeadersToAdd = append(res.ResponseHeadersToAdd, &corev3.HeaderValue{Key: strings.ToLower(name), Value: a.Header[name][0]})
+		}
+	}
+
+	// The protocol wants a status for each descriptor. They describe one request, so they share one.
+	status := &rls.RateLimitResponse_DescriptorStatus{Code: res.OverallCode}
+	if l := a.Tightest; l != nil {
+		status.CurrentLimit = &rls.RateLimitResponse_RateLimit{Name: l.Name, RequestsPerUnit: saturate(l.Quota), Unit: units[l.Window]}
+		status.LimitRemaining, status.DurationUntilReset = saturate(l.Remaining), durationpb.New(l.Reset)
+	}
+	res.Statuses = slices.Repeat([]*rls.RateLimitResponse_DescriptorStatus{status}, descriptors)
+	return res
+}
+
+const day = 24 * time.Hour
+
+// units are the windows that the protocol can name. Any other is UNKNOWN, its zero.
+var units = map[time.Duration]rls.RateLimitResponse_RateLimit_Unit{
+	time.Second: rls.RateLimitResponse_RateLimit_SECOND,
+	time.Minute: rls.RateLimitResponse_RateLimit_MINUTE,
+	time.Hour:   rls.RateLimitResponse_RateLimit_HOUR,
+	day:         rls.RateLimitResponse_RateLimit_DAY,
+}
+
+// saturate fits a figure to the protocol's 32 bits. The headers have it whole.
+func saturate(n uint64) uint32 { return uint32(min(n, math.MaxUint32)) }

@@ -1,0 +1,181 @@
+package gateway
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"strings"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/tollbook/tollbook/enforcer"
+)
+
+const complaintInterval = 10 * time.Second
+
+// Question is a request that another proxy holds, and will serve itself if it may.
+type Question struct {
+	// Peer is the address of the proxy that asks.
+	Peer netip.Addr
+	// Header has the client's Authorization and X-Api-Key, and the proxy's
+	// X-Forwarded-For, under canonical keys. Nothing else in it is read.
+	Header http.Header
+	// Tenant is the tenant that the proxy has authenticated, if any. It counts only
+	// where the configuration has an identity.
+	Tenant string
+
+	Host   string
+	Method string
+	Target string // the path and query, as on the wire
+
+	// Weighted says that the proxy wants this counted as other than one request.
+	// That is refused, since a request costs what its route does.
+	Weighted bool
+}
+
+// Answer is what a proxy should do with the request that it asked about.
+type Answer struct {
+	// Status is 200 if the request may pass. Otherwise the Answer is the response for the client.
+	Status int
+	// Header is for the client either way. Limit headers are keyed as in [Gateway.Wrap].
+	Header http.Header
+	Body   []byte
+	// Tightest is the limit that X-RateLimit-Limit describes, or nil if none applies.
+	Tightest *enforcer.LimitState
+}
+
+// Checker decides for proxies that serve requests themselves. It is safe for concurrent use.
+type Checker struct {
+	gateway *Gateway
+	// Apart, so that a stranger's knocking cannot hide a fault in the configuration.
+	strangerLogged, faultLogged rate.Sometimes
+}
+
+// NewChecker returns a checker that shares the gateway's counters and recorder.
+func (g *Gateway) NewChecker() *Checker {
+	return &Checker{
+		gateway:        g,
+		strangerLogged: rate.Sometimes{Interval: complaintInterval},
+		faultLogged:    rate.Sometimes{Interval: complaintInterval},
+	}
+}
+
+// Check decides a request, and records it with status 0 before it returns.
+//
+// It spends and records nothing if the peer is not a trusted proxy (403), the
+// path is ambiguous (400), the question is incomplete or the request could not be
+// accounted for without its response (500), or the spool is full (503).
+func (c *Checker) Check(q Question) Answer {
+	g := c.gateway
+	g.inFlight.Add(1)
+	defer g.inFlight.Add(-1)
+	x := g.exchanges.Get().(*exchange)
+	defer g.exchanges.Put(x)
+	x.owed, x.lost = false, false
+
+	var out answerWriter
+	out.answer.Header = http.Header{}
+	r := &response{w: &out, x: x}
+	req, refusal := c.request(x, &q)
+	refused := req == nil
+	if refused {
+		x.format(&r.headers, nil)
+	} else {
+		refusal, refused = x.decide(req, &r.headers)
+		// The request ends here as far as anyone will ever tell us. So a slot, which it
+		// can have only if the rules changed since it was resolved, goes back at once.
+		if !x.record(0, 0) {
+			x.lost = false // this refusal may be sent
+			refusal, refused = plainProblem(http.StatusServiceUnavailable, "The gateway could not record this request, so it was not served."), true
+			refusal.RetryAfterMS = fullRetryAfterMS
+		}
+	}
+	if refused {
+		r.refuse(refusal)
+		_ = r.complete(0) // it only lets go of the last byte: no record is owed by now
+	} else {
+		r.WriteHeader(http.StatusOK)
+	}
+	if r.headers.count > 1 {
+		limit := *tightest(&x.decision)
+		out.answer.Tightest = &limit
+	}
+	return out.answer
+}
+
+// request rebuilds the client's request, or returns nil and why it cannot be decided.
+func (c *Checker) request(x *exchange, q *Question) (*http.Request, problem) {
+	g := c.gateway
+	snapshot := g.enforcer.Snapshot()
+	switch {
+	case !Trusted(snapshot, q.Peer):
+		detail := fmt.Sprintf("The proxy at %s may not ask about requests. Add its address to trusted_proxies in tollbook's configuration.", q.Peer)
+		if !q.Peer.IsValid() {
+			detail = "A proxy with no IP address cannot be in trusted_proxies, so it may not ask about requests. Connect over TCP."
+		}
+		c.strangerLogged.Do(func() {
+			g.log.Warn("a peer that is not in trusted_proxies asked about a request; this is logged at most every 10 s", "peer", q.Peer)
+		})
+		return nil, plainProblem(http.StatusForbidden, detail)
+	case q.Method == "" || q.Target == "":
+		return nil, c.fault("The proxy did not give the request's method and path. Send X-Forwarded-Method and X-Forwarded-Uri or, from Envoy, the descriptor entries method and path.")
+	case q.Weighted:
+		return nil, c.fault("The proxy set hits_addend, but a request costs what its route does. Remove hits_addend and give the route a cost.")
+	}
+	target, err := parseTarget(q.Target)
+	if err != nil {
+		return nil, plainProblem(http.StatusBadRequest, fmt.Sprintf("The request's path %v.", err))
+	}
+	req := &http.Request{
+		Method: q.Method, Host: q.Host, URL: target, RemoteAddr: netip.AddrPortFrom(q.Peer, 0).String(),
+		Header: http.Header{"Authorization": q.Header["Authorization"], "X-Api-Key": q.Header["X-Api-Key"], forwardedFor: q.Header[forwardedFor]},
+	}
+	if identity := snapshot.Settings().Identity; identity != nil {
+		req.Header.Set(identity.TenantHeader, q.Tenant)
+	}
+	asked := Caller(snapshot, q.Peer, req.Header)
+	asked.Host, asked.Method, asked.Path = q.Host, q.Method, target.EscapedPath()
+	g.enforcer.Resolve(&asked, g.now(), &x.decision)
+	if err := x.decision.NeedsResponse(); err != nil {
+		return nil, c.fault(fmt.Sprintf("The gateway is misconfigured: %v.", err))
+	}
+	return req, problem{}
+}
+
+// fault is a refusal that only an operator can mend. The detail must hold nothing that a client sent.
+func (c *Checker) fault(detail string) problem {
+	c.faultLogged.Do(func() {
+		c.gateway.log.Error("a proxy's request was refused undecided; this is logged at most every 10 s", "cause", detail)
+	})
+	return plainProblem(http.StatusInternalServerError, detail)
+}
+
+// parseTarget refuses the paths that an upstream could read as another route's.
+// Our own proxy rewrites them to what it decided; another sends them on as they came.
+func parseTarget(target string) (*url.URL, error) {
+	u, err := url.ParseRequestURI(target)
+	if err != nil {
+		return nil, errors.New("is malformed") // err would quote the query, which may hold a secret
+	}
+	if path, _, _ := strings.Cut(target, "?"); strings.ContainsAny(path, `#\`) {
+		return nil, errors.New("has a # or a backslash; percent-encode it")
+	}
+	if strings.Contains(u.Path+"/", "/../") {
+		return nil, errors.New("has a .. segment; resolve it first")
+	}
+	return u, nil
+}
+
+// answerWriter takes down a response, so that it is made by the code that answers clients.
+type answerWriter struct{ answer Answer }
+
+func (w *answerWriter) Header() http.Header    { return w.answer.Header }
+func (w *answerWriter) WriteHeader(status int) { w.answer.Status = status }
+
+func (w *answerWriter) Write(p []byte) (int, error) {
+	w.answer.Body = append(w.answer.Body, p...)
+	return len(p), nil
+}

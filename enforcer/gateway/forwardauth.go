@@ -1,0 +1,116 @@
+package gateway
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"fmt"
+	"maps"
+	"net/http"
+	"strconv"
+	"sync"
+)
+
+const (
+	nginxRequestID = "X-Nginx-Request-Id"
+
+	// answersKept is how many of nginx's requests are sure to be remembered. Twice as many may be.
+	answersKept = 8192
+)
+
+// ForwardAuth returns the handler that other proxies ask before they serve a
+// request, as [Checker.Check] describes. The request is given in X-Forwarded-Method,
+// -Uri, -Host and -For. The path says how to answer, and the query is never read,
+// because Caddy passes on the client's.
+//
+//	/        200 with the limit headers, or else the response for the client
+//	/caddy   the same, but the tenant header is ignored
+//	/nginx   a refusal is 403, with Tollbook-Status and Tollbook-Problem
+//
+// A question that nginx repeats with the same X-Nginx-Request-Id gets the same
+// answer, and is decided and recorded once.
+func (g *Gateway) ForwardAuth() http.Handler { return &forwardAuth{checker: g.NewChecker()} }
+
+type forwardAuth struct {
+	checker *Checker
+	recent  recentAnswers
+}
+
+func (f *forwardAuth) ServeHTTP(w http.ResponseWriter, req *http.Request) {
+	snapshot, h := f.checker.gateway.enforcer.Snapshot(), req.Header
+	q := Question{
+		Peer: addressOf(req), Header: h,
+		Host: h.Get("X-Forwarded-Host"), Method: h.Get("X-Forwarded-Method"), Target: h.Get("X-Forwarded-Uri"),
+	}
+	q.Tenant = Caller(snapshot, q.Peer, h).Tenant
+
+	var a Answer
+	switch path := req.URL.Path; {
+	case path == "/nginx" && h.Get(nginxRequestID) != "" && Trusted(snapshot, q.Peer):
+		a = f.recent.once(fingerprint(h.Get(nginxRequestID), &q), func() Answer { return forNginx(f.checker.Check(q)) })
+	case path == "/nginx":
+		a = forNginx(f.checker.Check(q))
+	case path == "/caddy":
+		// Caddy passes on all the client's headers, and before 2.7 can drop them only
+		// by name, which a snippet cannot know.
+		q.Tenant = ""
+		a = f.checker.Check(q)
+	case path == "/" || !Trusted(snapshot, q.Peer):
+		a = f.checker.Check(q)
+	default:
+		http.Error(w, "Forward-auth is at /nginx for nginx, at /caddy for Caddy, and at / for other proxies.", http.StatusNotFound)
+		return
+	}
+	maps.Copy(w.Header(), a.Header)
+	w.WriteHeader(a.Status)
+	_, _ = w.Write(a.Body) // a proxy that has left is past helping
+}
+
+// forNginx restates a refusal for auth_request, which reads no body, and turns
+// any status but 2xx, 401 and 403 into 500.
+func forNginx(a Answer) Answer {
+	if a.Status == http.StatusOK {
+		return a
+	}
+	a.Header.Set("Tollbook-Status", strconv.Itoa(a.Status))
+	a.Header.Set("Tollbook-Problem", string(bytes.TrimSpace(a.Body)))
+	// An unread body would cost nginx its connection. A stranger keeps it: that may be a person with curl.
+	if a.Status != http.StatusForbidden {
+		a.Status, a.Body = http.StatusForbidden, nil
+		a.Header.Del("Content-Length")
+		a.Header.Del("Content-Type")
+	}
+	return a
+}
+
+// fingerprint identifies one of nginx's requests. It covers the caller and the
+// target, so that a reused id can never borrow another's answer, and leaves out the
+// method, which error_page changes to GET. It is a hash so that no key is kept.
+func fingerprint(id string, q *Question) [sha256.Size]byte {
+	return sha256.Sum256(fmt.Appendf(nil, "%q", []string{
+		id, q.Peer.String(), keyOf(q.Header), q.Header.Get(forwardedFor), q.Tenant, q.Host, q.Target,
+	}))
+}
+
+// recentAnswers remembers answers in two generations, and forgets the older when the newer is full.
+type recentAnswers struct {
+	mu           sync.Mutex
+	newer, older map[[sha256.Size]byte]func() Answer
+}
+
+// once returns the answer remembered under key, waiting for it if need be, or else calls answer.
+func (r *recentAnswers) once(key [sha256.Size]byte, answer func() Answer) Answer {
+	r.mu.Lock()
+	known := r.newer[key]
+	if known == nil {
+		known = r.older[key]
+	}
+	if known == nil {
+		if r.newer == nil || len(r.newer) == answersKept {
+			r.older, r.newer = r.newer, map[[sha256.Size]byte]func() Answer{}
+		}
+		known = sync.OnceValue(answer)
+		r.newer[key] = known
+	}
+	r.mu.Unlock()
+	return known()
+}
