@@ -6,6 +6,7 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -31,7 +32,17 @@ type registerRequest struct {
 	}
 }
 
+// NodeList is the nodes, and the snapshot that they should run.
+type NodeList struct {
+	Snapshot uint64       `json:"snapshot"`
+	Nodes    []store.Node `json:"nodes"`
+}
+
 func (r *router) mountNodes() {
+	handle(r, operation("GET /v1/nodes", "List the nodes, and the snapshot that each runs"), func(ctx context.Context, _ *struct{}) (out NodeList, err error) {
+		out.Snapshot, out.Nodes, err = r.Rules.Nodes(ctx, r.Now())
+		return out, err
+	})
 	handle(r, operation("GET /v1/snapshot", "Fetch what has changed since a snapshot", Node),
 		func(ctx context.Context, in *snapshotRequest) (out snapshotChanges, err error) {
 			out.Number, out.Objects, err = r.Rules.Changes(ctx, in.Since)

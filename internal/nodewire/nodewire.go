@@ -1,0 +1,146 @@
+// Package nodewire is what passes between a node and the control plane:
+// snapshots one way, and reports the other.
+//
+// Both ends import it, so it links no store and no server. It says nothing of
+// whether a snapshot is valid: the node finds that out by compiling it.
+package nodewire
+
+import (
+	"context"
+	"fmt"
+	"iter"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+const (
+	// ReportEvery is the longest that a node goes without reporting.
+	ReportEvery = 5 * time.Second
+	// GoneAfter is how long a node may be silent and still count as live.
+	GoneAfter = 20 * time.Second
+
+	// MaxServices is the most services that a node may name.
+	MaxServices = 100
+	// MaxProblemBytes is the longest [Report.Problem].
+	MaxProblemBytes = 1000
+)
+
+// Control is the control plane as a node sees it.
+type Control interface {
+	// Register and Verified are the producer's registry.
+	Register(ctx context.Context, stream schemas.Stream) error
+	Verified(ctx context.Context, stream string) (schemas.Verified, error)
+	// Next calls take with the update that the node lacks, unless the wait ends with none.
+	Next(ctx context.Context, ask Ask, take func(Update) error) error
+	Report(ctx context.Context, report Report) error
+}
+
+// Version names one snapshot of one history. The zero Version is no snapshot.
+type Version struct {
+	Number uint64 `json:"snapshot" maximum:"9007199254740991"`
+	// Mark is random, which tells apart stores that have reached the same number.
+	Mark string `json:"mark" maxLength:"64"`
+}
+
+// String writes the number, a dot and the mark, or nothing for the zero Version.
+func (v Version) String() string {
+	if v == (Version{}) {
+		return ""
+	}
+	return fmt.Sprintf("%d.%s", v.Number, v.Mark)
+}
+
+// ParseVersion reads what [Version.String] wrote.
+func ParseVersion(text string) (Version, error) {
+	if text == "" {
+		return Version{}, nil
+	}
+	digits, mark, _ := strings.Cut(text, ".")
+	number, err := strconv.ParseUint(digits, 10, 63)
+	if err != nil {
+		return Version{}, fmt.Errorf("%.80q is not a snapshot's number, a dot and its mark", text)
+	}
+	return Version{number, mark}, nil
+}
+
+// Ask is a node's request for its next update.
+type Ask struct {
+	// Since is what the node runs. If the store does not know it, the update is whole.
+	Since Version
+	// Seen is the last version that the node was offered, which is Since unless
+	// it rejected one. There is no update while the store is still at Seen.
+	Seen Version
+	// Services is the node's cluster, sorted. Empty means all.
+	Services []string
+	Wait     time.Duration
+}
+
+// Update takes a node to a version.
+type Update struct {
+	Version
+	// Whole says that the objects replace all that the node has. They then come
+	// in the order of [Rank], so that every prefix is a valid snapshot.
+	Whole    bool
+	Services []string
+	// Objects may be ranged over once, and ends at its first error.
+	Objects iter.Seq2[rules.Object, error]
+}
+
+// Listed returns objects in the form that an [Update] has them.
+func Listed(objects []rules.Object) iter.Seq2[rules.Object, error] {
+	return func(yield func(rules.Object, error) bool) {
+		for _, o := range objects {
+			if !yield(o, nil) {
+				return
+			}
+		}
+	}
+}
+
+var referred = []rules.Kind{
+	rules.KindPlan, rules.KindSettings, rules.KindTenant, rules.KindApplication, rules.KindCredential, rules.KindService, rules.KindRule,
+}
+
+// Rank puts each kind after those that it refers to, and any other kind last.
+func Rank(kind rules.Kind) int {
+	if i := slices.Index(referred, kind); i >= 0 {
+		return i
+	}
+	return len(referred)
+}
+
+// Report is a node's account of itself.
+type Report struct {
+	Stream   string   `json:"stream" pattern:"^[A-Za-z0-9_-]{1,64}$"`
+	Name     string   `json:"name" maxLength:"256"`
+	Region   string   `json:"region" maxLength:"256" required:"false"`
+	Services []string `json:"services" maxItems:"100" required:"false" doc:"Empty for all."`
+	Version
+	Rejected       uint64 `json:"rejected,omitempty" maximum:"9007199254740991" doc:"The latest snapshot, if the node has rejected it."`
+	Problem        string `json:"problem,omitempty" maxLength:"1000" doc:"Why it was rejected, and whatever else is wrong."`
+	SpoolUsedBytes int64  `json:"spool_used_bytes" minimum:"0" required:"false"`
+	SpoolMaxBytes  int64  `json:"spool_max_bytes" minimum:"0" required:"false"`
+	Replaces       string `json:"replaces,omitempty" maxLength:"64" doc:"The stream that last ran in the node's directory."`
+	Stopped        bool   `json:"stopped,omitempty"`
+}
+
+// Cluster returns the names of services as an [Ask] has them: trimmed, sorted and each once.
+func Cluster(services []string) ([]string, error) {
+	var names []string
+	for _, name := range services {
+		if name = strings.TrimSpace(name); name == "" || name == rules.Each || len(name) > 256 {
+			return nil, fmt.Errorf("%.40q is not the name of a service; to serve all, name none", name)
+		}
+		names = append(names, name)
+	}
+	slices.Sort(names)
+	if names = slices.Compact(names); len(names) > MaxServices {
+		return nil, fmt.Errorf("a node may name %d services, not %d; to serve all, name none", MaxServices, len(names))
+	}
+	return names, nil
+}
