@@ -4,26 +4,28 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/tollbook/tollbook/internal/address"
 )
 
 // Nothing in this file connects: it only reads connection strings.
 
 func TestAddressesAsPeopleTypeThem(t *testing.T) {
-	for text, want := range map[string]address{
-		"a":                               {hosts: []string{"a:9092"}},
-		"a:1, b:2,":                       {hosts: []string{"a:1", "b:2"}},
-		"KAFKA://[::1],[::2]:7/":          {hosts: []string{"[::1]:9092", "[::2]:7"}},
-		"kafka://me:p%2F:@ss@a:1,b?tls=1": {hosts: []string{"a:1", "b:9092"}, user: "me", password: "p/:@ss"},
+	for text, want := range map[string]address.Address{
+		"a":                               {Hosts: []string{"a:9092"}},
+		"a:1, b:2,":                       {Hosts: []string{"a:1", "b:2"}},
+		"KAFKA://[::1],[::2]:7/":          {Hosts: []string{"[::1]:9092", "[::2]:7"}},
+		"kafka://me:p%2F:@ss@a:1,b?tls=1": {Hosts: []string{"a:1", "b:9092"}, User: "me", Password: "p/:@ss"},
 	} {
-		got, err := parseAddress(" " + text + "\n")
-		if err != nil || !slices.Equal(got.hostPorts("9092"), want.hosts) || got.user != want.user || got.password != want.password {
+		got, err := address.Parse(" " + text + "\n")
+		if err != nil || !slices.Equal(got.HostPorts("9092"), want.Hosts) || got.User != want.User || got.Password != want.Password {
 			t.Errorf("%q: got %+v, %v", text, got, err)
 		}
 	}
 }
 
 func TestABadAddressNamesItsFaultAndNotItsPassword(t *testing.T) {
-	kafka := func(text string) error { _, err := KafkaOptions(text); return err }
+	kafka := func(text string) error { _, err := address.KafkaOptions(text); return err }
 	clickHouse := func(text string) error { _, err := OpenClickHouse(text); return err }
 	postgres := func(text string) error { _, err := OpenPostgres(text); return err }
 	for _, c := range []struct {

@@ -13,6 +13,8 @@ import (
 
 	"github.com/ClickHouse/clickhouse-go/v2"
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+
+	"github.com/tollbook/tollbook/internal/address"
 )
 
 // Database is the ClickHouse database of a DSN that names none.
@@ -88,41 +90,41 @@ func parseClickHouse(dsn string) (_ *clickhouse.Options, cluster string, err err
 			err = fmt.Errorf("the ClickHouse address: %w", err)
 		}
 	}()
-	a, err := parseAddress(dsn)
+	a, err := address.Parse(dsn)
 	if err != nil {
 		return nil, "", err
 	}
-	if !slices.Contains([]string{"", "clickhouse", "tcp"}, a.scheme) {
+	if !slices.Contains([]string{"", "clickhouse", "tcp"}, a.Scheme) {
 		return nil, "", errors.New("it must start with clickhouse:// and name the native port, usually 9000, or 9440 with secure=true")
 	}
-	ca, cert, key, cluster := a.take("ca"), a.take("cert"), a.take("key"), a.take("cluster")
+	ca, cert, key, cluster := a.Take("ca"), a.Take("cert"), a.Take("key"), a.Take("cluster")
 	hasFiles := ca+cert+key != ""
-	secure, err := a.takeSwitch("secure", hasFiles)
+	secure, err := a.TakeSwitch("secure", hasFiles)
 	if err != nil {
 		return nil, "", err
 	}
 	if hasFiles && !secure {
 		return nil, "", errors.New("ca, cert and key need TLS: remove secure=false")
 	}
-	a.options.Set("secure", strconv.FormatBool(secure))
-	compressionChosen := a.options.Has("compress")
+	a.Options.Set("secure", strconv.FormatBool(secure))
+	compressionChosen := a.Options.Has("compress")
 
-	options, err := clickhouse.ParseDSN((&url.URL{Scheme: "clickhouse", Host: "host", RawQuery: a.options.Encode()}).String())
+	options, err := clickhouse.ParseDSN((&url.URL{Scheme: "clickhouse", Host: "host", RawQuery: a.Options.Encode()}).String())
 	if err != nil {
 		return nil, "", err
 	}
 	port := "9000"
 	if secure {
 		port = "9440"
-		if err := loadTLSFiles(options.TLS, ca, cert, key); err != nil {
+		if err := address.LoadTLSFiles(options.TLS, ca, cert, key); err != nil {
 			return nil, "", err
 		}
 	}
-	options.Addr = append(a.hostPorts(port), slices.DeleteFunc(options.Addr, func(host string) bool { return host == "host" })...)
+	options.Addr = append(a.HostPorts(port), slices.DeleteFunc(options.Addr, func(host string) bool { return host == "host" })...)
 	options.Auth = clickhouse.Auth{
-		Database: cmp.Or(options.Auth.Database, a.path, Database),
-		Username: cmp.Or(options.Auth.Username, a.user),
-		Password: cmp.Or(options.Auth.Password, a.password),
+		Database: cmp.Or(options.Auth.Database, a.Path, Database),
+		Username: cmp.Or(options.Auth.Username, a.User),
+		Password: cmp.Or(options.Auth.Password, a.Password),
 	}
 	if !clickHouseName.MatchString(options.Auth.Database) || !clickHouseName.MatchString(cmp.Or(cluster, "none")) {
 		return nil, "", fmt.Errorf("the names of the database and the cluster must match %s", clickHouseName)
@@ -131,7 +133,7 @@ func parseClickHouse(dsn string) (_ *clickhouse.Options, cluster string, err err
 	options.DialTimeout = cmp.Or(options.DialTimeout, 15*time.Second)
 	options.ReadTimeout = cmp.Or(options.ReadTimeout, 5*time.Minute)
 	options.MaxOpenConns = cmp.Or(options.MaxOpenConns, 32)
-	if !compressionChosen && !allLoopback(options.Addr) {
+	if !compressionChosen && !address.AllLoopback(options.Addr) {
 		options.Compression = &clickhouse.Compression{Method: clickhouse.CompressionLZ4}
 	}
 	for name, value := range exactSettings(cluster != "") {

@@ -12,6 +12,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
 
+	"github.com/tollbook/tollbook/internal/address"
 	"github.com/tollbook/tollbook/internal/engines"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/schemas"
@@ -129,7 +130,7 @@ func TestKafkaOverTLSAndSASL(t *testing.T) {
 		kafka.SecureAddr + "?tls=true":                  false, // an unknown authority
 		mutual:                                          false,
 	} {
-		opts, err := engines.KafkaOptions(url)
+		opts, err := address.KafkaOptions(url)
 		must(t, err)
 		if !works {
 			opts = append(opts, kgo.RequestRetries(0))

@@ -15,6 +15,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/internal/address"
 	"github.com/tollbook/tollbook/internal/embedded"
 	"github.com/tollbook/tollbook/internal/engines"
 )
@@ -42,7 +43,7 @@ func (s *Server) connectBroker(ctx context.Context) (err error) {
 		s.broker.options = running.ClientOptions()
 		return nil
 	}
-	if s.broker.options, err = engines.KafkaOptions(s.opts.Kafka); err != nil {
+	if s.broker.options, err = address.KafkaOptions(s.opts.Kafka); err != nil {
 		return errors.Join(ErrOptions, err)
 	}
 	// Kafka may be down, and a gateway must start all the same.

@@ -1,4 +1,8 @@
-package engines
+// Package address reads the connection strings of Kafka and ClickHouse. It
+// connects to nothing and links no database, so that a Go service can use it.
+//
+// No error from this package holds a password.
+package address
 
 import (
 	"errors"
@@ -11,13 +15,13 @@ import (
 	"strings"
 )
 
-// address is a connection string with several hosts, which net/url refuses:
+// Address is a connection string with several hosts, which net/url refuses:
 //
 //	[scheme://][user[:password]@]host[:port][,host[:port]]...[/path][?options]
-type address struct {
-	scheme, user, password, path string
-	hosts                        []string // each with a port, or without one if none was given
-	options                      url.Values
+type Address struct {
+	Scheme, User, Password, Path string
+	Hosts                        []string // each with a port, or without one if none was given
+	Options                      url.Values
 }
 
 // The text is never quoted, because a password with an unescaped "/" or "?"
@@ -25,65 +29,66 @@ type address struct {
 var errAddress = errors.New("it is not of the form scheme://user:password@host:port,host:port?option=value; " +
 	"percent-encode any of / ? # @ % in a password or an option")
 
-func parseAddress(text string) (address, error) {
-	var a address
+// Parse reads an address as people type it.
+func Parse(text string) (Address, error) {
+	var a Address
 	text = strings.TrimSpace(text)
 	if scheme, rest, ok := strings.Cut(text, "://"); ok {
-		a.scheme, text = strings.ToLower(scheme), rest
+		a.Scheme, text = strings.ToLower(scheme), rest
 	}
 	authority, tail := text, ""
 	if i := strings.IndexAny(text, "/?#"); i >= 0 {
 		authority, tail = text[:i], text[i:]
 	}
 	if strings.ContainsAny(tail, "@#") {
-		return address{}, errAddress
+		return Address{}, errAddress
 	}
 	at := strings.LastIndexByte(authority, '@') + 1
 	u, err := url.Parse("//" + authority[:at] + "host" + tail)
 	if err != nil {
-		return address{}, errAddress
+		return Address{}, errAddress
 	}
-	if a.options, err = url.ParseQuery(u.RawQuery); err != nil {
-		return address{}, errAddress
+	if a.Options, err = url.ParseQuery(u.RawQuery); err != nil {
+		return Address{}, errAddress
 	}
-	a.user, a.path = u.User.Username(), strings.Trim(u.Path, "/")
-	a.password, _ = u.User.Password()
+	a.User, a.Path = u.User.Username(), strings.Trim(u.Path, "/")
+	a.Password, _ = u.User.Password()
 	for host := range strings.SplitSeq(authority[at:], ",") {
 		if host = strings.TrimSpace(host); host == "" {
 			continue
 		}
 		if _, port, err := net.SplitHostPort(withPort(host, "1")); err != nil || !isPort(port) {
-			return address{}, errAddress
+			return Address{}, errAddress
 		}
-		a.hosts = append(a.hosts, host)
+		a.Hosts = append(a.Hosts, host)
 	}
-	if len(a.hosts) == 0 {
-		return address{}, errors.New("it names no host")
+	if len(a.Hosts) == 0 {
+		return Address{}, errors.New("it names no host")
 	}
 	return a, nil
 }
 
-// hostPorts returns the hosts, with port added to those that have none.
-func (a address) hostPorts(port string) []string {
-	hosts := make([]string, len(a.hosts))
-	for i, host := range a.hosts {
+// HostPorts returns the hosts, with port added to those that have none.
+func (a Address) HostPorts(port string) []string {
+	hosts := make([]string, len(a.Hosts))
+	for i, host := range a.Hosts {
 		hosts[i] = withPort(host, port)
 	}
 	return hosts
 }
 
-// take removes an option and returns its value.
-func (a address) take(name string) string {
-	defer a.options.Del(name)
-	return a.options.Get(name)
+// Take removes an option and returns its value.
+func (a Address) Take(name string) string {
+	defer a.Options.Del(name)
+	return a.Options.Get(name)
 }
 
-// takeSwitch is take for an option that is on or off. A bare name is on.
-func (a address) takeSwitch(name string, unset bool) (bool, error) {
-	if !a.options.Has(name) {
+// TakeSwitch is Take for an option that is on or off. A bare name is on.
+func (a Address) TakeSwitch(name string, unset bool) (bool, error) {
+	if !a.Options.Has(name) {
 		return unset, nil
 	}
-	value := a.take(name)
+	value := a.Take(name)
 	if value == "" {
 		return true, nil
 	}
@@ -106,7 +111,8 @@ func isPort(text string) bool {
 	return err == nil && port > 0
 }
 
-func allLoopback(hostPorts []string) bool {
+// AllLoopback reports whether every host is this machine.
+func AllLoopback(hostPorts []string) bool {
 	return !slices.ContainsFunc(hostPorts, func(hostPort string) bool {
 		ip, err := netip.ParseAddrPort(hostPort)
 		return !strings.HasPrefix(hostPort, "localhost:") && (err != nil || !ip.Addr().IsLoopback())

@@ -1,4 +1,4 @@
-package engines
+package address
 
 import (
 	"cmp"
@@ -32,14 +32,14 @@ func KafkaOptions(url string) ([]kgo.Opt, error) {
 }
 
 func kafkaOptions(url string) ([]kgo.Opt, error) {
-	a, err := parseAddress(url)
+	a, err := Parse(url)
 	if err != nil {
 		return nil, err
 	}
-	if cmp.Or(a.scheme, "kafka") != "kafka" || a.path != "" {
+	if cmp.Or(a.Scheme, "kafka") != "kafka" || a.Path != "" {
 		return nil, errors.New("write host:port,host:port or kafka://user:password@host:port?tls=true&sasl=MECHANISM, with no path")
 	}
-	opts := []kgo.Opt{kgo.SeedBrokers(a.hostPorts("9092")...), kgo.ClientID("tollbook")}
+	opts := []kgo.Opt{kgo.SeedBrokers(a.HostPorts("9092")...), kgo.ClientID("tollbook")}
 	config, err := kafkaTLS(a)
 	if err != nil {
 		return nil, err
@@ -47,24 +47,24 @@ func kafkaOptions(url string) ([]kgo.Opt, error) {
 	if config != nil {
 		opts = append(opts, kgo.DialTLSConfig(config))
 	}
-	if name := a.take("sasl"); name+a.user+a.password != "" {
-		mechanism, err := kafkaSASL(name, a.user, a.password)
+	if name := a.Take("sasl"); name+a.User+a.Password != "" {
+		mechanism, err := kafkaSASL(name, a.User, a.Password)
 		if err != nil {
 			return nil, err
 		}
 		opts = append(opts, kgo.SASL(mechanism))
 	}
-	if unknown := slices.Sorted(maps.Keys(a.options)); len(unknown) > 0 {
+	if unknown := slices.Sorted(maps.Keys(a.Options)); len(unknown) > 0 {
 		return nil, fmt.Errorf("unknown option %q; the options are tls, ca, cert, key, tls_server_name and sasl", unknown[0])
 	}
 	return opts, nil
 }
 
 // kafkaTLS returns nil for plain text.
-func kafkaTLS(a address) (*tls.Config, error) {
-	ca, cert, key, serverName := a.take("ca"), a.take("cert"), a.take("key"), a.take("tls_server_name")
+func kafkaTLS(a Address) (*tls.Config, error) {
+	ca, cert, key, serverName := a.Take("ca"), a.Take("cert"), a.Take("key"), a.Take("tls_server_name")
 	implied := ca+cert+key+serverName != ""
-	switch on, err := a.takeSwitch("tls", implied); {
+	switch on, err := a.TakeSwitch("tls", implied); {
 	case err != nil:
 		return nil, err
 	case !on && implied:
@@ -73,7 +73,7 @@ func kafkaTLS(a address) (*tls.Config, error) {
 		return nil, nil
 	}
 	config := &tls.Config{ServerName: serverName}
-	return config, loadTLSFiles(config, ca, cert, key)
+	return config, LoadTLSFiles(config, ca, cert, key)
 }
 
 func kafkaSASL(name, user, password string) (sasl.Mechanism, error) {

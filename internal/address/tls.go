@@ -1,4 +1,4 @@
-package engines
+package address
 
 import (
 	"crypto/tls"
@@ -8,9 +8,9 @@ import (
 	"os"
 )
 
-// loadTLSFiles adds to config the files that a connection string names in its
+// LoadTLSFiles adds to config the files that a connection string names in its
 // ca, cert and key options. Any may be empty.
-func loadTLSFiles(config *tls.Config, ca, cert, key string) error {
+func LoadTLSFiles(config *tls.Config, ca, cert, key string) error {
 	if ca != "" {
 		pem, err := os.ReadFile(ca)
 		if err != nil {
