@@ -45,6 +45,9 @@ func (a *app) serveCommand() *cobra.Command {
 	flags.StringVar(&opts.Upstream, "upstream", "", "the `URL` to pass requests to, for services that name none")
 	flags.StringVar(&opts.Listen, "listen", "127.0.0.1:8080", "the gateway's `address`")
 	flags.StringVar(&opts.Admin, "admin", "127.0.0.1:8081", "the `address` of the API and the health checks")
+	flags.StringVar(&opts.ForwardAuth, "forward-auth", "", "an `address` at which nginx, Caddy and Traefik ask for decisions")
+	flags.StringVar(&opts.Envoy, "envoy", "", "an `address` for Envoy's rate limit service")
+	flags.StringSliceVar(&opts.Services, "services", nil, "the `names` of the services that this gateway serves (default all)")
 	flags.StringSliceVar(&roles, "roles", []string{"gateway", "consumer", "control"}, "what this process does")
 	flags.StringVar(&opts.Kafka, "kafka", "", "Kafka's `brokers`, in place of the embedded one")
 	flags.StringVar(&opts.ClickHouse, "clickhouse", "", "ClickHouse's `DSN`, in place of the embedded one")
@@ -61,13 +64,23 @@ func (a *app) serveCommand() *cobra.Command {
 
 func (a *app) serve(ctx context.Context, opts server.Options) error {
 	s, other, err := a.startOrFind(ctx, opts)
+	if ctx.Err() != nil && errors.Is(err, context.Canceled) {
+		return nil // being stopped while it waits to start is no failure
+	}
 	if err != nil {
 		return err
 	}
 	if s == nil {
 		return fmt.Errorf("another tollbook serves %s already, with its API at %s; stop it, or choose another --data", opts.Dir, other)
 	}
-	opts.Logger.Info("ready", "gateway", s.Address.Gateway, "admin", s.Address.Admin, "data", opts.Dir)
+	where := []any{"gateway", s.Address.Gateway, "admin", s.Address.Admin, "data", opts.Dir}
+	if opts.ForwardAuth != "" {
+		where = append(where, "forward_auth", s.Address.ForwardAuth)
+	}
+	if opts.Envoy != "" {
+		where = append(where, "envoy", s.Address.Envoy)
+	}
+	opts.Logger.Info("ready", where...)
 	select {
 	case <-ctx.Done():
 		opts.Logger.Info("stopping")

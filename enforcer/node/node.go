@@ -1,10 +1,15 @@
-// Package node puts together what one gateway process needs: the rules from the
-// control plane, an enforcer, the spool and the middleware.
+// Package node puts tollbook inside a Go service: [Open] a node, wrap the
+// service's handler with it, and close it when the service stops.
 //
 // Once it is open, no request waits for the control plane, Kafka or ClickHouse.
-// What the limits have spent outlives a restart, even after kill -9, except for
-// requests that were still in flight. Each node counts alone: a limit that is
-// served by several nodes is granted by each of them.
+// It follows the control plane's snapshots, and keeps the last good one in its
+// directory to start from when the control plane is down. What the limits have
+// spent outlives a restart, even after kill -9, except for requests that were
+// still in flight. Each node counts alone: a limit that is served by several
+// nodes is granted by each of them.
+//
+// A panic in one of the node's goroutines ends the process, which the spool
+// survives. Serving on with rules that no longer change would be worse.
 package node
 
 import (
@@ -12,188 +17,251 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"log/slog"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"time"
 
-	"github.com/google/renameio/v2"
-	"github.com/sourcegraph/conc"
-	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/gofrs/flock"
+	"github.com/sourcegraph/conc/pool"
 
 	"github.com/tollbook/tollbook/enforcer"
 	"github.com/tollbook/tollbook/enforcer/gateway"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/address"
+	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/nodewire"
 	"github.com/tollbook/tollbook/producer"
 )
 
+// Names inside a node's directory.
 const (
 	spoolDir     = "spool"
 	countersFile = "counters"
-
-	refreshEvery = 500 * time.Millisecond
-	reportEvery  = 30 * time.Second
+	stateDir     = "node" // holds the rest, none of which needs a backup
+	lockFile     = "lock"
+	cacheFile    = "snapshot"
+	streamFile   = "stream"
+	tempDir      = "tmp"
 )
 
-// Control is the control plane as a node sees it. [Dial] reaches one over HTTP.
-type Control interface {
-	producer.Registry
-	// Changes returns the current snapshot's number, and the objects that differ from snapshot since.
-	Changes(ctx context.Context, since uint64) (uint64, []rules.Object, error)
-}
+// closeWait is how long Close may take if its context has no deadline.
+const closeWait = 10 * time.Second
 
-// Options configures a node. Dir, Control and Kafka are required.
+// Options configures a node. URL, Token, Kafka and Dir are required.
 type Options struct {
-	// Dir holds the spool and the counters. It must outlive the process, and belong to this node alone.
+	// URL is the control plane's admin address, such as http://control:8081.
+	URL string
+	// Token is a token with the node role.
+	Token string
+	// Kafka is the brokers, as the flag --kafka takes them: host:port,host:port or
+	// kafka://user:password@host:port?tls=true&sasl=scram-sha-512.
+	Kafka string
+	// Dir holds the spool, the counters and the last good snapshot. It must
+	// outlive the process, and belong to this node alone.
 	Dir string
-	// Name goes in every record. The default is the host's name.
-	Name    string
-	Region  string
-	Control Control
-	Kafka   []kgo.Opt
 
-	// SpoolBytes, WhenFull and Replicated are MaxBytes, WhenFull and Replicated of [producer.Options].
+	// Services are the services that the node serves, or all if it is empty. The
+	// node gets no other service, and no rule that could only apply to another.
+	Services []string
+	// Name and Region go in every record. The default name is the host's.
+	Name, Region string
+	// SpoolBytes and WhenFull are MaxBytes and WhenFull of [producer.Options].
 	SpoolBytes int64
 	WhenFull   producer.FullPolicy
-	Replicated bool
-	Logger     *slog.Logger
+	// Logger is [slog.Default] if nil.
+	Logger *slog.Logger
+
+	// Host is for the tollbook command, whose engines have no address. Other
+	// programs leave it nil.
+	Host *nodewire.Host
+}
+
+// connect returns the node's surroundings. It makes no connection yet.
+func (o *Options) connect() (host nodewire.Host, err error) {
+	if o.Host != nil {
+		host = *o.Host
+	}
+	token := strings.TrimSpace(o.Token) // a secret that comes from a file ends in a newline
+	if o.Dir == "" || host.Control == nil && (o.URL == "" || token == "") || host.Kafka == nil && o.Kafka == "" {
+		return host, errors.New("a node needs the options URL, Token, Kafka and Dir")
+	}
+	if host.Control == nil {
+		api, err := client.New(strings.TrimSpace(o.URL), token)
+		if err != nil {
+			return host, err
+		}
+		host.Control = remote{api}
+	}
+	if host.Waiting == nil {
+		host.Waiting = func(error) {}
+	}
+	if host.Kafka == nil {
+		host.Kafka, err = address.KafkaOptions(o.Kafka)
+	}
+	return host, err
 }
 
 // Node is a [gateway.Gateway] with everything behind it running.
 type Node struct {
 	*gateway.Gateway
 	opts     Options
+	lock     *flock.Flock
+	follower *follower
+	reporter *reporter // nil if the node is not listed
 	enforcer *enforcer.Enforcer
 	producer *producer.Producer
 
-	stop  context.CancelFunc
-	loops conc.WaitGroup
+	stopLoops func()
+	closing   sync.Once
 
-	reporting  sync.Mutex
-	reportedUS int64
+	publishing  sync.Mutex
+	publishedUS int64
 }
 
-// Open fetches the rules, recovers what an earlier node left in the directory
-// and starts a new stream. ctx bounds only the opening.
-func Open(ctx context.Context, opts Options) (*Node, error) {
-	if opts.Dir == "" || opts.Control == nil {
-		return nil, errors.New("a node needs the options Dir, Control and Kafka")
-	}
-	host, _ := os.Hostname()
-	opts.Name, opts.Logger = cmp.Or(opts.Name, host, "tollbook"), cmp.Or(opts.Logger, slog.Default())
-	snapshot, err := advance(ctx, opts.Control, &rules.Snapshot{})
+// Open gets a snapshot, recovers what an earlier node left in the directory and
+// starts a new stream. ctx bounds only the opening.
+//
+// If the control plane is down, the node starts from its cached snapshot. With
+// none, Open logs why it waits and tries again until ctx ends. A token that is
+// refused is an error at once. Open never waits for Kafka.
+func Open(ctx context.Context, opts Options) (_ *Node, err error) {
+	hostname, _ := os.Hostname()
+	opts.Name, opts.Logger = cmp.Or(opts.Name, hostname, "tollbook"), cmp.Or(opts.Logger, slog.Default())
+	host, err := opts.connect()
 	if err != nil {
-		return nil, fmt.Errorf("fetching the rules: %w", err)
-	}
-	n := &Node{opts: opts, enforcer: enforcer.New(snapshot, enforcer.Options{}), reportedUS: time.Now().UnixMicro()}
-	if err := n.loadCounters(); err != nil {
 		return nil, err
+	}
+	services, err := nodewire.Cluster(opts.Services)
+	if err != nil {
+		return nil, err
+	}
+	state := filepath.Join(opts.Dir, stateDir)
+	f := &follower{control: host.Control, services: services, log: opts.Logger, install: func(*rules.Snapshot) {}, changed: make(signal, 1)}
+	if _, afar := host.Control.(remote); afar {
+		f.cache = &cache{
+			path: filepath.Join(state, cacheFile), tempDir: filepath.Join(state, tempDir),
+			services: services, log: opts.Logger, overgrown: make(signal, 1),
+		}
+	}
+	n := &Node{opts: opts, follower: f}
+	if n.lock, err = lockState(state); err != nil {
+		return nil, err
+	}
+	if err := n.start(ctx, host); err != nil {
+		return nil, errors.Join(err, n.release())
+	}
+	return n, nil
+}
+
+// lockState takes the node's folder, and clears what a crash left half written.
+func lockState(dir string) (*flock.Flock, error) {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, fmt.Errorf("creating the node's directory: %w", err)
+	}
+	lock := flock.New(filepath.Join(dir, lockFile))
+	if locked, err := lock.TryLock(); err != nil {
+		return nil, fmt.Errorf("locking %s: %w", dir, err)
+	} else if !locked {
+		return nil, fmt.Errorf("%s is in use; stop the node that has it, or give each its own directory", filepath.Dir(dir))
+	}
+	temp := filepath.Join(dir, tempDir)
+	if err := errors.Join(os.RemoveAll(temp), os.Mkdir(temp, 0o700)); err != nil {
+		return nil, errors.Join(err, lock.Close())
+	}
+	return lock, nil
+}
+
+func (n *Node) start(ctx context.Context, host nodewire.Host) (err error) {
+	f, opts := n.follower, &n.opts
+	if err := f.start(ctx, host.Waiting); err != nil {
+		return err
+	}
+	n.enforcer, n.publishedUS = enforcer.New(f.snapshot, enforcer.Options{}), time.Now().UnixMicro()
+	f.install = n.enforcer.SetSnapshot
+	if err := n.loadCounters(); err != nil {
+		return err
 	}
 	// The checkpoint and the records in the spool add up to all that was spent,
 	// as long as no record leaves the spool before a checkpoint holds it.
 	n.producer, err = producer.Open(producer.Options{
-		Dir: filepath.Join(opts.Dir, spoolDir), Node: opts.Name, Region: opts.Region, Kafka: opts.Kafka, Registry: opts.Control,
-		MaxBytes: opts.SpoolBytes, WhenFull: opts.WhenFull, Replicated: opts.Replicated, Logger: opts.Logger,
+		Dir: filepath.Join(opts.Dir, spoolDir), Node: opts.Name, Region: opts.Region, Kafka: host.Kafka, Registry: host.Control,
+		MaxBytes: opts.SpoolBytes, WhenFull: opts.WhenFull, Replicated: host.Replicated, Logger: opts.Logger,
 		Recovered: n.enforcer.Restore, BeforeFree: n.saveCounters,
 	})
 	if err != nil {
-		return nil, err
+		return err
 	}
 	n.Gateway = gateway.New(n.enforcer, n.producer, gateway.Options{Log: opts.Logger})
-	running, stop := context.WithCancel(context.WithoutCancel(ctx))
-	n.stop = stop
-	n.loops.Go(func() { n.followRules(running) })
-	n.loops.Go(func() { every(running, reportEvery, n.report) })
-	return n, nil
-}
-
-func every(ctx context.Context, interval time.Duration, work func()) {
-	ticker := time.NewTicker(interval)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-ticker.C:
-			work()
-		}
+	loops := []func(context.Context){f.run, n.publishOnTime}
+	if f.cache != nil {
+		loops = append(loops, f.cache.compactWhenDue)
 	}
-}
-
-func advance(ctx context.Context, control Control, from *rules.Snapshot) (*rules.Snapshot, error) {
-	number, objects, err := control.Changes(ctx, from.Number())
-	if err != nil || number == from.Number() {
-		return from, err
+	if !host.Unlisted {
+		// Propagation waits for the node from before its first request.
+		n.reporter = n.newReporter()
+		<-f.changed
+		n.reporter.send(ctx, reportBudget, false)
+		loops = append(loops, n.reporter.run)
 	}
-	return from.Apply(number, objects)
-}
-
-func (n *Node) followRules(ctx context.Context) {
-	failing := false
-	every(ctx, refreshEvery, func() {
-		next, err := advance(ctx, n.opts.Control, n.enforcer.Snapshot())
-		if err == nil {
-			n.enforcer.SetSnapshot(next)
-		} else if !failing && ctx.Err() == nil {
-			n.opts.Logger.Warn("the rules cannot be refreshed; the last good ones stay in force", "error", err)
-		}
-		failing = err != nil
-	})
-}
-
-func (n *Node) loadCounters() error {
-	path := filepath.Join(n.opts.Dir, countersFile)
-	file, err := os.Open(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	if err == nil {
-		err = errors.Join(n.enforcer.Load(file), file.Close())
-	}
-	if err != nil {
-		return fmt.Errorf("reading %s: %w; without that file the node starts with its limits unspent", path, err)
-	}
+	n.stopLoops = startLoops(loops...)
 	return nil
 }
 
-func (n *Node) saveCounters() error {
-	file, err := renameio.NewPendingFile(filepath.Join(n.opts.Dir, countersFile), renameio.WithTempDir(n.opts.Dir), renameio.WithPermissions(0o600))
-	if err != nil {
-		return err
+// startLoops runs the loops until stop. A panic in one ends the others, and then the process.
+func startLoops(loops ...func(context.Context)) (stop func()) {
+	ctx, cancel := context.WithCancel(context.Background())
+	running := pool.New().WithContext(ctx).WithCancelOnError()
+	for _, loop := range loops {
+		running.Go(func(ctx context.Context) error { loop(ctx); return nil })
 	}
-	defer func() { _ = file.Cleanup() }()
-	if err := n.enforcer.Save(file, time.Now()); err != nil {
-		return err
+	stopped := make(chan struct{})
+	go func() {
+		_ = running.Wait() // the loops return no error
+		close(stopped)
+	}()
+	return func() {
+		cancel()
+		<-stopped
 	}
-	return file.CloseAtomicallyReplace()
 }
 
-// report publishes what the counters saw since the last report. If the spool
-// has no room for it, that interval's drift is unknown.
-func (n *Node) report() {
-	n.reporting.Lock()
-	defer n.reporting.Unlock()
-	now := time.Now()
-	fromUS := n.reportedUS
-	n.reportedUS = max(fromUS, now.UnixMicro())
-	if err := n.producer.Report(fromUS, n.reportedUS, n.enforcer.Report(now)); err != nil {
-		n.opts.Logger.Warn("a counter report was dropped", "error", err)
+func (n *Node) release() error {
+	if cache := n.follower.cache; cache != nil {
+		cache.closeFile()
 	}
+	return n.lock.Close()
 }
 
 // Drain waits until the warehouse holds all that the node has recorded and counted so far.
 func (n *Node) Drain(ctx context.Context) error {
-	n.report()
+	n.publishCounts()
 	return n.producer.Drain(ctx)
 }
 
-// Close ends the stream, and delivers for as long as ctx allows. What is left
-// stays in the spool for the next [Open]. Call [gateway.Gateway.Shutdown] first.
-func (n *Node) Close(ctx context.Context) error {
-	n.stop()
-	n.loops.Wait()
-	n.report()
-	return n.producer.Close(ctx)
+// Close lets the requests in flight finish, tells the control plane that the node
+// has stopped, ends the stream and delivers it. It waits for as long as ctx allows,
+// or 10 seconds if ctx has no deadline. What is not delivered by then stays in the
+// spool for the next [Open], and is no error. Closing again does nothing.
+//
+// Stop the server first: a closed node serves nobody.
+func (n *Node) Close(ctx context.Context) (err error) {
+	if _, bounded := ctx.Deadline(); !bounded {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, closeWait)
+		defer cancel()
+	}
+	n.closing.Do(func() {
+		if n.opts.Host == nil { // a host has done this, with its servers
+			err = n.Shutdown(ctx)
+		}
+		if n.stopLoops(); n.reporter != nil {
+			n.reporter.send(context.WithoutCancel(ctx), reportBudget, true)
+		}
+		n.publishCounts()
+		err = errors.Join(err, n.producer.Close(ctx), n.release())
+	})
+	return err
 }

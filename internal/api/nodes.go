@@ -1,22 +1,46 @@
 package api
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"net/http"
+	"net/url"
+	"time"
 
 	"github.com/danielgtaylor/huma/v2"
+	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
-	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
+	"github.com/tollbook/tollbook/internal/nodewire"
 	"github.com/tollbook/tollbook/schemas"
 )
 
+// stalledAfter is how long a node may take no bytes of its update.
+const stalledAfter = 30 * time.Second
+
 type snapshotRequest struct {
-	Since uint64 `query:"since" doc:"The snapshot that the node runs, or 0 for everything."`
+	Since    string   `query:"since" maxLength:"100" doc:"The snapshot that the node runs: its number, a dot and its mark. Without it the answer is whole."`
+	Seen     string   `query:"seen" maxLength:"100" doc:"A later snapshot that the node has rejected."`
+	Services []string `query:"services" maxItems:"100" doc:"The node's services, each percent-encoded once more. Without it, all."`
+	WaitMS   int64    `query:"wait_ms" minimum:"0" maximum:"60000" doc:"How long to wait for a change."`
 }
 
-type snapshotChanges struct {
-	Number  uint64         `json:"number"`
-	Objects []rules.Object `json:"objects"`
+func (in *snapshotRequest) ask() (ask nodewire.Ask, err error) {
+	ask.Wait = time.Duration(in.WaitMS) * time.Millisecond
+	if ask.Since, err = nodewire.ParseVersion(in.Since); err != nil {
+		return ask, err
+	}
+	if ask.Seen, err = nodewire.ParseVersion(cmp.Or(in.Seen, in.Since)); err != nil {
+		return ask, err
+	}
+	for i, name := range in.Services {
+		if in.Services[i], err = url.QueryUnescape(name); err != nil {
+			return ask, err
+		}
+	}
+	ask.Services, err = nodewire.Cluster(in.Services)
+	return ask, err
 }
 
 type streamRequest struct {
@@ -32,25 +56,42 @@ type registerRequest struct {
 	}
 }
 
+type nodeReportRequest struct {
+	Stream string `path:"stream" maxLength:"64"`
+	Body   struct {
+		_ struct{} `additionalProperties:"true"`
+		nodewire.Report
+	}
+}
+
 // NodeList is the nodes, and the snapshot that they should run.
 type NodeList struct {
 	Snapshot uint64       `json:"snapshot"`
 	Nodes    []store.Node `json:"nodes"`
 }
 
+var errOtherStream = huma.Error400BadRequest("the body names another stream than the path")
+
 func (r *router) mountNodes() {
 	handle(r, operation("GET /v1/nodes", "List the nodes, and the snapshot that each runs"), func(ctx context.Context, _ *struct{}) (out NodeList, err error) {
 		out.Snapshot, out.Nodes, err = r.Rules.Nodes(ctx, r.Now())
 		return out, err
 	})
-	handle(r, operation("GET /v1/snapshot", "Fetch what has changed since a snapshot", Node),
-		func(ctx context.Context, in *snapshotRequest) (out snapshotChanges, err error) {
-			out.Number, out.Objects, err = r.Rules.Changes(ctx, in.Since)
-			return out, err
-		})
+	report := operation("PUT /v1/nodes/{stream}", "Report what a node runs", Node)
+	report.MaxBodyBytes = 256 << 10
+	handle(r, report, func(ctx context.Context, in *nodeReportRequest) (none struct{}, err error) {
+		if in.Body.Stream != in.Stream {
+			return none, errOtherStream
+		}
+		if err = r.Rules.NoteNode(ctx, in.Body.Report, r.Now()); errors.Is(err, store.ErrTooManyNodes) {
+			err = huma.Error409Conflict(err.Error())
+		}
+		return none, err
+	})
+	r.mountSnapshot()
 	handle(r, operation("PUT /v1/streams/{stream}", "Register a stream", Node), func(ctx context.Context, in *registerRequest) (schemas.Stream, error) {
 		if in.Body.ID != in.Stream {
-			return schemas.Stream{}, huma.Error400BadRequest("the body names another stream than the path")
+			return schemas.Stream{}, errOtherStream
 		}
 		return in.Body.Stream, r.Books.Register(ctx, in.Body.Stream)
 	})
@@ -58,4 +99,65 @@ func (r *router) mountNodes() {
 		func(ctx context.Context, in *streamRequest) (schemas.Verified, error) {
 			return r.Books.Verified(ctx, in.Stream)
 		})
+}
+
+func (r *router) mountSnapshot() {
+	feed, op := r.Rules.Feed(), operation("GET /v1/snapshot", "Wait for what has changed since a snapshot", Node)
+	op.Responses = map[string]*huma.Response{
+		"200": {Description: "A header, the objects and a checksum, one to a line.", Content: map[string]*huma.MediaType{nodewire.ContentType: {}}},
+		"204": {Description: "Nothing changed during the wait."},
+	}
+	huma.Register(r.api, op, func(_ context.Context, in *snapshotRequest) (*huma.StreamResponse, error) {
+		ask, err := in.ask()
+		if err != nil {
+			return nil, huma.Error400BadRequest(err.Error())
+		}
+		return &huma.StreamResponse{Body: func(call huma.Context) { r.sendUpdate(call, feed, ask) }}, nil
+	})
+}
+
+func (r *router) sendUpdate(call huma.Context, feed *store.Feed, ask nodewire.Ask) {
+	ctx, begun := call.Context(), false
+	call.SetHeader("Cache-Control", "no-store")
+	err := feed.Next(ctx, ask, func(update nodewire.Update) error {
+		begun = true
+		call.SetHeader("Content-Type", nodewire.ContentType)
+		call.SetStatus(http.StatusOK)
+		_, w := humago.Unwrap(call)
+		out := impatientWriter{ctx, w}
+		// A write to a node that has stopped reading would otherwise hold up a shutdown.
+		defer context.AfterFunc(ctx, func() { out.deadline(time.Now()) })()
+		defer out.deadline(time.Time{})
+		return nodewire.Write(out, update)
+	})
+	switch {
+	case begun:
+		// The node misses the checksum, and asks again.
+		if err != nil && ctx.Err() == nil {
+			r.Logger.Warn("a snapshot was not sent to its end", "error", err)
+		}
+	case err == nil:
+		call.SetStatus(http.StatusNoContent)
+	case ctx.Err() != nil:
+		_ = huma.WriteErr(r.api, call, http.StatusServiceUnavailable, "the control plane is stopping")
+	default:
+		_ = huma.WriteErr(r.api, call, r.problem(ctx, err).GetStatus(), err.Error())
+	}
+}
+
+// impatientWriter gives each write a deadline, since a whole snapshot can have none.
+type impatientWriter struct {
+	ctx context.Context
+	w   http.ResponseWriter
+}
+
+func (i impatientWriter) deadline(t time.Time) {
+	_ = http.NewResponseController(i.w).SetWriteDeadline(t) // fails only where there is no connection
+}
+
+func (i impatientWriter) Write(p []byte) (int, error) {
+	if i.deadline(time.Now().Add(stalledAfter)); i.ctx.Err() != nil {
+		return 0, i.ctx.Err()
+	}
+	return i.w.Write(p)
 }

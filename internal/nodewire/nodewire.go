@@ -14,6 +14,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kgo"
+
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -26,6 +28,8 @@ const (
 
 	// MaxServices is the most services that a node may name.
 	MaxServices = 100
+	// MaxNameBytes is the longest name of a node, a region or a service in a report.
+	MaxNameBytes = 256
 	// MaxProblemBytes is the longest [Report.Problem].
 	MaxProblemBytes = 1000
 )
@@ -38,6 +42,20 @@ type Control interface {
 	// Next calls take with the update that the node lacks, unless the wait ends with none.
 	Next(ctx context.Context, ask Ask, take func(Update) error) error
 	Report(ctx context.Context, report Report) error
+}
+
+// Host is what the tollbook command gives its own node, in place of addresses.
+type Host struct {
+	// Control is the store in this process, beside which a node keeps no cache.
+	// If it is nil, the node uses its URL.
+	Control Control
+	Kafka   []kgo.Opt
+	// Replicated is the producer's option of that name.
+	Replicated bool
+	// Unlisted is for a node that only delivers a spool. It sends no reports.
+	Unlisted bool
+	// Waiting is told why the node has no snapshot yet. It may be nil.
+	Waiting func(cause error)
 }
 
 // Version names one snapshot of one history. The zero Version is no snapshot.
@@ -133,7 +151,7 @@ type Report struct {
 func Cluster(services []string) ([]string, error) {
 	var names []string
 	for _, name := range services {
-		if name = strings.TrimSpace(name); name == "" || name == rules.Each || len(name) > 256 {
+		if name = strings.TrimSpace(name); name == "" || name == rules.Each || len(name) > MaxNameBytes {
 			return nil, fmt.Errorf("%.40q is not the name of a service; to serve all, name none", name)
 		}
 		names = append(names, name)

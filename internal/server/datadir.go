@@ -25,7 +25,10 @@ type Address struct {
 	V       int    `json:"v"`
 	Admin   string `json:"admin"`
 	Gateway string `json:"gateway,omitempty"`
-	PID     int    `json:"pid"`
+	// ForwardAuth is a URL like the others. Envoy is a host and port, as gRPC takes them.
+	ForwardAuth string `json:"forward_auth,omitempty"`
+	Envoy       string `json:"envoy,omitempty"`
+	PID         int    `json:"pid"`
 }
 
 // FindAddress returns the address that the server on dir has announced. It is

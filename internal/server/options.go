@@ -8,6 +8,8 @@ import (
 	"slices"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/nodewire"
 	"github.com/tollbook/tollbook/producer"
 )
 
@@ -36,10 +38,14 @@ type Options struct {
 	Config *rules.Config
 
 	Listen, Admin string
-	Upstream      string
-	Node, Region  string
-	SpoolBytes    int64
-	WhenFull      producer.FullPolicy
+	// ForwardAuth and Envoy are where other proxies ask for decisions, if anywhere.
+	ForwardAuth, Envoy string
+	// Services is the gateway's cluster. Empty means all.
+	Services     []string
+	Upstream     string
+	Node, Region string
+	SpoolBytes   int64
+	WhenFull     producer.FullPolicy
 
 	// Each engine that is not named here is embedded.
 	Kafka, ClickHouse, Postgres string
@@ -72,10 +78,18 @@ func (o *Options) check() error {
 			return wrong("--roles takes gateway, consumer and control, not %.40q", role)
 		}
 	}
+	if _, err := nodewire.Cluster(o.Services); err != nil {
+		return wrong("--services: %v", err)
+	}
+	if _, err := client.New(o.Control, ""); o.Control != "" && err != nil {
+		return wrong("--control: %v", err)
+	}
 	remoteControl := o.has(Gateway) && !o.has(Control)
 	switch {
 	case len(o.Roles) == 0:
 		return wrong("--roles needs at least one of gateway, consumer and control")
+	case !o.has(Gateway) && (o.ForwardAuth != "" || o.Envoy != "" || len(o.Services) > 0):
+		return wrong("--forward-auth, --envoy and --services are for a gateway; add it to --roles")
 	case o.has(Consumer) != o.has(Control) && (o.Kafka == "" || o.ClickHouse == "" || o.Postgres == ""):
 		return wrong("a consumer and the control role in separate processes need --kafka, --clickhouse and --postgres, since embedded engines serve one process")
 	case remoteControl && (o.Kafka == "" || o.Control == "" || o.NodeToken == ""):

@@ -19,7 +19,6 @@ import (
 	"github.com/sourcegraph/conc"
 	"github.com/sourcegraph/conc/panics"
 
-	"github.com/tollbook/tollbook/enforcer/gateway"
 	"github.com/tollbook/tollbook/enforcer/node"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/api"
@@ -49,13 +48,14 @@ type Server struct {
 	rules *store.Store
 	node  *node.Node
 
-	ready   atomic.Bool
+	unready atomic.Pointer[string] // why, or nil
 	closers []func() error
 	failed  chan error
 }
 
-// Start returns once every role is at work. ctx bounds only the start. If
-// another process has the data directory, the error wraps [embedded.ErrLocked].
+// Start returns once every role is at work. ctx bounds only the start, in which a
+// gateway with no cached snapshot waits for its control plane. If another process
+// has the data directory, the error wraps [embedded.ErrLocked].
 func Start(ctx context.Context, opts Options) (*Server, error) {
 	if err := opts.check(); err != nil {
 		return nil, err
@@ -63,6 +63,7 @@ func Start(ctx context.Context, opts Options) (*Server, error) {
 	host, _ := os.Hostname()
 	opts.Node = cmp.Or(opts.Node, host, "tollbook")
 	s := &Server{opts: opts, Address: Address{V: 1, PID: os.Getpid()}, failed: make(chan error, 1)}
+	s.unready.Store(new("starting"))
 	if err := s.start(ctx); err != nil {
 		return nil, errors.Join(err, s.Close())
 	}
@@ -83,9 +84,9 @@ func (s *Server) start(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	var public net.Listener
+	var doors doors
 	if s.opts.has(Gateway) {
-		if public, err = s.listen("--listen", s.opts.Listen, &s.Address.Gateway); err != nil {
+		if doors, err = s.openDoors(); err != nil {
 			return err
 		}
 	}
@@ -110,17 +111,22 @@ func (s *Server) start(ctx context.Context) (err error) {
 		if err := s.startControl(ctx, routes); err != nil {
 			return err
 		}
+	} else {
+		// A gateway may have to wait for its first snapshot, and its probes must say so.
+		s.serveAdmin(admin, routes)
 	}
 	if s.opts.has(Gateway) {
-		err = s.startGateway(ctx, public)
+		err = s.startGateway(ctx, doors)
 	} else if s.opts.Temporary && s.spoolHasStreams() {
 		err = s.deliverSpool(ctx)
 	}
 	if err != nil {
 		return err
 	}
-	s.serveAdmin(admin, routes)
-	s.ready.Store(true)
+	s.unready.Store(nil)
+	if s.opts.has(Control) {
+		s.serveAdmin(admin, routes)
+	}
 	if usesDir && !s.opts.Temporary {
 		return s.announce()
 	}
@@ -132,7 +138,7 @@ func (s *Server) Failed() <-chan error { return s.failed }
 
 // Close finishes the requests in flight, seals and delivers the spool, and stops everything.
 func (s *Server) Close() (err error) {
-	s.ready.Store(false)
+	s.unready.Store(new("stopping"))
 	for _, closer := range slices.Backward(s.closers) {
 		err = errors.Join(err, closer())
 	}
@@ -182,13 +188,17 @@ func (s *Server) listen(flag, address string, url *string) (net.Listener, error)
 	return listener, nil
 }
 
-func (s *Server) serve(server *http.Server, listener net.Listener, shutdown func(context.Context) error) {
+func (s *Server) serve(server *http.Server, listener net.Listener) {
 	s.background(func(context.Context) error {
 		if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
 			return err
 		}
 		return nil
 	})
+}
+
+// onShutdown comes after serve, so that Close stops a server before it waits for it.
+func (s *Server) onShutdown(shutdown func(context.Context) error) {
 	s.onClose(func() error {
 		ctx, cancel := context.WithTimeout(context.Background(), requestGrace)
 		defer cancel()
@@ -200,8 +210,8 @@ func (s *Server) healthRoutes() *http.ServeMux {
 	routes := http.NewServeMux()
 	routes.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok\n") })
 	routes.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
-		if !s.ready.Load() {
-			http.Error(w, "stopping", http.StatusServiceUnavailable)
+		if why := s.unready.Load(); why != nil {
+			http.Error(w, *why, http.StatusServiceUnavailable)
 			return
 		}
 		_, _ = io.WriteString(w, "ready\n")
@@ -216,7 +226,8 @@ func (s *Server) serveAdmin(listener net.Listener, routes http.Handler) {
 		Handler: routes, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
 		BaseContext: func(net.Listener) context.Context { return requests },
 	}
-	s.serve(server, listener, func(ctx context.Context) error {
+	s.serve(server, listener)
+	s.onShutdown(func(ctx context.Context) error {
 		cancel()
 		if server.Shutdown(ctx) != nil {
 			return server.Close()
@@ -261,49 +272,4 @@ func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err e
 	api.Mount(routes, backend)
 	s.onceMigrated(s.books.Keep)
 	return nil
-}
-
-func (s *Server) openNode(ctx context.Context) (_ *node.Node, err error) {
-	var control node.Control = struct {
-		producer.Registry
-		*store.Store
-	}{s.books, s.rules}
-	if s.opts.Control != "" {
-		if control, err = node.Dial(s.opts.Control, s.opts.NodeToken); err != nil {
-			return nil, fmt.Errorf("%w: --control: %w", ErrOptions, err)
-		}
-	}
-	return node.Open(ctx, node.Options{
-		Dir: s.opts.Dir, Name: s.opts.Node, Region: s.opts.Region, Control: control, Kafka: s.broker.options,
-		SpoolBytes: s.opts.SpoolBytes, WhenFull: s.opts.WhenFull, Replicated: s.broker.replicated, Logger: s.opts.Logger,
-	})
-}
-
-func (s *Server) startGateway(ctx context.Context, listener net.Listener) (err error) {
-	if s.node, err = s.openNode(ctx); err != nil {
-		return err
-	}
-	s.onClose(func() error {
-		ctx, cancel := context.WithTimeout(context.Background(), deliveryGrace)
-		defer cancel()
-		return s.node.Close(ctx)
-	})
-	proxy, err := s.node.Proxy(gateway.ProxyOptions{Upstream: s.opts.Upstream})
-	if err != nil {
-		return fmt.Errorf("%w: --upstream: %w", ErrOptions, err)
-	}
-	server := s.node.NewServer(proxy)
-	s.serve(server, listener, func(ctx context.Context) error { return s.node.Shutdown(ctx, server) })
-	return nil
-}
-
-// deliverSpool brings into the books what a gateway on this directory left behind.
-func (s *Server) deliverSpool(ctx context.Context) error {
-	n, err := s.openNode(ctx)
-	if err != nil {
-		return err
-	}
-	ctx, cancel := context.WithTimeout(ctx, recoveryGrace)
-	defer cancel()
-	return n.Close(ctx)
 }

@@ -1,0 +1,307 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"log/slog"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/google/renameio/v2"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/nodewire"
+)
+
+const (
+	// The deltas are folded in once they pass both an eighth of the whole snapshot
+	// and this size. A change then costs about nine times its own bytes in all.
+	minCompactBytes = 64 << 10
+	compactShare    = 8
+	// rebuildAfter spaces the whole snapshots that a node with a failing disk asks for.
+	rebuildAfter = 5 * time.Minute
+)
+
+// cache keeps the last good snapshot in one file: a whole update and the deltas
+// since, as they came over the wire.
+//
+// A cache that cannot be written is deleted, because starting from a stale one
+// would bring back revoked keys. The node serves on, and says so in its report.
+type cache struct {
+	path, tempDir string
+	services      []string
+	log           *slog.Logger
+	overgrown     signal
+
+	mu               sync.Mutex
+	file             *os.File // nil while there is no cache
+	wholeBytes, size int64
+	failure          error
+	failedAt         time.Time
+}
+
+// load returns the cached snapshot, or nil.
+func (c *cache) load() (*rules.Snapshot, nodewire.Version) {
+	file, err := os.OpenFile(c.path, os.O_RDWR, 0)
+	if err == nil {
+		var snapshot *rules.Snapshot
+		var version nodewire.Version
+		if snapshot, version, err = c.read(file); err == nil {
+			c.file = file
+			c.checkGrowth()
+			return snapshot, version
+		}
+		_ = file.Close() // the first error is the news
+	}
+	if !errors.Is(err, fs.ErrNotExist) {
+		c.log.Warn("the cached snapshot cannot be used; the node needs a whole one from the control plane", "file", c.path, "error", err)
+	}
+	return nil, nodewire.Version{}
+}
+
+func (c *cache) read(file *os.File) (*rules.Snapshot, nodewire.Version, error) {
+	in := nodewire.NewReader(file)
+	whole, err := in.Next()
+	if err != nil {
+		return nil, whole.Version, err
+	}
+	if !slices.Equal(whole.Services, c.services) {
+		return nil, whole.Version, errors.New("it was kept for other services")
+	}
+	snapshot, err := compileWhole(whole, func(rules.Object) {})
+	if err != nil {
+		return nil, whole.Version, err
+	}
+	c.wholeBytes = in.Offset()
+	objects, version, end, err := readDeltas(in, whole.Version)
+	// A crash during an append leaves part of a delta, which was never reported.
+	if c.size = end; errors.Is(err, nodewire.ErrCutShort) {
+		err = file.Truncate(end)
+	}
+	if err == nil {
+		snapshot, err = snapshot.Apply(version.Number, objects)
+	}
+	return snapshot, version, err
+}
+
+// readDeltas joins the deltas into one. After an error, the results are those of the sound ones before it.
+func readDeltas(in *nodewire.Reader, from nodewire.Version) (objects []rules.Object, to nodewire.Version, end int64, err error) {
+	for to = from; ; {
+		end = in.Offset()
+		delta, err := in.Next()
+		if errors.Is(err, io.EOF) {
+			return objects, to, end, nil
+		}
+		var more []rules.Object
+		if err == nil {
+			more, err = appendObjects(objects, delta)
+		}
+		if err != nil {
+			return objects, to, end, err
+		}
+		objects, to = more, delta.Version
+	}
+}
+
+func (c *cache) append(delta nodewire.Update) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.file == nil {
+		return
+	}
+	delta.Services = nil // the whole one has them
+	out := io.NewOffsetWriter(c.file, c.size)
+	if err := errors.Join(nodewire.Write(out, delta), c.file.Sync()); err != nil {
+		c.fail(err)
+		return
+	}
+	written, _ := out.Seek(0, io.SeekCurrent) // only arithmetic
+	c.size += written
+	c.checkGrowth()
+}
+
+func (c *cache) checkGrowth() {
+	if c.size-c.wholeBytes > max(c.wholeBytes/compactShare, minCompactBytes) {
+		c.overgrown.raise()
+	}
+}
+
+// fail gives up the cache. The caller holds mu.
+func (c *cache) fail(err error) {
+	c.closeFile()
+	_ = os.Remove(c.path) // nothing more can be done about a disk that refuses this too
+	c.failure, c.failedAt = fmt.Errorf("the snapshot cannot be cached, so a restart will need the control plane: %w", err), time.Now()
+	c.log.Error(c.failure.Error())
+}
+
+func (c *cache) closeFile() {
+	if c.file != nil {
+		_ = c.file.Close() // every write was synced
+		c.file = nil
+	}
+}
+
+func (c *cache) err() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.failure
+}
+
+// wantsWhole reports whether it is time to try again after a failure.
+func (c *cache) wantsWhole() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.failure != nil && time.Since(c.failedAt) >= rebuildAfter
+}
+
+// draft is a whole snapshot on its way to becoming the cache. It keeps its first error.
+type draft struct {
+	file *renameio.PendingFile
+	out  *nodewire.Writer
+	size int64
+	err  error
+}
+
+func (c *cache) newDraft(whole nodewire.Update) *draft {
+	file, err := renameio.NewPendingFile(c.path, renameio.WithTempDir(c.tempDir), renameio.WithStaticPermissions(0o600))
+	if err != nil {
+		return &draft{err: err}
+	}
+	whole.Services = c.services
+	return &draft{file: file, out: nodewire.NewWriter(file, whole)}
+}
+
+func (d *draft) add(o rules.Object) {
+	if d.err == nil {
+		d.out.Add(o)
+	}
+}
+
+// finish does the slow syncing, which should not hold the cache's lock.
+func (d *draft) finish() {
+	if d.err == nil {
+		d.err = errors.Join(d.out.Close(), d.file.Sync())
+	}
+	if d.err == nil {
+		d.size, d.err = d.file.Seek(0, io.SeekCurrent)
+	}
+}
+
+func (d *draft) discard() {
+	if d.file != nil {
+		_ = d.file.Cleanup() // the next start empties the folder
+	}
+}
+
+func (c *cache) replace(d *draft) {
+	d.finish()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := c.adopt(d, 0); err != nil {
+		c.fail(err)
+	}
+}
+
+// adopt makes a finished draft, followed by deltas of the given size, the cache. The caller holds mu.
+func (c *cache) adopt(d *draft, deltaBytes int64) (err error) {
+	if d.err != nil {
+		return d.err
+	}
+	if err := d.file.CloseAtomicallyReplace(); err != nil {
+		return err
+	}
+	c.closeFile()
+	if c.file, err = os.OpenFile(c.path, os.O_RDWR, 0); err != nil {
+		return err
+	}
+	c.wholeBytes, c.size, c.failure = d.size, d.size+deltaBytes, nil
+	// Later deltas go to the new file, so its name must outlive a power cut.
+	dir, err := os.Open(filepath.Dir(c.path))
+	if err != nil {
+		return err
+	}
+	return errors.Join(dir.Sync(), dir.Close())
+}
+
+// compactWhenDue has a goroutine of its own, so that no change waits for it.
+func (c *cache) compactWhenDue(ctx context.Context) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-c.overgrown:
+			c.compact(ctx)
+		}
+	}
+}
+
+func (c *cache) compact(ctx context.Context) {
+	c.mu.Lock()
+	file, wholeBytes, size := c.file, c.wholeBytes, c.size
+	c.mu.Unlock()
+	if file == nil || size-wholeBytes <= max(wholeBytes/compactShare, minCompactBytes) {
+		return
+	}
+	d := c.fold(ctx, io.NewSectionReader(file, 0, wholeBytes), io.NewSectionReader(file, wholeBytes, size-wholeBytes))
+	defer d.discard()
+	d.finish()
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.file != file || ctx.Err() != nil {
+		return
+	}
+	var meanwhile int64
+	if d.err == nil {
+		meanwhile, d.err = io.Copy(d.file, io.NewSectionReader(file, size, c.size-size))
+	}
+	if err := c.adopt(d, meanwhile); err != nil {
+		c.fail(err)
+	}
+}
+
+// fold copies a whole update with deltas applied, and holds only the deltas in memory.
+func (c *cache) fold(ctx context.Context, whole, deltas io.Reader) *draft {
+	old, err := nodewire.NewReader(whole).Next()
+	if err != nil {
+		return &draft{err: err}
+	}
+	changes, version, _, err := readDeltas(nodewire.NewReader(deltas), old.Version)
+	if err != nil {
+		return &draft{err: err}
+	}
+	type key struct {
+		kind rules.Kind
+		id   string
+	}
+	latest := map[key]rules.Object{}
+	for _, o := range changes {
+		latest[key{o.Kind, o.ID}] = o
+	}
+	changes = slices.DeleteFunc(slices.Collect(maps.Values(latest)), func(o rules.Object) bool { return o.Body == nil })
+	slices.SortFunc(changes, func(a, b rules.Object) int { return nodewire.Rank(a.Kind) - nodewire.Rank(b.Kind) })
+
+	d := c.newDraft(nodewire.Update{Version: version, Whole: true})
+	for o, err := range old.Objects {
+		if d.err = errors.Join(d.err, err, ctx.Err()); d.err != nil {
+			return d
+		}
+		for ; len(changes) > 0 && nodewire.Rank(changes[0].Kind) <= nodewire.Rank(o.Kind); changes = changes[1:] {
+			d.add(changes[0])
+		}
+		if _, changed := latest[key{o.Kind, o.ID}]; !changed {
+			d.add(o)
+		}
+	}
+	for _, o := range changes {
+		d.add(o)
+	}
+	return d
+}

@@ -1,0 +1,69 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/google/renameio/v2"
+)
+
+const publishEvery = 30 * time.Second
+
+func (n *Node) loadCounters() error {
+	path := filepath.Join(n.opts.Dir, countersFile)
+	file, err := os.Open(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err == nil {
+		err = errors.Join(n.enforcer.Load(file), file.Close())
+	}
+	if err != nil {
+		return fmt.Errorf("reading %s: %w; without that file the node starts with its limits unspent", path, err)
+	}
+	return nil
+}
+
+func (n *Node) saveCounters() error {
+	file, err := renameio.NewPendingFile(filepath.Join(n.opts.Dir, countersFile),
+		renameio.WithTempDir(filepath.Join(n.opts.Dir, stateDir, tempDir)), renameio.WithPermissions(0o600))
+	if err != nil {
+		return err
+	}
+	defer func() { _ = file.Cleanup() }()
+	if err := n.enforcer.Save(file, time.Now()); err != nil {
+		return err
+	}
+	return file.CloseAtomicallyReplace()
+}
+
+// publishCounts records what the counters saw since the last report. If the spool
+// has no room for it, that interval's drift is unknown.
+func (n *Node) publishCounts() {
+	n.publishing.Lock()
+	defer n.publishing.Unlock()
+	now := time.Now()
+	fromUS := n.publishedUS
+	n.publishedUS = max(fromUS, now.UnixMicro())
+	if err := n.producer.Report(fromUS, n.publishedUS, n.enforcer.Report(now)); err != nil {
+		n.opts.Logger.Warn("a counter report was dropped", "error", err)
+	}
+}
+
+func (n *Node) publishOnTime(ctx context.Context) {
+	ticker := time.NewTicker(publishEvery)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+			n.publishCounts()
+		}
+	}
+}

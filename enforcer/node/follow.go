@@ -1,0 +1,288 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/nodewire"
+)
+
+const (
+	// pollWait is below the idle timeout of common proxies. With stalledAfter it
+	// bounds how long a connection that died in silence can hide a change.
+	pollWait = 10 * time.Second
+	// catchUpWait is how long a node with a cache waits to hear of something newer.
+	catchUpWait = 2 * time.Second
+	retryAfter  = 500 * time.Millisecond
+	// batchObjects is how much of a whole snapshot is in memory uncompiled. Each
+	// batch copies the snapshot's tables, so smaller ones would cost time.
+	batchObjects = 1 << 16
+)
+
+// follower keeps a node's snapshot up to date. One goroutine drives it.
+type follower struct {
+	control  nodewire.Control
+	services []string
+	cache    *cache // nil beside the control store
+	log      *slog.Logger
+	install  func(*rules.Snapshot)
+	changed  signal // of the standing
+
+	snapshot *rules.Snapshot // nil until there is a good one
+	seen     nodewire.Version
+
+	mu       sync.Mutex
+	standing standing // which the driving goroutine may read without mu
+}
+
+// standing is what a node's report says of its snapshot.
+type standing struct {
+	version   nodewire.Version
+	rejected  uint64
+	rejection error
+	missing   error // names services that the snapshot lacks
+	failure   error // of the last attempt to fetch
+}
+
+func (f *follower) currentStanding() standing {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.standing
+}
+
+func (f *follower) setStanding(s standing) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.standing = s
+	f.changed.raise()
+}
+
+// start returns once there is a snapshot to serve with. It tells waiting why there is none yet.
+func (f *follower) start(ctx context.Context, waiting func(error)) error {
+	if f.cache != nil {
+		if snapshot, version := f.cache.load(); snapshot != nil {
+			f.snapshot = snapshot
+			f.accept(version)
+		}
+	}
+	for said := ""; ; {
+		err := f.catchUp(ctx)
+		switch {
+		case refusedToken(err):
+			return fmt.Errorf("the control plane refuses the node's token: %w; give it one with the node role", err)
+		case ctx.Err() != nil:
+			return fmt.Errorf("the node has no snapshot yet: %w", errors.Join(ctx.Err(), f.standing.failure, f.standing.rejection))
+		case f.snapshot != nil:
+			f.noteFetch(err)
+			return nil
+		}
+		f.standing.failure = err
+		if err = errors.Join(err, f.standing.rejection); f.cache == nil {
+			return err
+		}
+		if waiting(err); fmt.Sprint(err) != said {
+			said = fmt.Sprint(err)
+			f.log.Warn("the node has no snapshot to start from, and waits for one", "error", err)
+		}
+		pause(ctx)
+	}
+}
+
+// catchUp is a step that, with a snapshot in hand, gives up on a silent control plane.
+func (f *follower) catchUp(ctx context.Context) error {
+	if f.snapshot == nil {
+		return f.control.Next(ctx, f.ask(0), f.take)
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	silence := time.AfterFunc(catchUpWait, func() { cancel(errStalled) })
+	defer silence.Stop()
+	return f.control.Next(ctx, f.ask(0), func(u nodewire.Update) error {
+		silence.Stop()
+		return f.take(u)
+	})
+}
+
+func (f *follower) run(ctx context.Context) {
+	for {
+		wait := pollWait
+		if f.standing.failure != nil {
+			wait = 0 // so that the recovery is known at once
+		}
+		err := f.control.Next(ctx, f.ask(wait), f.take)
+		if ctx.Err() != nil {
+			return
+		}
+		if f.noteFetch(err); err != nil {
+			pause(ctx)
+		}
+	}
+}
+
+// pause varies, so that a fleet does not come back in step.
+func pause(ctx context.Context) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(retryAfter/2 + rand.N(retryAfter)):
+	}
+}
+
+func (f *follower) noteFetch(err error) {
+	s := f.standing
+	switch {
+	case err != nil && s.failure == nil:
+		f.log.Warn("the rules cannot be refreshed; the last good ones stay in force", "snapshot", s.version.Number, "error", err)
+	case err == nil && s.failure != nil:
+		f.log.Info("the rules can be refreshed again")
+	default:
+		return
+	}
+	s.failure = err
+	f.setStanding(s)
+}
+
+func (f *follower) ask(wait time.Duration) nodewire.Ask {
+	if f.cache != nil && f.standing.rejected == 0 && f.cache.wantsWhole() {
+		return nodewire.Ask{Services: f.services}
+	}
+	return nodewire.Ask{Since: f.standing.version, Seen: f.seen, Services: f.services, Wait: wait}
+}
+
+// take puts an update in force, or rejects it. An error means that it did not arrive intact.
+func (f *follower) take(u nodewire.Update) (err error) {
+	if u.Whole {
+		err = f.takeWhole(u)
+	} else {
+		err = f.takeDelta(u)
+	}
+	if _, invalid := errors.AsType[rules.Problems](err); invalid {
+		f.reject(u.Version, err)
+		return nil
+	}
+	if err == nil {
+		// Only now, so that a snapshot which was reported outlives a crash.
+		f.accept(u.Version)
+	}
+	return err
+}
+
+func (f *follower) takeDelta(u nodewire.Update) error {
+	objects, err := appendObjects(nil, u)
+	if err != nil {
+		return err
+	}
+	next, err := f.snapshot.Apply(u.Number, objects)
+	if err != nil {
+		return err
+	}
+	f.snapshot = next
+	if f.install(next); f.cache != nil {
+		u.Objects = nodewire.Listed(objects)
+		f.cache.append(u)
+	}
+	return nil
+}
+
+func (f *follower) takeWhole(u nodewire.Update) error {
+	copied, keep := func(rules.Object) {}, func() {}
+	if f.cache != nil {
+		d := f.cache.newDraft(u)
+		defer d.discard()
+		copied, keep = d.add, func() { f.cache.replace(d) }
+	}
+	next, err := compileWhole(u, copied)
+	if err != nil {
+		return err
+	}
+	if f.snapshot != nil {
+		f.log.Info("the node has started over from a whole snapshot", "from", f.snapshot.Number(), "to", u.Number)
+	}
+	f.snapshot = next
+	f.install(next)
+	keep()
+	return nil
+}
+
+func (f *follower) accept(version nodewire.Version) {
+	s := standing{version: version, failure: f.standing.failure}
+	if len(f.services) > 0 {
+		present := f.snapshot.Services()
+		missing := slices.DeleteFunc(slices.Clone(f.services), func(name string) bool { _, ok := present[name]; return ok })
+		// Rejecting the snapshot would keep revocations from the node.
+		if len(missing) > 0 {
+			s.missing = fmt.Errorf("the node is to serve %q, which the configuration lacks; check the names", missing)
+		}
+	}
+	if s.missing != nil && f.standing.missing == nil {
+		f.log.Warn(s.missing.Error())
+	}
+	if f.standing.rejected != 0 {
+		f.log.Info("a good snapshot has followed the rejected one", "snapshot", version.Number)
+	}
+	f.seen = version
+	f.setStanding(s)
+}
+
+// reject leaves the node where it is. Its next delta starts there too, and so
+// holds only the latest form of whatever was wrong.
+func (f *follower) reject(version nodewire.Version, cause error) {
+	s := f.standing
+	if s.rejected == 0 && f.snapshot != nil {
+		f.log.Error("a snapshot is rejected; the last good one stays in force", "rejected", version.Number, "snapshot", s.version.Number, "error", cause)
+	}
+	s.rejected, s.rejection = version.Number, fmt.Errorf("snapshot %d is rejected: %s", version.Number, cause.Error())
+	f.seen = version
+	f.setStanding(s)
+}
+
+func appendObjects(objects []rules.Object, u nodewire.Update) ([]rules.Object, error) {
+	for o, err := range u.Objects {
+		if err != nil {
+			return nil, err
+		}
+		objects = append(objects, o)
+	}
+	return objects, nil
+}
+
+// compileWhole compiles a whole update in batches, and shows each object to seen.
+// It reads on after a problem, since only the checksum tells a bad snapshot from a bad copy.
+func compileWhole(u nodewire.Update, seen func(rules.Object)) (*rules.Snapshot, error) {
+	var snapshot *rules.Snapshot
+	var batch []rules.Object
+	var problems error
+	compile := func() {
+		if problems == nil {
+			snapshot, problems = snapshot.Apply(u.Number, batch)
+		}
+		batch = batch[:0]
+	}
+	for o, err := range u.Objects {
+		if err != nil {
+			return nil, err
+		}
+		seen(o)
+		if batch = append(batch, o); len(batch) == batchObjects {
+			compile()
+		}
+	}
+	compile()
+	return snapshot, problems
+}
+
+// signal wakes a loop. Raising it twice is the same as raising it once.
+type signal chan struct{}
+
+func (s signal) raise() {
+	select {
+	case s <- struct{}{}:
+	default:
+	}
+}

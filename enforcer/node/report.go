@@ -1,0 +1,93 @@
+package node
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/google/renameio/v2"
+
+	"github.com/tollbook/tollbook/internal/nodewire"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+const (
+	reportTimeout = 3 * time.Second
+	// reportBudget is how long a start or a stop waits for its report.
+	reportBudget = time.Second
+)
+
+// reporter tells the control plane what the node runs. One goroutine at a time uses it.
+type reporter struct {
+	*Node
+	replaces string // until the control plane has heard of it
+	failing  bool
+}
+
+// newReporter notes the node's stream in its directory. Names may repeat, so
+// that is how the next node there can say which report its own replaces.
+func (n *Node) newReporter() *reporter {
+	var note struct {
+		V      int    `json:"v"`
+		Stream string `json:"stream"`
+	}
+	r, path := &reporter{Node: n}, filepath.Join(n.opts.Dir, stateDir, streamFile)
+	// Without the note, the earlier node is merely listed until it counts as gone.
+	if text, err := os.ReadFile(path); err == nil && json.Unmarshal(text, &note) == nil && note.V == 1 && schemas.ValidStreamID(note.Stream) {
+		r.replaces = note.Stream
+	}
+	note.V, note.Stream = 1, n.producer.Status().Stream
+	text, _ := json.Marshal(note) // a number and a string cannot fail
+	_ = renameio.WriteFile(path, text, 0o600, renameio.WithTempDir(filepath.Join(n.opts.Dir, stateDir, tempDir)))
+	return r
+}
+
+// run reports each change of the node's standing at once, and otherwise that it is alive.
+func (r *reporter) run(ctx context.Context) {
+	for ctx.Err() == nil {
+		due := nodewire.ReportEvery
+		if r.failing {
+			due = 2 * retryAfter
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-r.follower.changed:
+		case <-time.After(due):
+		}
+		r.send(ctx, reportTimeout, false)
+	}
+}
+
+func (r *reporter) send(ctx context.Context, timeout time.Duration, stopped bool) {
+	standing, spool := r.follower.currentStanding(), r.producer.Status()
+	problems := []error{standing.rejection, standing.missing, standing.failure, spool.Err}
+	if cache := r.follower.cache; cache != nil {
+		problems = append(problems, cache.err())
+	}
+	report := nodewire.Report{
+		Stream: spool.Stream, Name: cut(r.opts.Name, nodewire.MaxNameBytes), Region: cut(r.opts.Region, nodewire.MaxNameBytes),
+		Services: r.follower.services, Version: standing.version, Rejected: standing.rejected,
+		SpoolUsedBytes: spool.UsedBytes, SpoolMaxBytes: spool.MaxBytes, Replaces: r.replaces, Stopped: stopped,
+	}
+	if problem := errors.Join(problems...); problem != nil {
+		report.Problem = cut(strings.ReplaceAll(problem.Error(), "\n", "; "), nodewire.MaxProblemBytes)
+	}
+	call, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	err := r.follower.control.Report(call, report)
+	if err == nil {
+		r.replaces = ""
+	} else if !r.failing && ctx.Err() == nil {
+		r.opts.Logger.Warn("the node's report does not reach the control plane", "error", err)
+	}
+	r.failing = err != nil
+}
+
+func cut(text string, bytes int) string {
+	return strings.ToValidUTF8(text[:min(len(text), bytes)], "")
+}
