@@ -56,6 +56,7 @@ type Log struct {
 	mu       sync.Mutex
 	file     *os.File   // the last segment; nil once closed
 	segments []*segment // empty only once removed
+	freed    uint64     // the last segment whose deletion has begun
 	written  Position
 	synced   Position
 	err      error // sticky
@@ -296,6 +297,9 @@ func (l *Log) Free(seal uint64, keep int64) error {
 }
 
 func (l *Log) dropOldest(seg *segment) error {
+	l.mu.Lock()
+	l.freed = seg.number
+	l.mu.Unlock()
 	if err := removeFile(segmentPath(l.dir, seg.number)); err != nil {
 		return err
 	}

@@ -38,6 +38,10 @@ func (r *Reader) Read(l *Log, c Cursor, seal uint64, limit int) ([]Entry, Cursor
 		if err != nil {
 			return nil, c, err
 		}
+		if n < want && l.wasFreed(seg.number) {
+			c.trail, c.offset = trail{}, seg.synced
+			return nil, c, nil
+		}
 		more := n == want && c.offset+int64(n) < seg.synced
 		r.entries = r.entries[:0]
 		used := c.trail.follow(r.buf[:n], seg.number, c.offset, more, func(e Entry) {
@@ -84,8 +88,15 @@ func (l *Log) locate(c Cursor, seal uint64) (segment, Cursor, bool) {
 	return segment{}, c, false
 }
 
-// readAt treats a missing or short file as having nothing more. Either it was
-// just freed, or the next frame will show what is gone.
+// wasFreed tells a segment that was deleted since locate found it from one that is lost.
+func (l *Log) wasFreed(number uint64) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return number <= l.freed
+}
+
+// readAt treats a missing or short file as having nothing more. Unless it was
+// just freed, the next frame will show what is gone.
 func readAt(path string, buf []byte, offset int64) (int, error) {
 	f, err := os.Open(path)
 	if errors.Is(err, fs.ErrNotExist) {
