@@ -11,12 +11,13 @@ import (
 
 const (
 	anonymousName  = "anonymous" // the application and the credential of an anonymous tenant
+	vouchedName    = "proxy"     // those of a tenant that a trusted proxy names
 	maxClientBytes = 253         // the longest host name
 	callerShards   = 16
 	minCallers     = 1024
 )
 
-// callers remembers anonymous principals, so that their names are built once.
+// callers remembers the principals that no snapshot holds, so that each is built once.
 // Forgetting one costs an allocation and nothing else: counters go by name.
 type callers struct {
 	seed   maphash.Seed
@@ -28,10 +29,11 @@ type callers struct {
 	}
 }
 
-// caller is an IPv4 address, the first of an IPv6 /64, or a host name.
+// caller is an IPv4 address, the first of an IPv6 /64, a host name, or a tenant that a proxy named.
 type caller struct {
-	addr   netip.Addr
-	client string
+	addr    netip.Addr
+	client  string
+	vouched bool
 }
 
 func (cs *callers) init(maxKeys int) {
@@ -42,7 +44,11 @@ func (cs *callers) init(maxKeys int) {
 	}
 }
 
-func (cs *callers) principal(addr netip.Addr, client string) *rules.Principal {
+func (cs *callers) vouchedFor(tenant string) *rules.Principal {
+	return cs.principal(caller{client: rules.TenantName(tenant), vouched: true})
+}
+
+func (cs *callers) anonymous(addr netip.Addr, client string) *rules.Principal {
 	var c caller
 	switch addr = addr.Unmap(); {
 	case addr.Is4():
@@ -53,6 +59,10 @@ func (cs *callers) principal(addr netip.Addr, client string) *rules.Principal {
 	default:
 		c.client = client[:min(len(client), maxClientBytes)]
 	}
+	return cs.principal(c)
+}
+
+func (cs *callers) principal(c caller) *rules.Principal {
 	s := &cs.shards[maphash.Comparable(cs.seed, c.addr.As16())%callerShards^maphash.String(cs.seed, c.client)%callerShards]
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -62,7 +72,11 @@ func (cs *callers) principal(addr netip.Addr, client string) *rules.Principal {
 			clear(s.known)
 		}
 		c.client = strings.Clone(c.client) // it may be part of a buffer that the caller reuses
-		p = rules.NamedPrincipal(rules.AnonymousPrefix+c.name(), anonymousName, anonymousName)
+		if c.vouched {
+			p = rules.NamedPrincipal(c.client, vouchedName, vouchedName)
+		} else {
+			p = rules.NamedPrincipal(rules.AnonymousPrefix+c.name(), anonymousName, anonymousName)
+		}
 		s.known[c] = p
 	}
 	return p

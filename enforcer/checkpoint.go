@@ -148,7 +148,7 @@ func (e *Enforcer) Restore(r *schemas.Record) {
 	if r.Verdict != schemas.Allow || r.Units == 0 {
 		return
 	}
-	decidedUS, snapshot := r.TimeUS-int64(r.DurationUS), e.snapshot.Load()
+	decidedUS, snapshot := r.TimeUS-int64(r.DurationUS), e.Snapshot()
 	p := rules.NamedPrincipal(r.Tenant, r.Application, r.Credential)
 	d := Decision{standing: snapshot.Standing(p, decidedUS)}
 	if d.standing.Terms == nil {

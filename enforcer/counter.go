@@ -19,26 +19,29 @@ const graceUS = int64(time.Minute / time.Microsecond)
 //
 // A bucket's level is whole tokens plus a fraction in token-microseconds, so a
 // rate such as 3 per second refills without rounding and never drifts.
+//
+// It fills two cache lines, and most decisions on a bucket read only the first.
 type counter struct {
-	id     rules.ID
 	whole  uint64 // tokens in a bucket; units used under a ceiling
 	part   uint64 // a bucket's fraction, below spanUS; units used in a ceiling's previous period
 	atUS   int64  // the latest time seen; it never goes back
 	size   uint64 // burst or ceiling; 0 marks a free slot
 	rate   uint64 // 0 for a ceiling
 	spanUS int64  // a bucket's period; the start of a ceiling's
-	toUS   int64  // the end of a ceiling's period
-
 	// pending is admitted units not yet in the current tally. It spares most
 	// decisions a cache miss, and grows only while stamp matches.
-	pending uint64
 	stamp   uint64
-	current int32
+	pending uint32
+	life    uint32 // how often the slot has been vacated, so that a docket can tell
 
-	anonymous bool
-
+	id      rules.ID
+	toUS    int64    // the end of a ceiling's period
 	savedUS int64    // atUS in the checkpoint that the counter came from
 	tallies [2]int32 // 1 + its place in the shard's tallies, by the parity of the quarter hour
+	current int32    // the one that pending belongs to
+
+	anonymous bool
+	_         [16]byte
 }
 
 func newCounter(want rules.Counter, zone *time.Location, nowUS int64) counter {

@@ -28,6 +28,7 @@ type Request struct {
 const (
 	PolicyNoCredential   = "no-credential"
 	PolicyUnknownKey     = "unknown-key"
+	PolicyUnknownTenant  = "unknown-tenant"  // named by a proxy, and there is no default plan
 	PolicyInactiveTenant = "inactive-tenant" // before its start, or past its end
 )
 
@@ -107,6 +108,7 @@ type claim struct {
 	quota   *rules.Quota
 	shard   *shard
 	counter *counter // valid only while the shard is locked
+	life    uint32   // the counter's, when a docket saw it
 	shared  bool     // the overflow counter stands in for the caller's own
 	refused bool
 
@@ -117,12 +119,26 @@ type claim struct {
 	atUS int64 // a bucket's clock, or the end of a ceiling's period
 }
 
+// makeClaims returns n claims, which still hold what an earlier request left.
+func (d *Decision) makeClaims(n int) []claim {
+	d.claims = slices.Grow(d.claims[:0], n)[:n]
+	return d.claims
+}
+
+// begin makes d an allow on the endpoint, for a caller not yet known.
+func (d *Decision) begin(snapshot *rules.Snapshot, route *rules.Endpoint) {
+	d.Verdict, d.Scope, d.Policy, d.RetryAfter, d.Oversize = schemas.Allow, "", "", 0, false
+	d.Service, d.API, d.Units, d.Exempt = route.Service, route.API, route.Cost, route.Exempt
+	d.Snapshot, d.Shadow, d.Limits = snapshot.Number(), d.Shadow[:0], d.Limits[:0]
+	d.snapshot, d.endpoint = snapshot, route
+}
+
 // judge brings every counter up to now, and reaches the verdict.
 func (d *Decision) judge(nowUS int64) {
 	for i := range d.claims {
 		cl := &d.claims[i]
 		cl.counter.advance(cl.quota, d.standing.Zone, nowUS)
-		cl.refused = cl.counter.available(nowUS) < d.Units && (cl.quota.Shadow || !d.snapshot.Settings().EnforceOff)
+		cl.refused = cl.counter.available(nowUS) < d.Units && (cl.quota.Shadow || !d.snapshot.EnforceOff())
 		if cl.refused && !cl.quota.Shadow {
 			d.Verdict = schemas.Deny
 		}
@@ -141,7 +157,7 @@ func (d *Decision) settle(nowUS int64) {
 		}
 		if !cl.quota.Shadow && !cl.shared {
 			if admitted {
-				cl.shard.admit(c, cl.quota, d, quarterUS)
+				cl.shard.admit(c, cl.quota, d, d.Units, quarterUS)
 			} else if cl.refused {
 				cl.shard.tally(c, cl.quota, d, quarterUS).refused++
 			}

@@ -11,7 +11,7 @@ import (
 	"cmp"
 	"math/bits"
 	"math/rand/v2"
-	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -35,12 +35,20 @@ type Options struct {
 
 // Enforcer holds one node's counters. It is safe for concurrent use.
 type Enforcer struct {
-	snapshot atomic.Pointer[rules.Snapshot]
+	era      atomic.Pointer[era]
+	changing sync.Mutex // held to replace era
 	// A tenant's counters share a shard, so most requests take one lock. The last
 	// shard holds only the counters that anonymous callers overflow into.
 	shards  []shard
 	mask    uint64
 	callers callers
+}
+
+// era is the time for which one snapshot is in force.
+type era struct {
+	number   uint64 // from 1; a snapshot's own number may repeat
+	snapshot *rules.Snapshot
+	dockets  dockets
 }
 
 // New returns an enforcer whose counters are all full.
@@ -52,29 +60,42 @@ func New(snapshot *rules.Snapshot, opts Options) *Enforcer {
 		e.shards[i].init(maxKeys/n, rand.Uint64())
 	}
 	e.callers.init(maxKeys)
-	e.snapshot.Store(snapshot)
+	e.era.Store(new(era))
+	e.SetSnapshot(snapshot)
 	return e
 }
 
 // SetSnapshot changes the rules for later decisions. Counters keep what they have spent.
-func (e *Enforcer) SetSnapshot(snapshot *rules.Snapshot) { e.snapshot.Store(snapshot) }
+func (e *Enforcer) SetSnapshot(snapshot *rules.Snapshot) {
+	e.changing.Lock()
+	defer e.changing.Unlock()
+	last := e.era.Load()
+	e.era.Store(&era{number: last.number + 1, snapshot: snapshot, dockets: last.dockets.sizedFor(snapshot.Keys())})
+}
 
 // Snapshot returns the rules in force.
-func (e *Enforcer) Snapshot() *rules.Snapshot { return e.snapshot.Load() }
+func (e *Enforcer) Snapshot() *rules.Snapshot { return e.era.Load().snapshot }
 
 // Decide admits or refuses a request at the time now, and overwrites d with the
 // answer. With a reused d and a caller seen before, it does not allocate.
 func (e *Enforcer) Decide(req *Request, now time.Time, d *Decision) {
-	nowUS := now.UnixMicro()
-	snapshot := e.resolve(req, nowUS, d)
-	if d.Verdict != schemas.Allow || d.Exempt {
-		return
+	era, nowUS := e.era.Load(), now.UnixMicro()
+	d.begin(era.snapshot, era.snapshot.Route(req.Host, req.Method, req.Path))
+	key := keyOf(era.snapshot, req)
+	var locked uint64
+	var recalled bool
+	if key != noKey {
+		locked, recalled = e.recall(era, key, nowUS, d)
 	}
-	d.counters = snapshot.AppendCounters(d.counters[:0], d.principal, &d.standing, d.endpoint)
-	if len(d.counters) == 0 {
-		return
+	if !recalled {
+		if e.identify(req, key, nowUS, d); d.Verdict != schemas.Allow || d.Exempt {
+			return
+		}
+		d.counters = era.snapshot.AppendCounters(d.counters[:0], d.principal, &d.standing, d.endpoint)
+		if locked = e.acquire(d, nowUS, true); key != noKey {
+			e.remember(era, key, d)
+		}
 	}
-	locked := e.acquire(d, nowUS, true)
 	d.judge(nowUS)
 	d.settle(nowUS)
 	e.unlock(locked)
@@ -84,42 +105,56 @@ func (e *Enforcer) Decide(req *Request, now time.Time, d *Decision) {
 // Resolve finds the principal, route and cost as Decide does, and touches no
 // counter. The verdict is deny only for scope auth.
 func (e *Enforcer) Resolve(req *Request, now time.Time, d *Decision) {
-	e.resolve(req, now.UnixMicro(), d)
+	snapshot := e.Snapshot()
+	d.begin(snapshot, snapshot.Route(req.Host, req.Method, req.Path))
+	e.identify(req, keyOf(snapshot, req), now.UnixMicro(), d)
 }
 
-func (e *Enforcer) resolve(req *Request, nowUS int64, d *Decision) *rules.Snapshot {
-	snapshot := e.snapshot.Load()
-	p, anonymous := snapshot.Identify(req.Key, req.Addr)
-	if anonymous {
-		p = e.callers.principal(req.Addr, req.Client)
-	}
-	route := snapshot.Route(req.Host, req.Method, req.Path)
+var noKey rules.ID
 
-	d.Verdict, d.Scope, d.Policy, d.RetryAfter, d.Oversize = schemas.Allow, "", "", 0, false
-	d.Service, d.API, d.Units, d.Exempt = route.Service, route.API, route.Cost, route.Exempt
-	d.Snapshot, d.Shadow, d.Limits = snapshot.Number(), d.Shadow[:0], d.Limits[:0]
-	d.snapshot, d.principal, d.endpoint = snapshot, p, route
-	if p != nil {
-		d.standing = snapshot.Standing(p, nowUS)
+// keyOf returns the ID of the request's key, or noKey if something else says who is calling.
+func keyOf(snapshot *rules.Snapshot, req *Request) rules.ID {
+	if vouched(snapshot, req) {
+		return noKey
+	}
+	id, _ := snapshot.KeyID(req.Key)
+	return id
+}
+
+func vouched(snapshot *rules.Snapshot, req *Request) bool {
+	return req.Tenant != "" && snapshot.Settings().Identity != nil
+}
+
+// identify finds the caller and its standing, and refuses one that has none.
+func (e *Enforcer) identify(req *Request, key rules.ID, nowUS int64, d *Decision) {
+	var p *rules.Principal
+	var anonymous bool
+	policy := PolicyUnknownKey
+	switch {
+	case key != noKey:
+		p = d.snapshot.Owner(key)
+	case vouched(d.snapshot, req):
+		p, policy = e.callers.vouchedFor(req.Tenant), PolicyUnknownTenant
+	default:
+		if p, anonymous = d.snapshot.Identify("", req.Addr); anonymous {
+			p = e.callers.anonymous(req.Addr, req.Client)
+		} else if req.Key == "" {
+			policy = PolicyNoCredential
+		}
+	}
+	if d.principal, d.standing = p, (rules.Standing{}); p != nil {
+		d.standing = d.snapshot.Standing(p, nowUS)
+	}
+	if d.standing.Terms != nil {
 		d.Tenant, d.Application, d.Credential = p.Tenant, p.Application, p.Credential
 		d.Plan, d.Tier = d.standing.Terms.Plan, d.standing.Terms.Tier
+		policy = PolicyInactiveTenant
 	} else {
-		d.standing = rules.Standing{}
 		d.Tenant, d.Application, d.Credential, d.Plan, d.Tier = "", "", "", "", ""
 	}
-	if d.standing.Active || d.Exempt {
-		return snapshot
+	if !d.standing.Active && !d.Exempt {
+		d.Verdict, d.Scope, d.Policy = schemas.Deny, schemas.ScopeAuth, policy
 	}
-	d.Verdict, d.Scope = schemas.Deny, schemas.ScopeAuth
-	switch {
-	case p != nil:
-		d.Policy = PolicyInactiveTenant
-	case req.Key != "":
-		d.Policy = PolicyUnknownKey
-	default:
-		d.Policy = PolicyNoCredential
-	}
-	return snapshot
 }
 
 func (e *Enforcer) home(id rules.ID) uint64 { return id.Hi >> 48 & e.mask }
@@ -133,12 +168,9 @@ func (e *Enforcer) acquire(d *Decision, nowUS int64, evict bool) (locked uint64)
 	for i := range d.counters {
 		locked |= 1 << e.home(d.counters[i].ID)
 	}
-	for set := locked; set != 0; set &= set - 1 { // in rising order, so never in a cycle
-		e.shards[bits.TrailingZeros64(set)].mu.Lock()
-	}
+	e.lock(locked)
 	// Two short passes let the cache misses of all the counters overlap.
-	claims := slices.Grow(d.claims[:0], len(d.counters))[:len(d.counters)]
-	d.claims = claims
+	claims := d.makeClaims(len(d.counters))
 	for i := range claims {
 		want, cl := &d.counters[i], &claims[i]
 		cl.quota, cl.shard, cl.shared = want.Quota, &e.shards[e.home(want.ID)], false
@@ -180,6 +212,13 @@ func (e *Enforcer) create(d *Decision, nowUS int64, evict bool, locked uint64) u
 		d.claims = append(d.claims, claim{quota: want.Quota, shard: s, counter: c, shared: shared})
 	}
 	return locked
+}
+
+// lock takes a set of shards in rising order, so never in a cycle.
+func (e *Enforcer) lock(set uint64) {
+	for ; set != 0; set &= set - 1 {
+		e.shards[bits.TrailingZeros64(set)].mu.Lock()
+	}
 }
 
 func (e *Enforcer) unlock(locked uint64) {

@@ -2,6 +2,7 @@ package enforcer
 
 import (
 	"bytes"
+	"flag"
 	"fmt"
 	"math/big"
 	"net/netip"
@@ -144,4 +145,12 @@ func TestRestartChargesEachRecordOnce(t *testing.T) {
 	}
 	equal(t, "report", restarted.Report(t0), nil)
 	equal(t, "left of the ceiling", restarted.send(200, t0.Add(time.Hour), time.Second), 70)
+}
+
+// TestMain gives the properties a fixed seed, which -rapid.seed overrides.
+func TestMain(m *testing.M) {
+	if err := flag.Set("rapid.seed", "1"); err != nil {
+		panic(err)
+	}
+	m.Run()
 }

@@ -1,6 +1,7 @@
 package enforcer
 
 import (
+	"math"
 	"math/bits"
 	"time"
 
@@ -24,19 +25,21 @@ type tally struct {
 }
 
 // admit counts the units of an admitted request.
-func (s *shard) admit(c *counter, q *rules.Quota, d *Decision, quarterUS int64) {
-	if stamp := q.Digest + uint64(quarterUS); c.stamp != stamp || c.current == 0 {
-		s.flush(c)
-		s.tally(c, q, d, quarterUS)
-		c.stamp, c.current = stamp, c.tallies[parity(quarterUS)]
+func (s *shard) admit(c *counter, q *rules.Quota, d *Decision, units uint64, quarterUS int64) {
+	stamp := (q.Digest + uint64(quarterUS)) | 1
+	if c.stamp == stamp && units <= uint64(math.MaxUint32-c.pending) {
+		c.pending += uint32(units)
+		return
 	}
-	c.pending += d.Units
+	s.flush(c)
+	s.tally(c, q, d, quarterUS).admitted += units
+	c.stamp, c.current = stamp, c.tallies[parity(quarterUS)]
 }
 
 func (s *shard) flush(c *counter) {
-	if c.current != 0 {
-		s.tallies[c.current-1].admitted += c.pending
-		c.pending, c.current = 0, 0
+	if c.stamp != 0 {
+		s.tallies[c.current-1].admitted += uint64(c.pending)
+		c.pending, c.stamp = 0, 0
 	}
 }
 

@@ -90,6 +90,7 @@ func (s *shard) insert(c counter) *counter {
 	}
 	s.link(entry{s.hash(c.id), slot})
 	stored := s.at(slot)
+	c.life = stored.life
 	*stored = c
 	return stored
 }
@@ -153,6 +154,6 @@ func (s *shard) evict(slot int32) {
 	if c.anonymous {
 		s.anonymous--
 	}
-	*c = counter{}
+	*c = counter{life: c.life + 1}
 	s.free = append(s.free, slot)
 }

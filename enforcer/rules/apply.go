@@ -94,7 +94,7 @@ func (b *builder) remove(kind Kind, names []string) {
 	var old links
 	switch kind {
 	case KindSettings:
-		old, b.settings, b.anonymous = b.settings.links, &settings{}, nil
+		old, b.settings, b.anonymous, b.vouched = b.settings.links, &settings{}, nil, nil
 	case KindPlan:
 		if t := b.plans.get(id); t != nil {
 			old = t.links
@@ -201,6 +201,7 @@ func (b *builder) addSettings(p place, l links, s *Settings) {
 	}
 	if s.Identity != nil && s.Identity.DefaultPlan != "" {
 		b.usePlan(&l, p.at("identity", "default_plan"), s.Identity.DefaultPlan)
+		b.vouched = newTenant(&Tenant{Plan: PlanList{{Plan: s.Identity.DefaultPlan}}})
 	}
 	b.settings = &settings{*s, l}
 }

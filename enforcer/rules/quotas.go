@@ -184,13 +184,13 @@ type Counter struct {
 	Anonymous bool
 }
 
-func (q *Quota) counter(owner ID, p *Principal) Counter {
+func (q *Quota) counter(owner ID, p *Principal, st *Standing) Counter {
 	const home = math.MaxUint16 << 48
 	id := owner.with(q.id)
 	if q.by&byTenant != 0 {
 		id.Hi = id.Hi&^home | p.ids[0].Hi&home
 	}
-	return Counter{id, q, p.anonymous && q.perCaller}
+	return Counter{id, q, st.unlisted && q.perCaller}
 }
 
 // AppendCounters appends the counters of a request by a known tenant: those of
@@ -199,16 +199,16 @@ func (q *Quota) counter(owner ID, p *Principal) Counter {
 func (s *Snapshot) AppendCounters(dst []Counter, p *Principal, st *Standing, e *Endpoint) []Counter {
 	start := len(dst)
 	for _, q := range st.Terms.quotas {
-		if q.counted && !q.replacedBy(st.override) {
-			dst = append(dst, q.counter(p.ids[bits.OnesCount8(uint8(q.by))-1], p))
+		if q.counted && !q.replacedBy(st.tenant.override) {
+			dst = append(dst, q.counter(p.ids[bits.OnesCount8(uint8(q.by))-1], p, st))
 		}
 	}
-	for _, q := range st.override {
+	for _, q := range st.tenant.override {
 		if q.counted {
-			dst = append(dst, q.counter(p.ids[bits.OnesCount8(uint8(q.by))-1], p))
+			dst = append(dst, q.counter(p.ids[bits.OnesCount8(uint8(q.by))-1], p, st))
 		}
 	}
-	if len(st.override) > 0 {
+	if len(st.tenant.override) > 0 {
 		slices.SortStableFunc(dst[start:], func(a, b Counter) int { return cmp.Compare(b.Quota.by, a.Quota.by) })
 	}
 
@@ -217,7 +217,7 @@ func (s *Snapshot) AppendCounters(dst []Counter, p *Principal, st *Standing, e *
 	for _, named := range s.named {
 		if group := s.groups.get(named.salt(named.values(p, st.Terms, e))); group != nil {
 			for _, r := range *group {
-				dst = append(dst, r.counter(r.by.values(p, st.Terms, e), p))
+				dst = append(dst, r.counter(r.by.values(p, st.Terms, e), p, st))
 				uncounted = uncounted || !r.counted
 			}
 		}

@@ -15,7 +15,7 @@ func (s *Snapshot) NeedsResponse(p *Principal, st *Standing, e *Endpoint) error 
 	case slices.Contains(t.byteCharges, "") || slices.Contains(t.byteCharges, e.API):
 		why = fmt.Sprintf("plan %q charges for bytes", t.Plan)
 	}
-	for _, quotas := range [][]*Quota{st.Terms.quotas, st.override} {
+	for _, quotas := range [][]*Quota{st.Terms.quotas, st.tenant.override} {
 		for _, q := range quotas {
 			if !q.counted {
 				why = fmt.Sprintf("limit %q counts requests in flight or a response meter", q.Name)

@@ -86,6 +86,8 @@ type Endpoint struct {
 	API     string
 	Cost    uint64
 	Exempt  bool
+	// ID is a hash of Service and API.
+	ID ID
 
 	needsEnd         string
 	serviceID, apiID ID
@@ -99,6 +101,7 @@ func newEndpoint(service string, r Route) *Endpoint {
 		Service: service, API: r.API, Cost: 1, serviceID: idOf(service), apiID: idOf(r.API),
 		depth: strings.Count(r.API, "/"), subtree: strings.HasSuffix(r.API, "/") || strings.HasSuffix(r.API, "...}"),
 	}
+	e.ID = e.serviceID.with(e.apiID)
 	if r.Cost != nil {
 		e.Cost = uint64(*r.Cost)
 	}

@@ -2,6 +2,7 @@ package rules
 
 import (
 	"cmp"
+	"flag"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -35,4 +36,12 @@ func TestLookupAgreesWithServeMux(t *testing.T) {
 			}
 		}
 	})
+}
+
+// TestMain gives the properties a fixed seed, which -rapid.seed overrides.
+func TestMain(m *testing.M) {
+	if err := flag.Set("rapid.seed", "1"); err != nil {
+		panic(err)
+	}
+	m.Run()
 }

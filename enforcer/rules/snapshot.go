@@ -23,6 +23,7 @@ type Snapshot struct {
 	number    uint64
 	settings  *settings
 	anonymous *tenant    // nil if callers need a credential
+	vouched   *tenant    // stands for tenants that only a proxy names; nil refuses them
 	services  []*service // by name
 
 	plans       table[*Terms]
@@ -129,6 +130,9 @@ func (s *Snapshot) Number() uint64 { return s.number }
 // Settings returns the snapshot's settings, which the caller must not change.
 func (s *Snapshot) Settings() Settings { return s.settings.Settings }
 
+// EnforceOff is that field of [Snapshot.Settings].
+func (s *Snapshot) EnforceOff() bool { return s.settings.EnforceOff }
+
 // Services returns the services by name. The caller must not change what they point to.
 func (s *Snapshot) Services() map[string]Service {
 	services := make(map[string]Service, len(s.services))
@@ -143,13 +147,8 @@ func (s *Snapshot) Services() map[string]Service {
 // go on as an anonymous tenant. Where no credential has a key, key is ignored:
 // the header it came in is then the upstream's business.
 func (s *Snapshot) Identify(key string, addr netip.Addr) (p *Principal, anonymous bool) {
-	if key != "" && s.keys.size > 0 {
-		// Converting a string of over 32 bytes would allocate. Sum256 only reads.
-		hash := sha256.Sum256(unsafe.Slice(unsafe.StringData(key), len(key)))
-		if c := s.keys.get(keyID(hash[:])); c != nil {
-			return &c.Principal, false
-		}
-		return nil, false
+	if id, ok := s.KeyID(key); ok {
+		return s.Owner(id), false
 	}
 	if addr = addr.Unmap(); addr.IsValid() {
 		for _, bits := range s.lengths[family(addr)].longest {
@@ -162,6 +161,30 @@ func (s *Snapshot) Identify(key string, addr netip.Addr) (p *Principal, anonymou
 	return nil, s.anonymous != nil
 }
 
+// Keys returns how many credentials have a key.
+func (s *Snapshot) Keys() int { return s.keys.size }
+
+// KeyID returns what a key is looked up by, and false if [Snapshot.Identify] would ignore it.
+func (s *Snapshot) KeyID(key string) (ID, bool) {
+	if key == "" || s.keys.size == 0 {
+		return ID{}, false
+	}
+	// Converting a string of over 32 bytes would allocate. Sum256 only reads.
+	hash := sha256.Sum256(unsafe.Slice(unsafe.StringData(key), len(key)))
+	return keyID(hash[:]), true
+}
+
+// Owner returns the principal whose key has this ID, or nil.
+func (s *Snapshot) Owner(key ID) *Principal {
+	if c := s.keys.get(key); c != nil {
+		return &c.Principal
+	}
+	return nil
+}
+
+// keyID keeps the first 128 bits of a key's SHA-256, so keys that agree in those
+// are one key. To pass as one of a million credentials still takes 2^108 guesses,
+// and two configured keys that collide are refused as duplicates.
 func keyID(hash []byte) ID {
 	return ID{binary.BigEndian.Uint64(hash), binary.BigEndian.Uint64(hash[8:])}
 }
@@ -201,28 +224,49 @@ func NamedEndpoint(service, api string) *Endpoint { return newEndpoint(service, 
 // Standing is what holds for a tenant at one moment.
 type Standing struct {
 	Terms  *Terms // nil if the tenant is unknown
-	Active bool   // known, started and not ended
 	Zone   *time.Location
+	Active bool // known, started and not ended
 
-	override []*Quota
+	unlisted     bool // no configuration bounds the number of such tenants
+	tenant       *tenant
+	fromUS, toUS int64
 }
 
-// Standing returns the plan and state of the principal's tenant at a Unix time in microseconds.
+// Holds reports whether the same snapshot gives the same standing at another time.
+func (st *Standing) Holds(nowUS int64) bool { return st.fromUS <= nowUS && nowUS < st.toUS }
+
+// passed reports whether the date atUS has come, and keeps the standing on this side of it.
+func (st *Standing) passed(atUS, nowUS int64) bool {
+	if nowUS < atUS {
+		st.toUS = min(st.toUS, atUS)
+		return false
+	}
+	st.fromUS = max(st.fromUS, atUS)
+	return true
+}
+
+// Standing returns the plan and state of the principal's tenant at a Unix time
+// in microseconds. A tenant that is not configured has the identity's default plan, if there is one.
 func (s *Snapshot) Standing(p *Principal, nowUS int64) Standing {
-	t := s.anonymous
+	t, unlisted := s.anonymous, true
 	if !p.anonymous {
 		t = s.tenants.get(p.ids[0])
+		if unlisted = t == nil; unlisted {
+			t = s.vouched
+		}
 	}
 	if t == nil {
 		return Standing{}
 	}
+	st := Standing{Zone: t.zone, unlisted: unlisted, tenant: t, fromUS: math.MinInt64, toUS: math.MaxInt64}
 	plan := t.plan
 	for _, change := range t.later {
-		if change.fromUS <= nowUS {
+		if st.passed(change.fromUS, nowUS) {
 			plan = change.plan
 		}
 	}
-	return Standing{s.plans.get(plan), t.startsUS <= nowUS && nowUS < t.endsUS, t.zone, t.override}
+	st.Terms, st.Active = s.plans.get(plan), st.passed(t.startsUS, nowUS) && !st.passed(t.endsUS, nowUS)
+	return st
 }
 
 func newTenant(t *Tenant) *tenant {

@@ -2,6 +2,7 @@ package rules
 
 import (
 	"cmp"
+	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
 	"maps"
@@ -55,14 +56,41 @@ func (p place) failf(format string, args ...any) {
 
 func (p place) name(name string) {
 	switch {
-	case name == "" || len(name) > maxNameBytes || !utf8.ValidString(name) || strings.ContainsFunc(name, unprintable):
+	case !isText(name):
 		p.failf("%.40q cannot be a name; use 1 to %d bytes of printable text", name, maxNameBytes)
 	case name == Each:
 		p.failf(`"*" means "each" in a rule's scope; choose another name`)
 	}
 }
 
-func unprintable(r rune) bool { return !unicode.IsGraphic(r) }
+func isText(name string) bool {
+	return len(name) <= maxNameBytes && utf8.ValidString(name) && !strings.ContainsFunc(name, unprintable) &&
+		strings.TrimFunc(name, joins) != ""
+}
+
+func unprintable(r rune) bool { return !unicode.IsGraphic(r) && !joins(r) }
+
+// joins reports whether r is invisible and yet part of a spelling: the joiners of
+// Persian, Indic scripts and emoji, and the tags of flags such as Scotland's.
+func joins(r rune) bool { return r == '\u200c' || r == '\u200d' || (r >= 0xE0020 && r <= 0xE007F) }
+
+// TenantName returns the tenant that a header's value stands for: the value itself
+// if a tenant may have that name. Any other gives the printable part of its start
+// and a hash of the whole, so that different values remain different tenants.
+func TenantName(value string) string {
+	if isText(value) && value != Each && !isAnonymous(value) {
+		return value
+	}
+	const keptBytes = 64
+	start := strings.Map(func(r rune) rune {
+		if unprintable(r) {
+			return -1
+		}
+		return r
+	}, strings.ToValidUTF8(value[:min(len(value), keptBytes)], ""))
+	hash := sha256.Sum256([]byte(value))
+	return fmt.Sprintf("invalid:%s~%x", start, hash[:16])
+}
 
 // policy checks a name that goes into the RateLimit header fields.
 func (p place) policy(name string) {
@@ -224,7 +252,11 @@ func (pr *Price) check(p place) {
 }
 
 func (c *Charge) check(p place) {
-	p.at("name").name(c.Name)
+	if c.Name == "" {
+		p.at("name").failf("a charge needs a name, which is its line on the invoice; add one such as name: API calls")
+	} else {
+		p.at("name").name(c.Name)
+	}
 	p.at("included").amount(c.Included)
 	p.at("size").amount(c.Size)
 	oneOf(p.at("model"), c.Model, ModelUnit, ModelGraduated, ModelVolume, ModelPackage)
