@@ -55,6 +55,7 @@ func NewServer(g *gateway.Gateway) *grpc.Server {
 		grpc.MaxConcurrentStreams(maxStreams),
 		grpc.ConnectionTimeout(handshakeTimeout),
 		grpc.WaitForHandlers(true),
+		grpc.ForceServerCodec(codec{}),
 	)
 	rls.RegisterRateLimitServiceServer(server, &service{checker: g.NewChecker()})
 	return server
@@ -78,7 +79,7 @@ func question(req *rls.RateLimitRequest) gateway.Question {
 	// In the request, though not in a descriptor, 0 stands for 1.
 	q := gateway.Question{Header: http.Header{}, Weighted: req.GetHitsAddend() > 1}
 	for _, descriptor := range req.GetDescriptors() {
-		if hits := descriptor.GetHitsAddend(); hits != nil && hits.GetValue() != 1 {
+		if hits := descriptor.GetHitsAddend(); hits != nil && hits.GetValue() != 1 || descriptor.GetIsNegativeHits() {
 			q.Weighted = true
 		}
 		for _, entry := range descriptor.GetEntries() {

@@ -1,0 +1,126 @@
+//go:build linux
+
+package deploy_test
+
+import (
+	"fmt"
+	"os"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/tollbook/tollbook/internal/testengines"
+)
+
+// nginxMain stands for the system's nginx.conf, and keeps nginx in one process and one directory.
+const nginxMain = `
+daemon off;
+master_process off;
+pid nginx.pid;
+events {}
+http {
+    access_log off;
+    client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp; uwsgi_temp_path temp; scgi_temp_path temp;
+    types { text/html html; }
+    include site.conf;
+}
+`
+
+// startNginx adds locations to the site, and lets edit change tollbook.conf.
+func startNginx(t *testing.T, locations string, edit func(string) string) *rig {
+	testengines.Need(t, "nginx")
+	t.Parallel()
+	r := newRig(t)
+	r.write(t, "tollbook.conf", edit(string(must(os.ReadFile("nginx/tollbook.conf")))))
+	r.write(t, "site.conf", strings.Replace(string(must(os.ReadFile("nginx/site.conf"))), "location / {", locations+"location / {", 1))
+	r.start(t, "nginx", "-e", "stderr", "-p", r.dir, "-c", r.write(t, "nginx.conf", nginxMain))
+	return r
+}
+
+func asShipped(text string) string { return text }
+
+func TestNginx(t *testing.T) {
+	contract{rig: startNginx(t, "", asShipped), whenDown: 503}.run(t)
+}
+
+const redirecting = `
+    location /app/ { try_files /missing /v1/users; }
+    location /broken { proxy_pass http://127.0.0.1:9000; proxy_intercept_errors on; error_page 502 = /v1/users; }
+    location /fallback { error_page 403 = /v1/users; proxy_pass http://127.0.0.1:9000; }
+    location /private { deny all; }
+    location /upload { client_max_body_size 4m; proxy_pass http://127.0.0.1:9000; }
+`
+
+// The snippet and the gateway each keep a second check from counting, so the gateway is tried alone too.
+func TestNginxInternalRedirectsMakeOneRecord(t *testing.T) {
+	askingAgain := func(text string) string {
+		text = regexp.MustCompile(`if \(\$tollbook_\w+\) .*`).ReplaceAllString(text, "")
+		return regexp.MustCompile(`\$tollbook_\w+\$upstream`).ReplaceAllString(text, "$$upstream")
+	}
+	for name, edit := range map[string]func(string) string{"as shipped": asShipped, "asking again": askingAgain} {
+		t.Run(name, func(t *testing.T) {
+			r := startNginx(t, redirecting, edit)
+			for i, line := range []string{"GET /app/page?q=1", "POST /broken"} {
+				a := r.send(t, 200, line, "", bearer("tight"))
+				id, left := r.records(t, 1)[0].RequestID, fmt.Sprint(1-i)
+				if a.header("X-Request-Id") != id || a.header("Upstream-Saw") != id || a.header("X-RateLimit-Remaining") != left {
+					t.Errorf("%s: want the id %s and %s left, got %v", line, id, left, a.Header)
+				}
+			}
+			if a := r.send(t, 403, "GET /fallback", "", bearer("tight")); a.Header["Upstream-Saw"] != nil {
+				t.Error("an error_page turned a refusal into a request")
+			}
+			r.records(t, 1)
+		})
+	}
+}
+
+func TestNginxKeepsItsOwnRules(t *testing.T) {
+	r := startNginx(t, redirecting, asShipped)
+	if a := r.send(t, 403, "GET /private", "", bearer("roomy")); !strings.Contains(a.body, "403 Forbidden") {
+		t.Errorf("the body is %s", a.body)
+	}
+	r.send(t, 404, "GET /_tollbook", "", bearer("roomy"))
+	r.records(t, 0)
+	r.send(t, 200, "POST /upload", strings.Repeat("x", 2<<20), bearer("roomy"))
+	r.records(t, 1)
+}
+
+func TestNginxCanFailOpen(t *testing.T) {
+	r := startNginx(t, "", func(text string) string {
+		return regexp.MustCompile(`(?s)location @tollbook_down \{.*?\n\}`).ReplaceAllString(text, "location @tollbook_down { return 204; }")
+	})
+	r.send(t, 401, "GET /v1/users", "")
+	r.stop()
+	r.send(t, 200, "GET /v1/users", "")
+}
+
+func TestCaddy(t *testing.T) {
+	testengines.Need(t, "caddy")
+	t.Parallel()
+	r := newRig(t)
+	// Caddy takes these two addresses as global options: no admin port, and the site on loopback.
+	text := strings.Replace(string(must(os.ReadFile("caddy/Caddyfile"))), "\n{\n", "\n{\n\tadmin off\n\tdefault_bind 127.0.0.1\n", 1)
+	if !strings.Contains(text, "admin off") {
+		t.Fatal("the Caddyfile has no block of global options")
+	}
+	r.start(t, "caddy", "run", "--config", r.write(t, "Caddyfile", text))
+	contract{rig: r, whenDown: 502}.run(t)
+}
+
+func TestTraefik(t *testing.T) {
+	testengines.Need(t, "traefik")
+	t.Parallel()
+	r := newRig(t)
+	r.install(t, "traefik/tollbook.yml")
+	r.start(t, "traefik", "--configFile", r.install(t, "traefik/traefik.yml"))
+	contract{rig: r, refusalsOnly: true, resolvesDots: true, whenDown: 500}.run(t)
+}
+
+func TestEnvoy(t *testing.T) {
+	testengines.Need(t, "envoy")
+	t.Parallel()
+	r := newRig(t)
+	r.start(t, "envoy", "--disable-hot-restart", "--concurrency", "1", "--log-level", "warning", "--config-path", r.install(t, "envoy/envoy.yaml"))
+	contract{rig: r, whenDown: 503}.run(t)
+}

@@ -1,0 +1,312 @@
+//go:build linux
+
+// These tests run each proxy on the files in this folder, changing only their
+// addresses and paths. They need Linux, where all of 127.0.0.0/8 is loopback.
+package deploy_test
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/sourcegraph/conc"
+	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/enforcer/gateway"
+	"github.com/tollbook/tollbook/enforcer/gateway/envoy"
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/config"
+	"github.com/tollbook/tollbook/internal/testengines"
+	"github.com/tollbook/tollbook/producer"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+func TestMain(m *testing.M) { testengines.Main(m) }
+
+const (
+	patience = 30 * time.Second
+	clientIP = "127.0.0.2" // proxies connect from 127.0.0.1, and only that is trusted
+	trusting = "trusted_proxies: [127.0.0.1/32]\n"
+)
+
+// plansAndRoutes has a tenant on each plan, of the same name, whose key is "secret-" and that name.
+var plansAndRoutes = `
+plans:
+  roomy: {limits: {credential: {rate: 1000, per: 1s}}}
+  tight: {limits: {credential: {rate: 2, per: 1m}, tenant: {ceiling: 5000000000, per: month}}}
+  odd:
+    limits:
+      tenant:
+        - {name: 'say "hi", \n; r=9', rate: 1, per: 1h}
+        - {name: '$host {env.HOME} %REQ(x)% <b>', rate: 1, per: 100ms}
+  slotted: {limits: {tenant: {concurrency: 1}}}
+services:
+  other: {hosts: [other.test], routes: [{api: /, exempt: true}]}
+  directory:
+    hosts: [api.test]
+    routes:
+      - {api: GET /v1/users}
+      - {api: POST /v1/exports, cost: 10}
+      - {api: GET /healthz, exempt: true}
+      - {api: /}
+tenants:
+` + tenant("roomy") + tenant("tight") + tenant("odd") + tenant("slotted")
+
+func tenant(name string) string {
+	return fmt.Sprintf("  %s: {plan: %[1]s, applications: {web: {credentials: {web-1: {key_sha256: %x}}}}}\n", name, sha256.Sum256([]byte("secret-"+name)))
+}
+
+func bearer(tenant string) string { return "Authorization: Bearer secret-" + tenant }
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func noon() time.Time { return time.Date(2026, 3, 1, 12, 0, 0, 0, time.UTC) }
+
+// node is a gateway whose clock stands still, with a small spool that is never freed.
+type node struct {
+	enforcer *enforcer.Enforcer
+	producer *producer.Producer
+	gateway  *gateway.Gateway
+	topic    *kgo.Client
+	read     uint64 // the last seq that records returned
+}
+
+// nothingVerified is the registry of a fleet whose warehouse is down.
+type nothingVerified struct{}
+
+func (nothingVerified) Register(context.Context, schemas.Stream) error { return nil }
+func (nothingVerified) Verified(context.Context, string) (schemas.Verified, error) {
+	return schemas.Verified{}, nil
+}
+
+func compile(settings string) *rules.Snapshot {
+	cfg, _, err := config.Parse("test", []byte(settings+plansAndRoutes))
+	return must(rules.Compile(1, must(cfg, err)))
+}
+
+func newNode(t *testing.T, log *slog.Logger) *node {
+	kafka := testengines.Broker(t).ClientOptions()
+	n := &node{enforcer: enforcer.New(compile(trusting), enforcer.Options{})}
+	n.producer = must(producer.Open(producer.Options{
+		Dir: t.TempDir(), Kafka: kafka, Registry: nothingVerified{}, MaxBytes: 256 << 10, ResendAfter: time.Hour, Now: noon, Logger: log,
+	}))
+	n.gateway = gateway.New(n.enforcer, n.producer, gateway.Options{Now: noon, Log: log})
+	n.topic = must(kgo.NewClient(append(kafka, kgo.ConsumeTopics(schemas.AccessTopic), kgo.FetchMaxWait(50*time.Millisecond))...))
+	t.Cleanup(func() {
+		n.topic.Close()
+		check(t, n.producer.Close(t.Context()))
+	})
+	return n
+}
+
+// records checks that the spool has gained exactly want records already, and reads them from the broker.
+func (n *node) records(t *testing.T, want int) (records []schemas.Record) {
+	t.Helper()
+	from, to := n.read, n.producer.Status().Written.Seq
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	defer cancel()
+	for n.read < to {
+		fetches := n.topic.PollFetches(ctx)
+		check(t, fetches.Err())
+		for _, message := range fetches.Records() {
+			var r schemas.Record
+			if check(t, r.Decode(message.Value)); r.Seq > n.read {
+				records, n.read = append(records, r), r.Seq
+			}
+		}
+	}
+	if to-from != uint64(want) {
+		t.Fatalf("%d records, want %d: %+v", to-from, want, records)
+	}
+	return records
+}
+
+// rig is an upstream behind two proxies: the one under test, and tollbook's own to compare it with.
+type rig struct {
+	*node
+	twin       *node  // behind own
+	front, own string // their addresses
+	dir        string
+	addresses  *strings.Replacer
+	stop       func() // takes tollbook down
+}
+
+// upstream echoes the body and the request id, and has limit headers of its own at /v1/users.
+func upstream(w http.ResponseWriter, req *http.Request) {
+	body, _ := io.ReadAll(req.Body) // a short one fails the test that sent it
+	w.Header().Set("Upstream-Saw", strings.Join(req.Header.Values("X-Request-Id"), " | "))
+	w.Header().Set("Upstream-Saw-Limit", strings.Join(req.Header.Values("RateLimit"), " | "))
+	switch req.URL.Path {
+	case "/v1/users":
+		w.Header().Set("RateLimit", `"upstream";r=7`)
+		w.Header().Set("X-Request-Id", "upstream")
+	case "/broken":
+		w.WriteHeader(http.StatusBadGateway)
+	}
+	_, _ = w.Write(body)
+}
+
+func newRig(t *testing.T) *rig {
+	r := &rig{dir: t.TempDir(), front: freeAddr(t)}
+	logFile := must(os.Create(filepath.Join(r.dir, "tollbook.log")))
+	t.Cleanup(func() { check(t, logFile.Close()) })
+	r.node = newNode(t, slog.New(slog.NewTextHandler(logFile, &slog.HandlerOptions{Level: slog.LevelDebug})))
+	r.twin = newNode(t, slog.New(slog.DiscardHandler))
+
+	serve := func(h http.Handler) *httptest.Server {
+		server := httptest.NewServer(h)
+		t.Cleanup(server.Close)
+		return server
+	}
+	behind, forwardAuth := serve(http.HandlerFunc(upstream)), serve(r.gateway.ForwardAuth())
+	r.own = serve(must(r.twin.gateway.Proxy(gateway.ProxyOptions{Upstream: behind.URL}))).Listener.Addr().String()
+
+	rateLimit, listener := envoy.NewServer(r.gateway), must(net.Listen("tcp", "127.0.0.1:0"))
+	var serving conc.WaitGroup
+	serving.Go(func() { _ = rateLimit.Serve(listener) })
+	r.stop = func() { forwardAuth.Close(); rateLimit.Stop(); serving.Wait() }
+	t.Cleanup(r.stop)
+
+	_, port, _ := strings.Cut(r.front, ":")
+	r.addresses = strings.NewReplacer(
+		"127.0.0.1:8082", forwardAuth.Listener.Addr().String(),
+		"127.0.0.1:9000", behind.Listener.Addr().String(),
+		"listen 8000", "listen "+r.front,
+		`":8000"`, r.front,
+		":8000", ":"+port,
+		"0.0.0.0, port_value: 8000", "127.0.0.1, port_value: "+port,
+		"port_value: 8083", fmt.Sprint("port_value: ", listener.Addr().(*net.TCPAddr).Port),
+		"port_value: 9000", fmt.Sprint("port_value: ", behind.Listener.Addr().(*net.TCPAddr).Port),
+		"/etc/nginx", r.dir, "/etc/traefik", r.dir,
+	)
+	return r
+}
+
+// freeAddr returns a loopback address that nothing listens on.
+func freeAddr(t *testing.T) string {
+	listener := must(net.Listen("tcp", "127.0.0.1:0"))
+	check(t, listener.Close())
+	return listener.Addr().String()
+}
+
+// configure gives both nodes these settings until the test ends.
+func (r *rig) configure(t *testing.T, settings string) {
+	set := func(s *rules.Snapshot) { r.enforcer.SetSnapshot(s); r.twin.enforcer.SetSnapshot(s) }
+	set(compile(settings))
+	t.Cleanup(func() { set(compile(trusting)) })
+}
+
+// write puts a file in the proxy's directory, with the rig's addresses, and returns its path.
+func (r *rig) write(t *testing.T, name, text string) string {
+	path := filepath.Join(r.dir, name)
+	check(t, os.WriteFile(path, []byte(r.addresses.Replace(text)), 0o600))
+	return path
+}
+
+// install is write for a file of this folder.
+func (r *rig) install(t *testing.T, path string) string {
+	return r.write(t, filepath.Base(path), string(must(os.ReadFile(path))))
+}
+
+// start runs a proxy until the test ends, and waits until it serves the exempt route.
+func (r *rig) start(t *testing.T, program string, args ...string) {
+	output := must(os.Create(filepath.Join(r.dir, "proxy.log")))
+	cmd := exec.CommandContext(t.Context(), program, args...)
+	cmd.Dir, cmd.Stdout, cmd.Stderr = r.dir, output, output
+	cmd.Env = []string{"PATH=" + os.Getenv("PATH"), "HOME=" + r.dir}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	check(t, cmd.Start())
+	exited := make(chan struct{})
+	go func() {
+		_ = cmd.Wait() // its output says more than the status
+		close(exited)
+	}()
+	t.Cleanup(func() {
+		<-exited
+		check(t, output.Close())
+		if t.Failed() {
+			t.Logf("%s said:\n%s", program, r.log("proxy.log"))
+		}
+	})
+	testengines.Eventually(t, program+" serves", func() bool {
+		select {
+		case <-exited:
+			t.Fatalf("%s exited", program)
+		default:
+		}
+		a, err := exchange(r.front, "GET /healthz", "")
+		return err == nil && a.StatusCode == http.StatusOK
+	})
+}
+
+func (r *rig) log(name string) string { return string(must(os.ReadFile(filepath.Join(r.dir, name)))) }
+
+type answer struct {
+	*http.Response
+	body string
+}
+
+func (a answer) header(name string) string { return strings.Join(a.Header.Values(name), " | ") }
+
+// exchange sends a request exactly as it is written, from clientIP.
+func exchange(addr, line, body string, headers ...string) (answer, error) {
+	conn, err := (&net.Dialer{LocalAddr: &net.TCPAddr{IP: net.ParseIP(clientIP)}}).Dial("tcp", addr)
+	if err != nil {
+		return answer{}, err
+	}
+	defer func() { _ = conn.Close() }()
+	_ = conn.SetDeadline(time.Now().Add(patience))
+	var request bytes.Buffer
+	for _, l := range append([]string{line + " HTTP/1.1", "Host: api.test", fmt.Sprint("Content-Length: ", len(body))}, headers...) {
+		request.WriteString(l + "\r\n")
+	}
+	request.WriteString("\r\n" + body)
+	if _, err := request.WriteTo(conn); err != nil {
+		return answer{}, err
+	}
+	method, _, _ := strings.Cut(line, " ")
+	res, err := http.ReadResponse(bufio.NewReader(conn), &http.Request{Method: method}) //nolint:bodyclose // it goes with the connection
+	if err != nil {
+		return answer{}, err
+	}
+	got, err := io.ReadAll(res.Body)
+	return answer{res, string(got)}, err
+}
+
+// send makes a request of the proxy under test, and checks its status.
+func (r *rig) send(t *testing.T, status int, line, body string, headers ...string) answer {
+	t.Helper()
+	a, err := exchange(r.front, line, body, headers...)
+	check(t, err)
+	if a.StatusCode != status {
+		t.Errorf("%s: status %d, want %d: %.500s", line, a.StatusCode, status, a.body)
+	}
+	return a
+}
