@@ -20,7 +20,7 @@ import (
 //	"tollbook counters\n" | version (4) | counters (73 each) | CRC-32C of all before (4)
 //
 // A counter is id.Hi, id.Lo, whole, part, atUS, size, rate, spanUS and toUS
-// (8 each), then its flags (1).
+// (8 each), then its flags (1). A bucket in debt has that as a negative whole.
 const (
 	checkpointMagic   = "tollbook counters\n"
 	checkpointVersion = 1
@@ -59,7 +59,7 @@ func (s *shard) appendSpent(buf []byte, nowUS int64, overflow bool) []byte {
 		if c.size == 0 || c.full(nowUS) {
 			continue
 		}
-		for _, n := range [...]uint64{c.id.Hi, c.id.Lo, c.whole, c.part, uint64(c.atUS), c.size, c.rate, uint64(c.spanUS), uint64(c.toUS)} {
+		for _, n := range [...]uint64{c.id.Hi, c.id.Lo, c.whole - c.debt, c.part, uint64(c.atUS), c.size, c.rate, uint64(c.spanUS), uint64(c.toUS)} {
 			buf = binary.LittleEndian.AppendUint64(buf, n)
 		}
 		var flags byte
@@ -124,8 +124,9 @@ func checkpointBody(data []byte) ([]byte, error) {
 
 func decodeCounter(saved []byte) counter {
 	n := func(i int) uint64 { return binary.LittleEndian.Uint64(saved[8*i:]) }
+	whole := int64(n(2))
 	return counter{
-		id: rules.ID{Hi: n(0), Lo: n(1)}, whole: n(2), part: n(3), atUS: int64(n(4)), savedUS: int64(n(4)),
+		id: rules.ID{Hi: n(0), Lo: n(1)}, whole: uint64(max(whole, 0)), debt: uint64(-min(whole, 0)), part: n(3), atUS: int64(n(4)), savedUS: int64(n(4)),
 		size: n(5), rate: n(6), spanUS: int64(n(7)), toUS: int64(n(8)), anonymous: saved[savedBytes-1] == flagAnonymous,
 	}
 }
@@ -133,38 +134,46 @@ func decodeCounter(saved []byte) counter {
 // sound reports whether the counter's divisions cannot overflow.
 func (c *counter) sound() bool {
 	if !c.isBucket() {
-		return c.size > 0
+		return c.size > 0 && c.debt == 0
 	}
 	hi, _ := bits.Mul64(c.size, uint64(c.spanUS))
 	return c.size > 0 && c.whole <= c.size && c.spanUS > 0 && c.part < uint64(c.spanUS) && hi <= c.rate/4 && c.rate <= schemas.MaxQuantity
 }
 
 // Restore charges a request that was admitted before a restart to the counters
-// that do not hold it yet: those that were saved before its decision, or not at
-// all. Call it after [Enforcer.Load] and before deciding, once for each record
+// that do not hold it yet: those that were saved before its decision (for a
+// meter, its end), or not at all. Call it after [Enforcer.Load] and before deciding, once for each record
 // that ended since a little before the checkpoint, in the order written. Older ones
 // do no harm. It ignores refusals, and adds nothing to a report.
 func (e *Enforcer) Restore(r *schemas.Record) {
-	if r.Verdict != schemas.Allow || r.Units == 0 {
+	if r.Verdict != schemas.Allow {
 		return
 	}
 	decidedUS, snapshot := r.TimeUS-int64(r.DurationUS), e.Snapshot()
 	p := rules.NamedPrincipal(r.Tenant, r.Application, r.Credential)
-	d := Decision{standing: snapshot.Standing(p, decidedUS)}
+	d := Decision{Units: r.Units, standing: snapshot.Standing(p, decidedUS)}
 	if d.standing.Terms == nil {
 		return
 	}
-	d.counters = snapshot.AppendCounters(nil, p, &d.standing, rules.NamedEndpoint(r.Service, r.API))
+	d.counters = snapshot.AppendCounters(nil, p, &d.standing, rules.RecordedEndpoint(r))
 	// Evicting now would forget which records a counter holds.
 	defer e.unlock(e.acquire(&d, decidedUS, false))
 	for _, cl := range d.claims {
-		c := cl.counter
-		if decidedUS <= c.savedUS || slices.Contains(r.Shadow, cl.quota.Name) {
+		c, q := cl.counter, cl.quota
+		chargedUS := decidedUS
+		if q.Counts == rules.Metered {
+			chargedUS = r.TimeUS
+		}
+		if q.Counts == rules.Slots || chargedUS <= c.savedUS || slices.Contains(r.Shadow, q.Name) {
 			continue
 		}
-		c.advance(cl.quota, d.standing.Zone, decidedUS)
-		if c.isBucket() || decidedUS >= c.spanUS-graceUS {
-			c.take(r.Units, decidedUS)
+		switch c.advance(q, d.standing.Zone, decidedUS); {
+		case q.Counts == rules.Metered:
+			if c.isBucket() || r.TimeUS >= c.spanUS-graceUS {
+				c.charge(reading(r, q.Meter), decidedUS, r.TimeUS)
+			}
+		case c.isBucket() || decidedUS >= c.spanUS-graceUS:
+			c.take(d.need(q), decidedUS)
 		}
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/schemas"
 )
 
 // graceUS is how long after its end a calendar period still takes requests.
@@ -13,7 +14,10 @@ import (
 // charged to the period that its record will be in.
 const graceUS = int64(time.Minute / time.Microsecond)
 
-// counter is a token bucket or a calendar ceiling. It holds no pointer, so the
+// centuryUS bounds every wait, so that it fits a Duration.
+const centuryUS = int64(100 * 365 * 24 * time.Hour / time.Microsecond)
+
+// counter is a token bucket, a calendar ceiling or a set of slots. It holds no pointer, so the
 // garbage collector skips the tables, and it holds its own limit, so that it can
 // be evicted or saved without a snapshot.
 //
@@ -25,14 +29,14 @@ type counter struct {
 	whole  uint64 // tokens in a bucket; units used under a ceiling
 	part   uint64 // a bucket's fraction, below spanUS; units used in a ceiling's previous period
 	atUS   int64  // the latest time seen; it never goes back
-	size   uint64 // burst or ceiling; 0 marks a free slot
+	size   uint64 // burst, ceiling or slots; 0 marks a free place
 	rate   uint64 // 0 for a ceiling
 	spanUS int64  // a bucket's period; the start of a ceiling's
 	// pending is admitted units not yet in the current tally. It spares most
 	// decisions a cache miss, and grows only while stamp matches.
 	stamp   uint64
 	pending uint32
-	life    uint32 // how often the slot has been vacated, so that a docket can tell
+	life    uint32 // how often the place has been vacated, so that a docket can tell
 
 	id      rules.ID
 	toUS    int64    // the end of a ceiling's period
@@ -40,16 +44,25 @@ type counter struct {
 	tallies [2]int32 // 1 + its place in the shard's tallies, by the parity of the quarter hour
 	current int32    // the one that pending belongs to
 
+	// holders is the requests in flight that will come back to the counter, which
+	// is not evicted meanwhile. For slots it is the count itself.
+	holders uint32
+	// debt is what a meter took from an empty bucket. Refills pay it first.
+	debt uint64
+
 	anonymous bool
-	_         [16]byte
+	slots     bool
 }
 
 func newCounter(want rules.Counter, zone *time.Location, nowUS int64) counter {
 	q := want.Quota
 	c := counter{id: want.ID, atUS: nowUS, size: q.Size, rate: q.Rate, savedUS: math.MinInt64, anonymous: want.Anonymous}
-	if c.isBucket() {
+	switch {
+	case c.isBucket():
 		c.whole, c.spanUS = q.Size, q.PerUS
-	} else {
+	case q.Counts == rules.Slots:
+		c.slots = true
+	default:
 		c.spanUS, c.toUS = period(q, zone, nowUS)
 	}
 	return c
@@ -72,7 +85,7 @@ func (c *counter) advance(q *rules.Quota, zone *time.Location, nowUS int64) {
 		return
 	}
 	c.size, c.atUS = q.Size, max(c.atUS, nowUS)
-	if nowUS < c.toUS {
+	if nowUS < c.toUS || c.slots {
 		return
 	}
 	fromUS, toUS := period(q, zone, nowUS)
@@ -104,28 +117,49 @@ func (c *counter) refill(nowUS int64) {
 	lo, carry := bits.Add64(lo, c.part, 0)
 	hi += carry
 	c.atUS = nowUS
-	if roomHi, roomLo := bits.Mul64(c.size-c.whole, uint64(c.spanUS)); hi > roomHi || (hi == roomHi && lo >= roomLo) {
+	debt := c.owed()
+	if roomHi, roomLo := bits.Mul64(c.size-c.whole+debt, uint64(c.spanUS)); hi > roomHi || (hi == roomHi && lo >= roomLo) {
+		c.repay(debt)
 		c.whole, c.part = c.size, 0
 		return
 	}
-	tokens, part := bits.Div64(hi, lo, uint64(c.spanUS)) // below size, so it fits
-	c.whole, c.part = c.whole+tokens, part
+	tokens, part := bits.Div64(hi, lo, uint64(c.spanUS)) // below the room, so it fits
+	paid := min(tokens, debt)
+	c.repay(paid)
+	c.whole, c.part = c.whole+tokens-paid, part
+}
+
+// owed returns a bucket's debt. Like repay, it keeps to the first cache line if it can.
+func (c *counter) owed() uint64 {
+	if c.whole > 0 {
+		return 0
+	}
+	return c.debt
+}
+
+func (c *counter) repay(tokens uint64) {
+	if tokens > 0 {
+		c.debt -= tokens
+	}
 }
 
 // refillUS is how long a bucket that holds the fraction part takes to gain
-// tokens, at least 1. Validation keeps the answer under ten years.
+// tokens, at least 1. Only a debt can take it past ten years.
 func refillUS(tokens, part, rate uint64, perUS int64) int64 {
 	hi, lo := bits.Mul64(tokens-1, uint64(perUS))
 	lo, carry := bits.Add64(lo, uint64(perUS)-part+rate-1, 0)
+	if hi+carry >= rate {
+		return centuryUS
+	}
 	us, _ := bits.Div64(hi+carry, lo, rate)
-	return int64(us)
+	return int64(min(us, uint64(centuryUS)))
 }
 
 func (c *counter) fullAtUS() int64 {
 	if c.whole == c.size {
 		return c.atUS
 	}
-	return c.atUS + refillUS(c.size-c.whole, c.part, c.rate, c.spanUS)
+	return c.atUS + refillUS(c.size-c.whole+c.owed(), c.part, c.rate, c.spanUS)
 }
 
 // late reports whether now is in the last moments of a ceiling's previous
@@ -143,6 +177,8 @@ func (c *counter) available(nowUS int64) uint64 {
 	switch {
 	case c.isBucket():
 		return c.whole
+	case c.slots:
+		return c.size - min(uint64(c.holders), c.size)
 	case c.late(nowUS):
 		return c.size - min(c.part, c.size)
 	default:
@@ -161,10 +197,28 @@ func (c *counter) take(units uint64, nowUS int64) {
 	}
 }
 
-// full reports whether a new counter would be no more generous than this one.
+// charge spends a meter's quantity, whether or not there is room, for a request
+// decided at decidedUS. A ceiling counts it in the period of that decision.
+func (c *counter) charge(n uint64, decidedUS, nowUS int64) {
+	const most = 2 * schemas.MaxQuantity // beyond any limit, and far from overflow
+	switch {
+	case c.isBucket():
+		c.refill(nowUS)
+		paid := min(n, c.whole)
+		c.whole, c.debt = c.whole-paid, min(c.debt+n-paid, most)
+	case decidedUS < c.spanUS && nowUS >= c.spanUS-graceUS:
+		c.part = min(c.part+n, most)
+	default:
+		c.whole = min(c.whole+n, most)
+	}
+	c.atUS = max(c.atUS, nowUS)
+}
+
+// full reports whether a new counter would be no more generous than this one,
+// were no request in flight.
 func (c *counter) full(nowUS int64) bool {
 	if c.isBucket() {
 		return c.whole == c.size || nowUS >= c.fullAtUS()
 	}
-	return nowUS >= c.toUS+graceUS || (c.whole == 0 && (c.part == 0 || nowUS >= c.spanUS+graceUS))
+	return c.slots || nowUS >= c.toUS+graceUS || (c.whole == 0 && (c.part == 0 || nowUS >= c.spanUS+graceUS))
 }

@@ -32,14 +32,22 @@ const (
 	PolicyInactiveTenant = "inactive-tenant" // before its start, or past its end
 )
 
+// PolicyCapacity is the policy of a shed, whose scope is overload.
+const PolicyCapacity = "capacity"
+
+// slotWait is the advice to a caller with no slot. Nobody knows when a request will end.
+const slotWait = time.Second
+
 // Decision is the answer to a request. Reuse it: its slices are overwritten by
-// the next decision, while its strings stay valid.
+// the next decision, while its strings stay valid. Do not copy one that is not yet
+// finished, or its slots would be released twice.
 type Decision struct {
 	Verdict schemas.Verdict
 	// Scope and Policy name what refused: of several, the one with the longest wait.
 	Scope  schemas.Scope
 	Policy string
-	// RetryAfter is that wait. If nothing else spends the limits, the same request then passes.
+	// RetryAfter is that wait. If nothing else spends the limits, the same request
+	// then passes. For slots and sheds it can only be advice.
 	RetryAfter time.Duration
 	// Oversize says that the request costs more than the policy's whole burst or
 	// ceiling, so that no wait helps. RetryAfter is then the policy's window.
@@ -56,7 +64,7 @@ type Decision struct {
 	Snapshot     uint64
 
 	Shadow []string     // the shadow rules that would have refused
-	Limits []LimitState // the enforced limits that apply: credential, application, tenant, then rules
+	Limits []LimitState // the enforced limits that apply: credential, application, tenant, the route's slots, then rules
 
 	snapshot  *rules.Snapshot
 	principal *rules.Principal
@@ -64,6 +72,11 @@ type Decision struct {
 	standing  rules.Standing
 	counters  []rules.Counter
 	claims    []claim
+
+	decidedUS int64
+	holds     bool     // some claim is held until the request ends
+	served    *service // counts the request as in flight, if not nil
+	answered  bool
 }
 
 // LimitState is one limit as a decision left it.
@@ -73,6 +86,9 @@ type LimitState struct {
 	Quota     uint64        // units per window
 	Window    time.Duration // a rate's period, or the length of this calendar period
 	Remaining uint64
+	// Counts says what Quota and Remaining are in. Slots have no Window.
+	Counts rules.Measure
+	Meter  string // empty for units and slots
 	// Reset is the wait if the limit refused. Otherwise it is the time until
 	// Remaining next rises: 0 for a full bucket.
 	Reset   time.Duration
@@ -107,14 +123,16 @@ func (d *Decision) NeedsResponse() error {
 type claim struct {
 	quota   *rules.Quota
 	shard   *shard
-	counter *counter // valid only while the shard is locked
+	counter *counter // to be read only while the shard is locked
 	life    uint32   // the counter's, when a docket saw it
 	shared  bool     // the overflow counter stands in for the caller's own
 	refused bool
+	held    bool // the request is one of the counter's holders
 
 	// What settle left, so that describe can do its divisions with no lock held:
 
 	left uint64
+	debt uint64
 	part int64 // a bucket's fraction, or the length of a ceiling's period
 	atUS int64 // a bucket's clock, or the end of a ceiling's period
 }
@@ -127,19 +145,31 @@ func (d *Decision) makeClaims(n int) []claim {
 
 // begin makes d an allow on the endpoint, for a caller not yet known.
 func (d *Decision) begin(snapshot *rules.Snapshot, route *rules.Endpoint) {
+	d.release(nil)
 	d.Verdict, d.Scope, d.Policy, d.RetryAfter, d.Oversize = schemas.Allow, "", "", 0, false
 	d.Service, d.API, d.Units, d.Exempt = route.Service, route.API, route.Cost, route.Exempt
 	d.Snapshot, d.Shadow, d.Limits = snapshot.Number(), d.Shadow[:0], d.Limits[:0]
 	d.snapshot, d.endpoint = snapshot, route
 }
 
-// judge brings every counter up to now, and reaches the verdict.
+// need is the room that the request must find in a limit. What a meter will come to
+// is not known yet, so any room will do.
+func (d *Decision) need(q *rules.Quota) uint64 {
+	if q.Counts == rules.Units {
+		return d.Units
+	}
+	return 1
+}
+
+// judge brings every counter up to now, and denies the request if one lacks room.
 func (d *Decision) judge(nowUS int64) {
+	enforcing := !d.snapshot.EnforceOff()
 	for i := range d.claims {
 		cl := &d.claims[i]
-		cl.counter.advance(cl.quota, d.standing.Zone, nowUS)
-		cl.refused = cl.counter.available(nowUS) < d.Units && (cl.quota.Shadow || !d.snapshot.EnforceOff())
-		if cl.refused && !cl.quota.Shadow {
+		q := cl.quota
+		cl.counter.advance(q, d.standing.Zone, nowUS)
+		cl.refused, cl.held = cl.counter.available(nowUS) < d.need(q) && (enforcing || q.Shadow), false
+		if cl.refused && !q.Shadow {
 			d.Verdict = schemas.Deny
 		}
 	}
@@ -151,23 +181,33 @@ func (d *Decision) settle(nowUS int64) {
 	admitted := d.Verdict == schemas.Allow
 	for i := range d.claims {
 		cl := &d.claims[i]
-		c := cl.counter
-		if !cl.refused && (admitted || cl.quota.Shadow && d.admittedIfPromoted(cl.quota)) {
-			c.take(d.Units, nowUS)
-		}
-		if !cl.quota.Shadow && !cl.shared {
-			if admitted {
-				cl.shard.admit(c, cl.quota, d, d.Units, quarterUS)
-			} else if cl.refused {
-				cl.shard.tally(c, cl.quota, d, quarterUS).refused++
+		c, q, need := cl.counter, cl.quota, d.need(cl.quota)
+		switch {
+		case cl.refused:
+			if cl.tallied() {
+				cl.shard.tally(c, q, d, quarterUS).refused++
 			}
+		case admitted && q.Counts >= rules.Slots:
+			c.holders++
+			cl.held, d.holds = true, true
+		case admitted:
+			if c.take(need, nowUS); cl.tallied() {
+				cl.shard.admit(c, q, d, need, quarterUS)
+			}
+		case q.Shadow && q.Counts < rules.Slots && d.Verdict == schemas.Deny && d.admittedIfPromoted(q):
+			c.take(need, nowUS)
 		}
 		if cl.left = c.available(nowUS); c.isBucket() {
-			cl.part, cl.atUS = int64(c.part), c.atUS
+			cl.part, cl.atUS, cl.debt = int64(c.part), c.atUS, c.owed()
 		} else {
-			cl.part, cl.atUS = c.toUS-c.spanUS, c.resetUS(d.Units, nowUS)
+			cl.part, cl.atUS = c.toUS-c.spanUS, c.resetUS(need, nowUS)
 		}
 	}
+}
+
+// tallied reports whether the claim's counter is in the reports.
+func (cl *claim) tallied() bool {
+	return !cl.quota.Shadow && !cl.shared && cl.quota.Counts != rules.Slots
 }
 
 // admittedIfPromoted reports whether the request was refused only by rules that
@@ -193,22 +233,30 @@ func (d *Decision) describe(nowUS int64) {
 			}
 			continue
 		}
-		d.Limits = append(d.Limits, LimitState{Name: q.Name, Scope: q.Scope, Remaining: cl.left, Refused: cl.refused})
+		d.Limits = append(d.Limits, LimitState{})
 		l := &d.Limits[len(d.Limits)-1]
+		l.Name, l.Scope, l.Counts, l.Meter, l.Remaining, l.Refused = q.Name, q.Scope, q.Counts, q.Meter, cl.left, cl.refused
 		if cl.shared {
 			_, l.Name = q.Overflow()
 		}
 		want := cl.left + 1
 		if cl.refused {
-			want = d.Units
+			want = d.need(q)
 		}
-		if q.PerUS == 0 {
+		switch {
+		case q.PerUS != 0:
+			if l.Quota, l.Window = q.Rate, micros(q.PerUS); want <= q.Size {
+				l.Reset = micros(cl.atUS - nowUS + refillUS(want-cl.left+cl.debt, uint64(cl.part), q.Rate, q.PerUS))
+			}
+		case q.Counts != rules.Slots:
 			l.Quota, l.Window, l.Reset = q.Size, micros(cl.part), micros(cl.atUS-nowUS)
-		} else if l.Quota, l.Window = q.Rate, micros(q.PerUS); want <= q.Size {
-			l.Reset = micros(cl.atUS - nowUS + refillUS(want-cl.left, uint64(cl.part), q.Rate, q.PerUS))
+		case cl.refused:
+			l.Quota, l.Reset = q.Size, slotWait
+		default:
+			l.Quota = q.Size
 		}
 		if cl.refused {
-			d.blame(l, d.Units > q.Size)
+			d.blame(l, want > q.Size)
 		}
 	}
 }
@@ -223,7 +271,4 @@ func (d *Decision) blame(l *LimitState, oversize bool) {
 	}
 }
 
-func micros(us int64) time.Duration {
-	const century = int64(100 * 365 * 24 * time.Hour / time.Microsecond) // only a wild clock gets here
-	return time.Duration(min(us, century)) * time.Microsecond
-}
+func micros(us int64) time.Duration { return time.Duration(min(us, centuryUS)) * time.Microsecond }

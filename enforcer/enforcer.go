@@ -2,9 +2,10 @@
 //
 // On one node it is exact. A request is admitted only if every limit that
 // applies has room, it is then charged to all of them at once, and a refused
-// request is charged to none. Time is an argument: the package reads no clock,
-// opens no file and logs nothing. It does not share counters between nodes, and
-// does not count requests in flight or response meters.
+// or shed request is charged to none. Time is an argument: the package reads no clock,
+// opens no file and logs nothing. A limit on a response meter is charged when the
+// request ends, so what was in flight can pass it. Counters and load are not
+// shared between nodes.
 package enforcer
 
 import (
@@ -49,6 +50,7 @@ type era struct {
 	number   uint64 // from 1; a snapshot's own number may repeat
 	snapshot *rules.Snapshot
 	dockets  dockets
+	services map[string]*service
 }
 
 // New returns an enforcer whose counters are all full.
@@ -70,7 +72,10 @@ func (e *Enforcer) SetSnapshot(snapshot *rules.Snapshot) {
 	e.changing.Lock()
 	defer e.changing.Unlock()
 	last := e.era.Load()
-	e.era.Store(&era{number: last.number + 1, snapshot: snapshot, dockets: last.dockets.sizedFor(snapshot.Keys())})
+	e.era.Store(&era{
+		number: last.number + 1, snapshot: snapshot,
+		dockets: last.dockets.sizedFor(snapshot.Keys()), services: servicesOf(snapshot, last.services),
+	})
 }
 
 // Snapshot returns the rules in force.
@@ -78,6 +83,7 @@ func (e *Enforcer) Snapshot() *rules.Snapshot { return e.era.Load().snapshot }
 
 // Decide admits or refuses a request at the time now, and overwrites d with the
 // answer. With a reused d and a caller seen before, it does not allocate.
+// When the request has ended, call [Decision.Finish].
 func (e *Enforcer) Decide(req *Request, now time.Time, d *Decision) {
 	era, nowUS := e.era.Load(), now.UnixMicro()
 	d.begin(era.snapshot, era.snapshot.Route(req.Host, req.Method, req.Path))
@@ -96,7 +102,10 @@ func (e *Enforcer) Decide(req *Request, now time.Time, d *Decision) {
 			e.remember(era, key, d)
 		}
 	}
-	d.judge(nowUS)
+	d.decidedUS = nowUS
+	if d.judge(nowUS); d.endpoint.Capacity != nil && d.Verdict == schemas.Allow {
+		era.services[d.Service].admit(d)
+	}
 	d.settle(nowUS)
 	e.unlock(locked)
 	d.describe(nowUS)

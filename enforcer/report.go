@@ -92,16 +92,17 @@ func (t *tally) limit() schemas.Limit {
 	case t.widened != nil:
 		return *t.widened
 	case q.PerUS != 0:
-		return schemas.Limit{Rate: q.Rate, PerUS: q.PerUS, Burst: q.Size}
+		return schemas.Limit{Meter: q.Meter, Rate: q.Rate, PerUS: q.PerUS, Burst: q.Size}
 	}
 	fromUS, toUS := period(q, t.zone, t.quarterUS)
-	return schemas.Limit{Ceiling: q.Size, PeriodFromUS: fromUS, PeriodToUS: toUS}
+	return schemas.Limit{Meter: q.Meter, Ceiling: q.Size, PeriodFromUS: fromUS, PeriodToUS: toUS}
 }
 
 // Report returns what each enforced counter admitted and refused since the last
 // report, by the quarter hour of the decision, and starts afresh. Counts add
 // up, should two name the same counter. Overflow counters are left out, because
-// no selector picks their records.
+// no selector picks their records, and so are slots. A meter is in the report that
+// follows the end of its request.
 //
 // Call it at least once a quarter hour: a counter cannot be evicted until it is
 // reported. Its cost follows the counters that were touched.

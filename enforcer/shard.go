@@ -130,7 +130,7 @@ func (s *shard) makeRoom(anonymous bool, nowUS int64) {
 	}
 	for range min(examine, s.slots) {
 		s.hand = s.hand%s.slots + 1
-		if c := s.at(s.hand); c.size != 0 && c.tallies == [2]int32{} && c.full(nowUS) {
+		if c := s.at(s.hand); c.size != 0 && c.holders == 0 && c.tallies == [2]int32{} && c.full(nowUS) {
 			s.evict(s.hand)
 			s.evictedUS = max(s.evictedUS, nowUS)
 		}

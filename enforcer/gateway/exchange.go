@@ -6,17 +6,20 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/schemas"
 )
 
 // exchange is one request's decision and record. It is pooled, and no handler can reach it.
 type exchange struct {
-	gateway   *Gateway
-	decision  enforcer.Decision
-	decided   time.Time
-	requestID string
-	entry     schemas.Record
-	text      []byte // room to format headers in
+	gateway    *Gateway
+	decision   enforcer.Decision
+	decided    time.Time
+	forwarding forwarding
+	requestID  string
+	entry      schemas.Record
+	meters     *readings // nil unless the request is allowed on a route that has meters
+	text       []byte    // room to format headers in
 
 	owed bool // a record is still to be written
 	lost bool // writing it failed
@@ -25,11 +28,13 @@ type exchange struct {
 // decide fills in the headers, and returns the problem to answer with if the request is refused.
 func (x *exchange) decide(req *http.Request, headers *ownHeaders) (refusal problem, refused bool) {
 	g, d := x.gateway, &x.decision
-	asked := Caller(g.enforcer.Snapshot(), addressOf(req), req.Header)
+	snapshot, peer := g.enforcer.Snapshot(), addressOf(req)
+	asked := Caller(snapshot, peer, req.Header)
+	x.forwarding = vet(snapshot, peer, asked.Tenant, req.Header)
 	asked.Host, asked.Method, asked.Path = req.Host, req.Method, req.URL.EscapedPath()
-	x.owed, x.lost = false, false
+	x.owed, x.lost, x.meters = false, false, nil
 	// The route is looked up first because an exempt one needs no room in the spool.
-	if !g.enforcer.Snapshot().Route(asked.Host, asked.Method, asked.Path).Exempt && !g.recorder.Admit() {
+	if !snapshot.Route(asked.Host, asked.Method, asked.Path).Exempt && !g.recorder.Admit() {
 		x.format(headers, nil)
 		refusal = plainProblem(http.StatusServiceUnavailable, "The gateway cannot record requests just now, so it serves none. This one used no quota.")
 		refusal.RetryAfterMS = fullRetryAfterMS
@@ -41,7 +46,12 @@ func (x *exchange) decide(req *http.Request, headers *ownHeaders) (refusal probl
 	x.owed = !d.Exempt
 	switch {
 	case d.Verdict == schemas.Allow:
+		if meters := d.Meters(); len(meters) > 0 {
+			x.meters = &readings{declared: meters}
+		}
 		return problem{}, false
+	case d.Verdict == schemas.Shed:
+		return overloaded(d), true
 	case d.Scope != schemas.ScopeAuth:
 		return overQuota(d), true
 	case d.Tenant == "" && !g.unknown.AllowN(x.decided, 1):
@@ -61,12 +71,23 @@ func overQuota(d *enforcer.Decision) problem {
 			p.ViolatedPolicies = append(p.ViolatedPolicies, d.Limits[i].Name)
 		}
 	}
-	if d.Oversize {
+	switch l := tightest(d); {
+	case l.Counts == rules.Slots:
+		p.Detail = fmt.Sprintf("The limit '%s' allows %d requests at a time, and they are in flight. Retry when one has ended.", d.Policy, l.Quota)
+	case d.Oversize:
 		p.Detail = fmt.Sprintf("This request costs %d units, more than the %s limit '%s' ever holds, so waiting will not help.", d.Units, d.Scope, d.Policy)
-	} else {
+	default:
 		p.Detail = fmt.Sprintf("The %s limit '%s' has no room for this request. Retry in %d s.", d.Scope, d.Policy, roundUp(d.RetryAfter, time.Second))
 	}
 	return p
+}
+
+func overloaded(d *enforcer.Decision) problem {
+	return problem{
+		Type: typeReducedCapacity, Title: "Temporarily reduced capacity", Status: http.StatusTooManyRequests,
+		Scope: d.Scope, ViolatedPolicies: []string{d.Policy}, RetryAfterMS: roundUp(d.RetryAfter, time.Millisecond),
+		Detail: fmt.Sprintf("The service is overloaded. This request used no quota and is not billed. Retry in %d s.", roundUp(d.RetryAfter, time.Second)),
+	}
 }
 
 func unauthorized(d *enforcer.Decision) problem {
@@ -76,20 +97,32 @@ func unauthorized(d *enforcer.Decision) problem {
 	case enforcer.PolicyNoCredential:
 		// RFC 6750 wants no error code where no credential was offered.
 		p.Detail, p.challenge = "Send an API key in Authorization: Bearer, or in X-Api-Key.", "Bearer"
+	case enforcer.PolicyUnknownTenant:
+		p.Detail = "The account is not known here."
 	case enforcer.PolicyInactiveTenant:
 		p.Detail = "The account has not started yet, or has ended."
 	}
 	return p
 }
 
+// answered notes the start of the response.
+func (x *exchange) answered(status int, h http.Header) {
+	if x.owed && x.decision.AwaitsAnswer() {
+		x.decision.Answered(x.gateway.now(), status)
+	}
+	x.readMeters(h)
+}
+
 // record writes the request's record, if one is still owed, and reports whether
-// the client may have its response.
+// the client may have its response. Every ending of a request comes through here,
+// so this is also where its slots are released.
 func (x *exchange) record(status int, bytes int64) bool {
 	if !x.owed {
 		return !x.lost
 	}
 	x.owed = false
-	x.entry = schemas.Record{Bytes: uint64(bytes), RequestID: x.requestID}
+	x.entry = schemas.Record{Bytes: uint64(bytes), RequestID: x.requestID, Meters: x.meters.close()}
+	defer x.finish()
 	x.decision.Fill(&x.entry, status)
 	if err := x.gateway.recorder.Append(&x.entry, x.decided); err != nil {
 		x.lost = true
@@ -99,4 +132,12 @@ func (x *exchange) record(status int, bytes int64) bool {
 		})
 	}
 	return !x.lost
+}
+
+// finish runs once the record has its time, which a restart will charge meters by.
+func (x *exchange) finish() {
+	if x.entry.TimeUS == 0 {
+		x.entry.TimeUS = x.gateway.now().UnixMicro()
+	}
+	x.decision.Finish(&x.entry)
 }

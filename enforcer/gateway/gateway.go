@@ -7,7 +7,7 @@
 // aborted. The exceptions are exempt routes, and refusals of unknown callers
 // past a rate, which are only counted.
 //
-// The caller's address is the connection's: no forwarding header is believed.
+// X-Forwarded-For and the tenant header are believed only from trusted proxies.
 package gateway
 
 import (
@@ -76,6 +76,7 @@ type Gateway struct {
 	tunnels       sync.Map // of *tunnel, to nil
 	cuttingOff    atomic.Bool
 	failureLogged rate.Sometimes
+	garbageLogged rate.Sometimes
 }
 
 // New returns a gateway that decides with e and records with recorder.
@@ -88,6 +89,7 @@ func New(e *enforcer.Enforcer, recorder Recorder, opts Options) *Gateway {
 		unknown:       rate.NewLimiter(rate.Limit(perSecond), perSecond),
 		idPrefix:      hex.EncodeToString(prefix[:]) + "-",
 		failureLogged: rate.Sometimes{Interval: time.Second},
+		garbageLogged: rate.Sometimes{Interval: time.Minute},
 	}
 	if g.now == nil {
 		g.now = time.Now
@@ -97,7 +99,8 @@ func New(e *enforcer.Enforcer, recorder Recorder, opts Options) *Gateway {
 }
 
 // Wrap returns a handler that calls next for the requests that are allowed or
-// exempt, with X-Request-Id set in their header, and refuses the others.
+// exempt, with X-Request-Id set in their header, and refuses the others. The
+// tenant header is removed unless it named the caller.
 //
 // The response's limit headers are keyed as their specification spells them,
 // such as "RateLimit", so [http.Header.Get] finds them only on the client's side.
@@ -117,6 +120,9 @@ func (g *Gateway) serve(w http.ResponseWriter, req *http.Request, next http.Hand
 		r.refuse(refusal)
 	} else {
 		req.Header[requestIDHeader] = r.headers.requestID()
+		if x.meters != nil {
+			req = req.WithContext(context.WithValue(req.Context(), readingsKey{}, x.meters))
+		}
 		next.ServeHTTP(r, req)
 	}
 	returned = true
@@ -132,6 +138,7 @@ func (r *response) end(ctx context.Context, returned bool, panicked any) {
 		_ = t.end(status) // the panic is the news
 	case t != nil:
 	case !returned:
+		x.readMeters(r.Header())
 		x.record(status, r.written)
 	default:
 		if r.status == 0 {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
 const (
@@ -60,13 +61,15 @@ func (x *exchange) format(into *ownHeaders, d *enforcer.Decision) {
 	ends[0], into.count = len(b), 1
 	if d != nil && len(d.Limits) > 0 {
 		for i := range d.Limits {
-			quota, window := quotaPerSeconds(&d.Limits[i])
-			b = appendMember(b, i, d.Limits[i].Name, ";q=", quota, ";w=", window)
+			b = appendPolicy(appendName(b, i, d.Limits[i].Name), &d.Limits[i])
 		}
 		ends[1] = len(b)
 		for i := range d.Limits {
 			l := &d.Limits[i]
-			b = appendMember(b, i, l.Name, ";r=", l.Remaining, ";t=", roundUp(l.Reset, time.Second))
+			b = appendParameter(appendName(b, i, l.Name), ";r=", l.Remaining)
+			if l.Counts != rules.Slots || l.Refused {
+				b = appendParameter(b, ";t=", roundUp(l.Reset, time.Second))
+			}
 		}
 		ends[2] = len(b)
 		l := tightest(d)
@@ -84,9 +87,9 @@ func (x *exchange) format(into *ownHeaders, d *enforcer.Decision) {
 	x.text, x.requestID = b, into.values[0]
 }
 
-// appendMember appends member number i of a structured list: a string, which
-// validation has kept to printable ASCII, with two integer parameters.
-func appendMember(b []byte, i int, name, key1 string, value1 uint64, key2 string, value2 uint64) []byte {
+// appendName starts member number i of a structured list: a string, which
+// validation has kept to printable ASCII.
+func appendName(b []byte, i int, name string) []byte {
 	if i > 0 {
 		b = append(b, ", "...)
 	}
@@ -97,8 +100,24 @@ func appendMember(b []byte, i int, name, key1 string, value1 uint64, key2 string
 		}
 		b = append(b, c)
 	}
-	b = strconv.AppendUint(append(append(b, '"'), key1...), value1, 10)
-	return strconv.AppendUint(append(b, key2...), value2, 10)
+	return append(b, '"')
+}
+
+func appendParameter(b []byte, key string, n uint64) []byte {
+	return strconv.AppendUint(append(b, key...), n, 10)
+}
+
+// appendPolicy names a unit only if the specification has it.
+func appendPolicy(b []byte, l *enforcer.LimitState) []byte {
+	quota, window := quotaPerSeconds(l)
+	b = appendParameter(b, ";q=", quota)
+	switch {
+	case l.Counts == rules.Slots:
+		return append(b, `;qu="concurrent-requests"`...)
+	case l.Meter == rules.MeterBytes:
+		b = append(b, `;qu="content-bytes"`...)
+	}
+	return appendParameter(b, ";w=", window)
 }
 
 // quotaPerSeconds restates a limit over whole seconds, which is all that the
@@ -113,13 +132,18 @@ func quotaPerSeconds(l *enforcer.LimitState) (quota, seconds uint64) {
 	return min(quota, maxFieldInteger), seconds
 }
 
-// tightest returns the limit that refused or else, of those with least left, the slowest to give more.
+// tightest returns the limit that refused or else, of those with least left, the slowest to give
+// more. Clients pace their requests by it, so slots and meters come last.
 func tightest(d *enforcer.Decision) *enforcer.LimitState {
 	best := &d.Limits[0]
 	for i := range d.Limits {
 		switch l := &d.Limits[i]; {
 		case l.Refused && l.Name == d.Policy:
 			return l
+		case (l.Counts >= rules.Slots) != (best.Counts >= rules.Slots):
+			if l.Counts < rules.Slots {
+				best = l
+			}
 		case l.Remaining < best.Remaining, l.Remaining == best.Remaining && l.Reset > best.Reset:
 			best = l
 		}

@@ -9,7 +9,10 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-const typeQuotaExceeded = "https://iana.org/assignments/http-problem-types#quota-exceeded"
+const (
+	typeQuotaExceeded   = "https://iana.org/assignments/http-problem-types#quota-exceeded"
+	typeReducedCapacity = "https://iana.org/assignments/http-problem-types#temporary-reduced-capacity"
+)
 
 // problem is the body of every response that the gateway makes itself (RFC 9457).
 type problem struct {

@@ -10,7 +10,6 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"net/url"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -133,12 +132,7 @@ func (t *trip) rewrite(pr *httputil.ProxyRequest) {
 	pr.Out.URL.RawQuery = pr.In.URL.RawQuery
 	resolveDots(pr.Out.URL)
 	pr.SetURL(t.upstream)
-	for name := range pr.Out.Header {
-		if strings.HasPrefix(name, "X-Forwarded-") || name == "X-Real-Ip" {
-			delete(pr.Out.Header, name)
-		}
-	}
-	pr.SetXForwarded()
+	t.response.x.forwarding.pass(pr)
 	// Again, since a client can have any header dropped by naming it in Connection.
 	pr.Out.Header[requestIDHeader] = t.response.headers.requestID()
 	if pr.Out.Body != nil {
@@ -152,8 +146,10 @@ func (t *trip) answered(res *http.Response) error {
 	if res.StatusCode == http.StatusSwitchingProtocols {
 		// This header is added to ours after the hijack, out of the writer's sight.
 		t.response.headers.dropRivals(res.Header)
+		t.response.x.readMeters(res.Header)
 		return nil
 	}
+	t.response.upstream = res
 	if _, typed := res.Header["Content-Type"]; !typed {
 		t.response.Header()["Content-Type"] = nil // or net/http would guess one
 	}

@@ -39,6 +39,8 @@ type response struct {
 	head    bool
 	broken  bool // a write to the client failed
 	tunnel  *tunnel
+	// upstream is the proxy's. A body of known length is whole before its trailers are passed on.
+	upstream *http.Response
 	// abortStatus is recorded if the handler gives up on a client that is still there.
 	abortStatus int
 }
@@ -57,6 +59,9 @@ func (r *response) WriteHeader(status int) {
 	// own, and a reverse proxy clears the header after each 1xx.
 	h := r.w.Header()
 	r.headers.stamp(h)
+	if r.x != nil {
+		r.x.answered(status, h)
+	}
 	r.w.WriteHeader(status)
 	r.status, r.length = status, -1
 	switch declared := h["Content-Length"]; {
@@ -133,6 +138,10 @@ func (r *response) FlushError() error {
 
 // complete records the request, and only then lets go of the response's end.
 func (r *response) complete(status int) error {
+	r.x.readMeters(r.Header())
+	if r.upstream != nil && r.length > 0 {
+		r.x.readMeters(r.upstream.Trailer)
+	}
 	if !r.x.record(status, r.written) {
 		return errUnrecorded
 	}

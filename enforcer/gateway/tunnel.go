@@ -48,6 +48,7 @@ func (r *response) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	if r.status == 0 {
 		t.status, t.matched = http.StatusSwitchingProtocols, 0
 		r.headers.stamp(r.w.Header())
+		r.x.answered(t.status, r.w.Header())
 	}
 	r.tunnel = t
 	r.x.gateway.tunnels.Store(t, nil)

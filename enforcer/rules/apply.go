@@ -63,8 +63,9 @@ func latest(objects []Object) []Object {
 // builder is a snapshot that nobody reads yet.
 type builder struct {
 	*Snapshot
-	problems  Problems
-	withdrawn []withdrawal
+	problems        Problems
+	withdrawn       []withdrawal
+	servicesChanged bool
 	// alike lets tenants with the same terms share memory, which then stays in cache.
 	alike map[string]*tenant
 }
@@ -117,7 +118,7 @@ func (b *builder) remove(kind Kind, names []string) {
 	case KindService:
 		if i, found := b.findService(names[0]); found {
 			old = b.services[i].links
-			b.services = slices.Delete(b.services, i, i+1)
+			b.services, b.servicesChanged = slices.Delete(b.services, i, i+1), true
 		}
 	case KindRule:
 		if r := b.rules.get(id); r != nil {
@@ -269,29 +270,24 @@ func (b *builder) findService(name string) (int, bool) {
 func (b *builder) addService(p place, l links, name string, o Object) {
 	source, valid := decode(p, o, (*Service).check)
 	svc := &service{name: name, source: *source}
-	svc.unmatched = newEndpoint(name, Route{API: "/"})
-	if c := source.Capacity; c != nil && (c.Concurrency > 0 || c.QueueDelay > 0) {
-		svc.unmatched.needsEnd = "its capacity is a concurrency or a queue_delay"
-	}
+	svc.unmatched = newEndpoint(name, source.Capacity, Route{API: "/"})
 	for _, r := range append([]Route{{API: "/"}}, source.Routes...) {
 		b.define(&l, symbolOf(kindRoute, r.API))
 		b.define(&l, symbolOf(kindRoute, name, r.API))
 	}
 	for i, host := range source.Hosts {
-		if b.define(&l, symbolOf(kindHost, strings.ToLower(host))).defined > 1 {
-			p.at("hosts").index(i).failf("host %q is listed twice; a host belongs to one service", host)
+		if b.define(&l, symbolOf(kindHost, hostName(host))).defined > 1 {
+			p.at("hosts").index(i).failf("host %q is listed twice; a host belongs to one service, whatever its port", host)
 		}
 	}
 	if valid {
 		for _, r := range source.Routes {
-			e := newEndpoint(name, r)
-			e.needsEnd = cmp.Or(svc.unmatched.needsEnd, e.needsEnd)
-			svc.add(e)
+			svc.add(newEndpoint(name, source.Capacity, r))
 		}
 	}
 	svc.links = l
 	i, _ := b.findService(name)
-	b.services = slices.Insert(b.services, i, svc)
+	b.services, b.servicesChanged = slices.Insert(b.services, i, svc), true
 }
 
 // settleServices keeps the built-in service exactly while there is no other.
@@ -359,6 +355,9 @@ func (b *builder) groupWithout(r *rule) []*rule {
 
 // index lists what a look-up has to try.
 func (b *builder) index() {
+	if b.servicesChanged {
+		b.hosts = newHosts(b.services)
+	}
 	b.named = nil
 	for named, n := range b.namedCounts {
 		if n > 0 {

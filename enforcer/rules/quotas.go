@@ -26,12 +26,56 @@ const (
 	byPrincipal = byTenant | byApplication | byCredential
 )
 
-// Quota is a compiled limit: a token bucket if PerUS is set, else a ceiling.
+// Measure is what a [Quota] counts.
+type Measure uint8
+
+// The measures. The last two are settled only when the request ends.
+const (
+	Units    Measure = iota // the route's cost
+	Requests                // 1, whatever the cost
+	Slots                   // requests in flight
+	Metered                 // a quantity that the response gives
+)
+
+// The meters that every route has.
+const (
+	MeterRequests = "requests"
+	MeterUnits    = "units"
+	MeterBytes    = "bytes"
+)
+
+// RouteSlots is the name of the limit that a route's concurrency sets.
+const RouteSlots = "route-concurrency"
+
+// meter returns the limit's meter, which for units is none.
+func (l *Limit) meter() string {
+	if l.Meter == MeterUnits {
+		return ""
+	}
+	return l.Meter
+}
+
+func (l *Limit) measure() Measure {
+	switch {
+	case l.Concurrency > 0:
+		return Slots
+	case l.meter() == "":
+		return Units
+	case l.Meter == MeterRequests:
+		return Requests
+	}
+	return Metered
+}
+
+// Quota is a compiled limit: a token bucket if PerUS is set, a ceiling if Per
+// is, and otherwise concurrency slots.
 type Quota struct {
-	Rate  uint64
-	PerUS int64
-	Size  uint64 // the burst, or the ceiling
-	Per   Per    // of a ceiling
+	Rate   uint64
+	PerUS  int64
+	Size   uint64 // the burst, the ceiling or the slots
+	Per    Per    // of a ceiling
+	Counts Measure
+	Meter  string // empty for units and slots
 
 	// Digest differs between quotas that differ in name or numbers.
 	Digest uint64
@@ -48,27 +92,29 @@ type Quota struct {
 	id        ID
 	by        fields // what tells its counters apart
 	perCaller bool   // each new caller brings a new counter
-	counted   bool   // false for slots and meters, which take part in overrides and priority only
 	overflow  string
 }
 
 func newQuota(l Limit, scope schemas.Scope, name string, by fields) *Quota {
 	q := &Quota{
 		Name: name, Scope: scope, by: by, perCaller: true, overflow: OverflowPrefix + name,
-		counted: l.Concurrency == 0 && l.Meter == "",
+		Counts: l.measure(), Meter: l.meter(),
 	}
 	switch {
 	case l.Rate > 0:
 		per, _ := l.Per.Duration()
 		q.Rate, q.PerUS, q.Size = uint64(l.Rate), per.Microseconds(), uint64(cmp.Or(l.Burst, l.Rate))
-		q.id = idOf("bucket", string(scope), l.Meter, name)
+		q.id = idOf("bucket", string(scope), q.Meter, name)
 	case l.Ceiling > 0:
 		// What was used this month is one number whatever a plan calls its
 		// ceiling, so the name is left out and no change of plan resets it.
 		q.Size, q.Per = uint64(l.Ceiling), l.Per
-		q.id = idOf("ceiling", string(scope), l.Meter, string(l.Per))
+		q.id = idOf("ceiling", string(scope), q.Meter, string(l.Per))
 	default:
-		q.id = idOf("slots", string(scope), name)
+		q.Size, q.id = uint64(l.Concurrency), idOf("slots", string(scope), name)
+		if scope != schemas.ScopeRoute { // a rule refuses as a rule, whatever it counts
+			q.Scope = schemas.ScopeConcurrency
+		}
 	}
 	q.Digest = idOf(name, fmt.Sprint(q.Rate, q.PerUS, q.Size)).Lo
 	return q
@@ -84,6 +130,11 @@ func (ls *Limits) compile() []*Quota {
 		by &= by >> 1 // each scope drops the narrowest field
 	}
 	return quotas
+}
+
+// appliesTo is false for a limit on a meter that the route does not have.
+func (q *Quota) appliesTo(e *Endpoint) bool {
+	return q.Counts != Metered || q.Meter == MeterBytes || e.HasMeter(q.Meter)
 }
 
 // Overflow returns the identity and the name of the one counter that callers
@@ -194,17 +245,17 @@ func (q *Quota) counter(owner ID, p *Principal, st *Standing) Counter {
 }
 
 // AppendCounters appends the counters of a request by a known tenant: those of
-// its plan and override, then those of the rules that apply, shadow ones
+// its plan and override, its route's slots, then those of the rules that apply, shadow ones
 // included. The cost grows with the sets of fields that rules name, not with the rules.
 func (s *Snapshot) AppendCounters(dst []Counter, p *Principal, st *Standing, e *Endpoint) []Counter {
 	start := len(dst)
 	for _, q := range st.Terms.quotas {
-		if q.counted && !q.replacedBy(st.tenant.override) {
+		if q.appliesTo(e) && !q.replacedBy(st.tenant.override) {
 			dst = append(dst, q.counter(p.ids[bits.OnesCount8(uint8(q.by))-1], p, st))
 		}
 	}
 	for _, q := range st.tenant.override {
-		if q.counted {
+		if q.appliesTo(e) {
 			dst = append(dst, q.counter(p.ids[bits.OnesCount8(uint8(q.by))-1], p, st))
 		}
 	}
@@ -212,17 +263,21 @@ func (s *Snapshot) AppendCounters(dst []Counter, p *Principal, st *Standing, e *
 		slices.SortStableFunc(dst[start:], func(a, b Counter) int { return cmp.Compare(b.Quota.by, a.Quota.by) })
 	}
 
+	if e.slots != nil {
+		dst = append(dst, e.slots.counter(p.ids[0], p, st))
+	}
+
 	start = len(dst)
-	uncounted := false
 	for _, named := range s.named {
 		if group := s.groups.get(named.salt(named.values(p, st.Terms, e))); group != nil {
 			for _, r := range *group {
-				dst = append(dst, r.counter(r.by.values(p, st.Terms, e), p, st))
-				uncounted = uncounted || !r.counted
+				if r.appliesTo(e) {
+					dst = append(dst, r.counter(r.by.values(p, st.Terms, e), p, st))
+				}
 			}
 		}
 	}
-	if len(dst)-start > 1 || uncounted {
+	if len(dst)-start > 1 {
 		dst = dst[:start+len(dropOutranked(dst[start:]))]
 	}
 	return dst
@@ -246,7 +301,7 @@ func dropOutranked(matched []Counter) []Counter {
 		}
 	}
 	return slices.DeleteFunc(matched, func(c Counter) bool {
-		return !c.Quota.counted || c.Quota.Priority+maxAmount < top[c.Quota.Rivals]
+		return c.Quota.Priority+maxAmount < top[c.Quota.Rivals]
 	})
 }
 

@@ -140,7 +140,7 @@ func (c *Config) checkReach(p place, r Rule) {
 	}
 	q := newQuota(r.Limit, "", "", 0)
 	for _, route := range c.Services[r.Scope.Service].Routes {
-		if route.API == r.Scope.API && q.counted && route.Cost != nil && uint64(*route.Cost) > q.Size {
+		if route.API == r.Scope.API && q.Counts == Units && route.Cost != nil && uint64(*route.Cost) > q.Size {
 			p.at("limit").failf("%s costs %d, so no request would ever fit in %d; raise the burst or ceiling", route.API, *route.Cost, q.Size)
 		}
 	}

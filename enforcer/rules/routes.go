@@ -2,11 +2,15 @@ package rules
 
 import (
 	"fmt"
+	"maps"
 	"net/http"
 	"net/url"
 	"path"
 	"regexp"
+	"slices"
 	"strings"
+
+	"github.com/tollbook/tollbook/schemas"
 )
 
 // checkPatterns leaves syntax and conflicts to net/http, which defines them.
@@ -87,26 +91,44 @@ type Endpoint struct {
 	Cost    uint64
 	Exempt  bool
 	// ID is a hash of Service and API.
-	ID ID
+	ID     ID
+	Meters []RouteMeter // by name
+	// Capacity is the service's, or nil.
+	Capacity *Capacity
 
-	needsEnd         string
+	slots            *Quota
 	serviceID, apiID ID
 	depth            int       // slashes in the pattern
 	subtree          bool      // the pattern ends in "/" or "{name...}"
 	counted          *Endpoint // an exempt route's stand-in, for paths that only resolve to it
 }
 
-func newEndpoint(service string, r Route) *Endpoint {
+// RouteMeter is one of a route's own meters.
+type RouteMeter struct {
+	Name   string
+	Header string // canonical, or empty if only a handler sets the meter
+}
+
+// HasMeter reports whether name is one of the route's own meters.
+func (e *Endpoint) HasMeter(name string) bool {
+	return slices.ContainsFunc(e.Meters, func(m RouteMeter) bool { return m.Name == name })
+}
+
+func newEndpoint(service string, capacity *Capacity, r Route) *Endpoint {
 	e := &Endpoint{
-		Service: service, API: r.API, Cost: 1, serviceID: idOf(service), apiID: idOf(r.API),
+		Service: service, API: r.API, Cost: 1, Capacity: capacity, serviceID: idOf(service), apiID: idOf(r.API),
 		depth: strings.Count(r.API, "/"), subtree: strings.HasSuffix(r.API, "/") || strings.HasSuffix(r.API, "...}"),
 	}
 	e.ID = e.serviceID.with(e.apiID)
 	if r.Cost != nil {
 		e.Cost = uint64(*r.Cost)
 	}
-	if r.Concurrency > 0 || len(r.Meters) > 0 {
-		e.needsEnd = "the route has concurrency slots or response meters"
+	if r.Concurrency > 0 {
+		e.slots = newQuota(Limit{Concurrency: r.Concurrency}, schemas.ScopeConcurrency, RouteSlots, byService|byAPI|byTenant)
+		e.slots.id = e.slots.id.with(e.ID)
+	}
+	for _, name := range slices.Sorted(maps.Keys(r.Meters)) {
+		e.Meters = append(e.Meters, RouteMeter{name, http.CanonicalHeaderKey(r.Meters[name].Header)})
 	}
 	if r.Exempt {
 		counted := *e

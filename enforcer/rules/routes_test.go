@@ -14,11 +14,11 @@ import (
 func TestLookupAgreesWithServeMux(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		pick := func(from ...string) string { return rapid.SampledFrom(from).Draw(t, "part") }
-		mux, r := http.NewServeMux(), router{unmatched: newEndpoint("s", Route{API: "/"})}
+		mux, r := http.NewServeMux(), router{unmatched: newEndpoint("s", nil, Route{API: "/"})}
 		for range 10 {
 			pattern := pick("", "GET ", "HEAD ", "POST ") + pick("", "/a", "/{x}") + pick("", "/a", "/b", "/{y}") + pick("/a", "/b", "/", "/{$}", "/{z...}")
 			if register(mux, pattern) == nil {
-				r.add(newEndpoint("s", Route{API: pattern}))
+				r.add(newEndpoint("s", nil, Route{API: pattern}))
 			}
 		}
 		for range 50 {

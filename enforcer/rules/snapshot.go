@@ -25,6 +25,7 @@ type Snapshot struct {
 	anonymous *tenant    // nil if callers need a credential
 	vouched   *tenant    // stands for tenants that only a proxy names; nil refuses them
 	services  []*service // by name
+	hosts     hosts
 
 	plans       table[*Terms]
 	tenants     table[*tenant]
@@ -201,25 +202,15 @@ func networkID(network netip.Prefix) ID {
 	return ID(xxh3.Hash128Seed(addr[:], uint64(network.Bits())))
 }
 
-// Route returns the endpoint of a request, whose path is escaped as on the
-// wire. A request that matches no route gets one with the API "/".
-// Services are tried in order of name; host does not yet tell them apart.
-func (s *Snapshot) Route(_, method, path string) *Endpoint {
-	best := s.services[0].route(method, path)
-	for _, svc := range s.services[1:] {
-		if !best.takesTheRest() {
-			break
-		}
-		if e := svc.route(method, path); !e.takesTheRest() {
-			best = e
-		}
-	}
-	return best
-}
-
-// NamedEndpoint returns an endpoint with the names in a record, for
+// RecordedEndpoint returns an endpoint with the names and meters of a record, for
 // [Snapshot.AppendCounters]. The record has its cost.
-func NamedEndpoint(service, api string) *Endpoint { return newEndpoint(service, Route{API: api}) }
+func RecordedEndpoint(r *schemas.Record) *Endpoint {
+	e := newEndpoint(r.Service, nil, Route{API: r.API})
+	for name := range r.Meters {
+		e.Meters = append(e.Meters, RouteMeter{Name: name})
+	}
+	return e
+}
 
 // Standing is what holds for a tenant at one moment.
 type Standing struct {

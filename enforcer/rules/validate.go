@@ -98,6 +98,9 @@ func (p place) policy(name string) {
 	if strings.ContainsFunc(name, func(r rune) bool { return r > unicode.MaxASCII }) {
 		p.failf("%.40q is sent in response headers; use printable ASCII only", name)
 	}
+	if name == RouteSlots {
+		p.failf("%q names a route's concurrency in responses; choose another", name)
+	}
 	if strings.HasPrefix(name, OverflowPrefix) {
 		p.failf("names that start with %q are reserved; choose another", OverflowPrefix)
 	}
@@ -196,7 +199,7 @@ func (ls *Limits) check(p place) {
 			at, name := p.at(string(s.scope)).index(i), cmp.Or(l.Name, string(s.scope))
 			l.check(at)
 			at.at("name").policy(name)
-			sameCeiling := func(m Limit) bool { return m.Ceiling > 0 && m.Per == l.Per && m.Meter == l.Meter }
+			sameCeiling := func(m Limit) bool { return m.Ceiling > 0 && m.Per == l.Per && m.meter() == l.meter() }
 			switch {
 			case isScopeName(name) && name != string(s.scope):
 				at.at("name").failf("%q is the name of another scope; choose another", name)
@@ -351,8 +354,8 @@ func (c *Credential) check(p place) {
 
 func (s *Service) check(p place) {
 	for i, host := range s.Hosts {
-		if u, err := url.Parse("//" + host); err != nil || host == "" || u.Host != host || len(host) > maxNameBytes {
-			p.at("hosts").index(i).failf("%.60q is not a host; write one such as api.example.com", host)
+		if u, err := url.Parse("//" + host); err != nil || host == "" || u.Host != host || hostName(host) == "" || strings.Contains(host, "*") || len(host) > maxNameBytes {
+			p.at("hosts").index(i).failf("%.60q is not a host; write one such as api.example.com, with no wildcard", host)
 		}
 	}
 	if u, err := url.Parse(s.Upstream); s.Upstream != "" && (err != nil || u.Host == "" || (u.Scheme != "http" && u.Scheme != "https")) {
@@ -396,7 +399,7 @@ func (r *Route) check(p place) {
 	for _, name := range slices.Sorted(maps.Keys(r.Meters)) {
 		at := p.at("meters", name)
 		at.name(name)
-		if name == "requests" || name == "units" || name == "bytes" {
+		if name == MeterRequests || name == MeterUnits || name == MeterBytes {
 			at.failf("requests, units and bytes are built-in meters; choose another name")
 		}
 		if header := r.Meters[name].Header; header != "" {

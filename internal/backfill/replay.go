@@ -22,6 +22,9 @@ const reportEvery = 100_000
 // fresh enforcer, and records them as one new stream with its counter reports.
 // It returns once the warehouse is known to hold them.
 //
+// Each request ends the moment it is decided. So slots refuse nothing, only a
+// capacity's rate sheds, and of the response meters only bytes is counted.
+//
 // A replay that fails cannot be resumed, and leaves its stream incomplete.
 func (r *Runner) Replay(ctx context.Context, inputs Inputs, snapshot *rules.Snapshot, progress Progress) (*Result, error) {
 	l, err := r.read(ctx, inputs, progress)
@@ -130,6 +133,7 @@ func (run *replayRun) decide(ctx context.Context, e *accesslog.Entry) error {
 	default:
 		d.Fill(r, http.StatusTooManyRequests)
 	}
+	d.Finish(r)
 	if err := run.out.Append(ctx, r); err != nil {
 		return err
 	}

@@ -257,10 +257,16 @@ func TestTheManualsExamplesLoadWithoutWarnings(t *testing.T) {
 }
 
 func TestWarningsNameWhatWillNotDoWhatWasMeant(t *testing.T) {
-	_, warnings, err := config.Parse("c", []byte("plans:\n  a:\n    limits: {tenant: {concurrency: 1}}\n  b:\n    limits: {tenant: {concurrency: 2}}\n"))
+	_, warnings, err := config.Parse("c", []byte("plans:\n  a:\n    limits: {tenant: {rate: 1, per: 1s, meter: m}}\n  b:\n    limits: {tenant: {rate: 2, per: 1s, meter: m}}\n"))
 	want := "[c: there is no credential and no anonymous plan, so every request gets 401; add one or the other " +
-		"c:3: plans.a.limits.tenant.concurrency: has no effect in this version: requests in flight are not limited]"
+		"c:3: plans.a.limits.tenant.meter: no route has this meter, so the limit applies to nothing; list it in a route's meters]"
 	if got := fmt.Sprint(warnings); err != nil || got != want {
 		t.Errorf("got %s, %v", got, err)
+	}
+}
+
+func TestAFileCannotSwitchEnforcementOff(t *testing.T) {
+	if _, _, err := config.Parse("c", []byte("enforce_off: true\n")); err == nil || !strings.Contains(err.Error(), "enforce_off") {
+		t.Errorf("got %v", err)
 	}
 }

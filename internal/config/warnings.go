@@ -9,7 +9,10 @@ import (
 )
 
 // warnings gives each message once, at the first place that earns it.
-type warnings struct{ found rules.Problems }
+type warnings struct {
+	found  rules.Problems
+	meters map[string]bool // those that some route has
+}
 
 func (w *warnings) note(earned bool, message string, path ...string) {
 	if earned && !slices.ContainsFunc(w.found, func(p rules.Problem) bool { return p.Message == message }) {
@@ -23,18 +26,19 @@ func (w *warnings) idle(set bool, effect string, path ...string) {
 	w.note(set, "has no effect in this version: "+effect, path...)
 }
 
-const (
-	noSlots  = "requests in flight are not limited"
-	noMeters = "meters are neither read nor limited"
-)
-
 func names[T any](m map[string]T) []string { return slices.Sorted(maps.Keys(m)) }
 
 // warn lists what a valid configuration says that may not do what was meant.
 func warn(cfg *rules.Config) rules.Problems {
 	var w warnings
-	w.idle(len(cfg.TrustedProxies) > 0, "the caller's address is always the connection's", "trusted_proxies")
-	w.idle(cfg.Identity != nil, "no header can name the tenant", "identity")
+	w.meters = map[string]bool{"": true, rules.MeterRequests: true, rules.MeterUnits: true, rules.MeterBytes: true}
+	for _, service := range cfg.Services {
+		for _, route := range service.Routes {
+			for name := range route.Meters {
+				w.meters[name] = true
+			}
+		}
+	}
 	w.idle(cfg.Retention != nil, "records are kept for ever", "retention")
 	for _, name := range names(cfg.Plans) {
 		w.limits(cfg.Plans[name].Limits, "plans", name, "limits")
@@ -47,16 +51,7 @@ func warn(cfg *rules.Config) rules.Problems {
 			credentials += len(app.Credentials)
 		}
 	}
-	w.note(credentials == 0 && cfg.Anonymous == nil, "there is no credential and no anonymous plan, so every request gets 401; add one or the other")
-	for _, name := range names(cfg.Services) {
-		service := cfg.Services[name]
-		w.idle(len(service.Hosts) > 0, "services are told apart by their routes", "services", name, "hosts")
-		w.idle(service.Capacity != nil, "nothing is shed", "services", name, "capacity")
-		for i, route := range service.Routes {
-			w.idle(route.Concurrency > 0, noSlots, "services", name, "routes", strconv.Itoa(i), "concurrency")
-			w.idle(len(route.Meters) > 0, noMeters, "services", name, "routes", strconv.Itoa(i), "meters")
-		}
-	}
+	w.note(credentials == 0 && cfg.Anonymous == nil && cfg.Identity == nil, "there is no credential and no anonymous plan, so every request gets 401; add one or the other")
 	for _, id := range names(cfg.Rules) {
 		w.limit(cfg.Rules[id].Limit, "rules", id, "limit")
 	}
@@ -72,6 +67,5 @@ func (w *warnings) limits(limits rules.Limits, path ...string) {
 }
 
 func (w *warnings) limit(limit rules.Limit, path ...string) {
-	w.idle(limit.Concurrency > 0, noSlots, append(path, "concurrency")...)
-	w.idle(limit.Meter != "", noMeters, append(path, "meter")...)
+	w.note(!w.meters[limit.Meter], "no route has this meter, so the limit applies to nothing; list it in a route's meters", append(path, "meter")...)
 }

@@ -1,0 +1,91 @@
+package enforcer
+
+import (
+	"sync"
+	"time"
+
+	"github.com/tollbook/tollbook/enforcer/internal/shed"
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// service is the load on a service that has a capacity. It passes from one
+// snapshot to the next. Its lock is taken after those of shards.
+type service struct {
+	mu         sync.Mutex
+	controller shed.Controller
+}
+
+// servicesOf returns the snapshot's services that have a capacity, with the load that they had.
+func servicesOf(snapshot *rules.Snapshot, last map[string]*service) map[string]*service {
+	services := map[string]*service{}
+	for name, source := range snapshot.Services() {
+		c := source.Capacity
+		if c == nil {
+			continue
+		}
+		s := last[name]
+		if s == nil {
+			s = new(service)
+		}
+		per, _ := c.Per.Duration() // a rate's is valid
+		s.mu.Lock()
+		s.controller.SetCapacity(shed.Capacity{
+			Concurrency: c.Concurrency, Rate: c.Rate, PerUS: per.Microseconds(), QueueDelayUS: time.Duration(c.QueueDelay).Microseconds(),
+		})
+		s.mu.Unlock()
+		services[name] = s
+	}
+	return services
+}
+
+// ShedLevel says how deep a service's shedding went at its last request, from 0
+// to 3. At 1.25 all free requests are shed, and a quarter of the paid ones.
+func (e *Enforcer) ShedLevel(service string) float64 {
+	s := e.era.Load().services[service]
+	if s == nil {
+		return 0
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.controller.Level()
+}
+
+func (d *Decision) rank() shed.Tier {
+	switch d.standing.Terms.Tier {
+	case schemas.Enterprise:
+		return shed.Enterprise
+	case schemas.Paid:
+		return shed.Paid
+	}
+	return shed.Free
+}
+
+// admit sheds a request that fits its limits, or counts it as in flight.
+func (s *service) admit(d *Decision) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if wait, ok := s.controller.Ask(d.rank(), d.decidedUS); !ok && !d.snapshot.EnforceOff() {
+		d.Verdict, d.Scope, d.Policy, d.RetryAfter = schemas.Shed, schemas.ScopeOverload, PolicyCapacity, wait
+		return
+	}
+	s.controller.Start(d.rank())
+	d.served, d.answered = s, false
+}
+
+func (s *service) answered(d *Decision, nowUS int64, served bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.controller.Answered(d.rank(), shed.Answer{Route: d.endpoint.ID.Lo, WaitedUS: max(nowUS-d.decidedUS, 0), Served: served}, nowUS)
+	d.answered = true
+}
+
+func (s *service) end(d *Decision) {
+	if !d.answered {
+		s.answered(d, d.decidedUS, false)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.controller.End(d.rank())
+	d.served = nil
+}
