@@ -1,0 +1,189 @@
+package node_test
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net/http"
+	"os"
+	"os/exec"
+	"runtime"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/enforcer/node"
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// Each tenant has one application, ten credentials and one rule.
+const keysPerTenant = 10
+
+func benchKey(i int) string { return fmt.Sprintf("key-%d", i) }
+
+func largeConfig(tenants int) *rules.Config {
+	cfg := parse(`
+plans: {team: {limits: {credential: {rate: 1000, per: 1s}, tenant: {ceiling: 1000000000, per: month}}}}
+services: {directory: {routes: [{api: GET /v1/users}, {api: /}]}}`)
+	cfg.Tenants, cfg.Rules = map[string]rules.Tenant{}, map[string]rules.Rule{}
+	for t := range tenants {
+		name, credentials := fmt.Sprintf("tenant-%d", t), map[string]rules.Credential{}
+		for i := t * keysPerTenant; i < (t+1)*keysPerTenant; i++ {
+			credentials[benchKey(i)] = rules.Credential{KeySHA256: hashOf(benchKey(i))}
+		}
+		cfg.Tenants[name] = rules.Tenant{Plan: rules.PlanList{{Plan: "team"}}, Applications: map[string]rules.Application{"web": {Credentials: credentials}}}
+		cfg.Rules["users-"+name] = rules.Rule{
+			Scope: rules.RuleScope{Service: "directory", API: "GET /v1/users", Tenant: name},
+			Limit: rules.Limit{Rate: 10_000, Per: "1s"}, Mode: rules.Enforce,
+		}
+	}
+	return cfg
+}
+
+// BenchmarkPropagation times single changes, from the start of the API call to the
+// first decision under the new snapshot, on a node in its own process:
+//
+//	go test ./enforcer/node -run '^$' -bench Propagation -benchtime 50x -timeout 30m
+func BenchmarkPropagation(b *testing.B) {
+	for _, tenants := range []int{10_000, 100_000} {
+		b.Run(fmt.Sprintf("%d_rules_%d_credentials", tenants, tenants*keysPerTenant), func(b *testing.B) { benchmarkPropagation(b, tenants) })
+	}
+}
+
+func benchmarkPropagation(b *testing.B, tenants int) {
+	if runtime.GOOS != "linux" {
+		b.Skip("resident memory is read from /proc")
+	}
+	p, dir := newPlane(b), b.TempDir()
+	p.applyConfig(largeConfig(tenants))
+	runtime.GC() // the control plane's garbage from loading would be collected during the timing
+	admin := must(client.New(p.directServer.URL, adminToken))
+
+	n := startMeasuredNode(p, dir)
+	b.Logf("started from the control plane in %v: %d MB sent, peak resident %d MB", n.startedIn, p.sentBytes.Load()>>20, n.measure().PeakBytes>>20)
+	time.Sleep(3 * time.Second)
+	quiet, sentBefore := n.measure(), p.sentBytes.Load()
+	var took []time.Duration
+	for b.Loop() {
+		time.Sleep(rand.N(100 * time.Millisecond)) // so that changes fall anywhere between two looks of the watcher
+		began := time.Now()
+		change(b, admin, len(took))
+		took = append(took, time.UnixMicro(n.next().DecidedUS).Sub(began))
+	}
+	busy, sent := n.measure(), p.sentBytes.Load()-sentBefore
+	n.kill()
+	p.goDown()
+	n = startMeasuredNode(p, dir)
+	b.Logf("started from its cache in %v: peak resident %d MB", n.startedIn, n.measure().PeakBytes>>20)
+
+	slices.Sort(took)
+	b.ReportMetric(0, "ns/op")
+	b.ReportMetric(took[len(took)/2].Seconds()*1e3, "median-ms")
+	b.ReportMetric(took[len(took)-1].Seconds()*1e3, "worst-ms")
+	b.ReportMetric(float64(sent)/float64(len(took)), "sent-B/change")
+	b.ReportMetric(float64(busy.P999NS)/1e3, "decide-p99.9-µs")
+	b.ReportMetric(float64(busy.WorstNS)/1e3, "decide-worst-µs")
+	b.ReportMetric(float64(quiet.WorstNS)/1e3, "quiet-worst-µs")
+	b.ReportMetric(float64(busy.PeakBytes>>20), "peak-resident-MB")
+}
+
+// change creates a rule or, every other time, a credential.
+func change(b *testing.B, admin *client.Client, i int) {
+	path := fmt.Sprintf("/v1/rules/new-%d", i)
+	body := fmt.Sprintf(`{"scope": {"service": "directory", "tenant": "tenant-%d"}, "limit": {"rate": 100, "per": "1s"}}`, i)
+	if i%2 == 1 {
+		path = fmt.Sprintf("/v1/tenants/tenant-%d/applications/web/credentials/new", i)
+		body = fmt.Sprintf(`{"key_sha256": %q}`, hashOf(path))
+	}
+	must(client.Call[struct{}](b.Context(), admin, client.Request{
+		Method: http.MethodPut, Path: path, Header: map[string]string{"If-None-Match": "*"}, Body: strings.NewReader(body),
+	}))
+}
+
+// observation is a line from the measured node: either that it has decided under
+// a new snapshot, or its figures since it was last asked for them.
+type observation struct {
+	DecidedUS                  int64
+	P999NS, WorstNS, PeakBytes int64
+}
+
+type measuredNode struct {
+	startedIn time.Duration
+	asking    io.Writer
+	answers   *json.Decoder
+	kill      func()
+}
+
+func startMeasuredNode(p *plane, dir string) *measuredNode {
+	cmd := exec.Command(must(os.Executable()), "http://"+p.link.Addr(), p.kafka, dir)
+	cmd.Env, cmd.Stderr = append(os.Environ(), childVariable+"=measured"), &p.log
+	n := &measuredNode{asking: must(cmd.StdinPipe()), answers: json.NewDecoder(must(cmd.StdoutPipe()))}
+	n.kill = func() { _, _ = cmd.Process.Kill(), cmd.Wait() } // it may be dead already
+	began := time.Now()
+	check(cmd.Start())
+	p.Cleanup(n.kill)
+	n.startedIn = time.UnixMicro(n.next().DecidedUS).Sub(began).Round(time.Millisecond)
+	return n
+}
+
+func (n *measuredNode) next() (o observation) {
+	check(n.answers.Decode(&o))
+	return o
+}
+
+func (n *measuredNode) measure() observation {
+	must(io.WriteString(n.asking, "\n"))
+	return n.next()
+}
+
+// runMeasuredNode decides for 100,000 callers, in bursts about a millisecond apart, until its input ends.
+func runMeasuredNode(url, kafka, dir string) {
+	n := must(node.Open(context.Background(), node.Options{URL: url, Token: nodeToken, Kafka: kafka, Dir: dir}))
+	var asked atomic.Bool
+	go func() {
+		for input := bufio.NewScanner(os.Stdin); input.Scan(); {
+			asked.Store(true)
+		}
+		os.Exit(0)
+	}()
+	keys, out := make([]string, 100_000), json.NewEncoder(os.Stdout)
+	for i := range keys {
+		keys[i] = benchKey(i)
+	}
+	var d enforcer.Decision
+	var snapshot uint64
+	for took := []time.Duration(nil); ; time.Sleep(time.Millisecond) {
+		for range 20 {
+			request := enforcer.Request{Key: keys[rand.N(len(keys))], Method: http.MethodGet, Path: "/v1/users"}
+			began := time.Now()
+			n.Enforcer().Decide(&request, began, &d)
+			if took = append(took, time.Since(began)); d.Verdict != schemas.Allow {
+				panic("refused by " + d.Policy)
+			}
+		}
+		if d.Snapshot != snapshot {
+			snapshot = d.Snapshot
+			check(out.Encode(observation{DecidedUS: time.Now().UnixMicro()}))
+		}
+		if asked.Swap(false) {
+			slices.Sort(took)
+			check(out.Encode(observation{P999NS: int64(took[len(took)*999/1000]), WorstNS: int64(took[len(took)-1]), PeakBytes: peakResidentBytes()}))
+			took = took[:0]
+		}
+	}
+}
+
+// peakResidentBytes reads Linux's own figure, because getrusage counts the parent's memory from before exec.
+func peakResidentBytes() (bytes int64) {
+	_, rest, _ := strings.Cut(string(must(os.ReadFile("/proc/self/status"))), "VmHWM:")
+	must(fmt.Sscan(rest, &bytes))
+	return bytes << 10
+}

@@ -1,0 +1,21 @@
+package node
+
+import (
+	"time"
+
+	"github.com/tollbook/tollbook/enforcer"
+)
+
+// Enforcer lets a benchmark time decisions alone, and a test see the snapshot.
+func (n *Node) Enforcer() *enforcer.Enforcer { return n.enforcer }
+
+// SkipRebuildWait ends the wait that follows a failure to write the cache.
+func (n *Node) SkipRebuildWait() {
+	c := n.follower.cache
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.failedAt = time.Time{}
+}
+
+// StartLoops lets a test start a loop that panics.
+var StartLoops = startLoops
