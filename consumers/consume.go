@@ -21,7 +21,7 @@ const (
 	// A batch is stored when it is this large or this old. Each becomes a part
 	// that ClickHouse must sync and merge, so smaller is not better.
 	batchMessages = 50_000
-	batchBytes    = 32 << 20
+	batchBytes    = 20 << 20
 	batchAge      = 200 * time.Millisecond
 
 	// storeWithin is below the group's 60 s rebalance timeout, since a member
@@ -77,8 +77,8 @@ func (b *Books) consumeAsMember(ctx context.Context, kafka []kgo.Opt, consuming 
 		kgo.HeartbeatInterval(time.Second),
 		kgo.MetadataMinAge(time.Second),
 		// The limits count compressed bytes, and records compress about tenfold.
-		kgo.FetchMaxBytes(4 << 20),
-		kgo.FetchMaxPartitionBytes(2 << 20),
+		kgo.FetchMaxBytes(2 << 20),
+		kgo.FetchMaxPartitionBytes(1 << 20),
 	})...)
 	if err != nil {
 		return err

@@ -237,11 +237,11 @@ func (l *ledger) excuses(g Gap) bool {
 		switch g.Cause {
 		case Silent, MissingSeal, Unrecorded, Damaged:
 			return g.seal <= w.ThroughSeal
-		case Unregistered, Unsealed:
-			return g.ToSeq <= w.ThroughSeq
-		default:
+		case Altered:
 			// A quarter hour that does not add up goes on growing after its waiver.
 			return g.FromSeq <= w.ThroughSeq
+		default:
+			return g.ToSeq <= w.ThroughSeq
 		}
 	})
 }

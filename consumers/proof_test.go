@@ -240,6 +240,19 @@ func TestR5ConflictBeforeTheSealDoesNotHoldTheSpool(t *testing.T) {
 	r.wantRequests(60)
 }
 
+func TestRecordsWhoseConsumerDiedAfterItsInsertAreCounted(t *testing.T) {
+	r := onSQLite(t)
+	w := r.stream("a")
+	w.addMinutes(20)
+	w.seal(final)
+	check(t, r.insertRecords(r.ctx, w.records))
+	r.deliver(w.messages[20:]...)
+	_, err := r.settle(r.ctx)
+	check(t, err)
+	r.wantVerified("a", 20)
+	r.wantRequests(20)
+}
+
 func TestProofRereadsOnlyWhatChanged(t *testing.T) {
 	r := onSQLite(t)
 	r.deliver(r.hour("a").messages...)

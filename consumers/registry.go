@@ -94,7 +94,8 @@ func loadStreams(ctx context.Context, db querier, where string, args ...any) ([]
 			&s.Ended, &s.Unclean, &s.Torn, &s.Unrecorded, &s.Refused, &s.Unknown, &s.PendingSeals, &s.Waived}
 	}, `SELECT id, kind, node, region, from_us, to_us, verified_seal, verified_seq, watermark_us,
 			ended, unclean, torn, unrecorded, refused, unknown,
-			(SELECT count(*) FROM pending_seals WHERE stream = id), EXISTS (SELECT 1 FROM waivers WHERE stream = id)
+			(SELECT count(*) FROM pending_seals WHERE stream = id AND number > verified_seal),
+			EXISTS (SELECT 1 FROM waivers WHERE stream = id)
 		FROM streams WHERE `+where+` ORDER BY from_us, id`, args...)
 }
 

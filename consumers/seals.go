@@ -15,8 +15,12 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// sealsPerRound bounds how many of one stream's seals are verified at once.
-const sealsPerRound = 256
+// One round verifies at most this many of a stream's seals, and stops adding
+// seals once it has this many of its records.
+const (
+	sealsPerRound   = 256
+	recordsPerRound = 200_000
+)
 
 // errMoved says that another process advanced a stream first.
 var errMoved = errors.New("the stream moved on meanwhile; try again")
@@ -239,7 +243,9 @@ func (b *Books) settle(ctx context.Context) (bool, error) {
 	now, next := b.now(), map[string][]*schemas.Seal{}
 	for _, s := range streams {
 		if a := b.stuck[s.ID]; a.seal != s.Verified.Seal+1 || a.due(now) {
-			next[s.ID] = unbroken(s.Verified, pending[s.ID])
+			next[s.ID] = slices.DeleteFunc(unbroken(s.Verified, pending[s.ID]), func(seal *schemas.Seal) bool {
+				return seal.FromSeq > s.Verified.Seq+recordsPerRound
+			})
 		}
 	}
 	held, err := b.heldUnderSeals(ctx, next)
@@ -301,7 +307,10 @@ type holding struct {
 }
 
 func (b *Books) heldUnderSeals(ctx context.Context, seals map[string][]*schemas.Seal) (map[sealKey]holding, error) {
-	var spans [][]any
+	// Streams are at very different seqs, so each one's are narrowed down by blocks.
+	// No producer writes maxSealRecords between two seals; a message that claims to is never verified.
+	const seqBlock, maxSealRecords = 4096, 100_000_000
+	var spans, blocks [][]any
 	quarters := map[int64]bool{}
 	lowest, highest := uint64(math.MaxUint64), uint64(0)
 	for stream, list := range seals {
@@ -310,6 +319,9 @@ func (b *Books) heldUnderSeals(ctx context.Context, seals map[string][]*schemas.
 				continue
 			}
 			spans = append(spans, []any{stream, seal.Number, seal.FromSeq, seal.ToSeq})
+			for block := seal.FromSeq / seqBlock; block <= min(seal.ToSeq, seal.FromSeq+maxSealRecords)/seqBlock; block++ {
+				blocks = append(blocks, []any{stream, block})
+			}
 			lowest, highest = min(lowest, seal.FromSeq), max(highest, seal.ToSeq)
 			for _, q := range seal.Quarters {
 				quarters[q.QuarterUS] = true
@@ -322,10 +334,15 @@ func (b *Books) heldUnderSeals(ctx context.Context, seals map[string][]*schemas.
 	}
 	var q bindings
 	list := q.table(len(spans), func(i int) []any { return spans[i] }, "stream String", "number UInt64", "from_seq UInt64", "to_seq UInt64")
+	wanted := q.table(len(blocks), func(i int) []any { return blocks[i] }, "stream String", "block UInt64")
+	// This counts what counted_records would. FINAL would merge each whole quarter
+	// hour at every round, where the index on seq leaves DISTINCT only the new parts.
 	err := b.ask(ctx, &q, `
 		SELECT s.stream, s.number, count(), toUInt32(sum(r.fingerprint))
-		FROM (SELECT toString(stream) AS id, seq, fingerprint FROM counted_records
-			WHERE `+q.inQuarters(slices.Collect(maps.Keys(quarters)))+` AND seq BETWEEN `+q.uint(lowest)+` AND `+q.uint(highest)+`) AS r
+		FROM (SELECT DISTINCT toString(stream) AS id, seq, fingerprint FROM records
+			WHERE `+q.inQuarters(slices.Collect(maps.Keys(quarters)))+` AND seq BETWEEN `+q.uint(lowest)+` AND `+q.uint(highest)+`
+				AND (stream, intDiv(seq, `+q.uint(seqBlock)+`)) IN `+wanted+`
+				AND (stream, seq, fingerprint) NOT IN (SELECT stream, seq, fingerprint FROM conflicts)) AS r
 		ASOF JOIN `+list+` AS s ON r.id = s.stream AND r.seq >= s.from_seq
 		WHERE r.seq <= s.to_seq
 		GROUP BY s.stream, s.number`, func(row driver.Rows) error {

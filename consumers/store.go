@@ -78,14 +78,16 @@ func (b *Books) store(ctx context.Context, in *batch) ([]deadLetter, error) {
 	}
 	var late []deadLetter
 	err := b.transact(ctx, nil, func(tx *sql.Tx) error {
+		// Seals before days, as accept locks them, or PostgreSQL finds a deadlock.
+		if err := storeSeals(ctx, tx, in.seals); err != nil {
+			return err
+		}
 		frozen, err := b.markChanged(ctx, tx, slices.Collect(maps.Keys(touched)))
 		if err != nil {
 			return err
 		}
-		if late, err = lateRecords(ctx, tx, in, frozen); err != nil {
-			return err
-		}
-		return storeSeals(ctx, tx, in.seals)
+		late, err = lateRecords(ctx, tx, in, frozen)
+		return err
 	})
 	if err != nil {
 		return nil, err

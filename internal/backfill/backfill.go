@@ -188,6 +188,9 @@ func printable(name string) string {
 func (r *Runner) openStream(stream schemas.Stream, resume schemas.Verified) (*producer.Backfill, error) {
 	opts := r.opts.Producer
 	opts.Dir, opts.Registry = filepath.Join(r.opts.Dir, spoolPrefix+schemas.NewStreamID()), r.opts.Books
+	// A backfill outruns the consumers, and each seal is tens of megabytes. With a
+	// gateway's settings it would fill the disk and resend what is merely queued.
+	opts.MaxBytes, opts.ResendAfter = cmp.Or(opts.MaxBytes, 256<<20), cmp.Or(opts.ResendAfter, 30*time.Second)
 	return producer.OpenBackfill(opts, stream, resume)
 }
 
