@@ -30,6 +30,13 @@ tasks:
     cmd: |
       for package in $(go list ./...); do
         for target in $(go test -list '^Fuzz' "$package" | sed -n '/^Fuzz/p'); do
-          go test -run '^$' -fuzz "^$target\$" -fuzztime {{.TIME}} "$package" || exit
+          go test -run '^$' -fuzz "^$target\$" -fuzztime {{.TIME}} -fuzzminimizetime 5x "$package" || exit
         done
       done
+
+  chaos:
+    desc: Run the crash suite with KILLS (200) kills and a 60 s outage
+    vars:
+      KILLS: '{{.KILLS | default "200"}}'
+      SEED: '{{.SEED | default "1"}}'
+    cmd: go test ./cmd/tollbook -v -count 1 -timeout 2h -run 'TestCrashes|TestOutage' -kills {{.KILLS}} -seed {{.SEED}} -outage 60s

@@ -32,7 +32,8 @@ const crashSpool = "4MiB"
 const crashLimits = "credential: {rate: 100, per: 1s, burst: 20}"
 
 // crash deals faults in shuffled rounds, so that even a short run has each kind,
-// until enough of them were kills. It then ties the books to the requests.
+// until enough of them were kills. Faults overlap within a round, and the books
+// must be complete after it. In the end it ties the books to the requests.
 func crash(t *testing.T, l *load, faults map[string]func()) {
 	random, dealt, killed := rand.New(rand.NewPCG(*seed, 0)), map[string]int{}, 0
 	began := time.Now()
@@ -50,11 +51,25 @@ func crash(t *testing.T, l *load, faults map[string]func()) {
 				killed++
 			}
 		}
+		l.awaitRecovery()
 	}
 	total, proof := l.tieOut()
 	t.Logf("seed %d, %s: %d kills; faults %v", *seed, time.Since(began).Round(time.Second), killed, dealt)
 	t.Logf("%d whole responses, each with one record; %d cut off, of which %d have a record; %d answered 503; %d records proven; %d unclean endings",
 		total.whole, total.cut, total.ofCut, l.turnedAway.Load(), proof.Records, len(proof.Unclean))
+}
+
+// awaitRecovery allows for a store that is still starting, which fails a command outright.
+func (s *site) awaitRecovery() {
+	s.t.Helper()
+	testengines.Eventually(s.t, "the books are complete", func() bool {
+		cmd := command(s.args("verify", "--wait", "3m")...)
+		out, err := cmd.Output()
+		if cmd.ProcessState.ExitCode() == exitIncomplete {
+			s.t.Fatalf("the books did not recover:\n%s", out)
+		}
+		return err == nil
+	})
 }
 
 // fillSpool blocks delivery until the gateway refuses, and then waits until it serves again.
@@ -97,7 +112,7 @@ func TestCrashesOnEmbeddedEngines(t *testing.T) {
 		"kill gateway, consumer and broker": s.gateway.crash,
 		"kill ClickHouse":                   signal(syscall.SIGKILL),
 		"fill the spool": func() {
-			s.wantComplete() // so that the ClickHouse to be stopped is not one that is dying
+			l.awaitRecovery() // so that the ClickHouse to be stopped is not one that is dying
 			l.fillSpool(signal(syscall.SIGSTOP), signal(syscall.SIGCONT))
 		},
 	})
@@ -140,7 +155,7 @@ func TestOutageOfKafkaAndClickHouseFailsNoRequest(t *testing.T) {
 	up := time.Now()
 	f.toClickHouse.Resume()
 	check(t, f.kafka.Start())
-	f.wantComplete()
+	f.awaitRecovery()
 	caughtUp := time.Since(up)
 
 	if total, _ := l.tieOut(); total.cut > 0 || l.turnedAway.Load() > 0 {
