@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"runtime/metrics"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -31,6 +32,7 @@ func benchKey(i int) string { return fmt.Sprintf("key-%d", i) }
 
 func largeConfig(tenants int) *rules.Config {
 	cfg := parse(`
+shadow_for: 0s
 plans: {team: {limits: {credential: {rate: 1000, per: 1s}, tenant: {ceiling: 1000000000, per: month}}}}
 services: {directory: {routes: [{api: GET /v1/users}, {api: /}]}}`)
 	cfg.Tenants, cfg.Rules = map[string]rules.Tenant{}, map[string]rules.Rule{}
@@ -42,7 +44,7 @@ services: {directory: {routes: [{api: GET /v1/users}, {api: /}]}}`)
 		cfg.Tenants[name] = rules.Tenant{Plan: rules.PlanList{{Plan: "team"}}, Applications: map[string]rules.Application{"web": {Credentials: credentials}}}
 		cfg.Rules["users-"+name] = rules.Rule{
 			Scope: rules.RuleScope{Service: "directory", API: "GET /v1/users", Tenant: name},
-			Limit: rules.Limit{Rate: 10_000, Per: "1s"}, Mode: rules.Enforce,
+			Limit: rules.Limit{Rate: 10_000, Per: "1s"},
 		}
 	}
 	return cfg
@@ -75,7 +77,7 @@ func benchmarkPropagation(b *testing.B, tenants int) {
 	for b.Loop() {
 		time.Sleep(rand.N(100 * time.Millisecond)) // so that changes fall anywhere between two looks of the watcher
 		began := time.Now()
-		change(b, admin, len(took))
+		promote(b, admin, len(took))
 		took = append(took, time.UnixMicro(n.next().DecidedUS).Sub(began))
 	}
 	busy, sent := n.measure(), p.sentBytes.Load()-sentBefore
@@ -93,18 +95,13 @@ func benchmarkPropagation(b *testing.B, tenants int) {
 	b.ReportMetric(float64(busy.WorstNS)/1e3, "decide-worst-µs")
 	b.ReportMetric(float64(quiet.WorstNS)/1e3, "quiet-worst-µs")
 	b.ReportMetric(float64(busy.PeakBytes>>20), "peak-resident-MB")
+	b.ReportMetric(float64(busy.GoalBytes>>20), "heap-goal-MB")
 }
 
-// change creates a rule or, every other time, a credential.
-func change(b *testing.B, admin *client.Client, i int) {
-	path := fmt.Sprintf("/v1/rules/new-%d", i)
-	body := fmt.Sprintf(`{"scope": {"service": "directory", "tenant": "tenant-%d"}, "limit": {"rate": 100, "per": "1s"}}`, i)
-	if i%2 == 1 {
-		path = fmt.Sprintf("/v1/tenants/tenant-%d/applications/web/credentials/new", i)
-		body = fmt.Sprintf(`{"key_sha256": %q}`, hashOf(path))
-	}
+// promote is one change: it enforces the rule of the i'th tenant.
+func promote(b *testing.B, admin *client.Client, i int) {
 	must(client.Call[struct{}](b.Context(), admin, client.Request{
-		Method: http.MethodPut, Path: path, Header: map[string]string{"If-None-Match": "*"}, Body: strings.NewReader(body),
+		Method: http.MethodPost, Path: fmt.Sprintf("/v1/rules/users-tenant-%d/promote", i), Header: map[string]string{"If-Match": `"1"`},
 	}))
 }
 
@@ -113,6 +110,7 @@ func change(b *testing.B, admin *client.Client, i int) {
 type observation struct {
 	DecidedUS                  int64
 	P999NS, WorstNS, PeakBytes int64
+	GoalBytes                  int64 // of the heap, which the collector lets a busy node reach
 }
 
 type measuredNode struct {
@@ -175,7 +173,12 @@ func runMeasuredNode(url, kafka, dir string) {
 		}
 		if asked.Swap(false) {
 			slices.Sort(took)
-			check(out.Encode(observation{P999NS: int64(took[len(took)*999/1000]), WorstNS: int64(took[len(took)-1]), PeakBytes: peakResidentBytes()}))
+			goal := []metrics.Sample{{Name: "/gc/heap/goal:bytes"}}
+			metrics.Read(goal)
+			check(out.Encode(observation{
+				P999NS: int64(took[len(took)*999/1000]), WorstNS: int64(took[len(took)-1]),
+				PeakBytes: peakResidentBytes(), GoalBytes: int64(goal[0].Value.Uint64()),
+			}))
 			took = took[:0]
 		}
 	}

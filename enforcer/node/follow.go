@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
+	"runtime"
 	"slices"
 	"sync"
 	"time"
@@ -262,6 +263,7 @@ func compileWhole(u nodewire.Update, seen func(rules.Object)) (*rules.Snapshot, 
 		if problems == nil {
 			snapshot, problems = snapshot.Apply(u.Number, batch)
 		}
+		clear(batch)
 		batch = batch[:0]
 	}
 	for o, err := range u.Objects {
@@ -271,6 +273,9 @@ func compileWhole(u nodewire.Update, seen func(rules.Object)) (*rules.Snapshot, 
 		seen(o)
 		if batch = append(batch, o); len(batch) == batchObjects {
 			compile()
+			// A collection in mid-batch would find two copies of the tables alive, and let
+			// the heap grow to twice that. One between batches finds only the snapshot.
+			runtime.GC()
 		}
 	}
 	compile()
