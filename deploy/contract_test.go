@@ -121,6 +121,7 @@ func (c contract) exempt(t *testing.T) {
 			t.Errorf("%s is %q", name, values)
 		}
 	}
+	c.send(t, 200, "GET /v1/users", "", "Host: other.test:8000") // where every route is exempt
 	c.records(t, 0)
 }
 

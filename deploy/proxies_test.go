@@ -117,10 +117,25 @@ func TestTraefik(t *testing.T) {
 	contract{rig: r, refusalsOnly: true, resolvesDots: true, whenDown: 500}.run(t)
 }
 
-func TestEnvoy(t *testing.T) {
+func startEnvoy(t *testing.T, edit func(string) string) *rig {
 	testengines.Need(t, "envoy")
 	t.Parallel()
 	r := newRig(t)
-	r.start(t, "envoy", "--disable-hot-restart", "--concurrency", "1", "--log-level", "warning", "--config-path", r.install(t, "envoy/envoy.yaml"))
-	contract{rig: r, whenDown: 503}.run(t)
+	path := r.write(t, "envoy.yaml", edit(string(must(os.ReadFile("envoy/envoy.yaml")))))
+	r.start(t, "envoy", "--disable-hot-restart", "--concurrency", "1", "--log-level", "warning", "--config-path", path)
+	return r
+}
+
+func TestEnvoy(t *testing.T) {
+	contract{rig: startEnvoy(t, asShipped), whenDown: 503}.run(t)
+}
+
+func TestEnvoyCanFailOpenAndNoClientCanMakeIt(t *testing.T) {
+	r := startEnvoy(t, strings.NewReplacer("failure_mode_deny: true", "failure_mode_deny: false").Replace)
+	testengines.Eventually(t, "Envoy reaches tollbook", func() bool { return must(exchange(r.front, "GET /", "")).StatusCode == 401 })
+	r.send(t, 401, "GET /v1/users", "", "X-Api-Key: \xff")
+	r.send(t, 401, "GET /v1/users", "", "X-Api-Key: "+strings.Repeat("x", 59<<10))
+	r.send(t, 401, "GET /v1/users", "", "X-Api-Key:", "Authorization:")
+	r.stop()
+	r.send(t, 200, "GET /v1/users", "")
 }

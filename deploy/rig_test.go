@@ -18,6 +18,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -283,8 +284,11 @@ func exchange(addr, line, body string, headers ...string) (answer, error) {
 	}
 	defer func() { _ = conn.Close() }()
 	_ = conn.SetDeadline(time.Now().Add(patience))
+	if !slices.ContainsFunc(headers, func(h string) bool { return strings.HasPrefix(h, "Host:") }) {
+		headers = append([]string{"Host: api.test"}, headers...)
+	}
 	var request bytes.Buffer
-	for _, l := range append([]string{line + " HTTP/1.1", "Host: api.test", fmt.Sprint("Content-Length: ", len(body))}, headers...) {
+	for _, l := range append([]string{line + " HTTP/1.1", fmt.Sprint("Content-Length: ", len(body))}, headers...) {
 		request.WriteString(l + "\r\n")
 	}
 	request.WriteString("\r\n" + body)

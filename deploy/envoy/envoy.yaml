@@ -21,6 +21,7 @@ static_resources:
                 route_config:
                   virtual_hosts:
                     - name: api
+                      # If tollbook tells services apart by hosts, list only this one's here.
                       domains: ["*"]
                       routes:
                         - match: {prefix: /}

@@ -19,6 +19,7 @@ http:
           - X-RateLimit-Reset
   routers:
     api:
+      # This takes any Host. If tollbook tells services apart by hosts, serve only this one's here.
       rule: PathPrefix(`/`)
       middlewares: [tollbook]
       service: api
