@@ -122,3 +122,52 @@ func TestDocketsOutliveNeitherKeysNorCounters(t *testing.T) {
 	c.Decide(&keyed, later, &c.d)
 	equal(t, "a replaced key", c.d.Policy, PolicyUnknownKey)
 }
+
+func TestTenantsThatAProxyNames(t *testing.T) {
+	const text = `
+trusted_proxies: 10.0.0.0/8
+identity: {tenant_header: X-Tenant%s}
+plans: {p: {limits: {tenant: {rate: 1, per: 1h}}}, own: {limits: {tenant: {rate: 1, per: 1h}}}}
+tenants: {t: {plan: own, KEY}}`
+	c := &client{Enforcer: New(compile(t, fmt.Sprintf(text, ", default_plan: p")), Options{MaxKeys: 10})}
+	huge := strings.Repeat("é", 30_000)
+	for _, value := range []string{"ip:10.0.0.1", "*", "a\x00\xff", huge, huge + "x"} {
+		c.req = Request{Tenant: value}
+		equal(t, "a tenant of its own", c.send(2, t0, 0), 1)
+		if name := c.d.Tenant; !strings.HasPrefix(name, "invalid:") || rules.TenantName(name) != name {
+			t.Errorf("%.20q became %q", value, name)
+		}
+	}
+	allowed := 0
+	for i := range 100 {
+		c.req = Request{Tenant: fmt.Sprint("new", i)}
+		allowed += c.send(1, t0, 0)
+	}
+	equal(t, "the rest of the keys and the shared limit", allowed, 6)
+	c.req = Request{Tenant: "t", Key: "the upstream's business"}
+	equal(t, "a configured tenant", c.send(2, t0, 0), 1)
+	equal(t, "its plan", c.d.Plan, "own")
+
+	c.SetSnapshot(compile(t, fmt.Sprintf(text, "")))
+	c.Decide(&Request{Tenant: "new0", Key: "k"}, t0, &c.d)
+	equal(t, "with no default plan", c.d.Tenant+c.d.Policy, PolicyUnknownTenant)
+}
+
+func TestHostsTellServicesApart(t *testing.T) {
+	const text = `
+anonymous: {plan: p}
+plans: {p: {}}
+services:
+  a: {hosts: [A.test., "[::1]:8080"], routes: [{api: /x, exempt: true}]}
+  b: {hosts: b.test, routes: [{api: /x, cost: 5}]}
+`
+	for rest, unknown := range map[string]string{"": "b", "  c: {}": "c"} {
+		s := compile(t, text+rest)
+		for host, want := range map[string]string{
+			"a.test": "a", "A.TEST.:443": "a", "[::1]": "a", "[::1]:80": "a", "b.test:": "b",
+			"": unknown, "xa.test": unknown, strings.Repeat("a", 999): unknown,
+		} {
+			equal(t, host, s.Route(host, "GET", "/x").Service, want)
+		}
+	}
+}
