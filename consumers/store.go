@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/ClickHouse/clickhouse-go/v2"
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/tollbook/tollbook/schemas"
@@ -142,6 +143,13 @@ func (b *Books) insert(ctx context.Context, table string, columns ...namedColumn
 	for i, c := range columns {
 		names[i] = c.name
 	}
+	ctx = clickhouse.Context(ctx, clickhouse.WithSettings(clickhouse.Settings{
+		// The driver builds a LowCardinality column by reflection, a value at a
+		// time. This has it send plain strings, which the server converts far faster.
+		"low_cardinality_allow_in_native_format": 0,
+		// Folding copies within a block would take a third of the insert, and every read folds them anyway.
+		"optimize_on_insert": 0,
+	}))
 	block, err := b.warehouse.PrepareBatch(ctx, "INSERT INTO "+table+" ("+strings.Join(names, ", ")+")")
 	if err != nil {
 		return fmt.Errorf("inserting into %s: %w", table, err)

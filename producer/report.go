@@ -1,8 +1,8 @@
 package producer
 
 import (
+	"bytes"
 	"fmt"
-	"math"
 
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -14,28 +14,26 @@ const maxReportBytes = 900_000
 // encodeReport returns the messages of one counter report. A report with no
 // counts still has one, because it says that nothing was admitted.
 func encodeReport(stream string, number uint64, fromUS, toUS int64, counts []schemas.Count) ([][]byte, error) {
-	encode := func(part, parts uint32, counts []schemas.Count) []byte {
-		report := schemas.CounterReport{FromUS: fromUS, ToUS: toUS, Number: number, Part: part, Parts: parts, Counts: counts}
-		return (&schemas.Note{V: schemas.Version, Stream: stream, Report: &report}).AppendJSON(nil)
-	}
-	var parts [][]schemas.Count
-	for len(counts) > 0 || len(parts) == 0 {
-		// Escaping can make a name six times longer, so the size is measured.
-		n := min(len(counts), schemas.MaxReportCounts)
-		for len(encode(math.MaxUint32, math.MaxUint32, counts[:n])) > maxReportBytes {
-			if n == 1 {
-				return nil, fmt.Errorf("the count of limit %.80q does not fit a Kafka message; shorten its names", counts[0].Policy)
+	// Escaping can make a name six times longer, so parts are halved until all fit.
+	for each := schemas.MaxReportCounts; ; each /= 2 {
+		report := schemas.CounterReport{FromUS: fromUS, ToUS: toUS, Number: number, Parts: uint32(max(1, (len(counts)+each-1)/each))}
+		var messages [][]byte
+		var buffer []byte
+		for rest := counts; report.Part < report.Parts; rest = rest[len(report.Counts):] {
+			report.Part, report.Counts = report.Part+1, rest[:min(len(rest), each)]
+			if buffer = (&schemas.Note{V: schemas.Version, Stream: stream, Report: &report}).AppendJSON(buffer[:0]); len(buffer) > maxReportBytes {
+				break
 			}
-			n /= 2
+			if err := new(schemas.Note).Decode(buffer); err != nil {
+				return nil, fmt.Errorf("a consumer would refuse this counter report: %w", err)
+			}
+			messages = append(messages, bytes.Clone(buffer))
 		}
-		parts, counts = append(parts, counts[:n]), counts[n:]
-	}
-	messages := make([][]byte, len(parts))
-	for i, part := range parts {
-		messages[i] = encode(uint32(i+1), uint32(len(parts)), part)
-		if err := new(schemas.Note).Decode(messages[i]); err != nil {
-			return nil, fmt.Errorf("a consumer would refuse this counter report: %w", err)
+		if len(messages) == int(report.Parts) {
+			return messages, nil
+		}
+		if each == 1 {
+			return nil, fmt.Errorf("the count of limit %.80q does not fit a Kafka message; shorten its names", report.Counts[0].Policy)
 		}
 	}
-	return messages, nil
 }

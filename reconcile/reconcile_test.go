@@ -75,6 +75,13 @@ rules:
 	again := r.all()
 	again.Proof.ThroughUS = report.Proof.ThroughUS
 	equal(t, "after a redelivery", again, report)
+
+	var counts uint64
+	check(t, r.warehouse.QueryRow(t.Context(), "SELECT count() FROM counts").Scan(&counts))
+	reconcile.SortAtMost(t, counts/4)
+	again = r.all()
+	again.Proof.ThroughUS = report.Proof.ThroughUS
+	equal(t, "read in five turns", again, report)
 }
 
 func TestIndependentNodesOvershoot(t *testing.T) {

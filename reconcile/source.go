@@ -32,8 +32,8 @@ type source struct {
 }
 
 // countsPerSort bounds a sort, whose memory grows with the runs that it has
-// spilled. Beyond it, tenants are read in several turns.
-const countsPerSort = 7_000_000
+// spilled. Beyond it, tenants are read in several turns. Only tests change it.
+var countsPerSort uint64 = 7_000_000
 
 // Pieces of SQL. The parameters are bound by ask.
 const (
@@ -63,7 +63,7 @@ func (s *source) ask(ctx context.Context, query string, each func(driver.Rows) e
 		}),
 		clickhouse.WithSettings(clickhouse.Settings{
 			// A sort that spills holds one block of each spilled run, for each thread.
-			"max_bytes_before_external_sort": 96 << 20, "max_block_size": 8192, "max_threads": 2,
+			"max_bytes_before_external_sort": 64 << 20, "max_block_size": 8192, "max_threads": 2,
 			"do_not_merge_across_partitions_select_final": 1,
 		})), query)
 	if err != nil {

@@ -11,6 +11,12 @@ import (
 //go:embed ddl/*.sql
 var ddlFiles embed.FS
 
+// By default ClickHouse syncs neither inserted nor merged parts. It also keeps
+// column statistics, which no query here needs, and merges about five parts at
+// a time, which rewrites each record more often.
+const tableSettings = `SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1,
+	old_parts_lifetime = 480, auto_statistics_types = '', merge_selector_base = 12`
+
 var clusterName = regexp.MustCompile(`^[\w.{}-]*$`)
 
 // DDL returns the ClickHouse statements of each schema version, oldest first.
@@ -30,10 +36,7 @@ func DDL(cluster string) ([][]string, error) {
 		"engine": func(name string, args ...string) string {
 			return replicated + name + "(" + strings.Join(args, ", ") + ")"
 		},
-		// By default ClickHouse syncs neither inserted nor merged parts.
-		"durable": func() string {
-			return "SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1, old_parts_lifetime = 480"
-		},
+		"settings": func() string { return tableSettings },
 	}).ParseFS(ddlFiles, "ddl/*.sql")
 	if err != nil {
 		return nil, err

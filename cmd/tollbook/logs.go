@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"net/textproto"
 	"os"
+	"runtime/debug"
 	"strconv"
 
 	"github.com/spf13/cobra"
@@ -77,6 +78,11 @@ func (a *app) sendLogs(ctx context.Context, request client.Request, configPath s
 	total, err := totalSize(paths)
 	if err != nil {
 		return err
+	}
+	// This process may run the whole pipeline flat out, and by default its heap
+	// would grow to twice what is in use.
+	if os.Getenv("GOGC") == "" {
+		defer debug.SetGCPercent(debug.SetGCPercent(50))
 	}
 	return a.withAPI(ctx, nil, func(ctx context.Context, c *client.Client, _ []string) error {
 		bar := newProgress(a.stderr)

@@ -111,7 +111,11 @@ func startChild(library, dir string, lock *os.File, args []string) (*child, erro
 	c := &child{cmd: exec.Command(self, args...), exited: make(chan struct{})}
 	c.cmd.Dir = dir
 	// The parent's environment holds secrets, and variables that ClickHouse obeys.
-	c.cmd.Env = []string{childVariable + "=" + library, "HOME=" + dir, "TZ=UTC", "GOMAXPROCS=2"}
+	c.cmd.Env = []string{
+		childVariable + "=" + library, "HOME=" + dir, "TZ=UTC", "GOMAXPROCS=2",
+		// Its allocator would keep freed memory for 5 s, so the peaks of queries that follow one another would add up.
+		"JE_MALLOC_CONF=dirty_decay_ms:500",
+	}
 	c.cmd.ExtraFiles = []*os.File{lifeline, lock}
 	c.cmd.Stderr = &c.output
 	c.cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // out of reach of the terminal's Ctrl-C

@@ -6,6 +6,7 @@
       <max_bytes_before_external_sort>134217728</max_bytes_before_external_sort>
       <max_bytes_ratio_before_external_group_by>0</max_bytes_ratio_before_external_group_by>
       <max_bytes_ratio_before_external_sort>0</max_bytes_ratio_before_external_sort>
+      <min_insert_block_size_bytes>33554432</min_insert_block_size_bytes>
       <!-- Compiling an expression pages in the whole of LLVM. -->
       <compile_expressions>0</compile_expressions>
       <compile_aggregate_expressions>0</compile_aggregate_expressions>

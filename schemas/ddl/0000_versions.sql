@@ -3,4 +3,4 @@ CREATE TABLE IF NOT EXISTS schema_versions {{onCluster}} (
     version UInt32
 ) ENGINE = {{engine "ReplacingMergeTree"}}
 ORDER BY version
-{{durable}};
+{{settings}};

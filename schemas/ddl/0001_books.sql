@@ -53,7 +53,7 @@ CREATE TABLE IF NOT EXISTS records {{onCluster}} (
 PARTITION BY toYYYYMMDD(quarter)
 PRIMARY KEY (quarter, tenant)
 ORDER BY (quarter, tenant, stream, seq, fingerprint)
-{{durable}};
+{{settings}};
 
 -- A later content that arrived under an identity already taken.
 CREATE TABLE IF NOT EXISTS conflicts {{onCluster}} (
@@ -64,7 +64,7 @@ CREATE TABLE IF NOT EXISTS conflicts {{onCluster}} (
     kept_quarter DateTime('UTC')
 ) ENGINE = {{engine "ReplacingMergeTree"}}
 ORDER BY (stream, seq, fingerprint)
-{{durable}};
+{{settings}};
 
 -- Each request once. Everything that counts records reads this view.
 CREATE VIEW IF NOT EXISTS counted_records {{onCluster}} AS
@@ -98,7 +98,7 @@ CREATE TABLE IF NOT EXISTS rollups {{onCluster}} (
 ) ENGINE = {{engine "MergeTree"}}
 PARTITION BY toYYYYMM(quarter)
 ORDER BY (toDate(quarter), tenant, quarter, generation)
-{{durable}};
+{{settings}};
 
 -- One row for each part of a counter report, written after its counts.
 CREATE TABLE IF NOT EXISTS counter_reports {{onCluster}} (
@@ -110,7 +110,7 @@ CREATE TABLE IF NOT EXISTS counter_reports {{onCluster}} (
     to_us   Int64
 ) ENGINE = {{engine "ReplacingMergeTree"}}
 ORDER BY (stream, report, part)
-{{durable}};
+{{settings}};
 
 CREATE TABLE IF NOT EXISTS counts {{onCluster}} (
     quarter        DateTime('UTC'),
@@ -138,7 +138,7 @@ CREATE TABLE IF NOT EXISTS counts {{onCluster}} (
 ) ENGINE = {{engine "ReplacingMergeTree"}}
 PARTITION BY toYYYYMM(quarter)
 ORDER BY (quarter, stream, report, part, position)
-{{durable}};
+{{settings}};
 
 -- The id is a digest of topic and value, so a redelivery is the same letter.
 CREATE TABLE IF NOT EXISTS dead_letters {{onCluster}} (
@@ -153,4 +153,4 @@ CREATE TABLE IF NOT EXISTS dead_letters {{onCluster}} (
     updated_us  Int64
 ) ENGINE = {{engine "ReplacingMergeTree" "updated_us"}}
 ORDER BY id
-{{durable}};
+{{settings}};
