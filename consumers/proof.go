@@ -25,6 +25,7 @@ const (
 	Unregistered Cause = "unregistered" // records of a stream that never registered
 	MissingSeal  Cause = "missing_seal" // a later seal has arrived, and an earlier one has not
 	Silent       Cause = "silent"       // a stream has not sealed past the range
+	Forked       Cause = "forked"       // it has not, and two different seals arrived under one number
 	Damaged      Cause = "damaged"      // recovery could not read records in the spool
 	Unrecorded   Cause = "unrecorded"   // requests were served while the spool was full
 	BadRollup    Cause = "rollup"       // a rollup is not the sum of its records
@@ -190,12 +191,16 @@ func (b *Books) loadLedger(ctx context.Context, r, due Range) (*ledger, error) {
 // unfinished explains why a stream's seals stop short.
 func unfinished(s *StreamState, pending []*schemas.Seal) Gap {
 	g := Gap{Stream: s.ID, FromSeq: s.Verified.Seq + 1, Cause: Silent, seal: s.Verified.Seal}
-	if i := slices.IndexFunc(pending, func(seal *schemas.Seal) bool { return seal.Number > s.Verified.Seal }); i >= 0 {
+	switch i := slices.IndexFunc(pending, func(seal *schemas.Seal) bool { return seal.Number > s.Verified.Seal }); {
+	case i >= 0:
 		g.Cause, g.ToSeq, g.seal = MissingSeal, pending[i].FromSeq-1, s.Verified.Seal+1
 		g.Detail = fmt.Sprintf("seal %d has arrived, but no seal %d that follows on from seq %d", pending[i].Number, s.Verified.Seal+1, s.Verified.Seq)
-	} else if s.Kind == schemas.Live {
+	case s.forkedSeal > 0:
+		g.Cause = Forked
+		g.Detail = fmt.Sprintf("two different seals arrived as number %d, and the first was kept; its spool may have lost its end in a power cut", s.forkedSeal)
+	case s.Kind == schemas.Live:
 		g.Detail = "nothing has been heard of it since " + formatUS(s.WatermarkUS)
-	} else {
+	default:
 		g.Detail = fmt.Sprintf("this %s of %s to %s has not finished", s.Kind, formatUS(s.FromUS), formatUS(s.ToUS))
 	}
 	return g
@@ -235,7 +240,7 @@ func (l *ledger) excuses(g Gap) bool {
 			return false
 		}
 		switch g.Cause {
-		case Silent, MissingSeal, Unrecorded, Damaged:
+		case Silent, Forked, MissingSeal, Unrecorded, Damaged:
 			return g.seal <= w.ThroughSeal
 		case Altered:
 			// A quarter hour that does not add up goes on growing after its waiver.

@@ -116,6 +116,31 @@ func TestDroppedSealAndSilence(t *testing.T) {
 	})
 }
 
+func TestTwoSealsUnderOneNumberAreNamed(t *testing.T) {
+	onBothStores(t, func(_ *testing.T, r *rig) {
+		// The second seal 1 is what a recovery writes that has forgotten the first.
+		fork := func(w *writer) {
+			w.sealed = schemas.Verified{}
+			w.seal(final)
+			r.deliver(w.messages...)
+		}
+		pending, verified := r.stream("pending"), r.stream("verified")
+		for _, w := range []*writer{pending, verified} {
+			w.addMinutes(5)
+			w.seal()
+			r.deliver(w.messages...)
+			r.deliver(w.messages...)
+		}
+		fork(pending)
+		r.wantGaps(may, "pending forked 6-0", "verified silent 6-0")
+		fork(verified)
+		r.wantGaps(may, "pending forked 6-0", "verified forked 6-0")
+		r.waive("pending")
+		r.waive("verified")
+		r.wantGaps(may)
+	})
+}
+
 func TestWaiverCoversOnlyWhatWasLostBeforeIt(t *testing.T) {
 	r := onSQLite(t)
 	w := r.stream("a")

@@ -36,6 +36,8 @@ type StreamState struct {
 	// PendingSeals have arrived, and wait for their records or an earlier seal.
 	PendingSeals uint64 `json:"pending_seals"`
 	Waived       bool   `json:"waived"`
+
+	forkedSeal uint64 // a number under which two different seals arrived, or 0
 }
 
 // span is the time in which the stream has, or may yet have, records.
@@ -91,9 +93,9 @@ func (b *Books) Streams(ctx context.Context) ([]StreamState, error) {
 func loadStreams(ctx context.Context, db querier, where string, args ...any) ([]StreamState, error) {
 	return collect(ctx, db, func(s *StreamState) []any {
 		return []any{&s.ID, &s.Kind, &s.Node, &s.Region, &s.FromUS, &s.ToUS, &s.Verified.Seal, &s.Verified.Seq, &s.WatermarkUS,
-			&s.Ended, &s.Unclean, &s.Torn, &s.Unrecorded, &s.Refused, &s.Unknown, &s.PendingSeals, &s.Waived}
+			&s.Ended, &s.Unclean, &s.Torn, &s.Unrecorded, &s.Refused, &s.Unknown, &s.forkedSeal, &s.PendingSeals, &s.Waived}
 	}, `SELECT id, kind, node, region, from_us, to_us, verified_seal, verified_seq, watermark_us,
-			ended, unclean, torn, unrecorded, refused, unknown,
+			ended, unclean, torn, unrecorded, refused, unknown, forked_seal,
 			(SELECT count(*) FROM pending_seals WHERE stream = id AND number > verified_seal),
 			EXISTS (SELECT 1 FROM waivers WHERE stream = id)
 		FROM streams WHERE `+where+` ORDER BY from_us, id`, args...)

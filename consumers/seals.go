@@ -28,16 +28,32 @@ var errMoved = errors.New("the stream moved on meanwhile; try again")
 // storeSeals queues seals for verification, unless their stream is already past them.
 func storeSeals(ctx context.Context, tx *sql.Tx, notes []schemas.Note) error {
 	for i := range notes {
-		n := &notes[i]
-		_, err := tx.ExecContext(ctx, `
-			INSERT INTO pending_seals SELECT CAST($1 AS TEXT), CAST($2 AS BIGINT), CAST($3 AS TEXT)
-			WHERE NOT EXISTS (SELECT 1 FROM streams WHERE id = $1 AND (verified_seal >= $2 OR ended))
-			ON CONFLICT DO NOTHING`, n.Stream, n.Seal.Number, string(n.AppendJSON(nil)))
-		if err != nil {
-			return fmt.Errorf("storing seal %d of stream %s: %w", n.Seal.Number, n.Stream, err)
+		if err := storeSeal(ctx, tx, &notes[i]); err != nil {
+			return fmt.Errorf("storing seal %d of stream %s: %w", notes[i].Seal.Number, notes[i].Stream, err)
 		}
 	}
 	return nil
+}
+
+func storeSeal(ctx context.Context, tx *sql.Tx, n *schemas.Note) error {
+	body := string(n.AppendJSON(nil))
+	queued, err := tx.ExecContext(ctx, `
+		INSERT INTO pending_seals SELECT CAST($1 AS TEXT), CAST($2 AS BIGINT), CAST($3 AS TEXT)
+		WHERE NOT EXISTS (SELECT 1 FROM streams WHERE id = $1 AND (verified_seal >= $2 OR ended))
+		ON CONFLICT DO NOTHING`, n.Stream, n.Seal.Number, body)
+	if err != nil {
+		return err
+	}
+	if rows, err := queued.RowsAffected(); err != nil || rows > 0 {
+		return err
+	}
+	// The number is taken, usually by a copy. A verified seal's body is gone, but
+	// a final seal cannot be the copy of one that left its stream open.
+	_, err = tx.ExecContext(ctx, `
+		UPDATE streams SET forked_seal = $2 WHERE id = $1 AND NOT ended AND forked_seal = 0
+			AND ($4 AND verified_seal >= $2 OR EXISTS (SELECT 1 FROM pending_seals WHERE stream = $1 AND number = $2 AND body <> $3))`,
+		n.Stream, n.Seal.Number, body, n.Seal.Final)
+	return err
 }
 
 // loadSeals returns pending seals by stream, in order.

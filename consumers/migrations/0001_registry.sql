@@ -16,7 +16,8 @@ CREATE TABLE streams (
     torn          BOOLEAN NOT NULL DEFAULT FALSE,
     unrecorded    BIGINT NOT NULL DEFAULT 0,
     refused       BIGINT NOT NULL DEFAULT 0,
-    unknown       BIGINT NOT NULL DEFAULT 0
+    unknown       BIGINT NOT NULL DEFAULT 0,
+    forked_seal   BIGINT NOT NULL DEFAULT 0
 );
 
 -- Seals wait here until they are verified, and are then added to sealed_quarters.
