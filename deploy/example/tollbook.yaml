@@ -21,9 +21,6 @@ plans:
       credential: {rate: 5, per: 1s, burst: 20}
       # A ceiling is a hard count, which resets at the tenant's own midnight.
       tenant: {name: daily, ceiling: 300, per: day}
-    price:
-      currency: USD
-      base: "9.00"
 
   team:
     tier: paid
@@ -32,12 +29,6 @@ plans:
       credential: {rate: 10, per: 1s, burst: 40}
       application: {rate: 120, per: 1m, burst: 60}
       tenant: {name: monthly, ceiling: 1000000, per: month}
-    price:
-      currency: USD
-      base: "49.00"
-      charges:
-        - {name: API calls, meter: units, model: unit, unit: "0.002", included: 500}
-        - {name: Exports, api: POST /v1/exports, meter: requests, model: unit, unit: "0.05"}
 
 # A log holds no API keys, so these credentials are networks. For live traffic a
 # credential can be a key instead: {key_sha256: <the key's SHA-256, in hex>}.
@@ -81,7 +72,7 @@ services:
     routes: # net/http patterns
       - {api: GET /v1/orders}
       - {api: "GET /v1/orders/{id}"}
-      - {api: POST /v1/orders, cost: 2} # limits and charges count units
+      - {api: POST /v1/orders, cost: 2} # limits count units
       - {api: GET /v1/search}
       - {api: POST /v1/exports, cost: 10}
       - {api: GET /healthz, exempt: true} # no limit and no record
