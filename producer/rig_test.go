@@ -41,8 +41,13 @@ func newRig(t testing.TB) *rig {
 	dial := func(ctx context.Context, network, _ string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, network, r.addr.Load().(string))
 	}
+	// kfake panics on a request for two unknown topics with the same partition
+	// number, which a client sends after restartEmpty.
+	apart := kgo.BasicConsistentPartitioner(func(topic string) func(*kgo.Record, int) int {
+		return func(*kgo.Record, int) int { return map[string]int{schemas.AccessTopic: 0, schemas.NotesTopic: 1}[topic] }
+	})
 	r.opts = Options{
-		Dir: t.TempDir(), Registry: r, Kafka: []kgo.Opt{kgo.Dialer(dial), kgo.DisableIdempotentWrite()},
+		Dir: t.TempDir(), Registry: r, Kafka: []kgo.Opt{kgo.Dialer(dial), kgo.DisableIdempotentWrite(), kgo.RecordPartitioner(apart)},
 		ResendAfter: 200 * time.Millisecond, SealEvery: 50 * time.Millisecond, Logger: slog.New(slog.DiscardHandler),
 	}
 	r.restartEmpty()

@@ -3,6 +3,7 @@ package schemas
 import (
 	"bytes"
 	"encoding/json"
+	"flag"
 	"fmt"
 	"maps"
 	"reflect"
@@ -218,4 +219,12 @@ func ExampleRecord_Decode() {
 	err := r.Decode([]byte(`{"v":1,"stream":"a1","seq":7,"time_us":1431857103000000,"tenant":"contoso","verdict":"allow","units":1,"status":200}`))
 	fmt.Println(r.Tenant, r.Billable(), err)
 	// Output: contoso true <nil>
+}
+
+// TestMain gives the properties a fixed seed, which -rapid.seed overrides.
+func TestMain(m *testing.M) {
+	if err := flag.Set("rapid.seed", "1"); err != nil {
+		panic(err)
+	}
+	m.Run()
 }

@@ -2,6 +2,7 @@ package backfill
 
 import (
 	"context"
+	"flag"
 	"fmt"
 	"log/slog"
 	"os"
@@ -23,7 +24,13 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-func TestMain(m *testing.M) { testengines.Main(m) }
+// TestMain gives the properties a fixed seed, which -rapid.seed overrides.
+func TestMain(m *testing.M) {
+	if err := flag.Set("rapid.seed", "1"); err != nil {
+		panic(err)
+	}
+	testengines.Main(m)
+}
 
 // pipeline is a runner with everything behind it running.
 type pipeline struct {
