@@ -66,7 +66,7 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	started := false
 	root := group("tollbook", "API quota enforcement whose books balance",
 		a.serveCommand(), a.replayCommand(), a.importCommand(), a.usageCommand(), a.historyCommand(),
-		a.verifyCommand(), a.reconcileCommand(), a.streamsCommand(), a.deadLettersCommand(),
+		a.verifyCommand(), a.reconcileCommand(), a.streamsCommand(), a.deadLettersCommand(), a.nodesCommand(),
 		a.applyCommand(), a.rulesCommand(), a.auditCommand(), a.backupCommand(), a.restoreCommand())
 	root.Long = root.Short + `.
 

@@ -64,7 +64,7 @@ func TestShedResponsesAndRecordsAgreeOneForOne(t *testing.T) {
 // on loopback, for five seconds: half of it free, a third paid and a sixth enterprise.
 func BenchmarkOverload(b *testing.B) {
 	for _, capacity := range []string{"concurrency: 20", "rate: 200, per: 1s", "queue_delay: 50ms"} {
-		b.Run(capacity[:strings.Index(capacity, ":")], func(b *testing.B) {
+		b.Run(strings.Split(capacity, ":")[0], func(b *testing.B) {
 			for b.Loop() {
 				overload(b, capacity)
 			}

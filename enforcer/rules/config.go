@@ -211,7 +211,7 @@ type RuleScope struct {
 	Credential  string `json:"credential,omitempty"`
 }
 
-// Each, in a [RuleScope], counts every value of the field separately.
+// Each makes a field of a [RuleScope] count every value separately.
 const Each = "*"
 
 // Algorithm names how a rule counts. It follows from the limit, and may be left out.
