@@ -44,7 +44,9 @@ func newRig(t testing.TB) *rig {
 	// kfake panics on a request for two unknown topics with the same partition
 	// number, which a client sends after restartEmpty.
 	apart := kgo.BasicConsistentPartitioner(func(topic string) func(*kgo.Record, int) int {
-		return func(*kgo.Record, int) int { return map[string]int{schemas.AccessTopic: 0, schemas.NotesTopic: 1}[topic] }
+		return func(*kgo.Record, int) int {
+			return map[string]int{schemas.AccessTopic: 0, schemas.NotesTopic: 1}[topic]
+		}
 	})
 	r.opts = Options{
 		Dir: t.TempDir(), Registry: r, Kafka: []kgo.Opt{kgo.Dialer(dial), kgo.DisableIdempotentWrite(), kgo.RecordPartitioner(apart)},
