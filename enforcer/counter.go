@@ -52,6 +52,7 @@ type counter struct {
 
 	anonymous bool
 	slots     bool
+	slot      int32 // its place in the shard
 }
 
 func newCounter(want rules.Counter, zone *time.Location, nowUS int64) counter {

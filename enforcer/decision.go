@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -52,6 +53,8 @@ type Decision struct {
 	// Oversize says that the request costs more than the policy's whole burst or
 	// ceiling, so that no wait helps. RetryAfter is then the policy's window.
 	Oversize bool
+	// Degraded says that some limit was decided with its allocator out of reach.
+	Degraded bool
 
 	// The principal is empty if the caller is unknown.
 	Tenant, Application, Credential string
@@ -77,6 +80,9 @@ type Decision struct {
 	holds     bool     // some claim is held until the request ends
 	served    *service // counts the request as in flight, if not nil
 	answered  bool
+
+	leases *allocator.Node // nil if the claims are on the node's own counters
+	ticket allocator.Ticket
 }
 
 // LimitState is one limit as a decision left it.
@@ -105,7 +111,7 @@ func (d *Decision) Fill(r *schemas.Record, status int) {
 		r.Shadow = slices.Clone(d.Shadow)
 	}
 	r.RetryAfterMS = uint64((d.RetryAfter + time.Millisecond - 1) / time.Millisecond)
-	r.Status, r.Snapshot = uint64(max(status, 0)), d.Snapshot
+	r.Status, r.Snapshot, r.Degraded = uint64(max(status, 0)), d.Snapshot, d.Degraded
 	r.Unbilled = d.Verdict == schemas.Allow && (d.Exempt || !d.standing.Active || !d.standing.Terms.Bills(status))
 }
 
@@ -149,7 +155,7 @@ func (d *Decision) begin(snapshot *rules.Snapshot, route *rules.Endpoint) {
 	d.Verdict, d.Scope, d.Policy, d.RetryAfter, d.Oversize = schemas.Allow, "", "", 0, false
 	d.Service, d.API, d.Units, d.Exempt = route.Service, route.API, route.Cost, route.Exempt
 	d.Snapshot, d.Shadow, d.Limits = snapshot.Number(), d.Shadow[:0], d.Limits[:0]
-	d.snapshot, d.endpoint = snapshot, route
+	d.snapshot, d.endpoint, d.Degraded, d.leases = snapshot, route, false, nil
 }
 
 // need is the room that the request must find in a limit. What a meter will come to
@@ -254,6 +260,9 @@ func (d *Decision) describe(nowUS int64) {
 			l.Quota, l.Reset = q.Size, slotWait
 		default:
 			l.Quota = q.Size
+		}
+		if d.leases != nil && d.ticket.Claims[i].WaitUS > 0 {
+			l.Reset = micros(d.ticket.Claims[i].WaitUS)
 		}
 		if cl.refused {
 			d.blame(l, want > q.Size)

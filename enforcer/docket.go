@@ -43,8 +43,10 @@ type docket struct {
 type dockets []docket
 
 // sizedFor returns ds, or a larger table if that many keys need one.
-func (ds dockets) sizedFor(keys int) dockets {
-	if n := 1 << bits.Len(uint(min(max(keys*docketsPerKey, minDockets), maxDockets)-1)); keys > 0 && n > len(ds) {
+// An enforcer that is to hold few counters gets few dockets too.
+func (ds dockets) sizedFor(keys, maxKeys int) dockets {
+	most := min(maxKeys/(defaultMaxKeys/maxDockets), maxDockets)
+	if n := 1 << bits.Len(uint(max(min(keys*docketsPerKey, most), minDockets)-1)); keys > 0 && n > len(ds) {
 		return make(dockets, n)
 	}
 	return ds

@@ -4,8 +4,9 @@
 // applies has room, it is then charged to all of them at once, and a refused
 // or shed request is charged to none. Time is an argument: the package reads no clock,
 // opens no file and logs nothing. A limit on a response meter is charged when the
-// request ends, so what was in flight can pass it. Counters and load are not
-// shared between nodes.
+// request ends, so what was in flight can pass it.
+//
+// In a fleet it spends the grants of [Options.Leases] instead, and is then as exact as package allocator.
 package enforcer
 
 import (
@@ -16,6 +17,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -32,6 +34,8 @@ type Options struct {
 	// 0. Past it new ones share one counter per limit. Configured tenants always
 	// get their own, of which the configuration bounds the number.
 	MaxKeys int
+	// Leases shares the limits with a fleet. If it is nil the enforcer counts alone.
+	Leases *allocator.Node
 }
 
 // Enforcer holds one node's counters. It is safe for concurrent use.
@@ -43,6 +47,8 @@ type Enforcer struct {
 	shards  []shard
 	mask    uint64
 	callers callers
+	maxKeys int
+	leases  *allocator.Node // nil if it counts alone
 }
 
 // era is the time for which one snapshot is in force.
@@ -57,7 +63,7 @@ type era struct {
 func New(snapshot *rules.Snapshot, opts Options) *Enforcer {
 	maxKeys := cmp.Or(max(opts.MaxKeys, 0), defaultMaxKeys)
 	n := 1 << (bits.Len(uint(min(max(maxKeys/minShardKeys, 1), maxShards))) - 1)
-	e := &Enforcer{shards: make([]shard, n+1), mask: uint64(n - 1)}
+	e := &Enforcer{shards: make([]shard, n+1), mask: uint64(n - 1), maxKeys: maxKeys, leases: opts.Leases}
 	for i := range e.shards {
 		e.shards[i].init(maxKeys/n, rand.Uint64())
 	}
@@ -74,8 +80,11 @@ func (e *Enforcer) SetSnapshot(snapshot *rules.Snapshot) {
 	last := e.era.Load()
 	e.era.Store(&era{
 		number: last.number + 1, snapshot: snapshot,
-		dockets: last.dockets.sizedFor(snapshot.Keys()), services: servicesOf(snapshot, last.services),
+		dockets: last.dockets.sizedFor(snapshot.Keys(), e.maxKeys), services: e.servicesOf(snapshot, last.services),
 	})
+	if e.leases != nil {
+		e.leases.SetSnapshot(snapshot.Number())
+	}
 }
 
 // Snapshot returns the rules in force.
@@ -84,6 +93,8 @@ func (e *Enforcer) Snapshot() *rules.Snapshot { return e.era.Load().snapshot }
 // Decide admits or refuses a request at the time now, and overwrites d with the
 // answer. With a reused d and a caller seen before, it does not allocate.
 // When the request has ended, call [Decision.Finish].
+//
+// In a fleet there may be no answer yet: see [Decision.Pending].
 func (e *Enforcer) Decide(req *Request, now time.Time, d *Decision) {
 	era, nowUS := e.era.Load(), now.UnixMicro()
 	d.begin(era.snapshot, era.snapshot.Route(req.Host, req.Method, req.Path))
@@ -103,6 +114,10 @@ func (e *Enforcer) Decide(req *Request, now time.Time, d *Decision) {
 		}
 	}
 	d.decidedUS = nowUS
+	if e.leases != nil {
+		e.decideLeased(era, d, locked)
+		return
+	}
 	if d.judge(nowUS); d.endpoint.Capacity != nil && d.Verdict == schemas.Allow {
 		era.services[d.Service].admit(d)
 	}

@@ -39,7 +39,11 @@ func (d *Decision) Finish(r *schemas.Record) {
 // of rules can come between a slot and its release. r may be nil.
 func (d *Decision) release(r *schemas.Record) {
 	if d.served != nil {
-		d.served.end(d)
+		d.served.end(d, r)
+	}
+	if d.leases != nil {
+		d.releaseLeased(r)
+		return
 	}
 	if !d.holds {
 		return

@@ -4,6 +4,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/enforcer/internal/shed"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/schemas"
@@ -14,10 +15,13 @@ import (
 type service struct {
 	mu         sync.Mutex
 	controller shed.Controller
+	// gauge is nil unless the node is one of a fleet. The controller then has the whole
+	// capacity still: it acts at once, while the fleet's level takes a second or two.
+	gauge *allocator.Gauge
 }
 
 // servicesOf returns the snapshot's services that have a capacity, with the load that they had.
-func servicesOf(snapshot *rules.Snapshot, last map[string]*service) map[string]*service {
+func (e *Enforcer) servicesOf(snapshot *rules.Snapshot, last map[string]*service) map[string]*service {
 	services := map[string]*service{}
 	for name, source := range snapshot.Services() {
 		c := source.Capacity
@@ -29,12 +33,20 @@ func servicesOf(snapshot *rules.Snapshot, last map[string]*service) map[string]*
 			s = new(service)
 		}
 		per, _ := c.Per.Duration() // a rate's is valid
+		var gauge *allocator.Gauge
+		if e.leases != nil {
+			gauge = e.leases.Gauge(name, c.Concurrency, float64(c.Rate)/max(per.Seconds(), 1e-6))
+		}
 		s.mu.Lock()
+		s.gauge = gauge
 		s.controller.SetCapacity(shed.Capacity{
 			Concurrency: c.Concurrency, Rate: c.Rate, PerUS: per.Microseconds(), QueueDelayUS: time.Duration(c.QueueDelay).Microseconds(),
 		})
 		s.mu.Unlock()
 		services[name] = s
+	}
+	if e.leases != nil {
+		e.leases.KeepGauges(func(name string) bool { return services[name] != nil })
 	}
 	return services
 }
@@ -65,11 +77,14 @@ func (d *Decision) rank() shed.Tier {
 func (s *service) admit(d *Decision) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if wait, ok := s.controller.Ask(d.rank(), d.decidedUS); !ok && !d.snapshot.EnforceOff() {
+	fleetHasRoom := s.gauge == nil || s.gauge.Ask(int(d.rank()), d.decidedUS)
+	if wait, ok := s.controller.Ask(d.rank(), fleetHasRoom, d.decidedUS); !ok && !d.snapshot.EnforceOff() {
 		d.Verdict, d.Scope, d.Policy, d.RetryAfter = schemas.Shed, schemas.ScopeOverload, PolicyCapacity, wait
 		return
 	}
-	s.controller.Start(d.rank())
+	if s.controller.Start(d.rank()); s.gauge != nil {
+		s.gauge.Start(d.decidedUS)
+	}
 	d.served, d.answered = s, false
 }
 
@@ -80,12 +95,15 @@ func (s *service) answered(d *Decision, nowUS int64, served bool) {
 	d.answered = true
 }
 
-func (s *service) end(d *Decision) {
+// end takes the request out of the load. r is its record, or nil.
+func (s *service) end(d *Decision, r *schemas.Record) {
 	if !d.answered {
 		s.answered(d, d.decidedUS, false)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.controller.End(d.rank())
+	if s.controller.End(d.rank()); s.gauge != nil {
+		s.gauge.End(d.endUS(r))
+	}
 	d.served = nil
 }

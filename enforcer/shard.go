@@ -24,6 +24,7 @@ type shard struct {
 	seed    uint64   // odd and secret, so that callers cannot aim at one run of the index
 	pages   []*[pageSize]counter
 	tallies []tally
+	leases  []leased // by slot, in a fleet
 
 	slots int32 // ever used
 	free  []int32
@@ -90,7 +91,7 @@ func (s *shard) insert(c counter) *counter {
 	}
 	s.link(entry{s.hash(c.id), slot})
 	stored := s.at(slot)
-	c.life = stored.life
+	c.life, c.slot = stored.life, slot
 	*stored = c
 	return stored
 }
@@ -130,7 +131,7 @@ func (s *shard) makeRoom(anonymous bool, nowUS int64) {
 	}
 	for range min(examine, s.slots) {
 		s.hand = s.hand%s.slots + 1
-		if c := s.at(s.hand); c.size != 0 && c.holders == 0 && c.tallies == [2]int32{} && c.full(nowUS) {
+		if c := s.at(s.hand); c.size != 0 && c.holders == 0 && c.tallies == [2]int32{} && c.full(nowUS) && !s.isLeased(c) {
 			s.evict(s.hand)
 			s.evictedUS = max(s.evictedUS, nowUS)
 		}
@@ -153,6 +154,9 @@ func (s *shard) evict(slot int32) {
 	}
 	if c.anonymous {
 		s.anonymous--
+	}
+	if int(slot) < len(s.leases) {
+		s.leases[slot] = leased{}
 	}
 	*c = counter{life: c.life + 1}
 	s.free = append(s.free, slot)

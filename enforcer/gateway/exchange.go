@@ -41,7 +41,9 @@ func (x *exchange) decide(req *http.Request, headers *ownHeaders) (refusal probl
 		return refusal, true
 	}
 	x.decided = g.now()
-	g.enforcer.Decide(&asked, x.decided, d)
+	for g.enforcer.Decide(&asked, x.decided, d); d.Pending(); g.enforcer.Resume(x.decided, d) {
+		x.await()
+	}
 	x.format(headers, d)
 	x.owed = !d.Exempt
 	switch {
@@ -61,6 +63,18 @@ func (x *exchange) decide(req *http.Request, headers *ownHeaders) (refusal probl
 	return unauthorized(d), true
 }
 
+// await waits until a pending decision can go on, which is then the time of the decision.
+func (x *exchange) await() {
+	woken, deadline := x.decision.Awaited()
+	timer := time.NewTimer(deadline.Sub(x.decided))
+	defer timer.Stop()
+	select {
+	case <-woken:
+	case <-timer.C:
+	}
+	x.decided = x.gateway.now()
+}
+
 func overQuota(d *enforcer.Decision) problem {
 	p := problem{
 		Type: typeQuotaExceeded, Title: "Quota exceeded", Status: http.StatusTooManyRequests,
@@ -74,6 +88,8 @@ func overQuota(d *enforcer.Decision) problem {
 	switch l := tightest(d); {
 	case l.Counts == rules.Slots:
 		p.Detail = fmt.Sprintf("The limit '%s' allows %d requests at a time, and they are in flight. Retry when one has ended.", d.Policy, l.Quota)
+	case d.Degraded && !d.Oversize:
+		p.Detail = fmt.Sprintf("What is left of the %s limit '%s' cannot be confirmed just now. Retry in %d s.", d.Scope, d.Policy, roundUp(d.RetryAfter, time.Second))
 	case d.Oversize:
 		p.Detail = fmt.Sprintf("This request costs %d units, more than the %s limit '%s' ever holds, so waiting will not help.", d.Units, d.Scope, d.Policy)
 	default:

@@ -84,6 +84,8 @@ type Quota struct {
 	Scope schemas.Scope
 	// Shadow quotas mark requests and refuse none.
 	Shadow bool
+	// Static quotas keep a node's last share when it cannot reach an allocator. Others then admit.
+	Static bool
 	// Rivals is the same, and not 0, for rules that set the same fields. Among
 	// them only the enforced ones of the highest Priority apply.
 	Rivals   uint8
@@ -98,7 +100,7 @@ type Quota struct {
 func newQuota(l Limit, scope schemas.Scope, name string, by fields) *Quota {
 	q := &Quota{
 		Name: name, Scope: scope, by: by, perCaller: true, overflow: OverflowPrefix + name,
-		Counts: l.measure(), Meter: l.meter(),
+		Counts: l.measure(), Meter: l.meter(), Static: l.FailMode == FailStatic,
 	}
 	switch {
 	case l.Rate > 0:
@@ -196,7 +198,7 @@ func newRule(id string, r *Rule) *rule {
 	c.group = c.named.salt(group)
 	c.id = by.salt(c.id.and(id))
 	c.perCaller = each&byPrincipal != 0
-	c.Shadow, c.Rivals, c.Priority = r.Mode != Enforce, uint8(set)+1, r.Priority
+	c.Shadow, c.Static, c.Rivals, c.Priority = r.Mode != Enforce, r.FailMode == FailStatic, uint8(set)+1, r.Priority
 	return c
 }
 

@@ -101,11 +101,11 @@ func (c Capacity) burst() float64 {
 func (c Capacity) perUS() float64 { return float64(c.Rate) / float64(c.PerUS) }
 
 // Ask reports whether a request is to be served and, if not, when to come back.
-// For one that is served call [Controller.Start].
-func (c *Controller) Ask(t Tier, nowUS int64) (retryAfter time.Duration, ok bool) {
+// With no room in the fleet, it is not. For one that is served call [Controller.Start].
+func (c *Controller) Ask(t Tier, fleetHasRoom bool, nowUS int64) (retryAfter time.Duration, ok bool) {
 	c.advance(nowUS)
 	c.asked[t]++
-	ok = c.capacity.QueueDelayUS == 0 || c.queue.ask(t, c.atUS)
+	ok = fleetHasRoom && (c.capacity.QueueDelayUS == 0 || c.queue.ask(t, c.atUS))
 	if ok && c.fitsConcurrency(t) && c.fitsRate(t) {
 		return 0, true
 	}

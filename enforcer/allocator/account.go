@@ -1,0 +1,209 @@
+package allocator
+
+import (
+	"strings"
+
+	"github.com/tollbook/tollbook/schemas"
+)
+
+const (
+	// A node's weight is its demand in sixteenths, plus one, so that an idle node has some.
+	weightPerToken = 16
+	maxWeight      = 1 << 44
+
+	maxBackoffUS     = 250 * millisecondUS
+	ceilingBackoffUS = 50 * millisecondUS
+	slotsBackoffUS   = 10 * millisecondUS
+)
+
+// account is the fleet's count of one key.
+//
+// Its level is what can still be granted. What nodes hold unspent is out, and for
+// a rate level + out never passes the burst: tokens in a node's hand would
+// otherwise be a second burst on top of the bucket's own.
+type account struct {
+	key     Key
+	limit   Limit
+	subject Subject
+	bucket
+	holders []*holder
+	// Sums over the holders.
+	out, weight, targets int64
+
+	snapshot    uint64 // that the limit is from
+	confirmedUS int64
+	asks        int64
+
+	escrow
+}
+
+// holder is a node's lease, as of its last ask.
+type holder struct {
+	peer    *peer
+	place   int // in the account's holders
+	born    uint64
+	bornUS  int64
+	seq     uint64
+	heardUS int64
+
+	granted, used, returned int64
+	waiting, need, want     int64
+	out, weight, target     int64
+	parked                  bool // its ask waits for escrow
+}
+
+func (h *holder) unaccounted() int64 { return h.granted - h.used - h.returned }
+
+func newAccount(ask *Ask, nowUS int64) *account {
+	from := ask.Subject // its strings are part of a whole message
+	return &account{key: ask.Key, limit: ask.Limit, bucket: bucket{level: ask.Size, atUS: nowUS}, subject: Subject{
+		Selector: schemas.Selector{
+			Tenant: strings.Clone(from.Tenant), Application: strings.Clone(from.Application), Credential: strings.Clone(from.Credential),
+			Plan: strings.Clone(from.Plan), Service: strings.Clone(from.Service), API: strings.Clone(from.API),
+		},
+		Policy: strings.Clone(from.Policy), Meter: strings.Clone(from.Meter),
+	}}
+}
+
+func (a *account) refill(nowUS int64) {
+	if a.limit.Kind == Rate {
+		a.bucket.refill(&a.limit, max(a.limit.Size-a.out, 0), nowUS)
+	} else {
+		a.level = min(a.level, a.limit.Size)
+	}
+	a.level = max(a.level, -maxDebt)
+}
+
+// follow takes a node's version of the limit, unless other nodes are running a later one.
+// A change neither fills nor empties the count.
+func (a *account) follow(limit *Limit, snapshot uint64, nowUS int64) {
+	a.refill(nowUS)
+	if snapshot < a.snapshot && nowUS-a.confirmedUS < silenceUS {
+		return
+	}
+	a.snapshot, a.confirmedUS = snapshot, nowUS
+	if *limit != a.limit {
+		if limit.Kind != Rate {
+			a.level += limit.Size - a.limit.Size
+		}
+		a.limit, a.part = *limit, 0
+	}
+}
+
+// adopt takes a lease's counts as they are. What it was granted has been debited
+// already, by an earlier owner if not by this one, and what it has returned may have
+// been credited. Only slots are kept nowhere but in the nodes.
+func (a *account) adopt(p *peer, ask *Ask) *holder {
+	h := &holder{peer: p, place: len(a.holders), born: ask.Born, bornUS: ask.BornUS, granted: ask.Granted, returned: ask.Returned}
+	if a.limit.Kind == Slots {
+		a.level -= h.granted - h.returned
+	}
+	a.holders = append(a.holders, h)
+	p.holders++
+	return h
+}
+
+// book credits what the holder has returned, and charges its debt.
+func (a *account) book(h *holder, ask *Ask, seq uint64, nowUS int64) {
+	h.seq, h.heardUS = seq, nowUS
+	if ask.Granted > h.granted { // a reply from before the holder was last written off
+		if a.limit.Kind == Slots {
+			a.level -= ask.Granted - h.granted
+		}
+		h.granted = ask.Granted
+	}
+	if ask.Returned > h.returned {
+		a.level += ask.Returned - h.returned
+		h.returned = ask.Returned
+	}
+	h.used, h.waiting, h.need, h.want = ask.Used, ask.Waiting, ask.Need, ask.Want
+	if debt := -h.unaccounted(); debt > 0 {
+		a.level -= debt
+		h.granted += debt
+	}
+	if ask.Echo >= 0 && a.limit.Kind == Rate {
+		a.level = min(a.level, ask.Echo)
+	}
+	a.setOut(h, h.unaccounted())
+	a.setWeight(h, min(ask.Demand, maxWeight/weightPerToken)*weightPerToken+1)
+	a.refill(nowUS)
+}
+
+func (a *account) setOut(h *holder, n int64)    { a.out, h.out = a.out+n-h.out, n }
+func (a *account) setWeight(h *holder, n int64) { a.weight, h.weight = a.weight+n-h.weight, n }
+func (a *account) setTarget(h *holder, n int64) { a.targets, h.target = a.targets+n-h.target, n }
+
+// pool is the most that all nodes together should hold spare. Taking 1 off keeps
+// the last token of a small limit here, where any node can have it.
+func (a *account) pool() int64 {
+	if a.limit.Kind != Rate {
+		return (a.level+a.out)/4 - 1
+	}
+	perSecond := float64(a.limit.Rate) * secondUS / float64(a.limit.PerUS)
+	return max(a.level, int64(min(float64(a.limit.Size), perSecond)))/2 - 1
+}
+
+// grant gives a holder what its waiting requests need, and its part of the pool.
+// It reports false if the tokens are there and are not yet escrowed.
+func (a *account) grant(h *holder, nowUS int64) (_ Grant, answered bool) {
+	held, target := h.unaccounted(), int64(0)
+	if a.limit.Kind == Rate || a.level >= a.out {
+		target = max(min(h.want, int64(float64(a.pool())*float64(h.weight)/float64(a.weight))), 0)
+	}
+	wanted := h.waiting + target - held
+	given := max(min(wanted, a.level), 0)
+	if held+given < min(h.need, h.waiting) {
+		given = 0
+	}
+	if h.parked = a.limit.Kind == Ceiling && given > a.escrowed(); h.parked {
+		return Grant{}, false
+	}
+	a.level -= given
+	h.granted += given
+	a.setTarget(h, target)
+	// Tokens for waiting requests are as good as spent.
+	a.setOut(h, max(held+given-h.waiting, 0))
+	g := a.statement(h)
+	if given < wanted || a.level < 0 {
+		g.BackoffUS = a.backoffUS(h.need - (held+given)%h.need)
+	}
+	return g, true
+}
+
+func (a *account) statement(h *holder) Grant {
+	return Grant{
+		Key: a.key, Granted: h.granted, Target: h.target, Others: a.level + a.out - h.out, Part: a.part,
+		Share: int64(wholeShare * float64(h.weight) / float64(max(a.weight, 1))),
+	}
+}
+
+// backoffUS is at least the time until a rate has the tokens. Under a flood it is
+// longer, or every node would call for every token; a quarter of the burst gathers meanwhile.
+func (a *account) backoffUS(tokens int64) int64 {
+	switch a.limit.Kind {
+	case Ceiling:
+		return ceilingBackoffUS
+	case Slots:
+		return slotsBackoffUS
+	}
+	quarterUS := (&bucket{}).untilUS(&a.limit, a.limit.Size) / 4
+	return max(a.untilUS(&a.limit, tokens), min(maxBackoffUS, a.weight/weightPerToken*millisecondUS, quarterUS))
+}
+
+// silence takes a holder out of the sums, with no refund.
+func (a *account) silence(h *holder) {
+	a.setOut(h, 0)
+	a.setWeight(h, 0)
+	a.setTarget(h, 0)
+	h.parked = false
+}
+
+func (a *account) drop(h *holder) {
+	if a.silence(h); a.limit.Kind == Slots {
+		a.level += h.granted - h.returned
+	}
+	last := len(a.holders) - 1
+	a.holders[h.place], a.holders[last].place = a.holders[last], h.place
+	a.holders[last], a.holders = nil, a.holders[:last]
+	h.peer.holders--
+}

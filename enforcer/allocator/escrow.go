@@ -1,0 +1,212 @@
+package allocator
+
+import "math"
+
+const (
+	// slowUS is the refill beyond which a rate is saved. A quicker one is full again
+	// by the time that another owner has noticed a death.
+	slowUS = 5 * secondUS
+	// bornSlackUS covers a node's clock stepping back, since a record's time is
+	// never far behind the times before it. Counting too many records refunds too little.
+	bornSlackUS = 10 * secondUS
+)
+
+// Saved is what outlives a shard's owner, of one key.
+type Saved struct {
+	Key
+	// Amount is what has been debited of a ceiling, or a rate's level at AtUS.
+	Amount    int64
+	AtUS      int64
+	ExpiresUS int64
+
+	// unspent is the part of a ceiling's Amount that this owner knows it never granted.
+	// Of a rate, it is 1 if the store does not have this entry.
+	unspent int64
+}
+
+// escrow is what the store has of an account.
+//
+// A ceiling's tokens are debited there before they are granted, and the next owner
+// takes all that was debited as spent. So however many owners believe in themselves,
+// no token is granted twice. A rate is saved after the fact, and only roughly.
+type escrow struct {
+	// debited is the least that the store may hold for a ceiling, whatever became of the saves so far.
+	debited int64
+	// savedFullUS is when the store's version of a rate is full.
+	savedFullUS     int64
+	unsaved, saving bool
+}
+
+func (a *account) spent() int64    { return a.limit.Size - a.level }
+func (a *account) escrowed() int64 { return max(a.debited-a.spent(), 0) }
+
+// block is how far ahead of need a ceiling is debited, and so what the death of its
+// owner can cost the tenant: two seconds' demand or a thousandth, but little near the end.
+func (a *account) block() int64 {
+	return max(min(max(2*a.weight/weightPerToken, a.limit.Size/1000), a.level/8), 0)
+}
+
+func (a *account) escrowIsLow() bool { return a.debited < a.spent()+a.block()/2 }
+
+func (a *account) fullAtUS() int64 { return a.atUS + a.untilUS(&a.limit, a.limit.Size-a.out) }
+
+func (a *account) needsSaving(nowUS int64) bool {
+	switch a.limit.Kind {
+	case Ceiling:
+		return a.escrowIsLow() || a.escrowed() > 2*a.block()
+	case Rate:
+		hundredthUS := (&bucket{}).untilUS(&a.limit, a.limit.Size) / 100
+		drift := a.fullAtUS() - max(a.savedFullUS, nowUS)
+		return a.fullAtUS()-nowUS > slowUS && max(drift, -drift) > hundredthUS
+	}
+	return false
+}
+
+// entry is the account as it is now, with nothing ahead.
+func (a *account) entry() Saved {
+	if a.limit.Kind == Ceiling {
+		return Saved{Key: a.key, Amount: a.spent(), ExpiresUS: a.limit.ExpiresUS}
+	}
+	// Going back to when the last whole token came keeps the fraction.
+	return Saved{Key: a.key, Amount: a.level, AtUS: a.atUS - int64(a.part/uint64(a.limit.Rate)), ExpiresUS: a.fullAtUS()}
+}
+
+// sleep returns what is to be kept of an account that nobody holds.
+func (a *account) sleep() (entry Saved) {
+	switch a.limit.Kind {
+	case Ceiling:
+		entry = a.entry()
+		entry.unspent = a.escrowed()
+		entry.Amount += entry.unspent
+	case Rate:
+		entry = a.entry()
+		if entry.ExpiresUS != a.savedFullUS {
+			entry.unspent = 1
+		}
+	}
+	return entry
+}
+
+func (a *account) restore(entry Saved, nowUS int64) {
+	switch {
+	case a.limit.Kind == Ceiling:
+		a.debited, a.level = entry.Amount, a.limit.Size-entry.Amount+entry.unspent
+	case a.limit.Kind == Rate && entry.ExpiresUS > nowUS:
+		a.level, a.atUS = entry.Amount, min(entry.AtUS, nowUS)
+		if entry.unspent == 0 {
+			a.savedFullUS = entry.ExpiresUS
+		}
+	}
+}
+
+func (s *Shard) markUnsaved(a *account) {
+	if !a.unsaved {
+		a.unsaved, s.unsaved = true, append(s.unsaved, a)
+	}
+}
+
+// SaveIsLate reports whether [Shard.Unsaved] should not wait for the next tick.
+func (s *Shard) SaveIsLate() bool { return s.saveIsLate }
+
+// Unsaved returns entries to store. Call [Shard.Saved] with them before asking again.
+// The store must refuse them if a later save, or a later owner, has got there first.
+func (s *Shard) Unsaved() []Saved {
+	entries := make([]Saved, len(s.unsaved))
+	for i, a := range s.unsaved {
+		if entries[i] = a.entry(); a.limit.Kind == Ceiling {
+			ahead := a.block()
+			for _, h := range a.holders {
+				if h.parked {
+					ahead += h.waiting + min(h.want, max(a.pool(), 0))
+				}
+			}
+			entries[i].Amount += max(min(ahead, a.level), 0)
+			a.debited = min(a.debited, entries[i].Amount)
+		}
+		a.unsaved, a.saving = false, true
+	}
+	clear(s.unsaved)
+	s.unsaved, s.saveIsLate = s.unsaved[:0], false
+	return entries
+}
+
+// Saved says whether the store is known to have taken the entries, and answers the asks that waited for them.
+func (s *Shard) Saved(entries []Saved, stored bool, nowUS int64) {
+	for _, entry := range entries {
+		a := s.accounts[entry.Key]
+		switch a.saving = false; {
+		case !stored:
+			s.markUnsaved(a)
+		case a.limit.Kind == Rate:
+			a.savedFullUS = entry.ExpiresUS
+		default:
+			a.debited = entry.Amount
+			for _, h := range a.holders {
+				if !h.parked {
+					continue
+				}
+				if g, answered := s.grant(a, h, nowUS); answered {
+					s.pushGrant(h, g)
+				}
+			}
+		}
+	}
+}
+
+// Close returns the entries that let the next owner go on exactly where this one
+// stops. The shard must not be used afterwards.
+func (s *Shard) Close(nowUS int64) (entries []Saved) {
+	for _, a := range s.active {
+		if a.refill(nowUS); a.limit.Kind != Slots {
+			entries = append(entries, a.entry())
+		}
+	}
+	for _, entry := range s.dormant {
+		if entry.unspent > 0 && entry.ExpiresUS > nowUS {
+			if s.id.Global() {
+				entry.Amount -= entry.unspent
+			}
+			entry.unspent = 0
+			entries = append(entries, entry)
+		}
+	}
+	return entries
+}
+
+// Orphan is a silent node's hold on a ceiling. It stays spent unless the node
+// comes back, or its records prove how much of it was used.
+type Orphan struct {
+	Key
+	Subject
+	Node string
+	// The node's records since SinceUS that match the subject are at least what it used.
+	SinceUS int64
+}
+
+// Orphans lists the holds on ceilings that silent nodes have not accounted for.
+func (s *Shard) Orphans() (orphans []Orphan) {
+	for _, a := range s.active {
+		for _, h := range a.holders {
+			if h.weight == 0 {
+				orphans = append(orphans, Orphan{a.key, a.subject, h.peer.name, h.bornUS - bornSlackUS})
+			}
+		}
+	}
+	return orphans
+}
+
+// Settle frees what an orphan did not use. Its node must have ended for good, and
+// recorded must be the total of all the records that it will ever have.
+func (s *Shard) Settle(o Orphan, recorded int64) (freed int64) {
+	p := s.peers[o.Node]
+	a := s.accounts[o.Key]
+	h := s.holders[holding{a, p}]
+	if h == nil || h.bornUS-bornSlackUS != o.SinceUS {
+		return 0
+	}
+	p.floor = math.MaxUint64 // a call that is still on its way must not be granted anything
+	freed = max(h.granted-h.returned-max(recorded, h.used), 0)
+	a.level += freed
+	s.drop(a, h)
+	return freed
+}

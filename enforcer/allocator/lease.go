@@ -1,0 +1,213 @@
+package allocator
+
+import (
+	"math"
+	"sync/atomic"
+
+	"github.com/zeebo/xxh3"
+)
+
+const (
+	// idleUS is how long a lease keeps spare tokens with no request for them.
+	idleUS = 10 * secondUS
+	// trustUS is how long what a shard said is good enough to refuse a request unasked.
+	trustUS = batchUS * 3 / 2
+	// resendUS is the first wait for a reply that a request needs. Each later one doubles.
+	resendUS = 2 * millisecondUS
+)
+
+// Lease is one node's hold on one key. Its node's lock for the key's shard guards it.
+type Lease struct {
+	leaseState
+	key     Key
+	subject Subject
+	live    atomic.Bool
+}
+
+// leaseState starts afresh with each birth.
+type leaseState struct {
+	granted, used, returned int64
+	target                  int64
+	waiting                 int64
+	limit                   Limit
+	others                  bucket // as last heard, and refilled since
+
+	// Demand in the second that began at secondUS, and in the one before.
+	demand, lastDemand int64
+	secondUS           int64
+	wantedUS           int64 // when a request last met the lease
+	warm               bool  // another had done so shortly before
+	open               int32 // requests in flight that will come back to it
+
+	born, sent, heard uint64 // calls
+	bornUS, sentUS    int64
+	heardUS           int64
+	heardFence        uint64
+	toldUsed          int64 // as of the last call
+	toldReturned      int64
+	unanswered        uint8 // calls since the last reply
+
+	urgent, queued bool
+	need           int64 // the least that a request has lacked since the last call
+
+	backoffNeed int64 // cheaper requests may still ask
+	backoffUS   int64 // from heardUS
+	full        bool
+	share       int64
+	allowance   float64 // what a STATIC limit may still admit
+	allowanceUS int64
+	static      bool // allowance is in use
+	stalled     bool // a request has waited for a ceiling in vain
+}
+
+// NewLease returns a lease for a [Claim]. A node adopts it, unless it has one of that key.
+func NewLease(key Key, subject Subject) *Lease { return &Lease{key: key, subject: subject} }
+
+// Live reports whether a node is keeping the lease. It needs no lock.
+func (l *Lease) Live() bool { return l.live.Load() }
+
+func (l *Lease) balance() int64 { return l.granted - l.used - l.returned }
+
+// left is what the fleet has left, as far as the node knows. Others may have
+// spent some since, so the truth is no higher.
+func (l *Lease) left() int64 { return min(l.others.level+l.balance(), l.limit.Size) }
+
+// advance brings the lease up to now, under a limit that may have changed.
+func (l *Lease) advance(limit *Limit, nowUS int64) {
+	if *limit != l.limit {
+		if limit.Kind != Rate {
+			l.others.level += limit.Size - l.limit.Size
+		}
+		l.giveBack(0)
+		l.limit, l.others.part, l.target, l.heardUS = *limit, 0, 0, nowUS-trustUS
+	}
+	if limit.Kind != Ceiling && since(l.heardUS, nowUS) > giveUpUS {
+		l.giveBack(0)
+	}
+	if limit.Kind == Rate {
+		l.others.refill(limit, limit.Size-max(l.balance(), 0), nowUS)
+	}
+	if elapsedUS := since(l.secondUS, nowUS); elapsedUS >= secondUS {
+		if l.lastDemand = l.demand; elapsedUS >= 2*secondUS {
+			l.lastDemand = 0
+		}
+		l.demand, l.secondUS = 0, nowUS
+	}
+}
+
+// giveBack returns what the lease holds beyond keep.
+func (l *Lease) giveBack(keep int64) {
+	if spare := l.balance() - keep; spare > 0 {
+		l.returned += spare
+		l.others.level += spare
+	}
+}
+
+// trim returns a surplus that should not wait for the next batch, and reports whether there was one.
+func (l *Lease) trim() bool {
+	if l.balance()-l.waiting <= 2*l.target {
+		return false
+	}
+	l.giveBack(l.waiting + l.target)
+	return true
+}
+
+// want counts a request's demand.
+func (l *Lease) want(need, nowUS int64) {
+	if l.limit.Kind == Slots {
+		l.demand = max(l.demand, l.used+need)
+	} else {
+		l.demand = min(l.demand+need, maxDebt)
+	}
+	l.wantedUS = nowUS
+}
+
+func (l *Lease) recentDemand() int64 {
+	if l.limit.Kind == Slots {
+		return max(l.demand, l.lastDemand, l.used+l.waiting)
+	}
+	return max(l.demand+l.waiting, l.lastDemand)
+}
+
+// spareWanted is none for a key that has been seen once. Most such keys are not
+// seen again soon, and holding their tokens would cost an ask in every batch.
+func (l *Lease) spareWanted(nowUS int64) int64 {
+	switch d := l.recentDemand(); {
+	case !l.warm || since(l.wantedUS, nowUS) >= idleUS:
+		return 0
+	case l.limit.Kind == Slots:
+		return max(d-l.used-l.waiting, 0) + d/2 + 2
+	default:
+		return d + d/2 + 2
+	}
+}
+
+func (l *Lease) trusted(nowUS int64) bool {
+	return l.heardFence != 0 && since(l.heardUS, nowUS) < trustUS
+}
+
+func (l *Lease) backingOff(need, nowUS int64) bool {
+	return need >= l.backoffNeed && since(l.heardUS, nowUS) < min(l.backoffUS, batchUS)
+}
+
+// owes reports whether the shard lacks something that the lease has to tell.
+func (l *Lease) owes() bool {
+	return l.unanswered > 0 || l.used != l.toldUsed || l.returned != l.toldReturned
+}
+
+// dueUS is when an urgent lease is to be sent.
+func (l *Lease) dueUS(nowUS int64) int64 {
+	if l.unanswered == 0 || since(l.sentUS, nowUS) > batchUS {
+		return nowUS
+	}
+	return l.sentUS + resendUS<<min(l.unanswered-1, 8)
+}
+
+func (l *Lease) ask(seq, fence uint64, spare, nowUS int64) Ask {
+	if l.born == 0 {
+		l.born = seq
+	}
+	a := Ask{
+		Key: l.key, Limit: l.limit, Subject: &l.subject, Born: l.born, BornUS: l.bornUS,
+		Granted: l.granted, Used: l.used, Returned: l.returned,
+		Waiting: l.waiting, Need: max(l.need, 1), Want: spare, Demand: l.recentDemand(), Echo: -1,
+	}
+	if l.limit.Kind == Rate && l.heardFence != 0 && l.heardFence != fence {
+		a.Echo = max(l.others.level, 0)
+	}
+	l.sent, l.sentUS, l.toldUsed, l.toldReturned = seq, nowUS, l.used, l.returned
+	l.unanswered = min(l.unanswered, math.MaxUint8-1) + 1
+	return a
+}
+
+// hear takes a grant, unless it is for an earlier lease of the key or has been overtaken.
+func (l *Lease) hear(g *Grant, seq, fence uint64, nowUS int64) {
+	if l.born == 0 || seq < l.born || seq < l.heard {
+		return
+	}
+	l.heard, l.heardUS, l.heardFence, l.unanswered = seq, nowUS, fence, 0
+	l.full, l.stalled, l.urgent = g.Full, false, false
+	if g.Full {
+		return
+	}
+	l.granted, l.target, l.share, l.static = max(l.granted, g.Granted), g.Target, g.Share, false
+	l.others = bucket{level: g.Others + l.returned - l.toldReturned, part: g.Part, atUS: nowUS}
+	l.backoffUS, l.backoffNeed, l.need = g.BackoffUS, l.need, 0
+}
+
+// refillAllowance keeps a STATIC limit at a share of its rate and its burst.
+//
+// Over many nodes a share is less than one request. Each node then starts at its
+// own point on the way to the next, so that together they admit at the rate.
+func (l *Lease) refillAllowance(share float64, node string, need, nowUS int64) {
+	burst := share * float64(l.limit.Size)
+	if !l.static {
+		dither := float64(xxh3.HashStringSeed(node, l.key.ID.Lo)>>11) / (1 << 53)
+		l.static, l.allowanceUS = true, nowUS
+		l.allowance = share*float64(max(l.left(), 0)) + dither*float64(need)
+	}
+	if elapsedUS := since(l.allowanceUS, nowUS); elapsedUS < math.MaxInt64 {
+		l.allowance += float64(elapsedUS) * share * float64(l.limit.Rate) / float64(l.limit.PerUS)
+	}
+	l.allowance, l.allowanceUS = min(l.allowance, burst+float64(need)), nowUS
+}

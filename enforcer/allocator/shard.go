@@ -1,0 +1,262 @@
+package allocator
+
+import (
+	"math"
+	"slices"
+	"strings"
+)
+
+const (
+	// maxKeys is the most keys that a shard keeps before it turns away unlisted ones.
+	maxKeys = 1 << 18
+	// forgetNodeUS is how long a shard guards against a silent node's delayed calls.
+	forgetNodeUS = 3600 * secondUS
+	sweepUS      = 60 * secondUS
+)
+
+// Shard is one owner's counts of the keys of one shard. It is not safe for concurrent use.
+type Shard struct {
+	id    ShardID
+	fence uint64
+	send  func(node string, r *Reply)
+
+	accounts map[Key]*account
+	active   []*account    // in an order that is the same in every run
+	dormant  map[Key]Saved // keys that nobody holds, and that are not as good as new
+	holders  map[holding]*holder
+	peers    map[string]*peer
+	services map[string]*service
+	sweptUS  int64
+
+	unsaved    []*account
+	saveIsLate bool // a node is waiting for it
+
+	reply, push Reply // for their memory
+	asks        int64 // since the last tick
+	tickedUS    int64
+	stats       Stats
+}
+
+// peer is a node, as one shard knows it.
+type peer struct {
+	name   string
+	seenUS int64
+	// floor is the last call about a lease that has been forgotten. An earlier one
+	// that arrives late must not bring the lease back, with its counts of that time.
+	floor   uint64
+	holders int
+}
+
+type holding struct {
+	*account
+	*peer
+}
+
+// NewShard returns the owner of a shard under a fence that no other has had, with
+// what its earlier owners saved. send must neither block nor keep the reply.
+func NewShard(id ShardID, fence uint64, saved []Saved, nowUS int64, send func(node string, r *Reply)) *Shard {
+	s := &Shard{
+		id: id, fence: fence, send: send, sweptUS: nowUS, tickedUS: nowUS,
+		accounts: map[Key]*account{}, dormant: make(map[Key]Saved, len(saved)), holders: map[holding]*holder{},
+		peers: map[string]*peer{}, services: map[string]*service{},
+	}
+	for _, entry := range saved {
+		s.dormant[entry.Key] = entry
+	}
+	return s
+}
+
+// Serve answers a node's call, unless it is meant for another owner.
+func (s *Shard) Serve(node string, c *Call, nowUS int64) {
+	if c.Fence != s.fence {
+		return
+	}
+	p := s.peers[node]
+	if p == nil {
+		p = &peer{name: strings.Clone(node)}
+		s.peers[p.name] = p
+	}
+	p.seenUS = nowUS
+	s.reply = Reply{Shard: s.id, Fence: s.fence, Seq: c.Seq, Grants: s.reply.Grants[:0], Levels: s.reply.Levels[:0]}
+	for i := range c.Asks {
+		if grant, ok := s.serveAsk(p, c, &c.Asks[i], nowUS); ok {
+			s.reply.Grants = append(s.reply.Grants, grant)
+		}
+	}
+	for i := range c.Loads {
+		s.reply.Levels = append(s.reply.Levels, s.serveLoad(p, &c.Loads[i], nowUS))
+	}
+	s.asks += int64(len(c.Asks))
+	s.send(p.name, &s.reply)
+}
+
+func (s *Shard) serveAsk(p *peer, c *Call, ask *Ask, nowUS int64) (_ Grant, answered bool) {
+	if shardOf(ask.ID, ask.Kind) != s.id {
+		return Grant{}, false
+	}
+	a := s.open(ask, nowUS)
+	if a == nil {
+		return Grant{Key: ask.Key, Full: true}, true
+	}
+	h := s.holders[holding{a, p}]
+	if h == nil && c.Seq <= p.floor || h != nil && c.Seq <= h.seq || ask.Kind != a.limit.Kind {
+		return Grant{}, false
+	}
+	if h != nil && h.born != ask.Born {
+		s.drop(a, h)
+		h = nil
+	}
+	if h == nil {
+		h = a.adopt(p, ask)
+		s.holders[holding{a, p}] = h
+	}
+	a.asks++
+	a.follow(&ask.Limit, c.Snapshot, nowUS)
+	a.book(h, ask, c.Seq, nowUS)
+	return s.grant(a, h, nowUS)
+}
+
+// grant answers a holder's last ask, unless that must wait for escrow.
+func (s *Shard) grant(a *account, h *holder, nowUS int64) (_ Grant, answered bool) {
+	g, answered := a.grant(h, nowUS)
+	if a.limit.Kind == Ceiling && (!answered || a.escrowIsLow()) {
+		s.saveIsLate = true
+		s.markUnsaved(a)
+	}
+	if a.limit.Kind != Rate && a.level < a.out && a.targets > 0 {
+		s.recall(a, h)
+	}
+	return g, answered
+}
+
+// recall asks for the spare tokens of a limit that is running out, so that all of
+// it can be used before the holders' next batches.
+func (s *Shard) recall(a *account, except *holder) {
+	for _, h := range a.holders {
+		if h.target > 0 && h != except && !h.parked {
+			a.setTarget(h, 0)
+			s.pushGrant(h, a.statement(h))
+		}
+	}
+}
+
+func (s *Shard) pushGrant(h *holder, g Grant) {
+	s.push = Reply{Shard: s.id, Fence: s.fence, Seq: h.seq, Grants: append(s.push.Grants[:0], g)}
+	s.send(h.peer.name, &s.push)
+}
+
+// open returns the key's account, or nil if there is no room for it.
+func (s *Shard) open(ask *Ask, nowUS int64) *account {
+	if a := s.accounts[ask.Key]; a != nil {
+		return a
+	}
+	saved, known := s.dormant[ask.Key]
+	if !known && ask.Subject.Unlisted && len(s.accounts)+len(s.dormant) >= maxKeys {
+		return nil
+	}
+	a := newAccount(ask, nowUS)
+	if known {
+		delete(s.dormant, ask.Key)
+		a.restore(saved, nowUS)
+	}
+	s.accounts[ask.Key], s.active = a, append(s.active, a)
+	return a
+}
+
+func (s *Shard) drop(a *account, h *holder) {
+	a.drop(h)
+	h.peer.floor = max(h.peer.floor, h.seq)
+	delete(s.holders, holding{a, h.peer})
+}
+
+// Tick writes off the leases of silent nodes, and puts away keys that nobody holds.
+// Call it every second. It reports false if nothing is left to do until the next call.
+func (s *Shard) Tick(nowUS int64) (busy bool) {
+	asks := map[string]int64{}
+	s.active = slices.DeleteFunc(s.active, func(a *account) bool {
+		if a.asks > 0 {
+			asks[a.subject.principal()] += a.asks
+			a.asks = 0
+		}
+		return s.tend(a, nowUS)
+	})
+	for name, svc := range s.services {
+		if !svc.tick(nowUS) {
+			delete(s.services, name)
+		}
+	}
+	s.takeStock(asks, nowUS)
+	if nowUS-s.sweptUS >= sweepUS {
+		s.sweep(nowUS)
+	}
+	return len(s.active)+len(s.services) > 0
+}
+
+// tend reports whether the account has been put away.
+func (s *Shard) tend(a *account, nowUS int64) bool {
+	a.refill(nowUS)
+	expired := a.limit.Kind == Ceiling && nowUS > a.limit.ExpiresUS
+	for i := len(a.holders) - 1; i >= 0; i-- {
+		switch h := a.holders[i]; {
+		case nowUS-h.heardUS < silenceUS:
+		case a.limit.Kind == Ceiling && h.unaccounted() > 0 && !expired:
+			a.silence(h) // it stays, to return its tokens or be settled from its records
+		default:
+			s.drop(a, h)
+		}
+	}
+	if a.needsSaving(nowUS) {
+		s.markUnsaved(a)
+	}
+	if len(a.holders) > 0 || a.unsaved || a.saving {
+		return false
+	}
+	delete(s.accounts, a.key)
+	if entry := a.sleep(); entry.ExpiresUS > nowUS {
+		s.dormant[a.key] = entry
+	}
+	return true
+}
+
+func (s *Shard) sweep(nowUS int64) {
+	s.sweptUS = nowUS
+	for key, entry := range s.dormant {
+		if entry.ExpiresUS <= nowUS {
+			delete(s.dormant, key)
+		}
+	}
+	for name, p := range s.peers {
+		if p.holders == 0 && nowUS-p.seenUS > forgetNodeUS {
+			delete(s.peers, name)
+		}
+	}
+}
+
+// Stats is a shard's load in the second before its last tick.
+type Stats struct {
+	Keys, Leases  int
+	AsksPerSecond int64
+	// Top is the tenant, or "rule:" and the id of a shared rule, with the most asks.
+	Top              string
+	TopAsksPerSecond int64
+}
+
+// Stats returns the shard's load.
+func (s *Shard) Stats() Stats { return s.stats }
+
+func (s *Shard) takeStock(asks map[string]int64, nowUS int64) {
+	perSecond := func(n int64) int64 {
+		return int64(math.Round(float64(n) * secondUS / float64(max(nowUS-s.tickedUS, 1))))
+	}
+	top := ""
+	for principal, n := range asks {
+		if n > asks[top] || n == asks[top] && principal < top {
+			top = principal
+		}
+	}
+	s.stats = Stats{
+		Keys: len(s.accounts) + len(s.dormant), Leases: len(s.holders),
+		AsksPerSecond: perSecond(s.asks), Top: top, TopAsksPerSecond: perSecond(asks[top]),
+	}
+	s.asks, s.tickedUS = 0, nowUS
+}

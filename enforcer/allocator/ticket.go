@@ -1,0 +1,354 @@
+package allocator
+
+import (
+	"math"
+	"math/bits"
+)
+
+const (
+	// ceilingWaitUS is how long a request waits for a ceiling, whatever the budget. There is no debt on one.
+	ceilingWaitUS = 250 * millisecondUS
+	// maxWaiters bounds the requests that wait on a node. Others are decided as if their wait had run out.
+	maxWaiters = 4096
+	// unknownWaitUS is the advice to a caller whose refusal has no known end.
+	unknownWaitUS = secondUS
+)
+
+// Mode is what a limit does when it has no room.
+type Mode uint8
+
+// The modes.
+const (
+	Enforced Mode = iota
+	Shadow        // the claim is refused, and the request is not
+	Counted       // nothing is refused, and nothing waits
+)
+
+// Claim is what a request needs of one key.
+type Claim struct {
+	// Lease may be replaced by another of the same key. Keeping it for the next claim saves a look-up.
+	Lease *Lease
+	Limit Limit
+	Need  int64
+	Mode  Mode
+	// Static keeps the node's last share while the shard is out of reach. Otherwise all is admitted.
+	Static bool
+
+	// Refused is set by [Node.Judge].
+	Refused bool
+	// Take, set before [Node.Settle], spends the tokens. Hold also promises a call of [Node.Finish].
+	Take, Hold bool
+
+	// Left is what the fleet has left afterwards, as far as the node knows.
+	Left int64
+	// WaitUS is, for a refusal, how long to wait; and for a rate otherwise, how long until Left rises.
+	// It is 0 for a ceiling that is used up.
+	WaitUS int64
+
+	source source
+}
+
+// source is where a claim's tokens would come from.
+type source uint8
+
+const (
+	fromGrant source = iota
+	fromDebt
+	fromAllowance
+	fromNowhere // admitted, and charged to nothing
+	unknown     // only the shard can say
+	lacking
+)
+
+// Ticket is one request's claims, which are met all or not at all. It can be reused.
+type Ticket struct {
+	Claims []Claim
+	// Degraded says that some claim was judged while its shard was out of reach.
+	Degraded bool
+
+	// While the ticket is pending, judge it again once Woken is closed or at DeadlineUS.
+	Woken      <-chan struct{}
+	DeadlineUS int64
+
+	waited  bool
+	sinceUS int64
+	locked  uint32
+}
+
+// Pending reports whether the ticket waits for a shard.
+func (t *Ticket) Pending() bool { return t.Woken != nil }
+
+func (n *Node) link(c *Claim) *link { return &n.links[shardOf(c.Lease.key.ID, c.Limit.Kind)] }
+
+// Judge sets each claim's Refused, unless it leaves the ticket pending. If it does
+// not, it keeps the claims' shards locked until [Node.Settle].
+func (n *Node) Judge(t *Ticket, nowUS int64) {
+	n.lock(t)
+	if t.waited = t.Pending(); t.waited {
+		n.stopWaiting(t)
+	} else {
+		t.sinceUS = nowUS
+	}
+	t.Degraded = false
+	refused, unsure := false, false
+	for i := range t.Claims {
+		c := &t.Claims[i]
+		k := n.link(c)
+		if !c.Lease.Live() {
+			c.Lease = n.adopt(k, c.Lease, &c.Limit, nowUS)
+		}
+		l := c.Lease
+		if l.advance(&c.Limit, nowUS); !t.waited {
+			l.warm = since(l.wantedUS, nowUS) < idleUS
+		}
+		c.source, c.WaitUS = n.find(t, k, c, nowUS), 0
+		refused = refused || c.source == lacking && c.Mode == Enforced
+		unsure = unsure || c.source == unknown
+	}
+	if unsure && !refused && n.wait(t, nowUS) {
+		n.unlock(t)
+		return
+	}
+	if unsure && t.waited && !refused {
+		n.timeouts.Add(1)
+	}
+	for i := range t.Claims {
+		c := &t.Claims[i]
+		if c.source == unknown {
+			c.source = c.guess(t, refused)
+		}
+		c.Refused = c.source == lacking && c.Mode != Counted
+	}
+}
+
+// find says where a claim's tokens are, without asking.
+func (n *Node) find(t *Ticket, k *link, c *Claim, nowUS int64) source {
+	l := c.Lease
+	switch {
+	case c.Need > c.Limit.Size:
+		return lacking
+	case l.balance() >= c.Need || c.Need == 0:
+		return fromGrant
+	case k.down(nowUS) || l.full && l.trusted(nowUS):
+		t.Degraded = true
+		return n.failOver(k, c, nowUS)
+	case l.backingOff(c.Need, nowUS), c.Limit.Kind != Slots && l.trusted(nowUS) && l.left() < c.Need:
+		return lacking
+	case l.stalled && c.Mode == Enforced && since(l.sentUS, nowUS) < batchUS:
+		t.Degraded = true
+		return lacking
+	}
+	return unknown
+}
+
+// failOver is find with the shard out of reach.
+func (n *Node) failOver(k *link, c *Claim, nowUS int64) source {
+	l := c.Lease
+	switch {
+	case c.Limit.Kind == Ceiling && c.Mode == Enforced:
+		return lacking
+	case c.Limit.Kind == Ceiling:
+		return fromDebt
+	case !c.Static:
+		return fromNowhere
+	case c.Limit.Kind == Slots && l.used < int64(math.Ceil(k.share(l)*float64(c.Limit.Size))):
+		return fromNowhere
+	case c.Limit.Kind == Slots:
+		return lacking
+	}
+	if l.refillAllowance(k.share(l), n.name, c.Need, nowUS); l.allowance < float64(c.Need) {
+		return lacking
+	}
+	return fromAllowance
+}
+
+// share is the lease's own, if it had one when the shard fell silent, and otherwise an equal one.
+func (k *link) share(l *Lease) float64 {
+	if l.share > 0 && l.heardUS > k.heardUS-trustUS && l.warm {
+		return float64(l.share) / wholeShare
+	}
+	return 1 / float64(max(k.nodes, 1))
+}
+
+// guess decides a claim that can wait no longer.
+func (c *Claim) guess(t *Ticket, refusedAnyway bool) source {
+	l := c.Lease
+	switch {
+	case refusedAnyway:
+		return fromNowhere
+	case c.Limit.Kind == Ceiling && c.Mode == Enforced:
+		l.stalled, t.Degraded = t.waited && l.unanswered > 0, true
+		return lacking
+	case c.Limit.Kind != Slots && l.left() < c.Need:
+		return lacking
+	}
+	return fromDebt
+}
+
+// wait leaves the ticket pending, if one of its claims may still wait.
+//
+// The request counts as waiting on all its leases, so that tokens from one
+// shard are not returned while another shard has yet to answer.
+func (n *Node) wait(t *Ticket, nowUS int64) bool {
+	var on *link
+	var forUS int64
+	for i := range t.Claims {
+		c, allowedUS := &t.Claims[i], n.budgetUS
+		if c.Limit.Kind == Ceiling && c.Mode == Enforced {
+			allowedUS = max(allowedUS, ceilingWaitUS)
+		}
+		if c.source == unknown && c.Mode != Counted && allowedUS > forUS {
+			on, forUS = n.link(c), allowedUS
+		}
+	}
+	if since(t.sinceUS, nowUS) >= forUS || n.waiters.Load() >= maxWaiters {
+		return false
+	}
+	for i := range t.Claims {
+		c := &t.Claims[i]
+		if c.Lease.waiting += c.Need; c.source == unknown {
+			n.lack(c, nowUS)
+		}
+	}
+	if on.answered == nil {
+		on.answered = make(chan struct{})
+	}
+	if n.waiters.Add(1); !t.waited {
+		n.waits.Add(1)
+	}
+	t.Woken, t.DeadlineUS = on.answered, t.sinceUS+forUS
+	return true
+}
+
+// lack has the shard asked for a claim's tokens.
+func (n *Node) lack(c *Claim, nowUS int64) {
+	if l := c.Lease; l.need == 0 || c.Need < l.need {
+		l.need = c.Need
+	}
+	n.hurry(n.link(c), c.Lease, nowUS)
+}
+
+func (n *Node) stopWaiting(t *Ticket) {
+	t.Woken = nil
+	n.waiters.Add(-1)
+	for i := range t.Claims {
+		t.Claims[i].Lease.waiting -= t.Claims[i].Need
+	}
+}
+
+// Abandon ends the wait of a pending ticket that will not be judged again.
+func (n *Node) Abandon(t *Ticket) {
+	n.lock(t)
+	defer n.unlock(t)
+	n.stopWaiting(t)
+}
+
+// Settle spends the claims that have Take set, describes them all, and ends what [Node.Judge] began.
+func (n *Node) Settle(t *Ticket, nowUS int64) {
+	defer n.unlock(t)
+	if n.decisions.Add(1); t.Degraded {
+		n.degraded.Add(1)
+	}
+	for i := range t.Claims {
+		c := &t.Claims[i]
+		k, l := n.link(c), c.Lease
+		// A request that another scope refused is no demand on this one.
+		if c.Take || c.source == lacking {
+			l.want(c.Need, nowUS)
+		}
+		if c.Take {
+			c.take()
+		}
+		low := c.Take && l.target > 0 && l.balance()-l.waiting <= l.target/4 && !l.backingOff(c.Need, nowUS)
+		switch {
+		case c.source == fromDebt && c.Take, low && c.source == fromGrant:
+			n.lack(c, nowUS)
+		case t.waited && l.trim():
+			n.hurry(k, l, nowUS)
+		}
+		c.describe(k, nowUS)
+	}
+}
+
+func (c *Claim) take() {
+	l := c.Lease
+	if c.source == lacking && c.Limit.Kind != Rate { // only counted
+		c.source = fromDebt
+	}
+	if c.Hold {
+		l.open++
+	}
+	c.spend(c.Need)
+}
+
+// spend charges n tokens, which may be fewer than none, to the claim's source.
+func (c *Claim) spend(n int64) {
+	switch l := c.Lease; {
+	case c.source <= fromDebt || c.Limit.Kind == Slots:
+		l.used = min(l.used+n, l.granted-l.returned+maxDebt, maxAmount)
+	default:
+		if c.source == fromAllowance {
+			l.allowance -= float64(n)
+		}
+		l.others.level = max(l.others.level-n, min(l.others.level, 0))
+	}
+}
+
+func (c *Claim) describe(k *link, nowUS int64) {
+	l := c.Lease
+	left := l.left()
+	c.Left = max(left, 0)
+	if c.Limit.Kind == Rate {
+		level := max(left, 0) + 1
+		if c.Refused {
+			level = c.Need
+		}
+		if level <= c.Limit.Size {
+			c.WaitUS = l.others.untilUS(&c.Limit, level-l.balance())
+		}
+	}
+	if !c.Refused {
+		return
+	}
+	c.Left = min(c.Left, c.Need-1)
+	switch {
+	case c.Limit.Kind == Rate && l.static && k.down(nowUS):
+		perUS := k.share(l) * float64(c.Limit.Rate) / float64(c.Limit.PerUS)
+		c.WaitUS = int64(min(math.Ceil((float64(c.Need)-l.allowance)/perUS), 1e15))
+	case c.Limit.Kind == Rate:
+		c.WaitUS = max(c.WaitUS, l.backoffUS-since(l.heardUS, nowUS), 1)
+	case c.Limit.Kind == Slots || left >= c.Need:
+		c.WaitUS = unknownWaitUS
+	}
+}
+
+// Finish ends a claim that was taken with Hold: it frees a slot, or charges what a meter came to.
+func (n *Node) Finish(c *Claim, quantity, nowUS int64) {
+	k, l := n.link(c), c.Lease
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	l.open--
+	if c.spend(quantity - c.Need); quantity > c.Need {
+		l.want(quantity-c.Need, l.wantedUS)
+	}
+	if l.trim() || l.balance() < 0 && c.Limit.Kind != Slots {
+		n.hurry(k, l, nowUS)
+	}
+}
+
+// lock takes the ticket's links in rising order, so never in a cycle.
+func (n *Node) lock(t *Ticket) {
+	t.locked = 0
+	for i := range t.Claims {
+		t.locked |= 1 << n.link(&t.Claims[i]).id
+	}
+	for set := t.locked; set != 0; set &= set - 1 {
+		n.links[bits.TrailingZeros32(set)].mu.Lock()
+	}
+}
+
+func (n *Node) unlock(t *Ticket) {
+	for ; t.locked != 0; t.locked &= t.locked - 1 {
+		n.links[bits.TrailingZeros32(t.locked)].mu.Unlock()
+	}
+}

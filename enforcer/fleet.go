@@ -1,0 +1,222 @@
+package enforcer
+
+import (
+	"slices"
+	"time"
+
+	"github.com/tollbook/tollbook/enforcer/allocator"
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// maxZoneMoveUS is how much longer a calendar period can last, if its tenant moves west.
+const maxZoneMoveUS = int64(26 * time.Hour / time.Microsecond)
+
+// leased is the lease that a counter stands for. In a fleet a counter is never
+// spent: it only keeps the tallies, and bounds the number of leases.
+type leased struct {
+	lease        *allocator.Lease
+	fromUS, toUS int64 // a ceiling's period
+}
+
+func (s *shard) isLeased(c *counter) bool {
+	return int(c.slot) < len(s.leases) && s.leases[c.slot].lease != nil && s.leases[c.slot].lease.Live()
+}
+
+// Pending reports whether the decision is waiting for an allocator, and has no
+// verdict yet. Wait as [Decision.Awaited] says, then call [Enforcer.Resume].
+// An enforcer that counts alone never leaves a decision pending.
+func (d *Decision) Pending() bool { return d.ticket.Pending() }
+
+// Awaited says when a pending decision can go on: once the channel is closed, or at the deadline.
+func (d *Decision) Awaited() (woken <-chan struct{}, deadline time.Time) {
+	return d.ticket.Woken, time.UnixMicro(d.ticket.DeadlineUS)
+}
+
+// Resume goes on with a pending decision at the time now. It may leave it pending still.
+func (e *Enforcer) Resume(now time.Time, d *Decision) {
+	var locked uint64
+	for i := range e.shards {
+		if slices.ContainsFunc(d.claims, func(cl claim) bool { return cl.shard == &e.shards[i] }) {
+			locked |= 1 << i
+		}
+	}
+	e.lock(locked)
+	for i := range d.claims {
+		d.claims[i].counter.holders--
+	}
+	d.decidedUS, d.Verdict = now.UnixMicro(), schemas.Allow
+	e.decideLeased(e.era.Load(), d, locked)
+}
+
+// decideLeased is the end of Decide, on leases. It unlocks the shards.
+func (e *Enforcer) decideLeased(era *era, d *Decision, locked uint64) {
+	t, nowUS, resumed := &d.ticket, d.decidedUS, d.Pending()
+	if d.leases = e.leases; !resumed {
+		t.Claims = t.Claims[:0]
+		for i := range d.claims {
+			t.Claims = append(t.Claims, d.leaseClaim(&d.claims[i]))
+		}
+	} else if d.periodEnded() {
+		e.leases.Abandon(t)
+		e.decideLeased(era, d, locked)
+		return
+	}
+	e.leases.Judge(t, nowUS)
+	for i := range d.claims {
+		cl, c := &d.claims[i], &t.Claims[i]
+		if !resumed {
+			cl.shard.leases[cl.counter.slot].lease = c.Lease
+		}
+		if cl.refused, cl.held = c.Refused && !t.Pending(), false; cl.refused && c.Mode == allocator.Enforced {
+			d.Verdict = schemas.Deny
+		}
+	}
+	if t.Pending() {
+		d.Verdict = ""
+		for i := range d.claims {
+			d.claims[i].counter.holders++
+		}
+		e.unlock(locked)
+		return
+	}
+	if s := era.services[d.Service]; s != nil && d.Verdict == schemas.Allow {
+		s.admit(d)
+	}
+	d.settleLeased()
+	e.unlock(locked)
+	d.describe(nowUS)
+}
+
+// leaseClaim says what the request needs of a counter's lease, and notes a ceiling's period in cl.
+func (d *Decision) leaseClaim(cl *claim) allocator.Claim {
+	q, s, slot := cl.quota, cl.shard, int(cl.counter.slot)
+	if slot >= len(s.leases) {
+		s.leases = append(s.leases, make([]leased, slot+1-len(s.leases))...)
+	}
+	at := &s.leases[slot]
+	c := allocator.Claim{
+		Limit: allocator.Limit{Size: int64(q.Size), Rate: int64(q.Rate), PerUS: q.PerUS},
+		Need:  int64(d.need(q)), Static: q.Static,
+	}
+	switch {
+	case q.Shadow:
+		c.Mode = allocator.Shadow
+	case d.snapshot.EnforceOff():
+		c.Mode = allocator.Counted
+	}
+	key := allocator.Key{ID: cl.counter.id}
+	cl.part, cl.atUS, cl.debt = 0, d.decidedUS, 0
+	switch {
+	case q.Counts == rules.Slots:
+		c.Limit.Kind = allocator.Slots
+	case q.PerUS == 0:
+		if at.lease == nil || d.decidedUS < at.fromUS || d.decidedUS >= at.toUS {
+			at.fromUS, at.toUS = period(q, d.standing.Zone, d.decidedUS)
+			at.lease, key.Period = nil, periodName(q, d.standing.Zone, at.fromUS)
+		}
+		cl.part, cl.atUS = at.toUS-at.fromUS, at.toUS
+		c.Limit.Kind, c.Limit.ExpiresUS = allocator.Ceiling, at.toUS+min(cl.part, maxZoneMoveUS)
+	}
+	if at.lease == nil {
+		subject := allocator.Subject{Policy: q.Name, Meter: q.Meter, Unlisted: cl.counter.anonymous}
+		if !cl.shared {
+			subject.Selector = q.Selector(d.principal, d.standing.Terms, d.endpoint)
+		}
+		at.lease = allocator.NewLease(key, subject)
+	}
+	c.Lease = at.lease
+	return c
+}
+
+// periodName is the same for a day or a month in every zone, so that a move resets no ceiling.
+func periodName(q *rules.Quota, zone *time.Location, fromUS int64) int64 {
+	if q.Per == rules.Hour {
+		return fromUS
+	}
+	y, m, day := time.UnixMicro(fromUS).In(q.Zone(zone)).Date()
+	return int64(y*10_000 + int(m)*100 + day)
+}
+
+// periodEnded reports whether a request has waited its way out of a ceiling's period.
+func (d *Decision) periodEnded() bool {
+	for i := range d.claims {
+		if cl := &d.claims[i]; d.ticket.Claims[i].Limit.Kind == allocator.Ceiling && (d.decidedUS >= cl.atUS || d.decidedUS < cl.atUS-cl.part) {
+			return true
+		}
+	}
+	return false
+}
+
+// settleLeased is settle, on leases. A meter takes one token now, and the rest when the request ends.
+func (d *Decision) settleLeased() {
+	t, quarterUS := &d.ticket, schemas.QuarterOf(d.decidedUS)
+	admitted := d.Verdict == schemas.Allow
+	for i := range d.claims {
+		cl, c := &d.claims[i], &t.Claims[i]
+		q := cl.quota
+		c.Take, c.Hold = admitted && !cl.refused, false
+		switch {
+		case cl.refused:
+			if cl.tallied() {
+				cl.shard.tally(cl.counter, q, d, quarterUS).refused++
+			}
+		case admitted && q.Counts >= rules.Slots:
+			cl.counter.holders++
+			c.Hold, cl.held, d.holds = true, true, true
+		case admitted:
+			if cl.tallied() {
+				cl.shard.admit(cl.counter, q, d, uint64(c.Need), quarterUS)
+			}
+		case q.Shadow && q.Counts < rules.Slots && d.Verdict == schemas.Deny:
+			c.Take = d.admittedIfPromoted(q)
+		}
+	}
+	d.leases.Settle(t, d.decidedUS)
+	for i := range d.claims {
+		cl := &d.claims[i]
+		if cl.left = uint64(t.Claims[i].Left); cl.quota.PerUS != 0 {
+			cl.atUS = d.decidedUS
+		}
+	}
+	d.Degraded = t.Degraded
+}
+
+// releaseLeased is release, on leases.
+func (d *Decision) releaseLeased(r *schemas.Record) {
+	if d.Pending() {
+		d.leases.Abandon(&d.ticket)
+		for _, cl := range d.claims {
+			cl.shard.mu.Lock()
+			cl.counter.holders--
+			cl.shard.mu.Unlock()
+		}
+	}
+	if !d.holds {
+		return
+	}
+	d.holds = false
+	for i := range d.claims {
+		cl := &d.claims[i]
+		if !cl.held {
+			continue
+		}
+		var n uint64
+		cl.shard.mu.Lock()
+		if cl.counter.holders--; r != nil && cl.quota.Counts == rules.Metered {
+			if n = reading(r, cl.quota.Meter); cl.tallied() {
+				cl.shard.admit(cl.counter, cl.quota, d, n, schemas.QuarterOf(d.decidedUS))
+			}
+		}
+		cl.shard.mu.Unlock()
+		d.leases.Finish(&d.ticket.Claims[i], int64(n), d.endUS(r))
+	}
+}
+
+// endUS is when the request ended. r is its record, or nil.
+func (d *Decision) endUS(r *schemas.Record) int64 {
+	if r == nil {
+		return d.decidedUS
+	}
+	return r.TimeUS
+}

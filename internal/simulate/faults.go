@@ -1,0 +1,134 @@
+package simulate
+
+import (
+	"time"
+
+	"github.com/tollbook/tollbook/enforcer/allocator"
+)
+
+const (
+	// takeoverUS is how long allocators take to notice a death, and handoverUS to pass a shard on.
+	takeoverUS = 3500 * 1000
+	handoverUS = 200 * 1000
+	// recoveryUS is how long a dead node's records take to reach the warehouse.
+	recoveryUS = 5 * secondUS
+)
+
+// Faults are what goes wrong in a run. Each count is spread over it at random.
+type Faults struct {
+	// Restarts kill the allocator. Another takes over 3.5 s later.
+	Restarts int `json:"restarts"`
+	// Handovers stop it in good order.
+	Handovers int `json:"handovers"`
+	// Splits start a second owner, while the first serves half the nodes for up to 10 s.
+	Splits int `json:"splits"`
+	// Partitions cut off a third of the nodes for up to 10 s.
+	Partitions int `json:"partitions"`
+	// Deaths replace a node.
+	Deaths int `json:"deaths"`
+	// Skew is the most that a node's clock is off. Steps set one node's clock anew.
+	Skew  time.Duration `json:"skew_ns"`
+	Steps int           `json:"steps"`
+	// Doubt is the part of saves whose outcome the allocator does not learn.
+	Doubt float64 `json:"doubt"`
+}
+
+func (f *Fleet) schedule(faults Faults, span time.Duration) {
+	skew := func(n *node) {
+		n.skewUS = int64((2*f.random.Float64() - 1) * float64(faults.Skew.Microseconds()))
+		n.stepUS = allocator.Never // a real timer runs on, whatever the clock says
+		f.step(n)
+		f.resume(n)
+	}
+	for _, n := range f.nodes {
+		skew(n)
+	}
+	f.store.doubt, f.keepRecords = faults.Doubt, faults.Deaths > 0
+	for _, fault := range []struct {
+		count int
+		do    func()
+	}{
+		{faults.Restarts, f.KillAllocator},
+		{faults.Handovers, f.HandOver},
+		{faults.Splits, f.Split},
+		{faults.Partitions, f.partition},
+		{faults.Deaths, func() { f.KillNode(f.random.IntN(len(f.nodes))) }},
+		{faults.Steps, func() { skew(f.nodes[f.random.IntN(len(f.nodes))]) }},
+	} {
+		for range fault.count {
+			f.after(f.random.Int64N(span.Microseconds()), fault.do)
+		}
+	}
+}
+
+// stop ends an owner, and breaks its connections.
+func (f *Fleet) stop(o *owner) {
+	o.dead = true
+	for _, n := range f.nodes {
+		for shard := range allocator.ShardID(allocator.Shards) {
+			n.leases.LoseOwner(shard, o.fence, f.timeOf(n))
+		}
+	}
+}
+
+// replace starts the next owner after a while, unless something else has by then.
+func (f *Fleet) replace(o *owner, delayUS int64) {
+	f.after(delayUS, func() {
+		if f.owner == o {
+			f.owner = f.newOwner()
+			for _, n := range f.nodes {
+				f.connect(n, f.owner)
+			}
+		}
+	})
+}
+
+// KillAllocator kills the allocator. Another takes over.
+func (f *Fleet) KillAllocator() {
+	f.stop(f.owner)
+	f.replace(f.owner, takeoverUS)
+}
+
+// HandOver stops the allocator in good order. Another takes over.
+func (f *Fleet) HandOver() {
+	if o := f.owner; !o.dead {
+		for id := range allocator.ShardID(allocator.Shards) {
+			f.store.save(id, o.fence, o.shards[id].Close(f.nowUS))
+		}
+		f.stop(o)
+		f.replace(o, handoverUS)
+	}
+}
+
+// Split starts a second owner. For a while, every other node knows only the first.
+func (f *Fleet) Split() {
+	first, second, lastsUS := f.owner, f.newOwner(), f.random.Int64N(10*secondUS)
+	f.owner = second
+	for i := 0; i < len(f.nodes); i += 2 {
+		f.connect(f.nodes[i], second)
+	}
+	f.after(lastsUS, func() {
+		f.stop(first)
+		for _, n := range f.nodes {
+			if n.owner == first && !f.owner.dead {
+				f.connect(n, f.owner)
+			}
+		}
+	})
+}
+
+func (f *Fleet) partition() {
+	untilUS := f.nowUS + f.random.Int64N(10*secondUS)
+	for _, i := range f.random.Perm(len(f.nodes))[:(len(f.nodes)+2)/3] {
+		f.nodes[i].cutUntilUS = max(f.nodes[i].cutUntilUS, untilUS)
+	}
+}
+
+// KillNode replaces a node with a new one. Its records arrive a little later.
+func (f *Fleet) KillNode(i int) {
+	n := f.nodes[i]
+	n.dead = true
+	f.pending -= len(n.waiting)
+	f.after(recoveryUS, func() { f.ended[n.name] = n.records })
+	f.startNode(i)
+}

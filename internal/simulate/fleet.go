@@ -1,0 +1,256 @@
+// Package simulate runs a fleet in virtual time: real enforcers, leases and
+// shards, on a network, a store and clocks that are made up.
+//
+// The same seed gives the same run. Deciding takes no time, and messages have no
+// size, so it shows what the algorithm does and not what it costs.
+package simulate
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/enforcer/allocator"
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+const (
+	// fleetKeys is how many counters of anonymous callers the nodes hold together.
+	fleetKeys   = 1 << 20
+	minNodeKeys = 1 << 12
+
+	// Of round trips, this part takes five to ten times the usual.
+	slowTrips = 0.005
+)
+
+// Network is what lies between the nodes and the allocator.
+type Network struct {
+	RoundTrip  time.Duration // the usual one
+	WaitBudget time.Duration
+	Loss       float64 // of each message
+	// Repeats is the part of messages that arrive a second time, up to five seconds late.
+	Repeats float64
+}
+
+// DefaultNetwork is a data centre's, with a node's default budget.
+func DefaultNetwork() Network {
+	return Network{RoundTrip: time.Millisecond, WaitBudget: allocator.DefaultWaitBudget}
+}
+
+// Fleet is nodes and their allocator.
+type Fleet struct {
+	clock
+	snapshot *rules.Snapshot
+	network  Network
+	random   *rand.Rand
+
+	nodes   []*node
+	started int // nodes, those that have died included
+	owner   *owner
+	store   store
+	pending int
+	spare   []*request
+	// keepRecords is for a fleet whose nodes may die.
+	keepRecords bool
+	ended       map[string][]schemas.Record
+
+	// Calls and Asks count what nodes have sent.
+	Calls, Asks uint64
+}
+
+type node struct {
+	name     string
+	enforcer *enforcer.Enforcer
+	leases   *allocator.Node
+	owner    *owner // the one that it talks to
+	skewUS   int64
+	stepUS   int64 // when its next step is scheduled
+	waiting  []*request
+	records  []schemas.Record
+
+	dead       bool
+	cutUntilUS int64
+}
+
+// Outcome is a decided request. It is good only during the call that it is given to.
+type Outcome struct {
+	*enforcer.Decision
+	// TimeUS is the fleet's time of the decision, and NodeUS the node's.
+	TimeUS, NodeUS int64
+	WaitedUS       int64
+}
+
+type request struct {
+	decision   enforcer.Decision
+	arrivedUS  int64
+	deadlineUS int64 // of the timer that is set
+	node       *node
+	done       func(Outcome)
+}
+
+// NewFleet returns nodes that have reached their allocator, at a Unix time in microseconds.
+func NewFleet(snapshot *rules.Snapshot, nodes int, network Network, seed uint64, nowUS int64) *Fleet {
+	f := &Fleet{
+		clock: clock{nowUS: nowUS}, snapshot: snapshot, network: network, random: rand.New(rand.NewPCG(seed, 1)),
+		nodes: make([]*node, nodes), ended: map[string][]schemas.Record{},
+	}
+	f.owner = f.newOwner()
+	for i := range f.nodes {
+		f.startNode(i)
+	}
+	return f
+}
+
+func (f *Fleet) startNode(i int) {
+	f.started++
+	n := &node{name: fmt.Sprint("node-", f.started), stepUS: allocator.Never}
+	n.leases = allocator.NewNode(n.name, f.network.WaitBudget)
+	n.enforcer = enforcer.New(f.snapshot, enforcer.Options{MaxKeys: max(fleetKeys/len(f.nodes), minNodeKeys), Leases: n.leases})
+	f.nodes[i] = n
+	f.connect(n, f.owner)
+}
+
+func (f *Fleet) timeOf(n *node) int64 { return f.nowUS + n.skewUS }
+
+// Decide gives a request to a node now. done gets the outcome, at once or when
+// time has passed, and must call [enforcer.Decision.Finish] unless it keeps the request
+// in flight with [Fleet.Hold]. If the node dies first, done is not called.
+func (f *Fleet) Decide(nodeNumber int, req *enforcer.Request, done func(Outcome)) {
+	n, r := f.nodes[nodeNumber], new(request)
+	if last := len(f.spare) - 1; last >= 0 {
+		r, f.spare = f.spare[last], f.spare[:last]
+	}
+	r.arrivedUS, r.deadlineUS, r.done = f.nowUS, 0, done
+	n.enforcer.Decide(req, time.UnixMicro(f.timeOf(n)), &r.decision)
+	f.pending++
+	if !f.conclude(n, r) {
+		n.waiting = append(n.waiting, r)
+	}
+	f.stepIfKicked(n)
+}
+
+// Hold, called from done, keeps the request in flight for a while and then finishes it.
+func (f *Fleet) Hold(o Outcome, d time.Duration) {
+	r := f.spare[len(f.spare)-1]
+	f.spare = f.spare[:len(f.spare)-1]
+	n, skewUS := r.node, o.NodeUS-o.TimeUS
+	f.after(d.Microseconds(), func() {
+		r.decision.Finish(&schemas.Record{TimeUS: f.nowUS + skewUS})
+		f.spare = append(f.spare, r)
+		f.stepIfKicked(n)
+	})
+}
+
+// conclude reports whether the request has its verdict, and otherwise sets its timer.
+func (f *Fleet) conclude(n *node, r *request) bool {
+	d := &r.decision
+	if d.Pending() {
+		if _, deadline := d.Awaited(); deadline.UnixMicro() != r.deadlineUS {
+			r.deadlineUS = deadline.UnixMicro()
+			f.after(r.deadlineUS-f.timeOf(n), func() { f.resume(n) })
+		}
+		return false
+	}
+	if f.keepRecords && d.Verdict == schemas.Allow {
+		record := schemas.Record{TimeUS: f.timeOf(n)}
+		d.Fill(&record, 0)
+		n.records = append(n.records, record)
+	}
+	f.pending--
+	r.node, f.spare = n, append(f.spare, r)
+	r.done(Outcome{d, f.nowUS, f.timeOf(n), f.nowUS - r.arrivedUS})
+	return true
+}
+
+// resume goes on with the requests that have been woken, or have waited long enough.
+func (f *Fleet) resume(n *node) {
+	if n.dead {
+		return
+	}
+	n.waiting = slices.DeleteFunc(n.waiting, func(r *request) bool {
+		woken, deadline := r.decision.Awaited()
+		select {
+		case <-woken:
+		default:
+			if left := deadline.UnixMicro() - f.timeOf(n); left > 0 && left <= secondUS {
+				return false
+			}
+		}
+		n.enforcer.Resume(time.UnixMicro(f.timeOf(n)), &r.decision)
+		return f.conclude(n, r)
+	})
+	f.stepIfKicked(n)
+}
+
+// Drain runs until every request has its verdict.
+func (f *Fleet) Drain() {
+	for f.pending > 0 {
+		f.RunUntil(f.events[0].atUS)
+	}
+}
+
+// Report returns the counts of all the nodes, as [enforcer.Enforcer.Report] does.
+func (f *Fleet) Report(now time.Time) (counts []schemas.Count) {
+	for _, n := range f.nodes {
+		counts = append(counts, n.enforcer.Report(now)...)
+	}
+	return counts
+}
+
+func (f *Fleet) stepIfKicked(n *node) {
+	select {
+	case <-n.leases.Kicks():
+		f.step(n)
+	default:
+	}
+}
+
+func (f *Fleet) step(n *node) {
+	if n.dead {
+		return
+	}
+	nextUS := n.leases.Step(f.timeOf(n), func(c *allocator.Call) {
+		f.Calls, f.Asks = f.Calls+1, f.Asks+uint64(len(c.Asks))
+		call, to := *c, n.owner
+		call.Asks, call.Loads = slices.Clone(c.Asks), slices.Clone(c.Loads)
+		f.transmit(n, func() { to.serve(n, &call) })
+	})
+	if nextUS == allocator.Never {
+		return
+	}
+	if nextUS -= n.skewUS; nextUS < n.stepUS {
+		n.stepUS = nextUS
+		f.after(nextUS-f.nowUS, func() {
+			if n.stepUS == nextUS {
+				n.stepUS = allocator.Never
+				f.step(n)
+			}
+		})
+	}
+}
+
+// transmit has a message to or from a node arrive, or not.
+func (f *Fleet) transmit(n *node, arrive func()) {
+	if f.nowUS < n.cutUntilUS || f.random.Float64() < f.network.Loss {
+		return
+	}
+	trips := 0.4 + 0.1*f.random.ExpFloat64()
+	if f.random.Float64() < slowTrips/2 {
+		trips = 4.5 + 5*f.random.Float64()
+	}
+	f.after(int64(trips*float64(f.network.RoundTrip.Microseconds())), arrive)
+	if f.network.Repeats > 0 && f.random.Float64() < f.network.Repeats {
+		f.after(f.random.Int64N(5*secondUS), arrive)
+	}
+}
+
+func (f *Fleet) connect(n *node, o *owner) {
+	n.owner, o.nodes[n.name] = o, n
+	for shard := range allocator.ShardID(allocator.Shards) {
+		n.leases.SetOwner(shard, o.fence, int64(len(f.nodes)), f.timeOf(n))
+	}
+	f.stepIfKicked(n)
+}

@@ -1,0 +1,51 @@
+package simulate
+
+import (
+	"fmt"
+	"testing"
+	"time"
+)
+
+func scenario(nodes int, limit Rate, load float64, shape Shape) Scenario {
+	return Scenario{
+		Nodes: nodes, Duration: time.Minute, Seed: 1, Limit: limit, Load: load, Shape: shape,
+		Keys: 10_000, Background: 1000, Network: DefaultNetwork(),
+	}
+}
+
+func perSecond(n int64) Rate { return Rate{n, time.Second, n} }
+
+// BenchmarkWorkloads gives the figures in docs/fleet.md. Run it with -benchtime 1x.
+func BenchmarkWorkloads(b *testing.B) {
+	for _, limit := range []Rate{perSecond(10_000), perSecond(100), perSecond(3), {20_000, time.Hour, 20_000}} {
+		for _, nodes := range []int{5, 50, 500} {
+			for _, shape := range Shapes() {
+				for _, load := range []float64{0.5, 0.8, 1, 2, 10} {
+					s := scenario(nodes, limit, load, shape)
+					b.Run(fmt.Sprintf("limit=%d-%v/nodes=%d/shape=%s/load=%v", limit.Rate, limit.Per, nodes, shape, load), func(b *testing.B) { report(b, s) })
+				}
+			}
+		}
+	}
+}
+
+func report(b *testing.B, s Scenario) {
+	var r Result
+	for b.Loop() {
+		var err error
+		if r, err = Run(b.Context(), s, nil); err != nil {
+			b.Fatal(err)
+		}
+	}
+	for name, f := range map[string]Figures{"": r.Tollbook.Subject, "others-": r.Tollbook.Others} {
+		b.ReportMetric(100*f.OvershootP99, name+"p99%")
+		b.ReportMetric(100*f.OvershootMax, name+"max%")
+		b.ReportMetric(100*f.Goodput, name+"goodput%")
+		b.ReportMetric(100*f.FalseRefusals, name+"false%")
+		b.ReportMetric(100*f.Waited, name+"waited%")
+	}
+	b.ReportMetric(100*r.Shares.Subject.Goodput, "shares-goodput%")
+	b.ReportMetric(100*r.Shares.Subject.OvershootP99, "shares-p99%")
+	b.ReportMetric(r.Calls, "calls")
+	b.ReportMetric(r.Asks, "asks")
+}

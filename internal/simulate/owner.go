@@ -1,0 +1,138 @@
+package simulate
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/tollbook/tollbook/enforcer/allocator"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// saveUS is how long the store takes to commit.
+const saveUS = 2000
+
+// store is the control store's part in it: a fence, and what was saved under it.
+type store struct {
+	fence uint64
+	saved [allocator.Shards]map[allocator.Key]allocator.Saved
+	// doubt is the part of saves whose outcome the owner does not learn. Half of them commit.
+	doubt float64
+}
+
+func (s *store) save(shard allocator.ShardID, fence uint64, entries []allocator.Saved) bool {
+	if fence != s.fence {
+		return false
+	}
+	if s.saved[shard] == nil {
+		s.saved[shard] = map[allocator.Key]allocator.Saved{}
+	}
+	for _, entry := range entries {
+		s.saved[shard][entry.Key] = entry
+	}
+	return true
+}
+
+// owner is one life of an allocator, which has every shard.
+type owner struct {
+	*Fleet
+	fence  uint64
+	nodes  map[string]*node
+	shards [allocator.Shards]struct {
+		*allocator.Shard
+		ticking, saving bool
+	}
+	dead bool
+}
+
+func (f *Fleet) newOwner() *owner {
+	f.store.fence++
+	o := &owner{Fleet: f, fence: f.store.fence, nodes: map[string]*node{}}
+	for i := range o.shards {
+		saved := slices.Collect(maps.Values(f.store.saved[i]))
+		o.shards[i].Shard = allocator.NewShard(allocator.ShardID(i), o.fence, saved, f.nowUS, o.send)
+	}
+	return o
+}
+
+func (o *owner) send(name string, r *allocator.Reply) {
+	n, reply := o.nodes[name], *r
+	reply.Grants, reply.Levels = slices.Clone(r.Grants), slices.Clone(r.Levels)
+	o.transmit(n, func() {
+		if !n.dead {
+			n.leases.Hear(&reply, o.timeOf(n))
+			o.resume(n)
+		}
+	})
+}
+
+func (o *owner) serve(n *node, c *allocator.Call) {
+	if o.dead {
+		return
+	}
+	s := &o.shards[c.Shard]
+	if s.Serve(n.name, c, o.nowUS); s.SaveIsLate() {
+		o.save(c.Shard)
+	}
+	if !s.ticking {
+		s.ticking = true
+		o.after(secondUS, func() { o.tick(c.Shard) })
+	}
+}
+
+func (o *owner) tick(id allocator.ShardID) {
+	if o.dead {
+		return
+	}
+	s := &o.shards[id]
+	if s.ticking = s.Tick(o.nowUS); s.ticking {
+		o.after(secondUS, func() { o.tick(id) })
+	}
+	if len(o.ended) > 0 {
+		o.settle(s.Shard)
+	}
+	o.save(id)
+}
+
+func (o *owner) save(id allocator.ShardID) {
+	s := &o.shards[id]
+	if s.saving {
+		return
+	}
+	entries := s.Unsaved()
+	if s.saving = len(entries) > 0; !s.saving {
+		return
+	}
+	o.after(saveUS, func() {
+		luck := o.random.Float64()
+		stored := luck >= o.store.doubt/2 && o.store.save(id, o.fence, entries) && luck >= o.store.doubt
+		if s.saving = false; o.dead {
+			return
+		}
+		if s.Saved(entries, stored, o.nowUS); s.SaveIsLate() {
+			o.save(id)
+		}
+	})
+}
+
+// settle does what the warehouse does for a real allocator.
+func (o *owner) settle(s *allocator.Shard) {
+	for _, orphan := range s.Orphans() {
+		records, ended := o.ended[orphan.Node]
+		if !ended {
+			continue
+		}
+		var units uint64
+		for i := range records {
+			if r := &records[i]; r.TimeUS >= orphan.SinceUS && selects(&orphan.Selector, r) {
+				units += r.Units
+			}
+		}
+		s.Settle(orphan, int64(units))
+	}
+}
+
+func selects(s *schemas.Selector, r *schemas.Record) bool {
+	is := func(want, got string) bool { return want == "" || want == got }
+	return is(s.Tenant, r.Tenant) && is(s.Application, r.Application) && is(s.Credential, r.Credential) &&
+		is(s.Plan, r.Plan) && is(s.Service, r.Service) && is(s.API, r.API)
+}

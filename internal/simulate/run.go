@@ -1,0 +1,89 @@
+package simulate
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// start is in the middle of a month, so that no run of under two weeks meets a ceiling's end.
+var start = time.Date(2026, 1, 15, 0, 0, 0, 0, time.UTC)
+
+// Result sets the fleet beside one ideal bucket for each limit, and beside nodes that
+// each have a fixed share of it. All three get the same requests.
+type Result struct {
+	Tollbook Parts `json:"tollbook"`
+	Ideal    Parts `json:"ideal"`
+	Shares   Parts `json:"shares"`
+	// What one node sends in a second: calls, and the asks in them.
+	Calls float64 `json:"calls_per_node_second"`
+	Asks  float64 `json:"asks_per_node_second"`
+	// CeilingLagUS is how long after an ideal counter the fleet used up the ceiling, if both did.
+	CeilingLagUS *int64 `json:"ceiling_lag_us"`
+}
+
+// Run simulates a scenario. progress, if not nil, is told of each simulated second.
+func Run(ctx context.Context, s Scenario, progress func(done time.Duration)) (Result, error) {
+	snapshot, err := rules.Compile(1, s.config())
+	if err != nil {
+		return Result{}, fmt.Errorf("the scenario's limits: %w", err)
+	}
+	startUS := start.UnixMicro()
+	fleet := NewFleet(snapshot, s.Nodes, s.Network, s.Seed, startUS)
+	fleet.schedule(s.Faults, s.Duration)
+	ours, ideal, shares := newTally(&s), newTally(&s), newTally(&s)
+	shared, sharedCeiling := newBuckets(&s, s.Nodes), make([]int64, s.Nodes)
+
+	requests, dones := make([]enforcer.Request, keysPerTenant+s.Keys), make([]func(Outcome), keysPerTenant+s.Keys)
+	for key := range requests {
+		requests[key] = enforcer.Request{Key: secret(key), Method: "GET", Path: "/v1/users"}
+		dones[key] = func(o Outcome) { ours.addOutcome(key, o, o.TimeUS-startUS) }
+	}
+	var seconds int64
+	for a := range s.arrivals {
+		if a.atUS/secondUS > seconds {
+			if seconds = a.atUS / secondUS; ctx.Err() != nil {
+				return Result{}, ctx.Err()
+			}
+			if progress != nil {
+				progress(time.Duration(seconds) * time.Second)
+			}
+		}
+		fleet.RunUntil(startUS + a.atUS)
+		fleet.Decide(a.node, &requests[a.key], dones[a.key])
+
+		ideal.add(a.key, haveRoom(ideal.witness.of(a.key, 0, a.atUS)) && ideal.ceilingHasRoom(a.key), a.atUS)
+		levels, counted := shared.of(a.key, a.node, a.atUS), isSubject(a.key) && s.Ceiling > 0
+		admitted := haveRoom(levels) && (!counted || sharedCeiling[a.node] < s.Ceiling/int64(s.Nodes))
+		if shares.add(a.key, admitted, a.atUS); admitted {
+			if spend(levels); counted {
+				sharedCeiling[a.node]++
+			}
+		}
+	}
+	fleet.Drain()
+
+	nodeSeconds := float64(s.Nodes) * s.Duration.Seconds()
+	result := Result{
+		Tollbook: ours.result(ideal), Shares: shares.result(ideal), Ideal: ideal.result(ideal),
+		Calls: float64(fleet.Calls) / nodeSeconds, Asks: float64(fleet.Asks) / nodeSeconds,
+	}
+	if ours.ceilingUsedUS > 0 && ideal.ceilingUsedUS > 0 {
+		result.CeilingLagUS = new(ours.ceilingUsedUS - ideal.ceilingUsedUS)
+	}
+	return result, nil
+}
+
+func (t *tally) addOutcome(key int, o Outcome, atUS int64) {
+	t.add(key, o.Verdict == schemas.Allow, atUS)
+	if o.WaitedUS > 0 {
+		t.figures(key).Waited++
+	}
+	if o.Degraded {
+		t.figures(key).Degraded++
+	}
+}
