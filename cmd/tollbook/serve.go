@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/internal/server"
 	"github.com/tollbook/tollbook/producer"
 )
@@ -22,7 +23,8 @@ func (a *app) serveCommand() *cobra.Command {
 		Short: "Run the gateway, the pipeline and the API",
 		Example: `  tollbook serve --upstream http://127.0.0.1:9000
   tollbook serve --config tollbook.yaml --listen :8080
-  tollbook serve --roles gateway --kafka kafka:9092 --control http://control:8081`,
+  tollbook serve --roles gateway --kafka kafka:9092 --control http://control:8081
+  tollbook serve --roles allocator --postgres DSN --clickhouse DSN --admin :8081`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			if configPath != "" {
@@ -48,13 +50,15 @@ func (a *app) serveCommand() *cobra.Command {
 	flags.StringVar(&opts.ForwardAuth, "forward-auth", "", "an `address` at which nginx, Caddy and Traefik ask for decisions")
 	flags.StringVar(&opts.Envoy, "envoy", "", "an `address` for Envoy's rate limit service")
 	flags.StringSliceVar(&opts.Services, "services", nil, "the `names` of the services that this gateway serves (default all)")
-	flags.StringSliceVar(&roles, "roles", []string{"gateway", "consumer", "control"}, "what this process does")
+	flags.StringSliceVar(&roles, "roles", []string{"gateway", "consumer", "control"}, "what this process does: gateway, consumer, control, allocator")
 	flags.StringVar(&opts.Kafka, "kafka", "", "Kafka's `brokers`, in place of the embedded one")
 	flags.StringVar(&opts.ClickHouse, "clickhouse", "", "ClickHouse's `DSN`, in place of the embedded one")
 	flags.StringVar(&opts.Postgres, "postgres", "", "PostgreSQL's `DSN`, in place of SQLite")
 	flags.StringVar(&opts.Control, "control", "", "the control role's admin `URL`, for a gateway apart from it")
 	flags.StringVar(&opts.Node, "node", "", "this node's `name` in records (default the host's name)")
-	flags.StringVar(&opts.Region, "region", "", "this node's region in records")
+	flags.StringVar(&opts.Region, "region", "", "the region whose limits this gateway or allocator shares")
+	flags.DurationVar(&opts.WaitBudget, "wait-budget", allocator.DefaultWaitBudget, "how long a request may wait for an allocator; with 0, only ceilings wait")
+	flags.StringVar(&opts.Advertise, "advertise", "", "the `URL` at which gateways reach this process's allocator (default from --admin)")
 	flags.Var(&spoolSize, "spool-size", "the most disk that undelivered records may take")
 	flags.Var(&whenFull, "spool-full", "with a full spool, answer 503 or serve without records")
 	flags.StringVar(&opts.AdminToken, "admin-token", "", "the first admin token; prefer its variable (default one generated into the data directory)")

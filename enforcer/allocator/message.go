@@ -88,6 +88,6 @@ type Level struct {
 type Notice struct {
 	// Fences has the fence of each shard that the process owns for this node, and otherwise 0.
 	Fences [Shards]uint64
-	Nodes  int64    // of the node's region
+	Nodes  int64    // of the node's region, or 0 if they have not been counted yet
 	Peers  []string // the URLs of all allocators that the node may need
 }

@@ -1,6 +1,7 @@
 package allocator
 
 import (
+	"cmp"
 	"math"
 	"sync"
 	"sync/atomic"
@@ -150,7 +151,7 @@ func (k *link) tell() {
 }
 
 // SetOwner says that the owner of a shard with this fence is within reach, and
-// how many nodes the region has. It reports false if a later owner is known.
+// how many nodes the region has, if that is not 0. It reports false if a later owner is known.
 func (n *Node) SetOwner(shard ShardID, fence uint64, nodes, nowUS int64) bool {
 	k := &n.links[shard]
 	k.mu.Lock()
@@ -158,7 +159,7 @@ func (n *Node) SetOwner(shard ShardID, fence uint64, nodes, nowUS int64) bool {
 	if fence < k.fence {
 		return false
 	}
-	if k.nodes = nodes; fence > k.fence || !k.connected {
+	if k.nodes = cmp.Or(nodes, k.nodes); fence > k.fence || !k.connected {
 		k.fence, k.connected, k.unanswered, k.everything = fence, true, 0, true
 		n.wake(k, nowUS)
 	}

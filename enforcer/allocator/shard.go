@@ -234,11 +234,12 @@ func (s *Shard) sweep(nowUS int64) {
 
 // Stats is a shard's load in the second before its last tick.
 type Stats struct {
-	Keys, Leases  int
-	AsksPerSecond int64
+	Keys          int   `json:"keys"`
+	Leases        int   `json:"leases"`
+	AsksPerSecond int64 `json:"asks_per_second"`
 	// Top is the tenant, or "rule:" and the id of a shared rule, with the most asks.
-	Top              string
-	TopAsksPerSecond int64
+	Top              string `json:"top"`
+	TopAsksPerSecond int64  `json:"top_asks_per_second"`
 }
 
 // Stats returns the shard's load.

@@ -10,9 +10,24 @@ import (
 	"time"
 
 	"github.com/google/renameio/v2"
+
+	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/producer"
 )
 
 const publishEvery = 30 * time.Second
+
+// countAlone starts from the checkpoint and the records in the spool. They add up to
+// all that was spent, as long as no record leaves the spool before a checkpoint holds it.
+func (n *Node) countAlone(recording producer.Options) (err error) {
+	n.enforcer = enforcer.New(n.follower.snapshot, enforcer.Options{})
+	if err := n.loadCounters(); err != nil {
+		return err
+	}
+	recording.Recovered, recording.BeforeFree = n.enforcer.Restore, n.saveCounters
+	n.producer, err = producer.Open(recording)
+	return err
+}
 
 func (n *Node) loadCounters() error {
 	path := filepath.Join(n.opts.Dir, countersFile)

@@ -3,10 +3,9 @@
 //
 // Once it is open, no request waits for the control plane, Kafka or ClickHouse.
 // It follows the control plane's snapshots, and keeps the last good one in its
-// directory to start from when the control plane is down. What the limits have
-// spent outlives a restart, even after kill -9, except for requests that were
-// still in flight. Each node counts alone: a limit that is served by several
-// nodes is granted by each of them.
+// directory to start from when the control plane is down. It shares its
+// limits with the other nodes through the allocators, and a request waits for one
+// no longer than [Options.WaitBudget], or 250 ms for a ceiling.
 //
 // A panic in one of the node's goroutines ends the process, which the spool
 // survives. Serving on with rules that no longer change would be worse.
@@ -28,6 +27,7 @@ import (
 	"github.com/sourcegraph/conc/pool"
 
 	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/enforcer/gateway"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/address"
@@ -44,6 +44,7 @@ const (
 	lockFile     = "lock"
 	cacheFile    = "snapshot"
 	streamFile   = "stream"
+	peersFile    = "allocators"
 	tempDir      = "tmp"
 )
 
@@ -59,15 +60,19 @@ type Options struct {
 	// Kafka is the brokers, as the flag --kafka takes them: host:port,host:port or
 	// kafka://user:password@host:port?tls=true&sasl=scram-sha-512.
 	Kafka string
-	// Dir holds the spool, the counters and the last good snapshot. It must
+	// Dir holds the spool and the last good snapshot. It must
 	// outlive the process, and belong to this node alone.
 	Dir string
 
 	// Services are the services that the node serves, or all if it is empty. The
 	// node gets no other service, and no rule that could only apply to another.
 	Services []string
-	// Name and Region go in every record. The default name is the host's.
+	// Name and Region go in every record. The default name is the host's. Each
+	// region has its own count of every limit but the ceilings.
 	Name, Region string
+	// WaitBudget is how long a request may wait for an allocator before it is admitted
+	// on debt, 5 ms if nil. With 0, only ceilings ever wait.
+	WaitBudget *time.Duration
 	// SpoolBytes and WhenFull are MaxBytes and WhenFull of [producer.Options].
 	SpoolBytes int64
 	WhenFull   producer.FullPolicy
@@ -87,6 +92,9 @@ func (o *Options) connect() (host nodewire.Host, err error) {
 	token := strings.TrimSpace(o.Token) // a secret that comes from a file ends in a newline
 	if o.Dir == "" || host.Control == nil && (o.URL == "" || token == "") || host.Kafka == nil && o.Kafka == "" {
 		return host, errors.New("a node needs the options URL, Token, Kafka and Dir")
+	}
+	if o.WaitBudget != nil && (*o.WaitBudget < 0 || *o.WaitBudget > time.Second) {
+		return host, fmt.Errorf("the wait budget must be from 0 to 1s, not %v", *o.WaitBudget)
 	}
 	if host.Control == nil {
 		api, err := client.New(strings.TrimSpace(o.URL), token)
@@ -111,6 +119,7 @@ type Node struct {
 	lock     *flock.Flock
 	follower *follower
 	reporter *reporter // nil if the node is not listed
+	lessee   *lessee   // nil if the node counts alone
 	enforcer *enforcer.Enforcer
 	producer *producer.Producer
 
@@ -179,22 +188,25 @@ func (n *Node) start(ctx context.Context, host nodewire.Host) (err error) {
 	if err := f.start(ctx, host.Waiting); err != nil {
 		return err
 	}
-	n.enforcer, n.publishedUS = enforcer.New(f.snapshot, enforcer.Options{}), time.Now().UnixMicro()
-	f.install = n.enforcer.SetSnapshot
-	if err := n.loadCounters(); err != nil {
-		return err
-	}
-	// The checkpoint and the records in the spool add up to all that was spent,
-	// as long as no record leaves the spool before a checkpoint holds it.
-	n.producer, err = producer.Open(producer.Options{
+	recording := producer.Options{
 		Dir: filepath.Join(opts.Dir, spoolDir), Node: opts.Name, Region: opts.Region, Kafka: host.Kafka, Registry: host.Control,
 		MaxBytes: opts.SpoolBytes, WhenFull: opts.WhenFull, Replicated: host.Replicated, Logger: opts.Logger,
-		Recovered: n.enforcer.Restore, BeforeFree: n.saveCounters,
-	})
+	}
+	if n.publishedUS = time.Now().UnixMicro(); host.Alone {
+		err = n.countAlone(recording)
+	} else {
+		err = n.countInFleet(recording, host)
+	}
 	if err != nil {
 		return err
 	}
+	f.install = n.enforcer.SetSnapshot
 	n.Gateway = gateway.New(n.enforcer, n.producer, gateway.Options{Log: opts.Logger})
+	stopLeasing := func() {}
+	if n.lessee != nil {
+		stopLeasing = startLoops(n.lessee.run)
+		n.lessee.awaitOwners(ctx)
+	}
 	loops := []func(context.Context){f.run, n.publishOnTime}
 	if f.cache != nil {
 		loops = append(loops, f.cache.compactWhenDue)
@@ -206,7 +218,26 @@ func (n *Node) start(ctx context.Context, host nodewire.Host) (err error) {
 		n.reporter.send(ctx, reportBudget, false)
 		loops = append(loops, n.reporter.run)
 	}
-	n.stopLoops = startLoops(loops...)
+	stop := startLoops(loops...)
+	n.stopLoops = func() {
+		stop()
+		stopLeasing()
+	}
+	return nil
+}
+
+// countInFleet leaves what has been spent to the allocators, which know the node by its stream.
+func (n *Node) countInFleet(recording producer.Options, host nodewire.Host) (err error) {
+	if n.producer, err = producer.Open(recording); err != nil {
+		return err
+	}
+	stream, budget := n.producer.Status().Stream, *cmp.Or(n.opts.WaitBudget, new(allocator.DefaultWaitBudget))
+	n.lessee = &lessee{
+		Node: allocator.NewNode(stream, budget), stream: stream, region: n.opts.Region, own: host.Allocator,
+		control: strings.TrimSpace(n.opts.URL), token: cmp.Or(host.AllocatorToken, strings.TrimSpace(n.opts.Token)),
+		stateDir: filepath.Join(n.opts.Dir, stateDir), log: n.opts.Logger, peers: map[string]*peer{},
+	}
+	n.enforcer = enforcer.New(n.follower.snapshot, enforcer.Options{Leases: n.lessee.Node})
 	return nil
 }
 
@@ -256,6 +287,9 @@ func (n *Node) Close(ctx context.Context) (err error) {
 	n.closing.Do(func() {
 		if n.opts.Host == nil { // a host has done this, with its servers
 			err = n.Shutdown(ctx)
+		}
+		if n.lessee != nil {
+			n.lessee.leave(ctx)
 		}
 		if n.stopLoops(); n.reporter != nil {
 			n.reporter.send(context.WithoutCancel(ctx), reportBudget, true)

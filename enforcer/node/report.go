@@ -69,6 +69,9 @@ func (r *reporter) send(ctx context.Context, timeout time.Duration, stopped bool
 	if cache := r.follower.cache; cache != nil {
 		problems = append(problems, cache.err())
 	}
+	if r.lessee != nil && !stopped {
+		problems = append(problems, r.lessee.problem())
+	}
 	report := nodewire.Report{
 		Stream: spool.Stream, Name: cut(r.opts.Name, nodewire.MaxNameBytes), Region: cut(r.opts.Region, nodewire.MaxNameBytes),
 		Services: r.follower.services, Version: standing.version, Rejected: standing.rejected,

@@ -4,12 +4,14 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"math/rand/v2"
 	"net/http"
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/accesslog"
+	"github.com/tollbook/tollbook/internal/simulate"
 	"github.com/tollbook/tollbook/producer"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -18,25 +20,36 @@ import (
 // cannot evict a counter until it is reported.
 const reportEvery = 100_000
 
+// fleetTailUS is beyond the longest that a fleet's last request can wait.
+const fleetTailUS = 500_000
+
 // Replay decides the logs' requests in time order, on the logs' clock, with a
-// fresh enforcer, and records them as one new stream with its counter reports.
+// fresh enforcer or a simulated fleet of that many nodes, and records them as one new stream with its counter reports.
 // It returns once the warehouse is known to hold them.
 //
 // Each request ends the moment it is decided. So slots refuse nothing, only a
 // capacity's rate sheds, and of the response meters only bytes is counted.
 //
 // A replay that fails cannot be resumed, and leaves its stream incomplete.
-func (r *Runner) Replay(ctx context.Context, inputs Inputs, snapshot *rules.Snapshot, progress Progress) (*Result, error) {
+func (r *Runner) Replay(ctx context.Context, inputs Inputs, snapshot *rules.Snapshot, nodes int, progress Progress) (*Result, error) {
 	l, err := r.read(ctx, inputs, progress)
 	if err != nil {
 		return nil, err
 	}
 	defer l.close()
-	run := &replayRun{tally: newTally(l), enforcer: enforcer.New(snapshot, enforcer.Options{}), progress: progress}
+	run := &replayRun{tally: newTally(l), progress: progress, nodes: nodes}
 	for i, f := range l.files {
 		run.cover(f.FromUS, f.ToUS)
 		run.Files[i].New = f.Requests
 		run.total += f.Requests
+	}
+	if nodes > 1 {
+		run.fleet = simulate.NewFleet(snapshot, nodes, simulate.DefaultNetwork(), 1, run.FromUS)
+		run.counters, run.balancer = run.fleet, rand.New(rand.NewPCG(1, 0))
+		run.ToUS += fleetTailUS
+	} else {
+		run.enforcer = enforcer.New(snapshot, enforcer.Options{})
+		run.counters = run.enforcer
 	}
 	stream := schemas.Stream{
 		ID: schemas.NewStreamID(), Kind: schemas.Replay, FromUS: run.FromUS, ToUS: run.ToUS,
@@ -55,7 +68,16 @@ func (r *Runner) Replay(ctx context.Context, inputs Inputs, snapshot *rules.Snap
 
 type replayRun struct {
 	*tally
+	// Either the enforcer or the fleet decides.
 	enforcer *enforcer.Enforcer
+	fleet    *simulate.Fleet
+	counters interface {
+		Report(time.Time) []schemas.Count
+	}
+	nodes    int
+	balancer *rand.Rand
+	failure  error // of a record that the fleet decided
+
 	out      *producer.Backfill
 	ids      requestIDs
 	progress Progress
@@ -79,11 +101,13 @@ func (run *replayRun) replay(ctx context.Context, buffer *accesslog.Buffer) erro
 			run.progress.tell(Recording, done, run.total)
 		}
 		done++
-		if err := run.advance(e.TimeUS); err != nil {
-			return err
-		}
 		if err := run.decide(ctx, e); err != nil {
 			return err
+		}
+	}
+	if run.fleet != nil {
+		if run.fleet.Drain(); run.failure != nil {
+			return run.failure
 		}
 	}
 	if err := run.report(run.ToUS); err != nil {
@@ -114,16 +138,43 @@ func (run *replayRun) advance(nowUS int64) (err error) {
 func (run *replayRun) report(toUS int64) error {
 	fromUS := run.reportedUS
 	run.reportedUS, run.unreported = toUS, 0
-	return run.out.Report(fromUS, toUS, run.enforcer.Report(time.UnixMicro(toUS)))
+	return run.out.Report(fromUS, toUS, run.counters.Report(time.UnixMicro(toUS)))
 }
 
 func (run *replayRun) decide(ctx context.Context, e *accesslog.Entry) error {
-	request, d, r := requestOf(e), &run.decision, &run.record
-	if run.enforcer.Decide(&request, time.UnixMicro(e.TimeUS), d); d.Exempt {
+	request := requestOf(e)
+	if run.fleet == nil {
+		if err := run.advance(e.TimeUS); err != nil {
+			return err
+		}
+		run.enforcer.Decide(&request, time.UnixMicro(e.TimeUS), &run.decision)
+		return run.write(ctx, &run.decision, e.TimeUS, e)
+	}
+	// A report must have all that was decided before its end, and nothing after.
+	if quarterUS := schemas.QuarterOf(e.TimeUS); quarterUS > run.reportedUS {
+		run.fleet.RunUntil(quarterUS - 1)
+	} else {
+		run.fleet.RunUntil(e.TimeUS - 1)
+	}
+	if err := run.advance(e.TimeUS); err != nil {
+		return err
+	}
+	run.fleet.RunUntil(e.TimeUS)
+	response := accesslog.Entry{Status: e.Status, Bytes: e.Bytes}
+	run.fleet.Decide(run.balancer.IntN(run.nodes), &request, func(o simulate.Outcome) {
+		run.failure = cmp.Or(run.failure, run.write(ctx, o.Decision, o.TimeUS, &response))
+	})
+	return run.failure
+}
+
+// write ends a request that was decided at a time, and had e's response if it is allowed.
+func (run *replayRun) write(ctx context.Context, d *enforcer.Decision, timeUS int64, e *accesslog.Entry) error {
+	if d.Exempt {
 		run.Exempt++
 		return nil
 	}
-	*r = schemas.Record{TimeUS: e.TimeUS, RequestID: run.ids.of(run.Records + 1)}
+	r := &run.record
+	*r = schemas.Record{TimeUS: timeUS, RequestID: run.ids.of(run.Records + 1)}
 	switch {
 	case d.Verdict == schemas.Allow:
 		d.Fill(r, int(e.Status))

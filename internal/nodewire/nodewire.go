@@ -8,6 +8,7 @@ package nodewire
 import (
 	"context"
 	"fmt"
+	"io"
 	"iter"
 	"slices"
 	"strconv"
@@ -54,6 +55,11 @@ type Host struct {
 	Replicated bool
 	// Unlisted is for a node that only delivers a spool. It sends no reports.
 	Unlisted bool
+	// Alone is for the only node that there can be. It counts by itself, exactly.
+	Alone bool
+	// Allocator connects to the allocator in this process, if there is one. The others take AllocatorToken.
+	Allocator      func(ctx context.Context, node, region string) (io.ReadWriteCloser, error)
+	AllocatorToken string
 	// Waiting is told why the node has no snapshot yet. It may be nil.
 	Waiting func(cause error)
 }

@@ -88,6 +88,9 @@ func (s *Server) openStores(ctx context.Context) (err error) {
 		return err
 	}
 	s.onClose(s.control.Close)
+	if !s.opts.keepsBooks() && s.opts.ClickHouse == "" {
+		return nil // an allocator can do without a warehouse
+	}
 
 	if s.dsn = s.opts.ClickHouse; s.dsn == "" {
 		s.embedded, err = embedded.StartClickHouse(ctx, embedded.Options{Dir: s.opts.Dir, Progress: s.opts.Progress, Logger: s.opts.Logger})

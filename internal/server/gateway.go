@@ -48,15 +48,18 @@ func (c ownControl) Report(ctx context.Context, report nodewire.Report) error {
 
 func (s *Server) openNode(ctx context.Context) (*node.Node, error) {
 	host := &nodewire.Host{
-		Kafka: s.broker.options, Replicated: s.broker.replicated, Unlisted: !s.opts.has(Gateway),
+		Kafka: s.broker.options, Replicated: s.broker.replicated, Unlisted: !s.opts.has(Gateway), Alone: s.opts.alone(),
 		Waiting: func(cause error) { s.unready.Store(new(fmt.Sprint("waiting for the first snapshot: ", cause))) },
 	}
 	if s.opts.Control == "" {
 		host.Control = ownControl{s.books, s.rules.Feed(), s.rules}
 	}
+	if s.allocator != nil {
+		host.Allocator, host.AllocatorToken = s.allocator.Connect, s.allocator.Token()
+	}
 	return node.Open(ctx, node.Options{
 		URL: s.opts.Control, Token: s.opts.NodeToken, Dir: s.opts.Dir, Services: s.opts.Services, Name: s.opts.Node, Region: s.opts.Region,
-		SpoolBytes: s.opts.SpoolBytes, WhenFull: s.opts.WhenFull, Logger: s.opts.Logger, Host: host,
+		WaitBudget: &s.opts.WaitBudget, SpoolBytes: s.opts.SpoolBytes, WhenFull: s.opts.WhenFull, Logger: s.opts.Logger, Host: host,
 	})
 }
 

@@ -6,6 +6,7 @@ import (
 	"io"
 	"log/slog"
 	"slices"
+	"time"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/client"
@@ -21,10 +22,9 @@ const (
 	Gateway  Role = "gateway"  // decides and records requests
 	Consumer Role = "consumer" // moves records from Kafka to ClickHouse
 	Control  Role = "control"  // serves the API, verifies seals and rolls up
+	// Allocator shares limits among gateways. Where no process has the role, the control role stands in.
+	Allocator Role = "allocator"
 )
-
-// AllRoles returns the roles of a process that does everything.
-func AllRoles() []Role { return []Role{Gateway, Consumer, Control} }
 
 // Options says what a process does, and with which engines.
 type Options struct {
@@ -44,8 +44,11 @@ type Options struct {
 	Services     []string
 	Upstream     string
 	Node, Region string
-	SpoolBytes   int64
-	WhenFull     producer.FullPolicy
+	WaitBudget   time.Duration
+	// Advertise is the URL at which gateways reach this process's allocator.
+	Advertise  string
+	SpoolBytes int64
+	WhenFull   producer.FullPolicy
 
 	// Each engine that is not named here is embedded.
 	Kafka, ClickHouse, Postgres string
@@ -69,13 +72,19 @@ func (o *Options) keepsBooks() bool { return o.has(Consumer) || o.has(Control) }
 // fleet reports whether other processes may share the control store.
 func (o *Options) fleet() bool { return o.Postgres != "" || o.Control != "" }
 
+// alone reports whether the gateway is the only one, and so can count exactly by itself.
+// Another would need the broker and a way in.
+func (o *Options) alone() bool {
+	return o.Temporary || !o.has(Allocator) && !o.fleet() && (o.Kafka == "" || o.NodeToken == "")
+}
+
 func (o *Options) check() error {
 	wrong := func(format string, args ...any) error {
 		return fmt.Errorf("%w: %s", ErrOptions, fmt.Sprintf(format, args...))
 	}
 	for _, role := range o.Roles {
-		if !slices.Contains(AllRoles(), role) {
-			return wrong("--roles takes gateway, consumer and control, not %.40q", role)
+		if !slices.Contains([]Role{Gateway, Consumer, Control, Allocator}, role) {
+			return wrong("--roles takes gateway, consumer, control and allocator, not %.40q", role)
 		}
 	}
 	if _, err := nodewire.Cluster(o.Services); err != nil {
@@ -84,16 +93,23 @@ func (o *Options) check() error {
 	if _, err := client.New(o.Control, ""); o.Control != "" && err != nil {
 		return wrong("--control: %v", err)
 	}
+	if _, err := client.New(o.Advertise, ""); o.Advertise != "" && err != nil {
+		return wrong("--advertise: %v", err)
+	}
 	remoteControl := o.has(Gateway) && !o.has(Control)
 	switch {
 	case len(o.Roles) == 0:
-		return wrong("--roles needs at least one of gateway, consumer and control")
+		return wrong("--roles needs at least one of gateway, consumer, control and allocator")
 	case !o.has(Gateway) && (o.ForwardAuth != "" || o.Envoy != "" || len(o.Services) > 0):
 		return wrong("--forward-auth, --envoy and --services are for a gateway; add it to --roles")
 	case o.has(Consumer) != o.has(Control) && (o.Kafka == "" || o.ClickHouse == "" || o.Postgres == ""):
 		return wrong("a consumer and the control role in separate processes need --kafka, --clickhouse and --postgres, since embedded engines serve one process")
 	case remoteControl && (o.Kafka == "" || o.Control == "" || o.NodeToken == ""):
 		return wrong("a gateway apart from the control role needs --kafka, --control and TOLLBOOK_NODE_TOKEN")
+	case o.has(Allocator) && !o.has(Control) && o.Postgres == "":
+		return wrong("an allocator apart from the control role needs --postgres")
+	case o.WaitBudget < 0 || o.WaitBudget > time.Second:
+		return wrong("--wait-budget takes 0 to 1s, not %v", o.WaitBudget)
 	case o.Control != "" && !remoteControl:
 		return wrong("--control is for a gateway without the control role; add --roles gateway")
 	case o.Postgres != "" && o.keepsBooks() && (o.Kafka == "" || o.ClickHouse == ""):

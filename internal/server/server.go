@@ -19,6 +19,7 @@ import (
 	"github.com/sourcegraph/conc"
 	"github.com/sourcegraph/conc/panics"
 
+	allocator "github.com/tollbook/tollbook/enforcer/allocator/server"
 	"github.com/tollbook/tollbook/enforcer/node"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/api"
@@ -45,8 +46,9 @@ type Server struct {
 	opts   Options
 	broker broker
 	stores
-	rules *store.Store
-	node  *node.Node
+	rules     *store.Store
+	allocator *allocator.Server
+	node      *node.Node
 
 	unready atomic.Pointer[string] // why, or nil
 	closers []func() error
@@ -90,10 +92,12 @@ func (s *Server) start(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	if err := s.connectBroker(ctx); err != nil {
-		return err
+	if s.opts.keepsBooks() || s.opts.has(Gateway) {
+		if err := s.connectBroker(ctx); err != nil {
+			return err
+		}
 	}
-	if s.opts.keepsBooks() {
+	if s.opts.keepsBooks() || s.opts.has(Allocator) {
 		if err := s.openStores(ctx); err != nil {
 			return err
 		}
@@ -111,7 +115,13 @@ func (s *Server) start(ctx context.Context) (err error) {
 		if err := s.startControl(ctx, routes); err != nil {
 			return err
 		}
-	} else {
+	}
+	if s.opts.has(Allocator) || s.opts.has(Control) && !s.opts.Temporary {
+		if err := s.startAllocator(ctx, routes, admin.Addr().(*net.TCPAddr)); err != nil {
+			return err
+		}
+	}
+	if !s.opts.has(Control) {
 		// A gateway may have to wait for its first snapshot, and its probes must say so.
 		s.serveAdmin(admin, routes)
 	}

@@ -1,0 +1,156 @@
+package server
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/sourcegraph/conc"
+)
+
+const (
+	beatEvery = 200 * time.Millisecond
+	// deadAfter is how long another's beat must stand still, while this process's own gets through.
+	deadAfter    = 3 * time.Second
+	storeTimeout = 5 * time.Second
+)
+
+// sighting is a member's beat, and when it was first seen.
+type sighting struct {
+	beat int64
+	at   time.Time
+}
+
+// keeper decides which shards the process owns. All members come to the same
+// answer from the same rows, and the fences settle the moments when they do not.
+type keeper struct {
+	*Server
+	owners    conc.WaitGroup
+	sightings map[string]sighting
+	steppedAt time.Time
+	joined    bool
+}
+
+func (s *Server) keepShards(ctx context.Context) {
+	k := &keeper{Server: s}
+	for failing := false; ; {
+		err := k.step(ctx)
+		if err != nil && !failing && ctx.Err() == nil {
+			s.opts.Logger.Warn("the allocator cannot reach the control store; it serves on, and ceilings last as long as their escrow", "error", err)
+		}
+		if failing = err != nil; !pause(ctx, beatEvery, nil) {
+			break
+		}
+	}
+	// The row goes last, or others would seize the shards before they are saved.
+	k.owners.Wait()
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), storeTimeout)
+	defer cancel()
+	if err := s.store.leave(ctx, s.self.ID); err != nil {
+		s.opts.Logger.Warn("the allocator could not say that it has stopped", "error", err)
+	}
+}
+
+func (k *keeper) step(running context.Context) error {
+	ctx, cancel := context.WithTimeout(running, storeTimeout)
+	defer cancel()
+	if !k.joined {
+		if err := k.store.join(ctx, &k.self); err != nil {
+			return err
+		}
+		k.joined = true
+	}
+	k.self.beat++
+	if err := k.store.beat(ctx, &k.self); err != nil {
+		return err
+	}
+	members, shards, err := State(ctx, k.store.db)
+	if err != nil {
+		return err
+	}
+	if err := k.buryTheSilent(ctx, members); err != nil {
+		return err
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if !slices.EqualFunc(k.members, members, func(a, b Member) bool { return a.ID == b.ID && a.Alive == b.Alive }) {
+		raise(k.news)
+	}
+	k.members = members
+	for _, row := range shards {
+		at := place{row.Region, row.Shard}
+		o, mine := k.owned[at], rightfulOwner(members, at) == k.self.ID
+		switch {
+		case o != nil && (!mine || row.Fence > o.fence):
+			o.letGo()
+		case o == nil && mine && (row.Owner == k.self.ID || !isAlive(members, row.Owner)):
+			// Going by the clock keeps fences rising even if the store is put back to a backup.
+			o = &owned{Server: k.Server, place: at, fence: max(row.Fence+1, uint64(k.nowUS())), late: make(chan struct{}, 1)}
+			var owning context.Context
+			owning, o.letGo = context.WithCancel(running)
+			k.owned[at] = o
+			k.owners.Go(func() { o.run(owning, row.Fence) })
+		}
+	}
+	return nil
+}
+
+// buryTheSilent counts only time in which the store was seen to work. Otherwise the
+// first process to come through an outage would take all the others for dead.
+func (k *keeper) buryTheSilent(ctx context.Context, members []Member) error {
+	now, last := time.Now(), k.sightings
+	if now.Sub(k.steppedAt) > deadAfter/2 {
+		last = nil
+	}
+	k.sightings, k.steppedAt = map[string]sighting{}, now
+	for i := range members {
+		m := &members[i]
+		seen, known := last[m.ID]
+		if !known || seen.beat != m.beat {
+			seen = sighting{m.beat, now}
+		}
+		if k.sightings[m.ID] = seen; m.Alive && now.Sub(seen.at) >= deadAfter {
+			if err := k.store.bury(ctx, m); err != nil {
+				return err
+			}
+			m.Alive = false
+			k.opts.Logger.Warn("an allocator has died", "name", m.Name, "url", m.URL)
+		}
+	}
+	return nil
+}
+
+func isAlive(members []Member, id string) bool {
+	return slices.ContainsFunc(members, func(m Member) bool { return m.ID == id && m.Alive })
+}
+
+// candidates are the allocators of the shard's region, or of any for a global one. Stand-ins count only if there is none.
+func candidates(members []Member, at place) []Member {
+	var dedicated, standIns []Member
+	for _, m := range members {
+		if m.StandIn {
+			standIns = append(standIns, m)
+		} else if at.shard.Global() || m.Region == at.region {
+			dedicated = append(dedicated, m)
+		}
+	}
+	if len(dedicated) == 0 {
+		dedicated = standIns
+	}
+	return slices.DeleteFunc(dedicated, func(m Member) bool { return !m.Alive })
+}
+
+func rightfulOwner(members []Member, at place) string {
+	alive := candidates(members, at)
+	if len(alive) == 0 {
+		return ""
+	}
+	return alive[int(at.shard)%len(alive)].ID
+}
+
+func (s *Server) serving() []*owned {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return slices.Collect(maps.Values(s.owned))
+}

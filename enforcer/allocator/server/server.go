@@ -1,0 +1,178 @@
+// Package server runs an allocator: it takes its part of the shards under fences
+// in the control store, serves them to nodes, and keeps their escrow.
+//
+// An owner serves until it learns that it has been replaced, so an outage of the
+// control store stops no rate limit. Ceilings stop once what was debited ahead is
+// used. Two owners of one shard cannot exceed a ceiling, and can exceed a rate only
+// for as long as some nodes cannot reach the later one.
+package server
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"database/sql"
+	"embed"
+	"encoding/hex"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/sourcegraph/conc"
+	"github.com/sourcegraph/conc/pool"
+
+	"github.com/tollbook/tollbook/enforcer/allocator"
+	"github.com/tollbook/tollbook/internal/migrate"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+//go:embed migrations/*.sql
+var migrations embed.FS
+
+// Options configure an allocator. URL and Authorize are required.
+type Options struct {
+	Name, Region string
+	// URL is where nodes reach this process.
+	URL string
+	// StandIn serves only the regions that have no other allocator, and does nothing until a node connects.
+	StandIn bool
+	// Authorize reports whether a token is a node's. An error means that it cannot tell.
+	Authorize func(ctx context.Context, token string) (bool, error)
+	// Records settles what dead nodes held of ceilings. If it is nil, that stays spent.
+	Records Records
+	Logger  *slog.Logger
+}
+
+// Records is the warehouse. A *consumers.Books is one.
+type Records interface {
+	// Whole reports whether a stream has ended, and the warehouse has a record of all that it served.
+	Whole(ctx context.Context, stream string) (bool, error)
+	// Spent totals a meter, or the units, of the stream's allowed records from a time on.
+	Spent(ctx context.Context, stream string, of schemas.Selector, meter string, sinceUS int64) (uint64, error)
+}
+
+// Server is an allocator. As an [http.Handler] it takes the connections of nodes.
+type Server struct {
+	opts  Options
+	store store
+	self  Member
+	token string
+	began time.Time
+
+	wanted   chan struct{} // closed once there is anything to serve
+	want     func()
+	news     chan struct{} // for the nodes
+	stopped  context.Context
+	sessions conc.WaitGroup
+	stop     func()
+
+	mu      sync.RWMutex
+	owned   map[place]*owned
+	nodes   map[string]*session // the one that each node last called through
+	all     map[*session]struct{}
+	regions map[string]bool // that the store is known to have
+	members []Member
+}
+
+// Open creates or upgrades the tables in db. Nothing is served until [Server.Run].
+func Open(ctx context.Context, db *sql.DB, opts Options) (*Server, error) {
+	if err := migrate.Up(ctx, db, "allocator", migrations); err != nil {
+		return nil, err
+	}
+	opts.Logger = cmp.Or(opts.Logger, slog.Default())
+	s := &Server{
+		opts: opts, store: store{db}, token: rand.Text(), began: time.Now(), wanted: make(chan struct{}), news: make(chan struct{}, 1),
+		owned: map[place]*owned{}, nodes: map[string]*session{}, all: map[*session]struct{}{}, regions: map[string]bool{},
+	}
+	s.self = Member{
+		ID: schemas.NewStreamID(), Name: storable(opts.Name), Region: storable(opts.Region), URL: opts.URL, StandIn: opts.StandIn, tokenSHA256: digest(s.token),
+	}
+	s.want = sync.OnceFunc(func() { close(s.wanted) })
+	s.stopped, s.stop = context.WithCancel(context.Background())
+	if !opts.StandIn {
+		return s, s.addRegion(ctx, s.self.Region)
+	}
+	return s, nil
+}
+
+func digest(token string) string {
+	sum := sha256.Sum256([]byte(token))
+	return hex.EncodeToString(sum[:])
+}
+
+// Token is what the other allocators accept from this process's own gateway.
+func (s *Server) Token() string { return s.token }
+
+// nowUS never steps, whatever the machine's clock does.
+func (s *Server) nowUS() int64 { return s.began.UnixMicro() + time.Since(s.began).Microseconds() }
+
+func (s *Server) addRegion(ctx context.Context, region string) error {
+	s.mu.RLock()
+	known := s.regions[region]
+	s.mu.RUnlock()
+	if known {
+		return nil
+	}
+	if err := s.store.addRegion(ctx, region); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.regions[region] = true
+	s.want()
+	return nil
+}
+
+// Run serves until ctx ends. It then passes its shards on, and closes the nodes' connections.
+func (s *Server) Run(ctx context.Context) {
+	defer func() {
+		s.mu.Lock()
+		s.stop()
+		s.mu.Unlock()
+		s.sessions.Wait()
+	}()
+	select {
+	case <-ctx.Done():
+		return
+	case <-s.wanted:
+	}
+	loops := pool.New().WithContext(ctx).WithCancelOnError()
+	for _, loop := range []func(context.Context){s.keepShards, s.notify, s.settleOrphans} {
+		loops.Go(func(ctx context.Context) error { loop(ctx); return nil })
+	}
+	_ = loops.Wait() // the loops return no error
+}
+
+func (s *Server) shard(at place) *owned {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.owned[at]
+}
+
+// Stats returns the load of each shard that this process serves.
+func (s *Server) Stats() (shards []ShardState) {
+	for _, o := range s.serving() {
+		o.with(func(shard *allocator.Shard) {
+			shards = append(shards, ShardState{Region: o.region, Shard: o.place.shard, Owner: s.self.ID, Fence: o.fence, Stats: shard.Stats()})
+		})
+	}
+	return shards
+}
+
+// pause reports false if ctx ends first.
+func pause(ctx context.Context, d time.Duration, early <-chan struct{}) bool {
+	select {
+	case <-ctx.Done():
+	case <-early:
+	case <-time.After(d):
+	}
+	return ctx.Err() == nil
+}
+
+func raise(signal chan struct{}) {
+	select {
+	case signal <- struct{}{}:
+	default:
+	}
+}

@@ -1,0 +1,247 @@
+package server
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/tollbook/tollbook/enforcer/allocator"
+)
+
+const (
+	maxRegions    = 64
+	rowsPerInsert = 500
+)
+
+var (
+	errFenced         = errors.New("the shard has a later owner")
+	errTooManyRegions = fmt.Errorf("a fleet has at most %d regions", maxRegions)
+)
+
+// Member is a process that may own shards.
+type Member struct {
+	ID     string `json:"id"`
+	Name   string `json:"name"`
+	Region string `json:"region"`
+	URL    string `json:"url"`
+	// StandIn is a control process, which serves the regions that have no allocator.
+	StandIn bool `json:"stand_in"`
+	// Alive is false once another has noticed its death.
+	Alive bool `json:"alive"`
+
+	tokenSHA256 string
+	beat        int64
+}
+
+// place names a shard in the fleet.
+type place struct {
+	region string
+	shard  allocator.ShardID
+}
+
+func placeOf(region string, shard allocator.ShardID) place {
+	if shard.Global() {
+		region = ""
+	}
+	return place{region, shard}
+}
+
+// ShardState is a shard's owner, and its load as of a few seconds ago.
+type ShardState struct {
+	Region string            `json:"region"`
+	Shard  allocator.ShardID `json:"shard"`
+	Owner  string            `json:"owner"` // a member's ID, or empty
+	Fence  uint64            `json:"fence"`
+	allocator.Stats
+}
+
+// State returns the fleet's allocators and shards, from a store that [Open] has prepared.
+func State(ctx context.Context, db *sql.DB) (members []Member, shards []ShardState, err error) {
+	members, err = collect(ctx, db, func(m *Member) []any {
+		return []any{&m.ID, &m.Name, &m.Region, &m.URL, &m.StandIn, &m.tokenSHA256, &m.beat, &m.Alive}
+	}, `SELECT id, name, region, url, stand_in, token_sha256, beat, alive FROM allocators ORDER BY name, id`)
+	if err != nil {
+		return nil, nil, fmt.Errorf("list the allocators: %w", err)
+	}
+	shards, err = collect(ctx, db, func(s *ShardState) []any {
+		return []any{&s.Region, &s.Shard, &s.Owner, &s.Fence, &s.Keys, &s.Leases, &s.AsksPerSecond, &s.Top, &s.TopAsksPerSecond}
+	}, `SELECT region, shard, owner, fence, keys, leases, asks, top, top_asks FROM allocator_shards ORDER BY shard >= $1, region, shard`, allocator.RegionShards)
+	if err != nil {
+		return nil, nil, fmt.Errorf("list the shards: %w", err)
+	}
+	return members, shards, nil
+}
+
+func collect[T any](ctx context.Context, db *sql.DB, into func(*T) []any, query string, args ...any) ([]T, error) {
+	rows, err := db.QueryContext(ctx, query, args...)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = rows.Close() }() // Err reports what matters
+	all := []T{}
+	for rows.Next() {
+		var row T
+		if err := rows.Scan(into(&row)...); err != nil {
+			return nil, err
+		}
+		all = append(all, row)
+	}
+	return all, rows.Err()
+}
+
+// store is the package's tables.
+type store struct{ db *sql.DB }
+
+// join forgets the member's earlier self, and the dead that it replaces.
+func (s store) join(ctx context.Context, m *Member) error {
+	_, err := s.db.ExecContext(ctx, `DELETE FROM allocators WHERE id <> $1 AND (url = $2 OR NOT alive AND region = $3 AND NOT $4)`, m.ID, m.URL, m.Region, m.StandIn)
+	return err
+}
+
+func (s store) beat(ctx context.Context, m *Member) error {
+	_, err := s.db.ExecContext(ctx, `
+		INSERT INTO allocators (id, name, region, url, stand_in, token_sha256, beat, alive) VALUES ($1, $2, $3, $4, $5, $6, $7, TRUE)
+		ON CONFLICT (id) DO UPDATE SET beat = excluded.beat, alive = TRUE`, m.ID, m.Name, m.Region, m.URL, m.StandIn, m.tokenSHA256, m.beat)
+	return err
+}
+
+// bury keeps the row of a dead allocator, so that no stand-in takes on a load that was too much for it.
+func (s store) bury(ctx context.Context, m *Member) error {
+	query := `UPDATE allocators SET alive = FALSE WHERE id = $1 AND beat = $2`
+	if m.StandIn {
+		query = `DELETE FROM allocators WHERE id = $1 AND beat = $2`
+	}
+	_, err := s.db.ExecContext(ctx, query, m.ID, m.beat)
+	return err
+}
+
+func (s store) leave(ctx context.Context, id string) error {
+	_, err := s.db.ExecContext(ctx, `DELETE FROM allocators WHERE id = $1`, id)
+	return err
+}
+
+func (s store) isMember(ctx context.Context, tokenSHA256 string) (known bool, err error) {
+	return known, s.db.QueryRowContext(ctx, `SELECT EXISTS (SELECT 1 FROM allocators WHERE token_sha256 = $1)`, tokenSHA256).Scan(&known)
+}
+
+// addRegion creates the shards that a region's nodes use.
+func (s store) addRegion(ctx context.Context, region string) error {
+	var others int
+	if err := s.db.QueryRowContext(ctx, `SELECT count(*) FROM allocator_shards WHERE shard = 0 AND region <> $1`, region).Scan(&others); err != nil {
+		return err
+	}
+	if others >= maxRegions {
+		return errTooManyRegions
+	}
+	var args []any
+	for shard := range allocator.ShardID(allocator.Shards) {
+		args = append(args, placeOf(region, shard).region, int(shard))
+	}
+	_, err := s.db.ExecContext(ctx, `INSERT INTO allocator_shards (region, shard) VALUES `+placeholders(len(args), 2)+` ON CONFLICT DO NOTHING`, args...)
+	return err
+}
+
+// placeholders writes ($1, $2), ($3, $4) and so on.
+func placeholders(args, perRow int) string {
+	var b strings.Builder
+	for i := range args {
+		switch {
+		case i == 0:
+			b.WriteString("(")
+		case i%perRow == 0:
+			b.WriteString("), (")
+		default:
+			b.WriteString(", ")
+		}
+		fmt.Fprintf(&b, "$%d", i+1)
+	}
+	return b.String() + ")"
+}
+
+// seize takes a shard that is still at the fence was, and returns what its owners saved.
+// The row's lock puts each of their saves either before this, or nowhere.
+func (s store) seize(ctx context.Context, at place, owner string, was, fence uint64, nowUS int64) ([]allocator.Saved, error) {
+	err := changedRow(s.db.ExecContext(ctx, `UPDATE allocator_shards SET owner = $1, fence = $2, saves = 0 WHERE region = $3 AND shard = $4 AND fence = $5`,
+		owner, int64(fence), at.region, int(at.shard), int64(was)))
+	if err != nil {
+		return nil, err
+	}
+	return collect(ctx, s.db, func(e *allocator.Saved) []any {
+		return []any{bits{&e.ID.Hi}, bits{&e.ID.Lo}, &e.Period, &e.Amount, &e.AtUS, &e.ExpiresUS}
+	}, `SELECT id_hi, id_lo, period, amount, at_us, expires_us FROM allocator_escrow WHERE region = $1 AND shard = $2 AND expires_us > $3`,
+		at.region, int(at.shard), nowUS)
+}
+
+// bits scans a BIGINT that stores the bits of a uint64.
+type bits struct{ into *uint64 }
+
+func (b bits) Scan(value any) error {
+	var n sql.NullInt64
+	err := n.Scan(value)
+	*b.into = uint64(n.Int64)
+	return err
+}
+
+func changedRow(result sql.Result, err error) error {
+	if err != nil {
+		return err
+	}
+	if n, err := result.RowsAffected(); err != nil || n > 0 {
+		return err
+	}
+	return errFenced
+}
+
+// saving is one transaction of a shard's owner.
+type saving struct {
+	place
+	fence   uint64
+	number  int64
+	owner   string // empty to let go
+	stats   allocator.Stats
+	entries []allocator.Saved
+	// expiredUS, if not 0, deletes the entries that expire by then.
+	expiredUS int64
+}
+
+func (s store) save(ctx context.Context, v *saving) error {
+	tx, err := s.db.BeginTx(ctx, nil)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = tx.Rollback() }() // fails only if the transaction has ended
+	err = changedRow(tx.ExecContext(ctx, `
+		UPDATE allocator_shards SET saves = $1, owner = $2, keys = $3, leases = $4, asks = $5, top = $6, top_asks = $7
+		WHERE region = $8 AND shard = $9 AND fence = $10 AND saves < $1`,
+		v.number, v.owner, v.stats.Keys, v.stats.Leases, v.stats.AsksPerSecond, storable(v.stats.Top), v.stats.TopAsksPerSecond,
+		v.region, int(v.shard), int64(v.fence)))
+	if err != nil {
+		return err
+	}
+	for entries := range slices.Chunk(v.entries, rowsPerInsert) {
+		var args []any
+		for _, e := range entries {
+			args = append(args, v.region, int(v.shard), int64(e.ID.Hi), int64(e.ID.Lo), e.Period, e.Amount, e.AtUS, e.ExpiresUS)
+		}
+		_, err := tx.ExecContext(ctx, `
+			INSERT INTO allocator_escrow (region, shard, id_hi, id_lo, period, amount, at_us, expires_us) VALUES `+placeholders(len(args), len(args)/len(entries))+`
+			ON CONFLICT (region, shard, id_hi, id_lo, period) DO UPDATE SET amount = excluded.amount, at_us = excluded.at_us, expires_us = excluded.expires_us`, args...)
+		if err != nil {
+			return err
+		}
+	}
+	if v.expiredUS != 0 {
+		if _, err := tx.ExecContext(ctx, `DELETE FROM allocator_escrow WHERE region = $1 AND shard = $2 AND expires_us <= $3`, v.region, int(v.shard), v.expiredUS); err != nil {
+			return err
+		}
+	}
+	return tx.Commit()
+}
+
+// storable drops what PostgreSQL's text cannot hold. A name must not be able to stop the escrow.
+func storable(text string) string {
+	return strings.ToValidUTF8(strings.ReplaceAll(text, "\x00", ""), "")
+}
