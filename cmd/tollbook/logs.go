@@ -19,6 +19,7 @@ import (
 	"github.com/tollbook/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/backfill"
 	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/simulate"
 )
 
 func (a *app) replayCommand() *cobra.Command {
@@ -34,7 +35,11 @@ The books are thrown away afterwards, unless --data names a new directory.`,
 		Args: cobra.MinimumNArgs(1),
 	}
 	configPath := cmd.Flags().String("config", "", "a config `file`; its rules run in the mode written (default no limits)")
+	nodes := cmd.Flags().Int("nodes", 1, "spread the requests at random over a simulated fleet of this many nodes")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if *nodes < 1 || *nodes > simulate.MaxNodes {
+			return usageError("--nodes takes 1 to %d", simulate.MaxNodes)
+		}
 		if !a.dataGiven && a.server == "" {
 			scratch, err := os.MkdirTemp("", "tollbook-replay-")
 			if err != nil {
@@ -43,7 +48,7 @@ The books are thrown away afterwards, unless --data names a new directory.`,
 			defer func() { _ = os.RemoveAll(scratch) }()
 			a.data = scratch
 		}
-		return a.sendLogs(cmd.Context(), client.Request{Path: "/v1/replays"}, *configPath, args)
+		return a.sendLogs(cmd.Context(), client.Request{Path: "/v1/replays", Query: map[string]string{"nodes": strconv.Itoa(*nodes)}}, *configPath, args)
 	}
 	return cmd
 }

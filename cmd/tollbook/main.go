@@ -65,7 +65,7 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	a := &app{format: choice{"table", []string{"table", "json", "csv"}}, stdin: stdin, stdout: stdout, stderr: stderr}
 	started := false
 	root := group("tollbook", "API quota enforcement whose books balance",
-		a.serveCommand(), a.replayCommand(), a.importCommand(), a.usageCommand(), a.historyCommand(),
+		a.serveCommand(), a.replayCommand(), a.simulateCommand(), a.importCommand(), a.usageCommand(), a.historyCommand(),
 		a.verifyCommand(), a.reconcileCommand(), a.streamsCommand(), a.deadLettersCommand(), a.nodesCommand(),
 		a.applyCommand(), a.rulesCommand(), a.auditCommand(), a.backupCommand(), a.restoreCommand())
 	root.Long = root.Short + `.

@@ -1,6 +1,7 @@
 package allocator
 
 import (
+	"cmp"
 	"math"
 	"slices"
 	"strings"
@@ -168,7 +169,8 @@ func (svc *service) measuredLatency() float64 {
 // tick reports whether any node still serves the service.
 //
 // An overloaded service queues, which makes requests slow without making it any
-// weaker. So the latency falls at once, and rises only by a little each second.
+// weaker. So the latency falls at once, and rises by a little each second: by
+// more while shedding has not brought the service down to its capacity.
 func (svc *service) tick(nowUS int64) bool {
 	for p, r := range svc.reports {
 		if nowUS-r.heardUS >= silenceUS {
@@ -176,10 +178,15 @@ func (svc *service) tick(nowUS int64) bool {
 			delete(svc.reports, p)
 		}
 	}
-	if measured := svc.measuredLatency(); svc.latency == 0 || !svc.shedding {
-		svc.latency = min(measured, max(svc.latency*2, measured/4))
-	} else if measured > 0 {
-		svc.latency = min(measured, svc.latency*1.05)
+	rise := 1.05
+	switch {
+	case !svc.shedding:
+		rise = 2
+	case svc.total.InFlight > svc.total.Concurrency*5/4:
+		rise = 1.25
+	}
+	if measured := svc.measuredLatency(); measured > 0 {
+		svc.latency = min(measured, cmp.Or(svc.latency*rise, measured))
 	}
 	return len(svc.reports) > 0
 }

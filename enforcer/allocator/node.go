@@ -191,7 +191,9 @@ func (n *Node) Hear(r *Reply, nowUS int64) {
 	for i := range r.Grants {
 		if l := k.leases[r.Grants[i].Key]; l != nil {
 			l.hear(&r.Grants[i], r.Seq, r.Fence, nowUS)
-			if l.trim(); l.returned != l.toldReturned {
+			// Requests that came during the call may be waiting on another shard, and would ask too late.
+			short := l.waiting > l.balance() && l.backoffUS == 0 && l.left() > l.balance() && !l.full
+			if l.trim(); short || l.returned != l.toldReturned {
 				n.hurry(k, l, nowUS)
 			}
 		}

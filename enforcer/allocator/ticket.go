@@ -191,17 +191,17 @@ func (c *Claim) guess(t *Ticket, refusedAnyway bool) source {
 // shard are not returned while another shard has yet to answer.
 func (n *Node) wait(t *Ticket, nowUS int64) bool {
 	var on *link
-	var forUS int64
+	forUS, waitedUS := int64(math.MaxInt64), since(t.sinceUS, nowUS)
 	for i := range t.Claims {
 		c, allowedUS := &t.Claims[i], n.budgetUS
 		if c.Limit.Kind == Ceiling && c.Mode == Enforced {
 			allowedUS = max(allowedUS, ceilingWaitUS)
 		}
-		if c.source == unknown && c.Mode != Counted && allowedUS > forUS {
+		if c.source == unknown && c.Mode != Counted && waitedUS < allowedUS && allowedUS < forUS {
 			on, forUS = n.link(c), allowedUS
 		}
 	}
-	if since(t.sinceUS, nowUS) >= forUS || n.waiters.Load() >= maxWaiters {
+	if on == nil || n.waiters.Load() >= maxWaiters {
 		return false
 	}
 	for i := range t.Claims {

@@ -16,6 +16,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/node"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/engines"
+	"github.com/tollbook/tollbook/internal/nodewire"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
 
@@ -41,11 +42,11 @@ func TestAPanicInALoopEndsTheProcess(t *testing.T) {
 	}
 }
 
-func TestCeilingsStaySpentAcrossARestartAndACrash(t *testing.T) {
-	f := must(startFleet(t.TempDir(), strings.Replace(withKeys("k"), "1000", "6", 1)))
+func TestALoneNodesCeilingsStaySpentAcrossARestartAndACrash(t *testing.T) {
+	f := must(startFleet(t.TempDir(), strings.Replace(withKeys("k"), "rate: 1000, per: 1h", "ceiling: 6, per: month", 1)))
 	t.Cleanup(f.stop)
 	reopen := func(dir string) *running {
-		return open(t, node.Options{URL: f.url, Token: nodeToken + "\n", Kafka: f.kafka, Dir: dir, SpoolBytes: 1 << 20})
+		return open(t, node.Options{URL: f.url, Token: nodeToken + "\n", Kafka: f.kafka, Dir: dir, SpoolBytes: 1 << 20, Host: &nodewire.Host{Alone: true}})
 	}
 	first := reopen(t.TempDir())
 	first.want("k", "/", 200, 200)

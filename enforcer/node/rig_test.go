@@ -19,14 +19,17 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sourcegraph/conc"
 	"github.com/twmb/franz-go/pkg/kfake"
 
 	"github.com/tollbook/tollbook/consumers"
+	allocator "github.com/tollbook/tollbook/enforcer/allocator/server"
 	"github.com/tollbook/tollbook/enforcer/node"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/config"
+	"github.com/tollbook/tollbook/internal/leasewire"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
 
@@ -81,7 +84,7 @@ func withKeys(keys ...string) string {
 		credentials = append(credentials, fmt.Sprintf("%s: {key_sha256: %q}", key, hashOf(key)))
 	}
 	return fmt.Sprintf(`
-plans: {team: {limits: {tenant: {ceiling: 1000, per: month}}}}
+plans: {team: {limits: {tenant: {rate: 1000, per: 1h}}}}
 tenants: {contoso: {plan: team, applications: {web: {credentials: {%s}}}}}
 `, strings.Join(credentials, ", "))
 }
@@ -156,6 +159,14 @@ func (p *plane) use(db *sql.DB) {
 	api.Mount(routes, &api.Backend{
 		Books: p.books, Rules: p.store, AdminToken: adminToken, NodeToken: nodeToken, Now: time.Now, Logger: slog.New(slog.DiscardHandler),
 	})
+	standIn := must(allocator.Open(p.Context(), db, allocator.Options{
+		URL: "http://unused.test", StandIn: true, Logger: slog.New(slog.DiscardHandler),
+		Authorize: func(_ context.Context, token string) (bool, error) { return token == nodeToken, nil },
+	}))
+	var running conc.WaitGroup
+	running.Go(func() { standIn.Run(p.Context()) })
+	p.Cleanup(running.Wait)
+	routes.Handle(leasewire.Path, standIn)
 	if p.routes.Swap(routes) != nil {
 		p.link.Cut()
 	}

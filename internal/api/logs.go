@@ -71,6 +71,11 @@ func (u *Upload) Resolve(ctx huma.Context) []error {
 	return nil
 }
 
+type replayRequest struct {
+	Upload
+	Nodes int `query:"nodes" default:"1" minimum:"1" maximum:"2000" doc:"The size of a simulated fleet."`
+}
+
 type importRequest struct {
 	Upload
 	AllowOverlap bool `query:"allow_overlap"`
@@ -78,7 +83,7 @@ type importRequest struct {
 
 func (r *router) mountLogs() {
 	huma.Register(r.api, r.uploadOperation("POST /v1/replays", "Decide the requests of access logs again, in empty books"),
-		func(ctx context.Context, in *Upload) (*huma.StreamResponse, error) {
+		func(ctx context.Context, in *replayRequest) (*huma.StreamResponse, error) {
 			return r.withEvents(ctx, func(progress backfill.Progress) (*Summary, error) { return r.replay(ctx, in, progress) }), nil
 		})
 	huma.Register(r.api, r.uploadOperation("POST /v1/imports", "Record the requests of access logs as they were served"),
@@ -177,7 +182,7 @@ func (r *router) applyPart(ctx context.Context, part io.Reader, asWritten bool) 
 	return applied.Notices, err
 }
 
-func (r *router) replay(ctx context.Context, in *Upload, progress backfill.Progress) (*Summary, error) {
+func (r *router) replay(ctx context.Context, in *replayRequest, progress backfill.Progress) (*Summary, error) {
 	streams, err := r.Books.Streams(ctx)
 	if err != nil {
 		return nil, err
@@ -185,7 +190,7 @@ func (r *router) replay(ctx context.Context, in *Upload, progress backfill.Progr
 	if len(streams) > 0 || r.Fleet {
 		return nil, huma.Error400BadRequest("these books are in use, and a replay would add made-up records to them; leave out --data and --server, or name a new directory")
 	}
-	logs, notices, err := r.logs(ctx, in, true)
+	logs, notices, err := r.logs(ctx, &in.Upload, true)
 	if err != nil {
 		return nil, err
 	}
@@ -193,7 +198,7 @@ func (r *router) replay(ctx context.Context, in *Upload, progress backfill.Progr
 	if err != nil {
 		return nil, err
 	}
-	result, err := r.Logs.Replay(ctx, logs, snapshot, progress)
+	result, err := r.Logs.Replay(ctx, logs, snapshot, in.Nodes, progress)
 	if err != nil {
 		return nil, err
 	}

@@ -313,7 +313,7 @@ func TestOneBadFileRecordsNothing(t *testing.T) {
 	}
 	for _, run := range []func(Inputs) (*Result, error){
 		func(in Inputs) (*Result, error) { return p.Import(t.Context(), in, ImportOptions{}) },
-		func(in Inputs) (*Result, error) { return p.Replay(t.Context(), in, snapshot, nil) },
+		func(in Inputs) (*Result, error) { return p.Replay(t.Context(), in, snapshot, 1, nil) },
 	} {
 		if _, err := run(files(log, gzipped(log)[:200])); !is[*accesslog.FileError](err) || !strings.Contains(err.Error(), "2.log") {
 			t.Errorf("a truncated file: %v", err)

@@ -20,7 +20,7 @@ import (
 
 func (p *pipeline) replay(config string, logs ...string) *Result {
 	p.t.Helper()
-	result, err := p.Replay(p.t.Context(), files(logs...), p.apply(config), nil)
+	result, err := p.Replay(p.t.Context(), files(logs...), p.apply(config), 1, nil)
 	must(p.t, err)
 	addsUp(p.t, result)
 	total := p.totals()
@@ -199,7 +199,7 @@ func TestReplayStopsWithItsContext(t *testing.T) {
 	snapshot := p.apply(noLimits)
 	for _, stopIn := range []Phase{Reading, Sorting, Recording, Verifying} {
 		ctx, cancel := context.WithCancel(t.Context())
-		_, err := p.Replay(ctx, files(traffic(0, 100)), snapshot, func(phase Phase, _, _ uint64) {
+		_, err := p.Replay(ctx, files(traffic(0, 100)), snapshot, 1, func(phase Phase, _, _ uint64) {
 			if phase == stopIn {
 				cancel()
 			}

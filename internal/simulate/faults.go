@@ -12,6 +12,7 @@ const (
 	handoverUS = 200 * 1000
 	// recoveryUS is how long a dead node's records take to reach the warehouse.
 	recoveryUS = 5 * secondUS
+	sealUS     = 2 * secondUS
 )
 
 // Faults are what goes wrong in a run. Each count is spread over it at random.
@@ -35,6 +36,7 @@ type Faults struct {
 
 func (f *Fleet) schedule(faults Faults, span time.Duration) {
 	skew := func(n *node) {
+		n.watermarkUS = max(n.watermarkUS, f.timeOf(n)-sealUS)
 		n.skewUS = int64((2*f.random.Float64() - 1) * float64(faults.Skew.Microseconds()))
 		n.stepUS = allocator.Never // a real timer runs on, whatever the clock says
 		f.step(n)

@@ -17,6 +17,9 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
+// MaxNodes is the largest fleet.
+const MaxNodes = 2000
+
 const (
 	// fleetKeys is how many counters of anonymous callers the nodes hold together.
 	fleetKeys   = 1 << 20
@@ -70,6 +73,8 @@ type node struct {
 	stepUS   int64 // when its next step is scheduled
 	waiting  []*request
 	records  []schemas.Record
+	// watermarkUS is what a producer would have promised before its clock stepped back.
+	watermarkUS int64
 
 	dead       bool
 	cutUntilUS int64
@@ -155,7 +160,7 @@ func (f *Fleet) conclude(n *node, r *request) bool {
 		return false
 	}
 	if f.keepRecords && d.Verdict == schemas.Allow {
-		record := schemas.Record{TimeUS: f.timeOf(n)}
+		record := schemas.Record{TimeUS: max(f.timeOf(n), n.watermarkUS)}
 		d.Fill(&record, 0)
 		n.records = append(n.records, record)
 	}

@@ -2,6 +2,7 @@ package simulate
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -26,7 +27,35 @@ type Result struct {
 	CeilingLagUS *int64 `json:"ceiling_lag_us"`
 }
 
-// Run simulates a scenario. progress, if not nil, is told of each simulated second.
+// Check says what is out of bounds in a scenario, in the words of the command's flags.
+func (s *Scenario) Check() error {
+	const maxRequests, maxFaults = 200_000_000, 10_000
+	within := func(name string, value, least, most float64) error {
+		if value >= least && value <= most {
+			return nil
+		}
+		return fmt.Errorf("%s must be from %.12g to %.12g", name, least, most)
+	}
+	f := &s.Faults
+	err := errors.Join(
+		within("--nodes", float64(s.Nodes), 1, MaxNodes), within("--keys", float64(s.Keys), 1, 1_000_000),
+		within("--duration, in seconds,", s.Duration.Seconds(), 1, 86_400), within("--burst", float64(s.Limit.Burst), 1, 1e15),
+		within("--ceiling", float64(s.Ceiling), 0, 1e15), within("--load", s.Load, 0, 1e6), within("--background", s.Background, 0, 1e7),
+		within("--loss", s.Network.Loss, 0, 1), within("--repeats", s.Network.Repeats, 0, 1),
+		within("--delay, in seconds,", s.Network.RoundTrip.Seconds(), 0, 10), within("--wait-budget, in seconds,", s.Network.WaitBudget.Seconds(), 0, 1),
+		within("--skew, in seconds,", f.Skew.Seconds(), 0, 3600),
+		within("each count of faults", float64(min(f.Restarts, f.Handovers, f.Splits, f.Partitions, f.Deaths, f.Steps)), 0, maxFaults),
+	)
+	if err != nil {
+		return err
+	}
+	return errors.Join(
+		within("each count of faults", float64(max(f.Restarts, f.Handovers, f.Splits, f.Partitions, f.Deaths, f.Steps)), 0, maxFaults),
+		within("the number of requests in the run", (s.Load*s.Limit.perSecond()+s.Background)*s.Duration.Seconds(), 0, maxRequests),
+	)
+}
+
+// Run simulates a scenario that passes [Scenario.Check]. progress, if not nil, is told of each simulated second.
 func Run(ctx context.Context, s Scenario, progress func(done time.Duration)) (Result, error) {
 	snapshot, err := rules.Compile(1, s.config())
 	if err != nil {
