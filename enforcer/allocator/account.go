@@ -145,7 +145,7 @@ func (a *account) pool() int64 {
 
 // grant gives a holder what its waiting requests need, and its part of the pool.
 // It reports false if the tokens are there and are not yet escrowed.
-func (a *account) grant(h *holder, nowUS int64) (_ Grant, answered bool) {
+func (a *account) grant(h *holder) (_ Grant, answered bool) {
 	held, target := h.unaccounted(), int64(0)
 	if a.limit.Kind == Rate || a.level >= a.out {
 		target = max(min(h.want, int64(float64(a.pool())*float64(h.weight)/float64(a.weight))), 0)

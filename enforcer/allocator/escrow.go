@@ -131,7 +131,7 @@ func (s *Shard) Unsaved() []Saved {
 }
 
 // Saved says whether the store is known to have taken the entries, and answers the asks that waited for them.
-func (s *Shard) Saved(entries []Saved, stored bool, nowUS int64) {
+func (s *Shard) Saved(entries []Saved, stored bool) {
 	for _, entry := range entries {
 		a := s.accounts[entry.Key]
 		switch a.saving = false; {
@@ -145,7 +145,7 @@ func (s *Shard) Saved(entries []Saved, stored bool, nowUS int64) {
 				if !h.parked {
 					continue
 				}
-				if g, answered := s.grant(a, h, nowUS); answered {
+				if g, answered := s.grant(a, h); answered {
 					s.pushGrant(h, g)
 				}
 			}

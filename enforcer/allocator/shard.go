@@ -113,12 +113,12 @@ func (s *Shard) serveAsk(p *peer, c *Call, ask *Ask, nowUS int64) (_ Grant, answ
 	a.asks++
 	a.follow(&ask.Limit, c.Snapshot, nowUS)
 	a.book(h, ask, c.Seq, nowUS)
-	return s.grant(a, h, nowUS)
+	return s.grant(a, h)
 }
 
 // grant answers a holder's last ask, unless that must wait for escrow.
-func (s *Shard) grant(a *account, h *holder, nowUS int64) (_ Grant, answered bool) {
-	g, answered := a.grant(h, nowUS)
+func (s *Shard) grant(a *account, h *holder) (_ Grant, answered bool) {
+	g, answered := a.grant(h)
 	if a.limit.Kind == Ceiling && (!answered || a.escrowIsLow()) {
 		s.saveIsLate = true
 		s.markUnsaved(a)

@@ -112,7 +112,7 @@ func TestABadSnapshotIsRejectedUntilAGoodOneFollows(t *testing.T) {
 	mended := p.writeAsNewerRelease("rule", "odd", `{"scope":{},"limit":{"rate":1,"per":"1h"},"mode":"ENFORCE"}`)
 	(<-opened).want("a", "/", 200, 429)
 	p.awaitPropagation(mended)
-	n.want("a", "/other", 200, 429)
+	n.want("a", "/other", 429) // the other node has spent it
 	for _, r := range p.nodes() {
 		if r.Rejected != 0 || strings.Contains(r.Problem, "rejected") || r.State != store.NodeLive {
 			t.Errorf("after the mending a node reports %+v", r)
@@ -197,7 +197,8 @@ rules:
 
 	// The rule has not changed, and yet it must reach the service that gains its route.
 	p.push(withKeys("k") + strings.NewReplacer("GET /mail}", "GET /mail}, {api: GET /files}", "  mail: {", "  # {").Replace(services))
-	mail.want("k", "/files", 200, 429)
+	mail.want("k", "/other", 200)
+	mail.want("k", "/files", 429) // the files node has spent it
 }
 
 func TestReportsFollowNodesNotNames(t *testing.T) {

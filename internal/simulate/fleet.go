@@ -137,7 +137,7 @@ func (f *Fleet) Decide(nodeNumber int, req *enforcer.Request, done func(Outcome)
 	f.stepIfKicked(n)
 }
 
-// Hold, called from done, keeps the request in flight for a while and then finishes it.
+// Hold keeps the request in flight for a while, and then finishes it. Call it from done.
 func (f *Fleet) Hold(o Outcome, d time.Duration) {
 	r := f.spare[len(f.spare)-1]
 	f.spare = f.spare[:len(f.spare)-1]

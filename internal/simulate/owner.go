@@ -108,7 +108,7 @@ func (o *owner) save(id allocator.ShardID) {
 		if s.saving = false; o.dead {
 			return
 		}
-		if s.Saved(entries, stored, o.nowUS); s.SaveIsLate() {
+		if s.Saved(entries, stored); s.SaveIsLate() {
 			o.save(id)
 		}
 	})

@@ -107,7 +107,7 @@ func (o *owned) keep(ctx context.Context) error {
 		if errors.Is(err, errFenced) {
 			return err
 		}
-		o.with(func(s *allocator.Shard) { s.Saved(v.entries, err == nil, o.nowUS()) })
+		o.with(func(s *allocator.Shard) { s.Saved(v.entries, err == nil) })
 		if err != nil { // the keeper logs an outage, once for all shards
 			pause(ctx, beatEvery, nil)
 		}

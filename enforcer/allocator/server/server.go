@@ -144,12 +144,6 @@ func (s *Server) Run(ctx context.Context) {
 	_ = loops.Wait() // the loops return no error
 }
 
-func (s *Server) shard(at place) *owned {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	return s.owned[at]
-}
-
 // Stats returns the load of each shard that this process serves.
 func (s *Server) Stats() (shards []ShardState) {
 	for _, o := range s.serving() {
