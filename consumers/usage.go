@@ -21,11 +21,17 @@ type Filter struct {
 	Tenant, Application, Credential string
 	Service, API                    string
 	Verdict, Scope, Policy          string
+	// Services, unless empty, also keeps only the records of these.
+	Services []string
 }
 
 // conditions holds for rollups and records alike. It leaves time to the caller.
 func (f Filter) conditions(q *bindings) string {
-	return equalities(q, [][2]string{
+	among := ""
+	if len(f.Services) > 0 {
+		among = " AND service IN (SELECT name FROM " + q.table(len(f.Services), func(i int) []any { return []any{f.Services[i]} }, "name String") + ")"
+	}
+	return among + equalities(q, [][2]string{
 		{"tenant", f.Tenant}, {"application", f.Application}, {"credential", f.Credential}, {"service", f.Service},
 		{"api", f.API}, {"verdict", f.Verdict}, {"scope", f.Scope}, {"policy", f.Policy},
 	})

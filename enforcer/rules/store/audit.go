@@ -11,11 +11,7 @@ import (
 	"unicode/utf8"
 )
 
-const (
-	maxAuditText = 4096
-	defaultPage  = 100
-	maxPage      = 1000
-)
+const maxAuditText = 4096
 
 // AuditEntry says who changed what.
 type AuditEntry struct {
@@ -30,6 +26,8 @@ type AuditEntry struct {
 	Reason string          `json:"reason,omitempty"`
 	// Snapshot is the number that the change made, or 0 if it made none.
 	Snapshot uint64 `json:"snapshot,omitempty"`
+
+	serviceBefore, serviceAfter string
 }
 
 func (e *AuditEntry) check() error {
@@ -39,7 +37,7 @@ func (e *AuditEntry) check() error {
 	// PostgreSQL refuses bad UTF-8 and NUL, and SQLite would not.
 	for _, text := range []string{e.Actor, string(e.Action), e.Kind, e.ID, e.Reason} {
 		if len(text) > maxAuditText || !utf8.ValidString(text) || strings.ContainsRune(text, 0) {
-			return fmt.Errorf("%.40q cannot be audited; use UTF-8 text of at most %d bytes, with no NUL", text, maxAuditText)
+			return refusef("%.40q cannot be audited; use UTF-8 text of at most %d bytes, with no NUL", text, maxAuditText)
 		}
 	}
 	for _, body := range []json.RawMessage{e.Before, e.After} {
@@ -71,15 +69,15 @@ func addAudit(ctx context.Context, tx *sql.Tx, entries []AuditEntry) error {
 		return err
 	}
 	insert, err := tx.PrepareContext(ctx, `
-		INSERT INTO audit (seq, time_us, actor, action, kind, id, body_before, body_after, reason, snapshot)
-		VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)`)
+		INSERT INTO audit (seq, time_us, actor, action, kind, id, body_before, body_after, reason, snapshot, service_before, service_after)
+		VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)`)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = insert.Close() }() // the transaction's end closes it too
 	for i, e := range entries {
 		_, err := insert.ExecContext(ctx, last-int64(len(entries)-1-i), e.Time.UnixMicro(), e.Actor, string(e.Action),
-			e.Kind, e.ID, nullable(e.Before), nullable(e.After), e.Reason, int64(e.Snapshot))
+			e.Kind, e.ID, nullable(e.Before), nullable(e.After), e.Reason, int64(e.Snapshot), e.serviceBefore, e.serviceAfter)
 		if err != nil {
 			return err
 		}
@@ -91,6 +89,7 @@ func addAudit(ctx context.Context, tx *sql.Tx, entries []AuditEntry) error {
 type AuditQuery struct {
 	Actor, Kind, ID string
 	Action          Action
+	Services        []string  // keeps what belonged to these services both before and after
 	From, To        time.Time // To is exclusive
 	Before          uint64    // the next of the page before
 	Limit           int       // 100 if 0, and at most 1,000
@@ -98,17 +97,17 @@ type AuditQuery struct {
 
 // Audit lists entries, newest first. If there are more, next is the Before that fetches them.
 func (s *Store) Audit(ctx context.Context, q AuditQuery) (entries []AuditEntry, next uint64, err error) {
-	limit := defaultPage
-	if q.Limit > 0 {
-		limit = min(q.Limit, maxPage)
-	}
-	// Only the conditions in use are written, so that the planner can pick an index.
-	where, args := "TRUE", []any{limit + 1}
-	and := func(used bool, condition string, arg any) {
+	limit := pageSize(q.Limit)
+	w := where{args: []any{limit + 1}}
+	and := func(used bool, comparison string, value any) {
 		if used {
-			args = append(args, arg)
-			where += fmt.Sprintf(" AND %s $%d", condition, len(args))
+			w.and(comparison, value)
 		}
+	}
+	if len(q.Services) > 0 {
+		w.sql += ` AND service_after <> ''` // the condition of its index
+		w.among("service_before", q.Services)
+		w.among("service_after", q.Services)
 	}
 	and(q.Actor != "", "actor =", q.Actor)
 	and(q.Kind != "", "kind =", q.Kind)
@@ -120,7 +119,7 @@ func (s *Store) Audit(ctx context.Context, q AuditQuery) (entries []AuditEntry, 
 
 	err = eachRow(ctx, s.db, `
 		SELECT seq, time_us, actor, action, kind, id, body_before, body_after, reason, snapshot
-		FROM audit WHERE `+where+` ORDER BY seq DESC LIMIT $1`, args, func(rows *sql.Rows) error {
+		FROM audit WHERE TRUE`+w.sql+` ORDER BY seq DESC LIMIT $1`, w.args, func(rows *sql.Rows) error {
 		var e AuditEntry
 		var timeUS int64
 		err := rows.Scan(&e.Seq, &timeUS, &e.Actor, &e.Action, &e.Kind, &e.ID, (*[]byte)(&e.Before), (*[]byte)(&e.After), &e.Reason, &e.Snapshot)

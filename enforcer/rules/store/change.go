@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"encoding/json"
+	"strings"
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
@@ -14,10 +15,17 @@ type Action string
 
 // The actions of this package. Others may audit their own.
 const (
-	Created  Action = "create"
-	Updated  Action = "update"
-	Deleted  Action = "delete"
-	Promoted Action = "promote"
+	Created     Action = "create"
+	Updated     Action = "update"
+	Deleted     Action = "delete"
+	Promoted    Action = "promote"
+	RolledBack  Action = "rollback"
+	Revoked     Action = "revoke"
+	SwitchedOff Action = "enforce-off"
+	SwitchedOn  Action = "enforce-on"
+
+	// forced starts the action of a change that took [Options.Force].
+	forced Action = "force-"
 )
 
 // Options say who makes a change, and how.
@@ -31,6 +39,15 @@ type Options struct {
 	Prune bool
 	// AsWritten makes Apply give each rule the mode written, with no time in shadow.
 	AsWritten bool
+	// Force lets a change tighten what is enforced. It needs a Reason.
+	Force bool
+	// If is for a change to one object. If it does not hold, the error is a [StaleError].
+	If Condition
+	// Permit, if set, can refuse each change. It is called within the transaction.
+	Permit func(Change) error
+
+	// noShadow says that the write may enforce new rules at once, and so tighten old ones too.
+	noShadow bool
 }
 
 // Change is one new version of an object.
@@ -43,6 +60,32 @@ type Change struct {
 	After   json.RawMessage `json:"after,omitempty"`
 }
 
+func (c Change) before() rules.Object { return rules.Object{Kind: c.Kind, ID: c.ID, Body: c.Before} }
+
+func (c Change) after() rules.Object { return rules.Object{Kind: c.Kind, ID: c.ID, Body: c.After} }
+
+// Sides returns the object before and after the change. Where it is absent on one side, both are the other.
+func (c Change) Sides() (before, after rules.Object) {
+	switch {
+	case c.Before == nil:
+		return c.after(), c.after()
+	case c.After == nil:
+		return c.before(), c.before()
+	}
+	return c.before(), c.after()
+}
+
+// change returns the step from this version to one with another body, or with none.
+func (o Stored) change(body []byte) Change {
+	action := Updated
+	if o.Body == nil {
+		action = Created
+	} else if body == nil {
+		action = Deleted
+	}
+	return Change{Action: action, Kind: o.Kind, ID: o.ID, Version: o.Version + 1, Before: o.Body, After: body}
+}
+
 // Result is what a write did or, in a dry run, would do.
 type Result struct {
 	Changes []Change `json:"changes"`
@@ -53,11 +96,14 @@ type Result struct {
 }
 
 // write is the one way in which the configuration changes: plan says what is to
-// change, and the result is validated, versioned and audited, or else dropped.
+// change, and the result is vetted, versioned and audited, or else dropped.
 func (s *Store) write(ctx context.Context, opts Options, plan func(tx *sql.Tx, head uint64) (Result, error)) (Result, error) {
 	entry := AuditEntry{Time: opts.Now, Actor: opts.Actor, Reason: opts.Reason}
 	if err := entry.check(); err != nil {
 		return Result{}, err
+	}
+	if opts.Force && strings.TrimSpace(opts.Reason) == "" {
+		return Result{}, Refusal("a forced change needs a reason, for the audit trail")
 	}
 	var result Result
 	err := s.inTurn(ctx, func(tx *sql.Tx, head uint64) (err error) {
@@ -71,25 +117,19 @@ func (s *Store) write(ctx context.Context, opts Options, plan func(tx *sql.Tx, h
 			}
 			return tx.Commit()
 		}
-		entry.Snapshot = head + 1
-		objects, entries := make([]rules.Object, len(result.Changes)), make([]AuditEntry, len(result.Changes))
-		for i, c := range result.Changes {
-			objects[i] = rules.Object{Kind: c.Kind, ID: c.ID, Body: c.After}
-			entry.Action, entry.Kind, entry.ID, entry.Before, entry.After = c.Action, string(c.Kind), c.ID, c.Before, c.After
-			entries[i] = entry
-		}
 		current, err := s.current(ctx, tx)
 		if err != nil {
 			return err
 		}
-		next, err := current.Apply(head+1, objects)
+		next, err := vet(ctx, tx, current, result.Changes, opts)
 		if err != nil || opts.DryRun {
 			return err
 		}
-		if err := writeVersions(ctx, tx, head+1, opts.Now.UnixMicro(), result.Changes); err != nil {
+		if err := writeVersions(ctx, tx, head+1, opts, result.Changes); err != nil {
 			return err
 		}
-		if err := addAudit(ctx, tx, entries); err != nil {
+		entry.Snapshot = head + 1
+		if err := addAudit(ctx, tx, entriesOf(entry, result.Changes)); err != nil {
 			return err
 		}
 		if err := tx.Commit(); err != nil {
@@ -105,23 +145,62 @@ func (s *Store) write(ctx context.Context, opts Options, plan func(tx *sql.Tx, h
 	return result, nil
 }
 
-func writeVersions(ctx context.Context, tx *sql.Tx, snapshot uint64, timeUS int64, changes []Change) error {
+// vet returns the snapshot that the changes make, or why they may not be made.
+func vet(ctx context.Context, tx *sql.Tx, current *rules.Snapshot, changes []Change, opts Options) (*rules.Snapshot, error) {
+	objects := make([]rules.Object, len(changes))
+	for i, c := range changes {
+		if objects[i] = c.after(); opts.Permit != nil {
+			if err := opts.Permit(c); err != nil {
+				return nil, err
+			}
+		}
+	}
+	next, err := current.Apply(current.Number()+1, objects)
+	if err == nil {
+		err = guardRevoked(ctx, tx, objects)
+	}
+	if err == nil && !opts.noShadow {
+		err = guardEnforced(ctx, tx, changes, opts.Force)
+	}
+	return next, err
+}
+
+func entriesOf(entry AuditEntry, changes []Change) []AuditEntry {
+	entries := make([]AuditEntry, len(changes))
+	for i, c := range changes {
+		entry.Action, entry.Kind, entry.ID, entry.Before, entry.After = c.Action, string(c.Kind), c.ID, c.Before, c.After
+		before, after := c.Sides()
+		entry.serviceBefore, entry.serviceAfter = ServiceOf(before), ServiceOf(after)
+		entries[i] = entry
+	}
+	return entries
+}
+
+func writeVersions(ctx context.Context, tx *sql.Tx, snapshot uint64, opts Options, changes []Change) error {
 	upsert, err := tx.PrepareContext(ctx, `
-		INSERT INTO rules_objects (kind, id, version, snapshot, time_us, body) VALUES ($1, $2, $3, $4, $5, $6)
+		INSERT INTO rules_objects (kind, id, version, snapshot, time_us, body, parent) VALUES ($1, $2, $3, $4, $5, $6, $7)
 		ON CONFLICT (kind, id) DO UPDATE
-		SET version = excluded.version, snapshot = excluded.snapshot, time_us = excluded.time_us, body = excluded.body`)
+		SET version = excluded.version, snapshot = excluded.snapshot, time_us = excluded.time_us, body = excluded.body, parent = excluded.parent`)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = upsert.Close() }() // the transaction's end closes it too
 	for _, c := range changes {
-		if _, err := upsert.ExecContext(ctx, string(c.Kind), c.ID, int64(c.Version), int64(snapshot), timeUS, nullable(c.After)); err != nil {
+		_, after := c.Sides()
+		_, err := upsert.ExecContext(ctx, string(c.Kind), c.ID, int64(c.Version), int64(snapshot), opts.Now.UnixMicro(), nullable(c.After), parentOf(after))
+		if err == nil && c.Kind == rules.KindRule {
+			err = indexEnforced(ctx, tx, c)
+		} else if err == nil && c.Action == Revoked {
+			_, err = tx.ExecContext(ctx, `INSERT INTO revoked_keys (key_id) VALUES ($1)`, keyID(c.before()))
+		}
+		if err != nil {
 			return err
 		}
 	}
 	_, err = tx.ExecContext(ctx, `
-		INSERT INTO rules_versions (kind, id, version, snapshot, time_us, body)
-		SELECT kind, id, version, snapshot, time_us, body FROM rules_objects WHERE snapshot = $1`, int64(snapshot))
+		INSERT INTO rules_versions (kind, id, version, snapshot, time_us, body, parent, actor, reason)
+		SELECT kind, id, version, snapshot, time_us, body, parent, CAST($2 AS TEXT), CAST($3 AS TEXT) FROM rules_objects WHERE snapshot = $1`,
+		int64(snapshot), opts.Actor, opts.Reason)
 	if err != nil {
 		return err
 	}

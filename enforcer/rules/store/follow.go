@@ -5,7 +5,6 @@ import (
 	"crypto/sha256"
 	"database/sql"
 	"encoding/hex"
-	"fmt"
 	"maps"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
@@ -21,7 +20,7 @@ func (s *Store) Follow(ctx context.Context, cfg *rules.Config, opts Options) (Re
 		sum := sha256.Sum256(o.Body)
 		digests[objectKey{o.Kind, o.ID}] = hex.EncodeToString(sum[:])
 	}
-	result, err := s.write(ctx, opts, func(tx *sql.Tx, head uint64) (Result, error) {
+	return s.writeFile(ctx, cfg, opts, func(tx *sql.Tx, head uint64) (Result, error) {
 		before := map[objectKey]string{}
 		err := eachRow(ctx, tx, `SELECT kind, id, digest FROM rules_followed`, nil, func(rows *sql.Rows) error {
 			var key objectKey
@@ -41,10 +40,6 @@ func (s *Store) Follow(ctx context.Context, cfg *rules.Config, opts Options) (Re
 				return Result{}, err
 			}
 		}
-		return planApply(ctx, tx, cfg, opts, func(key objectKey) bool { return head == seeded || before[key] != "" })
+		return planApply(ctx, tx, cfg, opts, pruning{all: head == seeded, only: before})
 	})
-	if err != nil {
-		return Result{}, fmt.Errorf("apply the configuration: %w", err)
-	}
-	return result, nil
 }

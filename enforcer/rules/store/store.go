@@ -7,17 +7,19 @@
 // that sees a number has seen all changes up to it. A new store holds
 // [rules.Default] as snapshot 1.
 //
-// The package does not check who may change what, and never forgets a version.
+// No change enforces a rule, or tightens what is enforced, without its time in
+// shadow, and none brings back a revoked key. The package keeps the API's tokens
+// but leaves it to its caller who may change what. It never forgets a version.
 package store
 
 import (
 	"context"
 	"database/sql"
 	"embed"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"sync/atomic"
+	"time"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/migrate"
@@ -26,12 +28,15 @@ import (
 //go:embed migrations/*.sql
 var migrations embed.FS
 
-// ErrNotFound means that the store has no such rule or snapshot.
+// ErrNotFound means that the store has no such object, version, token or snapshot.
 var ErrNotFound = errors.New("not found")
 
 // Store is the configuration's tables. It is safe for concurrent use.
 type Store struct {
 	db *sql.DB
+	// writing queues this process's writers, who would otherwise wait for the
+	// database's lock on every connection of the pool.
+	writing turns
 	// cached is some committed snapshot, so that the next costs only its changes.
 	cached atomic.Pointer[rules.Snapshot]
 }
@@ -41,7 +46,7 @@ func Open(ctx context.Context, db *sql.DB) (*Store, error) {
 	if err := migrate.Up(ctx, db, "rules", migrations); err != nil {
 		return nil, err
 	}
-	s := &Store{db: db}
+	s := &Store{db: db, writing: make(turns, 1)}
 	if err := s.seed(ctx); err != nil {
 		return nil, fmt.Errorf("store the default configuration: %w", err)
 	}
@@ -59,7 +64,7 @@ func (s *Store) seed(ctx context.Context) error {
 		for _, o := range rules.Default().Objects() {
 			changes = append(changes, Change{Kind: o.Kind, ID: o.ID, Version: 1, After: o.Body})
 		}
-		if err := writeVersions(ctx, tx, seeded, 0, changes); err != nil {
+		if err := writeVersions(ctx, tx, seeded, Options{Now: time.Unix(0, 0)}, changes); err != nil {
 			return err
 		}
 		return tx.Commit()
@@ -72,17 +77,19 @@ const seeded = 1
 // inTurn calls write in a transaction that no other writer runs beside, with
 // the current snapshot number. Unless write commits, nothing is changed.
 func (s *Store) inTurn(ctx context.Context, write func(tx *sql.Tx, head uint64) error) error {
-	tx, err := s.db.BeginTx(ctx, nil)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = tx.Rollback() }() // fails only if the transaction has ended
-	var head uint64
-	// SQLite has no SELECT FOR UPDATE.
-	if err := tx.QueryRowContext(ctx, `UPDATE rules_head SET snapshot = snapshot RETURNING snapshot`).Scan(&head); err != nil {
-		return err
-	}
-	return write(tx, head)
+	return s.writing.do(ctx, func() error {
+		tx, err := s.db.BeginTx(ctx, nil)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = tx.Rollback() }() // fails only if the transaction has ended
+		var head uint64
+		// SQLite has no SELECT FOR UPDATE.
+		if err := tx.QueryRowContext(ctx, `UPDATE rules_head SET snapshot = snapshot RETURNING snapshot`).Scan(&head); err != nil {
+			return err
+		}
+		return write(tx, head)
+	})
 }
 
 // Changes returns the current snapshot number, and the objects that take
@@ -188,28 +195,4 @@ func (s *Store) objectsAt(ctx context.Context, number uint64) (objects []rules.O
 		return err
 	})
 	return objects, err
-}
-
-// querier is a *sql.DB or a *sql.Tx.
-type querier interface {
-	QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error)
-}
-
-func eachRow(ctx context.Context, q querier, query string, args []any, scan func(*sql.Rows) error) error {
-	rows, err := q.QueryContext(ctx, query, args...)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = rows.Close() }() // Err reports what matters
-	for rows.Next() {
-		if err := scan(rows); err != nil {
-			return err
-		}
-	}
-	return rows.Err()
-}
-
-// nullable binds JSON as text; as bytes, SQLite would store a blob.
-func nullable(body json.RawMessage) sql.NullString {
-	return sql.NullString{String: string(body), Valid: len(body) > 0}
 }

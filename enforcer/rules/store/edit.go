@@ -1,0 +1,185 @@
+package store
+
+import (
+	"cmp"
+	"context"
+	"database/sql"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
+)
+
+// Condition is what an object must be for a change to it to go ahead. The zero Condition always holds.
+type Condition struct {
+	Absent  bool
+	Present bool
+	// Versions, unless nil, lists the versions that the object may be at.
+	Versions []uint64
+}
+
+func (c Condition) holds(o Stored) bool {
+	if o.Body == nil {
+		return !c.Present && c.Versions == nil
+	}
+	return !c.Absent && (c.Versions == nil || slices.Contains(c.Versions, o.Version))
+}
+
+// StaleError means that a [Condition] did not hold.
+type StaleError struct {
+	Current Stored // with no body if the object does not exist
+}
+
+func (e *StaleError) Error() string {
+	if e.Current.Body == nil {
+		return fmt.Sprintf("%s %.80q does not exist", e.Current.Kind, e.Current.ID)
+	}
+	return fmt.Sprintf("%s %.80q exists, at version %d", e.Current.Kind, e.Current.ID, e.Current.Version)
+}
+
+// Refusal is a change that is well formed, and against a rule of the store.
+type Refusal string
+
+func (r Refusal) Error() string { return string(r) }
+
+func refusef(format string, args ...any) error { return Refusal(fmt.Sprintf(format, args...)) }
+
+// edit is [Store.write] for one object, which plan gets only if opts allow. It
+// reads no other, so its cost does not grow with the store.
+func (s *Store) edit(ctx context.Context, key objectKey, opts Options, mustExist bool, plan func(tx *sql.Tx, old Stored) (Result, error)) (Result, error) {
+	return s.write(ctx, opts, func(tx *sql.Tx, _ uint64) (Result, error) {
+		old, err := latest(ctx, tx, key)
+		if err == nil && old.Body != nil && opts.Permit != nil {
+			// A stale write is told what the object is, so leave is asked first.
+			err = opts.Permit(old.change(old.Body))
+		}
+		switch {
+		case err != nil:
+			return Result{}, err
+		case mustExist && old.Body == nil:
+			return Result{}, errNoObject(key.kind, key.id)
+		case !opts.If.holds(old):
+			return Result{}, &StaleError{old}
+		}
+		return plan(tx, old)
+	})
+}
+
+// Put creates or replaces one object. It makes a version even of the same body,
+// so that of several writes under one condition exactly one succeeds.
+//
+// A rule with no mode keeps the one it has, and only [Store.Promote] enforces one.
+func (s *Store) Put(ctx context.Context, o rules.Object, opts Options) (Result, error) {
+	return s.edit(ctx, objectKey{o.Kind, o.ID}, opts, false, func(_ *sql.Tx, old Stored) (Result, error) {
+		return replace(old, o, false)
+	})
+}
+
+// RollBack makes an earlier version's body the next version, under the same
+// checks as [Store.Put]. A rule that is not enforced now comes back in shadow.
+func (s *Store) RollBack(ctx context.Context, kind rules.Kind, id string, version uint64, opts Options) (Result, error) {
+	key := objectKey{kind, id}
+	return s.edit(ctx, key, opts, false, func(tx *sql.Tx, old Stored) (Result, error) {
+		earlier, err := first(ctx, tx, "rules_versions", key, "version = $3", int64(version))
+		switch {
+		case err != nil:
+			return Result{}, err
+		case earlier.Version == 0:
+			return Result{}, fmt.Errorf("version %d of %w", version, errNoObject(kind, id))
+		case earlier.Body == nil:
+			return Result{}, refusef("version %d of %s %.80q is its deletion; choose another, or delete it", version, kind, id)
+		}
+		return replace(old, earlier.Object, true)
+	})
+}
+
+// replace keeps of the old object what only a promotion or the switch may change.
+func replace(old Stored, o rules.Object, rollingBack bool) (result Result, err error) {
+	switch o.Kind {
+	case rules.KindRule:
+		o.Body, result.Notices, err = settleMode(old.Object, o, rollingBack)
+	case rules.KindSettings:
+		var was, settings rules.Settings
+		if was, settings, err = decodeBoth[rules.Settings](old.Object, o); settings.EnforceOff != was.EnforceOff {
+			result.Notices = []string{"enforce_off stays as it was; only `tollbook enforce` changes it"}
+		}
+		settings.EnforceOff = was.EnforceOff
+		o.Body = encode(settings)
+	case rules.KindCredential:
+		var credential rules.Credential
+		credential, err = decode[rules.Credential](o)
+		credential.KeySHA256 = strings.ToLower(credential.KeySHA256)
+		o.Body = encode(credential)
+	}
+	change := old.change(o.Body)
+	if rollingBack {
+		change.Action = RolledBack
+	}
+	result.Changes = []Change{change}
+	return result, err
+}
+
+func decodeBoth[T any](old, o rules.Object) (was, is T, err error) {
+	if was, err = decode[T](old); err == nil {
+		is, err = decode[T](o)
+	}
+	return was, is, err
+}
+
+func settleMode(old, o rules.Object, rollingBack bool) (body []byte, notices []string, err error) {
+	was, rule, err := decodeBoth[rules.Rule](old, o)
+	if err != nil {
+		return nil, nil, err
+	}
+	switch rule.Mode = cmp.Or(rule.Mode, was.Mode, rules.Shadow); {
+	case rule.Mode == rules.Shadow && was.Mode == rules.Enforce:
+		notices = []string{fmt.Sprintf("rule %q is back in SHADOW, and refuses nothing until it is promoted again", o.ID)}
+	case rule.Mode != rules.Enforce || was.Mode == rules.Enforce:
+	case rollingBack:
+		rule.Mode, notices = rules.Shadow, []string{fmt.Sprintf("rule %q was enforced in that version, but is in SHADOW until it is promoted again", o.ID)}
+	default:
+		return nil, nil, refusef("rule %.80q is enforced only by promotion; write it with mode SHADOW, see its impact, and then promote it", o.ID)
+	}
+	return encode(rule), notices, nil
+}
+
+// Delete removes one object, unless others refer to it.
+func (s *Store) Delete(ctx context.Context, kind rules.Kind, id string, opts Options) (Result, error) {
+	return s.edit(ctx, objectKey{kind, id}, opts, true, func(_ *sql.Tx, old Stored) (Result, error) {
+		result := Result{Changes: []Change{old.change(nil)}}
+		if kind == rules.KindSettings {
+			return result, Refusal("the settings can be emptied but not deleted")
+		}
+		if keyID(old.Object) != "" {
+			result.Notices = []string{"its key is not revoked, so an apply or a roll back can bring it back; `tollbook keys revoke` is final"}
+		}
+		return result, nil
+	})
+}
+
+// SetEnforcement turns enforcement on or off. Nothing else does.
+func (s *Store) SetEnforcement(ctx context.Context, on bool, opts Options) (Result, error) {
+	return s.edit(ctx, settingsKey, opts, true, func(_ *sql.Tx, old Stored) (Result, error) {
+		settings, err := decode[rules.Settings](old.Object)
+		if err != nil || settings.EnforceOff != on {
+			return Result{}, err
+		}
+		settings.EnforceOff = !on
+		change := old.change(encode(settings))
+		if change.Action = SwitchedOff; on {
+			change.Action = SwitchedOn
+		}
+		return Result{Changes: []Change{change}}, nil
+	})
+}
+
+var settingsKey = objectKey{rules.KindSettings, rules.SettingsID}
+
+func storedSettings(ctx context.Context, q querier) (rules.Settings, error) {
+	o, err := latest(ctx, q, settingsKey)
+	if err != nil {
+		return rules.Settings{}, err
+	}
+	return decode[rules.Settings](o.Object)
+}

@@ -1,0 +1,136 @@
+package store
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"database/sql"
+	"encoding/binary"
+	"encoding/hex"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
+)
+
+// The prefixes tell a secret's kind to a person, and to a scanner of leaks.
+const (
+	keyPrefix   = "tbk_"
+	tokenPrefix = "tbt_"
+)
+
+func digestOf(secret string) string {
+	sum := sha256.Sum256([]byte(secret))
+	return hex.EncodeToString(sum[:])
+}
+
+// CreateKey makes a credential with a new key, and its application if there is
+// none. Only the key's hash is stored. If the name is taken, the error is a [StaleError].
+func (s *Store) CreateKey(ctx context.Context, tenant, application, name string, opts Options) (key string, result Result, err error) {
+	key, opts.If = keyPrefix+rand.Text(), Condition{Absent: true}
+	result, err = s.edit(ctx, objectKey{rules.KindCredential, rules.ChildID(tenant, application, name)}, opts, false, func(tx *sql.Tx, old Stored) (Result, error) {
+		var changes []Change
+		parent, err := latest(ctx, tx, objectKey{rules.KindApplication, rules.ChildID(tenant, application)})
+		if parent.Body == nil {
+			changes = append(changes, parent.change([]byte("{}")))
+		}
+		return Result{Changes: append(changes, old.change(encode(rules.Credential{KeySHA256: digestOf(key)})))}, err
+	})
+	if err != nil {
+		return "", result, err
+	}
+	return key, result, nil
+}
+
+// RevokeKey deletes a credential, and bars its key from every credential for
+// good. Of one that was deleted already it bars the last key. To repeat it does nothing.
+func (s *Store) RevokeKey(ctx context.Context, id string, opts Options) (Result, error) {
+	key := objectKey{rules.KindCredential, id}
+	return s.edit(ctx, key, opts, false, func(tx *sql.Tx, old Stored) (Result, error) {
+		last, err := first(ctx, tx, "rules_versions", key, "body IS NOT NULL")
+		switch {
+		case err != nil:
+			return Result{}, err
+		case last.Body == nil:
+			return Result{}, errNoObject(key.kind, id)
+		case keyID(last.Object) == "":
+			return Result{}, refusef("credential %.80q is a network, and has no key to revoke; delete it instead", id)
+		}
+		if revoked, err := revokedAmong(ctx, tx, []rules.Object{last.Object}); err != nil || revoked[id] {
+			return Result{}, err
+		}
+		changes := []Change{{Action: Revoked, Kind: key.kind, ID: id, Version: old.Version + 1, Before: last.Body}}
+		if old.Body != nil {
+			return Result{Changes: changes}, nil
+		}
+		// The key may have moved since, and would then go on working.
+		current, err := s.current(ctx, tx)
+		if err != nil {
+			return Result{}, err
+		}
+		if holder := current.Owner(lookupOf(keyID(last.Object))); holder != nil {
+			return Result{}, refusef("the key of %.80q now belongs to credential %q; revoke that one", id, rules.ChildID(holder.Tenant, holder.Application, holder.Credential))
+		}
+		return Result{Changes: changes}, nil
+	})
+}
+
+// keyIDDigits is how much of a hash nodes compare. Hashes that agree in it are one key.
+const keyIDDigits = 32
+
+// keyID returns "" for anything but a credential with a key.
+func keyID(o rules.Object) string {
+	if o.Kind != rules.KindCredential {
+		return ""
+	}
+	credential, _ := decode[rules.Credential](o) // validation reports a bad body
+	if len(credential.KeySHA256) < keyIDDigits {
+		return ""
+	}
+	return strings.ToLower(credential.KeySHA256[:keyIDDigits])
+}
+
+func lookupOf(keyID string) rules.ID {
+	half, _ := hex.DecodeString(keyID) // of a stored credential, so valid
+	return rules.ID{Hi: binary.BigEndian.Uint64(half), Lo: binary.BigEndian.Uint64(half[8:])}
+}
+
+// revokedAmong returns the ids of the credentials whose keys are revoked.
+func revokedAmong(ctx context.Context, tx *sql.Tx, objects []rules.Object) (map[string]bool, error) {
+	const batch = 100
+	revoked := map[string]bool{}
+	for some := range slices.Chunk(objects, batch) {
+		holders := map[string][]string{}
+		for _, o := range some {
+			if key := keyID(o); key != "" {
+				holders[key] = append(holders[key], o.ID)
+			}
+		}
+		if len(holders) == 0 {
+			continue
+		}
+		var w where
+		w.among("key_id", slices.Collect(maps.Keys(holders)))
+		err := eachRow(ctx, tx, `SELECT key_id FROM revoked_keys WHERE TRUE`+w.sql, w.args, func(rows *sql.Rows) error {
+			var key string
+			err := rows.Scan(&key)
+			for _, id := range holders[key] {
+				revoked[id] = true
+			}
+			return err
+		})
+		if err != nil {
+			return nil, err
+		}
+	}
+	return revoked, nil
+}
+
+func guardRevoked(ctx context.Context, tx *sql.Tx, objects []rules.Object) error {
+	revoked, err := revokedAmong(ctx, tx, objects)
+	for id := range revoked {
+		return refusef("the key of credential %.80q has been revoked, which is final; make a new one with `tollbook keys create`", id)
+	}
+	return err
+}
