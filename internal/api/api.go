@@ -31,7 +31,7 @@ type Backend struct {
 	Rules     *store.Store
 	Logs      *backfill.Runner
 
-	// AdminToken is required. NodeToken, if set, admits gateways.
+	// AdminToken and NodeToken, where set, work beside the tokens in the store.
 	AdminToken, NodeToken string
 	// Fleet refuses a config that comes along with a replay or an import.
 	Fleet bool
@@ -51,6 +51,7 @@ func Mount(mux *http.ServeMux, b *Backend) huma.API {
 	config.Components.Schemas = huma.NewMapRegistry("#/components/schemas/", schemaName)
 	config.Components.SecuritySchemes = map[string]*huma.SecurityScheme{bearer: {Type: "http", Scheme: "bearer"}}
 	config.RejectUnknownQueryParameters = true // a misspelt filter must not widen the answer
+	describeConfig(config.Components.Schemas)
 	api := humago.New(mux, config)
 	api.UseMiddleware(b.authorize(api))
 	r := &router{api, b}
@@ -58,6 +59,11 @@ func Mount(mux *http.ServeMux, b *Backend) huma.API {
 	r.mountProof()
 	r.mountLogs()
 	r.mountConfig()
+	r.mountObjects()
+	r.mountRules()
+	r.mountTenants()
+	r.mountSecrets()
+	r.mountEnforcement()
 	r.mountNodes()
 	r.mountBackup()
 	return api
@@ -97,12 +103,20 @@ type body[T any] struct{ Body T }
 
 // handle serves op with a function that returns the response's JSON body.
 func handle[In, Out any](r *router, op huma.Operation, serve func(context.Context, *In) (Out, error)) {
-	huma.Register(r.api, op, func(ctx context.Context, in *In) (*body[Out], error) {
+	register(r, op, func(ctx context.Context, in *In) (*body[Out], error) {
+		out, err := serve(ctx, in)
+		return &body[Out]{out}, err
+	})
+}
+
+// register serves op with a function that returns the whole response, and gives its errors their statuses.
+func register[In, Out any](r *router, op huma.Operation, serve func(context.Context, *In) (*Out, error)) {
+	huma.Register(r.api, op, func(ctx context.Context, in *In) (*Out, error) {
 		out, err := serve(ctx, in)
 		if err != nil {
 			return nil, r.problem(ctx, err)
 		}
-		return &body[Out]{out}, nil
+		return out, nil
 	})
 }
 
@@ -122,9 +136,10 @@ func (r *router) problem(ctx context.Context, err error) huma.StatusError {
 		status = http.StatusBadRequest
 	case errors.Is(err, consumers.ErrUnknownStream), errors.Is(err, store.ErrNotFound):
 		status = http.StatusNotFound
-	case is[rules.Problems](err), is[*accesslog.FileError](err):
+	case is[rules.Problems](err), is[store.Refusal](err), is[*accesslog.FileError](err):
 		status = http.StatusUnprocessableEntity
-	case errors.Is(err, store.ErrTooEarly), is[*backfill.OverlapError](err), is[*backfill.FrozenError](err), is[*backfill.UnfinishedError](err):
+	case errors.Is(err, store.ErrTooEarly), errors.Is(err, store.ErrNameTaken),
+		is[*backfill.OverlapError](err), is[*backfill.FrozenError](err), is[*backfill.UnfinishedError](err):
 		status = http.StatusConflict
 	case ctx.Err() == nil:
 		r.Logger.Error("an API request failed", "error", err)

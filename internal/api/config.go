@@ -14,24 +14,19 @@ import (
 )
 
 type applyRequest struct {
+	Forcible
 	DryRun  bool   `query:"dry_run"`
 	Prune   bool   `query:"prune" doc:"Delete what the file lacks."`
-	Reason  string `query:"reason" maxLength:"1000"`
 	RawBody []byte `contentType:"application/yaml"`
-}
-
-type promoteRequest struct {
-	ID     string `path:"id" maxLength:"256"`
-	Reason string `query:"reason" maxLength:"1000"`
 }
 
 type auditRequest struct {
 	Span
 	Actor string `query:"actor" maxLength:"256"`
 	Kind  string `query:"kind" maxLength:"64"`
-	ID    string `query:"id" maxLength:"1024"`
+	ID    string `query:"id" maxLength:"4096"`
 	Limit int    `query:"limit" default:"100" minimum:"1" maximum:"1000"`
-	After uint64 `query:"after" doc:"The next of the page before."`
+	After int64  `query:"after" minimum:"0" doc:"The next of the page before."`
 }
 
 // AuditPage is audit entries, newest first.
@@ -44,15 +39,7 @@ func (r *router) mountConfig() {
 	apply := operation("POST /v1/apply", "Write a config file to the control store")
 	apply.MaxBodyBytes, apply.BodyReadTimeout = config.MaxBytes+1, time.Minute
 	handle(r, apply, r.apply)
-	handle(r, operation("POST /v1/rules/{id}/promote", "Enforce a shadow rule"), func(ctx context.Context, in *promoteRequest) (store.Result, error) {
-		return r.Rules.Promote(ctx, in.ID, r.change(ctx, in.Reason))
-	})
-	handle(r, operation("GET /v1/audit", "List who changed what"), r.audit)
-}
-
-// change says who is making a change, and when.
-func (r *router) change(ctx context.Context, reason string) store.Options {
-	return store.Options{Actor: callerOf(ctx).name, Reason: reason, Now: r.Now()}
+	handle(r, operation("GET /v1/audit", "List who changed what", Owner), r.audit)
 }
 
 func parseConfig(file []byte) (*rules.Config, error) {
@@ -72,7 +59,10 @@ func (r *router) apply(ctx context.Context, in *applyRequest) (store.Result, err
 	if err != nil {
 		return store.Result{}, err
 	}
-	opts := r.change(ctx, in.Reason)
+	opts, err := r.forcibleChange(ctx, in.Forcible)
+	if err != nil {
+		return store.Result{}, err
+	}
 	opts.DryRun, opts.Prune = in.DryRun, in.Prune
 	return r.Rules.Apply(ctx, cfg, opts)
 }
@@ -83,7 +73,8 @@ func (r *router) audit(ctx context.Context, in *auditRequest) (page AuditPage, e
 		return page, err
 	}
 	entries, next, err := r.Rules.Audit(ctx, store.AuditQuery{
-		Actor: in.Actor, Kind: in.Kind, ID: in.ID, From: time.UnixMicro(span.FromUS), To: time.UnixMicro(span.ToUS), Before: in.After, Limit: in.Limit,
+		Actor: in.Actor, Kind: in.Kind, ID: in.ID, From: time.UnixMicro(span.FromUS), To: time.UnixMicro(span.ToUS), Before: uint64(in.After), Limit: in.Limit,
+		Services: callerOf(ctx).services,
 	})
 	if page.Entries = append([]store.AuditEntry{}, entries...); next != 0 {
 		page.Next = strconv.FormatUint(next, 10)

@@ -176,7 +176,7 @@ func (r *router) applyPart(ctx context.Context, part io.Reader, asWritten bool) 
 	if err != nil {
 		return nil, err
 	}
-	opts := r.change(ctx, "--config")
+	opts := r.change(ctx, Because{"--config"})
 	opts.AsWritten = asWritten
 	applied, err := r.Rules.Follow(ctx, cfg, opts)
 	return applied.Notices, err

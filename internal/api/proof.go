@@ -56,9 +56,9 @@ type Redriven struct {
 }
 
 func (r *router) mountProof() {
-	handle(r, operation("GET /v1/verify", "Prove that a range's records are complete"), r.verify)
-	handle(r, operation("GET /v1/reconcile", "Set the records beside the counters and limits"), r.reconcile)
-	handle(r, operation("GET /v1/streams", "List the streams"), func(ctx context.Context, _ *struct{}) (StreamList, error) {
+	handle(r, operation("GET /v1/verify", "Prove that a range's records are complete", Finance), r.verify)
+	handle(r, operation("GET /v1/reconcile", "Set the records beside the counters and limits", Finance), r.reconcile)
+	handle(r, operation("GET /v1/streams", "List the streams", Finance), func(ctx context.Context, _ *struct{}) (StreamList, error) {
 		streams, err := r.Books.Streams(ctx)
 		return StreamList{streams}, err
 	})

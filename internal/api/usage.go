@@ -9,8 +9,13 @@ import (
 
 // Filters picks records, as query parameters.
 type Filters struct {
+	RecordFilters
+	Tenant string `query:"tenant" maxLength:"1024"`
+}
+
+// RecordFilters is the [Filters] that a tenant may use too.
+type RecordFilters struct {
 	Span
-	Tenant      string `query:"tenant" maxLength:"1024"`
 	Application string `query:"application" maxLength:"1024"`
 	Credential  string `query:"credential" maxLength:"1024"`
 	Service     string `query:"service" maxLength:"1024"`
@@ -20,16 +25,25 @@ type Filters struct {
 	Policy      string `query:"policy" maxLength:"1024"`
 }
 
-func (f *Filters) filter() (consumers.Filter, error) {
+func (f *Filters) filter(c caller) (consumers.Filter, error) {
+	services, err := c.narrow(f.Service)
+	if err != nil {
+		return consumers.Filter{}, err
+	}
 	r, err := f.Range()
 	return consumers.Filter{
 		Range: r, Tenant: f.Tenant, Application: f.Application, Credential: f.Credential,
-		Service: f.Service, API: f.API, Verdict: f.Verdict, Scope: f.Scope, Policy: f.Policy,
+		Services: services, API: f.API, Verdict: f.Verdict, Scope: f.Scope, Policy: f.Policy,
 	}, err
 }
 
 type usageRequest struct {
 	Filters
+	Totals
+}
+
+// Totals says how records are totalled.
+type Totals struct {
 	By    []string `query:"by" default:"tenant" doc:"What to group by."`
 	Zone  string   `query:"zone" doc:"The IANA time zone of hours, days and months; UTC by default."`
 	Limit int      `query:"limit" default:"100000" minimum:"1" maximum:"100000"`
@@ -42,11 +56,16 @@ type UsagePage struct {
 	Next string               `json:"next,omitempty"`
 }
 
-// MaxHistory is the most records in a page, as historyRequest declares it.
+// MaxHistory is the most records in a page, as [Listing] declares it.
 const MaxHistory = 10_000
 
 type historyRequest struct {
 	Filters
+	Listing
+}
+
+// Listing picks a page of records.
+type Listing struct {
 	Stream    string `query:"stream" maxLength:"64"`
 	RequestID string `query:"request_id" maxLength:"1024"`
 	Limit     int    `query:"limit" default:"100" minimum:"1" maximum:"10000"`
@@ -54,12 +73,12 @@ type historyRequest struct {
 }
 
 func (r *router) mountUsage() {
-	handle(r, operation("GET /v1/usage", "Total the records"), r.usage)
-	handle(r, operation("GET /v1/history", "List records, newest first"), r.history)
+	handle(r, operation("GET /v1/usage", "Total the records", Owner, Finance), r.usage)
+	handle(r, operation("GET /v1/history", "List records, newest first", Owner, Finance), r.history)
 }
 
 func (r *router) usage(ctx context.Context, in *usageRequest) (page UsagePage, err error) {
-	filter, err := in.filter()
+	filter, err := in.filter(callerOf(ctx))
 	if err != nil {
 		return page, err
 	}
@@ -71,7 +90,7 @@ func (r *router) usage(ctx context.Context, in *usageRequest) (page UsagePage, e
 }
 
 func (r *router) history(ctx context.Context, in *historyRequest) (consumers.HistoryPage, error) {
-	filter, err := in.filter()
+	filter, err := in.filter(callerOf(ctx))
 	if err != nil {
 		return consumers.HistoryPage{}, err
 	}

@@ -60,6 +60,17 @@ type Request struct {
 	Body         io.Reader
 }
 
+// Path fills each %s in a pattern with a name, escaped so that it stays one segment.
+func Path(pattern string, names ...string) string {
+	segments := make([]any, len(names))
+	for i, name := range names {
+		if segments[i] = url.PathEscape(name); name == "." || name == ".." {
+			segments[i] = strings.Repeat("%2E", len(name))
+		}
+	}
+	return fmt.Sprintf(pattern, segments...)
+}
+
 // JSON returns v as a request's body.
 func JSON[T any](v T) io.Reader {
 	text, _ := json.Marshal(v) // callers pass plain structs

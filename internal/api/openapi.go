@@ -1,0 +1,105 @@
+package api
+
+import (
+	"net/http"
+	"reflect"
+	"regexp"
+
+	"github.com/danielgtaylor/huma/v2"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
+)
+
+var pathParameter = regexp.MustCompile(`\{(\w+)\}`)
+
+// addressed is [operation] for a route whose path an [Address] reads.
+func addressed(pattern, summary string, roles ...Role) huma.Operation {
+	op := operation(pattern, summary, roles...)
+	for _, match := range pathParameter.FindAllStringSubmatch(op.Path, -1) {
+		op.Parameters = append(op.Parameters, &huma.Param{
+			Name: match[1], In: "path", Required: true, Description: "A name of at most 256 bytes.", Schema: &huma.Schema{Type: huma.TypeString},
+		})
+	}
+	return op
+}
+
+func contentOf[T any](doc *huma.OpenAPI, mediaType string) map[string]*huma.MediaType {
+	return map[string]*huma.MediaType{mediaType: {Schema: doc.Components.Schemas.Schema(reflect.TypeFor[T](), true, "")}}
+}
+
+// describeWrite adds to a registered write what its handler's signature does not show.
+func describeWrite[V any](doc *huma.OpenAPI, registered huma.Operation) {
+	item := doc.Paths[registered.Path]
+	op := map[string]*huma.Operation{http.MethodPut: item.Put, http.MethodPost: item.Post, http.MethodDelete: item.Delete}[registered.Method]
+	done := op.Responses["200"]
+	if op.Method == http.MethodPut {
+		op.RequestBody.Content = contentOf[V](doc, "application/json")
+	}
+	if op.Method != http.MethodDelete {
+		op.Responses["201"] = &huma.Response{Description: "There was no such object before.", Headers: done.Headers, Content: done.Content}
+	}
+	const problem = "application/problem+json"
+	op.Responses["412"] = &huma.Response{Description: "The precondition failed.", Headers: done.Headers, Content: contentOf[Stale[V]](doc, problem)}
+	op.Responses["428"] = &huma.Response{Description: "There is no precondition.", Content: contentOf[huma.ErrorModel](doc, problem)}
+}
+
+// describeConfig gives schemas to the configuration's types that decode themselves.
+func describeConfig(registry huma.Registry) {
+	alias[rules.List[string], oneOrMany[string]](registry)
+	alias[rules.List[rules.CIDR], oneOrMany[rules.CIDR]](registry)
+	alias[rules.List[rules.Limit], oneOrMany[rules.Limit]](registry)
+	alias[rules.List[rules.Price], oneOrMany[rules.Price]](registry)
+	alias[rules.PlanList, planList](registry)
+	alias[rules.Mode, mode](registry)
+	alias[rules.FailMode, failMode](registry)
+	alias[rules.Algorithm, algorithm](registry)
+	alias[rules.Model, model](registry)
+	// A tenant's applications have routes of their own.
+	delete(registry.Schema(reflect.TypeFor[TenantView](), false, "").Properties, "applications")
+	delete(registry.Map(), "rules.Application")
+	delete(registry.Map(), "rules.Credential")
+}
+
+func alias[T any, As huma.SchemaProvider](registry huma.Registry) {
+	registry.RegisterTypeAlias(reflect.TypeFor[T](), reflect.TypeFor[As]())
+}
+
+type (
+	oneOrMany[T any] struct{}
+	planList         struct{}
+	mode             struct{}
+	failMode         struct{}
+	algorithm        struct{}
+	model            struct{}
+)
+
+func (oneOrMany[T]) Schema(registry huma.Registry) *huma.Schema {
+	one := registry.Schema(reflect.TypeFor[T](), true, "")
+	return &huma.Schema{OneOf: []*huma.Schema{{Type: huma.TypeArray, Items: one}, one}}
+}
+
+func (planList) Schema(registry huma.Registry) *huma.Schema {
+	s := oneOrMany[rules.DatedPlan]{}.Schema(registry)
+	s.OneOf = append(s.OneOf, &huma.Schema{Type: huma.TypeString})
+	return s
+}
+
+func (mode) Schema(huma.Registry) *huma.Schema { return enum(rules.Shadow, rules.Enforce) }
+
+func (failMode) Schema(huma.Registry) *huma.Schema { return enum(rules.FailOpen, rules.FailStatic) }
+
+func (algorithm) Schema(huma.Registry) *huma.Schema {
+	return enum(rules.TokenBucket, rules.FixedWindow)
+}
+
+func (model) Schema(huma.Registry) *huma.Schema {
+	return enum(rules.ModelUnit, rules.ModelGraduated, rules.ModelVolume, rules.ModelPackage)
+}
+
+func enum[T ~string](values ...T) *huma.Schema {
+	s := &huma.Schema{Type: huma.TypeString}
+	for _, value := range values {
+		s.Enum = append(s.Enum, string(value))
+	}
+	return s
+}
