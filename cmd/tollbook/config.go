@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"io"
 	"net/http"
-	"net/url"
 	"os"
 	"strconv"
 
@@ -39,7 +38,7 @@ func (a *app) readConfig(path string) ([]byte, *rules.Config, error) {
 
 func (a *app) applyCommand() *cobra.Command {
 	var path, reason string
-	var dryRun, prune bool
+	var dryRun, prune, force bool
 	cmd := &cobra.Command{
 		Use:     "apply [FILE]",
 		Short:   "Write a config file to the control store",
@@ -59,7 +58,7 @@ func (a *app) applyCommand() *cobra.Command {
 			return a.withAPI(cmd.Context(), nil, func(ctx context.Context, c *client.Client, _ []string) error {
 				result, err := client.Call[store.Result](ctx, c, client.Request{
 					Method: http.MethodPost, Path: "/v1/apply", Body: bytes.NewReader(file), Header: map[string]string{"Content-Type": "application/yaml"},
-					Query: map[string]string{"dry_run": strconv.FormatBool(dryRun), "prune": strconv.FormatBool(prune), "reason": reason},
+					Query: map[string]string{"dry_run": strconv.FormatBool(dryRun), "prune": strconv.FormatBool(prune), "force": strconv.FormatBool(force), "reason": reason},
 				})
 				if err != nil {
 					return err
@@ -71,14 +70,13 @@ func (a *app) applyCommand() *cobra.Command {
 	cmd.Flags().StringVar(&path, "config", "", "the config `file`, in place of the argument")
 	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "show the changes, and make none")
 	cmd.Flags().BoolVar(&prune, "prune", false, "delete what the file lacks")
+	cmd.Flags().BoolVar(&force, "force", false, forceUsage)
 	cmd.Flags().StringVar(&reason, "reason", "", "why, for the audit trail")
 	return cmd
 }
 
 func (a *app) showChanges(result store.Result, dryRun bool) error {
-	for _, notice := range result.Notices {
-		a.say("note: %s", printable(notice))
-	}
+	a.sayNotices(result.Notices)
 	t := newTable("action", "kind", "id", "version")
 	for _, c := range result.Changes {
 		t.add(text(c.Action), text(c.Kind), text(c.ID), number(c.Version))
@@ -89,24 +87,6 @@ func (a *app) showChanges(result store.Result, dryRun bool) error {
 			p.line("This was a dry run.")
 		}
 	})
-}
-
-func (a *app) rulesCommand() *cobra.Command {
-	var reason string
-	promote := &cobra.Command{
-		Use: "promote ID", Short: "Enforce a rule that has been in shadow for long enough", Args: cobra.ExactArgs(1),
-		RunE: a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
-			result, err := client.Call[store.Result](ctx, c, client.Request{
-				Method: http.MethodPost, Path: "/v1/rules/" + url.PathEscape(args[0]) + "/promote", Query: map[string]string{"reason": reason},
-			})
-			if err != nil {
-				return err
-			}
-			return a.showChanges(result, false)
-		}),
-	}
-	promote.Flags().StringVar(&reason, "reason", "", "why, for the audit trail")
-	return group("rules", "Manage rules", promote)
 }
 
 func (a *app) auditCommand() *cobra.Command {

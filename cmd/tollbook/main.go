@@ -17,6 +17,7 @@ import (
 
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/config"
 	"github.com/tollbook/tollbook/internal/embedded"
@@ -65,9 +66,10 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	a := &app{format: choice{"table", []string{"table", "json", "csv"}}, stdin: stdin, stdout: stdout, stderr: stderr}
 	started := false
 	root := group("tollbook", "API quota enforcement whose books balance",
-		a.serveCommand(), a.replayCommand(), a.simulateCommand(), a.importCommand(), a.usageCommand(), a.historyCommand(),
-		a.verifyCommand(), a.reconcileCommand(), a.streamsCommand(), a.deadLettersCommand(), a.nodesCommand(),
-		a.applyCommand(), a.rulesCommand(), a.auditCommand(), a.backupCommand(), a.restoreCommand())
+		a.serveCommand(), a.replayCommand(), a.importCommand(), a.usageCommand(), a.historyCommand(),
+		a.verifyCommand(), a.reconcileCommand(), a.streamsCommand(), a.deadLettersCommand(), a.simulateCommand(),
+		a.applyCommand(), a.rulesCommand(), a.tenantsCommand(), a.keysCommand(), a.tokensCommand(), a.enforceCommand(),
+		a.nodesCommand(), a.auditCommand(), a.backupCommand(), a.restoreCommand())
 	root.Long = root.Short + `.
 
 Every flag has a variable: --spool-size is TOLLBOOK_SPOOL_SIZE.
@@ -114,7 +116,7 @@ func exitCode(err error) int {
 	if p, ok := errors.AsType[*client.Problem](err); ok && (p.Status == http.StatusBadRequest || p.Status == http.StatusUnprocessableEntity) {
 		return exitUsage
 	}
-	if is[*config.Error](err) || is[rules.Problems](err) || errors.Is(err, server.ErrOptions) || errors.Is(err, consumers.ErrBadQuery) {
+	if is[*config.Error](err) || is[rules.Problems](err) || is[store.Refusal](err) || errors.Is(err, server.ErrOptions) || errors.Is(err, consumers.ErrBadQuery) {
 		return exitUsage
 	}
 	return exitFailed

@@ -113,13 +113,13 @@ func (r *router) limits(ctx context.Context, in *getRequest) (TenantLimits, erro
 }
 
 func (r *router) addSpent(ctx context.Context, tenant string, l *TenantLimit) error {
-	spent, err := r.Books.Spent(ctx, consumers.SpentQuery{
+	spent, err := r.Books.Holders(ctx, consumers.HoldersQuery{
 		Range:  consumers.Range{FromUS: l.From.UnixMicro(), ToUS: l.Resets.UnixMicro()},
 		Tenant: tenant, Each: l.Scope, Meter: cmp.Or(l.Meter, rules.MeterUnits), Limit: maxHolders,
 	})
 	left := func(used uint64) uint64 { return uint64(l.Ceiling) - min(used, uint64(l.Ceiling)) }
 	if l.Scope == schemas.ScopeTenant {
-		used := append(spent, consumers.Spent{})[0].Used
+		used := append(spent, consumers.Holder{})[0].Used
 		l.Used, l.Remaining = &used, new(left(used))
 		return err
 	}

@@ -1,0 +1,208 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net/http"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/enforcer/rules/store"
+	"github.com/tollbook/tollbook/internal/api"
+	"github.com/tollbook/tollbook/internal/client"
+)
+
+func post(path string, reason *string) client.Request {
+	return client.Request{Method: http.MethodPost, Path: path, Query: map[string]string{"reason": *reason}}
+}
+
+// showSecret gives people the secret alone on standard output, so that a shell can capture it.
+func showSecret[T any](a *app, result T, what, id, secret string) error {
+	t := newTable("id", what)
+	t.add(text(id), text(secret))
+	return show(a, result, t, func(p page) {
+		a.say("This is %s %s. It is shown only now.", what, printable(id))
+		p.line("%s", secret)
+	})
+}
+
+func (a *app) tokensCommand() *cobra.Command {
+	var grant store.Grant
+	role := choice{"", []string{"admin", "owner", "finance", "node", "tenant"}}
+	create := &cobra.Command{
+		Use: "create --role ROLE", Short: "Make a token for the admin API, and show it once", Args: cobra.NoArgs,
+		Example: `  tollbook tokens create --role owner --service directory --name directory-ci
+  tollbook tokens create --role tenant --tenant contoso --format json`,
+	}
+	create.Flags().Var(&role, "role", "what the token may do")
+	create.Flags().StringVar(&grant.Name, "name", "", "its `name` in the audit trail; by default one is made up")
+	create.Flags().StringArrayVar(&grant.Services, "service", nil, "the `name` of an owner's service; repeat it for more")
+	create.Flags().StringVar(&grant.Tenant, "tenant", "", "the `name` of a tenant token's tenant")
+	required(create, "role")
+	createReason := reasonFlag(create)
+	create.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
+		grant.Role = store.Role(role.value)
+		r := post("/v1/tokens", createReason)
+		r.Body = client.JSON(grant)
+		made, err := client.Call[api.NewToken](ctx, c, r)
+		if err != nil {
+			return err
+		}
+		a.sayNotices(made.Notices)
+		return showSecret(a, made, "token", made.Name, made.Secret)
+	})
+
+	list, q := &cobra.Command{Use: "list", Short: "List tokens by name", Args: cobra.NoArgs}, query{}
+	pageFlags(list, q)
+	list.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
+		result, err := client.Get[api.Page[store.Token]](ctx, c, "/v1/tokens", q.values())
+		if err != nil {
+			return err
+		}
+		defer a.sayNext(result.Next)
+		t := tokenTable(result.Items...)
+		return show(a, result, t, listing(t, "No token has been made."))
+	})
+
+	revoke := &cobra.Command{Use: "revoke NAME", Short: "End a token at once", Args: namesOnly(1)}
+	revokeReason := reasonFlag(revoke)
+	revoke.RunE = a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
+		token, err := client.Call[store.Token](ctx, c, post(client.Path("/v1/tokens/%s/revoke", args[0]), revokeReason))
+		if err != nil {
+			return err
+		}
+		t := tokenTable(token)
+		return show(a, token, t, listing(t, ""))
+	})
+	return group("tokens", "Manage the admin API's tokens", create, list, revoke)
+}
+
+func tokenTable(tokens ...store.Token) *table {
+	t := newTable("name", "role", "services", "tenant", "created", "revoked")
+	for _, token := range tokens {
+		var revoked cell
+		if !token.Revoked.IsZero() {
+			revoked = moment(token.Revoked.UnixMicro())
+		}
+		t.add(text(token.Name), text(token.Role), text(strings.Join(token.Services, ",")), text(token.Tenant), moment(token.Created.UnixMicro()), revoked)
+	}
+	return t
+}
+
+const applicationPath = "/v1/tenants/%s/applications/%s"
+
+func (a *app) keysCommand() *cobra.Command {
+	return group("keys", "Manage tenants' API keys", a.createKeyCommand(), a.listKeysCommand(), a.revokeKeyCommand())
+}
+
+func tenantFlag(cmd *cobra.Command) *string {
+	tenant := cmd.Flags().String("tenant", "", "the tenant's `name`")
+	cmd.PreRunE = func(*cobra.Command, []string) error {
+		if *tenant == "" {
+			return usageError("name the tenant with --tenant")
+		}
+		return nil
+	}
+	return tenant
+}
+
+func (a *app) createKeyCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "create --tenant T", Short: "Make an API key, and show it once", Args: cobra.NoArgs,
+		Example: `  tollbook keys create --tenant contoso --application web --name web-2`,
+	}
+	tenant, reason := tenantFlag(cmd), reasonFlag(cmd)
+	application := cmd.Flags().String("application", "", "the `name` of its application, which is made if need be (default \"default\")")
+	name := cmd.Flags().String("name", "", "the credential's `name`; by default one is made up")
+	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
+		r := post(client.Path(applicationPath+"/keys", *tenant, cmp.Or(*application, rules.DefaultName)), reason)
+		r.Body = client.JSON(api.KeyRequest{Name: *name})
+		made, err := client.Call[api.NewKey](ctx, c, r)
+		if err != nil {
+			return err
+		}
+		return showSecret(a, made, "key", made.ID, made.Key)
+	})
+	return cmd
+}
+
+func (a *app) listKeysCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "list --tenant T", Short: "List a tenant's credentials", Args: cobra.NoArgs}
+	tenant := tenantFlag(cmd)
+	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
+		applications, err := everyPage[api.ApplicationView](ctx, c, client.Path("/v1/tenants/%s/applications", *tenant))
+		if err != nil {
+			return err
+		}
+		all, t := api.Page[api.CredentialView]{Items: []api.CredentialView{}}, newTable("id", "version", "key_sha256", "cidr")
+		for _, application := range applications {
+			credentials, err := everyPage[api.CredentialView](ctx, c, client.Path(applicationPath+"/credentials", namesIn(application.ID)...))
+			if err != nil {
+				return err
+			}
+			all.Items = append(all.Items, credentials...)
+		}
+		for _, v := range all.Items {
+			network, _ := v.CIDR.MarshalText() // never fails, and is empty for none
+			t.add(text(v.ID), number(v.Version), text(v.KeySHA256), text(string(network)))
+		}
+		return show(a, all, t, listing(t, "The tenant has no credentials."))
+	})
+	return cmd
+}
+
+func everyPage[V any](ctx context.Context, c *client.Client, path string) (items []V, err error) {
+	for after := ""; ; {
+		page, err := client.Get[api.Page[V]](ctx, c, path, map[string]string{"limit": "1000", "after": after})
+		if items, after = append(items, page.Items...), page.Next; err != nil || after == "" {
+			return items, err
+		}
+	}
+}
+
+// namesIn splits an application's or a credential's id. A name that is not escaped is taken as it is.
+func namesIn(id string) []string {
+	names := strings.Split(id, "/")
+	for i, escaped := range names {
+		if name, err := url.PathUnescape(escaped); err == nil {
+			names[i] = name
+		}
+	}
+	return names
+}
+
+func (a *app) revokeKeyCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "revoke TENANT/APPLICATION/NAME", Short: "Revoke an API key, for good",
+		Args: cobra.MatchAll(cobra.ExactArgs(1), func(_ *cobra.Command, args []string) error {
+			// The argument is not quoted, because it may be the key itself.
+			if names := namesIn(args[0]); len(names) != 3 || slices.Contains(names, "") {
+				return errors.New("give the credential's id as `keys list` shows it, such as contoso/web/web-1")
+			}
+			return nil
+		}),
+	}
+	reason := reasonFlag(cmd)
+	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
+		done, err := client.Call[api.Revocation](ctx, c, post(client.Path(applicationPath+"/credentials/%s/revoke", namesIn(args[0])...), reason))
+		if err != nil {
+			return err
+		}
+		t := newTable("id", "snapshot", "already")
+		t.add(text(done.ID), text(done.Snapshot), text(strconv.FormatBool(done.Already)))
+		return show(a, done, t, func(p page) {
+			if done.Already {
+				p.line("The key of %s had been revoked already.", text(done.ID))
+			} else {
+				p.line("The key of %s is revoked for good, from snapshot %s.", text(done.ID), done.Snapshot)
+			}
+		})
+	})
+	return cmd
+}
