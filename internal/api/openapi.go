@@ -55,7 +55,9 @@ func describeConfig(registry huma.Registry) {
 	alias[rules.Algorithm, algorithm](registry)
 	alias[rules.Model, model](registry)
 	// A tenant's applications have routes of their own.
-	delete(registry.Schema(reflect.TypeFor[TenantView](), false, "").Properties, "applications")
+	tenant := registry.Schema(reflect.TypeFor[TenantView](), false, "")
+	delete(tenant.Properties, "applications")
+	tenant.PrecomputeMessages() // which also lists the properties
 	delete(registry.Map(), "rules.Application")
 	delete(registry.Map(), "rules.Credential")
 }
