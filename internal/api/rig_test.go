@@ -63,7 +63,7 @@ func newSite(t *testing.T) user {
 	t.Cleanup(upstream.Close)
 	cfg, _, err := config.Parse("test", []byte(siteConfig))
 	s := must(server.Start(t.Context(), server.Options{
-		Dir: t.TempDir(), Roles: server.AllRoles(), Config: must(cfg, err), Listen: "127.0.0.1:0", Admin: "127.0.0.1:0", Upstream: upstream.URL,
+		Dir: t.TempDir(), Roles: []server.Role{server.Gateway, server.Consumer, server.Control}, Config: must(cfg, err), Listen: "127.0.0.1:0", Admin: "127.0.0.1:0", Upstream: upstream.URL,
 		AdminToken: adminToken, NodeToken: nodeToken, Logger: slog.New(slog.DiscardHandler), Progress: io.Discard,
 	}))
 	t.Cleanup(func() {
