@@ -14,6 +14,7 @@ import (
 
 	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/api"
+	"github.com/tollbook/tollbook/internal/leasewire"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
 
@@ -171,6 +172,12 @@ func TestEveryRouteWithEveryRole(t *testing.T) {
 			} else if response == nil && (got.status < 300 || got.status == 412) {
 				t.Errorf("%s: the document lacks status %d", pattern, got.status)
 			}
+		}
+	}
+	// The allocator's route is an upgrade, served beside the API, and only a node's.
+	for role, u := range users {
+		if got := u.call("GET "+leasewire.Path, ""); (got.status == http.StatusUnauthorized) == (role == "node") {
+			t.Errorf("leases as %s: got %d", role, got.status)
 		}
 	}
 	for pattern, body := range map[string]string{

@@ -3,14 +3,21 @@ package server
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"net"
 	"net/http"
 
 	allocator "github.com/tollbook/tollbook/enforcer/allocator/server"
+	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/leasewire"
 )
 
 func (s *Server) startAllocator(ctx context.Context, routes *http.ServeMux, admin *net.TCPAddr) (err error) {
+	if s.rules == nil { // an allocator apart from the control role still checks stored tokens
+		if s.rules, err = store.Open(ctx, s.control); err != nil {
+			return err
+		}
+	}
 	opts := allocator.Options{
 		Name: s.opts.Node, Region: s.opts.Region, URL: s.opts.Advertise, StandIn: !s.opts.has(Allocator),
 		Authorize: s.isNodeToken, Logger: s.opts.Logger,
@@ -51,7 +58,14 @@ func reachableAt(listener net.TCPAddr) *net.TCPAddr {
 	return &listener
 }
 
-func (s *Server) isNodeToken(_ context.Context, token string) (bool, error) {
+func (s *Server) isNodeToken(ctx context.Context, token string) (bool, error) {
 	// Tokens are compared by digest, so that timing says nothing about them.
-	return token != "" && sha256.Sum256([]byte(token)) == sha256.Sum256([]byte(s.opts.NodeToken)), nil
+	if token != "" && sha256.Sum256([]byte(token)) == sha256.Sum256([]byte(s.opts.NodeToken)) {
+		return true, nil
+	}
+	grant, err := s.rules.Authenticate(ctx, token)
+	if errors.Is(err, store.ErrNotFound) {
+		return false, nil
+	}
+	return grant.Role == store.RoleNode, err
 }
