@@ -74,8 +74,11 @@ func schemaName(t reflect.Type, hint string) string {
 	for t.Kind() == reflect.Pointer {
 		t = t.Elem()
 	}
+	if t == reflect.TypeFor[struct{}]() {
+		return "Empty" // its hint has characters that OpenAPI does not allow in a name
+	}
 	name := huma.DefaultSchemaNamer(t, hint)
-	if pkg := path.Base(t.PkgPath()); pkg != "." && pkg != "api" && pkg != "huma" {
+	if pkg := path.Base(strings.TrimSuffix(t.PkgPath(), "/v2")); pkg != "." && pkg != "api" && pkg != "huma" {
 		return pkg + "." + name
 	}
 	return name
