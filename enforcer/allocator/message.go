@@ -1,7 +1,7 @@
 package allocator
 
-// maxAsks bounds a call, so that a large batch does not hold up a waiting request for long.
-const maxAsks = 256
+// MaxAsks bounds a call, so that a large batch does not hold up a waiting request for long.
+const MaxAsks = 256
 
 // Call is what a node sends to a shard. Every call is answered, even an empty one.
 type Call struct {

@@ -321,7 +321,7 @@ func (s *step) sendUrgent() (nextUS int64) {
 func (s *step) add(l *Lease, spare int64) {
 	s.call.Asks = append(s.call.Asks, l.ask(s.seq+1, s.fence, spare, s.nowUS))
 	l.urgent = l.waiting > 0 // only a waiting request cannot leave a lost call to the next batch
-	if len(s.call.Asks) == maxAsks {
+	if len(s.call.Asks) == MaxAsks {
 		s.flush()
 	}
 }

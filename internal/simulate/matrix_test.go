@@ -49,3 +49,20 @@ func report(b *testing.B, s Scenario) {
 	b.ReportMetric(r.Calls, "calls")
 	b.ReportMetric(r.Asks, "asks")
 }
+
+// BenchmarkOneKey shows what one tenant costs its shard, at half its limit.
+func BenchmarkOneKey(b *testing.B) {
+	for _, nodes := range []int{5, 50, 500} {
+		for _, requests := range []int64{10_000, 100_000, 1_000_000} {
+			b.Run(fmt.Sprintf("nodes=%d/requests=%d", nodes, requests), func(b *testing.B) {
+				s := scenario(nodes, perSecond(2*requests), 0.5, Even)
+				s.Keys, s.Background, s.Duration = 1, 0, 10*time.Second
+				for b.Loop() {
+					r := run(b, s)
+					b.ReportMetric(r.Asks*float64(nodes), "asks/s")
+					b.ReportMetric(r.Asks, "asks/node/s")
+				}
+			})
+		}
+	}
+}
