@@ -15,8 +15,8 @@ import (
 func (a *app) nodesCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "nodes",
-		Short: "List the nodes, and the snapshot that each runs",
-		Long: `List the nodes, and the snapshot that each runs.
+		Short: "List the nodes and allocators, and warn of hot tenants",
+		Long: `List the nodes and allocators, and warn of hot tenants.
 
 A node is live if it runs the latest snapshot, behind if it runs an earlier one,
 gone after 20 s without a report, and stopped if it said so.`,
@@ -31,7 +31,14 @@ gone after 20 s without a report, and stopped if it said so.`,
 				t.add(text(n.Name), text(n.State), number(n.Snapshot), number(n.Rejected), text(n.Region), text(strings.Join(n.Services, ",")),
 					text(n.Stream), number(n.SpoolUsedBytes), number(n.SpoolMaxBytes), moment(n.SeenUS), text(n.Problem))
 			}
-			return show(a, list, t, func(p page) { p.nodes(list) })
+			err = show(a, list, t, func(p page) {
+				p.nodes(list)
+				p.allocators(list)
+			})
+			for _, warning := range list.Warnings {
+				a.say("warning: %s", printable(warning))
+			}
+			return err
 		}),
 	}
 }
@@ -55,4 +62,25 @@ func (p page) nodes(list api.NodeList) {
 		states[store.NodeLive], states[store.NodeBehind], states[store.NodeGone], states[store.NodeStopped])
 	p.table(t)
 	p.section("Problems:", problems)
+}
+
+func (p page) allocators(list api.NodeList) {
+	t := newTable("name", "state", "region", "url", "shards", "keys", "asks_per_second")
+	for _, m := range list.Allocators {
+		var shards, keys int
+		var asks int64
+		for _, s := range list.Shards {
+			if s.Owner == m.ID {
+				shards, keys, asks = shards+1, keys+s.Keys, asks+s.AsksPerSecond
+			}
+		}
+		state := "live"
+		if !m.Alive {
+			state = "dead"
+		} else if m.StandIn {
+			state = "stand-in"
+		}
+		t.add(text(m.Name), text(state), text(m.Region), text(m.URL), number(shards), number(keys), number(asks))
+	}
+	p.section("Allocators:", t)
 }

@@ -285,6 +285,7 @@ type fleet struct {
 	site
 	control   *process
 	consumers []*process
+	stores    []string // the flags that name the engines
 
 	kafka      *testengines.KafkaProcess
 	clickhouse *embedded.ClickHouse
@@ -314,12 +315,12 @@ func newFleet(t testing.TB, config string, gatewayFlags ...string) *fleet {
 	var clickhouse, postgres, control string
 	clickhouse, f.toClickHouse = throughProxy(t, f.clickhouse.DSN())
 	postgres, f.toPostgres = throughProxy(t, testengines.Postgres(t))
-	stores := []string{"--kafka", f.kafka.Proxy.Addr(), "--clickhouse", clickhouse, "--postgres", postgres}
+	f.stores = []string{"--kafka", f.kafka.Proxy.Addr(), "--clickhouse", clickhouse, "--postgres", postgres}
 
 	// All three start at once, on empty stores, and race to migrate them.
-	f.control = newServer(t, append([]string{"--roles", "control", "--data", t.TempDir()}, stores...)...).launch()
+	f.control = newServer(t, append([]string{"--roles", "control", "--data", t.TempDir()}, f.stores...)...).launch()
 	for range 2 {
-		f.consumers = append(f.consumers, newServer(t, append([]string{"--roles", "consumer"}, stores...)...).launch())
+		f.consumers = append(f.consumers, newServer(t, append([]string{"--roles", "consumer"}, f.stores...)...).launch())
 	}
 	for _, p := range append([]*process{f.control}, f.consumers...) {
 		p.awaitReady()

@@ -10,6 +10,9 @@ import (
 const (
 	// idleUS is how long a lease keeps spare tokens with no request for them.
 	idleUS = 10 * secondUS
+	// rememberUS is how long an idle STATIC lease remembers that its rate was spent.
+	// A new lease would take a share of a full burst, should the shard be out of reach.
+	rememberUS = 600 * secondUS
 	// trustUS is how long what a shard said is good enough to refuse a request unasked.
 	trustUS = batchUS * 3 / 2
 	// resendUS is the first wait for a reply that a request needs. Each later one doubles.
@@ -54,9 +57,10 @@ type leaseState struct {
 	backoffUS   int64 // from heardUS
 	full        bool
 	share       int64
+	static      bool    // the limit's fail mode
 	allowance   float64 // what a STATIC limit may still admit
 	allowanceUS int64
-	static      bool // allowance is in use
+	rationed    bool // allowance is in use
 	stalled     bool // a request has waited for a ceiling in vain
 }
 
@@ -190,7 +194,7 @@ func (l *Lease) hear(g *Grant, seq, fence uint64, nowUS int64) {
 	if g.Full {
 		return
 	}
-	l.granted, l.target, l.share, l.static = max(l.granted, g.Granted), g.Target, g.Share, false
+	l.granted, l.target, l.share, l.rationed = max(l.granted, g.Granted), g.Target, g.Share, false
 	l.others = bucket{level: g.Others + l.returned - l.toldReturned, part: g.Part, atUS: nowUS}
 	l.backoffUS, l.backoffNeed, l.need = g.BackoffUS, l.need, 0
 }
@@ -201,9 +205,9 @@ func (l *Lease) hear(g *Grant, seq, fence uint64, nowUS int64) {
 // own point on the way to the next, so that together they admit at the rate.
 func (l *Lease) refillAllowance(share float64, node string, need, nowUS int64) {
 	burst := share * float64(l.limit.Size)
-	if !l.static {
+	if !l.rationed {
 		dither := float64(xxh3.HashStringSeed(node, l.key.ID.Lo)>>11) / (1 << 53)
-		l.static, l.allowanceUS = true, nowUS
+		l.rationed, l.allowanceUS = true, nowUS
 		l.allowance = share*float64(max(l.left(), 0)) + dither*float64(need)
 	}
 	if elapsedUS := since(l.allowanceUS, nowUS); elapsedUS < math.MaxInt64 {

@@ -294,11 +294,13 @@ func (s *step) done(l *Lease, busy, down bool) bool {
 		return false
 	case l.limit.Kind == Ceiling:
 		return !busy || down && l.granted == 0 || s.nowUS > l.limit.ExpiresUS
-	case down:
+	case down && l.rationed:
 		// A new lease would start with a new allowance.
-		return !l.static || since(l.wantedUS, s.nowUS) > (&bucket{}).untilUS(&l.limit, l.limit.Size*s.nodes)
+		return since(l.wantedUS, s.nowUS) > (&bucket{}).untilUS(&l.limit, l.limit.Size*s.nodes)
+	case l.static && l.limit.Kind == Rate && l.left() < l.limit.Size/2 && since(l.wantedUS, s.nowUS) < rememberUS:
+		return false
 	}
-	return !busy
+	return !busy || down
 }
 
 // sendUrgent returns when the first of the leases that stay urgent is due again.

@@ -99,7 +99,7 @@ func (n *Node) Judge(t *Ticket, nowUS int64) {
 		}
 		l := c.Lease
 		if l.advance(&c.Limit, nowUS); !t.waited {
-			l.warm = since(l.wantedUS, nowUS) < idleUS
+			l.warm, l.static = since(l.wantedUS, nowUS) < idleUS, c.Static
 		}
 		c.source, c.WaitUS = n.find(t, k, c, nowUS), 0
 		refused = refused || c.source == lacking && c.Mode == Enforced
@@ -312,7 +312,7 @@ func (c *Claim) describe(k *link, nowUS int64) {
 	}
 	c.Left = min(c.Left, c.Need-1)
 	switch {
-	case c.Limit.Kind == Rate && l.static && k.down(nowUS):
+	case c.Limit.Kind == Rate && l.rationed && k.down(nowUS):
 		perUS := k.share(l) * float64(c.Limit.Rate) / float64(c.Limit.PerUS)
 		c.WaitUS = int64(min(math.Ceil((float64(c.Need)-l.allowance)/perUS), 1e15))
 	case c.Limit.Kind == Rate:

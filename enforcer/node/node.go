@@ -238,6 +238,9 @@ func (n *Node) countInFleet(recording producer.Options, host nodewire.Host) (err
 		stateDir: filepath.Join(n.opts.Dir, stateDir), log: n.opts.Logger, peers: map[string]*peer{},
 	}
 	n.enforcer = enforcer.New(n.follower.snapshot, enforcer.Options{Leases: n.lessee.Node})
+	if host.Leasing != nil {
+		host.Leasing(n.lessee.Node)
+	}
 	return nil
 }
 

@@ -4,6 +4,7 @@ package api
 
 import (
 	"context"
+	"database/sql"
 	"errors"
 	"io"
 	"log/slog"
@@ -28,6 +29,7 @@ import (
 type Backend struct {
 	Books     *consumers.Books
 	Warehouse driver.Conn
+	Control   *sql.DB
 	Rules     *store.Store
 	Logs      *backfill.Runner
 

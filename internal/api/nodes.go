@@ -11,6 +11,8 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/enforcer/allocator/server"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/nodewire"
 	"github.com/tollbook/tollbook/schemas"
@@ -68,14 +70,21 @@ type nodeReportRequest struct {
 type NodeList struct {
 	Snapshot uint64       `json:"snapshot"`
 	Nodes    []store.Node `json:"nodes"`
+
+	Allocators []server.Member         `json:"allocators"`
+	Shards     []server.ShardState     `json:"shards"`
+	HotTenants []consumers.TenantShare `json:"hot_tenants"`
+	Warnings   []string                `json:"warnings"`
 }
 
 var errOtherStream = huma.Error400BadRequest("the body names another stream than the path")
 
 func (r *router) mountNodes() {
 	handle(r, operation("GET /v1/nodes", "List the nodes, and the snapshot that each runs"), func(ctx context.Context, _ *struct{}) (out NodeList, err error) {
-		out.Snapshot, out.Nodes, err = r.Rules.Nodes(ctx, r.Now())
-		return out, err
+		if out.Snapshot, out.Nodes, err = r.Rules.Nodes(ctx, r.Now()); err != nil {
+			return out, err
+		}
+		return out, r.addFleet(ctx, &out)
 	})
 	report := operation("PUT /v1/nodes/{stream}", "Report what a node runs", Node)
 	report.MaxBodyBytes = 256 << 10

@@ -4,6 +4,7 @@ package client
 import (
 	"bytes"
 	"context"
+	"crypto/tls"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -77,6 +78,9 @@ func JSON[T any](v T) io.Reader {
 	return bytes.NewReader(text)
 }
 
+// upgrading keeps to HTTP/1.1 over TLS too, since HTTP/2 has no upgrade.
+var upgrading = &http.Client{Transport: &http.Transport{Proxy: http.ProxyFromEnvironment, TLSNextProto: map[string]func(string, *tls.Conn) http.RoundTripper{}}}
+
 // Do returns the response if it is a success, and otherwise a *[Problem].
 func (c *Client) Do(ctx context.Context, r Request) (*http.Response, error) {
 	query := url.Values{}
@@ -97,7 +101,11 @@ func (c *Client) Do(ctx context.Context, r Request) (*http.Response, error) {
 	for name, value := range r.Header {
 		request.Header.Set(name, value)
 	}
-	response, err := http.DefaultClient.Do(request)
+	via := http.DefaultClient
+	if r.Header["Upgrade"] != "" {
+		via = upgrading
+	}
+	response, err := via.Do(request)
 	if err != nil {
 		return nil, fmt.Errorf("calling %s: %w", c.base, errors.Unwrap(err))
 	}

@@ -67,5 +67,9 @@ func (w *warnings) limits(limits rules.Limits, path ...string) {
 }
 
 func (w *warnings) limit(limit rules.Limit, path ...string) {
+	per, _ := limit.Per.Duration()
+	perSecond := float64(limit.Rate) / per.Seconds()
+	w.note(limit.Burst > 0 && perSecond >= 1000 && float64(limit.Burst) < perSecond/10,
+		"is under a tenth of a second's requests, so in a fleet nodes can hold little ahead, and many requests will wait for an allocator; raise it", append(path, "burst")...)
 	w.note(!w.meters[limit.Meter], "no route has this meter, so the limit applies to nothing; list it in a route's meters", append(path, "meter")...)
 }

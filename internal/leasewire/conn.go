@@ -26,8 +26,8 @@ const (
 )
 
 const (
-	// maxFrameBytes is twice a call of the most asks, with every name at its longest.
-	maxFrameBytes = 1 << 20
+	// maxFrameBytes is about twice a call of the most asks, with every name at its longest.
+	maxFrameBytes = 4 << 20
 	// maxBacklogBytes is what may wait to be written. Past it messages are dropped, which the protocol allows.
 	maxBacklogBytes = 16 << 20
 	// NoticeEvery is the longest that an allocator goes without a notice.

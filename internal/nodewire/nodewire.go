@@ -17,6 +17,7 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kgo"
 
+	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -60,6 +61,8 @@ type Host struct {
 	// Allocator connects to the allocator in this process, if there is one. The others take AllocatorToken.
 	Allocator      func(ctx context.Context, node, region string) (io.ReadWriteCloser, error)
 	AllocatorToken string
+	// Leasing is given the node's leases, unless it counts alone. It may be nil.
+	Leasing func(*allocator.Node)
 	// Waiting is told why the node has no snapshot yet. It may be nil.
 	Waiting func(cause error)
 }

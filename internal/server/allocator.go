@@ -33,6 +33,7 @@ func (s *Server) startAllocator(ctx context.Context, routes *http.ServeMux, admi
 	if s.allocator, err = allocator.Open(ctx, s.control, opts); err != nil {
 		return err
 	}
+	s.metrics.MustRegister(shardMetrics(s.allocator))
 	routes.Handle("GET "+leasewire.Path, s.allocator)
 	s.background(func(ctx context.Context) error {
 		s.allocator.Run(ctx)

@@ -12,6 +12,7 @@ import (
 	"github.com/sourcegraph/conc"
 	"google.golang.org/grpc"
 
+	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/enforcer/gateway"
 	"github.com/tollbook/tollbook/enforcer/gateway/envoy"
 	"github.com/tollbook/tollbook/enforcer/node"
@@ -49,6 +50,7 @@ func (c ownControl) Report(ctx context.Context, report nodewire.Report) error {
 func (s *Server) openNode(ctx context.Context) (*node.Node, error) {
 	host := &nodewire.Host{
 		Kafka: s.broker.options, Replicated: s.broker.replicated, Unlisted: !s.opts.has(Gateway), Alone: s.opts.alone(),
+		Leasing: func(leases *allocator.Node) { s.metrics.MustRegister(leaseMetrics(leases)) },
 		Waiting: func(cause error) { s.unready.Store(new(fmt.Sprint("waiting for the first snapshot: ", cause))) },
 	}
 	if s.opts.Control == "" {

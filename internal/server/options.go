@@ -73,9 +73,9 @@ func (o *Options) keepsBooks() bool { return o.has(Consumer) || o.has(Control) }
 func (o *Options) fleet() bool { return o.Postgres != "" || o.Control != "" }
 
 // alone reports whether the gateway is the only one, and so can count exactly by itself.
-// Another would need the broker and a way in.
+// No other can reach an embedded broker.
 func (o *Options) alone() bool {
-	return o.Temporary || !o.has(Allocator) && !o.fleet() && (o.Kafka == "" || o.NodeToken == "")
+	return o.Temporary || o.Kafka == "" && !o.has(Allocator)
 }
 
 func (o *Options) check() error {

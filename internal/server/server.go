@@ -16,6 +16,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/sourcegraph/conc"
 	"github.com/sourcegraph/conc/panics"
 
@@ -50,6 +52,7 @@ type Server struct {
 	allocator *allocator.Server
 	node      *node.Node
 
+	metrics *prometheus.Registry
 	unready atomic.Pointer[string] // why, or nil
 	closers []func() error
 	failed  chan error
@@ -64,7 +67,7 @@ func Start(ctx context.Context, opts Options) (*Server, error) {
 	}
 	host, _ := os.Hostname()
 	opts.Node = cmp.Or(opts.Node, host, "tollbook")
-	s := &Server{opts: opts, Address: Address{V: 1, PID: os.Getpid()}, failed: make(chan error, 1)}
+	s := &Server{opts: opts, Address: Address{V: 1, PID: os.Getpid()}, metrics: prometheus.NewRegistry(), failed: make(chan error, 1)}
 	s.unready.Store(new("starting"))
 	if err := s.start(ctx); err != nil {
 		return nil, errors.Join(err, s.Close())
@@ -116,7 +119,7 @@ func (s *Server) start(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	if s.opts.has(Allocator) || s.opts.has(Control) && !s.opts.Temporary {
+	if s.opts.has(Allocator) || s.opts.has(Control) {
 		if err := s.startAllocator(ctx, routes, admin.Addr().(*net.TCPAddr)); err != nil {
 			return err
 		}
@@ -218,6 +221,7 @@ func (s *Server) onShutdown(shutdown func(context.Context) error) {
 
 func (s *Server) healthRoutes() *http.ServeMux {
 	routes := http.NewServeMux()
+	routes.Handle("GET /metrics", promhttp.HandlerFor(s.metrics, promhttp.HandlerOpts{}))
 	routes.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok\n") })
 	routes.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
 		if why := s.unready.Load(); why != nil {
@@ -270,7 +274,7 @@ func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err e
 		return err
 	}
 	backend := &api.Backend{
-		Books: s.books, Warehouse: s.warehouse, Rules: s.rules, Logs: logs,
+		Books: s.books, Warehouse: s.warehouse, Control: s.control, Rules: s.rules, Logs: logs,
 		AdminToken: s.Token, NodeToken: s.opts.NodeToken, Fleet: s.opts.fleet(), Now: time.Now, Logger: s.opts.Logger,
 	}
 	if s.opts.has(Gateway) {
@@ -280,6 +284,7 @@ func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err e
 		backend.Backup = s.backup
 	}
 	api.Mount(routes, backend)
+	s.metrics.MustRegister(hotMetrics(backend))
 	s.onceMigrated(s.books.Keep)
 	return nil
 }

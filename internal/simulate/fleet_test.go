@@ -240,6 +240,15 @@ func TestFailModes(t *testing.T) {
 	}
 }
 
+func TestAnOutageDoesNotRefillASpentStaticLimit(t *testing.T) {
+	r := newRig(t, 3, plan("{rate: 90, per: 24h, failMode: STATIC}"))
+	r.inTurn(150, "/")
+	r.sleep(time.Minute)
+	r.stop(r.owner)
+	r.sleep(time.Second)
+	r.want("admitted", r.inTurn(150, "/"), 0, 3)
+}
+
 func TestStaticSharesOfLessThanARequestAddUp(t *testing.T) {
 	r := newRig(t, 200, plan("{rate: 3, per: 1s, failMode: STATIC}"))
 	r.stop(r.owner)

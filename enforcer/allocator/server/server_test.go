@@ -69,8 +69,8 @@ func TestShardsFollowTheAllocatorsOfTheirRegion(t *testing.T) {
 		eu2, stop2 := start(t, db, Options{Name: "eu-2", Region: "eu"})
 		await(t, control, 0, 0)
 		await(t, eu1, 8, 5)
-		await(t, eu2, 8, 5)
-		await(t, us, 16, 6)
+		await(t, eu2, 8, 6)
+		await(t, us, 16, 5)
 
 		stop1()
 		await(t, eu2, 16, 8)
