@@ -22,6 +22,9 @@ func BenchmarkWorkloads(b *testing.B) {
 			for _, shape := range Shapes() {
 				for _, load := range []float64{0.5, 0.8, 1, 2, 10} {
 					s := scenario(nodes, limit, load, shape)
+					if limit.Per == time.Hour { // long enough to spend its burst, with as many other requests in all
+						s.Duration, s.Background = 10*s.Duration, s.Background/10
+					}
 					b.Run(fmt.Sprintf("limit=%d-%v/nodes=%d/shape=%s/load=%v", limit.Rate, limit.Per, nodes, shape, load), func(b *testing.B) { report(b, s) })
 				}
 			}
@@ -29,13 +32,39 @@ func BenchmarkWorkloads(b *testing.B) {
 	}
 }
 
+// BenchmarkHardCases is faults, and settings that leases do not suit. Unless a case says
+// otherwise, 50 nodes get twice a STATIC limit of 1,000 a second.
+func BenchmarkHardCases(b *testing.B) {
+	for _, c := range []struct {
+		name   string
+		change func(*Scenario)
+	}{
+		{"loss", func(s *Scenario) { s.Network.Loss = 0.05 }},
+		{"skew", func(s *Scenario) { s.Faults.Skew, s.Faults.Steps = 30*time.Second, 20 }},
+		{"deaths", func(s *Scenario) { s.Faults.Deaths = 20 }},
+		{"handovers", func(s *Scenario) { s.Faults.Handovers = 3 }},
+		{"restarts", func(s *Scenario) { s.Faults.Restarts = 3 }},
+		{"restarts-open", func(s *Scenario) { s.Faults.Restarts, s.Static = 3, false }},
+		{"partitions", func(s *Scenario) { s.Faults.Partitions = 3 }},
+		{"splits", func(s *Scenario) { s.Faults.Splits = 3 }},
+		{"far", func(s *Scenario) { s.Network.RoundTrip = 20 * time.Millisecond }},
+		{"no-budget", func(s *Scenario) { s.Network.WaitBudget = 0 }},
+		{"no-budget-100-on-500", func(s *Scenario) { s.Network.WaitBudget, s.Limit, s.Nodes, s.Load = 0, perSecond(100), 500, 10 }},
+		{"flood-3-on-500", func(s *Scenario) { s.Limit, s.Nodes, s.Load = perSecond(3), 500, 100 }},
+		{"flood-3-on-500-loss", func(s *Scenario) { s.Limit, s.Nodes, s.Load, s.Network.Loss = perSecond(3), 500, 100, 0.05 }},
+		{"tiny-burst", func(s *Scenario) { s.Limit, s.Load = Rate{10_000, time.Second, 100}, 0.8 }},
+	} {
+		s := scenario(50, perSecond(1000), 2, Even)
+		s.Static = true
+		c.change(&s)
+		b.Run(c.name, func(b *testing.B) { report(b, s) })
+	}
+}
+
 func report(b *testing.B, s Scenario) {
 	var r Result
 	for b.Loop() {
-		var err error
-		if r, err = Run(b.Context(), s, nil); err != nil {
-			b.Fatal(err)
-		}
+		r = run(b, s)
 	}
 	for name, f := range map[string]Figures{"": r.Tollbook.Subject, "others-": r.Tollbook.Others} {
 		b.ReportMetric(100*f.OvershootP99, name+"p99%")
