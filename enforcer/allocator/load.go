@@ -21,12 +21,16 @@ const (
 // A capacity is not split among the nodes, since a small share of it is often full by
 // chance. Each node instead sheds the same fraction of the same tier.
 type Gauge struct {
+	node *Node
+	link *link
+
 	mu      sync.Mutex
 	load    Load // whole requests since fromUS
 	fromUS  int64
 	running int64
 	busyUS  int64 // the integral of running, up to atUS
 	atUS    int64
+	told    bool // the last report had some traffic
 
 	level   int64
 	heardUS int64
@@ -40,9 +44,8 @@ func (n *Node) Gauge(service string, concurrency int64, perSecond float64) *Gaug
 	defer k.mu.Unlock()
 	g := k.gauge(service)
 	if g == nil {
-		g = &Gauge{load: Load{Service: service}, dither: xxh3.HashString(n.name)}
+		g = &Gauge{node: n, link: k, load: Load{Service: service}, dither: xxh3.HashString(n.name)}
 		k.gauges = append(k.gauges, g)
-		n.wake(k, 0)
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -71,6 +74,13 @@ func (k *link) gauge(service string) *Gauge {
 func (g *Gauge) Ask(tier int, nowUS int64) bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	// The caller may hold the link's lock. If a step undoes this, the next request does it again.
+	if g.link.nextUS.CompareAndSwap(Never, nowUS) {
+		g.node.kick()
+	}
+	if !g.busy() {
+		g.fromUS, g.atUS = nowUS, nowUS
+	}
 	g.load.Asked[tier]++
 	part := g.level - int64(tier)*milli
 	if part <= 0 || since(g.heardUS, nowUS) > silenceUS {
@@ -98,9 +108,6 @@ func (g *Gauge) End(nowUS int64) {
 }
 
 func (g *Gauge) integrate(nowUS int64) {
-	if g.fromUS == 0 {
-		g.fromUS, g.atUS = nowUS, nowUS
-	}
 	if elapsedUS := since(g.atUS, nowUS); elapsedUS > 0 {
 		g.busyUS, g.atUS = g.busyUS+g.running*min(elapsedUS, silenceUS), nowUS
 	}
@@ -110,6 +117,15 @@ func (g *Gauge) hear(level, nowUS int64) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.level, g.heardUS = level, nowUS
+}
+
+// busy reports whether the gauge has anything to tell. It needs mu.
+func (g *Gauge) busy() bool { return g.running > 0 || g.load.Asked != [tiers]int64{} || g.told }
+
+func (g *Gauge) isBusy() bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.busy()
 }
 
 func (g *Gauge) report(nowUS int64) Load {
@@ -122,6 +138,7 @@ func (g *Gauge) report(nowUS int64) Load {
 		load.Asked[tier] = load.Asked[tier] * milli * secondUS / elapsedUS
 	}
 	load.Served, load.InFlight = load.Served*milli*secondUS/elapsedUS, g.busyUS*milli/elapsedUS
+	g.told = load.Asked != [tiers]int64{} || load.InFlight > 0
 	g.load.Asked, g.load.Served, g.busyUS, g.fromUS = [tiers]int64{}, 0, 0, nowUS
 	return load
 }

@@ -3,6 +3,7 @@ package allocator
 import (
 	"cmp"
 	"math"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -90,10 +91,14 @@ func (n *Node) SetSnapshot(number uint64) { n.snapshot.Store(number) }
 func (n *Node) wake(k *link, byUS int64) {
 	if byUS < k.nextUS.Load() {
 		k.nextUS.Store(byUS)
-		select {
-		case n.kicks <- struct{}{}:
-		default:
-		}
+		n.kick()
+	}
+}
+
+func (n *Node) kick() {
+	select {
+	case n.kicks <- struct{}{}:
+	default:
 	}
 }
 
@@ -116,7 +121,7 @@ func (n *Node) adopt(k *link, l *Lease, limit *Limit, nowUS int64) *Lease {
 	if k.leases == nil {
 		k.leases = map[Key]*Lease{}
 	}
-	if len(k.all)+len(k.gauges) == 0 {
+	if k.nextUS.Load() == Never {
 		k.batchedUS = nowUS
 	}
 	l.leaseState = leaseState{
@@ -245,7 +250,7 @@ func (s *step) run() {
 	if len(s.call.Asks)+len(s.call.Loads) > 0 || s.connected && s.unanswered > 0 && since(s.sentUS, s.nowUS) >= probeUS {
 		s.flush()
 	}
-	if len(s.all)+len(s.gauges) > 0 {
+	if len(s.all) > 0 || slices.ContainsFunc(s.gauges, (*Gauge).isBusy) {
 		if nextUS = min(nextUS, s.nextBatchUS()); s.connected && s.unanswered > 0 {
 			nextUS = min(nextUS, s.sentUS+probeUS)
 		}
@@ -274,6 +279,9 @@ func (s *step) batch(down bool) {
 	clear(s.all[len(kept):])
 	s.all, s.batchedUS, s.everything = kept, s.nowUS, s.everything && down && s.connected
 	for _, g := range s.gauges {
+		if !g.isBusy() {
+			continue
+		}
 		if load := g.report(s.nowUS); s.connected && !down {
 			s.call.Loads = append(s.call.Loads, load)
 		}

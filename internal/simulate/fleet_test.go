@@ -368,7 +368,8 @@ services: {s: {capacity: `+capacity+`, routes: [{api: /}]}}`)
 }
 
 func TestAnIdleFleetForgetsItsLeases(t *testing.T) {
-	r := newRig(t, 5, plan("[{name: a, rate: 100, per: 1s}, {name: b, ceiling: 1000, per: day}, {name: c, concurrency: 5}]"))
+	r := newRig(t, 5, plan("[{name: a, rate: 100, per: 1s}, {name: b, ceiling: 1000, per: day}, {name: c, concurrency: 5}]")+
+		"services: {s: {capacity: {concurrency: 10}, routes: [{api: /}]}}")
 	r.inTurn(100, "/")
 	r.sleep(20 * time.Second)
 	for _, n := range r.nodes {

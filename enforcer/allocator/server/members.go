@@ -84,7 +84,8 @@ func (k *keeper) step(running context.Context) error {
 		switch {
 		case o != nil && (!mine || row.Fence > o.fence):
 			o.letGo()
-		case o == nil && mine && (row.Owner == k.self.ID || !isAlive(members, row.Owner)):
+		case o == nil && (row.Owner == k.self.ID || mine && !isAlive(members, row.Owner)):
+			// A shard that could not be released is taken again too, since nobody else would touch it.
 			// Going by the clock keeps fences rising even if the store is put back to a backup.
 			o = &owned{Server: k.Server, place: at, fence: max(row.Fence+1, uint64(k.nowUS())), late: make(chan struct{}, 1)}
 			var owning context.Context

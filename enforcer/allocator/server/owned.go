@@ -17,6 +17,7 @@ const (
 	expireEvery = 600
 
 	settleEvery = 2 * time.Second
+	loadTimeout = 30 * time.Second
 )
 
 // owned is a shard from the moment that the process reaches for it.
@@ -66,7 +67,9 @@ func (o *owned) run(ctx context.Context, was uint64) {
 		delete(o.owned, o.place)
 	}()
 	defer o.letGo()
-	saved, err := o.store.seize(ctx, o.place, o.self.ID, was, o.fence, o.nowUS())
+	loading, cancel := context.WithTimeout(ctx, loadTimeout)
+	defer cancel()
+	saved, err := o.store.seize(loading, o.place, o.self.ID, was, o.fence, o.nowUS())
 	if err == nil {
 		o.swap(allocator.NewShard(o.place.shard, o.fence, saved, o.nowUS(), o.reply))
 		err = o.keep(ctx)

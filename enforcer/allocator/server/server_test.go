@@ -72,6 +72,9 @@ func TestShardsFollowTheAllocatorsOfTheirRegion(t *testing.T) {
 		await(t, eu2, 8, 6)
 		await(t, us, 16, 5)
 
+		// As if us had failed to release it.
+		_, err := db.Exec(`UPDATE allocator_shards SET owner = $1, fence = fence + 1 WHERE region = 'eu' AND shard = 1`, us.self.ID)
+		check(t, err)
 		stop1()
 		await(t, eu2, 16, 8)
 		stop2()
