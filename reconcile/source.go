@@ -62,9 +62,9 @@ func (s *source) ask(ctx context.Context, query string, each func(driver.Rows) e
 			"tenant": hex.EncodeToString([]byte(s.tenant)), "overflow": hex.EncodeToString([]byte(rules.OverflowPrefix)),
 		}),
 		clickhouse.WithSettings(clickhouse.Settings{
-			// A sort that spills holds one block of each spilled run, for each thread.
-			"max_bytes_before_external_sort": 64 << 20, "max_block_size": 8192, "max_threads": 2,
-			"do_not_merge_across_partitions_select_final": 1,
+			// A sort that spills holds one block and one buffer of each spilled run, so both are small.
+			"max_bytes_before_external_sort": 96 << 20, "max_block_size": 4096, "temporary_files_buffer_size": 128 << 10,
+			"max_threads": 2, "do_not_merge_across_partitions_select_final": 1,
 		})), query)
 	if err != nil {
 		return fmt.Errorf("warehouse: %w", err)
