@@ -14,7 +14,7 @@ tasks:
     cmd: go test {{.CLI_ARGS}} ./...
 
   lint:
-    desc: Run golangci-lint and go vet on every module
+    desc: Run golangci-lint on every module
     cmd: .ci/run lint
 
   bench:
