@@ -118,7 +118,21 @@ func settle(ctx context.Context, tx *sql.Tx, cfg *rules.Config, stored map[objec
 	if wanted.EnforceOff = settings.EnforceOff; wanted.EnforceOff {
 		notices = append(notices, "enforcement is off, and stays so until: tollbook enforce on")
 	}
+	if dropped := droppedSettings(settings, cfg.Settings); dropped != "" && stored[settingsKey].Snapshot > seeded {
+		notices = append(notices, "settings are replaced as a whole, so this file removes: "+dropped)
+	}
 	return wanted, notices, err
+}
+
+// droppedSettings names those whose loss can turn callers away.
+func droppedSettings(was, is rules.Settings) string {
+	lost := map[string]bool{
+		"anonymous":       was.Anonymous != nil && is.Anonymous == nil,
+		"identity":        was.Identity != nil && is.Identity == nil,
+		"trusted_proxies": len(was.TrustedProxies) > 0 && len(is.TrustedProxies) == 0,
+	}
+	maps.DeleteFunc(lost, func(_ string, gone bool) bool { return !gone })
+	return strings.Join(slices.Sorted(maps.Keys(lost)), ", ")
 }
 
 type objectKey struct {

@@ -152,6 +152,13 @@ func TestApplyChangesOnlyWhatDiffers(t *testing.T) {
 	})
 }
 
+func TestApplySaysWhichSettingsAFileRemoves(t *testing.T) {
+	onBothEngines(t, func(f fixture) {
+		f.apply("trusted_proxies: 10.0.0.0/8\nanonymous: {plan: p}\nplans: {p: {}}", ada)
+		f.wantNotice(f.apply("plans: {q: {}}", ada), "this file removes: anonymous, trusted_proxies")
+	})
+}
+
 func TestPruneLeavesATombstoneAndVersionsCountOn(t *testing.T) {
 	onBothEngines(t, func(f fixture) {
 		f.apply(withRule(1, "SHADOW"), ada)
