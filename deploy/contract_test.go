@@ -169,6 +169,8 @@ func (c contract) forgedHeaders(t *testing.T) {
 			t.Errorf("the upstream saw the id %s, and the record is %+v", a.header("Upstream-Saw"), r)
 		}
 	}
+	c.send(t, 400, "GET x:http://api.test/", "", forged...)
+	c.records(t, 0)
 }
 
 func (c contract) spellings(t *testing.T) {

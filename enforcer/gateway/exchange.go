@@ -33,6 +33,11 @@ func (x *exchange) decide(req *http.Request, headers *ownHeaders) (refusal probl
 	x.forwarding = vet(snapshot, peer, asked.Tenant, req.Header)
 	asked.Host, asked.Method, asked.Path = req.Host, req.Method, req.URL.EscapedPath()
 	x.owed, x.lost, x.meters = false, false, nil
+	// A target such as x:http://host/costly has no path to decide on, and yet a proxy would send on its tail.
+	if req.URL.Opaque != "" {
+		x.format(headers, nil)
+		return plainProblem(http.StatusBadRequest, "The request's target is malformed; send a path that starts with a slash."), true
+	}
 	// The route is looked up first because an exempt one needs no room in the spool.
 	if !snapshot.Route(asked.Host, asked.Method, asked.Path).Exempt && !g.recorder.Admit() {
 		x.format(headers, nil)

@@ -85,8 +85,8 @@ func (c *Checker) Check(q Question) Answer {
 		x.format(&r.headers, nil)
 	} else {
 		refusal, refused = x.decide(req, &r.headers)
-		// The request ends here as far as anyone will ever tell us. So a slot, which it
-		// can have only if the rules changed since it was resolved, goes back at once.
+		// The request ends here as far as anyone will ever tell us. So a slot, which it can have
+		// only if enforcement is off or the rules changed since it was resolved, goes back at once.
 		if !x.record(0, 0) {
 			x.lost = false // this refusal may be sent
 			refusal, refused = plainProblem(http.StatusServiceUnavailable, "The gateway could not record this request, so it was not served."), true
@@ -139,7 +139,8 @@ func (c *Checker) request(x *exchange, q *Question) (*http.Request, problem) {
 	asked := Caller(snapshot, q.Peer, req.Header)
 	asked.Host, asked.Method, asked.Path = q.Host, q.Method, target.EscapedPath()
 	g.enforcer.Resolve(&asked, g.now(), &x.decision)
-	if err := x.decision.NeedsResponse(); err != nil {
+	// Switching enforcement off must end the outage that a limit on slots has caused here.
+	if err := x.decision.NeedsResponse(); err != nil && !snapshot.Settings().EnforceOff {
 		return nil, c.fault(fmt.Sprintf("The gateway is misconfigured: %v.", err))
 	}
 	return req, problem{}
@@ -159,6 +160,11 @@ func parseTarget(target string) (*url.URL, error) {
 	u, err := url.ParseRequestURI(target)
 	if err != nil {
 		return nil, errors.New("is malformed") // err would quote the query, which may hold a secret
+	}
+	// Caddy takes a client's x:http://host/ for its own question's target too, and
+	// so asks at the path where the tenant header is believed.
+	if u.Scheme != "" {
+		return nil, errors.New("is malformed; it must start with a slash")
 	}
 	if path, _, _ := strings.Cut(target, "?"); strings.ContainsAny(path, `#\`) {
 		return nil, errors.New("has a # or a backslash; percent-encode it")

@@ -11,7 +11,10 @@ import (
 
 	"github.com/sourcegraph/conc"
 
+	"github.com/tollbook/tollbook/enforcer"
 	"github.com/tollbook/tollbook/enforcer/gateway"
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/config"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -54,6 +57,8 @@ func TestForwardAuthRefusesUndecidedAndSpendsNothing(t *testing.T) {
 		{forwardRequest("/?X-Forwarded-Uri=/v1/users", "X-Forwarded-Uri: "), 500, "X-Forwarded-Uri"},
 		{forwardRequest("/", "X-Forwarded-Method: "), 500, "X-Forwarded-Method"},
 		{forwardRequest("/", "X-Forwarded-Uri: /%zz?token=secret"), 400, "malformed"},
+		{forwardRequest("/", "X-Forwarded-Uri: http://api.test/"), 400, "start with a slash"},
+		{forwardRequest("/", "X-Forwarded-Uri: x:v1/users"), 400, "start with a slash"},
 		{forwardRequest("/", "X-Forwarded-Uri: /v1/users#x"), 400, "percent-encode"},
 		{forwardRequest("/", `X-Forwarded-Uri: /v1\users`), 400, "percent-encode"},
 		{forwardRequest("/", "X-Forwarded-Uri: /v1/users/%2E%2e"), 400, ".. segment"},
@@ -83,6 +88,22 @@ func TestForwardAuthRefusesWhatNeedsTheResponse(t *testing.T) {
 		if w.Code != 500 || !strings.Contains(w.Body.String(), c.mention) || len(r.all()) > 0 {
 			t.Errorf("%+v: got %d %s, and the records %+v", c, w.Code, w.Body, r.all())
 		}
+	}
+}
+
+func TestForwardAuthServesWhatNeedsTheResponseWhileEnforcementIsOff(t *testing.T) {
+	r := newRig(t, roomy)
+	cfg, _, err := config.Parse("test", []byte(forwardTrust+keyed("tenant: {concurrency: 1}")))
+	must(cfg, err).EnforceOff = true
+	e := enforcer.New(must(rules.Compile(0, cfg)), enforcer.Options{})
+	h := gateway.New(e, r, gateway.Options{}).ForwardAuth()
+	for range 2 {
+		if w := forwardAnswer(h, forwardRequest("/")); w.Code != 200 {
+			t.Errorf("got %d %s", w.Code, w.Body)
+		}
+	}
+	if w := forwardAnswer(h, forwardRequest("/", "X-Api-Key: wrong")); w.Code != 401 || len(r.all()) != 3 {
+		t.Errorf("a bad key got %d, and the records are %+v", w.Code, r.all())
 	}
 }
 

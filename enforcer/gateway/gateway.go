@@ -5,7 +5,7 @@
 // decided request is recorded exactly once, however it ends, and before the
 // client can have the whole response; if it cannot be recorded, the response is
 // aborted. The exceptions are exempt routes, and refusals of unknown callers
-// past a rate, which are only counted.
+// past a rate, which are only counted. A target that has no path is not decided.
 //
 // X-Forwarded-For and the tenant header are believed only from trusted proxies.
 package gateway

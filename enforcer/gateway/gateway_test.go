@@ -121,6 +121,16 @@ func TestE12TheUpstreamGetsThePathThatWasDecided(t *testing.T) {
 	}
 }
 
+func TestE12ATargetWithNoPathReachesNoUpstream(t *testing.T) {
+	r := newRig(t, usersOnce).proxy(func(_ http.ResponseWriter, req *http.Request) { t.Errorf("the upstream got %s", req.RequestURI) })
+	for _, target := range []string{"x:http://api.test/v1/users", "http:v1/users"} {
+		r.wantProblem(r.raw("GET", target), 400)
+	}
+	if got := r.all(); len(got) > 0 {
+		t.Errorf("recorded %+v", got)
+	}
+}
+
 func TestAnExemptRouteIsNeitherDecidedNorRecorded(t *testing.T) {
 	r := newRig(t, roomy+"services: {s: {routes: [{api: GET /healthz, exempt: true}, {api: /}]}}").proxy(hello)
 	r.want(r.raw("GET", "/healthz"), 200, "RateLimit: ")
