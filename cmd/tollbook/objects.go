@@ -97,7 +97,7 @@ A file that came from "get --format json" replaces only the version that it was 
 			return err
 		}
 		var read api.State
-		if json.Unmarshal(body, &read) == nil && read.RuleID+read.ID == args[0] && read.Version > 0 && w.version < 0 {
+		if json.Unmarshal(body, &read) == nil && read.RuleID+read.ID == args[0] && read.Version > 0 && w.version == -1 {
 			w.version = int64(read.Version)
 		}
 		return o.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
@@ -122,7 +122,7 @@ func (a *app) readObject(path string) ([]byte, error) {
 	if err != nil {
 		return nil, usageError("%w", err)
 	}
-	return body, nil
+	return bytes.TrimPrefix(body, []byte("\uFEFF")), nil // a byte-order mark would hide the version that the file was read at
 }
 
 func (o objectCommands[V]) delete() *cobra.Command {
@@ -196,6 +196,9 @@ func (a *app) writeFlags(cmd *cobra.Command, forcible bool) *write {
 
 // send makes a conditional request, whose path goes on from the object's.
 func (w *write) send(ctx context.Context, c *client.Client, object string, r client.Request, mayCreate bool) error {
+	if w.version < -1 {
+		return usageError("--if-version takes a version, 0 or -1")
+	}
 	version := uint64(w.version)
 	if w.version < 0 {
 		current, err := client.Get[api.State](ctx, c, object, nil)

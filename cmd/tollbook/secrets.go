@@ -98,7 +98,7 @@ func tokenTable(tokens ...store.Token) *table {
 const applicationPath = "/v1/tenants/%s/applications/%s"
 
 func (a *app) keysCommand() *cobra.Command {
-	return group("keys", "Manage tenants' API keys", a.createKeyCommand(), a.listKeysCommand(), a.revokeKeyCommand())
+	return group("keys", "Manage tenants' API keys", a.createKeyCommand(), a.listKeysCommand(), a.revokeKeyCommand(), a.deleteKeyCommand())
 }
 
 func tenantFlag(cmd *cobra.Command) *string {
@@ -146,7 +146,9 @@ func (a *app) listKeysCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			all.Items = append(all.Items, credentials...)
+			if all.Items = append(all.Items, credentials...); len(credentials) == 0 {
+				a.say("note: application %s has no credentials", printable(application.ID))
+			}
 		}
 		for _, v := range all.Items {
 			network, _ := v.CIDR.MarshalText() // never fails, and is empty for none
@@ -203,6 +205,27 @@ func (a *app) revokeKeyCommand() *cobra.Command {
 				p.line("The key of %s is revoked for good, from snapshot %s.", text(done.ID), done.Snapshot)
 			}
 		})
+	})
+	return cmd
+}
+
+func (a *app) deleteKeyCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "delete TENANT/APPLICATION[/NAME]", Short: "Delete a credential, or an application that has none; this is no revocation",
+		Args: cobra.MatchAll(cobra.ExactArgs(1), func(_ *cobra.Command, args []string) error {
+			if names := namesIn(args[0]); len(names) < 2 || len(names) > 3 || slices.Contains(names, "") {
+				return errors.New("give an id such as contoso/web/web-1, or contoso/web for the application")
+			}
+			return nil
+		}),
+	}
+	w := a.writeFlags(cmd, false)
+	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
+		path, names := applicationPath, namesIn(args[0])
+		if len(names) == 3 {
+			path += "/credentials/%s"
+		}
+		return w.send(ctx, c, client.Path(path, names...), client.Request{Method: http.MethodDelete}, false)
 	})
 	return cmd
 }

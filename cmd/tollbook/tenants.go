@@ -3,6 +3,8 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
+	"net/http"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -62,4 +64,22 @@ func tenantLimitsTable(limits []api.TenantLimit) *table {
 		}
 	}
 	return t
+}
+
+// getRecords reads "usage" or "history". A tenant's token is refused on their
+// general routes, so a query that names a tenant is then put to that tenant's own.
+func getRecords[T any](ctx context.Context, c *client.Client, route string, query map[string]string) (T, error) {
+	result, err := client.Get[T](ctx, c, "/v1/"+route, query)
+	if tenant := query["tenant"]; tenant != "" && isForbidden(err) {
+		delete(query, "tenant")
+		if own, ownErr := client.Get[T](ctx, c, client.Path("/v1/tenants/%s/"+route, tenant), query); !isForbidden(ownErr) {
+			return own, ownErr
+		}
+	}
+	return result, err
+}
+
+func isForbidden(err error) bool {
+	p, ok := errors.AsType[*client.Problem](err)
+	return ok && p.Status == http.StatusForbidden
 }

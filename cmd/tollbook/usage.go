@@ -36,7 +36,7 @@ func (a *app) usageCommand() *cobra.Command {
 		}
 		all := api.UsagePage{Rows: []consumers.UsageRow{}}
 		for after := "0"; after != ""; {
-			next, err := client.Get[api.UsagePage](ctx, c, "/v1/usage", q.values("by", strings.Join(*by, ","), "after", after))
+			next, err := getRecords[api.UsagePage](ctx, c, "usage", q.values("by", strings.Join(*by, ","), "after", after))
 			if err != nil {
 				return err
 			}
@@ -103,7 +103,7 @@ func (a *app) historyCommand() *cobra.Command {
 		all := consumers.HistoryPage{Records: []schemas.Record{}, Next: *q["after"]}
 		for more := true; more; more = all.Next != "" && len(all.Records) < *limit {
 			size := min(*limit-len(all.Records), api.MaxHistory)
-			next, err := client.Get[consumers.HistoryPage](ctx, c, "/v1/history", q.values("limit", strconv.Itoa(size), "after", all.Next))
+			next, err := getRecords[consumers.HistoryPage](ctx, c, "history", q.values("limit", strconv.Itoa(size), "after", all.Next))
 			if err != nil {
 				return err
 			}

@@ -5,12 +5,14 @@ package api
 import (
 	"context"
 	"database/sql"
+	"encoding/json"
 	"errors"
 	"io"
 	"log/slog"
 	"net/http"
 	"path"
 	"reflect"
+	"slices"
 	"strings"
 	"time"
 
@@ -55,7 +57,7 @@ func Mount(mux *http.ServeMux, b *Backend) huma.API {
 	config.RejectUnknownQueryParameters = true // a misspelt filter must not widen the answer
 	describeConfig(config.Components.Schemas)
 	api := humago.New(mux, config)
-	api.UseMiddleware(b.authorize(api))
+	api.UseMiddleware(b.authorize(api), takeAsJSON)
 	r := &router{api, b}
 	r.mountUsage()
 	r.mountProof()
@@ -68,7 +70,38 @@ func Mount(mux *http.ServeMux, b *Backend) huma.API {
 	r.mountEnforcement()
 	r.mountNodes()
 	r.mountBackup()
+	mux.Handle(otherRoutes, noSuchRoute(mux))
 	return api
+}
+
+// takeAsJSON reads a body as JSON where a route takes nothing else, since curl -d calls every body a form.
+func takeAsJSON(ctx huma.Context, next func(huma.Context)) {
+	const kind = "application/json"
+	if body := ctx.Operation().RequestBody; body != nil && len(body.Content) == 1 && body.Content[kind] != nil {
+		req, _ := humago.Unwrap(ctx)
+		req.Header.Set("Content-Type", kind)
+	}
+	next(ctx)
+}
+
+const otherRoutes = "/v1/"
+
+// noSuchRoute gives as problems the 404 and the 405 that mux would give as text.
+func noSuchRoute(mux *http.ServeMux) http.HandlerFunc {
+	return func(w http.ResponseWriter, req *http.Request) {
+		allowed := slices.DeleteFunc([]string{http.MethodGet, http.MethodHead, http.MethodPut, http.MethodPost, http.MethodDelete}, func(method string) bool {
+			_, pattern := mux.Handler(&http.Request{Method: method, Host: req.Host, URL: req.URL})
+			return pattern == otherRoutes
+		})
+		problem := huma.Error404NotFound("there is no such route, or a name in the path is empty; /openapi.json lists the routes")
+		if methods := strings.Join(allowed, ", "); methods != "" {
+			w.Header().Set("Allow", methods)
+			problem = huma.Error405MethodNotAllowed("this path takes " + methods)
+		}
+		w.Header().Set("Content-Type", "application/problem+json")
+		w.WriteHeader(problem.GetStatus())
+		_ = json.NewEncoder(w).Encode(problem) // a client that has left is past helping
+	}
 }
 
 // schemaName keeps apart types of one name from different packages.

@@ -3,7 +3,9 @@ package api
 import (
 	"context"
 	"encoding/json"
+	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/danielgtaylor/huma/v2"
@@ -18,6 +20,14 @@ type applyRequest struct {
 	DryRun  bool   `query:"dry_run"`
 	Prune   bool   `query:"prune" doc:"Delete what the file lacks."`
 	RawBody []byte `contentType:"application/yaml"`
+}
+
+// Resolve refuses dry_run with nothing after its =, which huma takes for false: that is an unset variable more often than not.
+func (*applyRequest) Resolve(ctx huma.Context) []error {
+	if slices.Contains(strings.Split(ctx.URL().RawQuery, "&"), "dry_run=") {
+		return []error{&huma.ErrorDetail{Location: "query.dry_run", Message: "is empty; give true or false"}}
+	}
+	return nil
 }
 
 type auditRequest struct {

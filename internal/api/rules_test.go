@@ -171,3 +171,24 @@ func TestEveryKindIsConditionalVersionedAndPaged(t *testing.T) {
 		u.want(422, "GET /v1/rules?limit=1001", "")
 	})
 }
+
+func TestRequestsAsPeopleWriteThem(t *testing.T) {
+	u := twoProcesses(t, testengines.SQLite(t))[0]
+	const asCurl = "Content-Type: application/x-www-form-urlencoded"
+	u.want(200, "PUT /v1/enforcement", `{"enforce":false}`, asCurl)
+	u.want(201, "POST /v1/tokens", `{"role":"finance"}`, asCurl)
+	u.want(201, "POST /v1/tenants/contoso/applications/web/keys", `{"name":"new"}`, asCurl)
+	u.want(201, "PUT /v1/rules/marked", "\uFEFF"+ruleOn("mail", 1), create)
+
+	u.want(422, "POST /v1/apply?dry_run=", "plans: {new: {}}")
+	u.want(200, "POST /v1/apply?dry_run", "plans: {new: {}}")
+	u.want(404, "GET /v1/plans/new", "")
+
+	for request, allow := range map[string]string{"GET /v1/rule": "", "PUT /v1/rules/": "", "PATCH /v1/rules/marked": "GET, HEAD, PUT, DELETE", "GET /v1/apply": "POST"} {
+		got := u.call(request, "")
+		if problem := decoded[struct{ Status int }](got); problem.Status != got.status || (got.status == 404) != (allow == "") ||
+			got.header.Get("Allow") != allow || got.header.Get("Content-Type") != "application/problem+json" {
+			t.Errorf("%s got %v", request, got)
+		}
+	}
+}

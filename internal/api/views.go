@@ -120,6 +120,7 @@ type VersionPage[V any] struct {
 // storedForm checks a request's body against its view, and returns it as the
 // store keeps it. No value is quoted in an error, since one may be a key.
 func storedForm[V any, P view[V]](body []byte) (json.RawMessage, error) {
+	body = bytes.TrimPrefix(body, []byte("\uFEFF")) // as Windows editors save a file
 	if err := json.Unmarshal(body, new(json.RawMessage)); err != nil {
 		return nil, huma.Error400BadRequest("the body is not JSON: " + err.Error())
 	} else if !bytes.HasPrefix(bytes.TrimSpace(body), []byte("{")) {
