@@ -71,14 +71,14 @@ func (o *owned) run(ctx context.Context, was uint64) {
 	defer cancel()
 	saved, err := o.store.seize(loading, o.place, o.self.ID, was, o.fence, o.nowUS())
 	if err == nil {
-		o.swap(allocator.NewShard(o.place.shard, o.fence, saved, o.nowUS(), o.reply))
+		o.swap(allocator.NewShard(o.shard, o.fence, saved, o.nowUS(), o.reply))
 		err = o.keep(ctx)
 		if state := o.swap(nil); err == nil {
 			err = o.save(ctx, &saving{entries: state.Close(o.nowUS())})
 		}
 	}
 	if err != nil && !errors.Is(err, errFenced) && !errors.Is(err, context.Canceled) {
-		o.opts.Logger.Warn("a shard could not be taken or passed on", "region", o.region, "shard", o.place.shard, "error", err)
+		o.opts.Logger.Warn("a shard could not be taken or passed on", "region", o.region, "shard", o.shard, "error", err)
 	}
 }
 
@@ -136,7 +136,7 @@ func (s *Server) settleOrphans(ctx context.Context) {
 		whole := map[string]bool{}
 		var err error
 		for _, o := range s.serving() {
-			if err == nil && o.place.shard.Global() {
+			if err == nil && o.shard.Global() {
 				err = o.settle(ctx, whole)
 			}
 		}

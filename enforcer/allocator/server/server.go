@@ -148,7 +148,7 @@ func (s *Server) Run(ctx context.Context) {
 func (s *Server) Stats() (shards []ShardState) {
 	for _, o := range s.serving() {
 		o.with(func(shard *allocator.Shard) {
-			shards = append(shards, ShardState{Region: o.region, Shard: o.place.shard, Owner: s.self.ID, Fence: o.fence, Stats: shard.Stats()})
+			shards = append(shards, ShardState{Region: o.region, Shard: o.shard, Owner: s.self.ID, Fence: o.fence, Stats: shard.Stats()})
 		})
 	}
 	return shards
