@@ -91,6 +91,8 @@ func benchmarkPropagation(b *testing.B, tenants int) {
 	b.ReportMetric(took[len(took)/2].Seconds()*1e3, "median-ms")
 	b.ReportMetric(took[len(took)-1].Seconds()*1e3, "worst-ms")
 	b.ReportMetric(float64(sent)/float64(len(took)), "sent-B/change")
+	b.ReportMetric(float64(busy.Decided), "decisions")
+	b.ReportMetric(float64(busy.Refused), "refused")
 	b.ReportMetric(float64(busy.P999NS)/1e3, "decide-p99.9-µs")
 	b.ReportMetric(float64(busy.WorstNS)/1e3, "decide-worst-µs")
 	b.ReportMetric(float64(quiet.WorstNS)/1e3, "quiet-worst-µs")
@@ -111,6 +113,7 @@ type observation struct {
 	DecidedUS                  int64
 	P999NS, WorstNS, PeakBytes int64
 	GoalBytes                  int64 // of the heap, which the collector lets a busy node reach
+	Decided, Refused           int64
 }
 
 type measuredNode struct {
@@ -156,19 +159,36 @@ func runMeasuredNode(url, kafka, dir string) {
 	for i := range keys {
 		keys[i] = benchKey(i)
 	}
-	var d enforcer.Decision
-	var snapshot uint64
+	var refused atomic.Int64
+	// conclude waits for the allocator if need be, as a request's own goroutine would.
+	conclude := func(d *enforcer.Decision) {
+		for ; d.Pending(); n.Enforcer().Resume(time.Now(), d) {
+			woken, deadline := d.Awaited()
+			select {
+			case <-woken:
+			case <-time.After(time.Until(deadline)):
+			}
+		}
+		if d.Verdict != schemas.Allow {
+			refused.Add(1)
+		}
+	}
+	d := new(enforcer.Decision)
+	var snapshot, latest uint64
 	for took := []time.Duration(nil); ; time.Sleep(time.Millisecond) {
 		for range 20 {
 			request := enforcer.Request{Key: keys[rand.N(len(keys))], Method: http.MethodGet, Path: "/v1/users"}
 			began := time.Now()
-			n.Enforcer().Decide(&request, began, &d)
-			if took = append(took, time.Since(began)); d.Verdict != schemas.Allow {
-				panic("refused by " + d.Policy)
+			n.Enforcer().Decide(&request, began, d)
+			if took, latest = append(took, time.Since(began)), d.Snapshot; d.Pending() {
+				go conclude(d)
+				d = new(enforcer.Decision)
+			} else {
+				conclude(d)
 			}
 		}
-		if d.Snapshot != snapshot {
-			snapshot = d.Snapshot
+		if latest != snapshot {
+			snapshot = latest
 			check(out.Encode(observation{DecidedUS: time.Now().UnixMicro()}))
 		}
 		if asked.Swap(false) {
@@ -178,6 +198,7 @@ func runMeasuredNode(url, kafka, dir string) {
 			check(out.Encode(observation{
 				P999NS: int64(took[len(took)*999/1000]), WorstNS: int64(took[len(took)-1]),
 				PeakBytes: peakResidentBytes(), GoalBytes: int64(goal[0].Value.Uint64()),
+				Decided: int64(len(took)), Refused: refused.Swap(0),
 			}))
 			took = took[:0]
 		}
