@@ -95,8 +95,8 @@ func referrers(n int32) string {
 //
 // Beyond what [Compile] refuses, it finds parts that could never take effect:
 // a rule for an unknown application or credential, a rule smaller than its
-// route's cost, and a charge for an unknown route. Single changes are not held
-// to these, so that no rule can stand in the way of revoking a key.
+// route's cost, and a charge for an unknown route or meter. Single changes are not
+// held to these, so that no rule can stand in the way of revoking a key.
 func (c *Config) Validate() error {
 	s, err := Compile(0, c)
 	if err != nil {
@@ -108,16 +108,7 @@ func (c *Config) Validate() error {
 		c.checkReach(root.at("rules", id), c.Rules[id])
 	}
 	for _, name := range slices.Sorted(maps.Keys(c.Plans)) {
-		for i, price := range c.Plans[name].Price {
-			for j, charge := range price.Charges {
-				for k, api := range charge.API {
-					// A file of plans alone is for quoting prices, and has no routes to name.
-					if len(c.Services) > 0 && s.symbols.get(symbolOf(kindRoute, api)).defined == 0 {
-						root.at("plans", name, "price").index(i).at("charges").index(j).at("api").index(k).failf(noRoute, api)
-					}
-				}
-			}
-		}
+		s.checkCharges(root.at("plans", name), c.Plans[name])
 	}
 	if len(problems) > 0 {
 		return problems

@@ -243,10 +243,8 @@ func (l *Limit) check(p place) {
 	}
 }
 
-var currencyText = regexp.MustCompile(`^[A-Z]{3}$`)
-
 func (pr *Price) check(p place) {
-	if !currencyText.MatchString(pr.Currency) {
+	if _, ok := MinorUnits(pr.Currency); !ok {
 		p.at("currency").failf("%.40q is not a currency; use an ISO 4217 code, such as USD", pr.Currency)
 	}
 	for i := range pr.Charges {
@@ -259,6 +257,9 @@ func (c *Charge) check(p place) {
 		p.at("name").failf("a charge needs a name, which is its line on the invoice; add one such as name: API calls")
 	} else {
 		p.at("name").name(c.Name)
+	}
+	if c.Code != "" {
+		p.at("code").name(c.Code)
 	}
 	p.at("included").amount(c.Included)
 	p.at("size").amount(c.Size)

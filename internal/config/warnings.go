@@ -20,12 +20,6 @@ func (w *warnings) note(earned bool, message string, path ...string) {
 	}
 }
 
-// idle notes a key that is validated and stored, and that nothing acts on. To
-// accept one in silence would let an operator believe in a protection they lack.
-func (w *warnings) idle(set bool, effect string, path ...string) {
-	w.note(set, "has no effect in this version: "+effect, path...)
-}
-
 func names[T any](m map[string]T) []string { return slices.Sorted(maps.Keys(m)) }
 
 // warn lists what a valid configuration says that may not do what was meant.
@@ -39,10 +33,8 @@ func warn(cfg *rules.Config) rules.Problems {
 			}
 		}
 	}
-	w.idle(cfg.Retention != nil, "records are kept for ever", "retention")
 	for _, name := range names(cfg.Plans) {
 		w.limits(cfg.Plans[name].Limits, "plans", name, "limits")
-		w.idle(len(cfg.Plans[name].Price) > 0, "nothing is invoiced", "plans", name, "price")
 	}
 	credentials := 0
 	for _, name := range names(cfg.Tenants) {
