@@ -17,6 +17,8 @@ type HistoryQuery struct {
 	Limit             int
 	// After is the Next of the page before.
 	After string
+
+	narrow func(*bindings) string // further conditions, or nil
 }
 
 // HistoryPage is records, newest first.
@@ -66,13 +68,17 @@ func (b *Books) History(ctx context.Context, h HistoryQuery) (HistoryPage, error
 // appendHistory fills records up to one more than the limit, which shows whether a next page exists.
 func (b *Books) appendHistory(ctx context.Context, records []schemas.Record, h HistoryQuery, quartersUS []int64, last *schemas.Record) ([]schemas.Record, error) {
 	var q bindings
+	conditions := h.conditions(&q)
+	if h.narrow != nil {
+		conditions += h.narrow(&q)
+	}
 	err := b.ask(ctx, &q, `
 		SELECT stream, seq, time_us, duration_us, tenant, application, credential, plan, tier, service, api, verdict, scope, policy,
 			shadow, degraded, units, meter_names, meter_values, toUInt64(status), bytes, retry_after_ms, unbilled, node, region, snapshot, request_id
 		FROM counted_records
 		WHERE `+q.inQuarters(quartersUS)+` AND time_us >= `+q.int(h.FromUS)+` AND time_us < `+q.int(h.ToUS)+`
 			AND (time_us, seq, toString(stream)) < (`+q.int(last.TimeUS)+`, `+q.uint(last.Seq)+`, `+q.text(last.Stream)+`)`+
-		h.conditions(&q)+equalities(&q, [][2]string{{"stream", h.Stream}, {"request_id", h.RequestID}})+`
+		conditions+equalities(&q, [][2]string{{"stream", h.Stream}, {"request_id", h.RequestID}})+`
 		ORDER BY time_us DESC, seq DESC, stream DESC LIMIT `+q.int(int64(h.Limit+1-len(records))), func(row driver.Rows) error {
 		r := schemas.Record{V: schemas.Version}
 		var names []string

@@ -66,6 +66,7 @@ type Proof struct {
 
 	quarters []quarter                // the generations that were proven
 	totals   map[int64]schemas.Totals // and their totals
+	reach    map[string]uint64        // by stream, the last seq that was accounted for
 }
 
 // Prove checks r, rounded out to quarter hours. It first gives the streams up
@@ -366,6 +367,7 @@ func (b *Books) checkRollups(ctx context.Context, audited map[int64]string, diff
 func (l *ledger) conclude(p *Proof, gaps []Gap) {
 	p.Gaps, p.Waived, p.Waivers, p.Unclean = []Gap{}, []Gap{}, []Waiver{}, []StreamState{}
 	involved := map[string]bool{}
+	p.reach = map[string]uint64{}
 	for _, g := range joinGaps(gaps) {
 		if s := l.streams[g.Stream]; s != nil {
 			g.Node = s.Node
@@ -381,7 +383,7 @@ func (l *ledger) conclude(p *Proof, gaps []Gap) {
 			continue
 		}
 		p.Streams++
-		involved[s.ID] = true
+		involved[s.ID], p.reach[s.ID] = true, s.Verified.Seq
 		if s.Unclean && s.WatermarkUS < p.ToUS {
 			p.Unclean = append(p.Unclean, *s)
 		}
@@ -389,7 +391,7 @@ func (l *ledger) conclude(p *Proof, gaps []Gap) {
 	slices.SortFunc(p.Unclean, func(a, b StreamState) int { return cmp.Or(cmp.Compare(a.FromUS, b.FromUS), cmp.Compare(a.ID, b.ID)) })
 	for _, w := range l.waivers {
 		if involved[w.Stream] {
-			p.Waivers = append(p.Waivers, w)
+			p.Waivers, p.reach[w.Stream] = append(p.Waivers, w), max(p.reach[w.Stream], w.ThroughSeq)
 		}
 	}
 	p.Complete = len(p.Gaps) == 0

@@ -30,7 +30,12 @@ var errDayChanged = errors.New("records arrived after the proof")
 //
 // The caller vouches that every billing period up to before is closed.
 func (b *Books) Retire(ctx context.Context, before time.Time) (frozen []time.Time, err error) {
-	past := Range{0, dayOf(min(before.UnixMicro(), b.now().UnixMicro()))}
+	return b.RetireWhere(ctx, func(day Range) bool { return day.ToUS <= before.UnixMicro() })
+}
+
+// RetireWhere is [Books.Retire] for the past days that due picks.
+func (b *Books) RetireWhere(ctx context.Context, due func(day Range) bool) (frozen []time.Time, err error) {
+	past := Range{0, dayOf(b.now().UnixMicro())}
 	days, err := daysIn(ctx, b.control, past)
 	if err != nil {
 		return nil, err
@@ -42,6 +47,9 @@ func (b *Books) Retire(ctx context.Context, before time.Time) (frozen []time.Tim
 	for _, start := range slices.Sorted(maps.Keys(days)) {
 		date := time.UnixMicro(start).UTC()
 		if days[start].frozenProof == "" {
+			if !due(wholeDay(start)) {
+				continue
+			}
 			done, err := b.freeze(ctx, start)
 			if err != nil {
 				return frozen, fmt.Errorf("freezing %s: %w", date.Format(time.DateOnly), err)

@@ -63,6 +63,14 @@ func (b *batch) addNote(m *kgo.Record) error {
 	return nil
 }
 
+// Store takes in messages as [Books.Consume] does, for a caller that has them in hand.
+func (b *Books) Store(ctx context.Context, messages []*kgo.Record) error {
+	b.paused.RLock()
+	defer b.paused.RUnlock()
+	_, err := b.store(ctx, decode(messages))
+	return err
+}
+
 // store writes to the warehouse first and to the control store after, so that
 // the control store never speaks of something that the warehouse lacks. It
 // returns the messages that it had to set aside.

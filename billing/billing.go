@@ -1,0 +1,73 @@
+// Package billing closes periods, and keeps their invoices and credit notes.
+//
+// An invoice is made only from rollups that were proven complete, and is never
+// changed: what arrives later is a correction on a later invoice. Numbers have
+// no gaps. A close is one transaction, so any number of processes may run,
+// repeat or abandon one. Tax and payment are left to whoever takes the invoices.
+package billing
+
+import (
+	"context"
+	"database/sql"
+	"embed"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/enforcer/rules/store"
+	"github.com/tollbook/tollbook/internal/migrate"
+)
+
+//go:embed migrations/*.sql
+var migrations embed.FS
+
+// Errors that a caller can mend.
+var (
+	ErrInvalid  = errors.New("bad request")
+	ErrNotFound = errors.New("not found")
+	ErrConflict = errors.New("conflict")
+)
+
+// Options adjusts a ledger. The zero value works.
+type Options struct {
+	Now func() time.Time
+	// Issued, if set, is called for each new invoice inside the transaction that
+	// closes it. An error undoes the whole close.
+	Issued func(context.Context, *sql.Tx, *Invoice) error
+}
+
+// Ledger is the invoices, and the stores that they are made from. It is safe for concurrent use.
+type Ledger struct {
+	db    *sql.DB
+	books *consumers.Books
+	rules *store.Store
+	opts  Options
+}
+
+// Open creates or upgrades the tables in control, the database that books and config use.
+func Open(ctx context.Context, control *sql.DB, books *consumers.Books, config *store.Store, opts Options) (*Ledger, error) {
+	if opts.Now == nil {
+		opts.Now = time.Now
+	}
+	if err := migrate.Up(ctx, control, "billing", migrations); err != nil {
+		return nil, err
+	}
+	return &Ledger{control, books, config, opts}, nil
+}
+
+// now is the earlier of this process's clock and the control store's, so that
+// one machine that runs ahead cannot end a month.
+func (l *Ledger) now(ctx context.Context) (time.Time, error) {
+	var text string
+	if err := l.db.QueryRowContext(ctx, `SELECT CURRENT_TIMESTAMP`).Scan(&text); err != nil {
+		return time.Time{}, fmt.Errorf("reading the control store's clock: %w", err)
+	}
+	stored, err := time.Parse(time.RFC3339Nano, text)
+	if err != nil {
+		stored, err = time.Parse(time.DateTime, text) // SQLite's form, in UTC
+	}
+	return instant(min(stored.UnixMicro(), l.opts.Now().UnixMicro())), err
+}
+
+func instant(timeUS int64) time.Time { return time.UnixMicro(timeUS).UTC() }

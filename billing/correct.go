@@ -1,0 +1,175 @@
+package billing
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/tollbook/tollbook/billing/price"
+	"github.com/tollbook/tollbook/consumers"
+)
+
+// revision is an earlier period, priced again because its records have changed.
+type revision struct {
+	period Period
+	pins   []pinState
+	// proof and usage are unset in a preview. If the proof failed, nothing was priced.
+	proof       consumers.Proof
+	usage       *consumers.Pin
+	corrections []correction
+	// applied is the accounts whose corrections this close takes; unsettled, that some are left.
+	applied   []*Account
+	unsettled bool
+}
+
+// correction is an account with its new Billed, and the lines that make up the difference.
+type correction struct {
+	account *Account
+	lines   []Line
+}
+
+type pinState struct {
+	id     int64
+	period Period
+	consumers.Range
+	settled uint64
+}
+
+// revise prices again each earlier period that has changed since it last owed
+// no correction. The others cost no query of the warehouse.
+func (l *Ledger) revise(ctx context.Context, d *draft, proven bool, wait time.Duration) (revisions []*revision, err error) {
+	pins, err := collect(ctx, l.db, func(p *pinState) []any { return []any{&p.id, &p.period, &p.FromUS, &p.ToUS, &p.settled} },
+		`SELECT id, period, from_us, to_us, settled FROM billing_pins WHERE period < $1`, string(d.period))
+	if err != nil || len(pins) == 0 {
+		return nil, err
+	}
+	activity, err := l.books.Activity(ctx)
+	if err != nil {
+		return nil, err
+	}
+	byPeriod := map[Period][]pinState{}
+	for _, p := range pins {
+		byPeriod[p.period] = append(byPeriod[p.period], p)
+	}
+	deadline := time.Now().Add(wait)
+	for _, period := range slices.Sorted(maps.Keys(byPeriod)) {
+		r := &revision{period: period, pins: byPeriod[period], unsettled: d.tenant != ""}
+		if !slices.ContainsFunc(r.pins, func(p pinState) bool { return activity.In(p.Range) != p.settled }) {
+			continue
+		}
+		if err := l.reprice(ctx, d, r, proven, time.Until(deadline)); err != nil {
+			return nil, fmt.Errorf("looking for corrections to %s: %w", period, err)
+		}
+		revisions = append(revisions, r)
+	}
+	return revisions, nil
+}
+
+func (l *Ledger) reprice(ctx context.Context, d *draft, r *revision, proven bool, wait time.Duration) error {
+	m, err := l.month(ctx, r.period, d.tenant, true)
+	if err != nil {
+		return err
+	}
+	who := roster{accounts: slices.Collect(maps.Values(m.accounts)), others: m.others, apart: func(tenant string) bool {
+		return d.tenant != "" && tenant != d.tenant
+	}}
+	newcomers, err := d.config.newcomers(m, who.amongOthers)
+	if err != nil {
+		return err
+	}
+	who.accounts = append(who.accounts, newcomers...)
+	var span consumers.Range
+	for _, p := range r.pins {
+		span = union(span, p.Range)
+	}
+	if proven {
+		if r.proof, err = l.books.Prove(ctx, span, wait); err != nil || !r.proof.Complete {
+			return err
+		}
+		r.usage = consumers.PinOf(r.proof)
+	}
+	tallies, err := l.measure(ctx, &who, r.usage, d.tenant)
+	if err != nil {
+		return err
+	}
+	for _, t := range tallies {
+		lines, err := t.lines()
+		if err != nil {
+			return err
+		}
+		if differences := t.correct(lines); len(differences) > 0 {
+			t.Billed = lines
+			r.corrections = append(r.corrections, correction{t.Account, differences})
+		}
+	}
+	return nil
+}
+
+// newcomers returns accounts for tenants that were listed only after a period
+// closed, where that close pinned no plan for them. They matter if a backfill
+// has brought them records.
+func (h *history) newcomers(m *month, amongOthers func(string) bool) (accounts []*Account, err error) {
+	if m.others == nil || len(m.others.Named.Parts) > 0 {
+		return nil, nil
+	}
+	for tenant := range h.tenants {
+		if m.has(tenant) || !amongOthers(tenant) {
+			continue
+		}
+		c, err := h.calendar(m.period, tenant)
+		if err != nil {
+			return nil, err
+		}
+		a := m.others.account(tenant)
+		a.Timezone, a.Parts = c.zone, h.parts(tenant, c.within(a.Range()))
+		for i := range a.Parts {
+			a.Parts[i].IfSeen = true
+		}
+		accounts = append(accounts, a)
+	}
+	return accounts, nil
+}
+
+// correct returns a line for each currency in which the period now costs other than was invoiced.
+func (a *Account) correct(repriced []Line) (corrections []Line) {
+	for _, currency := range currencies(slices.Concat(a.Billed, repriced)) {
+		was, wasMinor := inCurrency(a.Billed, currency)
+		is, isMinor := inCurrency(repriced, currency)
+		if isMinor != wasMinor {
+			corrections = append(corrections, Line{
+				Line:     price.Fixed(price.Correction, "Correction for "+string(a.Period), isMinor-wasMinor, currency),
+				Currency: currency, From: a.From, To: a.To, Corrects: a.Period, Changes: changes(was, is, currency), SincePin: a.BilledPin,
+			})
+		}
+	}
+	return corrections
+}
+
+// changes pairs the lines of two pricings of one account, and returns those that differ.
+func changes(was, is []Line, currency string) (changed []Change) {
+	note := func(was, is Line) {
+		if was.Quantity != is.Quantity || was.AmountMinor != is.AmountMinor {
+			changed = append(changed, Change{
+				Line: is.Line, From: is.From, To: is.To,
+				WasQuantity: was.Quantity, WasAmount: price.Format(was.AmountMinor, currency), WasAmountMinor: was.AmountMinor,
+			})
+		}
+	}
+	for _, l := range is {
+		var old Line
+		// Charges of one name pair up in order.
+		if i := slices.IndexFunc(was, func(w Line) bool { return w.Kind == l.Kind && w.Name == l.Name && w.From.Equal(l.From) }); i >= 0 {
+			old = was[i]
+			was = slices.Delete(was, i, i+1)
+		}
+		note(old, l)
+	}
+	for _, old := range was {
+		gone := old
+		gone.Quantity, gone.Included, gone.Tiers, gone.AmountMinor, gone.Amount = 0, 0, nil, 0, price.Format(0, currency)
+		note(old, gone)
+	}
+	return changed
+}

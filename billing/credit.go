@@ -1,0 +1,105 @@
+package billing
+
+import (
+	"context"
+	"database/sql"
+	"fmt"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"github.com/tollbook/tollbook/billing/price"
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/enforcer/rules/store"
+)
+
+// CreditNote takes an amount off an invoice, which itself stays as it was.
+type CreditNote struct {
+	V        int    `json:"v"`
+	Number   string `json:"number"`
+	ID       string `json:"id"`
+	Invoice  string `json:"invoice"`
+	Tenant   string `json:"tenant"`
+	Period   Period `json:"period"` // the invoice's
+	Currency string `json:"currency"`
+	// Amount is above 0.
+	Amount      string    `json:"amount"`
+	AmountMinor int64     `json:"amount_minor"`
+	Reason      string    `json:"reason"`
+	Actor       string    `json:"actor,omitempty"`
+	IssuedAt    time.Time `json:"issued_at"`
+}
+
+// CreditRequest asks for a credit note. ID is the caller's own, and makes a retry safe.
+type CreditRequest struct {
+	ID, Invoice, Amount, Reason, Actor string
+}
+
+const maxReasonBytes = 1000
+
+func creditNotes(ctx context.Context, db querier, where string, args ...any) ([]CreditNote, error) {
+	return collect(ctx, db, func(n *CreditNote) []any { return []any{body[CreditNote]{n, &n.V}} },
+		`SELECT body FROM billing_credits WHERE `+where+` ORDER BY seq`, args...)
+}
+
+// Credit issues a credit note, or returns the one that has req.ID already. It is
+// [ErrConflict] if that one differs, or if the invoice's credits would pass its total.
+func (l *Ledger) Credit(ctx context.Context, req CreditRequest) (CreditNote, error) {
+	switch {
+	case !rules.IsName(req.ID):
+		return CreditNote{}, fmt.Errorf("%w: a credit needs an id of 1 to 256 bytes of printable text, such as a ticket's number", ErrInvalid)
+	case strings.TrimSpace(req.Reason) == "" || len(req.Reason) > maxReasonBytes || !utf8.ValidString(req.Reason) || strings.ContainsRune(req.Reason, 0):
+		return CreditNote{}, fmt.Errorf("%w: a credit needs a reason, of at most %d bytes of text", ErrInvalid, maxReasonBytes)
+	}
+	inv, err := l.Invoice(ctx, req.Invoice)
+	if err != nil {
+		return CreditNote{}, err
+	}
+	minor, err := price.Parse(req.Amount, inv.Currency)
+	if err != nil {
+		return CreditNote{}, fmt.Errorf("%w: %w", ErrInvalid, err)
+	}
+	if minor == 0 {
+		return CreditNote{}, fmt.Errorf("%w: a credit needs an amount above 0", ErrInvalid)
+	}
+	note := CreditNote{
+		V: formatVersion, ID: req.ID, Invoice: inv.Number, Tenant: inv.Tenant, Period: inv.Period, Currency: inv.Currency,
+		Amount: price.Format(minor, inv.Currency), AmountMinor: minor, Reason: req.Reason, Actor: req.Actor, IssuedAt: instant(l.opts.Now().UnixMicro()),
+	}
+	if err := l.inTurn(ctx, func(tx *sql.Tx, h *head) error { return note.issue(ctx, tx, h, inv.TotalMinor) }); err != nil {
+		return CreditNote{}, err
+	}
+	return note, nil
+}
+
+func (n *CreditNote) issue(ctx context.Context, tx *sql.Tx, h *head, leftMinor int64) error {
+	invoice, err := invoiceSeq(n.Invoice)
+	if err != nil {
+		return err
+	}
+	earlier, err := creditNotes(ctx, tx, `id = $1 OR invoice = $2`, n.ID, invoice)
+	if err != nil {
+		return err
+	}
+	for _, e := range earlier {
+		if leftMinor -= e.AmountMinor; e.ID != n.ID {
+			continue
+		}
+		if e.Invoice != n.Invoice || e.AmountMinor != n.AmountMinor || e.Reason != n.Reason {
+			return fmt.Errorf("%w: id %q is that of %s, for %s %s on %s (%q); another credit needs another id", ErrConflict, n.ID, e.Number, e.Amount, e.Currency, e.Invoice, e.Reason)
+		}
+		*n = e
+		return nil
+	}
+	if n.AmountMinor > leftMinor {
+		return fmt.Errorf("%w: only %s %s of %s is left to credit", ErrConflict, price.Format(max(leftMinor, 0), n.Currency), n.Currency, n.Invoice)
+	}
+	h.credits++
+	n.Number = numbered(creditPrefix, h.credits)
+	if _, err := tx.ExecContext(ctx, `INSERT INTO billing_credits VALUES ($1, $2, $3, $4)`, h.credits, n.ID, invoice, encode(n)); err != nil {
+		return fmt.Errorf("storing the credit note: %w", err)
+	}
+	return store.AddAudit(ctx, tx, store.AuditEntry{
+		Time: n.IssuedAt, Actor: n.Actor, Action: "credit", Kind: "invoice", ID: n.Invoice, After: []byte(encode(n)), Reason: n.Reason,
+	})
+}

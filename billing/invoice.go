@@ -1,0 +1,146 @@
+package billing
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/tollbook/tollbook/billing/price"
+)
+
+// Invoice is what one tenant owes in one currency at the close of one period.
+// Its total is negative if corrections outweigh the rest.
+//
+// The digest covers its JSON, so a field that is added later must be left out when empty.
+type Invoice struct {
+	V          int    `json:"v"`
+	Number     string `json:"number"` // empty in a preview
+	Tenant     string `json:"tenant"`
+	Name       string `json:"name,omitempty"`
+	ExternalID string `json:"external_id,omitempty"`
+
+	Period   Period    `json:"period"`
+	Timezone string    `json:"timezone"`
+	From     time.Time `json:"from"`
+	To       time.Time `json:"to"`
+
+	Currency   string `json:"currency"`
+	Total      string `json:"total"`
+	TotalMinor int64  `json:"total_minor"`
+	Lines      []Line `json:"lines"`
+
+	Provisional bool      `json:"provisional,omitempty"`
+	IssuedAt    time.Time `json:"issued_at,omitzero"`
+	// Parts holds the prices that it was made from, and Pin names the usage.
+	Parts  []Part `json:"parts"`
+	Pin    int64  `json:"pin,omitempty"`
+	Digest string `json:"digest,omitempty"`
+}
+
+// Line is one amount on an invoice.
+type Line struct {
+	ID string `json:"id"` // such as INV-000012.3
+	price.Line
+	Currency string    `json:"currency"`
+	Plan     string    `json:"plan,omitempty"`
+	From     time.Time `json:"from"`
+	To       time.Time `json:"to"`
+	// Corrects is the earlier period that a correction is for. From and To are then that period's.
+	Corrects Period `json:"corrects"`
+	// Changes is how that period's lines differ between SincePin and Pin. They sum to the correction.
+	Changes  []Change `json:"changes,omitempty"`
+	SincePin int64    `json:"since_pin,omitempty"`
+	Pin      int64    `json:"pin,omitempty"`
+}
+
+// Change is a line of an earlier period as it is now, beside what was invoiced for it.
+type Change struct {
+	ID string `json:"id"` // such as INV-000012.3.1
+	price.Line
+	From           time.Time `json:"from"`
+	To             time.Time `json:"to"`
+	WasQuantity    uint64    `json:"was_quantity,string"`
+	WasAmount      string    `json:"was_amount"`
+	WasAmountMinor int64     `json:"was_amount_minor"`
+}
+
+func (inv Invoice) digest() string {
+	inv.Digest = ""
+	sum := sha256.Sum256([]byte(encode(inv)))
+	return hex.EncodeToString(sum[:])
+}
+
+// Intact reports whether the invoice still has the SHA-256 that was stored when it was issued.
+func (inv *Invoice) Intact() bool { return inv.Digest == inv.digest() }
+
+func encode[T any](value T) string {
+	text, _ := json.Marshal(value) // no type of this package can fail
+	return string(text)
+}
+
+const (
+	invoicePrefix = "INV-"
+	creditPrefix  = "CN-"
+)
+
+func numbered(prefix string, seq int64) string { return fmt.Sprintf("%s%06d", prefix, seq) }
+
+func invoiceSeq(number string) (int64, error) {
+	seq, err := strconv.ParseInt(strings.TrimPrefix(number, invoicePrefix), 10, 64)
+	if err != nil || seq < 1 {
+		return 0, fmt.Errorf("%w: %.40q is not an invoice number such as INV-000012", ErrInvalid, number)
+	}
+	return seq, nil
+}
+
+// issue makes a provisional invoice final.
+func (inv *Invoice) issue(seq, pin int64, at time.Time) {
+	inv.Number, inv.Pin, inv.IssuedAt, inv.Provisional = numbered(invoicePrefix, seq), pin, at, false
+	for i := range inv.Lines {
+		l := &inv.Lines[i]
+		l.ID = fmt.Sprintf("%s.%d", inv.Number, i+1)
+		for j := range l.Changes {
+			l.Changes[j].ID = fmt.Sprintf("%s.%d", l.ID, j+1)
+		}
+	}
+	inv.Digest = inv.digest()
+}
+
+func currencies(lines []Line) (codes []string) {
+	for _, l := range lines {
+		codes = append(codes, l.Currency)
+	}
+	slices.Sort(codes)
+	return slices.Compact(codes)
+}
+
+func inCurrency(lines []Line, currency string) (kept []Line, totalMinor int64) {
+	for _, l := range lines {
+		if l.Currency == currency {
+			kept, totalMinor = append(kept, l), totalMinor+l.AmountMinor
+		}
+	}
+	return kept, totalMinor
+}
+
+// invoices returns a provisional invoice for each currency among the lines.
+func (h *history) invoices(a *Account, lines []Line) (invoices []Invoice) {
+	for _, currency := range currencies(lines) {
+		inv := Invoice{
+			V: formatVersion, Tenant: a.Tenant, Period: a.Period, Timezone: a.Timezone, From: a.From, To: a.To,
+			Currency: currency, Provisional: true, Parts: a.Parts,
+		}
+		if t := h.tenants[a.Tenant].latest(); t != nil {
+			inv.Name, inv.ExternalID = t.Name, t.ExternalID
+		}
+		inv.Lines, inv.TotalMinor = inCurrency(lines, currency)
+		inv.Total = price.Format(inv.TotalMinor, currency)
+		invoices = append(invoices, inv)
+	}
+	return invoices
+}
