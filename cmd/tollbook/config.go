@@ -83,6 +83,9 @@ func (a *app) showChanges(result store.Result, dryRun bool) error {
 	}
 	return show(a, result, t, func(p page) {
 		listing(t, "Nothing to change.")(p)
+		if s := result.Stage; s != nil {
+			p.line("Its rules go out as rollout %d, in %d waves.", s.ID, s.Waves)
+		}
 		if dryRun {
 			p.line("This was a dry run.")
 		}

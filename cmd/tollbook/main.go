@@ -68,7 +68,7 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	root := group("tollbook", "API quota enforcement whose books balance",
 		a.serveCommand(), a.replayCommand(), a.importCommand(), a.usageCommand(), a.historyCommand(),
 		a.verifyCommand(), a.reconcileCommand(), a.streamsCommand(), a.deadLettersCommand(), a.simulateCommand(),
-		a.applyCommand(), a.rulesCommand(), a.tenantsCommand(), a.keysCommand(), a.tokensCommand(), a.enforceCommand(),
+		a.applyCommand(), a.rulesCommand(), a.rolloutsCommand(), a.tenantsCommand(), a.keysCommand(), a.tokensCommand(), a.enforceCommand(),
 		a.nodesCommand(), a.auditCommand(), a.backupCommand(), a.restoreCommand())
 	root.Long = root.Short + `.
 

@@ -31,7 +31,7 @@ func (o objectCommands[V]) table(views ...V) *table {
 	t := newTable(slices.Concat([]string{"id", "version"}, o.columns, []string{"propagation"})...)
 	for _, v := range views {
 		s, cells := o.row(v)
-		t.add(slices.Concat([]cell{text(s.RuleID + s.ID), number(s.Version)}, cells, []cell{text(s.Propagation)})...)
+		t.add(slices.Concat([]cell{text(s.RuleID + s.ID), number(s.Version)}, cells, []cell{propagationText(s)})...)
 	}
 	return t
 }
@@ -222,7 +222,7 @@ func (w *write) send(ctx context.Context, c *client.Client, object string, r cli
 	}
 	w.sayNotices(receipt.Notices)
 	t := newTable("id", "version", "snapshot", "propagation")
-	t.add(text(receipt.RuleID+receipt.ID), number(receipt.Version), text(receipt.Snapshot), text(receipt.Propagation))
+	t.add(text(receipt.RuleID+receipt.ID), number(receipt.Version), text(receipt.Snapshot), propagationText(receipt.State))
 	if receipt.Mode != "" {
 		t.columns, t.rows[0] = append(t.columns, "mode"), append(t.rows[0], text(receipt.Mode))
 	}

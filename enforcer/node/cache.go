@@ -37,6 +37,7 @@ const (
 type cache struct {
 	path, tempDir string
 	services      []string
+	region        string
 	log           *slog.Logger
 	overgrown     signal
 
@@ -74,6 +75,9 @@ func (c *cache) read(file *os.File) (*rules.Snapshot, nodewire.Version, error) {
 	}
 	if !slices.Equal(whole.Services, c.services) {
 		return nil, whole.Version, errors.New("it was kept for other services")
+	}
+	if whole.Region != c.region {
+		return nil, whole.Version, errors.New("it was kept for another region")
 	}
 	snapshot, err := compileWhole(whole, func(rules.Object) {})
 	if err != nil {
@@ -116,7 +120,7 @@ func (c *cache) append(delta nodewire.Update) {
 	if c.file == nil {
 		return
 	}
-	delta.Services = nil // the whole one has them
+	delta.Services, delta.Region = nil, "" // the whole one has them
 	out := io.NewOffsetWriter(c.file, c.size)
 	if err := errors.Join(nodewire.Write(out, delta), c.file.Sync()); err != nil {
 		c.fail(err)
@@ -174,7 +178,7 @@ func (c *cache) newDraft(whole nodewire.Update) *draft {
 	if err != nil {
 		return &draft{err: err}
 	}
-	whole.Services = c.services
+	whole.Services, whole.Region = c.services, c.region
 	return &draft{file: file, out: nodewire.NewWriter(file, whole)}
 }
 

@@ -31,6 +31,7 @@ const (
 type follower struct {
 	control  nodewire.Control
 	services []string
+	region   string
 	cache    *cache // nil beside the control store
 	log      *slog.Logger
 	install  func(*rules.Snapshot)
@@ -48,8 +49,9 @@ type standing struct {
 	version   nodewire.Version
 	rejected  uint64
 	rejection error
-	missing   error // names services that the snapshot lacks
-	failure   error // of the last attempt to fetch
+	faulty    []string // the rules that the rejection names
+	missing   error    // names services that the snapshot lacks
+	failure   error    // of the last attempt to fetch
 }
 
 func (f *follower) currentStanding() standing {
@@ -151,9 +153,9 @@ func (f *follower) noteFetch(err error) {
 
 func (f *follower) ask(wait time.Duration) nodewire.Ask {
 	if f.cache != nil && f.standing.rejected == 0 && f.cache.wantsWhole() {
-		return nodewire.Ask{Services: f.services}
+		return nodewire.Ask{Services: f.services, Region: f.region}
 	}
-	return nodewire.Ask{Since: f.standing.version, Seen: f.seen, Services: f.services, Wait: wait}
+	return nodewire.Ask{Since: f.standing.version, Seen: f.seen, Services: f.services, Region: f.region, Wait: wait}
 }
 
 // take puts an update in force, or rejects it. An error means that it did not arrive intact.
@@ -163,8 +165,8 @@ func (f *follower) take(u nodewire.Update) (err error) {
 	} else {
 		err = f.takeDelta(u)
 	}
-	if _, invalid := errors.AsType[rules.Problems](err); invalid {
-		f.reject(u.Version, err)
+	if problems, invalid := errors.AsType[rules.Problems](err); invalid {
+		f.reject(u.Version, problems)
 		return nil
 	}
 	if err == nil {
@@ -233,12 +235,18 @@ func (f *follower) accept(version nodewire.Version) {
 
 // reject leaves the node where it is. Its next delta starts there too, and so
 // holds only the latest form of whatever was wrong.
-func (f *follower) reject(version nodewire.Version, cause error) {
+func (f *follower) reject(version nodewire.Version, cause rules.Problems) {
 	s := f.standing
 	if s.rejected == 0 && f.snapshot != nil {
 		f.log.Error("a snapshot is rejected; the last good one stays in force", "rejected", version.Number, "snapshot", s.version.Number, "error", cause)
 	}
 	s.rejected, s.rejection = version.Number, fmt.Errorf("snapshot %d is rejected: %s", version.Number, cause.Error())
+	s.faulty = nil
+	for _, p := range cause {
+		if len(p.Path) >= 2 && p.Path[0] == "rules" && !slices.Contains(s.faulty, p.Path[1]) {
+			s.faulty = append(s.faulty, p.Path[1])
+		}
+	}
 	f.seen = version
 	f.setStanding(s)
 }

@@ -68,7 +68,7 @@ type Options struct {
 	// node gets no other service, and no rule that could only apply to another.
 	Services []string
 	// Name and Region go in every record. The default name is the host's. Each
-	// region has its own count of every limit but the ceilings.
+	// region has its own count of every limit but the ceilings, and its place in a rollout.
 	Name, Region string
 	// WaitBudget is how long a request may wait for an allocator before it is admitted
 	// on debt, 5 ms if nil. With 0, only ceilings ever wait.
@@ -148,11 +148,12 @@ func Open(ctx context.Context, opts Options) (_ *Node, err error) {
 		return nil, err
 	}
 	state := filepath.Join(opts.Dir, stateDir)
-	f := &follower{control: host.Control, services: services, log: opts.Logger, install: func(*rules.Snapshot) {}, changed: make(signal, 1)}
+	region := cut(opts.Region, nodewire.MaxNameBytes)
+	f := &follower{control: host.Control, services: services, region: region, log: opts.Logger, install: func(*rules.Snapshot) {}, changed: make(signal, 1)}
 	if _, afar := host.Control.(remote); afar {
 		f.cache = &cache{
 			path: filepath.Join(state, cacheFile), tempDir: filepath.Join(state, tempDir),
-			services: services, log: opts.Logger, overgrown: make(signal, 1),
+			services: services, region: region, log: opts.Logger, overgrown: make(signal, 1),
 		}
 	}
 	n := &Node{opts: opts, follower: f}

@@ -36,7 +36,7 @@ func (r remote) Next(ctx context.Context, ask nodewire.Ask, take func(nodewire.U
 	}
 	response, err := r.api.Do(ctx, client.Request{Method: http.MethodGet, Path: "/v1/snapshot", Query: map[string]string{
 		"since": ask.Since.String(), "seen": ask.Seen.String(), "services": strings.Join(services, ","),
-		"wait_ms": strconv.FormatInt(ask.Wait.Milliseconds(), 10),
+		"region": ask.Region, "wait_ms": strconv.FormatInt(ask.Wait.Milliseconds(), 10),
 	}})
 	if err != nil {
 		return err

@@ -73,8 +73,8 @@ func (r *reporter) send(ctx context.Context, timeout time.Duration, stopped bool
 		problems = append(problems, r.lessee.problem())
 	}
 	report := nodewire.Report{
-		Stream: spool.Stream, Name: cut(r.opts.Name, nodewire.MaxNameBytes), Region: cut(r.opts.Region, nodewire.MaxNameBytes),
-		Services: r.follower.services, Version: standing.version, Rejected: standing.rejected,
+		Stream: spool.Stream, Name: cut(r.opts.Name, nodewire.MaxNameBytes), Region: r.follower.region,
+		Services: r.follower.services, Version: standing.version, Rejected: standing.rejected, RejectedRules: standing.faulty,
 		SpoolUsedBytes: spool.UsedBytes, SpoolMaxBytes: spool.MaxBytes, Replaces: r.replaces, Stopped: stopped,
 	}
 	if problem := errors.Join(problems...); problem != nil {

@@ -269,11 +269,13 @@ func (r *running) crashed() string {
 
 func (r *running) snapshot() *rules.Snapshot { return r.Enforcer().Snapshot() }
 
-func (r *running) status(key, path string) int {
+func (r *running) status(key, path string) int { return r.respond(key, path).Code }
+
+func (r *running) respond(key, path string) *httptest.ResponseRecorder {
 	request, response := httptest.NewRequest(http.MethodGet, path, nil), httptest.NewRecorder()
 	request.Header.Set("X-Api-Key", key)
 	r.Wrap(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {})).ServeHTTP(response, request)
-	return response.Code
+	return response
 }
 
 func (r *running) want(key, path string, statuses ...int) {

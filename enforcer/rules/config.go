@@ -38,6 +38,8 @@ type Settings struct {
 	// Anonymous admits callers with no credential. Nil refuses them.
 	Anonymous *Anonymous `json:"anonymous,omitempty"`
 	Retention *Retention `json:"retention,omitempty"`
+	// Rollout stages changes to rules. Nil sends them everywhere at once.
+	Rollout *Rollout `json:"rollout,omitempty"`
 	// EnforceOff keeps counting and recording, and refuses only bad credentials.
 	// It is an operator's switch, so no file may set it.
 	EnforceOff bool `json:"enforce_off,omitempty" file:"-"`

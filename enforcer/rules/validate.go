@@ -148,6 +148,9 @@ func (s *Settings) check(p place) {
 			p.at("identity").failf("only a trusted proxy may name the tenant; list yours in trusted_proxies")
 		}
 	}
+	if s.Rollout != nil {
+		s.Rollout.check(p.at("rollout"))
+	}
 	if s.Retention != nil && s.Retention.RecordsAfterClose == 0 {
 		p.at("retention", "records_after_close").failf("give a time above 0, such as 120d")
 	}

@@ -65,6 +65,7 @@ func Mount(mux *http.ServeMux, b *Backend) huma.API {
 	r.mountConfig()
 	r.mountObjects()
 	r.mountRules()
+	r.mountRollouts()
 	r.mountTenants()
 	r.mountSecrets()
 	r.mountEnforcement()
@@ -176,7 +177,7 @@ func (r *router) problem(ctx context.Context, err error) huma.StatusError {
 		status = http.StatusNotFound
 	case is[rules.Problems](err), is[store.Refusal](err), is[*accesslog.FileError](err):
 		status = http.StatusUnprocessableEntity
-	case errors.Is(err, store.ErrTooEarly), errors.Is(err, store.ErrNameTaken),
+	case errors.Is(err, store.ErrTooEarly), errors.Is(err, store.ErrNameTaken), errors.Is(err, store.ErrRolloutEnded),
 		is[*backfill.OverlapError](err), is[*backfill.FrozenError](err), is[*backfill.UnfinishedError](err):
 		status = http.StatusConflict
 	case ctx.Err() == nil:

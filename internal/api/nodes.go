@@ -25,11 +25,12 @@ type snapshotRequest struct {
 	Since    string   `query:"since" maxLength:"100" doc:"The snapshot that the node runs: its number, a dot and its mark. Without it the answer is whole."`
 	Seen     string   `query:"seen" maxLength:"100" doc:"A later snapshot that the node has rejected."`
 	Services []string `query:"services" maxItems:"100" doc:"The node's services, each percent-encoded once more. Without it, all."`
+	Region   string   `query:"region" maxLength:"256" doc:"The node's region, which decides its wave of each rollout."`
 	WaitMS   int64    `query:"wait_ms" minimum:"0" maximum:"60000" doc:"How long to wait for a change."`
 }
 
 func (in *snapshotRequest) ask() (ask nodewire.Ask, err error) {
-	ask.Wait = time.Duration(in.WaitMS) * time.Millisecond
+	ask.Region, ask.Wait = in.Region, time.Duration(in.WaitMS)*time.Millisecond
 	if ask.Since, err = nodewire.ParseVersion(in.Since); err != nil {
 		return ask, err
 	}

@@ -164,6 +164,29 @@ func (r *router) propagation(ctx context.Context, o store.Stored) (Propagation, 
 	return Complete, nil
 }
 
+// states says how far each of some versions has got.
+func (r *router) states(ctx context.Context, versions ...store.Stored) ([]State, error) {
+	stages, err := r.Rules.Stages(ctx, versions...)
+	states := make([]State, len(versions))
+	// A snapshot that has reached a service's nodes answers for all before it.
+	reached := map[string]uint64{}
+	for i := 0; i < len(versions) && err == nil; i++ {
+		awaited, propagation := versions[i], Complete
+		if stages[i] != nil {
+			awaited.Snapshot = stages[i].Everywhere()
+		}
+		if service := store.ServiceOf(awaited.Object); awaited.Snapshot == 0 {
+			propagation = Pending
+		} else if awaited.Snapshot > reached[service] {
+			if propagation, err = r.propagation(ctx, awaited); propagation == Complete {
+				reached[service] = awaited.Snapshot
+			}
+		}
+		states[i] = stateOf(versions[i], propagation, stages[i])
+	}
+	return states, err
+}
+
 func (o objects[V, P]) view(stored store.Stored, state State) (v V, err error) {
 	err = json.Unmarshal(stored.Body, &v)
 	*P(&v).state() = state
@@ -171,11 +194,11 @@ func (o objects[V, P]) view(stored store.Stored, state State) (v V, err error) {
 }
 
 func (o objects[V, P]) current(ctx context.Context, stored store.Stored) (v V, err error) {
-	p, err := o.propagation(ctx, stored)
+	states, err := o.states(ctx, stored)
 	if err != nil {
 		return v, err
 	}
-	return o.view(stored, stateOf(stored, p))
+	return o.view(stored, states[0])
 }
 
 // read returns an object that the caller may see.
@@ -223,18 +246,12 @@ func (o objects[V, P]) listByService(ctx context.Context, in *serviceListRequest
 func (o objects[V, P]) page(ctx context.Context, p Paging, parents []string) (Page[V], error) {
 	found, next, err := o.Rules.List(ctx, store.ListQuery{Kind: o.Kind, Parents: parents, After: p.After, Limit: p.Limit})
 	page := Page[V]{Items: make([]V, len(found)), Next: next}
-	// A snapshot that has reached a service's nodes answers for all before it.
-	reached := map[string]uint64{}
+	if err != nil {
+		return page, err
+	}
+	states, err := o.states(ctx, found...)
 	for i := 0; i < len(found) && err == nil; i++ {
-		stored, propagation := found[i], Complete
-		if service := store.ServiceOf(stored.Object); stored.Snapshot > reached[service] {
-			if propagation, err = o.propagation(ctx, stored); propagation == Complete {
-				reached[service] = stored.Snapshot
-			}
-		}
-		if err == nil {
-			page.Items[i], err = o.view(stored, stateOf(stored, propagation))
-		}
+		page.Items[i], err = o.view(found[i], states[i])
 	}
 	return page, err
 }
@@ -300,15 +317,15 @@ func (o objects[V, P]) write(ctx context.Context, in *Write, do func(id string, 
 	if err != nil {
 		return nil, err
 	}
-	p, err := o.propagation(ctx, stored)
-	return &written{http.StatusOK, ETag(stored.Version), receipt(stored, p)}, err
+	states, err := o.states(ctx, stored)
+	return &written{http.StatusOK, ETag(stored.Version), receipt(stored, states[0])}, err
 }
 
 // outcome answers for a result's last change. At its commit no node has it.
 func outcome(result store.Result) *written {
 	c := result.Changes[len(result.Changes)-1]
 	stored := store.Stored{Object: rules.Object{Kind: c.Kind, ID: c.ID, Body: c.After}, Version: c.Version, Snapshot: result.Snapshot}
-	out := &written{http.StatusOK, ETag(c.Version), receipt(stored, Pending)}
+	out := &written{http.StatusOK, ETag(c.Version), receipt(stored, stateOf(stored, Pending, result.Stage))}
 	if out.Body.Notices = result.Notices; c.Before == nil {
 		out.Status = http.StatusCreated
 	} else if c.After == nil {
@@ -317,12 +334,12 @@ func outcome(result store.Result) *written {
 	return out
 }
 
-func receipt(stored store.Stored, p Propagation) Receipt {
+func receipt(stored store.Stored, state State) Receipt {
 	var rule rules.Rule
 	if stored.Kind == rules.KindRule {
 		_ = json.Unmarshal(stored.Body, &rule) // a deleted rule has no body, and no mode
 	}
-	return Receipt{State: stateOf(stored, p), Mode: rule.Mode}
+	return Receipt{State: state, Mode: rule.Mode}
 }
 
 func (o objects[V, P]) stale(ctx context.Context, cause *store.StaleError) error {

@@ -29,6 +29,12 @@ var routeRoles = map[string]string{
 	"POST /v1/rules/{id}/rollback": "owner",
 	"POST /v1/rules/{id}/promote":  "owner",
 
+	"GET /v1/rollouts":                     "owner",
+	"GET /v1/rollouts/{rollout}":           "owner",
+	"POST /v1/rollouts/{rollout}/pause":    "owner",
+	"POST /v1/rollouts/{rollout}/resume":   "owner",
+	"POST /v1/rollouts/{rollout}/rollback": "owner",
+
 	"GET /v1/services":                "owner",
 	"GET /v1/services/{id}":           "owner",
 	"PUT /v1/services/{id}":           "owner",
@@ -136,13 +142,16 @@ func TestEveryRouteWithEveryRole(t *testing.T) {
 		}
 	}
 	admin := newSite(t)
+	admin.want(200, "PUT /v1/settings", twoWaves, ifMatch(2))
 	admin.want(201, "PUT /v1/rules/cap", ruleOn("directory", 5), create)
+	rollout := admin.startRollout("staged", "directory")
 	users := map[string]user{
 		"admin": admin.granting(`{"role":"admin"}`), "finance": admin.granting(`{"role":"finance"}`), "node": admin.granting(`{"role":"node"}`),
 		"owner": admin.granting(`{"role":"owner","services":["directory"]}`), "tenant": admin.granting(`{"role":"tenant","tenant":"contoso"}`),
 		"nobody": {T: t, admin: admin.admin, token: "tbt_unknown"},
 	}
-	fill := strings.NewReplacer("rules/{id}", "rules/cap", "services/{id}", "services/directory", "plans/{id}", "plans/team", "{id}", "contoso",
+	fill := strings.NewReplacer("{rollout}/rollback", rollout+"/rollback", "{rollout}", rollout,
+		"rules/{id}", "rules/cap", "services/{id}", "services/directory", "plans/{id}", "plans/team", "{id}", "contoso",
 		"{application}", "web", "{credential}", "other", "{stream}", "none", "/rollback", "/rollback?to=1",
 		"/verify", "/verify?wait_ms=0", "/reconcile", "/reconcile?wait_ms=0", "/backups", "/backups?refused=1")
 	for _, pattern := range slices.Sorted(maps.Keys(routeRoles)) {
@@ -182,7 +191,7 @@ func TestEveryRouteWithEveryRole(t *testing.T) {
 	}
 	for pattern, body := range map[string]string{
 		"PUT /v1/rules/{id}": ruleOn("mail", 1), "PUT /v1/tenants/{id}": `{"plan":"team","override":{"tenant":{"rate":1,"per":"1s"}}}`,
-		"PUT /v1/settings": `{"shadow_for":"1m","trusted_proxies":"10.0.0.0/8"}`,
+		"PUT /v1/settings": `{"shadow_for":"1m","trusted_proxies":"10.0.0.0/8","rollout":{"waves":["eu",["us","ap"]],"duration":"1h"}}`,
 	} {
 		wantValid(t, doc, pattern, ops[pattern].RequestBody.Content["application/json"], huma.ModeWriteToServer, body)
 	}

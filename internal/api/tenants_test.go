@@ -23,6 +23,7 @@ func TestTenants(t *testing.T) {
 	admin.run("see what is left", seeWhatIsLeft)
 	admin.run("see every shed", seeEveryShed)
 	admin.run("lose a revoked key for good", loseARevokedKey)
+	admin.run("get a rule when its wave is due", getARuleInItsWave)
 }
 
 func tenantOf(admin user, name string) user {

@@ -104,7 +104,9 @@ type Ask struct {
 	Seen Version
 	// Services is the node's cluster, sorted. Empty means all.
 	Services []string
-	Wait     time.Duration
+	// Region decides which versions of rules the node gets while they roll out.
+	Region string
+	Wait   time.Duration
 }
 
 // Update takes a node to a version.
@@ -114,6 +116,7 @@ type Update struct {
 	// in the order of [Rank], so that every prefix is a valid snapshot.
 	Whole    bool
 	Services []string
+	Region   string
 	// Objects may be ranged over once, and ends at its first error.
 	Objects iter.Seq2[rules.Object, error]
 }
@@ -148,12 +151,13 @@ type Report struct {
 	Region   string   `json:"region" maxLength:"256" required:"false"`
 	Services []string `json:"services" maxItems:"100" required:"false" doc:"Empty for all."`
 	Version
-	Rejected       uint64 `json:"rejected,omitempty" maximum:"9007199254740991" doc:"The latest snapshot, if the node has rejected it."`
-	Problem        string `json:"problem,omitempty" maxLength:"1000" doc:"Why it was rejected, and whatever else is wrong."`
-	SpoolUsedBytes int64  `json:"spool_used_bytes" minimum:"0" required:"false"`
-	SpoolMaxBytes  int64  `json:"spool_max_bytes" minimum:"0" required:"false"`
-	Replaces       string `json:"replaces,omitempty" maxLength:"64" doc:"The stream that last ran in the node's directory."`
-	Stopped        bool   `json:"stopped,omitempty"`
+	Rejected       uint64   `json:"rejected,omitempty" maximum:"9007199254740991" doc:"The latest snapshot, if the node has rejected it."`
+	RejectedRules  []string `json:"rejected_rules,omitempty" maxItems:"100" doc:"The rules that it found fault with."`
+	Problem        string   `json:"problem,omitempty" maxLength:"1000" doc:"Why it was rejected, and whatever else is wrong."`
+	SpoolUsedBytes int64    `json:"spool_used_bytes" minimum:"0" required:"false"`
+	SpoolMaxBytes  int64    `json:"spool_max_bytes" minimum:"0" required:"false"`
+	Replaces       string   `json:"replaces,omitempty" maxLength:"64" doc:"The stream that last ran in the node's directory."`
+	Stopped        bool     `json:"stopped,omitempty"`
 }
 
 // Cluster returns the names of services as an [Ask] has them: trimmed, sorted and each once.

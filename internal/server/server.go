@@ -286,5 +286,8 @@ func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err e
 	api.Mount(routes, backend)
 	s.metrics.MustRegister(hotMetrics(backend))
 	s.onceMigrated(s.books.Keep)
+	if !s.opts.Temporary {
+		s.driveRollouts()
+	}
 	return nil
 }

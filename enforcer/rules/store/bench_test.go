@@ -2,6 +2,8 @@ package store_test
 
 import (
 	"crypto/sha256"
+	"database/sql"
+	"encoding/json"
 	"fmt"
 	"runtime"
 	"testing"
@@ -57,4 +59,46 @@ func largeConfig(tenants int) *rules.Config {
 		cfg.Rules[fmt.Sprint("r", t)] = rules.Rule{Scope: rules.RuleScope{Tenant: name}, Limit: rules.Limit{Rate: 10, Per: "1s"}, Mode: rules.Enforce}
 	}
 	return cfg
+}
+
+// BenchmarkRollout works beside 100,000 rules, of which 900 are rolling out: 30 minutes of one change every 2 s.
+//
+//	go test ./enforcer/rules/store -run '^$' -bench Rollout -benchtime 100x
+func BenchmarkRollout(b *testing.B) {
+	for name, open := range map[string]func(testing.TB) *sql.DB{"sqlite": testengines.SQLite, "postgres": testengines.PostgresDB} {
+		b.Run(name, func(b *testing.B) {
+			ctx, s, cfg := b.Context(), must(store.Open(b.Context(), open(b))), parse(threeWaves+base)
+			scope := func(i int) rules.RuleScope { return rules.RuleScope{Application: fmt.Sprint("a", i)} }
+			cfg.Rules = map[string]rules.Rule{}
+			for i := range 100_000 {
+				cfg.Rules[fmt.Sprint("r", i)] = rules.Rule{Scope: scope(i), Limit: rules.Limit{Rate: 1, Per: "1s"}}
+			}
+			must(s.Apply(ctx, cfg, ada))
+			n, opts := 0, ada
+			put := func(prefix string) {
+				n, opts.Now = n+1, opts.Now.Add(2*time.Second)
+				body := must(json.Marshal(rules.Rule{Scope: scope(n), Limit: rules.Limit{Rate: 2, Per: "1s"}}))
+				must(s.Put(ctx, rules.Object{Kind: rules.KindRule, ID: fmt.Sprint(prefix, n), Body: body}, opts))
+			}
+			for range 900 {
+				put("r")
+			}
+			feed, node := s.Feed(), replica{region: "west"}
+			catchUp := func() {
+				must(0, s.AdvanceRollouts(ctx, noTraffic{}, time.Minute, opts.Now))
+				must(0, node.pull(ctx, feed, 0, nil))
+			}
+			catchUp()
+			timed := func(name string, work func()) {
+				b.Run(name, func(b *testing.B) {
+					for b.Loop() {
+						work()
+					}
+				})
+			}
+			timed("edit_advance_and_delta", func() { put("r"); catchUp() })
+			timed("edit", func() { put("r") })
+			timed("create", func() { put("new") })
+		})
+	}
 }

@@ -48,6 +48,8 @@ type Options struct {
 
 	// noShadow says that the write may enforce new rules at once, and so tighten old ones too.
 	noShadow bool
+	// atOnce says that the write's rules skip the waves.
+	atOnce bool
 }
 
 // Change is one new version of an object.
@@ -93,6 +95,11 @@ type Result struct {
 	Snapshot uint64 `json:"snapshot"`
 	// Notices tell a person where the store differs from what they asked for.
 	Notices []string `json:"notices,omitempty"`
+	// Stage is the rollout that the write began, if it did.
+	Stage *Stage `json:"stage,omitempty"`
+
+	// inForce says that some region runs the new rules already, so they need no time in shadow.
+	inForce bool
 }
 
 // write is the one way in which the configuration changes: plan says what is to
@@ -121,11 +128,15 @@ func (s *Store) write(ctx context.Context, opts Options, plan func(tx *sql.Tx, h
 		if err != nil {
 			return err
 		}
+		opts.noShadow = opts.noShadow || result.inForce
 		next, err := vet(ctx, tx, current, result.Changes, opts)
 		if err != nil || opts.DryRun {
 			return err
 		}
 		if err := writeVersions(ctx, tx, head+1, opts, result.Changes); err != nil {
+			return err
+		}
+		if result.Stage, err = stage(ctx, tx, next, result.Changes, opts); err != nil {
 			return err
 		}
 		entry.Snapshot = head + 1

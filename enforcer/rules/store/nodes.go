@@ -69,16 +69,24 @@ func (s *Store) noteNode(ctx context.Context, r nodewire.Report, now time.Time) 
 		return err
 	}
 	services, _ := json.Marshal(append([]string{}, r.Services...)) // strings cannot fail
+	var rejectedRules []byte
+	if len(r.RejectedRules) > 0 {
+		ids := make([]string, len(r.RejectedRules))
+		for i, id := range r.RejectedRules {
+			ids[i] = withoutNUL(id)
+		}
+		rejectedRules, _ = json.Marshal(ids)
+	}
 	// A number from another history must not pass for this store's.
 	_, err = s.db.ExecContext(ctx, `
-		INSERT INTO nodes (stream, name, region, services, snapshot, rejected, problem, spool_used_bytes, spool_max_bytes, stopped, seen_us)
-		VALUES ($1, $2, $3, $4, COALESCE((SELECT snapshot FROM rules_marks WHERE snapshot = $5 AND mark = $6), 0), $7, $8, $9, $10, $11, $12)
+		INSERT INTO nodes (stream, name, region, services, snapshot, rejected, problem, spool_used_bytes, spool_max_bytes, stopped, seen_us, rejected_rules)
+		VALUES ($1, $2, $3, $4, COALESCE((SELECT snapshot FROM rules_marks WHERE snapshot = $5 AND mark = $6), 0), $7, $8, $9, $10, $11, $12, $13)
 		ON CONFLICT (stream) DO UPDATE
-		SET snapshot = excluded.snapshot, rejected = excluded.rejected, problem = excluded.problem,
+		SET snapshot = excluded.snapshot, rejected = excluded.rejected, rejected_rules = excluded.rejected_rules, problem = excluded.problem,
 			spool_used_bytes = excluded.spool_used_bytes, stopped = excluded.stopped, seen_us = excluded.seen_us
 		WHERE NOT nodes.stopped`,
 		r.Stream, withoutNUL(r.Name), withoutNUL(r.Region), string(services), int64(r.Number), withoutNUL(r.Mark), int64(r.Rejected),
-		withoutNUL(r.Problem), r.SpoolUsedBytes, r.SpoolMaxBytes, r.Stopped, now.UnixMicro())
+		withoutNUL(r.Problem), r.SpoolUsedBytes, r.SpoolMaxBytes, r.Stopped, now.UnixMicro(), string(rejectedRules))
 	return err
 }
 

@@ -27,7 +27,7 @@ const (
 )
 
 // Feed gives nodes their updates. However many of them wait, it watches the
-// store with one query at a time, and reads each delta once for each cluster.
+// store with one query at a time, and reads each delta once for each cluster and region.
 // It has no goroutine: one of the waiting callers watches for all of them.
 type Feed struct {
 	db                           *sql.DB
@@ -44,6 +44,7 @@ type Feed struct {
 type deltaKey struct {
 	since, head nodewire.Version
 	services    string
+	region      string
 }
 
 type sharedDelta struct {
@@ -89,9 +90,9 @@ func (f *Feed) Next(ctx context.Context, ask nodewire.Ask, take func(nodewire.Up
 	if err != nil {
 		return fmt.Errorf("read the changes since snapshot %d: %w", ask.Since.Number, err)
 	}
-	update := nodewire.Update{Version: head, Whole: delta.whole, Services: ask.Services, Objects: nodewire.Listed(delta.objects)}
+	update := nodewire.Update{Version: head, Whole: delta.whole, Services: ask.Services, Region: ask.Region, Objects: nodewire.Listed(delta.objects)}
 	if delta.whole {
-		update.Objects = f.view(head, ask.Services).whole(ctx)
+		update.Objects = f.view(head, ask).whole(ctx)
 	}
 	return take(update)
 }
@@ -199,7 +200,7 @@ func markedHead(ctx context.Context, db *sql.DB) (head nodewire.Version, err err
 
 // delta shares one reading among the nodes that take the same step.
 func (f *Feed) delta(ctx context.Context, ask nodewire.Ask, head nodewire.Version) (*sharedDelta, error) {
-	key := deltaKey{ask.Since, head, strings.Join(ask.Services, "\n")}
+	key := deltaKey{ask.Since, head, strings.Join(ask.Services, "\n"), ask.Region}
 	f.mu.Lock()
 	if f.shared > maxShared {
 		f.shared = 0
@@ -216,7 +217,7 @@ func (f *Feed) delta(ctx context.Context, ask nodewire.Ask, head nodewire.Versio
 		if d.read {
 			return nil
 		}
-		if d.objects, d.whole, err = f.view(head, ask.Services).since(ctx, ask.Since); err != nil {
+		if d.objects, d.whole, err = f.view(head, ask).since(ctx, ask.Since); err != nil {
 			return err
 		}
 		f.mu.Lock()

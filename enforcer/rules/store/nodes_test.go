@@ -25,15 +25,17 @@ var verbatim = store.Options{Actor: "ada", Now: noon, Prune: true, AsWritten: tr
 // replica is what a node makes of a feed.
 type replica struct {
 	services []string
+	region   string
 	version  nodewire.Version
 	objects  map[string]string
 	snapshot *rules.Snapshot
 	wholes   int
+	received int // objects, in the last update
 }
 
 // pull calls during, if it is not nil, after the first object.
 func (r *replica) pull(ctx context.Context, feed *store.Feed, wait time.Duration, during func()) error {
-	return feed.Next(ctx, nodewire.Ask{Since: r.version, Seen: r.version, Services: r.services, Wait: wait}, func(u nodewire.Update) (err error) {
+	return feed.Next(ctx, nodewire.Ask{Since: r.version, Seen: r.version, Services: r.services, Region: r.region, Wait: wait}, func(u nodewire.Update) (err error) {
 		if u.Whole {
 			r.objects, r.snapshot = map[string]string{}, nil
 			r.wholes++
@@ -51,7 +53,7 @@ func (r *replica) pull(ctx context.Context, feed *store.Feed, wait time.Duration
 				delete(r.objects, key)
 			}
 		}
-		r.version = u.Version
+		r.version, r.received = u.Version, len(objects)
 		r.snapshot, err = r.snapshot.Apply(u.Number, objects)
 		return err
 	})
@@ -233,7 +235,7 @@ func TestTheTableOfNodesIsBounded(t *testing.T) {
 		s := must(store.Open(t.Context(), db))
 		must(db.Exec(`
 			WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 10000)
-			INSERT INTO nodes SELECT 'n' || i, '', '', '[]', 0, 0, '', 0, 0, FALSE, CAST($1 AS BIGINT) FROM n`, noon.UnixMicro()))
+			INSERT INTO nodes SELECT 'n' || i, '', '', '[]', 0, 0, '', 0, 0, FALSE, CAST($1 AS BIGINT), '' FROM n`, noon.UnixMicro()))
 		if err := s.NoteNode(t.Context(), nodewire.Report{Stream: "late"}, noon); !errors.Is(err, store.ErrTooManyNodes) {
 			t.Fatalf("with 10,000 live nodes: %v", err)
 		}

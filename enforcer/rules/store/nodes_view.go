@@ -1,6 +1,7 @@
 package store
 
 import (
+	"bytes"
 	"context"
 	"database/sql"
 	"errors"
@@ -29,18 +30,20 @@ func bodyAt(parameter string) string {
 		ORDER BY v.version DESC LIMIT 1) END`
 }
 
-// view is one snapshot as the nodes of one cluster see it: without the other
-// services, and without the rules that could only apply to those.
+// view is one snapshot as the nodes of one cluster and region see it: without the
+// other services, the rules that could only apply to those, and the versions
+// that have yet to reach the region.
 type view struct {
 	db        *sql.DB
 	longReads turns
 	at        nodewire.Version
+	region    string
 	services  []string        // empty for all
 	routes    map[string]bool // of those services, once loaded
 }
 
-func (f *Feed) view(at nodewire.Version, services []string) *view {
-	return &view{db: f.db, longReads: f.longReads, at: at, services: services}
+func (f *Feed) view(at nodewire.Version, ask nodewire.Ask) *view {
+	return &view{db: f.db, longReads: f.longReads, at: at, region: withoutNUL(ask.Region), services: ask.Services}
 }
 
 func (v *view) knows(ctx context.Context, version nodewire.Version) (known bool, err error) {
@@ -107,8 +110,8 @@ func (v *view) each(ctx context.Context, kind rules.Kind, visit func(rules.Objec
 	for after := ""; ; after = page[len(page)-1].ID {
 		page = page[:0]
 		err := v.longReads.do(ctx, func() error {
-			return eachRow(ctx, v.db, `SELECT o.id, `+bodyAt("$1")+` FROM rules_objects o WHERE o.kind = $2 AND o.id > $3 ORDER BY o.id LIMIT $4`,
-				[]any{int64(v.at.Number), string(kind), after, pageObjects}, func(rows *sql.Rows) error {
+			return eachRow(ctx, v.db, `SELECT o.id, `+bodyIn("$5", "$1")+` FROM rules_objects o WHERE o.kind = $2 AND o.id > $3 ORDER BY o.id LIMIT $4`,
+				[]any{int64(v.at.Number), string(kind), after, pageObjects, v.region}, func(rows *sql.Rows) error {
 					o := rules.Object{Kind: kind}
 					err := rows.Scan(&o.ID, (*[]byte)(&o.Body))
 					page = append(page, o)
@@ -132,18 +135,21 @@ func (v *view) since(ctx context.Context, from nodewire.Version) (objects []rule
 		return nil, true, err
 	}
 	var changes []Change
-	// The order makes PostgreSQL use the index, though the limit tempts it to scan.
-	err = eachRow(ctx, v.db, `
-		SELECT o.kind, o.id, CASE WHEN o.kind = 'rule' THEN `+bodyAt("$1")+` END, `+bodyAt("$2")+`
-		FROM rules_objects o WHERE o.snapshot > $1 ORDER BY o.snapshot LIMIT $3`,
-		[]any{int64(from.Number), int64(v.at.Number), maxDeltaObjects + 1}, func(rows *sql.Rows) error {
-			var c Change
-			err := rows.Scan(&c.Kind, &c.ID, (*[]byte)(&c.Before), (*[]byte)(&c.After))
-			changes = append(changes, c)
-			return err
-		})
-	if err != nil || len(changes) > maxDeltaObjects {
-		return nil, true, err
+	// The order makes PostgreSQL use the index, though the limit tempts it to scan. What
+	// rollouts have moved is read first, so that a rule edited in between is not missed by both.
+	for _, changed := range []string{`o.moved > 0 AND o.moved > $1 AND o.snapshot <= $1 ORDER BY o.moved`, `o.snapshot > $1 ORDER BY o.snapshot`} {
+		err = eachRow(ctx, v.db, `
+			SELECT o.kind, o.id, CASE WHEN o.kind = 'rule' THEN `+bodyIn("$4", "$1")+` END, `+bodyIn("$4", "$2")+`
+			FROM rules_objects o WHERE `+changed+` LIMIT $3`,
+			[]any{int64(from.Number), int64(v.at.Number), maxDeltaObjects + 1, v.region}, func(rows *sql.Rows) error {
+				var c Change
+				err := rows.Scan(&c.Kind, &c.ID, (*[]byte)(&c.Before), (*[]byte)(&c.After))
+				changes = append(changes, c)
+				return err
+			})
+		if err != nil || len(changes) > maxDeltaObjects {
+			return nil, true, err
+		}
 	}
 	objects, err = v.narrow(ctx, changes)
 	return objects, false, err
@@ -164,7 +170,7 @@ func (v *view) narrow(ctx context.Context, changes []Change) (objects []rules.Ob
 	for _, c := range changes {
 		rerouted = rerouted || c.Kind == rules.KindService && slices.Contains(v.services, c.ID)
 		mayHaveIt := c.Kind == rules.KindRule && c.Before != nil && !v.namesAnother(scopeOf(c.Before))
-		if c.Kind == rules.KindRule && c.After == nil && !mayHaveIt {
+		if c.Kind == rules.KindRule && (c.After == nil && !mayHaveIt || bytes.Equal(c.Before, c.After)) {
 			continue
 		}
 		if err := add(rules.Object{Kind: c.Kind, ID: c.ID, Body: c.After}, mayHaveIt); err != nil {

@@ -1,11 +1,11 @@
 // Package store keeps the configuration in the control store, on SQLite or
 // PostgreSQL, with every past version and an audit trail.
 //
-// Each committed change makes the next snapshot number, and its audit entries
-// are written in the same transaction. Every snapshot is valid as a whole. Any
-// number of processes may share one database: writers take turns, and a reader
-// that sees a number has seen all changes up to it. A new store holds
-// [rules.Default] as snapshot 1.
+// Each committed change, and each step of a rollout, makes the next snapshot
+// number. A change's audit entries are written in the same transaction.
+// Every snapshot is valid as a whole, in every region. Any number of processes
+// may share one database: writers take turns, and a reader that sees a number
+// has seen all changes up to it. A new store holds [rules.Default] as snapshot 1.
 //
 // No change enforces a rule, or tightens what is enforced, without its time in
 // shadow, and none brings back a revoked key. The package keeps the API's tokens

@@ -1,0 +1,55 @@
+package consumers
+
+import (
+	"context"
+
+	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/enforcer/rules/store"
+)
+
+func (q *bindings) between(r Range) string {
+	return q.during(r.Quarters()) + ` AND time_us >= ` + q.int(r.FromUS) + ` AND time_us < ` + q.int(r.ToUS)
+}
+
+// Refusing returns the names of the limits that have refused any request between two times.
+func (b *Books) Refusing(ctx context.Context, fromUS, toUS int64) (map[string]bool, error) {
+	var q bindings
+	names := map[string]bool{}
+	// A redelivery adds no name, so this need not pay for counted_records.
+	err := b.ask(ctx, &q, `SELECT DISTINCT policy FROM records WHERE `+q.between(Range{fromUS, toUS})+` AND verdict = 'deny'`, func(row driver.Rows) error {
+		var name string
+		err := row.Scan(&name)
+		names[name] = true
+		return err
+	})
+	return names, err
+}
+
+// Refusals counts by region the requests in a rule's scope, and those that it refused.
+func (b *Books) Refusals(ctx context.Context, rule string, scope rules.RuleScope, within store.Window) (map[string]store.Refusals, error) {
+	var q bindings
+	named := [][2]string{
+		{"service", scope.Service}, {"api", scope.API}, {"plan", scope.Plan},
+		{"tenant", scope.Tenant}, {"application", scope.Application}, {"credential", scope.Credential},
+	}
+	for i := range named {
+		if named[i][1] == rules.Each {
+			named[i][1] = ""
+		}
+	}
+	regions := map[string]store.Refusals{}
+	err := b.ask(ctx, &q, `
+		SELECT region, count(), countIf(verdict = 'deny' AND policy = `+q.text(rule)+`) FROM counted_records
+		WHERE `+q.between(Range{within.FromUS, within.ToUS})+` AND snapshot >= `+q.uint(within.FromSnapshot)+` AND snapshot < `+q.uint(within.ToSnapshot)+`
+			AND scope != 'auth'`+equalities(&q, named)+`
+		GROUP BY region`, func(row driver.Rows) error {
+		var region string
+		var count store.Refusals
+		err := row.Scan(&region, &count.Requests, &count.Refused)
+		regions[region] = count
+		return err
+	})
+	return regions, err
+}

@@ -1,0 +1,110 @@
+package rules
+
+import (
+	"cmp"
+	"slices"
+	"time"
+)
+
+const (
+	maxWaves       = 16
+	maxWaveRegions = 100
+
+	defaultRolloutFor  = Duration(30 * time.Minute)
+	defaultJumpPercent = 5
+)
+
+// Rollout makes a change to a rule reach the regions in waves.
+type Rollout struct {
+	// Waves lists regions in the order that they get a change.
+	Waves []List[string] `json:"waves"`
+	// Duration is the time from the first wave to the last. Nil means 30 minutes.
+	Duration *Duration `json:"duration,omitempty"`
+	// RefusalJumpPercent is how many more of every 100 requests in its scope a
+	// rule may refuse before its rollout halts. Nil means 5.
+	RefusalJumpPercent *int64 `json:"refusal_jump_percent,omitempty"`
+}
+
+// WaveOf returns a region's wave, from 1. A region that is in none goes with the last.
+func (r *Rollout) WaveOf(region string) int {
+	for i, regions := range r.Waves {
+		if slices.Contains(regions, region) {
+			return i + 1
+		}
+	}
+	return len(r.Waves)
+}
+
+// Interval returns the time from one wave to the next.
+func (r *Rollout) Interval() time.Duration {
+	return time.Duration(*cmp.Or(r.Duration, new(defaultRolloutFor))) / time.Duration(len(r.Waves)-1)
+}
+
+// JumpPercent returns RefusalJumpPercent, or its default.
+func (r *Rollout) JumpPercent() int64 {
+	return *cmp.Or(r.RefusalJumpPercent, new(int64(defaultJumpPercent)))
+}
+
+func (r *Rollout) check(p place) {
+	if d := r.Duration; d != nil && (*d < Duration(time.Second) || *d > Duration(7*day)) {
+		p.at("duration").failf("a rollout takes from 1s to 7d, not %v; for changes to go everywhere at once, remove rollout", *d)
+	}
+	if percent := r.JumpPercent(); percent < 1 || percent > 100 {
+		p.at("refusal_jump_percent").failf("%d is out of range; use 1 to 100, where 100 never halts a rollout", percent)
+	}
+	if len(r.Waves) < 2 || len(r.Waves) > maxWaves {
+		p.at("waves").failf("a rollout takes 2 to %d waves, not %d; write them as in [eu-north, [eu-west, us-east]]", maxWaves, len(r.Waves))
+		return
+	}
+	waves := map[string]int{}
+	for i, regions := range r.Waves {
+		at := p.at("waves").index(i)
+		if len(regions) == 0 || len(regions) > maxWaveRegions {
+			at.failf("a wave takes 1 to %d regions, not %d", maxWaveRegions, len(regions))
+			continue
+		}
+		for j, region := range regions {
+			switch {
+			case region == Each:
+				at.index(j).failf("a wave names its regions; those that no wave names go with the last")
+			case waves[region] > 0:
+				at.index(j).failf("region %.60q is in wave %d already; list it once", region, waves[region])
+			default:
+				at.index(j).name(region)
+				waves[region] = i + 1
+			}
+		}
+	}
+}
+
+// Outlived returns the indexes of those earlier versions of rules that s has no
+// place for. All the others can stand in for their rules' present versions, in
+// any combination, and the snapshot stays valid. Only their scopes are read.
+func (s *Snapshot) Outlived(ids []string, scopes []RuleScope) (indexes []int) {
+	defined := func(kind Kind, names ...string) bool { return s.symbols.get(symbolOf(kind, names...)).defined > 0 }
+	groups := map[ID][]string{} // the rules that may be in each
+	for i, scope := range scopes {
+		group := newRule(ids[i], &Rule{Scope: scope, Limit: Limit{Concurrency: 1}}).group
+		names, listed := groups[group]
+		if present := s.groups.get(group); !listed && present != nil {
+			for _, r := range *present {
+				names = append(names, r.Name)
+			}
+		}
+		joins := !slices.Contains(names, ids[i])
+		switch {
+		case isNamed(scope.Service) && !defined(KindService, scope.Service),
+			isNamed(scope.API) && isNamed(scope.Service) && !defined(kindRoute, scope.Service, scope.API),
+			isNamed(scope.API) && !defined(kindRoute, scope.API),
+			isNamed(scope.Plan) && !defined(KindPlan, scope.Plan),
+			isNamed(scope.Tenant) && !isAnonymous(scope.Tenant) && !defined(KindTenant, scope.Tenant),
+			defined(kindLimit, ids[i]),
+			joins && len(names) >= maxGroup:
+			indexes = append(indexes, i)
+		case joins:
+			names = append(names, ids[i])
+		}
+		groups[group] = names
+	}
+	return indexes
+}
