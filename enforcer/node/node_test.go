@@ -165,10 +165,9 @@ func TestAReplacedStoreMakesTheNodeStartOver(t *testing.T) {
 			replace(p, backup)
 			p.comeUp()
 			head := must(p.store.Snapshot(t.Context())).Number()
-			eventually(t, "the node starts over", func() bool { return n.status("old", "/") == 200 })
 			p.awaitReport("the new number", func(r store.Node) bool { return r.Snapshot == head })
 			for _, n := range []*running{n, p.open(sleeper)} {
-				n.want("lost", "/", 401)
+				eventually(t, "the node starts over", func() bool { return n.status("lost", "/") == 401 })
 				n.want("old", "/", 200)
 			}
 		})
