@@ -239,8 +239,9 @@ func (d *Decision) describe(nowUS int64) {
 			}
 			continue
 		}
-		d.Limits = append(d.Limits, LimitState{})
+		d.Limits = slices.Grow(d.Limits, 1)[:len(d.Limits)+1] // every field is set below
 		l := &d.Limits[len(d.Limits)-1]
+		l.Window, l.Reset = 0, 0
 		l.Name, l.Scope, l.Counts, l.Meter, l.Remaining, l.Refused = q.Name, q.Scope, q.Counts, q.Meter, cl.left, cl.refused
 		if cl.shared {
 			_, l.Name = q.Overflow()

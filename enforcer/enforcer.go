@@ -55,7 +55,7 @@ type Enforcer struct {
 type era struct {
 	number   uint64 // from 1; a snapshot's own number may repeat
 	snapshot *rules.Snapshot
-	dockets  dockets
+	dockets  *dockets
 	services map[string]*service
 }
 
@@ -98,19 +98,19 @@ func (e *Enforcer) Snapshot() *rules.Snapshot { return e.era.Load().snapshot }
 func (e *Enforcer) Decide(req *Request, now time.Time, d *Decision) {
 	era, nowUS := e.era.Load(), now.UnixMicro()
 	d.begin(era.snapshot, era.snapshot.Route(req.Host, req.Method, req.Path))
-	key := keyOf(era.snapshot, req)
-	var locked uint64
-	var recalled bool
-	if key != noKey {
-		locked, recalled = e.recall(era, key, nowUS, d)
+	var h hint
+	if req.Key != "" && era.dockets != nil && !d.Exempt {
+		h = era.dockets.find(req.Key, d.endpoint)
 	}
+	key := keyOf(era.snapshot, req)
+	locked, recalled := e.recall(era, h.docket, key, nowUS, d)
 	if !recalled {
 		if e.identify(req, key, nowUS, d); d.Verdict != schemas.Allow || d.Exempt {
 			return
 		}
 		d.counters = era.snapshot.AppendCounters(d.counters[:0], d.principal, &d.standing, d.endpoint)
 		if locked = e.acquire(d, nowUS, true); key != noKey {
-			e.remember(era, key, d)
+			e.remember(era, h, key, d)
 		}
 	}
 	d.decidedUS = nowUS

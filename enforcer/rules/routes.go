@@ -312,8 +312,23 @@ func choose(strict, other *Endpoint) *Endpoint {
 	return strict
 }
 
+// isSimple reports whether a target is a path that can be read in only one way, as most are.
+func isSimple(target string) bool {
+	last := byte(0)
+	for _, c := range []byte(target) {
+		if c == '?' || c == '%' || last == '/' && (c == '/' || c == '.') {
+			return false
+		}
+		last = c
+	}
+	return last != '/' && target != "" && target[0] == '/'
+}
+
 // route takes a request target in any form that the wire or a log has.
 func (r *router) route(method, target string) *Endpoint {
+	if isSimple(target) {
+		return r.lookup(method, spelling{path: target})
+	}
 	p, _, _ := strings.Cut(target, "?")
 	if !strings.HasPrefix(p, "/") {
 		if _, authority, absolute := strings.Cut(p, "://"); absolute {
