@@ -7,11 +7,13 @@
 package billing
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"embed"
 	"errors"
 	"fmt"
+	"log/slog"
 	"time"
 
 	"github.com/tollbook/tollbook/consumers"
@@ -31,7 +33,8 @@ var (
 
 // Options adjusts a ledger. The zero value works.
 type Options struct {
-	Now func() time.Time
+	Now    func() time.Time
+	Logger *slog.Logger
 	// Issued, if set, is called for each new invoice inside the transaction that
 	// closes it. An error undoes the whole close.
 	Issued func(context.Context, *sql.Tx, *Invoice) error
@@ -50,6 +53,7 @@ func Open(ctx context.Context, control *sql.DB, books *consumers.Books, config *
 	if opts.Now == nil {
 		opts.Now = time.Now
 	}
+	opts.Logger = cmp.Or(opts.Logger, slog.Default())
 	if err := migrate.Up(ctx, control, "billing", migrations); err != nil {
 		return nil, err
 	}

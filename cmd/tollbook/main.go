@@ -15,6 +15,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
@@ -67,7 +68,7 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	started := false
 	root := group("tollbook", "API quota enforcement whose books balance",
 		a.serveCommand(), a.replayCommand(), a.importCommand(), a.usageCommand(), a.historyCommand(),
-		a.verifyCommand(), a.reconcileCommand(), a.streamsCommand(), a.deadLettersCommand(), a.simulateCommand(),
+		a.verifyCommand(), a.billCommand(), a.reconcileCommand(), a.streamsCommand(), a.deadLettersCommand(), a.simulateCommand(),
 		a.applyCommand(), a.rulesCommand(), a.rolloutsCommand(), a.tenantsCommand(), a.keysCommand(), a.tokensCommand(), a.enforceCommand(),
 		a.nodesCommand(), a.auditCommand(), a.backupCommand(), a.restoreCommand())
 	root.Long = root.Short + `.
@@ -116,7 +117,8 @@ func exitCode(err error) int {
 	if p, ok := errors.AsType[*client.Problem](err); ok && (p.Status == http.StatusBadRequest || p.Status == http.StatusUnprocessableEntity) {
 		return exitUsage
 	}
-	if is[*config.Error](err) || is[rules.Problems](err) || is[store.Refusal](err) || errors.Is(err, server.ErrOptions) || errors.Is(err, consumers.ErrBadQuery) {
+	if is[*config.Error](err) || is[rules.Problems](err) || is[store.Refusal](err) || errors.Is(err, server.ErrOptions) ||
+		errors.Is(err, consumers.ErrBadQuery) || errors.Is(err, billing.ErrInvalid) {
 		return exitUsage
 	}
 	return exitFailed

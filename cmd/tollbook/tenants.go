@@ -66,7 +66,7 @@ func tenantLimitsTable(limits []api.TenantLimit) *table {
 	return t
 }
 
-// getRecords reads "usage" or "history". A tenant's token is refused on their
+// getRecords reads "usage", "history" or "invoices". A tenant's token is refused on their
 // general routes, so a query that names a tenant is then put to that tenant's own.
 func getRecords[T any](ctx context.Context, c *client.Client, route string, query map[string]string) (T, error) {
 	result, err := client.Get[T](ctx, c, "/v1/"+route, query)

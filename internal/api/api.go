@@ -20,6 +20,7 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
+	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
@@ -34,6 +35,7 @@ type Backend struct {
 	Control   *sql.DB
 	Rules     *store.Store
 	Logs      *backfill.Runner
+	Ledger    *billing.Ledger
 
 	// AdminToken and NodeToken, where set, work beside the tokens in the store.
 	AdminToken, NodeToken string
@@ -61,6 +63,7 @@ func Mount(mux *http.ServeMux, b *Backend) huma.API {
 	r := &router{api, b}
 	r.mountUsage()
 	r.mountProof()
+	r.mountBilling()
 	r.mountLogs()
 	r.mountConfig()
 	r.mountObjects()
@@ -71,6 +74,7 @@ func Mount(mux *http.ServeMux, b *Backend) huma.API {
 	r.mountEnforcement()
 	r.mountNodes()
 	r.mountBackup()
+	describeQuoted(config.Components.Schemas)
 	mux.Handle(otherRoutes, noSuchRoute(mux))
 	return api
 }
@@ -171,13 +175,13 @@ func (r *router) problem(ctx context.Context, err error) huma.StatusError {
 	}
 	status := http.StatusInternalServerError
 	switch {
-	case errors.Is(err, consumers.ErrBadQuery), errors.Is(err, consumers.ErrBadStream), errors.Is(err, backfill.ErrNoFiles):
+	case errors.Is(err, consumers.ErrBadQuery), errors.Is(err, consumers.ErrBadStream), errors.Is(err, backfill.ErrNoFiles), errors.Is(err, billing.ErrInvalid):
 		status = http.StatusBadRequest
-	case errors.Is(err, consumers.ErrUnknownStream), errors.Is(err, store.ErrNotFound):
+	case errors.Is(err, consumers.ErrUnknownStream), errors.Is(err, store.ErrNotFound), errors.Is(err, billing.ErrNotFound):
 		status = http.StatusNotFound
 	case is[rules.Problems](err), is[store.Refusal](err), is[*accesslog.FileError](err):
 		status = http.StatusUnprocessableEntity
-	case errors.Is(err, store.ErrTooEarly), errors.Is(err, store.ErrNameTaken), errors.Is(err, store.ErrRolloutEnded),
+	case errors.Is(err, store.ErrTooEarly), errors.Is(err, store.ErrNameTaken), errors.Is(err, billing.ErrConflict), errors.Is(err, store.ErrRolloutEnded),
 		is[*backfill.OverlapError](err), is[*backfill.FrozenError](err), is[*backfill.UnfinishedError](err):
 		status = http.StatusConflict
 	case ctx.Err() == nil:

@@ -4,6 +4,8 @@ import (
 	"net/http"
 	"reflect"
 	"regexp"
+	"slices"
+	"strings"
 
 	"github.com/danielgtaylor/huma/v2"
 
@@ -16,6 +18,9 @@ var pathParameter = regexp.MustCompile(`\{(\w+)\}`)
 func addressed(pattern, summary string, roles ...Role) huma.Operation {
 	op := operation(pattern, summary, roles...)
 	for _, match := range pathParameter.FindAllStringSubmatch(op.Path, -1) {
+		if match[1] == "line" {
+			continue // a field of the request declares it
+		}
 		op.Parameters = append(op.Parameters, &huma.Param{
 			Name: match[1], In: "path", Required: true, Description: "A name of at most 256 bytes.", Schema: &huma.Schema{Type: huma.TypeString},
 		})
@@ -104,4 +109,20 @@ func enum[T ~string](values ...T) *huma.Schema {
 		s.Enum = append(s.Enum, string(value))
 	}
 	return s
+}
+
+// describeQuoted corrects the schemas of fields tagged `json:",string"`, which huma takes for numbers.
+func describeQuoted(registry huma.Registry) {
+	for name, schema := range registry.Map() {
+		t := registry.TypeFromRef("#/components/schemas/" + name)
+		if t == nil || t.Kind() != reflect.Struct {
+			continue
+		}
+		for _, field := range reflect.VisibleFields(t) {
+			if tag := strings.Split(field.Tag.Get("json"), ","); slices.Contains(tag[1:], "string") {
+				schema.Properties[tag[0]] = &huma.Schema{Type: huma.TypeString, Pattern: "^[0-9]+$"}
+				schema.PrecomputeMessages()
+			}
+		}
+	}
 }

@@ -99,6 +99,15 @@ var routeRoles = map[string]string{
 	"POST /v1/imports":                "",
 	"POST /v1/backups":                "",
 
+	"POST /v1/periods/{period}/close":    "finance",
+	"GET /v1/periods/{period}/preview":   "finance",
+	"GET /v1/invoices":                   "finance",
+	"GET /v1/invoices/{number}":          "finance",
+	"POST /v1/invoices/{number}/credits": "finance",
+	"GET /v1/lines/{line}":               "finance",
+	"GET /v1/tenants/{id}/invoices":      "finance tenant",
+	"GET /v1/tenants/{id}/lines/{line}":  "finance tenant",
+
 	"GET /v1/nodes":                     "",
 	"PUT /v1/nodes/{stream}":            "node",
 	"GET /v1/snapshot":                  "node",
@@ -145,6 +154,7 @@ func TestEveryRouteWithEveryRole(t *testing.T) {
 	admin.want(200, "PUT /v1/settings", twoWaves, ifMatch(2))
 	admin.want(201, "PUT /v1/rules/cap", ruleOn("directory", 5), create)
 	rollout := admin.startRollout("staged", "directory")
+	admin.want(200, "POST /v1/periods/2015-05/close", "")
 	users := map[string]user{
 		"admin": admin.granting(`{"role":"admin"}`), "finance": admin.granting(`{"role":"finance"}`), "node": admin.granting(`{"role":"node"}`),
 		"owner": admin.granting(`{"role":"owner","services":["directory"]}`), "tenant": admin.granting(`{"role":"tenant","tenant":"contoso"}`),
@@ -152,7 +162,8 @@ func TestEveryRouteWithEveryRole(t *testing.T) {
 	}
 	fill := strings.NewReplacer("{rollout}/rollback", rollout+"/rollback", "{rollout}", rollout,
 		"rules/{id}", "rules/cap", "services/{id}", "services/directory", "plans/{id}", "plans/team", "{id}", "contoso",
-		"{application}", "web", "{credential}", "other", "{stream}", "none", "/rollback", "/rollback?to=1",
+		"{application}", "web", "{credential}", "other", "{stream}", "none",
+		"{period}", "2015-05", "{number}", "INV-000001", "{line}", "INV-000001.2", "/rollback", "/rollback?to=1",
 		"/verify", "/verify?wait_ms=0", "/reconcile", "/reconcile?wait_ms=0", "/backups", "/backups?refused=1")
 	for _, pattern := range slices.Sorted(maps.Keys(routeRoles)) {
 		op := ops[pattern]

@@ -21,6 +21,7 @@ import (
 	"github.com/sourcegraph/conc"
 	"github.com/sourcegraph/conc/panics"
 
+	"github.com/tollbook/tollbook/billing"
 	allocator "github.com/tollbook/tollbook/enforcer/allocator/server"
 	"github.com/tollbook/tollbook/enforcer/node"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
@@ -273,8 +274,12 @@ func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err e
 	if err != nil {
 		return err
 	}
+	ledger, err := billing.Open(ctx, s.control, s.books, s.rules, billing.Options{Logger: s.opts.Logger})
+	if err != nil {
+		return err
+	}
 	backend := &api.Backend{
-		Books: s.books, Warehouse: s.warehouse, Control: s.control, Rules: s.rules, Logs: logs,
+		Books: s.books, Warehouse: s.warehouse, Control: s.control, Rules: s.rules, Logs: logs, Ledger: ledger,
 		AdminToken: s.Token, NodeToken: s.opts.NodeToken, Fleet: s.opts.fleet(), Now: time.Now, Logger: s.opts.Logger,
 	}
 	if s.opts.has(Gateway) {
@@ -286,6 +291,9 @@ func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err e
 	api.Mount(routes, backend)
 	s.metrics.MustRegister(hotMetrics(backend))
 	s.onceMigrated(s.books.Keep)
+	if !s.opts.Temporary { // a command that only reads must drop nothing
+		s.onceMigrated(ledger.Keep)
+	}
 	if !s.opts.Temporary {
 		s.driveRollouts()
 	}
