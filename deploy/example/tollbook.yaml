@@ -1,4 +1,4 @@
-# Plans, tenants and rules for a small orders API. Try them on three hours of
+# Plans, prices, tenants and rules for a small orders API. Try them on three hours of
 # made-up traffic, or in front of a server of your own:
 #
 #   tollbook replay deploy/example/access.log --config deploy/example/tollbook.yaml
@@ -9,7 +9,7 @@
 anonymous: {plan: free}
 
 plans:
-  free:
+  free: # it has no price, so its tenants get no invoice
     tier: free
     limits:
       # A token bucket: 10 requests at once, then 2 a second.
@@ -21,6 +21,11 @@ plans:
       credential: {rate: 5, per: 1s, burst: 20}
       # A ceiling is a hard count, which resets at the tenant's own midnight.
       tenant: {name: daily, ceiling: 300, per: day}
+    price:
+      currency: USD
+      minimum: "10.00" # a quiet month is topped up to this
+      charges:
+        - {name: API calls, unit: "0.02", included: 100} # counts units, unless it names a meter
 
   team:
     tier: paid
@@ -29,6 +34,15 @@ plans:
       credential: {rate: 10, per: 1s, burst: 40}
       application: {rate: 120, per: 1m, burst: 60}
       tenant: {name: monthly, ceiling: 1000000, per: month}
+    price:
+      currency: USD
+      base: "49.00" # due even with no usage
+      charges:
+        - name: API calls
+          model: graduated # each unit costs its own tier's price
+          tiers: [{up_to: 500, unit: "0"}, {up_to: 100000, unit: "0.004"}, {unit: "0.001"}]
+        - {name: Exports, code: EXP, meter: requests, api: POST /v1/exports, unit: "0.25", included: 2}
+        - {name: Egress, meter: bytes, model: package, size: 1000000, amount: "0.09"}
 
 # A log holds no API keys, so these credentials are networks. For live traffic a
 # credential can be a key instead: {key_sha256: <the key's SHA-256, in hex>}.
