@@ -13,6 +13,8 @@ import (
 
 	"github.com/dustin/go-humanize"
 	"github.com/rivo/uniseg"
+
+	"github.com/tollbook/tollbook/internal/spreadsheet"
 )
 
 // cell is one value of a table, as a person and as a script should see it.
@@ -25,11 +27,7 @@ type cell struct {
 // a spreadsheet as a formula.
 func text[S ~string](value S) cell {
 	s := string(value)
-	c := cell{shown: printable(s), exact: s}
-	if trimmed := strings.TrimLeft(s, " \t\r\n"); trimmed != "" && strings.ContainsAny(trimmed[:1], "=+-@") {
-		c.exact = "'" + s
-	}
-	return c
+	return cell{shown: printable(s), exact: spreadsheet.Text(s)}
 }
 
 func printable(s string) string {

@@ -1,0 +1,121 @@
+package export
+
+import (
+	_ "embed"
+	"fmt"
+	"html/template"
+	"io"
+	"strings"
+	"time"
+
+	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/billing/price"
+	"github.com/tollbook/tollbook/enforcer/rules"
+)
+
+//go:embed invoice.html
+var pageSource string
+
+var pages = template.Must(template.New("").Funcs(template.FuncMap{"grouped": grouped, "money": money, "month": month}).Parse(pageSource))
+
+// sheet is a statement as the template reads it.
+type sheet struct {
+	*Statement
+	Issuer, Address string
+	zone            *time.Location
+}
+
+// detail is a small row under a line.
+type detail struct{ Label, Quantity, UnitPrice, Amount string }
+
+func writeHTML(w io.Writer, b Batch) error {
+	sheets, zones := make([]sheet, len(b.Statements)), map[string]*time.Location{}
+	issuer, address := b.issuer()
+	for i := range b.Statements {
+		s := &b.Statements[i]
+		if zones[s.Timezone] == nil {
+			zone, err := time.LoadLocation(s.Timezone)
+			if err != nil {
+				return fmt.Errorf("%s: %w", s.Number, err)
+			}
+			zones[s.Timezone] = zone
+		}
+		sheets[i] = sheet{s, issuer, address, zones[s.Timezone]}
+	}
+	return pages.Execute(w, sheets)
+}
+
+// Day is the tenant's date at a time.
+func (s sheet) Day(t time.Time) string { return t.In(s.zone).Format("2 January 2006") }
+
+// Days is the tenant's first and last days in a range that excludes its end.
+func (s sheet) Days(from, to time.Time) string {
+	first, last := from.In(s.zone), to.Add(-time.Second).In(s.zone)
+	switch {
+	case s.Day(first) == s.Day(last):
+		return s.Day(last)
+	case first.Month() == last.Month():
+		return fmt.Sprintf("%d–%s", first.Day(), s.Day(last))
+	}
+	return s.Day(first) + " – " + s.Day(last)
+}
+
+// Heading names the plan and the days of the lines from the ith on, if they differ from those before.
+func (s sheet) Heading(i int) string {
+	heading := func(l billing.Line) string {
+		if l.Kind == price.Correction {
+			return "Corrections to earlier periods"
+		}
+		return "Plan " + l.Plan + ", " + s.Days(l.From, l.To)
+	}
+	if i > 0 && heading(s.Lines[i]) == heading(s.Lines[i-1]) {
+		return ""
+	}
+	return heading(s.Lines[i])
+}
+
+// Details explains a line that is more than one quantity at one price.
+func (s sheet) Details(l billing.Line) (details []detail, err error) {
+	for _, c := range l.Changes {
+		d := detail{Label: fmt.Sprintf("%s: now %s, was %s", c.Name, money(c.Amount), money(c.WasAmount)), Amount: price.Format(c.AmountMinor-c.WasAmountMinor, l.Currency)}
+		if c.Kind == price.Usage {
+			d.Label = fmt.Sprintf("%s: now %s for %s %s, was %s for %s", c.Name, money(c.Amount), grouped(c.Quantity), c.Meter, money(c.WasAmount), grouped(c.WasQuantity))
+		}
+		details = append(details, d)
+	}
+	if l.Kind != price.Usage {
+		return details, nil
+	}
+	parts, err := partsOf(l.Line, l.Currency)
+	for _, p := range parts {
+		if p.label != "" {
+			details = append(details, detail{p.label, grouped(p.quantity), s.Padded(p.unitPrice), s.Padded(p.cost)})
+		}
+	}
+	return details, err
+}
+
+// Padded gives an amount at least the currency's decimals.
+func (s sheet) Padded(amount string) string {
+	decimals, _ := rules.MinorUnits(s.Currency)
+	units, fraction, _ := strings.Cut(amount, ".")
+	return strings.TrimSuffix(units+"."+fraction+strings.Repeat("0", max(decimals-len(fraction), 0)), ".")
+}
+
+// money groups an amount's thousands, and gives it a true minus sign.
+func money(amount string) string {
+	digits, negative := strings.CutPrefix(amount, "-")
+	units, _, _ := strings.Cut(digits, ".")
+	for i := len(units) - 3; i > 0; i -= 3 {
+		digits = digits[:i] + "," + digits[i:]
+	}
+	if negative {
+		return "−" + digits
+	}
+	return digits
+}
+
+func month(p billing.Period) (string, error) {
+	t, err := time.Parse("2006-01", string(p))
+	return t.Format("January 2006"), err
+}
