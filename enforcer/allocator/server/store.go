@@ -12,8 +12,9 @@ import (
 )
 
 const (
-	maxRegions    = 64
-	rowsPerInsert = 500
+	maxRegions = 64
+	// SQLite's time to parse and bind numbered parameters grows with the square of their number.
+	rowsPerInsert = 32
 )
 
 var (
