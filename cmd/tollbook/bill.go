@@ -17,7 +17,7 @@ import (
 
 func (a *app) billCommand() *cobra.Command {
 	return group("bill", "Close periods into invoices, and explain them",
-		a.quoteCommand(), a.previewCommand(), a.closeCommand(), a.invoicesCommand(), a.explainCommand(), a.creditCommand())
+		a.quoteCommand(), a.previewCommand(), a.closeCommand(), a.invoicesCommand(), a.explainCommand(), a.creditCommand(), a.exportCommand())
 }
 
 // periodFlags adds --period and --tenant, and checks the period before any engine starts.

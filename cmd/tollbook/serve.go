@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 
 	"github.com/spf13/cobra"
 
 	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/internal/server"
+	"github.com/tollbook/tollbook/internal/webhook"
 	"github.com/tollbook/tollbook/producer"
 )
 
@@ -17,6 +19,7 @@ func (a *app) serveCommand() *cobra.Command {
 	var opts server.Options
 	var configPath string
 	var roles []string
+	var endpoint func() (*webhook.Endpoint, error)
 	spoolSize, whenFull := size(producer.DefaultMaxBytes), choice{"refuse", []string{"refuse", "serve"}}
 	cmd := &cobra.Command{
 		Use:   "serve",
@@ -34,6 +37,11 @@ func (a *app) serveCommand() *cobra.Command {
 			}
 			for _, role := range roles {
 				opts.Roles = append(opts.Roles, server.Role(role))
+			}
+			if slices.Contains(opts.Roles, server.Control) { // a fleet may give every role the same variables
+				if opts.Webhook, err = endpoint(); err != nil {
+					return err
+				}
 			}
 			if whenFull.value == "serve" {
 				opts.WhenFull = producer.Serve
@@ -63,6 +71,8 @@ func (a *app) serveCommand() *cobra.Command {
 	flags.Var(&whenFull, "spool-full", "with a full spool, answer 503 or serve without records")
 	flags.StringVar(&opts.AdminToken, "admin-token", "", "the first admin token; prefer its variable (default one generated into the data directory)")
 	flags.StringVar(&opts.NodeToken, "node-token", "", "the token that gateways give the control role; prefer its variable")
+	flags.StringVar(&opts.Issuer, "issuer", "", "the seller's `name` in exports, and on further lines its address")
+	endpoint = webhookFlags(cmd)
 	return cmd
 }
 

@@ -26,6 +26,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/accesslog"
 	"github.com/tollbook/tollbook/internal/backfill"
+	"github.com/tollbook/tollbook/internal/webhook"
 )
 
 // Backend is what the API serves.
@@ -36,9 +37,12 @@ type Backend struct {
 	Rules     *store.Store
 	Logs      *backfill.Runner
 	Ledger    *billing.Ledger
+	Outbox    *webhook.Outbox
 
 	// AdminToken and NodeToken, where set, work beside the tokens in the store.
 	AdminToken, NodeToken string
+	// Issuer is the seller that exports name. It may be empty.
+	Issuer string
 	// Fleet refuses a config that comes along with a replay or an import.
 	Fleet bool
 	// Drain waits until this machine's spool is verified. It may be nil.
@@ -64,6 +68,8 @@ func Mount(mux *http.ServeMux, b *Backend) huma.API {
 	r.mountUsage()
 	r.mountProof()
 	r.mountBilling()
+	r.mountExports()
+	r.mountWebhooks()
 	r.mountLogs()
 	r.mountConfig()
 	r.mountObjects()

@@ -75,6 +75,12 @@ var routeRoles = map[string]string{
 	"POST /v1/tenants/{id}/applications/{application}/credentials/{credential}/rollback": "",
 	"POST /v1/tenants/{id}/applications/{application}/credentials/{credential}/revoke":   "",
 
+	"GET /v1/exports":                 "finance",
+	"GET /v1/tenants/{id}/exports":    "finance tenant",
+	"GET /v1/webhooks":                "finance",
+	"POST /v1/webhooks/retry":         "finance",
+	"POST /v1/webhooks/{event}/retry": "finance",
+
 	"GET /v1/settings":            "",
 	"PUT /v1/settings":            "",
 	"GET /v1/settings/versions":   "",
@@ -164,6 +170,7 @@ func TestEveryRouteWithEveryRole(t *testing.T) {
 		"rules/{id}", "rules/cap", "services/{id}", "services/directory", "plans/{id}", "plans/team", "{id}", "contoso",
 		"{application}", "web", "{credential}", "other", "{stream}", "none",
 		"{period}", "2015-05", "{number}", "INV-000001", "{line}", "INV-000001.2", "/rollback", "/rollback?to=1",
+		"/exports", "/exports?period=2015-05", "{event}", "none",
 		"/verify", "/verify?wait_ms=0", "/reconcile", "/reconcile?wait_ms=0", "/backups", "/backups?refused=1")
 	for _, pattern := range slices.Sorted(maps.Keys(routeRoles)) {
 		op := ops[pattern]

@@ -11,6 +11,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/nodewire"
+	"github.com/tollbook/tollbook/internal/webhook"
 	"github.com/tollbook/tollbook/producer"
 )
 
@@ -54,6 +55,10 @@ type Options struct {
 	Kafka, ClickHouse, Postgres string
 	// Control is the admin URL of the control role, for a gateway apart from it.
 	Control string
+
+	// Issuer is the seller that exports name. Webhook is where the control role sends events, or nil.
+	Issuer  string
+	Webhook *webhook.Endpoint
 
 	// AdminToken is generated into Dir if it is empty.
 	AdminToken, NodeToken string

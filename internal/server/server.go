@@ -28,6 +28,7 @@ import (
 	"github.com/tollbook/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/backfill"
 	"github.com/tollbook/tollbook/internal/embedded"
+	"github.com/tollbook/tollbook/internal/webhook"
 	"github.com/tollbook/tollbook/producer"
 )
 
@@ -274,12 +275,16 @@ func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err e
 	if err != nil {
 		return err
 	}
-	ledger, err := billing.Open(ctx, s.control, s.books, s.rules, billing.Options{Logger: s.opts.Logger})
+	outbox, err := s.startWebhooks(ctx)
+	if err != nil {
+		return err
+	}
+	ledger, err := billing.Open(ctx, s.control, s.books, s.rules, billing.Options{Issued: webhook.InvoiceClosed, Logger: s.opts.Logger})
 	if err != nil {
 		return err
 	}
 	backend := &api.Backend{
-		Books: s.books, Warehouse: s.warehouse, Control: s.control, Rules: s.rules, Logs: logs, Ledger: ledger,
+		Books: s.books, Warehouse: s.warehouse, Control: s.control, Rules: s.rules, Logs: logs, Ledger: ledger, Outbox: outbox, Issuer: s.opts.Issuer,
 		AdminToken: s.Token, NodeToken: s.opts.NodeToken, Fleet: s.opts.fleet(), Now: time.Now, Logger: s.opts.Logger,
 	}
 	if s.opts.has(Gateway) {

@@ -1,0 +1,119 @@
+// Package webhook tells one endpoint about closed invoices and filling ceilings.
+//
+// An event is a row in the control store before it is sent, and its id follows
+// from what happened, so finding it twice makes one event. Delivery is at least
+// once and in no order. Any number of processes may run on one store.
+package webhook
+
+import (
+	"context"
+	"crypto/sha256"
+	"database/sql"
+	"embed"
+	"encoding/json"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/internal/migrate"
+)
+
+//go:embed migrations/*.sql
+var migrations embed.FS
+
+// The types of event.
+const (
+	invoiceClosed     = "invoice.closed"
+	ceilingApproached = "ceiling.approached"
+	ceilingReached    = "ceiling.reached"
+)
+
+// Outbox is the events and the state of their delivery. It is safe for concurrent use.
+type Outbox struct {
+	db  *sql.DB
+	now func() time.Time
+}
+
+// Open creates or upgrades the tables in control, which also holds the audit trail.
+func Open(ctx context.Context, control *sql.DB, now func() time.Time) (*Outbox, error) {
+	return &Outbox{control, now}, migrate.Up(ctx, control, "webhook", migrations)
+}
+
+// Enable makes every process on the store keep events from now on, even one that
+// has no endpoint, such as a command that starts a server of its own.
+func (o *Outbox) Enable(ctx context.Context) error {
+	if _, err := o.db.ExecContext(ctx, `INSERT INTO webhook_state VALUES (1, 0, 0) ON CONFLICT DO NOTHING`); err != nil {
+		return fmt.Errorf("turning webhooks on: %w", err)
+	}
+	return nil
+}
+
+// payload is a request's body.
+type payload[T any] struct {
+	V         int       `json:"v"`
+	Type      string    `json:"type"`
+	Timestamp time.Time `json:"timestamp"`
+	Data      T         `json:"data"`
+}
+
+// event is what the outbox keeps.
+type event struct {
+	id, kind, tenant, body string
+	at                     time.Time
+}
+
+// newEvent names an event by its type and its identity, which is stored in ids and so can never change form.
+func newEvent[T any](kind, tenant string, at time.Time, data T, identity ...string) event {
+	sum := sha256.Sum256([]byte(kind + "\x00" + strings.Join(identity, "\x00")))
+	body, _ := json.Marshal(payload[T]{1, kind, at.UTC(), data}) // no type of this package can fail
+	return event{fmt.Sprintf("msg_%x", sum[:16]), kind, tenant, string(body), at}
+}
+
+func (e event) add(ctx context.Context, tx *sql.Tx) error {
+	_, err := tx.ExecContext(ctx, `
+		INSERT INTO webhook_events (id, type, tenant, created_us, body)
+		SELECT $1, $2, $3, CAST($4 AS BIGINT), $5 FROM webhook_state WHERE TRUE
+		ON CONFLICT DO NOTHING`, e.id, e.kind, e.tenant, e.at.UnixMicro(), e.body)
+	if err != nil {
+		return fmt.Errorf("adding %s to the outbox: %w", e.kind, err)
+	}
+	return nil
+}
+
+type invoiceData struct {
+	Number     string         `json:"number"`
+	Tenant     string         `json:"tenant"`
+	ExternalID string         `json:"external_id,omitempty"`
+	Period     billing.Period `json:"period"`
+	Currency   string         `json:"currency"`
+	Total      string         `json:"total"`
+	TotalMinor int64          `json:"total_minor"`
+	Digest     string         `json:"digest"`
+}
+
+// InvoiceClosed is for [billing.Options.Issued]: the event exists if and only if the invoice does.
+func InvoiceClosed(ctx context.Context, tx *sql.Tx, inv *billing.Invoice) error {
+	data := invoiceData{inv.Number, inv.Tenant, inv.ExternalID, inv.Period, inv.Currency, inv.Total, inv.TotalMinor, inv.Digest}
+	return newEvent(invoiceClosed, inv.Tenant, inv.IssuedAt, data, inv.Number, inv.Digest).add(ctx, tx)
+}
+
+func (o *Outbox) transact(ctx context.Context, work func(*sql.Tx) error) error {
+	tx, err := o.db.BeginTx(ctx, nil)
+	if err != nil {
+		return fmt.Errorf("control store: %w", err)
+	}
+	defer func() { _ = tx.Rollback() }()
+	if err := work(tx); err != nil {
+		return err
+	}
+	return tx.Commit()
+}
+
+// changed is how many rows a statement changed.
+func changed(result sql.Result, err error) (int64, error) {
+	if err != nil {
+		return 0, fmt.Errorf("control store: %w", err)
+	}
+	return result.RowsAffected()
+}
