@@ -61,11 +61,18 @@ func (b *Books) RetireWhere(ctx context.Context, due func(day Range) bool) (froz
 		} else if parts[start] == "" {
 			continue
 		}
-		if err := b.warehouse.Exec(ctx, `ALTER TABLE records DROP PARTITION ID ?`, date.Format("20060102")); err != nil {
+		if err := b.dropRecords(ctx, date); err != nil {
 			return frozen, fmt.Errorf("dropping the records of %s: %w", date.Format(time.DateOnly), err)
 		}
 	}
 	return frozen, nil
+}
+
+// dropRecords waits out a backup, whose copy of the control store may not have the day as frozen.
+func (b *Books) dropRecords(ctx context.Context, day time.Time) error {
+	b.paused.RLock()
+	defer b.paused.RUnlock()
+	return b.warehouse.Exec(ctx, `ALTER TABLE records DROP PARTITION ID ?`, day.Format("20060102"))
 }
 
 func (b *Books) freeze(ctx context.Context, dayStartUS int64) (bool, error) {

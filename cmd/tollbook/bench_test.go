@@ -29,6 +29,20 @@ func peakMB(pid int) float64 {
 	return kb * 1024 / 1e6
 }
 
+// awaitPeaksMB waits for a command to succeed, and returns its peak memory and its ClickHouse's.
+func (p *process) awaitPeaksMB() (own, clickhouse float64) {
+	for child := 0; p.running(); time.Sleep(20 * time.Millisecond) {
+		if child == 0 {
+			child = append(p.children(), 0)[0]
+		}
+		own, clickhouse = max(own, peakMB(p.cmd.Process.Pid)), max(clickhouse, peakMB(child))
+	}
+	if !p.cmd.ProcessState.Success() {
+		p.t.Fatal(p.cmd.ProcessState)
+	}
+	return own, clickhouse
+}
+
 // benchmarkLog times a command from its start to its exit, engines and proof
 // included. Its memory is the sum of both processes' peaks.
 func benchmarkLog(b *testing.B, command string) {
@@ -36,16 +50,7 @@ func benchmarkLog(b *testing.B, command string) {
 	log := writeLog(b, *logLines, *logLines/10)
 	var own, clickhouse float64
 	for b.Loop() {
-		p := newProcess(b, command, log, "--data", b.TempDir(), "--config", "../../deploy/example/tollbook.yaml").launch()
-		for child := 0; p.running(); time.Sleep(20 * time.Millisecond) {
-			if child == 0 {
-				child = append(p.children(), 0)[0]
-			}
-			own, clickhouse = max(own, peakMB(p.cmd.Process.Pid)), max(clickhouse, peakMB(child))
-		}
-		if !p.cmd.ProcessState.Success() {
-			b.Fatal(p.cmd.ProcessState)
-		}
+		own, clickhouse = newProcess(b, command, log, "--data", b.TempDir(), "--config", "../../deploy/example/tollbook.yaml").launch().awaitPeaksMB()
 	}
 	b.ReportMetric(float64(b.N**logLines)/b.Elapsed().Seconds(), "records/s")
 	b.ReportMetric(own+clickhouse, "peak-MB")

@@ -71,6 +71,12 @@ func (a *app) priceOf(path, name, on string) (*rules.Price, error) {
 	if len(plan.Price) == 0 {
 		return nil, usageError("plan %q has no price", name)
 	}
+	// Only a warning, since the routes may be in another file.
+	if snapshot, err := rules.Compile(0, cfg); err == nil {
+		if err := snapshot.CheckCharges(name, plan); err != nil {
+			a.say("warning: %v", err)
+		}
+	}
 	if p := billing.PriceOn(&plan, date); p != nil {
 		return p, nil
 	}

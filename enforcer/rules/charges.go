@@ -23,7 +23,7 @@ func (s *Snapshot) CheckCharges(name string, plan Plan) error {
 }
 
 func (s *Snapshot) checkCharges(p place, plan Plan) {
-	// A file of plans alone is for quoting prices, and has no routes to name.
+	// Plans may be stored before any service is, and then there are no routes to name.
 	routed := slices.ContainsFunc(s.services, func(svc *service) bool { return !svc.builtIn })
 	for i, price := range plan.Price {
 		for j, charge := range price.Charges {

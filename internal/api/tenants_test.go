@@ -20,6 +20,7 @@ func TestTenants(t *testing.T) {
 	admin.traffic(1, "fabrikam", "/v1/users")
 	testengines.Eventually(t, "every record has arrived", func() bool { return len(get[consumers.HistoryPage](admin, "/v1/history").Records) == 5 })
 	admin.run("B9 see their own data alone", seeTheirOwnDataAlone)
+	admin.run("B9 see their own invoices alone", seeTheirOwnInvoicesAlone)
 	admin.run("see what is left", seeWhatIsLeft)
 	admin.run("see every shed", seeEveryShed)
 	admin.run("lose a revoked key for good", loseARevokedKey)
