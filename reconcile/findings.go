@@ -2,10 +2,14 @@ package reconcile
 
 import (
 	"cmp"
+	"math"
 	"slices"
 
 	"github.com/tollbook/tollbook/schemas"
 )
+
+// target is the overshoot that a fleet promises to stay within, at p99.
+const target = 0.02
 
 // tally gathers the figures of one tenant's limit.
 type tally struct {
@@ -13,13 +17,16 @@ type tally struct {
 	inRange bool
 	worst   Window
 	spread  spread
+	// excess is summed apart for each of the short windows, and last for the limit's own period.
+	excess [len(shortWindowsUS) + 1]float64
 
 	drift     DriftRow
 	uncertain uint64
+	clues
 }
 
 // addQuarter takes a key's quarter hour, once that is settled and judged.
-func (t *tally) addQuarter(k *key) {
+func (t *tally) addQuarter(k *key, quarterUS int64) {
 	t.inRange, t.drift.Meter = true, max(t.drift.Meter, k.limit.Meter)
 	if t.worst.LengthUS == 0 && compareLimits(&k.limit, &t.Limit) > 0 {
 		t.Limit = k.limit
@@ -37,11 +44,16 @@ func (t *tally) addQuarter(k *key) {
 		t.drift.Counted += c.counted
 		t.drift.Recorded += c.recorded
 		t.drift.Absolute += difference
+		t.sawDrift(difference, c.stream, quarterUS)
 	}
 }
 
 func (t *tally) addWindow(w *Window, l *schemas.Limit) {
 	t.spread.add(w.overshoot())
+	if over := float64(w.Admitted) - w.Allowed; over > 0 {
+		length := slices.Index(shortWindowsUS[:], w.LengthUS)
+		t.excess[(length+len(t.excess))%len(t.excess)] += over
+	}
 	order := cmp.Compare(w.fill(), t.worst.fill())
 	if order == 0 {
 		// Keys come in no fixed order, so ties are broken to the end.
@@ -69,15 +81,18 @@ func compareSubjects(a, b *Subject) int {
 
 // findings sums the tallies of all tenants, and keeps the rows that a report lists.
 type findings struct {
+	lostUS           []int64 // when nodes were lost
 	drift, uncertain uint64
+	overTarget       uint64
 	spread           spread
 	driftRows        leaders[DriftRow]
 	overshootRows    leaders[OvershootRow]
 	spare            []*tally
 }
 
-func newFindings(rows int) *findings {
+func newFindings(rows int, streams map[string]*stream) *findings {
 	return &findings{
+		lostUS: losses(streams),
 		driftRows: leaders[DriftRow]{keep: rows, compare: func(a, b *DriftRow) int {
 			return cmp.Or(cmp.Compare(b.Absolute, a.Absolute), compareSubjects(&a.Subject, &b.Subject))
 		}},
@@ -110,10 +125,18 @@ func (f *findings) add(t *tally) {
 	f.uncertain += t.uncertain
 	if t.drift.Absolute > 0 {
 		t.drift.Subject, t.drift.Drift = t.Subject, int64(t.drift.Counted-t.drift.Recorded)
+		t.drift.Cause = t.driftCause()
 		f.driftRows.offer(&t.drift)
 	}
 	f.spread.merge(&t.spread)
-	t.Max = t.spread.max
+	if t.Max = t.spread.max; t.Max > 0 {
+		t.Excess, t.Cause = uint64(math.Ceil(slices.Max(t.excess[:]))), t.overshootCause(f.lostUS)
+		// A metered ceiling counts after the response, so it is no harder than a rate.
+		if hard := t.Limit.PeriodToUS != 0 && t.Limit.Meter == ""; hard || t.spread.p99() > target {
+			t.OverTarget = true
+			f.overTarget++
+		}
+	}
 	if row := f.overshootRows.offer(&t.OvershootRow); row != nil && t.worst.LengthUS != 0 {
 		worst := t.worst
 		row.P99, row.Worst = t.spread.p99(), &worst
@@ -127,13 +150,13 @@ func (f *findings) fill(r *Report) {
 	r.DriftRows, r.DriftTotalRows = f.driftRows.list(), f.driftRows.offered
 	r.Coverage.Uncertain = f.uncertain
 	r.Overshoot = Overshoot{
-		P99: f.spread.p99(), Max: f.spread.max, Windows: f.spread.windows,
+		P99: f.spread.p99(), Max: f.spread.max, Windows: f.spread.windows, Target: target, OverTarget: f.overTarget,
 		Rows: f.overshootRows.list(), TotalRows: f.overshootRows.offered,
 	}
 }
 
 // leaders keeps the first rows, in the order of compare, of any number offered.
-type leaders[Row DriftRow | OvershootRow] struct {
+type leaders[Row DriftRow | OvershootRow | AccountRow] struct {
 	keep    int
 	compare func(a, b *Row) int
 	offered uint64

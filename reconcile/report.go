@@ -12,13 +12,20 @@ type Report struct {
 	consumers.Range
 	Tenant string `json:"tenant,omitempty"`
 
+	Verdict Verdict `json:"verdict" enum:"clean,review,open,failed"`
+	// Exceptions has one entry for each kind of finding, those that fail the books first.
+	Exceptions []Exception `json:"exceptions"`
+
 	// Complete is the proof's verdict. Without it, every figure is only of what has arrived.
 	Complete bool            `json:"complete"`
 	Proof    consumers.Proof `json:"proof"`
 
 	Totals Totals `json:"totals"`
+	// Days splits Totals by UTC day, and Tiers by tier, in the order of shedding.
+	Days  []DayTotals  `json:"days"`
+	Tiers []TierTotals `json:"tiers"`
 	// Unexplained is the records that the proof found, less those that the usage
-	// totals account for. Like the proof it covers all tenants. It must be 0.
+	// totals account for, over all tenants. If those agree it is [Control.Unexplained]. It must be 0.
 	Unexplained int64 `json:"unexplained"`
 
 	// Drift sums the absolute differences between counters and records, so that
@@ -32,13 +39,15 @@ type Report struct {
 
 	Overshoot Overshoot `json:"overshoot"`
 
-	// Money is empty, because nothing is invoiced yet.
-	Money []Money `json:"money"`
+	// Money has a row for each currency. Only [RunPeriod] gives it, and Billing.
+	Money   []Money  `json:"money"`
+	Billing *Billing `json:"billing,omitempty"`
 }
 
-// TiesOut reports whether the books are complete and every record is accounted
-// for. Drift and overshoot have no part in that.
-func (r *Report) TiesOut() bool { return r.Complete && r.Unexplained == 0 }
+// TiesOut reports whether the books are complete, every record is accounted for
+// and every invoice is borne out. Drift and overshoot have no part in that, and
+// neither has a period that is still open.
+func (r *Report) TiesOut() bool { return r.Complete && r.Unexplained == 0 && r.Verdict != Failed }
 
 // Totals splits the records by what became of them. Records is the sum of the rest.
 type Totals struct {
@@ -47,6 +56,22 @@ type Totals struct {
 	NotBillable uint64 `json:"not_billable"` // allowed all the same
 	Denied      uint64 `json:"denied"`
 	Shed        uint64 `json:"shed"`
+}
+
+func (t *Totals) add(more Totals) {
+	*t = Totals{t.Records + more.Records, t.Billable + more.Billable, t.NotBillable + more.NotBillable, t.Denied + more.Denied, t.Shed + more.Shed}
+}
+
+// DayTotals is the records of one UTC day, such as 2026-11-30.
+type DayTotals struct {
+	Day string `json:"day"`
+	Totals
+}
+
+// TierTotals is the records of one tier. Unknown callers have an empty tier.
+type TierTotals struct {
+	Tier string `json:"tier"`
+	Totals
 }
 
 // Coverage splits the requests decided in the range by whether counter reports speak for them.
@@ -82,6 +107,8 @@ type DriftRow struct {
 	// difference over each key, stream and quarter hour.
 	Drift    int64  `json:"drift"`
 	Absolute uint64 `json:"absolute"`
+	// Cause is that of the largest of those differences.
+	Cause Cause `json:"cause,omitempty"`
 }
 
 // Overshoot is how far the records exceed the limits then in force, as a
@@ -89,6 +116,10 @@ type DriftRow struct {
 type Overshoot struct {
 	P99 float64 `json:"p99"`
 	Max float64 `json:"max"`
+	// Target is the most that a rate limit's P99 should be. A ceiling should not be passed at all.
+	// OverTarget counts the rows that miss theirs.
+	Target     float64 `json:"target"`
+	OverTarget uint64  `json:"over_target"`
 	// Windows counts the windows with traffic, over which P99 and Max are taken.
 	Windows uint64 `json:"windows"`
 	// Rows has the worst first, and then the most refused. TotalRows counts them
@@ -109,6 +140,14 @@ type OvershootRow struct {
 	// Worst is the window that came closest to its allowance, or passed it
 	// furthest. It is nil if nothing was admitted.
 	Worst *Window `json:"worst"`
+
+	OverTarget bool `json:"over_target,omitempty"`
+	// Excess is what was admitted beyond the allowance, summed over the windows
+	// of whichever length gives most. Cause is that of the worst window.
+	Excess uint64 `json:"excess,omitempty"`
+	Cause  Cause  `json:"cause,omitempty"`
+	// Worth is how much less the tenant's period would cost without the excess.
+	Worth []Amount `json:"worth,omitempty"`
 }
 
 // Window is what one key was admitted in a span of time, and what its limit allowed.
@@ -118,14 +157,4 @@ type Window struct {
 	LengthUS int64            `json:"length_us"`
 	Admitted uint64           `json:"admitted"`
 	Allowed  float64          `json:"allowed"`
-}
-
-// Money sets what was invoiced in one currency against what the records are worth.
-type Money struct {
-	Currency    string `json:"currency"`
-	Invoiced    string `json:"invoiced"`
-	Recomputed  string `json:"recomputed"`
-	Corrections string `json:"corrections"`
-	Credits     string `json:"credits"`
-	Difference  string `json:"difference"`
 }

@@ -53,6 +53,11 @@ func (s *source) ofTenant() string {
 
 // ask runs a query and calls each on every row.
 func (s *source) ask(ctx context.Context, query string, each func(driver.Rows) error, tables ...*ext.Table) error {
+	// A sort that spills holds one block and one buffer of each spilled run, so both are small.
+	return s.askInBlocks(ctx, 4096, query, each, tables...)
+}
+
+func (s *source) askInBlocks(ctx context.Context, block int, query string, each func(driver.Rows) error, tables ...*ext.Table) error {
 	number := func(n int64) string { return strconv.FormatInt(n, 10) }
 	rows, err := s.warehouse.Query(clickhouse.Context(ctx,
 		clickhouse.WithExternalTable(tables...),
@@ -62,8 +67,8 @@ func (s *source) ask(ctx context.Context, query string, each func(driver.Rows) e
 			"tenant": hex.EncodeToString([]byte(s.tenant)), "overflow": hex.EncodeToString([]byte(rules.OverflowPrefix)),
 		}),
 		clickhouse.WithSettings(clickhouse.Settings{
-			// A sort that spills holds one block and one buffer of each spilled run, so both are small.
-			"max_bytes_before_external_sort": 96 << 20, "max_block_size": 4096, "temporary_files_buffer_size": 128 << 10,
+			"max_bytes_before_external_sort": 96 << 20, "max_bytes_before_external_group_by": 256 << 20,
+			"max_block_size": block, "temporary_files_buffer_size": 128 << 10, "join_use_nulls": 0,
 			"max_threads": 2, "do_not_merge_across_partitions_select_final": 1,
 		})), query)
 	if err != nil {
@@ -131,7 +136,7 @@ func (s *source) read(ctx context.Context, w *walk, shared bool, turn, turns uin
 				AND `+counters+among+`
 			UNION ALL
 			SELECT `+group+`, toUInt64(`+decidedUS+`) * 2 + 1, concat(`+packNumbers("units", "snapshot")+
-		packTexts("stream", tenant, "application", "credential", "plan", "service", "api")+meters+`)
+		packTexts(`if(degraded, '1', '')`, "stream", tenant, "application", "credential", "plan", "service", "api")+meters+`)
 			FROM counted_records
 			WHERE quarter >= `+since+` AND quarter <= `+last+` AND `+decidedUS+` >= {since:Int64} AND `+decidedUS+` < {to:Int64}
 				AND verdict = 'allow'`+among+`)
@@ -212,11 +217,12 @@ type admission struct {
 	stream          string
 	decidedUS       int64
 	units, snapshot uint64
+	degraded        bool
 	meters          packing
 }
 
 func unpackAdmission(p packing, decidedUS int64) admission {
-	a := admission{decidedUS: decidedUS, units: p.number(), snapshot: p.number(), stream: p.text(), Selector: p.selector()}
+	a := admission{decidedUS: decidedUS, units: p.number(), snapshot: p.number(), degraded: p.text() != "", stream: p.text(), Selector: p.selector()}
 	a.meters = p
 	return a
 }

@@ -47,7 +47,7 @@ type key struct {
 
 func newWalk(fromUS int64, streams map[string]*stream, frozen []time.Time, rows int) *walk {
 	w := &walk{
-		fromUS: fromUS, streams: streams, frozen: map[int64]bool{}, findings: newFindings(rows),
+		fromUS: fromUS, streams: streams, frozen: map[int64]bool{}, findings: newFindings(rows, streams),
 		keys: map[string]*key{}, tallies: map[Subject]*tally{},
 	}
 	for _, day := range frozen {
@@ -79,6 +79,7 @@ func (w *walk) count(c *count) {
 	} else {
 		k.limit = generous(k.limit, c.Limit)
 	}
+	k.tally.sawCount(c, st, w.quarterUS)
 	cell := k.cell(st)
 	cell.reported, cell.counted, cell.refused = true, cell.counted+c.Admitted, cell.refused || c.Refused > 0
 	if w.quarterUS >= w.fromUS {
@@ -118,6 +119,9 @@ func (w *walk) admit(a *admission) {
 		if n := a.amount(k.limit.Meter); n > 0 {
 			k.cell(st).record(n, a.snapshot, covered, nearEdge)
 			k.note(a.decidedUS, a.snapshot, n)
+			if a.degraded {
+				k.tally.degraded.add(w.quarterUS)
+			}
 		}
 	}
 }
@@ -129,7 +133,7 @@ func (w *walk) endQuarter() {
 		inForce := k.settle(w.quarterUS, buffer[:0])
 		k.judge(inForce, inRange)
 		if inRange {
-			k.tally.addQuarter(k)
+			k.tally.addQuarter(k, w.quarterUS)
 		}
 		k.cells, k.slots = k.cells[:0], k.slots[:0]
 		switch {

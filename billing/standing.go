@@ -1,0 +1,109 @@
+package billing
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/tollbook/tollbook/consumers"
+)
+
+// Standing is all that the ledger holds of a period, as of one moment.
+type Standing struct {
+	// Range holds the period in UTC and in the time zone of every account.
+	consumers.Range
+	// Accounts is in the order of tenants. An open one has the terms that a close
+	// would give it now, and a Pin of 0.
+	Accounts []*Account
+	// Unlisted is the terms of the tenants that have no account of their own.
+	Unlisted []*Account
+	// Ended says that the period is over for every tenant.
+	Ended bool
+	// Invoices has the period's own, and then the later ones that correct it.
+	Invoices []Invoice
+	Credits  []CreditNote
+	// Lost counts the numbers, of any period, that were given and whose invoice or credit note is gone.
+	Lost int64
+
+	others *others
+}
+
+// Account returns a tenant's account, closed or open. It is nil only for a tenant that was not asked for.
+func (s *Standing) Account(tenant string) *Account {
+	if i, found := slices.BinarySearchFunc(s.Accounts, &Account{Tenant: tenant}, byTenant); found {
+		return s.Accounts[i]
+	}
+	if s.others == nil {
+		return nil
+	}
+	return s.others.account(tenant)
+}
+
+// Standing reads a period for an audit: for one tenant, or for all.
+func (l *Ledger) Standing(ctx context.Context, p Period, tenant string) (*Standing, error) {
+	for {
+		before, _, err := l.numbers(ctx)
+		if err != nil {
+			return nil, err
+		}
+		s, err := l.standing(ctx, p, tenant)
+		if err != nil {
+			return nil, err
+		}
+		// A close that commits between two of the reads would look like a fault.
+		after, lost, err := l.numbers(ctx)
+		if s.Lost = lost; err != nil || after == before {
+			return s, err
+		}
+	}
+}
+
+func (l *Ledger) numbers(ctx context.Context) (pins, lost int64, err error) {
+	err = l.db.QueryRowContext(ctx, `
+		SELECT pins, invoices + credits
+			- (SELECT count(*) FROM billing_invoices WHERE seq <= billing_head.invoices)
+			- (SELECT count(*) FROM billing_credits WHERE seq <= billing_head.credits)
+		FROM billing_head`).Scan(&pins, &lost)
+	if err != nil {
+		return 0, 0, fmt.Errorf("control store: %w", err)
+	}
+	return pins, lost, nil
+}
+
+func (l *Ledger) standing(ctx context.Context, p Period, tenant string) (*Standing, error) {
+	config, err := l.history(ctx)
+	if err != nil {
+		return nil, err
+	}
+	d, err := l.draft(ctx, config, p, tenant)
+	if err != nil {
+		return nil, err
+	}
+	m, err := l.month(ctx, p, tenant, true)
+	if err != nil {
+		return nil, err
+	}
+	s := &Standing{Range: p.utc(), Accounts: slices.AppendSeq(d.accounts, maps.Values(m.accounts)), others: m.others}
+	slices.SortFunc(s.Accounts, byTenant)
+	if s.others == nil {
+		s.others = d.others
+	}
+	if s.others != nil && (tenant == "" || len(s.Accounts) == 0) {
+		s.Unlisted = []*Account{s.others.Anonymous, s.others.Named}
+	}
+	for _, a := range s.Accounts {
+		s.Range = union(s.Range, a.Range())
+	}
+	s.Ended = d.span().ToUS <= d.now.UnixMicro()
+
+	for _, q := range []Query{{Period: p, Tenant: tenant}, {Corrects: p, Tenant: tenant}} {
+		invoices, err := l.Invoices(ctx, q)
+		if err != nil {
+			return nil, err
+		}
+		s.Invoices = append(s.Invoices, invoices...)
+	}
+	s.Credits, err = l.CreditNotes(ctx, Query{Period: p, Tenant: tenant})
+	return s, err
+}

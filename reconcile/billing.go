@@ -1,0 +1,118 @@
+package reconcile
+
+import (
+	"time"
+
+	"github.com/tollbook/tollbook/billing"
+)
+
+// Billing is how a period's records became its invoices. Each tenant's period is in its own time zone.
+type Billing struct {
+	Period billing.Period `json:"period"`
+	// Ended says that the period is over, and Closed that it is closed, for every tenant.
+	Ended  bool `json:"ended"`
+	Closed bool `json:"closed"`
+	// ClosedAt is the time of the last close that took some of its tenants.
+	ClosedAt time.Time `json:"closed_at,omitzero"`
+	// Tenants that no configuration lists are counted only if they have a record.
+	ClosedTenants uint64 `json:"closed_tenants"`
+	OpenTenants   uint64 `json:"open_tenants"`
+
+	Invoices     uint64 `json:"invoices"`
+	FirstInvoice string `json:"first_invoice,omitempty"`
+	LastInvoice  string `json:"last_invoice,omitempty"`
+
+	Control Control `json:"control"`
+	CutOff  CutOff  `json:"cut_off"`
+
+	// Rows has those with faults first, and then by currency the largest.
+	Rows      []AccountRow `json:"rows"`
+	TotalRows uint64       `json:"total_rows"`
+	// CreditNotes has the first of those against the period's invoices.
+	CreditNotes      []billing.CreditNote `json:"credit_notes"`
+	TotalCreditNotes uint64               `json:"total_credit_notes"`
+}
+
+// Control follows the records of the proof's range down to the invoices. Records
+// is the sum of the rest.
+//
+// It draws on three sources. Records is by the seals, or for one tenant by the
+// usage totals. Unpriced, Included and Billed are by the rollups that the invoices
+// pinned. The others are by the raw records.
+type Control struct {
+	Records uint64 `json:"records"`
+	// OtherPeriods lie in the month before or after, in their tenant's time zone.
+	OtherPeriods uint64 `json:"other_periods"`
+	Denied       uint64 `json:"denied"`
+	Shed         uint64 `json:"shed"`
+	NotBillable  uint64 `json:"not_billable"`
+
+	// The rest are billable. Open ones are of tenants that are not closed, and
+	// Late ones came after the close and are on no invoice.
+	Open uint64 `json:"open"`
+	Late uint64 `json:"late"`
+	// Unpriced ones fall on days when their tenant had no price.
+	Unpriced uint64 `json:"unpriced"`
+	// Included ones cost nothing more: they are within included units or a free
+	// tier, or no charge covers their route.
+	Included uint64 `json:"included"`
+	Billed   uint64 `json:"billed"`
+
+	Unexplained int64 `json:"unexplained"`
+}
+
+// CutOff counts the records, of any verdict, that arrived after their period was closed.
+type CutOff struct {
+	Records uint64 `json:"records"`
+	// Corrected is those of them that a later invoice has taken in.
+	Corrected uint64 `json:"corrected"`
+	// Rows has the tenants with most such records.
+	Rows      []AccountRow `json:"rows"`
+	TotalRows uint64       `json:"total_rows"`
+}
+
+// Money sets what was invoiced in one currency against what the records are worth.
+type Money struct {
+	Currency string `json:"currency"`
+	// Invoiced is the period's own lines, and Corrections those for it on later invoices.
+	Invoiced    string `json:"invoiced"`
+	Corrections string `json:"corrections"`
+	// Recomputed prices the closed tenants' raw records, late ones too.
+	Recomputed string `json:"recomputed"`
+	// Difference is Invoiced + Corrections − Recomputed.
+	Difference string `json:"difference"`
+	// Pending is what late records will add to the next invoice.
+	Pending string `json:"pending"`
+	// Unexplained is Difference + Pending. It must be 0.
+	Unexplained string `json:"unexplained"`
+
+	// Carried is the corrections for earlier periods on this period's invoices.
+	Carried string `json:"carried"`
+	Credits string `json:"credits"`
+	// Net is Invoiced + Carried − Credits: what this period's invoices ask for.
+	Net string `json:"net"`
+	// Open is what the tenants that are not closed would owe so far. It is in no other figure.
+	Open string `json:"open"`
+}
+
+// Amount is a sum of money.
+type Amount struct {
+	Currency string `json:"currency"`
+	Amount   string `json:"amount"`
+}
+
+// AccountRow is one tenant's period in one currency, or in none if it has no price.
+type AccountRow struct {
+	Tenant  string `json:"tenant"`
+	Closed  bool   `json:"closed"`
+	Invoice string `json:"invoice,omitempty"`
+	// CorrectedOn lists the later invoices that carry its corrections.
+	CorrectedOn []string `json:"corrected_on,omitempty"`
+	Money
+	// LateRecords is the tenant's part of [CutOff.Records], whatever the currency.
+	LateRecords uint64 `json:"late_records"`
+	Faults      []Kind `json:"faults,omitempty"`
+
+	sums    sums
+	altered []string // the numbers of the documents
+}

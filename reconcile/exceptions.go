@@ -1,0 +1,170 @@
+package reconcile
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/dustin/go-humanize"
+)
+
+// Verdict says whether to sign.
+type Verdict string
+
+// The verdicts.
+const (
+	Clean  Verdict = "clean"  // the books tie out, with no exception
+	Review Verdict = "review" // they tie out, with exceptions that a signer should read
+	Open   Verdict = "open"   // they tie out so far, and the period is not closed
+	Failed Verdict = "failed" // they are incomplete, or do not tie out
+)
+
+// Kind names a kind of exception.
+type Kind string
+
+// The kinds that fail the books.
+const (
+	Incomplete Kind = "incomplete"
+	Remainder  Kind = "unexplained"
+	Altered    Kind = "altered"   // an invoice or a credit note is not as it was issued
+	Misstated  Kind = "misstated" // an invoice is not what the raw records are worth
+	Rollups    Kind = "rollups"   // a tenant's rollups are not the sum of its raw records
+	Numbering  Kind = "numbering" // an invoice or a credit note is gone
+)
+
+// The kinds that do not.
+const (
+	NotClosed   Kind = "not_closed"
+	Empty       Kind = "empty"
+	Late        Kind = "late"
+	Waived      Kind = "waived"
+	Unclean     Kind = "unclean"
+	DeadLetters Kind = "dead_letters"
+	Quarantined Kind = "quarantined"
+	Drifted     Kind = "drift"
+	Overshot    Kind = "overshoot"
+)
+
+// Exception is all findings of one kind, in words, with what to do about them.
+type Exception struct {
+	Kind   Kind   `json:"kind"`
+	Fails  bool   `json:"fails"`
+	Detail string `json:"detail"`
+	Action string `json:"action"`
+}
+
+// offenders counts names, and keeps the first few. Equal names must come together.
+type offenders struct {
+	count uint64
+	first []string
+	last  string
+}
+
+func (o *offenders) add(name string) {
+	if o.count > 0 && name == o.last {
+		return
+	}
+	if o.count, o.last = o.count+1, name; len(o.first) < 3 {
+		o.first = append(o.first, name)
+	}
+}
+
+func (o *offenders) of(noun string) string {
+	names := strings.Join(o.first, ", ")
+	if o.count > uint64(len(o.first)) {
+		names += ", …"
+	}
+	return fmt.Sprintf("%s (%s)", counted(o.count, noun), names)
+}
+
+func counted[N int | int64 | uint64](n N, noun string) string {
+	if n != 1 {
+		noun += "s"
+	}
+	return humanize.Comma(int64(n)) + " " + noun
+}
+
+func (r *Report) fail(found bool, kind Kind, detail, action string) {
+	if found {
+		r.Exceptions = append(r.Exceptions, Exception{kind, true, detail, action})
+	}
+}
+
+func (r *Report) note(found bool, kind Kind, detail, action string) {
+	if found {
+		r.Exceptions = append(r.Exceptions, Exception{kind, false, detail, action})
+	}
+}
+
+func (r *Report) ledgerExceptions(faults map[Kind]*offenders, lost int64, pending []Amount) {
+	const restore = "Restore the control store from a backup, and find out who can write to it."
+	r.fail(faults[Altered].count > 0, Altered,
+		"The ledger's copy of "+faults[Altered].of("document")+" was changed after issue.", restore)
+	r.fail(lost > 0, Numbering, "The ledger has no document for "+counted(lost, "invoice or credit note number")+" that it gave.", restore)
+	r.fail(faults[Misstated].count > 0, Misstated,
+		"For "+faults[Misstated].of("tenant")+", what was invoiced is not what the records are worth.",
+		"Settle any other exception first. The table of tenants has the amounts.")
+	r.fail(faults[Rollups].count > 0, Rollups,
+		"For "+faults[Rollups].of("tenant")+", the rollups that invoices are made from are not the sum of the raw records.",
+		"Restore the warehouse from a backup, and find out who can write to it.")
+
+	b := r.Billing
+	detail, action := "The period is not closed", fmt.Sprintf("Run `tollbook bill close --period %s`, then reconcile again.", b.Period)
+	if !b.Ended {
+		detail, action = "The period has not ended everywhere, and is not closed", "Close it when it has ended, then reconcile again."
+	}
+	if b.OpenTenants > 0 {
+		detail += " for " + counted(b.OpenTenants, "tenant")
+	}
+	r.note(!b.Closed, NotClosed, detail+".", action)
+	r.note(b.Closed && b.Invoices == 0 && b.Control.Records == b.Control.OtherPeriods, Empty,
+		"There is no record and no invoice.", "Check the period, and the tenant if you named one.")
+	var amounts []string
+	for _, a := range pending {
+		amounts = append(amounts, a.Amount+" "+a.Currency)
+	}
+	r.note(len(pending) > 0, Late,
+		fmt.Sprintf("No invoice has yet taken in %s that arrived after the close, worth %s.",
+			counted(b.CutOff.Records-min(b.CutOff.Corrected, b.CutOff.Records), "record"), strings.Join(amounts, " and ")),
+		"The next close adds the corrections. Accrue them if they are material.")
+}
+
+// conclude adds the exceptions of the proof and the counters, and gives the verdict.
+func (r *Report) conclude() {
+	ledger, p := r.Exceptions, &r.Proof
+	r.Exceptions = []Exception{}
+	if !r.Complete {
+		r.fail(true, Incomplete, fmt.Sprintf("The proof has %s. The first: %s.", counted(len(p.Gaps), "gap"), p.Gaps[0].Detail),
+			"Run `tollbook verify`, which says how to mend each.")
+	}
+	r.fail(r.Unexplained != 0, Remainder, "The control totals are out by "+counted(max(r.Unexplained, -r.Unexplained), "record")+".",
+		"Seals, rollups and raw records disagree. Settle any other exception first.")
+	r.Exceptions = append(r.Exceptions, ledger...)
+
+	r.note(len(p.Waivers) > 0, Waived, "An operator accepted the loss of records, in "+counted(len(p.Waivers), "waiver")+".",
+		"Read the reasons. What was lost is not billed.")
+	r.note(len(p.Unclean) > 0, Unclean, counted(len(p.Unclean), "stream")+" ended in a crash.",
+		"Requests then in flight have no record, and are not billed.")
+	r.note(p.DeadLetters > 0, DeadLetters, counted(p.DeadLetters, "message")+", of any time, could not be read.", "See `tollbook deadletters list`.")
+	r.note(p.Quarantined > 0, Quarantined, counted(p.Quarantined, "record")+" came after retention had frozen the day, and will not be billed.",
+		"See `tollbook deadletters list`.")
+	if r.Drift != nil {
+		r.note(*r.Drift > 0, Drifted, fmt.Sprintf("Counters and records differ by %s, in %s.", counted(*r.Drift, "unit"), counted(r.DriftTotalRows, "limit")),
+			"Invoices come from records, so no amount is affected.")
+	}
+	o := &r.Overshoot
+	r.note(o.OverTarget > 0, Overshot,
+		fmt.Sprintf("%s missed the overshoot target. The worst window was %.2f%% over.", counted(o.OverTarget, "limit"), 100*o.Max),
+		"What was served is billed like any other usage. The table of limits gives the likely causes.")
+
+	switch {
+	case slices.ContainsFunc(r.Exceptions, func(e Exception) bool { return e.Fails }):
+		r.Verdict = Failed
+	case r.Billing != nil && !r.Billing.Closed:
+		r.Verdict = Open
+	case len(r.Exceptions) > 0:
+		r.Verdict = Review
+	default:
+		r.Verdict = Clean
+	}
+}

@@ -1,0 +1,257 @@
+package reconcile
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/ClickHouse/clickhouse-go/v2/ext"
+	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+
+	"github.com/tollbook/tollbook/consumers"
+)
+
+// moments puts a period's pins in order, from 1, with the present as the last.
+// Books only grow, so whatever they hold is held from one moment to another.
+type moments struct {
+	byPin   map[int64]uint32
+	timesMS []int64
+	// generations has the first and the last moment of each rollup.
+	generations map[generation][2]uint32
+	// reach has, for each stream, the moments at which more of it was pinned.
+	reach map[string][]reach
+}
+
+type generation struct {
+	quarterUS int64
+	number    uint64
+}
+
+type reach struct {
+	seq    uint64
+	moment uint32
+}
+
+func (m *moments) now() uint32 { return uint32(len(m.timesMS)) + 1 }
+
+// addRollups says that the next moment has these generations.
+func (m *moments) addRollups(usage *consumers.Pin) {
+	for _, g := range usage.Generations {
+		key := generation{g.QuarterUS, g.Number}
+		span, known := m.generations[key]
+		if !known {
+			span[0] = m.now()
+		}
+		m.generations[key] = [2]uint32{span[0], m.now()}
+	}
+}
+
+// moments reads the pins that the accounts name, one at a time, since each may be large.
+func (a *audit) moments(ctx context.Context, present *consumers.Pin) (*moments, error) {
+	m := &moments{byPin: map[int64]uint32{}, generations: map[generation][2]uint32{}, reach: map[string][]reach{}}
+	for _, account := range slices.Concat(a.standing.Accounts, a.standing.Unlisted) {
+		m.byPin[account.Pin], m.byPin[account.BilledPin] = 0, 0
+	}
+	delete(m.byPin, 0)
+	for _, id := range slices.Sorted(maps.Keys(m.byPin)) {
+		pin, err := a.ledger.Pin(ctx, id)
+		if err != nil {
+			return nil, err
+		}
+		m.byPin[id] = m.now()
+		m.addRollups(pin.Usage)
+		for stream, seq := range pin.Usage.Streams {
+			if before := m.reach[stream]; len(before) == 0 || before[len(before)-1].seq < seq {
+				m.reach[stream] = append(before, reach{seq, m.now()})
+			}
+		}
+		m.timesMS = append(m.timesMS, pin.Time.UnixMilli())
+	}
+	m.addRollups(present)
+	return m, nil
+}
+
+// reading is what one tenant did on one route in one stretch of time, as the
+// books held it from the first moment to the last.
+type reading struct {
+	consumers.Metered
+	totals      Totals
+	known       bool // not all are refusals of an unknown caller
+	first, last uint32
+	// A reading is of raw records or of rollups. On a frozen day rollups stand for both.
+	raw, rolled bool
+}
+
+// read gives each tenant's readings to each, in one pass over the raw records
+// and the rollups. The slice is valid only during the call.
+func (a *audit) read(ctx context.Context, m *moments, waivers []consumers.Waiver, frozen []time.Time, each func(string, []reading) error) error {
+	tables, usual, err := a.tables(m, waivers)
+	if err != nil {
+		return err
+	}
+	var days []int64
+	for _, day := range frozen {
+		days = append(days, day.UnixMicro()/dayUS)
+	}
+	isFrozen := `has(` + array(days) + `, intDiv(toUInt32(quarter), 86400))`
+	now := fmt.Sprintf(`toUInt32(%d)`, m.now())
+	arrived := `if(p.moment = 0, ` + now + `, p.moment)`
+	if len(waivers) > 0 {
+		// A pin reaches past records that were waived as lost, and these may yet turn up.
+		arrived = `if(r.name IN (SELECT id FROM waived),
+			greatest(` + arrived + `, toUInt32(1 + arrayCount(t -> t < received_ms, ` + array(m.timesMS) + `))), ` + arrived + `)`
+	}
+	const columns = `tenant, api, verdict, scope, billable, units, bytes, meter_names, meter_values`
+	during := `quarter >= ` + from + ` AND quarter < ` + to + a.ofTenant()
+
+	var readings []reading
+	flush := func() (err error) {
+		if len(readings) > 0 {
+			err, readings = each(readings[0].Tenant, readings), readings[:0]
+		}
+		return err
+	}
+	err = a.askInBlocks(ctx, 65536, `
+		SELECT tenant, toInt64(if(c.listed, c.cut, roundDown(at, `+array(usual)+`))) * 1000000 AS stretch, api, raw, rolled, first, last,
+			toBool(max(scope != 'auth')), sum(n), sumIf(n, verdict = 'deny'), sumIf(n, verdict = 'shed'), sumIf(n, verdict = 'allow' AND NOT billable),
+			sumIf(n, billable), sumIf(units, billable), sumIf(bytes, billable),
+			sumMapIf(meter_names, meter_values, billable).1, sumMapIf(meter_names, meter_values, billable).2
+		FROM (
+			SELECT at, `+columns+`, toUInt64(1) AS n, true AS raw, false AS rolled, toUInt32(`+arrived+`) AS first, `+now+` AS last
+			FROM (SELECT toUInt32(quarter) AS at, toString(stream) AS name, seq, received_ms, `+columns+`
+				FROM counted_records WHERE `+during+` AND NOT `+isFrozen+`) AS r
+			ASOF LEFT JOIN reach AS p ON r.name = p.id AND r.seq <= p.last_seq
+			UNION ALL
+			SELECT at, `+columns+`, requests, frozen, true, g.since, g.until
+			FROM (SELECT toUInt32(quarter) AS at, toBool(`+isFrozen+`) AS frozen, generation, requests, `+columns+` FROM rollups WHERE `+during+`) AS r
+			JOIN generations AS g ON r.at = g.start AND r.generation = g.number
+		) AS u ASOF LEFT JOIN cuts AS c ON u.tenant = c.name AND u.at >= c.cut
+		GROUP BY tenant, stretch, api, raw, rolled, first, last ORDER BY tenant, stretch, api`, func(row driver.Rows) error {
+		var r reading
+		var names []string
+		var values []uint64
+		t := &r.totals
+		err := row.Scan(&r.Tenant, &r.FromUS, &r.API, &r.raw, &r.rolled, &r.first, &r.last,
+			&r.known, &t.Records, &t.Denied, &t.Shed, &t.NotBillable, &r.Requests, &r.Units, &r.Bytes, &names, &values)
+		if t.Billable = r.Requests; len(names) > 0 {
+			r.Meters = make(map[string]uint64, len(names))
+			for i, name := range names {
+				r.Meters[name] = values[i]
+			}
+		}
+		if err == nil && len(readings) > 0 && readings[0].Tenant != r.Tenant {
+			err = flush()
+		}
+		readings = append(readings, r)
+		return err
+	}, tables...)
+	if err != nil {
+		return err
+	}
+	return flush()
+}
+
+// tables returns the lists that read joins, and the cuts, in seconds, of the tenants that those leave out.
+func (a *audit) tables(m *moments, waivers []consumers.Waiver) (tables []*ext.Table, usual []int64, err error) {
+	cuts, err1 := ext.NewTable("cuts", ext.Column("name", "String"), ext.Column("cut", "UInt32"), ext.Column("listed", "Bool"))
+	reach, err2 := ext.NewTable("reach", ext.Column("id", "String"), ext.Column("last_seq", "UInt64"), ext.Column("moment", "UInt32"))
+	generations, err3 := ext.NewTable("generations",
+		ext.Column("start", "UInt32"), ext.Column("number", "UInt64"), ext.Column("since", "UInt32"), ext.Column("until", "UInt32"))
+	waived, err4 := ext.NewTable("waived", ext.Column("id", "String"))
+	if err = errors.Join(err1, err2, err3, err4); err != nil {
+		return nil, nil, err
+	}
+	seconds := func(cutsUS []int64) []int64 {
+		all := []int64{0}
+		for _, cutUS := range cutsUS {
+			all = append(all, cutUS/secondUS)
+		}
+		slices.Sort(all)
+		return slices.Compact(all)
+	}
+	for _, account := range a.standing.Unlisted {
+		usual = append(usual, account.Cuts()...)
+	}
+	usual = seconds(usual)
+	for _, account := range a.standing.Accounts {
+		if own := seconds(account.Cuts()); !slices.Equal(own, usual) {
+			for _, cut := range own {
+				err = errors.Join(err, cuts.Append(account.Tenant, uint32(cut), true))
+			}
+		}
+	}
+	for stream, steps := range m.reach {
+		for _, step := range steps {
+			err = errors.Join(err, reach.Append(stream, step.seq, step.moment))
+		}
+	}
+	for g, span := range m.generations {
+		err = errors.Join(err, generations.Append(uint32(g.quarterUS/secondUS), g.number, span[0], span[1]))
+	}
+	for _, w := range waivers {
+		err = errors.Join(err, waived.Append(w.Stream))
+	}
+	return []*ext.Table{cuts, reach, generations, waived}, usual, err
+}
+
+func array(numbers []int64) string {
+	texts := make([]string, len(numbers))
+	for i, n := range numbers {
+		texts[i] = strconv.FormatInt(n, 10)
+	}
+	return `CAST([` + strings.Join(texts, ",") + `], 'Array(Int64)')`
+}
+
+// view is a tenant's usage at one moment, with one reading for each stretch and route.
+type view []reading
+
+// viewOf sums the readings that keep picks, of those held at a moment. They are in the order of stretch and route.
+func viewOf(readings []reading, moment uint32, keep func(*reading) bool) (v view) {
+	for _, r := range readings {
+		if moment < r.first || r.last < moment || !keep(&r) {
+			continue
+		}
+		if n := len(v); n == 0 || v[n-1].FromUS != r.FromUS || v[n-1].API != r.API {
+			v = append(v, reading{Metered: consumers.Metered{Tenant: r.Tenant, FromUS: r.FromUS, API: r.API}})
+		}
+		sum := &v[len(v)-1]
+		sum.totals.add(r.totals)
+		sum.known, sum.Requests, sum.Units, sum.Bytes = sum.known || r.known, sum.Requests+r.Requests, sum.Units+r.Units, sum.Bytes+r.Bytes
+		for name, n := range r.Meters {
+			if sum.Meters == nil {
+				sum.Meters = map[string]uint64{}
+			}
+			sum.Meters[name] += n
+		}
+	}
+	return v
+}
+
+func (v view) equal(other view) bool {
+	return slices.EqualFunc(v, other, func(a, b reading) bool {
+		return a.FromUS == b.FromUS && a.API == b.API && a.totals == b.totals && a.known == b.known &&
+			a.Units == b.Units && a.Bytes == b.Bytes && maps.Equal(a.Meters, b.Meters)
+	})
+}
+
+func (v view) totals() (sum Totals) {
+	for i := range v {
+		sum.add(v[i].totals)
+	}
+	return sum
+}
+
+// usage is the view as an account prices it.
+func (v view) usage() (usage []consumers.Metered) {
+	for i := range v {
+		if v[i].known {
+			usage = append(usage, v[i].Metered)
+		}
+	}
+	return usage
+}
