@@ -100,7 +100,7 @@ func (r *Report) ledgerExceptions(faults map[Kind]*offenders, lost int64, pendin
 	const restore = "Restore the control store from a backup, and find out who can write to it."
 	r.fail(faults[Altered].count > 0, Altered,
 		"The ledger's copy of "+faults[Altered].of("document")+" was changed after issue.", restore)
-	r.fail(lost > 0, Numbering, "The ledger has no document for "+counted(lost, "invoice or credit note number")+" that it gave.", restore)
+	r.fail(lost > 0, Numbering, "The numbers of invoices and credit notes have gaps: "+counted(lost, "document")+" gone from the ledger.", restore)
 	r.fail(faults[Misstated].count > 0, Misstated,
 		"For "+faults[Misstated].of("tenant")+", what was invoiced is not what the records are worth.",
 		"Settle any other exception first. The table of tenants has the amounts.")
@@ -124,7 +124,7 @@ func (r *Report) ledgerExceptions(faults map[Kind]*offenders, lost int64, pendin
 		amounts = append(amounts, a.Amount+" "+a.Currency)
 	}
 	r.note(len(pending) > 0, Late,
-		fmt.Sprintf("No invoice has yet taken in %s that arrived after the close, worth %s.",
+		fmt.Sprintf("Late usage is not invoiced yet: %s after the close, worth %s.",
 			counted(b.CutOff.Records-min(b.CutOff.Corrected, b.CutOff.Records), "record"), strings.Join(amounts, " and ")),
 		"The next close adds the corrections. Accrue them if they are material.")
 }

@@ -2,6 +2,7 @@ package reconcile_test
 
 import (
 	"context"
+	"database/sql"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -102,9 +103,42 @@ func TestIndependentNodesOvershoot(t *testing.T) {
 		Subject: reconcile.Subject{Tenant: "ip:a", Scope: "credential", Policy: "credential"},
 		Limit:   schemas.Limit{Rate: 5, PerUS: 1e6, Burst: 5}, Admitted: 18, Refused: 22, P99: 0.8, Max: 0.8,
 		Worst: &reconcile.Window{Key: report.Overshoot.Rows[0].Worst.Key, StartUS: ten.UnixMicro(), LengthUS: 1e6, Admitted: 18, Allowed: 10},
+
+		OverTarget: true, Excess: 8, Cause: reconcile.SeveralNodes,
 	})
 	// One window in 123 is less than 1%.
 	equal(t, "max, p99 and windows", []float64{report.Overshoot.Max, report.Overshoot.P99, float64(report.Overshoot.Windows)}, []float64{0.8, 0, 123})
+}
+
+func TestOvershootHasItsLikelyCause(t *testing.T) {
+	r := newRig(t)
+	for range 2 {
+		n := r.replay(anonymous("tenant: {ceiling: 4, per: day}"))
+		n.edit = func(r *schemas.Record) { r.Degraded = r.Tenant == "ip:degraded" }
+		n.send("degraded", 0, 4)
+		n.send("changed", 0, 4)
+		n.report(at(minute))
+		n.SetSnapshot(compile(t, 2, anonymous("tenant: {ceiling: 5, per: day}")))
+		n.send("changed", 20*minute, 4)
+		n.send("shared", 24*time.Hour, 5)
+		n.send("lost", 48*time.Hour, 5)
+		n.stop()
+	}
+	r.all()
+	lostUS := at(49 * time.Hour).UnixMicro()
+	check(t, r.books.Register(t.Context(), schemas.Stream{ID: "dead", Kind: schemas.Live, Node: "gw-3", FromUS: lostUS}))
+	_, err := r.books.Waive(t.Context(), "dead", "ops", "its disk is gone", func(*sql.Tx, consumers.Waiver) error { return nil })
+	check(t, err)
+
+	report := r.all()
+	causes := map[string]string{}
+	for _, row := range report.Overshoot.Rows {
+		causes[row.Tenant] = fmt.Sprint(row.Excess, " ", row.Cause)
+	}
+	equal(t, "causes", causes, map[string]string{
+		"ip:degraded": "4 degraded", "ip:changed": "5 limit_change", "ip:shared": "5 several_nodes", "ip:lost": "5 node_lost",
+	})
+	equal(t, "verdict", verdict(report), "review: waived overshoot")
 }
 
 func TestPeriodAndSharedRuleOvershoot(t *testing.T) {
@@ -158,12 +192,13 @@ func TestTamperedCountsAreDriftAndDoNotCancel(t *testing.T) {
 	row := func(tenant string, counted uint64, drift int64) reconcile.DriftRow {
 		return reconcile.DriftRow{
 			Subject: reconcile.Subject{Tenant: tenant, Scope: "credential", Policy: "credential"},
-			Counted: counted, Recorded: 4, Drift: drift, Absolute: uint64(max(drift, -drift)),
+			Counted: counted, Recorded: 4, Drift: drift, Absolute: uint64(max(drift, -drift)), Cause: reconcile.Unknown,
 		}
 	}
 	equal(t, "drift", report.Drift, new(uint64(8)))
 	equal(t, "rows", report.DriftRows, []reconcile.DriftRow{row("ip:none", 0, -4), row("ip:less", 2, -2), row("ip:more", 6, 2)})
 	equal(t, "ties out", report.TiesOut(), true)
+	equal(t, "verdict", verdict(report), "review: drift")
 }
 
 func TestCountMissingBesideAnotherStreamsIsDrift(t *testing.T) {

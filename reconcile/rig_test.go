@@ -2,6 +2,7 @@ package reconcile_test
 
 import (
 	"context"
+	"database/sql"
 	"encoding/json"
 	"log/slog"
 	"testing"
@@ -61,9 +62,12 @@ type rig struct {
 	books     *consumers.Books
 }
 
-func newRig(t testing.TB) *rig {
+func newRig(t testing.TB) *rig { return rigOn(t, testengines.SQLite(t)) }
+
+func rigOn(t testing.TB, control *sql.DB) *rig {
 	t.Helper()
 	r := &rig{t: t, set: testengines.Embedded(t)}
+	r.set.Control = control
 	var err error
 	r.warehouse, err = engines.OpenClickHouse(r.set.ClickHouse)
 	check(t, err)
@@ -101,6 +105,15 @@ func clean(t testing.TB, r reconcile.Report) {
 	if !r.TiesOut() || r.Drift == nil || *r.Drift != 0 || r.Overshoot.Max != 0 || r.Overshoot.Windows == 0 {
 		t.Errorf("want a clean report, got %s", asJSON(t, r))
 	}
+}
+
+// verdict writes a report's verdict and the kinds of its exceptions.
+func verdict(r reconcile.Report) string {
+	text := string(r.Verdict) + ":"
+	for _, e := range r.Exceptions {
+		text += " " + string(e.Kind)
+	}
+	return text
 }
 
 // anonymous is a configuration that gives every caller these limits.

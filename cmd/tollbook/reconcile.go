@@ -1,56 +1,138 @@
 package main
 
 import (
+	"bytes"
 	"context"
+	"errors"
 	"fmt"
-	"time"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
 
+	"github.com/google/renameio/v2"
 	"github.com/spf13/cobra"
 
-	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/report"
 	"github.com/tollbook/tollbook/reconcile"
-	"github.com/tollbook/tollbook/schemas"
 )
+
+// reportWriters is by the ending of --out.
+var reportWriters = map[string]func(*report.Document, io.Writer) error{
+	".html": (*report.Document).WriteHTML, ".xlsx": (*report.Document).WriteXLSX,
+}
 
 func (a *app) reconcileCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:     "reconcile",
-		Short:   "Set the records beside the counters and the limits",
-		Example: `  tollbook reconcile --period 2026-11`,
-		Args:    cobra.NoArgs,
+		Use:   "reconcile",
+		Short: "Set the records beside the invoices, the counters and the limits",
+		Example: `  tollbook reconcile --period 2026-11 --out november.html --out november.xlsx
+  tollbook reconcile --period 2026-11 --format csv --section tenants --rows 10000`,
+		Args: cobra.NoArgs,
 	}
 	q, values := proofFlags(cmd)
+	cmd.Flag("period").Usage = "a `month` such as 2026-11, with its invoices, in place of --from and --to"
 	q.flag(cmd, "tenant", "only the tenant of this `name`")
-	q.flag(cmd, "rows", "the most `rows` of drift and of overshoot (default 100)")
-	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		report, err := client.Get[reconcile.Report](ctx, c, "/v1/reconcile", values())
-		if err != nil {
-			return err
-		}
-		limits := limitsTable(&report)
-		err = show(a, report, limits, func(p page) {
-			p.reconciliation(&report)
-			if p.section("By tenant and limit, worst first:", limits); uint64(len(limits.rows)) < report.Overshoot.TotalRows {
-				p.line("Of %s. Raise --rows to see more.", count(report.Overshoot.TotalRows, "row"))
+	q.flag(cmd, "rows", "the most `rows` of each list (default 100)")
+	files := cmd.Flags().StringArray("out", nil, "also write the report to this .html or .xlsx `file`; may be repeated")
+	section := &choice{allowed: report.Sections}
+	cmd.Flags().Var(section, "section", "as a table or CSV, only the section of this `name`: "+strings.Join(report.Sections, ", "))
+	checkSpan := cmd.PreRunE
+	cmd.PreRunE = func(cmd *cobra.Command, args []string) error {
+		for _, file := range *files {
+			if reportWriters[strings.ToLower(filepath.Ext(file))] == nil {
+				return usageError("--out %s must end in .html or .xlsx; for JSON or CSV, use --format", file)
 			}
-		})
+			if dir, err := os.Stat(filepath.Dir(file)); err != nil || !dir.IsDir() {
+				return usageError("--out %s: there is no directory %s", file, filepath.Dir(file))
+			}
+		}
+		return checkSpan(cmd, args)
+	}
+	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
+		r, err := client.Get[reconcile.Report](ctx, c, "/v1/reconcile", values())
 		if err != nil {
 			return err
 		}
-		return tieOut(&report)
+		d := report.New(&r)
+		for _, file := range *files {
+			if err := writeReport(d, file); err != nil {
+				return fmt.Errorf("writing %s: %w", file, err)
+			}
+		}
+		if section.value == "" {
+			err = show(a, r, everyFigure(d), func(p page) { p.report(d, len(*files) == 0) })
+		} else {
+			t := d.Table(section.value)
+			err = show(a, r, fromReport(t), func(p page) { p.reportTable(t) })
+		}
+		if err != nil {
+			return err
+		}
+		for _, file := range *files {
+			a.say("Wrote %s.", file)
+		}
+		return tieOut(&r)
 	})
 	return cmd
 }
 
+// writeReport leaves an earlier file of that name whole if it fails.
+func writeReport(d *report.Document, file string) error {
+	var content bytes.Buffer
+	if err := reportWriters[strings.ToLower(filepath.Ext(file))](d, &content); err != nil {
+		return err
+	}
+	return renameio.WriteFile(file, content.Bytes(), 0o666, renameio.WithTempDir(filepath.Dir(file)))
+}
+
 func tieOut(r *reconcile.Report) error {
-	switch {
-	case r.TiesOut():
+	if r.TiesOut() {
 		return nil
-	case !r.Complete:
+	}
+	if !r.Complete {
 		return errIncomplete
 	}
-	return exitError{exitIncomplete, fmt.Errorf("the books do not tie out: %s unexplained", count(r.Unexplained, "record"))}
+	return exitError{exitIncomplete, errors.New("the books do not tie out. " + printable(r.Exceptions[0].Detail))}
+}
+
+// report gives the verdict and the exceptions, and then the figures. The long lists are left to a file, if there is one.
+func (p page) report(d *report.Document, withLists bool) {
+	p.line("%s. %s\n\n%s. %s", d.Title, printable(d.Scope), d.Headline, d.Summary)
+	for _, e := range d.Exceptions {
+		p.line("  %s  %s\n          %s", map[bool]string{true: "FAIL  ", false: "REVIEW"}[e.Fails], printable(e.Detail), e.Action)
+	}
+	p.line("")
+	p.reconciliation(d.Report)
+
+	faulty := *d.Table("tenants")
+	faulty.Title, faulty.Of = "Tenants with faults", 0
+	faulty.Rows = slices.DeleteFunc(slices.Clone(faulty.Rows), func(row report.Row) bool { return row.Cells[len(row.Cells)-1].Zero() })
+	var tables []*report.Table
+	if d.Billing != nil {
+		tables = append(tables, d.Table("money"), d.Table("control"), &faulty)
+	}
+	if d.Totals.Shed > 0 {
+		tables = append(tables, d.Table("sheds"))
+	}
+	if withLists {
+		tables = append(tables, d.Table("cut_off"), d.Table("credits"), d.Table("limits"))
+	}
+	for _, t := range tables {
+		if len(t.Rows) > 0 {
+			p.line("\n%s:", t.Title)
+			p.reportTable(t)
+		}
+	}
+}
+
+func (p page) reportTable(t *report.Table) {
+	listing(fromReport(t.ForPeople()), t.IfEmpty)(p)
+	if cut := t.Cut(); cut != "" {
+		p.line("%s Raise --rows to see more.", cut)
+	}
 }
 
 func (p page) reconciliation(r *reconcile.Report) {
@@ -73,49 +155,43 @@ func (p page) reconciliation(r *reconcile.Report) {
 	}
 }
 
-// limitsTable puts drift and overshoot side by side, for each tenant and limit that either lists.
-func limitsTable(r *reconcile.Report) *table {
-	drift := map[reconcile.Subject]int64{}
-	for _, row := range r.DriftRows {
-		drift[row.Subject] += row.Drift
+func fromReport(t *report.Table) *table {
+	out := newTable()
+	numeric := make([]bool, len(t.Columns))
+	for i, c := range t.Columns {
+		out.columns, numeric[i] = append(out.columns, c.Name), t.Numeric(i)
 	}
-	driftKnown := r.Drift != nil && uint64(len(r.DriftRows)) == r.DriftTotalRows
-	t := newTable("tenant", "scope", "policy", "limit", "admitted", "refused", "drift", "overshoot_p99", "overshoot_max")
-	blank := cell{numeric: true}
-	for _, row := range r.Overshoot.Rows {
-		drifted := blank
-		if n, listed := drift[row.Subject]; listed || driftKnown {
-			drifted = number(n)
+	for _, row := range t.Rows {
+		cells := make([]cell, len(row.Cells))
+		for i, c := range row.Cells {
+			if cells[i] = (cell{shown: printable(c.Shown), exact: c.Exact, numeric: numeric[i]}); !c.Numeric() {
+				cells[i].exact = text(c.Exact).exact
+			}
 		}
-		delete(drift, row.Subject)
-		t.add(tenantCell(row.Tenant), text(row.Scope), text(row.Policy), text(describeLimit(row.Limit)),
-			number(row.Admitted), number(row.Refused), drifted, percent(row.P99), percent(row.Max))
+		out.add(cells...)
 	}
-	for _, row := range r.DriftRows {
-		if _, left := drift[row.Subject]; left {
-			t.add(tenantCell(row.Tenant), text(row.Scope), text(row.Policy), cell{}, number(row.Recorded), blank, number(row.Drift), blank, blank)
-		}
-	}
-	return t
+	return out
 }
 
-func tenantCell(tenant string) cell {
-	if tenant == "" {
-		return cell{shown: "(shared)"}
+// everyFigure is the whole report in one table, with a row for each value.
+func everyFigure(d *report.Document) *table {
+	all := newTable("section", "item", "field", "value")
+	all.add(text("report"), text(d.Title), text("verdict"), text(d.Verdict))
+	for _, t := range d.Tables {
+		for i, cells := range fromReport(t).rows {
+			var keys []string
+			for _, key := range t.Rows[i].Cells[:t.Keys] {
+				keys = append(keys, key.Exact)
+			}
+			for j, c := range cells {
+				if c.exact != "" {
+					all.add(text(t.Name), text(strings.Join(keys, " / ")), text(t.Columns[j].Name), c)
+				}
+			}
+		}
+		if t.Cut() != "" {
+			all.add(text(t.Name), cell{}, text("total_rows"), number(t.Of))
+		}
 	}
-	return text(tenant)
-}
-
-func describeLimit(l schemas.Limit) string {
-	if l.PerUS != 0 {
-		per, _ := rules.Duration(time.Duration(l.PerUS) * time.Microsecond).MarshalText() // it cannot fail
-		return fmt.Sprintf("%d per %s, burst %d", l.Rate, per, l.Burst)
-	}
-	period := rules.Month
-	if length := time.Duration(l.PeriodToUS-l.PeriodFromUS) * time.Microsecond; length < 12*time.Hour {
-		period = rules.Hour
-	} else if length < 48*time.Hour {
-		period = rules.Day
-	}
-	return fmt.Sprintf("ceiling %d per %s", l.Ceiling, period)
+	return all
 }

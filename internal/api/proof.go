@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"time"
 
+	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/reconcile"
@@ -57,7 +58,7 @@ type Redriven struct {
 
 func (r *router) mountProof() {
 	handle(r, operation("GET /v1/verify", "Prove that a range's records are complete", Finance), r.verify)
-	handle(r, operation("GET /v1/reconcile", "Set the records beside the counters and limits", Finance), r.reconcile)
+	handle(r, operation("GET /v1/reconcile", "Set the records beside the invoices, counters and limits", Finance), r.reconcile)
 	handle(r, operation("GET /v1/streams", "List the streams", Finance), func(ctx context.Context, _ *struct{}) (StreamList, error) {
 		streams, err := r.Books.Streams(ctx)
 		return StreamList{streams}, err
@@ -98,7 +99,11 @@ func (r *router) reconcile(ctx context.Context, in *reconcileRequest) (reconcile
 	if err != nil {
 		return reconcile.Report{}, err
 	}
-	return reconcile.Run(ctx, r.Warehouse, r.Books, span, reconcile.Options{Tenant: in.Tenant, Rows: in.Rows, Wait: max(wait, 0)})
+	opts := reconcile.Options{Tenant: in.Tenant, Rows: in.Rows, Wait: max(wait, 0)}
+	if in.Period != "" {
+		return reconcile.RunPeriod(ctx, r.Warehouse, r.Books, r.Ledger, billing.Period(in.Period), opts)
+	}
+	return reconcile.Run(ctx, r.Warehouse, r.Books, span, opts)
 }
 
 func (r *router) waive(ctx context.Context, in *waiveRequest) (consumers.Waiver, error) {

@@ -1,0 +1,291 @@
+package report
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/reconcile"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+func exceptions(r *reconcile.Report) *Table {
+	t := &Table{Name: "exceptions", Title: "Exceptions", IfEmpty: "None.", Keys: 1, Columns: []Column{
+		column("kind", "Kind"), column("outcome", "Outcome"), column("detail", "Finding"), column("action", "What to do"),
+	}}
+	for _, e := range r.Exceptions {
+		t.add(text(e.Kind), text(outcomeOf(e)).badIf(e.Fails), text(e.Detail), text(e.Action))
+	}
+	return t
+}
+
+func outcomeOf(e reconcile.Exception) Outcome {
+	if e.Fails {
+		return Fail
+	}
+	return Look
+}
+
+func checks(all []Check) *Table {
+	t := &Table{Name: "checks", Title: "Checks", Keys: 1, Columns: []Column{column("check", "Check"), column("outcome", "Outcome"), column("answer", "Result")}}
+	for _, c := range all {
+		t.add(text(c.Name), text(c.Outcome).badIf(c.Outcome == Fail), text(c.Answer))
+	}
+	return t
+}
+
+func money(r *reconcile.Report) *Table {
+	t := &Table{Name: "money", Title: "Money", IfEmpty: "No tenant has a price in this period.", Keys: 1, upright: true, Columns: []Column{
+		column("currency", "Currency"),
+		column("invoiced", "Invoiced for the period"), column("corrections", "Plus corrections on later invoices"),
+		column("recomputed", "Less recomputed from the records"), total("difference", "Difference"),
+		column("pending", "Plus late usage, due on the next invoice"), total("unexplained", "Unexplained"),
+		optional("carried", "Earlier periods' corrections on these invoices"), column("credits", "Credit notes"),
+		total("net", "Invoice totals, less credit notes"), optional("open", "Not yet invoiced (provisional)"),
+	}}
+	if r.Billing == nil {
+		t.IfEmpty = "Money is reconciled only for a period."
+	} else if n := len(r.Coverage.Frozen); n > 0 {
+		t.Note = "Retention has dropped the raw records of " + counted(n, "day") + ". Their frozen rollups stand in for them."
+	}
+	for _, m := range r.Money {
+		t.add(text(m.Currency), amount(m.Invoiced), amount(m.Corrections), amount(m.Recomputed), amount(m.Difference),
+			amount(m.Pending), amount(m.Unexplained).mustBeZero(), amount(m.Carried), amount(m.Credits), amount(m.Net), amount(m.Open))
+	}
+	return t
+}
+
+func control(r *reconcile.Report) *Table {
+	t := &Table{Name: "control", Title: "Control totals", Keys: 1, upright: true}
+	t.add()
+	line := func(c Column, value Cell) {
+		t.Columns, t.Rows[0].Cells = append(t.Columns, c), append(t.Rows[0].Cells, value)
+	}
+	line(column("unit", "Unit"), Cell{Kind: Text, Exact: "records", Shown: "Records"})
+	c := reconcile.Control{Records: r.Totals.Records, Denied: r.Totals.Denied, Shed: r.Totals.Shed, NotBillable: r.Totals.NotBillable, Unexplained: r.Unexplained}
+	if r.Billing != nil {
+		c = r.Billing.Control
+		t.Note = "From three sources: all records by the streams' seals, what was invoiced by the rollups that the invoices pinned, and the rest by the raw records."
+	}
+	if r.Billing != nil && r.Tenant != "" {
+		t.Note = strings.Replace(t.Note, "streams' seals", "usage totals", 1)
+	} else if r.Tenant == "" && r.Billing == nil {
+		c.Records += uint64(r.Unexplained)
+	}
+	line(total("records", "All records"), count(c.Records))
+	line(optional("other_periods", "In another period, by the tenant's time zone"), count(c.OtherPeriods))
+	line(column("denied", "Denied"), count(c.Denied))
+	line(column("shed", "Shed"), count(c.Shed))
+	line(column("not_billable", "Allowed, not billable"), count(c.NotBillable))
+	if r.Billing == nil {
+		line(column("billable", "Billable"), count(r.Totals.Billable))
+	} else {
+		line(optional("open", "Billable, period not closed"), count(c.Open))
+		line(optional("late", "Arrived after the close, on no invoice"), count(c.Late))
+		line(optional("unpriced", "On a plan with no price"), count(c.Unpriced))
+		line(column("included", "Included in the plan"), count(c.Included))
+		line(column("billed", "Billed"), count(c.Billed))
+	}
+	line(total("unexplained", "Unexplained"), count(c.Unexplained).mustBeZero())
+	return t
+}
+
+func completeness(r *reconcile.Report) *Table {
+	p := &r.Proof
+	t := &Table{Name: "completeness", Title: "Completeness", Keys: 1, upright: true, Columns: []Column{
+		column("unit", "Unit"), column("records", "Records"), column("streams", "Streams"), column("gaps", "Gaps"), column("unclean", "Unclean endings"),
+		column("waivers", "Waivers"), column("dead_letters", "Dead letters"), column("quarantined", "Quarantined records"),
+		column("frozen_days", "Days whose raw records were dropped"),
+	}}
+	if t.Note = "The proof covers all tenants, up to " + moment(p.ThroughUS) + "."; p.FromUS > 0 {
+		t.Note = "The proof covers all tenants, from " + moment(p.FromUS) + " to " + moment(p.ThroughUS) + "."
+	}
+	t.add(Cell{Kind: Text, Exact: "count", Shown: "Count"}, count(p.Records), count(p.Streams), count(len(p.Gaps)).mustBeZero(), count(len(p.Unclean)),
+		count(len(p.Waivers)), count(p.DeadLetters), count(p.Quarantined), count(len(r.Coverage.Frozen)))
+	return t
+}
+
+func streams(r *reconcile.Report) *Table {
+	t := &Table{Name: "streams", Title: "Gaps, waivers and unclean endings", IfEmpty: "None.", Keys: 3, Columns: []Column{
+		column("finding", "Finding"), optional("stream", "Stream"), optional("from_seq", "From seq"), optional("to_seq", "To seq"),
+		optional("node", "Node"), optional("cause", "Cause"), column("detail", "Detail"),
+	}}
+	seq := func(n uint64) Cell {
+		if n == 0 {
+			return Cell{}
+		}
+		return count(n)
+	}
+	gaps := func(finding string, gaps []consumers.Gap) {
+		for _, g := range gaps {
+			t.add(text(finding).badIf(finding == "gap"), text(g.Stream), seq(g.FromSeq), seq(g.ToSeq), text(g.Node), text(g.Cause), text(g.Detail))
+		}
+	}
+	gaps("gap", r.Proof.Gaps)
+	for _, w := range r.Proof.Waivers {
+		t.add(text("waiver"), text(w.Stream), Cell{}, seq(w.ThroughSeq), Cell{}, Cell{}, text(fmt.Sprintf("%s, %s: %s", w.Actor, moment(w.TimeUS), w.Reason)))
+	}
+	gaps("waived", r.Proof.Waived)
+	for _, s := range r.Proof.Unclean {
+		t.add(text("unclean"), text(s.ID), Cell{}, seq(s.Verified.Seq), text(s.Node), Cell{}, text("ended about "+moment(s.WatermarkUS)))
+	}
+	t.Of, t.Rows = uint64(len(t.Rows)), t.Rows[:min(len(t.Rows), reconcile.MaxRows)]
+	t.notable = len(t.Rows)
+	return t
+}
+
+func cutOff(b *reconcile.Billing) *Table {
+	t := &Table{
+		Name: "cut_off", Title: "Cut-off", IfEmpty: "Nothing arrived after a close.", Keys: 2, Of: b.CutOff.TotalRows, notable: len(b.CutOff.Rows),
+		Note: "Records that arrived after their period was closed. The invoice stays as it was, and the next one carries a correction.",
+		Columns: []Column{
+			column("tenant", "Tenant"), column("currency", "Currency"), column("late_records", "Late records"),
+			column("corrections", "Corrected"), column("pending", "Still to correct"), optional("corrected_on", "Corrected on"),
+		},
+	}
+	for _, row := range b.CutOff.Rows {
+		t.add(text(row.Tenant), text(row.Currency), count(row.LateRecords), amount(row.Corrections), amount(row.Pending), list(row.CorrectedOn))
+	}
+	return t
+}
+
+func credits(b *reconcile.Billing) *Table {
+	t := &Table{Name: "credits", Title: "Credit notes", IfEmpty: "None.", Keys: 1, Of: b.TotalCreditNotes, notable: len(b.CreditNotes), Columns: []Column{
+		column("number", "Number"), column("invoice", "Invoice"), column("tenant", "Tenant"), column("currency", "Currency"), column("amount", "Amount"),
+		column("issued_at", "Issued"), column("actor", "By"), column("reason", "Reason"),
+	}}
+	for _, n := range b.CreditNotes {
+		t.add(text(n.Number), text(n.Invoice), text(n.Tenant), text(n.Currency), amount(n.Amount), text(moment(n.IssuedAt.UnixMicro())), text(n.Actor), text(n.Reason))
+	}
+	return t
+}
+
+func tenants(b *reconcile.Billing) *Table {
+	t := &Table{
+		Name: "tenants", Title: "Tenants", Note: "Those with faults first, then the largest in each currency.", IfEmpty: "None with a price.", Keys: 2, Of: b.TotalRows,
+		Columns: []Column{
+			column("tenant", "Tenant"), column("currency", "Currency"), optional("invoice", "Invoice"), column("invoiced", "Invoiced"),
+			optional("corrections", "Corrections"), column("recomputed", "Recomputed"), optional("pending", "Late usage"), column("unexplained", "Unexplained"),
+			optional("carried", "Earlier periods"), optional("credits", "Credit notes"), optional("open", "Not yet invoiced"), optional("faults", "Faults"),
+		},
+	}
+	for _, row := range b.Rows {
+		t.notable += min(len(row.Faults), 1)
+		t.add(text(row.Tenant), text(row.Currency), text(row.Invoice), amount(row.Invoiced), amount(row.Corrections), amount(row.Recomputed), amount(row.Pending),
+			amount(row.Unexplained).mustBeZero(), amount(row.Carried), amount(row.Credits), amount(row.Open), list(row.Faults).mustBeZero())
+	}
+	return t
+}
+
+// limits puts drift and overshoot side by side, for each tenant and limit that either lists.
+func limits(r *reconcile.Report) *Table {
+	t := &Table{
+		Name: "limits", Title: "Drift and overshoot", IfEmpty: "No counter reported on these records.", Keys: 3, Of: r.Overshoot.TotalRows,
+		Note: "By tenant and limit, worst first. Drift is counters minus records, and overshoot is records beyond the limit. Invoices depend on neither.",
+		Columns: []Column{
+			column("tenant", "Tenant"), column("scope", "Scope"), column("policy", "Policy"), column("limit", "Limit"),
+			column("admitted", "Admitted"), column("refused", "Refused"), column("drift", "Drift"), column("overshoot_p99", "Over, p99"), column("overshoot_max", "Over, worst"),
+			optional("excess", "Excess"), optional("worth", "Worth"), optional("currency", "Currency"), optional("cause", "Likely cause"), optional("worst_window", "Worst window (UTC)"),
+		},
+	}
+	drift := map[reconcile.Subject]reconcile.DriftRow{}
+	for _, row := range r.DriftRows {
+		drift[row.Subject] = row
+	}
+	driftKnown := r.Drift != nil && uint64(len(r.DriftRows)) == r.DriftTotalRows
+	var quiet []Row
+	for _, row := range r.Overshoot.Rows {
+		var drifted, excess, window, worth, currency Cell
+		d, listed := drift[row.Subject]
+		if listed || driftKnown {
+			drifted = count(d.Drift).badIf(listed)
+		}
+		delete(drift, row.Subject)
+		if w := row.Worst; row.Excess > 0 {
+			excess = count(row.Excess)
+			window = text(fmt.Sprintf("%s against %s in %s from %s", count(w.Admitted).Shown, grouped(strings.TrimSuffix(fmt.Sprintf("%.1f", w.Allowed), ".0")),
+				length(w.LengthUS), time.UnixMicro(w.StartUS).UTC().Format(time.DateTime)))
+		}
+		if len(row.Worth) == 1 {
+			worth, currency = amount(row.Worth[0].Amount), text(row.Worth[0].Currency)
+		} else if len(row.Worth) > 1 { // the tenant changed currency within the month
+			var parts []string
+			for _, a := range row.Worth {
+				parts = append(parts, a.Amount+" "+a.Currency)
+			}
+			currency = list(parts)
+		}
+		line := Row{Cells: []Cell{
+			tenant(row.Tenant), text(row.Scope), text(row.Policy), text(describeLimit(row.Limit)), count(row.Admitted), count(row.Refused), drifted,
+			fraction(row.P99).badIf(row.OverTarget), fraction(row.Max), excess, worth, currency, cause(cmp.Or(row.Cause, d.Cause)), window,
+		}}
+		if listed || row.Max > 0 {
+			t.Rows = append(t.Rows, line)
+		} else {
+			quiet = append(quiet, line)
+		}
+	}
+	for _, row := range r.DriftRows {
+		if _, left := drift[row.Subject]; left {
+			t.add(tenant(row.Tenant), text(row.Scope), text(row.Policy), Cell{}, count(row.Recorded), Cell{}, count(row.Drift).badIf(true),
+				Cell{}, Cell{}, Cell{}, Cell{}, Cell{}, cause(row.Cause), Cell{})
+		}
+	}
+	t.notable, t.Rows = len(t.Rows), slices.Concat(t.Rows, quiet)
+	return t
+}
+
+func tenant(name string) Cell { return Cell{Kind: Text, Exact: name, Shown: cmp.Or(name, "(shared)")} }
+
+func cause(c reconcile.Cause) Cell {
+	return Cell{Kind: Text, Exact: string(c), Shown: strings.ReplaceAll(string(c), "_", " ")}
+}
+
+func length(lengthUS int64) string {
+	written, _ := rules.Duration(time.Duration(lengthUS) * time.Microsecond).MarshalText() // it cannot fail
+	return string(written)
+}
+
+func describeLimit(l schemas.Limit) string {
+	meter := ""
+	if l.Meter != "" {
+		meter = " " + l.Meter
+	}
+	if l.PerUS != 0 {
+		return fmt.Sprintf("%d%s per %s, burst %d", l.Rate, meter, length(l.PerUS), l.Burst)
+	}
+	period := rules.Month
+	if length := time.Duration(l.PeriodToUS-l.PeriodFromUS) * time.Microsecond; length < 12*time.Hour {
+		period = rules.Hour
+	} else if length < 48*time.Hour {
+		period = rules.Day
+	}
+	return fmt.Sprintf("ceiling %d%s per %s", l.Ceiling, meter, period)
+}
+
+func sheds(r *reconcile.Report) *Table {
+	t := &Table{
+		Name: "sheds", Title: "Sheds by tier", Note: "Under overload, free callers are shed first and enterprise callers last.", IfEmpty: "No records.", Keys: 1,
+		Columns: []Column{column("tier", "Tier"), column("records", "Records"), column("shed", "Shed"), column("share", "Share")},
+	}
+	for _, tier := range r.Tiers {
+		name := Cell{Kind: Text, Exact: tier.Tier, Shown: cmp.Or(tier.Tier, "(unknown caller)")}
+		t.add(name, count(tier.Records), count(tier.Shed), fraction(float64(tier.Shed)/float64(max(tier.Records, 1))))
+	}
+	return t
+}
+
+func days(r *reconcile.Report) *Table {
+	t := &Table{Name: "days", Title: "Records by day", Note: "Days are in UTC.", IfEmpty: "No records.", Keys: 1, Columns: []Column{
+		column("day", "Day"), column("records", "Records"), column("billable", "Billable"), column("not_billable", "Not billable"),
+		column("denied", "Denied"), column("shed", "Shed"),
+	}}
+	for _, d := range r.Days {
+		t.add(text(d.Day), count(d.Records), count(d.Billable), count(d.NotBillable), count(d.Denied), count(d.Shed))
+	}
+	return t
+}
