@@ -24,7 +24,7 @@ func TestMain(m *testing.M) {
 
 func ExampleLines() {
 	team := rules.Price{Currency: "USD", Base: "49.00", Charges: []rules.Charge{
-		{Name: "API calls", Model: rules.ModelGraduated, Tiers: []rules.Tier{{UpTo: 100_000, Unit: "0"}, {Unit: "0.0004"}}},
+		{Name: "API calls", Model: rules.ModelGraduated, Tiers: []rules.PriceTier{{UpTo: 100_000, Unit: "0"}, {Unit: "0.0004"}}},
 	}}
 	lines, total, _ := price.Lines(&team, price.Share{Days: 15, Of: 30}, []uint64{80_000})
 	for _, l := range lines {
@@ -118,9 +118,9 @@ func drawCharge(t *rapid.T) rules.Charge {
 		var upTo int64
 		for range rapid.IntRange(0, 3).Draw(t, "bounds") {
 			upTo += rapid.Int64Range(1, 40).Draw(t, "width")
-			c.Tiers = append(c.Tiers, rules.Tier{UpTo: upTo, Unit: drawAmount(t), Flat: drawAmount(t)})
+			c.Tiers = append(c.Tiers, rules.PriceTier{UpTo: upTo, Unit: drawAmount(t), Flat: drawAmount(t)})
 		}
-		c.Tiers = append(c.Tiers, rules.Tier{Unit: drawAmount(t), Flat: drawAmount(t)})
+		c.Tiers = append(c.Tiers, rules.PriceTier{Unit: drawAmount(t), Flat: drawAmount(t)})
 	}
 	return c
 }
