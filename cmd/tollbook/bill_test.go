@@ -79,7 +79,7 @@ func centsFromLog(t *testing.T, log string) map[string]int {
 		case m[4] >= "500":
 		case tenant == "office" && !when.Before(planChange):
 			flatRequests++
-		case strings.HasPrefix(m[3], "/presentations/"):
+		case strings.HasPrefix(m[3]+"/", "/presentations/"): // the route takes the path with no slash too
 			u = usage{u.requests + 1, u.slides + 1, u.bytes + size}
 		default:
 			u = usage{u.requests + 1, u.slides, u.bytes + size}
