@@ -143,6 +143,105 @@ func TestCrashesOnApacheKafka(t *testing.T) {
 	})
 }
 
+// billedTenants is enough that a close's transaction outgrows SQLite's cache, and so shows in its WAL before it commits.
+const billedTenants = 3000
+
+// monthLog gives tenant i its i%3+1 requests in a month, and each seventh tenant a late one for the month before.
+func monthLog(t testing.TB, month time.Time, withLate bool) (path string, totals map[string]string) {
+	var log strings.Builder
+	totals = map[string]string{}
+	for i := range billedTenants {
+		address := fmt.Sprintf("198.18.%d.%d", i/256, i%256)
+		days := slices.Repeat([]time.Time{month}, i%3+1)
+		if withLate && i%7 == 0 {
+			days = append(days, month.AddDate(0, 0, -1))
+		}
+		for _, day := range days {
+			fmt.Fprintf(&log, "%s - - [%s] \"GET / HTTP/1.1\" 200 1\n", address, day.Format("02/Jan/2006:15:04:05 -0700"))
+		}
+		totals["ip:"+address] = dollars(len(days))
+	}
+	return writeFile(t, "access.log", log.String()), totals
+}
+
+// Each month's close, which also corrects the month before, meets one kill and is then retried.
+func TestCrashesDuringCloses(t *testing.T) {
+	testengines.Need(t, "pgrep")
+	const config = `{anonymous: {plan: p}, plans: {p: {price: {currency: USD, charges: [{name: Calls, unit: "0.01"}]}}}}`
+	s, random := oneMachine(t, "--config", writeFile(t, "tollbook.yaml", config)), rand.New(rand.NewPCG(*seed, 0))
+	file := filepath.Join(s.books[1], embedded.ControlFile)
+	control, err := engines.OpenSQLite(file)
+	check(t, err)
+	defer func() { _ = control.Close() }()
+
+	month, issued, undone, took := time.Date(2001, 1, 1, 0, 0, 0, 0, time.UTC), 0, 0, time.Duration(0)
+	closeMonth := func(fault func(job *process)) {
+		period := month.Format("2006-01")
+		log, want := monthLog(t, month, issued > 0)
+		ask[struct{}](t, s.args("import", log)...)
+		_, err := control.Exec(`PRAGMA wal_checkpoint(TRUNCATE)`)
+		check(t, err)
+		job := newProcess(t, s.args("bill", "close", "--period", period)...).launch()
+		fault(job)
+		<-job.exited
+		s.awaitRecovery()
+
+		var left int
+		check(t, control.QueryRow(`SELECT count(*) FROM billing_invoices WHERE period = $1`, period).Scan(&left))
+		if left == 0 && !job.cmd.ProcessState.Success() {
+			undone++
+		} else if left != billedTenants {
+			t.Fatalf("the close of %s ended with %s, and left %d invoices", period, job.cmd.ProcessState, left)
+		}
+		got := ask[invoiceList](t, s.args("bill", "close", "--period", period)...)
+		if len(got.Invoices) != len(want) || !maps.Equal(got.totals(), want) {
+			t.Fatalf("%s has %d invoices, which are not what the records of %d tenants are worth", period, len(got.Invoices), len(want))
+		}
+		for _, inv := range got.Invoices {
+			if issued++; inv.Number != fmt.Sprintf("INV-%06d", issued) {
+				t.Fatalf("invoice %d is numbered %s", issued, inv.Number)
+			}
+		}
+		month = month.AddDate(0, 1, 0)
+	}
+	closeMonth(func(job *process) {
+		began := time.Now()
+		<-job.exited
+		took = time.Since(began)
+	})
+
+	anyMoment := func() { time.Sleep(time.Duration(random.Int64N(int64(took)))) }
+	faults := []func(*process){
+		func(job *process) {
+			for treeSize(file+"-wal") < 1<<20 && job.running() {
+				time.Sleep(time.Millisecond)
+			}
+			s.gateway.crash()
+		},
+		func(*process) {
+			clickhouse := s.gateway.children()[0]
+			anyMoment()
+			check(t, syscall.Kill(clickhouse, syscall.SIGKILL))
+		},
+		func(job *process) {
+			anyMoment()
+			job.kill()
+		},
+		func(job *process) {
+			anyMoment()
+			s.gateway.crash()
+		},
+	}
+	months := max(*kills/2, 1)
+	for i := range months {
+		closeMonth(faults[i%len(faults)])
+	}
+	for _, back := range []int{-2, -1} {
+		ask[struct{}](t, s.args("reconcile", "--period", month.AddDate(0, back, 0).Format("2006-01"))...)
+	}
+	t.Logf("seed %d: %d kills, of which %d undid a close; %d invoices", *seed, months, undone, issued)
+}
+
 func TestOutageOfKafkaAndClickHouseFailsNoRequest(t *testing.T) {
 	f := newFleet(t, configFile(t, "", callers))
 	f.wantComplete()
