@@ -18,6 +18,7 @@ import (
 	"io/fs"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
@@ -58,13 +59,17 @@ type Books struct {
 
 	settling sync.Mutex
 	stuck    map[string]attempt // by stream; guarded by settling
+
+	stored    atomic.Uint64
+	reporting sync.Mutex
+	failing   map[string]bool // by chore; guarded by reporting
 }
 
 // Open migrates both stores and returns the books that they hold.
 func Open(ctx context.Context, warehouse driver.Conn, control *sql.DB, opts Options) (*Books, error) {
 	b := &Books{
 		warehouse: warehouse, cluster: opts.Cluster, control: control, now: opts.Now, log: opts.Logger,
-		arrived: make(chan struct{}, 1), stuck: map[string]attempt{},
+		arrived: make(chan struct{}, 1), stuck: map[string]attempt{}, failing: map[string]bool{},
 	}
 	if b.now == nil {
 		b.now = time.Now

@@ -155,6 +155,7 @@ func (b *Books) storeAndCommit(ctx context.Context, client *kgo.Client, messages
 			return err
 		}
 	}
+	b.stored.Add(uint64(len(messages)))
 	b.wake()
 	if err := client.CommitRecords(ctx, messages...); err != nil {
 		return fmt.Errorf("committing offsets: %w", err)

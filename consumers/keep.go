@@ -98,7 +98,10 @@ type chore struct {
 	failing bool
 }
 
-func newChore(b *Books, name string) *chore { return &chore{books: b, name: name} }
+func newChore(b *Books, name string) *chore {
+	b.noteChore(name, false)
+	return &chore{books: b, name: name}
+}
 
 func (c *chore) report(ctx context.Context, err error) {
 	switch {
@@ -110,4 +113,5 @@ func (c *chore) report(ctx context.Context, err error) {
 		c.books.log.Info(c.name + " works again")
 	}
 	c.failing = err != nil
+	c.books.noteChore(c.name, c.failing)
 }

@@ -63,6 +63,17 @@ func (e *Enforcer) ShedLevel(service string) float64 {
 	return s.controller.Level()
 }
 
+// ShedLevels returns the level, at the time now, of each service that has a capacity.
+func (e *Enforcer) ShedLevels(now time.Time) map[string]float64 {
+	levels := map[string]float64{}
+	for name, s := range e.era.Load().services {
+		s.mu.Lock()
+		levels[name] = s.controller.LevelAt(now.UnixMicro())
+		s.mu.Unlock()
+	}
+	return levels
+}
+
 func (d *Decision) rank() shed.Tier {
 	switch d.standing.Terms.Tier {
 	case schemas.Enterprise:

@@ -39,27 +39,30 @@ func (a *app) onBooks(work action) func(*cobra.Command, []string) error {
 func (a *app) withAPI(ctx context.Context, args []string, work action) error {
 	url, token := a.server, cmp.Or(a.token, os.Getenv("TOLLBOOK_ADMIN_TOKEN"))
 	var own *server.Server
+	trust := a.authorities.config
 	if url == "" {
+		var running server.Address
 		var err error
-		own, url, err = a.startOrFind(ctx, server.Options{
+		own, running, err = a.startOrFind(ctx, server.Options{
 			Dir: a.data, Roles: []server.Role{server.Consumer, server.Control}, Temporary: true, Admin: "127.0.0.1:0",
 			AdminToken: os.Getenv("TOLLBOOK_ADMIN_TOKEN"), Logger: a.logger(slog.LevelWarn), Progress: a.stderr,
 		})
 		if err != nil {
 			return err
 		}
+		url, trust = running.Admin, running.TLS()
 	}
 	if own != nil {
 		url, token = own.Address.Admin, cmp.Or(a.token, own.Token)
 	}
-	err := a.call(ctx, url, token, args, work)
+	err := a.call(ctx, client.NewTransport(trust), url, token, args, work)
 	if own != nil {
 		err = errors.Join(err, own.Close())
 	}
 	return err
 }
 
-func (a *app) call(ctx context.Context, url, token string, args []string, work action) error {
+func (a *app) call(ctx context.Context, via client.Transport, url, token string, args []string, work action) error {
 	// The directory's token goes to no other server unless the user paired them.
 	if token == "" && (a.server == "" || a.dataGiven) {
 		token, _ = server.FindToken(a.data)
@@ -67,39 +70,35 @@ func (a *app) call(ctx context.Context, url, token string, args []string, work a
 	if token == "" {
 		return usageError("the server needs a token; set TOLLBOOK_TOKEN or TOLLBOOK_ADMIN_TOKEN")
 	}
-	c, err := client.New(url, token)
+	c, err := via.New(url, token)
 	if err != nil {
 		return usageError("--server: %w", err)
 	}
 	return work(ctx, c, args)
 }
 
-// startOrFind returns either a server that it started, or the admin URL of one
+// startOrFind returns either a server that it started, or the address of one
 // that was running. It waits out a command that has the directory for itself.
-func (a *app) startOrFind(ctx context.Context, opts server.Options) (*server.Server, string, error) {
+func (a *app) startOrFind(ctx context.Context, opts server.Options) (_ *server.Server, none server.Address, _ error) {
 	const poll = 100 * time.Millisecond
 	for waited := time.Duration(0); ; waited += poll {
 		s, err := server.Start(ctx, opts)
 		if !errors.Is(err, embedded.ErrLocked) {
-			return s, "", err
+			return s, none, err
 		}
 		if running, err := server.FindAddress(opts.Dir); err == nil {
-			return nil, running.Admin, nil
+			return nil, running, nil
 		}
 		if waited == 3*time.Second {
 			a.say("Waiting for another tollbook command to be done with %s.", opts.Dir)
 		}
 		if waited >= busyFor {
-			return nil, "", fmt.Errorf("%w; with `tollbook serve` running on it, commands can share it", err)
+			return nil, none, fmt.Errorf("%w; with `tollbook serve` running on it, commands can share it", err)
 		}
 		select {
 		case <-ctx.Done():
-			return nil, "", ctx.Err()
+			return nil, none, ctx.Err()
 		case <-time.After(poll):
 		}
 	}
-}
-
-func (a *app) logger(level slog.Level) *slog.Logger {
-	return slog.New(slog.NewTextHandler(a.stderr, &slog.HandlerOptions{Level: level}))
 }

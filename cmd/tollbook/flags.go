@@ -1,6 +1,7 @@
 package main
 
 import (
+	"crypto/tls"
 	"fmt"
 	"math"
 	"slices"
@@ -9,6 +10,7 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
+	"github.com/tollbook/tollbook/internal/address"
 	"github.com/tollbook/tollbook/internal/api"
 )
 
@@ -42,6 +44,20 @@ func (s *size) Set(value string) error {
 	}
 	*s = size(n)
 	return nil
+}
+
+// authorities is a flag that takes a file of certificates to trust.
+type authorities struct {
+	file   string
+	config *tls.Config // nil for the system's
+}
+
+func (a *authorities) String() string { return a.file }
+func (a *authorities) Type() string   { return "file" }
+
+func (a *authorities) Set(file string) error {
+	a.file, a.config = file, new(tls.Config)
+	return address.LoadTLSFiles(a.config, file, "", "")
 }
 
 // query is flags that become the API's query parameters of the same names.

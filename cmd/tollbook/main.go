@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"net/http"
 	"os"
 	"os/signal"
@@ -46,6 +47,8 @@ type app struct {
 	data, server, token string
 	dataGiven           bool
 	format              choice
+	logFormat, logLevel choice
+	authorities         authorities
 
 	stdin          io.Reader
 	stdout, stderr io.Writer
@@ -86,6 +89,8 @@ Exit codes: 0 done, 1 failed, 2 wrong usage or config, 3 the books are incomplet
 	flags.StringVar(&a.server, "server", "", "the admin `URL` of a running server, in place of --data")
 	flags.StringVar(&a.token, "token", "", "the API token; by default TOLLBOOK_ADMIN_TOKEN, or the one in the data directory")
 	flags.Var(&a.format, "format", "how to print results")
+	a.logFlags(flags)
+	flags.Var(&a.authorities, "tls-ca", "the authorities, in PEM, to trust for --server, --control and allocators (default the system's)")
 	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)
@@ -101,7 +106,11 @@ Exit codes: 0 done, 1 failed, 2 wrong usage or config, 3 the books are incomplet
 		a.say("tollbook: interrupted")
 		return exitFailed
 	}
-	a.say("tollbook: %v", err)
+	if a.logFormat.value == "json" {
+		a.logger(slog.LevelError).Error("tollbook failed", "error", err)
+	} else {
+		a.say("tollbook: %v", err)
+	}
 	return exitCode(err)
 }
 

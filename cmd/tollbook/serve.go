@@ -47,6 +47,11 @@ func (a *app) serveCommand() *cobra.Command {
 				opts.WhenFull = producer.Serve
 			}
 			opts.Dir, opts.SpoolBytes, opts.Logger, opts.Progress = a.data, int64(spoolSize), a.logger(slog.LevelInfo), a.stderr
+			if a.logFormat.value == "json" {
+				opts.Progress = nil
+			}
+			opts.Trust = a.authorities.config
+			slog.SetDefault(opts.Logger) // for what libraries log
 			return a.serve(cmd.Context(), opts)
 		},
 	}
@@ -57,6 +62,8 @@ func (a *app) serveCommand() *cobra.Command {
 	flags.StringVar(&opts.Admin, "admin", "127.0.0.1:8081", "the `address` of the API and the health checks")
 	flags.StringVar(&opts.ForwardAuth, "forward-auth", "", "an `address` at which nginx, Caddy and Traefik ask for decisions")
 	flags.StringVar(&opts.Envoy, "envoy", "", "an `address` for Envoy's rate limit service")
+	flags.StringVar(&opts.TLSCert, "tls-cert", "", "a PEM `file` with the certificate chain of every listener, read again when it changes")
+	flags.StringVar(&opts.TLSKey, "tls-key", "", "a PEM `file` with its key")
 	flags.StringSliceVar(&opts.Services, "services", nil, "the `names` of the services that this gateway serves (default all)")
 	flags.StringSliceVar(&roles, "roles", []string{"gateway", "consumer", "control"}, "what this process does: gateway, consumer, control, allocator")
 	flags.StringVar(&opts.Kafka, "kafka", "", "Kafka's `brokers`, in place of the embedded one")
@@ -85,7 +92,7 @@ func (a *app) serve(ctx context.Context, opts server.Options) error {
 		return err
 	}
 	if s == nil {
-		return fmt.Errorf("another tollbook serves %s already, with its API at %s; stop it, or choose another --data", opts.Dir, other)
+		return fmt.Errorf("another tollbook serves %s already, with its API at %s; stop it, or choose another --data", opts.Dir, other.Admin)
 	}
 	where := []any{"gateway", s.Address.Gateway, "admin", s.Address.Admin, "data", opts.Dir}
 	if opts.ForwardAuth != "" {

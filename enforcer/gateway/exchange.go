@@ -50,7 +50,9 @@ func (x *exchange) decide(req *http.Request, headers *ownHeaders) (refusal probl
 		x.await()
 	}
 	x.format(headers, d)
-	x.owed = !d.Exempt
+	if x.owed = !d.Exempt; x.owed {
+		g.decisions.count(d)
+	}
 	switch {
 	case d.Verdict == schemas.Allow:
 		if meters := d.Meters(); len(meters) > 0 {

@@ -72,6 +72,7 @@ type Gateway struct {
 	lastID    atomic.Uint64
 	exchanges sync.Pool
 
+	decisions     decisions
 	inFlight      atomic.Int64
 	tunnels       sync.Map // of *tunnel, to nil
 	cuttingOff    atomic.Bool

@@ -9,6 +9,7 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
@@ -40,6 +41,8 @@ type follower struct {
 	snapshot *rules.Snapshot // nil until there is a good one
 	seen     nodewire.Version
 
+	confirmed atomic.Pointer[time.Time] // see [Status]
+
 	mu       sync.Mutex
 	standing standing // which the driving goroutine may read without mu
 }
@@ -69,6 +72,7 @@ func (f *follower) setStanding(s standing) {
 
 // start returns once there is a snapshot to serve with. It tells waiting why there is none yet.
 func (f *follower) start(ctx context.Context, waiting func(error)) error {
+	f.confirmed.Store(new(time.Now()))
 	if f.cache != nil {
 		if snapshot, version := f.cache.load(); snapshot != nil {
 			f.snapshot = snapshot
@@ -139,6 +143,9 @@ func pause(ctx context.Context) {
 
 func (f *follower) noteFetch(err error) {
 	s := f.standing
+	if err == nil && s.rejected == 0 {
+		f.confirmed.Store(new(time.Now()))
+	}
 	switch {
 	case err != nil && s.failure == nil:
 		f.log.Warn("the rules cannot be refreshed; the last good ones stay in force", "snapshot", s.version.Number, "error", err)

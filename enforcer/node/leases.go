@@ -42,6 +42,7 @@ type lessee struct {
 	*allocator.Node
 	stream, region string
 	control, token string
+	via            client.Transport
 	// own connects to the allocator in this process, in place of control. It may be nil.
 	own      func(ctx context.Context, node, region string) (io.ReadWriteCloser, error)
 	stateDir string
@@ -145,7 +146,7 @@ func (l *lessee) dial(ctx context.Context, url string) (*leasewire.Conn, error) 
 		stream, err := l.own(ctx, l.stream, l.region)
 		return leasewire.NewConn(stream), err
 	}
-	api, err := client.New(url, l.token)
+	api, err := l.via.New(url, l.token)
 	if err != nil {
 		return nil, err
 	}

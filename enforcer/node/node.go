@@ -14,6 +14,7 @@ package node
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -57,6 +58,9 @@ type Options struct {
 	URL string
 	// Token is a token with the node role.
 	Token string
+	// TLS is for https URLs: the control plane's and the allocators'. If it is nil,
+	// the system's authorities are trusted.
+	TLS *tls.Config
 	// Kafka is the brokers, as the flag --kafka takes them: host:port,host:port or
 	// kafka://user:password@host:port?tls=true&sasl=scram-sha-512.
 	Kafka string
@@ -97,7 +101,7 @@ func (o *Options) connect() (host nodewire.Host, err error) {
 		return host, fmt.Errorf("the wait budget must be from 0 to 1s, not %v", *o.WaitBudget)
 	}
 	if host.Control == nil {
-		api, err := client.New(strings.TrimSpace(o.URL), token)
+		api, err := client.NewTransport(o.TLS).New(strings.TrimSpace(o.URL), token)
 		if err != nil {
 			return host, err
 		}
@@ -236,7 +240,7 @@ func (n *Node) countInFleet(recording producer.Options, host nodewire.Host) (err
 	n.lessee = &lessee{
 		Node: allocator.NewNode(stream, budget), stream: stream, region: n.opts.Region, own: host.Allocator,
 		control: strings.TrimSpace(n.opts.URL), token: cmp.Or(host.AllocatorToken, strings.TrimSpace(n.opts.Token)),
-		stateDir: filepath.Join(n.opts.Dir, stateDir), log: n.opts.Logger, peers: map[string]*peer{},
+		via: client.NewTransport(n.opts.TLS), stateDir: filepath.Join(n.opts.Dir, stateDir), log: n.opts.Logger, peers: map[string]*peer{},
 	}
 	n.enforcer = enforcer.New(n.follower.snapshot, enforcer.Options{Leases: n.lessee.Node})
 	if host.Leasing != nil {

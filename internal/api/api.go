@@ -47,6 +47,8 @@ type Backend struct {
 	Fleet bool
 	// Drain waits until this machine's spool is verified. It may be nil.
 	Drain func(context.Context) error
+	// Closed is told how each close went. It may be nil.
+	Closed func(billing.Result, error)
 	// Backup returns an archive of the data directory. It is nil with external engines.
 	Backup func(context.Context) (io.ReadCloser, error)
 

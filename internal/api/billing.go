@@ -2,6 +2,7 @@ package api
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/tollbook/tollbook/billing"
@@ -127,7 +128,10 @@ func (r *router) closePeriod(ctx context.Context, in *closeRequest) (result bill
 	if req.Wait, err = r.waitLeft(ctx, in.PeriodScope); err != nil {
 		return result, err
 	}
-	return closePeriods(ctx, req)
+	if result, err = closePeriods(ctx, req); r.Closed != nil && !errors.Is(err, billing.ErrInvalid) && !errors.Is(err, billing.ErrNotFound) {
+		r.Closed(result, err)
+	}
+	return result, err
 }
 
 func (r *router) preview(ctx context.Context, in *previewRequest) (billing.Preview, error) {

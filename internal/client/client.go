@@ -5,28 +5,56 @@ import (
 	"bytes"
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/url"
 	"strings"
+	"time"
 )
 
 // Client is one server and one token.
 type Client struct {
 	base  string
 	token string
+	via   *http.Client
 }
 
+// Transport is a pool of connections, and the authorities that it trusts.
+type Transport struct{ via *http.Client }
+
+// NewTransport returns a transport that trusts the system's authorities if config is nil.
+//
+// It keeps to HTTP/1.1. HTTP/2 has no upgrade, and would send the next call over
+// the connection on which the last one stalled.
+func NewTransport(config *tls.Config) Transport {
+	var protocols http.Protocols
+	protocols.SetHTTP1(true)
+	if config = config.Clone(); config != nil {
+		config.NextProtos = nil
+	}
+	return Transport{&http.Client{Transport: &http.Transport{
+		Proxy: http.ProxyFromEnvironment, DialContext: (&net.Dialer{Timeout: 30 * time.Second}).DialContext, Protocols: &protocols,
+		TLSClientConfig: config, TLSHandshakeTimeout: 10 * time.Second, IdleConnTimeout: 90 * time.Second,
+	}}}
+}
+
+var system = NewTransport(nil)
+
+// New is [Transport.New] with the system's authorities.
+func New(server, token string) (*Client, error) { return system.New(server, token) }
+
 // New returns a client of the server at an http or https URL.
-func New(server, token string) (*Client, error) {
+func (t Transport) New(server, token string) (*Client, error) {
 	u, err := url.Parse(server)
 	if err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Host == "" || u.User != nil {
 		return nil, errors.New("the server's address must be a URL such as http://127.0.0.1:8081, with no password in it")
 	}
-	return &Client{strings.TrimSuffix(server, "/"), token}, nil
+	return &Client{strings.TrimSuffix(server, "/"), token, t.via}, nil
 }
 
 // Problem is a server's refusal.
@@ -78,9 +106,6 @@ func JSON[T any](v T) io.Reader {
 	return bytes.NewReader(text)
 }
 
-// upgrading keeps to HTTP/1.1 over TLS too, since HTTP/2 has no upgrade.
-var upgrading = &http.Client{Transport: &http.Transport{Proxy: http.ProxyFromEnvironment, TLSNextProto: map[string]func(string, *tls.Conn) http.RoundTripper{}}}
-
 // Do returns the response if it is a success, and otherwise a *[Problem].
 func (c *Client) Do(ctx context.Context, r Request) (*http.Response, error) {
 	query := url.Values{}
@@ -101,11 +126,10 @@ func (c *Client) Do(ctx context.Context, r Request) (*http.Response, error) {
 	for name, value := range r.Header {
 		request.Header.Set(name, value)
 	}
-	via := http.DefaultClient
-	if r.Header["Upgrade"] != "" {
-		via = upgrading
+	response, err := c.via.Do(request)
+	if unknown, ok := errors.AsType[x509.UnknownAuthorityError](err); ok {
+		return nil, fmt.Errorf("calling %s: %w; name that authority with --tls-ca", c.base, unknown)
 	}
-	response, err := via.Do(request)
 	if err != nil {
 		return nil, fmt.Errorf("calling %s: %w", c.base, errors.Unwrap(err))
 	}
@@ -116,6 +140,9 @@ func (c *Client) Do(ctx context.Context, r Request) (*http.Response, error) {
 	var problem Problem
 	if json.NewDecoder(io.LimitReader(response.Body, 1<<20)).Decode(&problem) != nil || problem.Detail == "" {
 		problem.Detail = fmt.Sprintf("%s answered %s; is it the --admin address of a tollbook with the control role?", c.base, response.Status)
+		if response.StatusCode == http.StatusBadRequest && response.TLS == nil {
+			problem.Detail += " If it has TLS, write https://"
+		}
 	}
 	problem.Status = response.StatusCode
 	return nil, &problem

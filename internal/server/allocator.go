@@ -23,7 +23,7 @@ func (s *Server) startAllocator(ctx context.Context, routes *http.ServeMux, admi
 		Authorize: s.isNodeToken, Logger: s.opts.Logger,
 	}
 	if opts.URL == "" {
-		opts.URL = "http://" + reachableAt(*admin).String()
+		opts.URL = s.scheme() + reachableAt(*admin).String()
 	}
 	if s.books != nil {
 		opts.Records = s.books

@@ -29,6 +29,8 @@ type Address struct {
 	ForwardAuth string `json:"forward_auth,omitempty"`
 	Envoy       string `json:"envoy,omitempty"`
 	PID         int    `json:"pid"`
+	// CertificateSHA256 is set in the data directory's copy, if the server has TLS.
+	CertificateSHA256 string `json:"certificate_sha256,omitempty"`
 }
 
 // FindAddress returns the address that the server on dir has announced. It is
@@ -105,7 +107,14 @@ func (s *Server) adminToken() (string, error) {
 }
 
 func (s *Server) announce() error {
-	text, err := json.Marshal(s.Address)
+	if !s.opts.usesDir() || s.opts.Temporary {
+		return nil
+	}
+	address := s.Address
+	if certificate := s.certificate.Load(); certificate != nil {
+		address.CertificateSHA256 = fingerprint(certificate.Leaf.Raw)
+	}
+	text, err := json.Marshal(address)
 	if err != nil {
 		return err
 	}

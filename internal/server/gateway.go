@@ -31,7 +31,7 @@ func (s *Server) openDoors() (d doors, err error) {
 	}
 	if err == nil && s.opts.Envoy != "" {
 		d.envoy, err = s.listen("--envoy", s.opts.Envoy, &s.Address.Envoy)
-		s.Address.Envoy = strings.TrimPrefix(s.Address.Envoy, "http://")
+		s.Address.Envoy = strings.TrimPrefix(s.Address.Envoy, s.scheme())
 	}
 	return d, err
 }
@@ -60,7 +60,7 @@ func (s *Server) openNode(ctx context.Context) (*node.Node, error) {
 		host.Allocator, host.AllocatorToken = s.allocator.Connect, s.allocator.Token()
 	}
 	return node.Open(ctx, node.Options{
-		URL: s.opts.Control, Token: s.opts.NodeToken, Dir: s.opts.Dir, Services: s.opts.Services, Name: s.opts.Node, Region: s.opts.Region,
+		URL: s.opts.Control, Token: s.opts.NodeToken, TLS: s.opts.Trust, Dir: s.opts.Dir, Services: s.opts.Services, Name: s.opts.Node, Region: s.opts.Region,
 		WaitBudget: &s.opts.WaitBudget, SpoolBytes: s.opts.SpoolBytes, WhenFull: s.opts.WhenFull, Logger: s.opts.Logger, Host: host,
 	})
 }
@@ -74,6 +74,7 @@ func (s *Server) startGateway(ctx context.Context, d doors) (err error) {
 		defer cancel()
 		return s.node.Close(ctx)
 	})
+	s.metrics.MustRegister(nodeMetrics(s.node))
 	proxy, err := s.node.Proxy(gateway.ProxyOptions{Upstream: s.opts.Upstream})
 	if err != nil {
 		return fmt.Errorf("%w: --upstream: %w", ErrOptions, err)

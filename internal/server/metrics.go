@@ -2,30 +2,37 @@ package server
 
 import (
 	"context"
-	"strconv"
+	"runtime/debug"
 	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-
-	"github.com/tollbook/tollbook/consumers"
-	"github.com/tollbook/tollbook/enforcer/allocator"
-	"github.com/tollbook/tollbook/enforcer/allocator/server"
-	"github.com/tollbook/tollbook/internal/api"
+	"github.com/prometheus/client_golang/prometheus/collectors"
 )
 
-// hotFor is how long the hot tenants are kept, since /metrics needs no token and they cost a query.
-const hotFor = 10 * time.Second
+// Every series is read at a scrape from what the roles keep anyway. A label takes
+// only a fixed list of values or the configuration's services, or is bounded where it is made.
+
+const (
+	// surveyFor is how long an answer from an engine is kept, since /metrics needs no token.
+	surveyFor = 10 * time.Second
+	// surveyTimeout keeps an engine that is down from hiding the other series.
+	surveyTimeout = 3 * time.Second
+)
 
 // readings is a collector whose series are found at each scrape.
 type readings func(send sender)
 
-type sender func(kind prometheus.ValueType, name, help string, value float64, labels prometheus.Labels)
+type sender func(kind prometheus.ValueType, name, help string, value float64, labels labels)
+
+type labels = prometheus.Labels
+
+const counter, gauge = prometheus.CounterValue, prometheus.GaugeValue
 
 func (readings) Describe(chan<- *prometheus.Desc) {}
 
 func (r readings) Collect(out chan<- prometheus.Metric) {
-	r(func(kind prometheus.ValueType, name, help string, value float64, labels prometheus.Labels) {
+	r(func(kind prometheus.ValueType, name, help string, value float64, labels labels) {
 		// It fails only for a label that is not UTF-8, which is then left out.
 		if m, err := prometheus.NewConstMetric(prometheus.NewDesc("tollbook_"+name, help, nil, labels), kind, value); err == nil {
 			out <- m
@@ -33,44 +40,103 @@ func (r readings) Collect(out chan<- prometheus.Metric) {
 	})
 }
 
-const counter, gauge = prometheus.CounterValue, prometheus.GaugeValue
+// survey is a collector that has to ask an engine. After a failure it says only that.
+type survey struct {
+	server *Server
+	task   string
+	ask    func(context.Context, sender) error
 
-func leaseMetrics(leases *allocator.Node) readings {
-	return func(send sender) {
-		s := leases.Status(time.Now().UnixMicro())
-		send(counter, "lease_decisions_total", "Requests decided on leases.", float64(s.Decisions), nil)
-		send(counter, "lease_waits_total", "Decisions that waited for an allocator.", float64(s.Waits), nil)
-		send(counter, "lease_timeouts_total", "Decisions that waited in vain.", float64(s.Timeouts), nil)
-		send(counter, "lease_degraded_total", "Decisions made with an allocator out of reach.", float64(s.Degraded), nil)
-		send(gauge, "leases", "Leases that the node holds.", float64(s.Leases), nil)
-		send(gauge, "lease_shards_down", "Shards that the node cannot reach.", float64(s.ShardsDown), nil)
+	mu      sync.Mutex
+	askedAt time.Time
+	pending chan answer // nil unless a question is out
+	last    answer
+}
+
+type answer struct {
+	series []func(sender)
+	err    error
+}
+
+// watch adds a survey. Each has a collector of its own, so that they wait side by side.
+func (s *Server) watch(what string, ask func(context.Context, sender) error) {
+	s.metrics.MustRegister(readings((&survey{server: s, task: "reading " + what, ask: ask}).read))
+}
+
+func (v *survey) read(send sender) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if time.Since(v.askedAt) >= surveyFor {
+		next := v.await()
+		v.server.logTask(v.task, v.last.err != nil, next.err)
+		v.last, v.askedAt = next, time.Now()
+	}
+	if send.task(v.task, v.last.err != nil); v.last.err == nil {
+		for _, series := range v.last.series {
+			series(send)
+		}
 	}
 }
 
-func shardMetrics(owner *server.Server) readings {
-	return func(send sender) {
-		for _, s := range owner.Stats() {
-			labels := prometheus.Labels{"region": s.Region, "shard": strconv.Itoa(int(s.Shard))}
-			send(gauge, "shard_keys", "Keys that the shard keeps.", float64(s.Keys), labels)
-			send(gauge, "shard_asks_per_second", "Asks that the shard answers.", float64(s.AsksPerSecond), labels)
-			send(gauge, "shard_top_asks_per_second", "Those of its busiest principal.", float64(s.TopAsksPerSecond), labels)
-		}
+// await leaves behind a driver that ignores its context, as ClickHouse's does
+// while it connects, and asks nothing more until that has returned.
+func (v *survey) await() answer {
+	ctx, cancel := context.WithTimeout(context.Background(), surveyTimeout)
+	defer cancel()
+	if v.pending == nil || len(v.pending) > 0 {
+		v.pending = make(chan answer, 1)
+		go func(out chan<- answer) {
+			var a answer
+			a.err = v.ask(ctx, func(kind prometheus.ValueType, name, help string, value float64, labels labels) {
+				a.series = append(a.series, func(send sender) { send(kind, name, help, value, labels) })
+			})
+			out <- a
+		}(v.pending)
+	}
+	select {
+	case a := <-v.pending:
+		v.pending = nil
+		return a
+	case <-ctx.Done():
+		return answer{err: ctx.Err()}
 	}
 }
 
-func hotMetrics(backend *api.Backend) readings {
-	var mu sync.Mutex
-	var hot []consumers.TenantShare
-	var askedAt time.Time
-	return func(send sender) {
-		mu.Lock()
-		defer mu.Unlock()
-		if time.Since(askedAt) >= hotFor {
-			hot, _ = backend.HotTenants(context.Background()) // with the warehouse down there is no series
-			askedAt = time.Now()
-		}
-		for _, t := range hot {
-			send(gauge, "hot_tenant_share", "A tenant's share of the last minute's requests, if over 3%.", t.Share, prometheus.Labels{"tenant": t.Tenant})
-		}
+// logTask logs when repeated work starts to fail and when it works again.
+func (s *Server) logTask(name string, wasFailing bool, err error) {
+	if err != nil && !wasFailing {
+		s.opts.Logger.Warn(name+" failed, and will be tried again", "error", err)
+	} else if err == nil && wasFailing {
+		s.opts.Logger.Info(name + " works again")
 	}
+}
+
+func (send sender) task(name string, failing bool) {
+	send(gauge, "task_failing", "1 if the last attempt at a repeated task failed. The log says why.", bit(failing), labels{"task": name})
+}
+
+func bit(set bool) float64 {
+	if set {
+		return 1
+	}
+	return 0
+}
+
+// watchProcess adds what every role has.
+func (s *Server) watchProcess() {
+	version := "unknown"
+	if build, ok := debug.ReadBuildInfo(); ok {
+		version = build.Main.Version
+	}
+	s.metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), readings(func(send sender) {
+		send(gauge, "build_info", "Always 1.", 1, labels{"version": version})
+		for _, role := range allRoles {
+			if s.opts.has(role) {
+				send(gauge, "role", "1 for each role of the process.", 1, labels{"role": string(role)})
+			}
+		}
+		send(gauge, "ready", "1 while /readyz answers 200.", bit(s.whyUnready() == ""), nil)
+		if certificate := s.certificate.Load(); certificate != nil {
+			send(gauge, "certificate_expiry_timestamp_seconds", "When the listeners' certificate expires.", float64(certificate.Leaf.NotAfter.Unix()), nil)
+		}
+	}))
 }

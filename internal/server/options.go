@@ -1,6 +1,7 @@
 package server
 
 import (
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -27,6 +28,8 @@ const (
 	Allocator Role = "allocator"
 )
 
+var allRoles = []Role{Gateway, Consumer, Control, Allocator}
+
 // Options says what a process does, and with which engines.
 type Options struct {
 	Dir   string
@@ -41,6 +44,10 @@ type Options struct {
 	Listen, Admin string
 	// ForwardAuth and Envoy are where other proxies ask for decisions, if anywhere.
 	ForwardAuth, Envoy string
+	// TLSCert and TLSKey are PEM files. With them, every listener takes TLS alone.
+	TLSCert, TLSKey string
+	// Trust is how a gateway reaches the control role and the allocators. It may be nil.
+	Trust *tls.Config
 	// Services is the gateway's cluster. Empty means all.
 	Services     []string
 	Upstream     string
@@ -74,6 +81,8 @@ func (o *Options) has(role Role) bool { return slices.Contains(o.Roles, role) }
 
 func (o *Options) keepsBooks() bool { return o.has(Consumer) || o.has(Control) }
 
+func (o *Options) usesDir() bool { return o.has(Gateway) || o.has(Control) }
+
 // fleet reports whether other processes may share the control store.
 func (o *Options) fleet() bool { return o.Postgres != "" || o.Control != "" }
 
@@ -88,7 +97,7 @@ func (o *Options) check() error {
 		return fmt.Errorf("%w: %s", ErrOptions, fmt.Sprintf(format, args...))
 	}
 	for _, role := range o.Roles {
-		if !slices.Contains([]Role{Gateway, Consumer, Control, Allocator}, role) {
+		if !slices.Contains(allRoles, role) {
 			return wrong("--roles takes gateway, consumer, control and allocator, not %.40q", role)
 		}
 	}
@@ -121,6 +130,8 @@ func (o *Options) check() error {
 		return wrong("--postgres makes a fleet, whose members must also share --kafka and --clickhouse")
 	case o.Config != nil && o.fleet():
 		return wrong("a fleet does not take --config, so that an old process cannot undo a change; use `tollbook apply`")
+	case (o.TLSCert == "") != (o.TLSKey == ""):
+		return wrong("TLS needs both --tls-cert and --tls-key")
 	case o.NodeToken != "" && o.NodeToken == o.AdminToken:
 		return wrong("the node token must differ from the admin token")
 	}

@@ -2,6 +2,7 @@ package server
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 )
 
@@ -21,22 +22,19 @@ func (s *Server) driveRollouts() {
 	})
 }
 
-// repeat logs when work starts to fail and when it works again.
 func (s *Server) repeat(name string, every time.Duration, work func(context.Context) error) {
+	var failing atomic.Bool
+	s.metrics.MustRegister(readings(func(send sender) { send.task(name, failing.Load()) }))
 	s.background(func(ctx context.Context) error {
-		for failing := false; ; {
+		for {
 			select {
 			case <-ctx.Done():
 				return nil
 			case <-time.After(every):
 			}
-			err := work(ctx)
-			if err != nil && !failing && ctx.Err() == nil {
-				s.opts.Logger.Warn(name+" failed, and will be tried again", "error", err)
-			} else if err == nil && failing {
-				s.opts.Logger.Info(name + " works again")
+			if err := work(ctx); ctx.Err() == nil {
+				s.logTask(name, failing.Swap(err != nil), err)
 			}
-			failing = err != nil
 		}
 	})
 }

@@ -5,9 +5,8 @@ package server
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
-	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"os"
@@ -17,7 +16,6 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/sourcegraph/conc"
 	"github.com/sourcegraph/conc/panics"
 
@@ -54,6 +52,8 @@ type Server struct {
 	allocator *allocator.Server
 	node      *node.Node
 
+	certificate atomic.Pointer[tls.Certificate] // nil without TLS
+
 	metrics *prometheus.Registry
 	unready atomic.Pointer[string] // why, or nil
 	closers []func() error
@@ -71,6 +71,7 @@ func Start(ctx context.Context, opts Options) (*Server, error) {
 	opts.Node = cmp.Or(opts.Node, host, "tollbook")
 	s := &Server{opts: opts, Address: Address{V: 1, PID: os.Getpid()}, metrics: prometheus.NewRegistry(), failed: make(chan error, 1)}
 	s.unready.Store(new("starting"))
+	s.watchProcess()
 	if err := s.start(ctx); err != nil {
 		return nil, errors.Join(err, s.Close())
 	}
@@ -80,8 +81,10 @@ func Start(ctx context.Context, opts Options) (*Server, error) {
 // start goes from the engines out to the listeners. Close goes the other way,
 // so the pipeline is still whole while the gateway's last records go through.
 func (s *Server) start(ctx context.Context) (err error) {
-	usesDir := s.opts.has(Gateway) || s.opts.has(Control)
-	if usesDir {
+	if err := s.loadCertificate(); err != nil {
+		return err
+	}
+	if s.opts.usesDir() {
 		if err := s.lockDir(); err != nil {
 			return err
 		}
@@ -106,6 +109,7 @@ func (s *Server) start(ctx context.Context) (err error) {
 		if err := s.openStores(ctx); err != nil {
 			return err
 		}
+		s.watchStores()
 	}
 	if s.opts.has(Consumer) {
 		s.onceMigrated(func(ctx context.Context) {
@@ -142,9 +146,10 @@ func (s *Server) start(ctx context.Context) (err error) {
 	if s.opts.has(Control) {
 		s.serveAdmin(admin, routes)
 	}
-	if usesDir && !s.opts.Temporary {
-		return s.announce()
+	if err := s.announce(); err != nil {
+		return err
 	}
+	s.followCertificate(s.announce)
 	return nil
 }
 
@@ -186,32 +191,6 @@ func (s *Server) background(work func(context.Context) error) {
 	})
 }
 
-func (s *Server) listen(flag, address string, url *string) (net.Listener, error) {
-	listener, err := net.Listen("tcp", address)
-	if err != nil {
-		return nil, fmt.Errorf("%w; choose another address with %s", err, flag)
-	}
-	s.onClose(func() error {
-		_ = listener.Close() // its server has usually closed it by now
-		return nil
-	})
-	at := *listener.Addr().(*net.TCPAddr)
-	if at.IP.IsUnspecified() {
-		at.IP = net.IPv4(127, 0, 0, 1)
-	}
-	*url = "http://" + at.String()
-	return listener, nil
-}
-
-func (s *Server) serve(server *http.Server, listener net.Listener) {
-	s.background(func(context.Context) error {
-		if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
-			return err
-		}
-		return nil
-	})
-}
-
 // onShutdown comes after serve, so that Close stops a server before it waits for it.
 func (s *Server) onShutdown(shutdown func(context.Context) error) {
 	s.onClose(func() error {
@@ -219,20 +198,6 @@ func (s *Server) onShutdown(shutdown func(context.Context) error) {
 		defer cancel()
 		return shutdown(ctx)
 	})
-}
-
-func (s *Server) healthRoutes() *http.ServeMux {
-	routes := http.NewServeMux()
-	routes.Handle("GET /metrics", promhttp.HandlerFor(s.metrics, promhttp.HandlerOpts{}))
-	routes.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok\n") })
-	routes.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
-		if why := s.unready.Load(); why != nil {
-			http.Error(w, *why, http.StatusServiceUnavailable)
-			return
-		}
-		_, _ = io.WriteString(w, "ready\n")
-	})
-	return routes
 }
 
 // serveAdmin cancels the API's requests at a stop: all are safe to repeat, and an import resumes.
@@ -294,7 +259,7 @@ func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err e
 		backend.Backup = s.backup
 	}
 	api.Mount(routes, backend)
-	s.metrics.MustRegister(hotMetrics(backend))
+	s.watchBooks(backend)
 	s.onceMigrated(s.books.Keep)
 	if !s.opts.Temporary { // a command that only reads must drop nothing
 		s.onceMigrated(ledger.Keep)

@@ -4,8 +4,6 @@ import (
 	"context"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-
 	"github.com/tollbook/tollbook/internal/webhook"
 )
 
@@ -23,14 +21,15 @@ func (s *Server) startWebhooks(ctx context.Context) (*webhook.Outbox, error) {
 		return nil
 	})
 	s.onceMigrated(func(ctx context.Context) { outbox.Watch(ctx, s.books, s.rules, s.opts.Logger) })
-	s.metrics.MustRegister(readings(func(send sender) {
-		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
-		defer cancel()
+	s.watch("the outbox", func(ctx context.Context, send sender) error {
 		for _, state := range []webhook.State{webhook.Pending, webhook.Failed} {
-			if n, err := outbox.Count(ctx, state); err == nil {
-				send(gauge, "webhook_events", "Events that are not delivered.", float64(n), prometheus.Labels{"state": string(state)})
+			n, err := outbox.Count(ctx, state)
+			if err != nil {
+				return err
 			}
+			send(gauge, "webhook_events", "Events that are not delivered.", float64(n), labels{"state": string(state)})
 		}
-	}))
+		return nil
+	})
 	return outbox, nil
 }

@@ -183,6 +183,13 @@ func (c *Controller) Level() float64 {
 	return level
 }
 
+// LevelAt is [Controller.Level] at a later time. It falls to 0 when requests stop.
+func (c *Controller) LevelAt(nowUS int64) float64 {
+	later := *c
+	later.advance(nowUS)
+	return later.Level()
+}
+
 // retryAfter is a second, or the time until the rate has room if that is longer,
 // and two more for each tier that the level stands above t. It is then stretched
 // by up to as much again, so that callers shed together do not return together.

@@ -1,0 +1,72 @@
+package server
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log"
+	"log/slog"
+	"net"
+	"net/http"
+	"strings"
+	"time"
+
+	"golang.org/x/time/rate"
+)
+
+// listen opens every port of the process, so that none is left without TLS.
+func (s *Server) listen(flag, address string, url *string) (net.Listener, error) {
+	listener, err := net.Listen("tcp", address)
+	if err != nil {
+		return nil, fmt.Errorf("%w; choose another address with %s", err, flag)
+	}
+	s.onClose(func() error {
+		_ = listener.Close() // its server has usually closed it by now
+		return nil
+	})
+	at := *listener.Addr().(*net.TCPAddr)
+	if at.IP.IsUnspecified() {
+		at.IP = net.IPv4(127, 0, 0, 1)
+	}
+	if *url = s.scheme() + at.String(); s.opts.TLSCert == "" {
+		return listener, nil
+	}
+	return tls.NewListener(listener, &tls.Config{
+		NextProtos:     []string{"h2", "http/1.1"},
+		GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return s.certificate.Load(), nil },
+	}), nil
+}
+
+func (s *Server) scheme() string {
+	if s.opts.TLSCert != "" {
+		return "https://"
+	}
+	return "http://"
+}
+
+func (s *Server) serve(server *http.Server, listener net.Listener) {
+	server.ErrorLog = log.New(&httpLog{logger: s.opts.Logger, handshakes: rate.Sometimes{Interval: time.Minute}}, "", 0)
+	s.background(func(context.Context) error {
+		if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+			return err
+		}
+		return nil
+	})
+}
+
+// httpLog takes net/http's complaints. Anyone can cause one by failing a handshake, as a TCP probe does.
+type httpLog struct {
+	logger     *slog.Logger
+	handshakes rate.Sometimes
+}
+
+func (l *httpLog) Write(line []byte) (int, error) {
+	text := strings.TrimSpace(string(line))
+	if cause, failed := strings.CutPrefix(text, "http: TLS handshake error "); failed {
+		l.handshakes.Do(func() { l.logger.Warn("a TLS handshake failed; this is logged at most once a minute", "cause", cause) })
+	} else {
+		l.logger.Warn(text)
+	}
+	return len(line), nil
+}
