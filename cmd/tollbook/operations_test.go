@@ -106,31 +106,30 @@ func TestOperations(t *testing.T) {
 		_, _ = io.WriteString(w, r.Header.Get("X-Forwarded-Proto"))
 	}))
 	t.Cleanup(behind.Close)
-	config := configFile(t, "tenant: {ceiling: 110, per: month}", 1)
+	config := configFile(t, "tenant: {rate: 150, per: 1h}", 1)
 	text, err := os.ReadFile(config)
 	check(t, err)
 	check(t, os.WriteFile(config, append(text, `trusted_proxies: [127.0.0.1/32]
 services:
-  open: {routes: [{api: /}, {api: /costly, cost: 200}, {api: /free, exempt: true}]}
+  main: {routes: [{api: /}, {api: /costly, cost: 200}, {api: /free, exempt: true}]}
   narrow: {routes: [{api: /narrow}], capacity: {rate: 1, per: 1h}}
 `...), 0o600))
+	t.Setenv("TOLLBOOK_WEBHOOK_URL", behind.URL)
 	t.Setenv("TOLLBOOK_WEBHOOK_SECRET", "whsec_"+strings.Repeat("abcd", 8))
 	certificate, data := testengines.NewCertificate(t), filepath.Join(t.TempDir(), "data")
 	const anyPort = "127.0.0.1:0"
 	p := newProcess(t, "serve", "--roles", "gateway,consumer,control,allocator", "--data", data, "--config", config, "--upstream", behind.URL,
-		"--listen", anyPort, "--admin", anyPort, "--forward-auth", anyPort, "--envoy", anyPort, "--webhook-url", behind.URL,
+		"--listen", anyPort, "--admin", anyPort, "--forward-auth", anyPort, "--envoy", anyPort,
 		"--tls-cert", certificate.CertFile, "--tls-key", certificate.KeyFile, "--log-format", "json", "--wait-budget", "1s").launch()
 	at, c := p.readyAt(), trusting(t, certificate)
 	get := func(path string) (int, string) { return fetch(c, at.Gateway+path, "X-Api-Key", "k0") }
 	allowed, recorded := 0.0, 0.0
 
 	t.Run("every listener has TLS", func(t *testing.T) {
-		// The ceiling refuses until its first escrow is saved, which a busy machine can delay.
-		testengines.Eventually(t, "a request is allowed", func() bool {
-			recorded++
-			status, proto := get("/")
-			return status == http.StatusOK && proto == "https"
-		})
+		if status, proto := get("/"); status != http.StatusOK || proto != "https" {
+			t.Errorf("the gateway: %d %s", status, proto)
+		}
+		recorded++
 		if status, body := fetch(c, at.ForwardAuth, "X-Forwarded-Method", "GET", "X-Forwarded-Uri", "/free"); status != http.StatusOK {
 			t.Errorf("forward-auth: %d %s", status, body)
 		}
@@ -169,7 +168,7 @@ services:
 			metrics = scraped(body)
 			return metrics.value("lease_shards_down") == 0 && metrics.value("spool_age_seconds") > 0
 		})
-		metrics.want(t, map[string]float64{"ready": 1, `role{role="gateway"}`: 1, `role{role="control"}`: -1, "snapshot": 1})
+		metrics.want(t, map[string]float64{"ready": 1, `role{role="gateway"}`: 1, `role{role="control"}`: -1, "snapshot": 2})
 
 		check(t, os.RemoveAll(filepath.Join(dir, "spool")))
 		testengines.Eventually(t, "a lost disk makes it unready", func() bool {
@@ -199,20 +198,21 @@ services:
 		testengines.Eventually(t, "every engine answers in time", func() bool {
 			_, body := fetch(c, at.Admin+"/metrics")
 			metrics = scraped(body)
-			return metrics.value(`hot_tenant_share{tenant="contoso"}`) > 0 && !slices.ContainsFunc(strings.Split(body, "\n"), func(line string) bool {
-				return strings.HasPrefix(line, "tollbook_task_failing") && strings.HasSuffix(line, " 1")
-			})
+			return metrics.value(`hot_tenant_share{tenant="contoso"}`) > 0 && metrics.value(`consumer_lag_messages{topic="tollbook.access.v1"}`) == 0 &&
+				!slices.ContainsFunc(strings.Split(body, "\n"), func(line string) bool {
+					return strings.HasPrefix(line, "tollbook_task_failing") && strings.HasSuffix(line, " 1")
+				})
 		})
 		const decided = `decisions_total{scope=%q,tier=%q,verdict=%q}`
 		shed, denied := metrics.value(fmt.Sprintf(decided, "overload", "paid", "shed")), metrics.value(fmt.Sprintf(decided, "tenant", "paid", "deny"))
-		if shed < 1 || denied < 1 || allowed+shed+denied+1 != recorded {
+		if allowed < 100 || shed < 1 || denied < 1 || allowed+shed+denied+1 != recorded {
 			t.Errorf("%v were allowed, %v shed and %v denied, of %v with a key", allowed, shed, denied, recorded-1)
 		}
 		metrics.want(t, map[string]float64{
 			fmt.Sprintf(decided, "", "paid", "allow"): allowed, fmt.Sprintf(decided, "auth", "", "deny"): 1, fmt.Sprintf(decided, "", "free", "allow"): 0,
-			"records_written_total": recorded, "records_verified_total": recorded, `consumer_lag_messages{topic="tollbook.access.v1"}`: 0,
-			"open_streams": 1, `dead_letters{cause="undecodable"}`: 0, `closes_total{result="done"}`: 1, "latest_snapshot": 1,
-			`shed_level{service="open"}`: -1, `webhook_events{state="failed"}`: 0, "snapshot_rejected": 0,
+			"records_written_total": recorded, "records_verified_total": recorded,
+			"open_streams": 1, `dead_letters{cause="undecodable"}`: 0, `closes_total{result="done"}`: 1, "latest_snapshot": 2,
+			`shed_level{service="main"}`: -1, `webhook_events{state="failed"}`: 0, "snapshot_rejected": 0,
 		})
 		for _, series := range []string{"proof_lag_seconds", "snapshot_age_seconds", "consumed_messages_total", "last_close_timestamp_seconds", "certificate_expiry_timestamp_seconds"} {
 			if metrics.value(series) <= 0 {
