@@ -59,6 +59,8 @@ type Result struct {
 	Gaps []consumers.Gap `json:"gaps"`
 	// Deferred is the earlier periods whose late records are not proven yet. A later close corrects them.
 	Deferred []Period `json:"deferred"`
+	// Skipped is the periods that are not due although a priced tenant has records at their edge. See [Ledger.CloseDue].
+	Skipped []Period `json:"skipped,omitempty"`
 }
 
 func newResult() Result {
@@ -98,6 +100,9 @@ func (l *Ledger) tryClose(ctx context.Context, req CloseRequest, deadline time.T
 	}
 	d, err := l.draft(ctx, config, req.Period, req.Tenant)
 	if err != nil {
+		return result, err
+	}
+	if err := l.checkClosedTenant(ctx, d); err != nil {
 		return result, err
 	}
 	result.noteDone(d)

@@ -67,8 +67,11 @@ tenants:
 		if preview, err = r.Preview(r.ctx, "2015-05", "", 0); err != nil || preview.Provisional || !reflect.DeepEqual(preview.Invoices, result.Invoices) {
 			t.Errorf("the preview of a closed period is %+v, %v", preview, err)
 		}
-		if _, err := r.Close(r.ctx, CloseRequest{Period: "2015-06", Tenant: "typo", Actor: "finance"}); !errors.Is(err, ErrNotFound) {
-			t.Errorf("closing an unknown tenant: %v", err)
+		for _, p := range []Period{"2015-05", "2015-06"} {
+			_, closing := r.Close(r.ctx, CloseRequest{Period: p, Tenant: "typo", Actor: "finance"})
+			if _, err := r.Preview(r.ctx, p, "typo", 0); !errors.Is(closing, ErrNotFound) || !errors.Is(err, ErrNotFound) {
+				t.Errorf("an unknown tenant's close of %s gives %v, and its preview %v", p, closing, err)
+			}
 		}
 	})
 }

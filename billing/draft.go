@@ -111,6 +111,23 @@ func (d *draft) listed(before, after *month) map[string]bool {
 
 func (d *draft) empty() bool { return len(d.accounts) == 0 && d.others == nil }
 
+func (d *draft) noTenant() error {
+	return fmt.Errorf("tenant %q: %w; it is not configured, and has no record in %s", d.tenant, ErrNotFound, d.period)
+}
+
+// checkClosedTenant keeps a misspelt name from passing for one of the unlisted tenants that have been closed.
+func (l *Ledger) checkClosedTenant(ctx context.Context, d *draft) error {
+	a := d.done.closed(d.tenant)
+	if d.tenant == "" || a == nil || d.done.has(d.tenant) || d.config.tenants[d.tenant] != nil {
+		return nil
+	}
+	tallies, err := l.measure(ctx, &roster{accounts: []*Account{a}}, nil, d.tenant)
+	if err == nil && !tallies[d.tenant].called {
+		return d.noTenant()
+	}
+	return err
+}
+
 // price makes provisional invoices for the roster, from a pin or else from what has arrived.
 func (l *Ledger) price(ctx context.Context, d *draft, pin *consumers.Pin, wait time.Duration) error {
 	tallies, err := l.measure(ctx, &d.roster, pin, d.tenant)
@@ -137,7 +154,7 @@ func (l *Ledger) price(ctx context.Context, d *draft, pin *consumers.Pin, wait t
 	for _, tenant := range slices.Sorted(maps.Keys(tallies)) {
 		t := tallies[tenant]
 		if tenant == d.tenant && d.config.tenants[tenant] == nil && !t.called && corrections[tenant] == nil {
-			return fmt.Errorf("tenant %q: %w; it is not configured, and has no record in %s", tenant, ErrNotFound, d.period)
+			return d.noTenant()
 		}
 		if t.Billed, err = t.lines(); err != nil {
 			return err
@@ -170,6 +187,9 @@ func (l *Ledger) Preview(ctx context.Context, p Period, tenant string, wait time
 	}
 	d, err := l.draft(ctx, config, p, tenant)
 	if err != nil {
+		return out, err
+	}
+	if err := l.checkClosedTenant(ctx, d); err != nil {
 		return out, err
 	}
 	if !d.empty() {

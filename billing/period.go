@@ -48,6 +48,12 @@ func (p Period) widest() consumers.Range {
 	return consumers.Range{FromUS: r.FromUS - widestZoneUS, ToUS: r.ToUS + widestZoneUS}
 }
 
+// narrowest returns a range that is within the period in every time zone.
+func (p Period) narrowest() consumers.Range {
+	r := p.utc()
+	return consumers.Range{FromUS: r.FromUS + widestZoneUS, ToUS: r.ToUS - widestZoneUS}
+}
+
 // calendar is a period's days in one time zone.
 type calendar struct {
 	period Period

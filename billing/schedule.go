@@ -2,6 +2,7 @@ package billing
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"time"
 
@@ -12,13 +13,15 @@ import (
 // It ignores req.Period, and stops after a period that is incomplete.
 //
 // A month from before anything was configured is due only if it has records:
-// the import of one old log must not bill a base for every month since.
+// the import of one old log must not bill a base for every month since. Nor is it
+// due for the few hours that another month's traffic has in it, in some time zone.
 func (l *Ledger) CloseDue(ctx context.Context, req CloseRequest) (Result, error) {
 	all, deadline := newResult(), time.Now().Add(req.Wait)
-	periods, err := l.due(ctx, req.Tenant)
+	periods, skipped, err := l.due(ctx, req.Tenant)
 	if err != nil {
 		return Result{}, err
 	}
+	all.Skipped = skipped
 	for _, req.Period = range periods {
 		req.Wait = time.Until(deadline)
 		r, err := l.Close(ctx, req)
@@ -35,50 +38,75 @@ func (l *Ledger) CloseDue(ctx context.Context, req CloseRequest) (Result, error)
 	return all, nil
 }
 
+// past is what tells the months that are tollbook's to bill from those before its time.
+type past struct {
+	sinceUS  int64
+	activity consumers.Activity
+	begun    []Period // closed for some tenant, in order
+}
+
+// claims reports whether a month is tollbook's by more than its edges.
+func (h *past) claims(p Period) bool {
+	return h.sinceUS < p.narrowest().ToUS || h.activity.In(p.narrowest()) > 0 || slices.Contains(h.begun, p)
+}
+
+// bills also takes a month with records only at an edge, if the month beyond that edge does not explain them.
+func (h *past) bills(p Period) bool {
+	utc, inner := p.utc(), p.narrowest()
+	return h.claims(p) ||
+		h.activity.In(consumers.Range{FromUS: utc.FromUS, ToUS: inner.FromUS}) > 0 && !h.claims(p.plus(-1)) ||
+		h.activity.In(consumers.Range{FromUS: inner.ToUS, ToUS: utc.ToUS}) > 0 && !h.claims(p.plus(1))
+}
+
 // due lists the periods with something to close. If there are none it gives the
 // last that was closed, so that a retry returns the invoices whose answer was lost.
-func (l *Ledger) due(ctx context.Context, tenant string) (periods []Period, err error) {
+func (l *Ledger) due(ctx context.Context, tenant string) (periods, skipped []Period, err error) {
 	config, err := l.history(ctx)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	activity, err := l.books.Activity(ctx)
-	if err != nil {
-		return nil, err
+	h := past{sinceUS: config.sinceUS}
+	if h.activity, err = l.books.Activity(ctx); err != nil {
+		return nil, nil, err
 	}
-	begun, err := collect(ctx, l.db, func(p *Period) []any { return []any{p} }, `SELECT DISTINCT period FROM billing_pins ORDER BY period`)
+	h.begun, err = collect(ctx, l.db, func(p *Period) []any { return []any{p} }, `SELECT DISTINCT period FROM billing_pins ORDER BY period`)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	nowUS := l.opts.Now().UnixMicro()
 	first := periodAt(min(nowUS, config.sinceUS) - widestZoneUS)
-	if span := activity.Span(); span.ToUS > 0 {
+	if span := h.activity.Span(); span.ToUS > 0 {
 		first = min(first, periodAt(span.FromUS-widestZoneUS))
 	}
-	if len(begun) > 0 {
-		first = min(first, begun[0])
+	if len(h.begun) > 0 {
+		first = min(first, h.begun[0])
 	}
-	for p := first; p.utc().ToUS-widestZoneUS <= nowUS; p = p.plus(1) {
-		wanted := func(r consumers.Range) bool {
-			return r.ToUS > config.sinceUS || activity.In(r) > 0 || slices.Contains(begun, p)
-		}
-		if !wanted(p.widest()) {
+	for p := first; p.narrowest().ToUS <= nowUS; p = p.plus(1) {
+		if !h.bills(p) && h.activity.In(p.widest()) == 0 {
 			continue
 		}
 		d, err := l.draft(ctx, config, p, tenant)
 		if err != nil {
-			return nil, err
-		}
-		if !wanted(d.span()) {
-			continue
+			return nil, nil, err
 		}
 		new(Result).leave(d, StatusNotEnded, func(r consumers.Range) bool { return r.ToUS > d.now.UnixMicro() })
-		if !d.empty() {
+		if d.empty() {
+			continue
+		}
+		if h.bills(p) {
 			periods = append(periods, p)
+			continue
+		}
+		tallies, err := l.measure(ctx, &d.roster, nil, tenant)
+		if err != nil {
+			return nil, nil, err
+		}
+		if slices.ContainsFunc(slices.Collect(maps.Values(tallies)), func(t *tally) bool { return t.called && t.priced() }) {
+			skipped = append(skipped, p)
 		}
 	}
-	if len(periods) == 0 && len(begun) > 0 {
-		periods = begun[len(begun)-1:]
+	if len(periods) == 0 && len(h.begun) > 0 {
+		periods = h.begun[len(h.begun)-1:]
 	}
-	return periods, nil
+	return periods, skipped, nil
 }

@@ -42,6 +42,25 @@ func TestWhatIsDue(t *testing.T) {
 	r.want(r.closeDue().Invoices, "a 33.00 USD", "a 31.00 USD")
 }
 
+func TestAMonthIsNotDueForTheEdgeOfAnother(t *testing.T) {
+	r := onSQLite(t)
+	r.set("2015-12-31T16:00:00Z") // the new year has begun in Tokyo
+	r.apply(plans + `tenants: {tokyo: {plan: base, timezone: Asia/Tokyo}, york: {plan: base, timezone: America/New_York}}`)
+	// A log of May in UTC has an hour of April in New York, and reaches into Tokyo's June.
+	r.record(call("york", "2015-05-01T01:00:00Z", 1), call("york", "2015-05-10", 2), call("york", "2015-05-31T20:00:00Z", 4),
+		call("york", "2015-09-01T10:00:00Z", 8), call("tokyo", "2015-12-31T17:00:00Z", 16))
+	r.set("2016-01-02")
+	result := r.closeDue()
+	r.want(result.Invoices, "tokyo 31.00 USD", "york 37.00 USD", "tokyo 31.00 USD", "york 39.00 USD")
+	if fmt.Sprint(result.Skipped) != "[2015-04]" || !result.Complete {
+		t.Errorf("it skipped %s, and complete is %v", result.Skipped, result.Complete)
+	}
+	r.want(r.close("2015-04").Invoices, "tokyo 31.00 USD", "york 32.00 USD")
+	if skipped := r.closeDue().Skipped; len(skipped) > 0 {
+		t.Errorf("%s is still skipped", skipped)
+	}
+}
+
 func TestAnEditWithNoDateHoldsFromItsDay(t *testing.T) {
 	r := onSQLite(t)
 	apply := func(on, unit, tenants string) {

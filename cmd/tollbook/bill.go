@@ -86,7 +86,8 @@ func (a *app) closeCommand() *cobra.Command {
 		Short: "Invoice each tenant whose period has ended and is proven complete",
 		Long: `Invoice each tenant whose period has ended and is proven complete.
 
-It is safe to retry, to kill, and to run twice at once. It exits 3 while a tenant is left open.`,
+It is safe to retry, to kill, and to run twice at once. It exits 3 while a tenant is left open;
+with --due, only if that tenant's month has ended. An invoice cannot be withdrawn, so preview first.`,
 		Example: `  tollbook bill close --period 2026-11
   tollbook bill close --due --wait 30m`,
 		Args: cobra.NoArgs,
@@ -106,6 +107,9 @@ It is safe to retry, to kill, and to run twice at once. It exits 3 while a tenan
 		}
 		for _, period := range result.Deferred {
 			a.say("Late records for %s are not proven yet, so a later close will correct it. See: tollbook verify --period %[1]s", period)
+		}
+		for _, period := range result.Skipped {
+			a.say("%s is not due: it is from before the first configuration, and has records only at its edge. To invoice the whole month: tollbook bill close --period %[1]s", period)
 		}
 		return leftOpen(result)
 	})
