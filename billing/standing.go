@@ -27,12 +27,16 @@ type Standing struct {
 	Lost int64
 
 	others *others
+	// newcomers were listed after the close. A late record of theirs is priced on their own plan.
+	newcomers []*Account
 }
 
 // Account returns a tenant's account, closed or open. It is nil only for a tenant that was not asked for.
 func (s *Standing) Account(tenant string) *Account {
-	if i, found := slices.BinarySearchFunc(s.Accounts, &Account{Tenant: tenant}, byTenant); found {
-		return s.Accounts[i]
+	for _, accounts := range [][]*Account{s.Accounts, s.newcomers} {
+		if i, found := slices.BinarySearchFunc(accounts, &Account{Tenant: tenant}, byTenant); found {
+			return accounts[i]
+		}
 	}
 	if s.others == nil {
 		return nil
@@ -86,6 +90,11 @@ func (l *Ledger) standing(ctx context.Context, p Period, tenant string) (*Standi
 	}
 	s := &Standing{Range: p.utc(), Accounts: slices.AppendSeq(d.accounts, maps.Values(m.accounts)), others: m.others}
 	slices.SortFunc(s.Accounts, byTenant)
+	s.newcomers, err = config.newcomers(m, func(name string) bool { return !m.others.Except[name] && (tenant == "" || name == tenant) })
+	if err != nil {
+		return nil, err
+	}
+	slices.SortFunc(s.newcomers, byTenant)
 	if s.others == nil {
 		s.others = d.others
 	}

@@ -119,7 +119,7 @@ func newStatement(a *audit, m *moments, overshoots []OvershootRow) *statement {
 			CreditNotes: credits[:min(len(credits), a.rows)], TotalCreditNotes: uint64(len(credits)),
 		},
 		standing: a.standing, moments: m, unread: map[string]papers{}, excesses: map[string][]*OvershootRow{},
-		money: map[string]*sums{}, faults: map[Kind]*offenders{Misstated: {}, Altered: {}, Rollups: {}},
+		money: map[string]*sums{}, faults: map[Kind]*offenders{Misstated: {}, Altered: {}, Rollups: {}, Lapsed: {}},
 		accounts: leaders[AccountRow]{keep: a.rows, compare: func(a, b *AccountRow) int {
 			return cmp.Or(cmp.Compare(len(b.Faults), len(a.Faults)), cmp.Compare(a.Currency, b.Currency),
 				cmp.Compare(b.sums.recomputed+b.sums.open, a.sums.recomputed+a.sums.open), byName(a, b))
@@ -181,6 +181,9 @@ func (s *statement) addTenant(tenant string, readings []reading) (err error) {
 		return nil // it did not call in this period, or is no tenant
 	}
 
+	if lapses(t.account) {
+		s.faults[Lapsed].add(tenant)
+	}
 	if t.account.Pin == 0 {
 		s.OpenTenants++
 		c.Open += own.Billable
@@ -206,6 +209,16 @@ func (s *statement) addTenant(tenant string, readings []reading) (err error) {
 		s.addRow(row)
 	}
 	return err
+}
+
+// lapses reports whether a plan had a price and then none, as it does when its only price is given a later date.
+func lapses(a *billing.Account) bool {
+	for i := 1; i < len(a.Parts); i++ {
+		if before, p := a.Parts[i-1], a.Parts[i]; before.Plan == p.Plan && before.Price != nil && p.Price == nil {
+			return true
+		}
+	}
+	return false
 }
 
 func (s *statement) addRow(row *AccountRow) {

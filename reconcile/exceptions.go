@@ -36,6 +36,7 @@ const (
 const (
 	NotClosed   Kind = "not_closed"
 	Empty       Kind = "empty"
+	Lapsed      Kind = "lapsed"
 	Late        Kind = "late"
 	Waived      Kind = "waived"
 	Unclean     Kind = "unclean"
@@ -117,8 +118,12 @@ func (r *Report) ledgerExceptions(faults map[Kind]*offenders, lost int64, pendin
 		detail += " for " + counted(b.OpenTenants, "tenant")
 	}
 	r.note(!b.Closed, NotClosed, detail+".", action)
-	r.note(b.Closed && b.Invoices == 0 && b.Control.Records == b.Control.OtherPeriods, Empty,
-		"There is no record and no invoice.", "Check the period, and the tenant if you named one.")
+	empty := b.Closed && b.Control.Records == b.Control.OtherPeriods
+	r.note(empty && b.Invoices == 0, Empty, "There is no record and no invoice.", "Check the period, and the tenant if you named one.")
+	r.note(empty && b.Invoices > 0 && r.Tenant == "", Empty, "No tenant has a record in the period, so its invoices charge for no usage.",
+		"If there was traffic, import its logs. The next close then adds the corrections.")
+	r.note(faults[Lapsed].count > 0, Lapsed, "For "+faults[Lapsed].of("tenant")+", the plan lost its price within the period, and the days after that are free.",
+		"If that was not meant, give the plan a price with a `from` date. Days that are closed stay free.")
 	var amounts []string
 	for _, a := range pending {
 		amounts = append(amounts, a.Amount+" "+a.Currency)

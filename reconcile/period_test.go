@@ -54,16 +54,22 @@ type books struct {
 	behind time.Duration
 }
 
-func newBooks(r *rig, yaml string) *books {
+func (r *rig) apply(yaml string, now time.Time) *store.Store {
 	r.t.Helper()
 	cfg, _, err := config.Parse("test.yaml", []byte(yaml))
 	check(r.t, err)
 	rules, err := store.Open(r.t.Context(), r.set.Control)
 	check(r.t, err)
-	_, err = rules.Apply(r.t.Context(), cfg, store.Options{Actor: "test", Now: time.Now()})
+	_, err = rules.Apply(r.t.Context(), cfg, store.Options{Actor: "test", Now: now})
 	check(r.t, err)
+	return rules
+}
+
+func newBooks(r *rig, yaml string) *books {
+	r.t.Helper()
 	b := &books{rig: r}
-	b.ledger, err = billing.Open(r.t.Context(), r.set.Control, r.books, rules, billing.Options{Now: func() time.Time { return time.Now().Add(-b.behind) }})
+	var err error
+	b.ledger, err = billing.Open(r.t.Context(), r.set.Control, r.books, r.apply(yaml, time.Now()), billing.Options{Now: func() time.Time { return time.Now().Add(-b.behind) }})
 	check(r.t, err)
 	return b
 }
@@ -221,6 +227,30 @@ func followPeriod(t *testing.T, b *books) {
 
 	b.exec("ALTER TABLE rollups UPDATE api = '/' WHERE tenant = 'acme' SETTINGS mutations_sync = 1")
 	equal(t, "a frozen rollup that was edited", verdict(b.reconcile(may, "")), "failed: misstated")
+}
+
+func TestWhatTiesOutButLooksWrongIsPutToTheSigner(t *testing.T) {
+	const team = "tenants: {acme: {plan: team}}\nplans: {team: {price: {currency: USD, base: '31', charges: [{name: Calls, unit: '1'}]"
+	r := newRig(t)
+	r.apply(team+"}}}", time.Date(2015, 4, 1, 0, 0, 0, 0, time.UTC))
+	r.apply(team+", from: 2015-06-01}}}", time.Date(2015, 5, 21, 0, 0, 0, 0, time.UTC))
+	b := newBooks(r, team+", from: 2015-06-01}}}")
+	b.record(calls(2, "acme", "05-25 12:00"))
+	equal(t, "a price that was moved to a later date", verdict(b.reconcile(may, "")), "open: not_closed lapsed")
+
+	b.close(june, "")
+	equal(t, "a month with no record", verdict(b.reconcile(june, "")), "review: empty")
+	equal(t, "an idle tenant", verdict(b.reconcile(june, "acme")), "clean:")
+
+	b.apply(strings.Replace(team, "acme", "new", 1)+", from: 2015-06-01}}}", time.Now())
+	b.record(calls(3, "new", "06-10 12:00"))
+	for _, tenant := range []string{"", "new"} {
+		report := b.reconcile(june, tenant)
+		equal(t, "a tenant that was listed after the close", verdict(report)+" "+report.Money[0].Pending, "review: late 34.00")
+	}
+	b.close("2015-07", "")
+	report := b.reconcile(june, "")
+	equal(t, "and corrected", verdict(report)+" "+report.Money[0].Corrections, "clean: 34.00")
 }
 
 // Some of these edits leave each quarter hour's totals as they were, and so get past the proof.

@@ -108,7 +108,7 @@ func (d *Document) describe() {
 	case reconcile.Clean:
 		d.Headline, d.Summary = ready, passed
 	case reconcile.Review:
-		d.Headline, d.Summary = ready+", with "+counted(len(d.Exceptions), "exception")+" to read", strings.Replace(passed, "The records", "Apart from these, the records", 1)
+		d.Headline, d.Summary = ready+", with "+counted(len(d.Exceptions), "exception")+" to read", strings.Replace(passed, "The records", "Otherwise the records", 1)
 	case reconcile.Open:
 		d.Headline, d.Summary = "Not ready to sign: the period is not closed", "The records so far are complete, and each is accounted for. Open tenants' amounts are provisional."
 	default:
@@ -134,7 +134,7 @@ func (d *Document) outcome(kinds ...reconcile.Kind) Outcome {
 func (d *Document) checkProof() Check {
 	p := &d.Proof
 	return Check{
-		"Completeness", d.outcome(reconcile.Incomplete, reconcile.Waived, reconcile.Unclean, reconcile.DeadLetters, reconcile.Quarantined),
+		"Completeness", d.outcome(reconcile.Incomplete, reconcile.Empty, reconcile.Waived, reconcile.Unclean, reconcile.DeadLetters, reconcile.Quarantined),
 		fmt.Sprintf("%s of %s; %s, %s", counted(p.Records, "record"), counted(p.Streams, "stream"), counted(len(p.Gaps), "gap"), counted(len(p.Waivers), "waiver")),
 		"completeness",
 	}
@@ -166,7 +166,7 @@ func (d *Document) checkMoney() Check {
 	case !b.Closed:
 		c.Outcome, c.Answer = Untested, "Not closed; "+counted(b.Invoices, "invoice")+" so far"
 	default:
-		c.Answer = counted(b.Invoices, "invoice") + " recomputed; nothing unexplained"
+		c.Outcome, c.Answer = d.outcome(reconcile.Lapsed), counted(b.Invoices, "invoice")+" recomputed; nothing unexplained"
 		if n := len(d.Coverage.Frozen); n > 0 {
 			c.Answer += "; " + counted(n, "day") + " from rollups"
 		}
