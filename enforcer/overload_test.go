@@ -124,6 +124,14 @@ func between(t *testing.T, what string, got, least, most float64) {
 	}
 }
 
+func TestTheShedLevelFallsWhenRequestsStop(t *testing.T) {
+	s := simulate(t, capacities[0], 1)
+	s.run(5*time.Second, [3]float64{1.5, 1, 0.5})
+	between(t, "the level", s.ShedLevels(t0.Add(s.now))["s"], 1.2, 1.8)
+	between(t, "the level 10 s later", s.ShedLevels(t0.Add(s.now + 10*time.Second))["s"], 0, 0)
+	between(t, "the level that requests meet", s.ShedLevel("s"), 1.2, 1.8)
+}
+
 func TestThreeTimesCapacity(t *testing.T) {
 	for _, capacity := range capacities {
 		for _, demand := range [][3]float64{{1.5, 1, 0.5}, {1.1, 1.1, 0.8}, {2.4, 0.3, 0.3}} {

@@ -24,6 +24,7 @@ import (
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/internal/address"
 	"github.com/tollbook/tollbook/internal/api"
+	"github.com/tollbook/tollbook/internal/doctor"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
 
@@ -120,7 +121,7 @@ services:
 	const anyPort = "127.0.0.1:0"
 	p := newProcess(t, "serve", "--roles", "gateway,consumer,control,allocator", "--data", data, "--config", config, "--upstream", behind.URL,
 		"--listen", anyPort, "--admin", anyPort, "--forward-auth", anyPort, "--envoy", anyPort,
-		"--tls-cert", certificate.CertFile, "--tls-key", certificate.KeyFile, "--log-format", "json", "--wait-budget", "1s").launch()
+		"--tls-cert", certificate.CertFile, "--tls-key", certificate.KeyFile, "--log-format", "json", "--wait-budget", "1s", "--spool-size", "16MiB").launch()
 	at, c := p.readyAt(), trusting(t, certificate)
 	get := func(path string) (int, string) { return fetch(c, at.Gateway+path, "X-Api-Key", "k0") }
 	allowed, recorded := 0.0, 0.0
@@ -157,10 +158,11 @@ services:
 	})
 
 	t.Run("a gateway trusts a private authority", func(t *testing.T) {
-		// No Kafka answers there, so all that it records waits in its spool.
-		dir := t.TempDir()
+		// Its Kafka hangs up, so all that it records waits in its spool.
+		dir, kafka := t.TempDir(), testengines.NewProxy(t, "")
+		kafka.Refuse()
 		far := newProcess(t, "serve", "--roles", "gateway", "--data", dir, "--listen", anyPort, "--admin", anyPort, "--upstream", behind.URL,
-			"--kafka", freeAddress(t), "--control", at.Admin, "--tls-ca", certificate.CertFile, "--log-format", "json", "--spool-size", "64KiB").launch()
+			"--kafka", kafka.Addr(), "--control", at.Admin, "--tls-ca", certificate.CertFile, "--log-format", "json", "--spool-size", "64KiB").launch()
 		farAt := far.readyAt()
 		var metrics scraped
 		testengines.Eventually(t, "it has its allocator, and a seal waits", func() bool {
@@ -169,6 +171,11 @@ services:
 			return metrics.value("lease_shards_down") == 0 && metrics.value("spool_age_seconds") > 0
 		})
 		metrics.want(t, map[string]float64{"ready": 1, `role{role="gateway"}`: 1, `role{role="control"}`: -1, "snapshot": 2})
+
+		same := far.args[1:]
+		wantRefusal(t, exitFailed, "start it, or correct --kafka", append([]string{"doctor"}, same...)...)
+		wantRefusal(t, exitFailed, "ok    control      its clock agrees", append([]string{"doctor"}, same...)...)
+		wantRefusal(t, exitFailed, "it refuses the node token", append([]string{"doctor", "--node-token", "wrong"}, same...)...)
 
 		check(t, os.RemoveAll(filepath.Join(dir, "spool")))
 		testengines.Eventually(t, "a lost disk makes it unready", func() bool {
@@ -179,6 +186,15 @@ services:
 		far.kill()
 		for _, stream := range ask[api.StreamList](t, "streams", "list", "--data", data).Streams[1:] {
 			ask[consumers.Waiver](t, "streams", "waive", stream.ID, "--reason", "its disk is lost", "--data", data)
+		}
+	})
+
+	t.Run("doctor works beside a running server", func(t *testing.T) {
+		findings := ask[diagnosis](t, append([]string{"doctor"}, p.args[1:]...)...).Findings
+		for _, subject := range []string{"options", "disk", "certificate", "clickhouse"} {
+			if !slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.Check == subject }) {
+				t.Errorf("nothing about %s in %v", subject, findings)
+			}
 		}
 	})
 

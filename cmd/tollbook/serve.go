@@ -16,44 +16,48 @@ import (
 )
 
 func (a *app) serveCommand() *cobra.Command {
-	var opts server.Options
-	var configPath string
-	var roles []string
-	var endpoint func() (*webhook.Endpoint, error)
-	spoolSize, whenFull := size(producer.DefaultMaxBytes), choice{"refuse", []string{"refuse", "serve"}}
-	cmd := &cobra.Command{
+	return a.withServerFlags(a.serve, &cobra.Command{
 		Use:   "serve",
 		Short: "Run the gateway, the pipeline and the API",
 		Example: `  tollbook serve --upstream http://127.0.0.1:9000
   tollbook serve --config tollbook.yaml --listen :8080
   tollbook serve --roles gateway --kafka kafka:9092 --control http://control:8081
   tollbook serve --roles allocator --postgres DSN --clickhouse DSN --admin :8081`,
-		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) (err error) {
-			if configPath != "" {
-				if _, opts.Config, err = a.readConfig(configPath); err != nil {
-					return err
-				}
+	})
+}
+
+// withServerFlags has cmd run work on the server that its flags describe.
+func (a *app) withServerFlags(work func(context.Context, server.Options) error, cmd *cobra.Command) *cobra.Command {
+	var opts server.Options
+	var configPath string
+	var roles []string
+	var endpoint func() (*webhook.Endpoint, error)
+	spoolSize, whenFull := size(producer.DefaultMaxBytes), choice{"refuse", []string{"refuse", "serve"}}
+	cmd.Args = cobra.NoArgs
+	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
+		if configPath != "" {
+			if _, opts.Config, err = a.readConfig(configPath); err != nil {
+				return err
 			}
-			for _, role := range roles {
-				opts.Roles = append(opts.Roles, server.Role(role))
+		}
+		for _, role := range roles {
+			opts.Roles = append(opts.Roles, server.Role(role))
+		}
+		if slices.Contains(opts.Roles, server.Control) { // a fleet may give every role the same variables
+			if opts.Webhook, err = endpoint(); err != nil {
+				return err
 			}
-			if slices.Contains(opts.Roles, server.Control) { // a fleet may give every role the same variables
-				if opts.Webhook, err = endpoint(); err != nil {
-					return err
-				}
-			}
-			if whenFull.value == "serve" {
-				opts.WhenFull = producer.Serve
-			}
-			opts.Dir, opts.SpoolBytes, opts.Logger, opts.Progress = a.data, int64(spoolSize), a.logger(slog.LevelInfo), a.stderr
-			if a.logFormat.value == "json" {
-				opts.Progress = nil
-			}
-			opts.Trust = a.authorities.config
-			slog.SetDefault(opts.Logger) // for what libraries log
-			return a.serve(cmd.Context(), opts)
-		},
+		}
+		if whenFull.value == "serve" {
+			opts.WhenFull = producer.Serve
+		}
+		opts.Dir, opts.SpoolBytes, opts.Logger, opts.Progress = a.data, int64(spoolSize), a.logger(slog.LevelInfo), a.stderr
+		if a.logFormat.value == "json" {
+			opts.Progress = nil
+		}
+		opts.Trust = a.authorities.config
+		slog.SetDefault(opts.Logger) // for what libraries log
+		return work(cmd.Context(), opts)
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&configPath, "config", "", "a config `file`, applied if it has changed")

@@ -42,38 +42,66 @@ var releases = map[string]release{
 // names, or the one in the user's cache, which it fetches the first time. It
 // writes to progress, which may be nil, only while it fetches.
 func Library(ctx context.Context, progress io.Writer) (string, error) {
-	if path := os.Getenv(libraryVariable); path != "" {
-		if info, err := os.Stat(path); err != nil {
-			return "", fmt.Errorf("%s: %w", libraryVariable, err)
-		} else if info.IsDir() {
-			return "", fmt.Errorf("%s: %s is a directory; name the libchdb.so file", libraryVariable, path)
-		}
-		return filepath.Abs(path)
-	}
-	const otherwise = "set " + libraryVariable + " to a copy of libchdb.so, or use a ClickHouse server with --clickhouse"
-	platform := runtime.GOOS + "/" + runtime.GOARCH
-	r, ok := releases[platform]
-	if !ok {
-		return "", fmt.Errorf("the embedded ClickHouse has not been tested on %s; %s", platform, otherwise)
-	}
-	cache, err := os.UserCacheDir()
-	if err != nil {
-		return "", fmt.Errorf("find a cache for the ClickHouse engine: %w; %s", err, otherwise)
+	path, r, cache, err := locateLibrary()
+	if path != "" || err != nil {
+		return path, err
 	}
 	if progress == nil {
 		progress = io.Discard
 	}
-	path, err := r.cached(ctx, filepath.Join(cache, "tollbook"), progress)
-	if err != nil {
+	if path, err = r.cached(ctx, cache, progress); err != nil {
 		return "", fmt.Errorf("fetch the ClickHouse engine %s: %w; mend that, %s", r.npmSpec, err, otherwise)
 	}
 	return path, nil
 }
 
+// FindLibrary is [Library] without the fetch. It returns no path if the engine is yet to be fetched, and can be.
+func FindLibrary() (string, error) {
+	path, r, cache, err := locateLibrary()
+	if path != "" || err != nil {
+		return path, err
+	}
+	if _, err := os.Stat(r.pathIn(cache)); err == nil {
+		return r.pathIn(cache), nil
+	}
+	if _, err := exec.LookPath("npm"); err != nil {
+		return "", errors.New("the embedded ClickHouse is not in the cache, and npm is not there to fetch it; install npm, " + otherwise)
+	}
+	return "", nil
+}
+
+const otherwise = "set " + libraryVariable + " to a copy of libchdb.so, or use a ClickHouse server with --clickhouse"
+
+// locateLibrary returns the file that the user has named, or else the release and where it is kept.
+func locateLibrary() (named string, r release, cache string, err error) {
+	if path := os.Getenv(libraryVariable); path != "" {
+		if info, err := os.Stat(path); err != nil {
+			return "", r, "", fmt.Errorf("%s: %w", libraryVariable, err)
+		} else if info.IsDir() {
+			return "", r, "", fmt.Errorf("%s: %s is a directory; name the libchdb.so file", libraryVariable, path)
+		}
+		named, err = filepath.Abs(path)
+		return named, r, "", err
+	}
+	platform := runtime.GOOS + "/" + runtime.GOARCH
+	r, ok := releases[platform]
+	if !ok {
+		return "", r, "", fmt.Errorf("the embedded ClickHouse has not been tested on %s; %s", platform, otherwise)
+	}
+	if cache, err = os.UserCacheDir(); err != nil {
+		return "", r, "", fmt.Errorf("find a cache for the ClickHouse engine: %w; %s", err, otherwise)
+	}
+	return "", r, filepath.Join(cache, "tollbook"), nil
+}
+
+func (r release) pathIn(cache string) string {
+	return filepath.Join(cache, "libchdb-"+r.sha256[:16]+".so")
+}
+
 // cached returns the release's library in cache. The file appears there only
 // whole and checked, so its presence is all that a later start has to test.
 func (r release) cached(ctx context.Context, cache string, progress io.Writer) (string, error) {
-	path := filepath.Join(cache, "libchdb-"+r.sha256[:16]+".so")
+	path := r.pathIn(cache)
 	if _, err := os.Stat(path); err == nil {
 		return path, nil
 	}

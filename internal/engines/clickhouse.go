@@ -41,6 +41,17 @@ func OpenClickHouse(dsn string) (driver.Conn, error) {
 	return clickhouse.Open(options)
 }
 
+// OpenClickHouseServer is [OpenClickHouse] with no database chosen, since a
+// connection to a missing one is refused. The driver's handshake heeds only dialTimeout.
+func OpenClickHouseServer(dsn string, dialTimeout time.Duration) (driver.Conn, error) {
+	options, _, err := parseClickHouse(dsn)
+	if err != nil {
+		return nil, err
+	}
+	options.Auth.Database, options.DialTimeout = "", dialTimeout
+	return clickhouse.Open(options)
+}
+
 // ClickHouseNames returns the database of a DSN, and its cluster if it has one.
 // Both are safe in SQL between backticks.
 func ClickHouseNames(dsn string) (database, cluster string, err error) {

@@ -2,6 +2,7 @@ package engines_test
 
 import (
 	"crypto/tls"
+	"fmt"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -144,6 +145,11 @@ func TestKafkaOverTLSAndSASL(t *testing.T) {
 
 func TestTopicsAreCreatedSoundAndCheckedWhenTheyExist(t *testing.T) {
 	opts := testengines.Kafka(t).ClientOptions()
+	for range 2 { // the first look creates nothing
+		if topics, err := engines.InspectTopics(t.Context(), opts); err != nil || len(topics) != 2 || !topics[0].Missing {
+			t.Fatalf("on an empty broker: %+v, %v", topics, err)
+		}
+	}
 	starts := pool.New().WithErrors()
 	for range 4 {
 		starts.Go(func() error {
@@ -159,6 +165,26 @@ func TestTopicsAreCreatedSoundAndCheckedWhenTheyExist(t *testing.T) {
 	admin, err := kadm.NewOptClient(opts...)
 	must(t, err)
 	defer admin.Close()
+	wantLag := func(want int64) {
+		testengines.Eventually(t, fmt.Sprint("the lag is ", want), func() bool {
+			lag, err := engines.ConsumerLag(t.Context(), opts)
+			return err == nil && len(lag) == 2 && lag[schemas.AccessTopic] == want
+		})
+	}
+	client, err := kgo.NewClient(opts...)
+	must(t, err)
+	defer client.Close()
+	var last *kgo.Record
+	for range 3 {
+		last = &kgo.Record{Topic: schemas.AccessTopic, Key: []byte("stream")}
+		must(t, client.ProduceSync(t.Context(), last).FirstErr())
+	}
+	wantLag(3) // of a group that has never run
+	done := kadm.Offsets{}
+	done.AddOffset(last.Topic, last.Partition, 2, -1)
+	must(t, admin.CommitAllOffsets(t.Context(), engines.Group, done))
+	wantLag(1)
+
 	for _, c := range []struct {
 		name, value string
 		fatal       bool
@@ -173,6 +199,10 @@ func TestTopicsAreCreatedSoundAndCheckedWhenTheyExist(t *testing.T) {
 		must(t, err)
 		testengines.Eventually(t, c.name+" is reported", func() bool { // the broker hears after the controller
 			warnings, _, err := engines.EnsureTopics(t.Context(), opts, false)
+			topics, _ := engines.InspectTopics(t.Context(), opts)
+			if !strings.Contains(fmt.Sprint(topics), c.name) {
+				return false
+			}
 			if c.fatal {
 				return err != nil && strings.Contains(err.Error(), c.name)
 			}

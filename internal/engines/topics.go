@@ -42,8 +42,8 @@ func EnsureTopics(ctx context.Context, opts []kgo.Opt, embedded bool) (warnings 
 		if err != nil {
 			return nil, false, fmt.Errorf("topic %s on Kafka: %w", name, err)
 		}
-		if strings.Contains(t.config["cleanup.policy"], "compact") {
-			return nil, false, fmt.Errorf("topic %s on Kafka is compacted, which would keep only the last message of each stream; set cleanup.policy=delete", name)
+		if err := t.fault(name); err != nil {
+			return nil, false, err
 		}
 		replicated = replicated && t.replicated()
 		if !embedded {
@@ -53,6 +53,35 @@ func EnsureTopics(ctx context.Context, opts []kgo.Opt, embedded bool) (warnings 
 		}
 	}
 	return warnings, replicated, nil
+}
+
+// TopicState is what [EnsureTopics] would find.
+type TopicState struct {
+	Name       string
+	Missing    bool
+	Partitions int32
+	Risks      []string // each is the rest of a sentence about the topic
+	Fault      error
+}
+
+// InspectTopics checks tollbook's topics, and creates none.
+func InspectTopics(ctx context.Context, opts []kgo.Opt) (states []TopicState, err error) {
+	admin, err := connectAdmin(ctx, opts)
+	if err != nil {
+		return nil, err
+	}
+	defer admin.Close()
+	for _, name := range []string{schemas.AccessTopic, schemas.NotesTopic} {
+		switch t, _, err := findTopic(ctx, admin, name); {
+		case errors.Is(err, kerr.UnknownTopicOrPartition):
+			states = append(states, TopicState{Name: name, Missing: true})
+		case err != nil:
+			return nil, fmt.Errorf("topic %s: %w", name, err)
+		default:
+			states = append(states, TopicState{Name: name, Partitions: t.partitions, Risks: t.risks(), Fault: t.fault(name)})
+		}
+	}
+	return states, nil
 }
 
 // topic is how a topic is set up.
@@ -87,33 +116,40 @@ func soundTopic(name string, brokers int, embedded bool) topic {
 
 func ensureTopic(ctx context.Context, admin *kadm.Client, name string, embedded bool) (topic, error) {
 	// Looking first lets a user who may not create topics use existing ones.
+	t, brokers, err := findTopic(ctx, admin, name)
+	if brokers == 0 {
+		return t, err
+	}
+	t = soundTopic(name, brokers, embedded)
+	config := map[string]*string{}
+	for key, value := range t.config {
+		config[key] = &value
+	}
+	// If another process won the race, it asked for the same.
+	if _, err := admin.CreateTopic(ctx, t.partitions, int16(t.replicas), config, name); err != nil && !errors.Is(err, kerr.TopicAlreadyExists) {
+		return topic{}, fmt.Errorf("it is missing and cannot be created: %w", err)
+	}
+	return t, nil
+}
+
+// findTopic counts the brokers only if the topic is missing, since it is then to be created on them.
+func findTopic(ctx context.Context, admin *kadm.Client, name string) (t topic, brokers int, err error) {
 	metadata, err := admin.Metadata(ctx, name)
 	if err != nil {
-		return topic{}, err
+		return t, 0, err
 	}
 	found := metadata.Topics[name]
 	if errors.Is(found.Err, kerr.UnknownTopicOrPartition) {
-		t := soundTopic(name, len(metadata.Brokers), embedded)
-		config := map[string]*string{}
-		for key, value := range t.config {
-			config[key] = &value
-		}
-		_, err := admin.CreateTopic(ctx, t.partitions, int16(t.replicas), config, name)
-		if err == nil || errors.Is(err, kerr.TopicAlreadyExists) {
-			// If another process won the race, it asked for the same.
-			return t, nil
-		}
-		return topic{}, fmt.Errorf("it is missing and cannot be created: %w", err)
+		return t, len(metadata.Brokers), found.Err
+	} else if found.Err != nil {
+		return t, 0, found.Err
 	}
-	if found.Err != nil {
-		return topic{}, found.Err
-	}
-	t := topic{partitions: int32(len(found.Partitions)), replicas: found.Partitions.NumReplicas()}
+	t = topic{partitions: int32(len(found.Partitions)), replicas: found.Partitions.NumReplicas()}
 	for _, partition := range found.Partitions {
 		t.replicas = min(t.replicas, len(partition.Replicas))
 	}
 	t.config, err = describeConfig(ctx, admin, name)
-	return t, err
+	return t, 0, err
 }
 
 func describeConfig(ctx context.Context, admin *kadm.Client, name string) (map[string]string, error) {
@@ -141,6 +177,13 @@ func (t topic) number(key string) int64 {
 		return -1
 	}
 	return n
+}
+
+func (t topic) fault(name string) error {
+	if strings.Contains(t.config["cleanup.policy"], "compact") {
+		return fmt.Errorf("topic %s on Kafka is compacted, which would keep only the last message of each stream; set cleanup.policy=delete", name)
+	}
+	return nil
 }
 
 func (t topic) electsUnclean() bool { return t.config["unclean.leader.election.enable"] == "true" }

@@ -92,7 +92,8 @@ func (o *Options) alone() bool {
 	return o.Temporary || o.Kafka == "" && !o.has(Allocator)
 }
 
-func (o *Options) check() error {
+// Check returns an error that wraps [ErrOptions] if the options cannot work together.
+func (o *Options) Check() error {
 	wrong := func(format string, args ...any) error {
 		return fmt.Errorf("%w: %s", ErrOptions, fmt.Sprintf(format, args...))
 	}

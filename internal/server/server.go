@@ -64,7 +64,7 @@ type Server struct {
 // gateway with no cached snapshot waits for its control plane. If another process
 // has the data directory, the error wraps [embedded.ErrLocked].
 func Start(ctx context.Context, opts Options) (*Server, error) {
-	if err := opts.check(); err != nil {
+	if err := opts.Check(); err != nil {
 		return nil, err
 	}
 	host, _ := os.Hostname()

@@ -1,0 +1,9 @@
+//go:build !linux
+
+package doctor
+
+import "syscall"
+
+func fleeting(*syscall.Statfs_t) string { return "" }
+
+func clockSynced() (synced, known bool) { return false, false }
