@@ -10,9 +10,7 @@ import (
 )
 
 const (
-	anonymousName  = "anonymous" // the application and the credential of an anonymous tenant
-	vouchedName    = "proxy"     // those of a tenant that a trusted proxy names
-	maxClientBytes = 253         // the longest host name
+	maxClientBytes = 253 // the longest host name
 	callerShards   = 16
 	minCallers     = 1024
 )
@@ -73,9 +71,9 @@ func (cs *callers) principal(c caller) *rules.Principal {
 		}
 		c.client = strings.Clone(c.client) // it may be part of a buffer that the caller reuses
 		if c.vouched {
-			p = rules.NamedPrincipal(c.client, vouchedName, vouchedName)
+			p = rules.NamedPrincipal(c.client, rules.VouchedName, rules.VouchedName)
 		} else {
-			p = rules.NamedPrincipal(rules.AnonymousPrefix+c.name(), anonymousName, anonymousName)
+			p = rules.NamedPrincipal(rules.AnonymousPrefix+c.name(), rules.AnonymousName, rules.AnonymousName)
 		}
 		s.known[c] = p
 	}

@@ -93,10 +93,9 @@ func referrers(n int32) string {
 
 // Validate returns the [Problems] of a whole configuration, or nil.
 //
-// Beyond what [Compile] refuses, it finds parts that could never take effect:
-// a rule for an unknown application or credential, a rule smaller than its
-// route's cost, and a charge for an unknown route or meter. Single changes are not
-// held to these, so that no rule can stand in the way of revoking a key.
+// Beyond what [Compile] refuses, it finds parts that could never take effect, as
+// [Snapshot.CheckReach] and [Snapshot.CheckCharges] do. A snapshot is not held
+// to these, so that no rule can stand in the way of revoking a key.
 func (c *Config) Validate() error {
 	s, err := Compile(0, c)
 	if err != nil {
@@ -105,7 +104,7 @@ func (c *Config) Validate() error {
 	var problems Problems
 	root := place{problems: &problems}
 	for _, id := range slices.Sorted(maps.Keys(c.Rules)) {
-		c.checkReach(root.at("rules", id), c.Rules[id])
+		s.checkReach(root.at("rules", id), c.Rules[id])
 	}
 	for _, name := range slices.Sorted(maps.Keys(c.Plans)) {
 		s.checkCharges(root.at("plans", name), c.Plans[name])
@@ -119,20 +118,3 @@ func (c *Config) Validate() error {
 const noRoute = "there is no route %.60q; write it exactly as in the service's routes"
 
 func isNamed(value string) bool { return value != "" && value != Each }
-
-func (c *Config) checkReach(p place, r Rule) {
-	if tenant, ok := c.Tenants[r.Scope.Tenant]; ok && isNamed(r.Scope.Application) {
-		app, ok := tenant.Applications[r.Scope.Application]
-		if !ok {
-			p.at("scope", "application").failf("tenant %q has no application %q; name one of its applications", r.Scope.Tenant, r.Scope.Application)
-		} else if _, ok := app.Credentials[r.Scope.Credential]; !ok && isNamed(r.Scope.Credential) {
-			p.at("scope", "credential").failf("application %q has no credential %q; name one of its credentials", r.Scope.Application, r.Scope.Credential)
-		}
-	}
-	q := newQuota(r.Limit, "", "", 0)
-	for _, route := range c.Services[r.Scope.Service].Routes {
-		if route.API == r.Scope.API && q.Counts == Units && route.Cost != nil && uint64(*route.Cost) > q.Size {
-			p.at("limit").failf("%s costs %d, so no request would ever fit in %d; raise the burst or ceiling", route.API, *route.Cost, q.Size)
-		}
-	}
-}

@@ -224,9 +224,9 @@ func TestAnOwnerTouchesOnlyTheirServices(t *testing.T) {
 		admin.want(201, "PUT /v1/rules/moved", ruleOn("mail", 7), create)
 		admin.want(200, "PUT /v1/rules/moved", ruleOn("directory", 1), ifMatch(1))
 
-		for _, service := range []string{"mail", "*", ""} {
-			owner.want(403, "PUT /v1/rules/new", ruleOn(service, 1), create)
-			owner.want(403, "PUT /v1/rules/moved", ruleOn(service, 1), ifMatch(2))
+		for _, rule := range []string{ruleOn("mail", 1), ruleOn("*", 1), `{"limit":{"rate":1,"per":"1s"}}`} {
+			owner.want(403, "PUT /v1/rules/new", rule, create)
+			owner.want(403, "PUT /v1/rules/moved", rule, ifMatch(2))
 		}
 		owner.want(403, "POST /v1/rules/moved/rollback?to=1", "", ifMatch(2))
 		for _, request := range []string{

@@ -192,3 +192,35 @@ func TestRequestsAsPeopleWriteThem(t *testing.T) {
 		}
 	}
 }
+
+func TestARuleThatNamesNothingIsRefused(t *testing.T) {
+	u := twoProcesses(t, testengines.SQLite(t))[0]
+	u.want(201, "PUT /v1/services/chat", `{"routes":[{"api":"/ask","meters":{"tokens":{}}}]}`, create)
+	rule := func(scope, meter string) string {
+		return fmt.Sprintf(`{"scope":{%s},"limit":{"rate":1,"per":"1s","meter":%q}}`, scope, meter)
+	}
+	for body, want := range map[string]string{
+		rule(``, "tokns"):                                                       "limit.meter: no route",
+		rule(`"service":"mail"`, "tokens"):                                      "limit.meter: no route",
+		rule(`"api":"GET /mail"`, "tokens"):                                     "limit.meter: no route",
+		rule(`"tenant":""`, ""):                                                 "scope.tenant: an empty name",
+		rule(`"tenant":"contoso","application":"wbe"`, ""):                      "has no application",
+		rule(`"tenant":"contoso","application":"web","credential":"web-2"`, ""): "has no credential",
+	} {
+		for _, got := range []answer{u.call("PUT /v1/rules/r", body, create), u.call("POST /v1/apply", siteConfig+"rules: {r: "+body+"}")} {
+			if got.status != 422 || !strings.Contains(got.body, want) {
+				t.Errorf("%s got %d %s, want %q", body, got.status, got.body, want)
+			}
+		}
+	}
+	own := rule(`"tenant":"contoso","application":"web","credential":"web-1"`, "bytes")
+	for i, body := range []string{
+		own, rule(`"service":"chat","api":"*","tenant":null`, "tokens"), rule(`"tenant":"*","application":"to-come"`, ""),
+		rule(`"tenant":"ip:198.18.0.1","application":"anonymous","credential":"anonymous"`, ""),
+	} {
+		u.want(201, fmt.Sprint("PUT /v1/rules/r", i), body, create)
+	}
+	// A rule neither holds up a revocation, nor is stuck after it.
+	u.want(200, "POST /v1/tenants/contoso/applications/web/credentials/web-1/revoke", "")
+	u.want(200, "PUT /v1/rules/r0", strings.Replace(own, `"rate":1`, `"rate":2`, 1), ifMatch(1))
+}

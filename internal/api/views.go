@@ -6,7 +6,9 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"reflect"
+	"slices"
 	"strings"
 	"time"
 
@@ -136,8 +138,23 @@ func storedForm[V any, P view[V]](body []byte) (json.RawMessage, error) {
 	} else if err != nil {
 		return nil, huma.Error422UnprocessableEntity(strings.TrimPrefix(err.Error(), "json: "))
 	}
+	if key := emptyScopeKey(body); key != "" {
+		return nil, huma.Error422UnprocessableEntity(fmt.Sprintf("scope.%s: %s", key, rules.EmptyScope))
+	}
 	*P(&v).state() = State{}
 	return json.Marshal(v)
+}
+
+// emptyScopeKey finds a key of a rule's scope that is "", which decoding cannot tell from one left out.
+func emptyScopeKey(body []byte) string {
+	var rule struct{ Scope map[string]*string }
+	_ = json.Unmarshal(body, &rule) // it has been decoded once
+	for _, key := range slices.Sorted(maps.Keys(rule.Scope)) {
+		if value := rule.Scope[key]; value != nil && *value == "" {
+			return key
+		}
+	}
+	return ""
 }
 
 func jsonKind(t reflect.Type) string {

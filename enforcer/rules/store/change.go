@@ -173,6 +173,9 @@ func vet(ctx context.Context, tx *sql.Tx, current *rules.Snapshot, changes []Cha
 	if err == nil {
 		err = guardCharges(next, changes)
 	}
+	if err == nil {
+		err = guardReach(next, changes)
+	}
 	if err == nil && !opts.noShadow {
 		err = guardEnforced(ctx, tx, changes, opts.Force)
 	}
