@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"log/slog"
 	"os"
 	"time"
@@ -27,8 +26,8 @@ type action func(ctx context.Context, c *client.Client, args []string) error
 // set that a typo had made would look like an answer.
 func (a *app) onBooks(work action) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
-		if _, err := os.Stat(a.data); a.server == "" && errors.Is(err, fs.ErrNotExist) {
-			return usageError("there is no data directory %s; name one with --data, or a running server with --server", a.data)
+		if a.server == "" && embedded.Unused(a.data) {
+			return usageError("there is no data directory of tollbook's at %s; name one with --data, or a running server with --server", a.data)
 		}
 		return a.withAPI(cmd.Context(), args, work)
 	}

@@ -78,7 +78,11 @@ func (p page) proof(proof consumers.Proof) {
 	if proof.ThroughUS < proof.ToUS && proof.ToUS < schemas.MaxTimeUS {
 		span += ", which is short of the range's end"
 	}
-	p.line("%s: %s of %s, %s.", verdict, count(proof.Records, "record"), count(proof.Streams, "stream"), span)
+	if proof.Complete && proof.Records == 0 && proof.ThroughUS == proof.FromUS {
+		p.line("Nothing to prove yet: the range begins at %s.", moment(proof.FromUS).shown)
+	} else {
+		p.line("%s: %s of %s, %s.", verdict, count(proof.Records, "record"), count(proof.Streams, "stream"), span)
+	}
 	p.gaps(proof.Gaps)
 
 	unclean := newTable("stream", "node", "ended_about", "last_seq")
@@ -104,8 +108,11 @@ func (p page) gaps(gaps []consumers.Gap) {
 	for _, g := range gaps {
 		p.line("  %s", describe(g))
 	}
+	mayBeLate := []consumers.Cause{consumers.Silent, consumers.Missing, consumers.MissingSeal}
+	if slices.ContainsFunc(gaps, func(g consumers.Gap) bool { return slices.Contains(mayBeLate, g.Cause) }) {
+		p.line("Check that Kafka, a consumer and the node all run, so that its spool is delivered; or run an unfinished import again.")
+	}
 	if slices.ContainsFunc(gaps, func(g consumers.Gap) bool { return g.Stream != "" }) {
-		p.line("Start the node so that it can resend its spool, or run an unfinished import again.")
 		p.line("To accept a loss: tollbook streams waive STREAM --reason \"...\"")
 	}
 }

@@ -34,6 +34,11 @@ type File struct {
 	marks []int64
 }
 
+// SameAs reports whether two logs have the same requests, in the same order.
+func (f *File) SameAs(other *File) bool {
+	return f.Requests == other.Requests && f.digest == other.digest
+}
+
 const markEvery = 1 << 13
 
 // NewBuffer returns an empty buffer whose scratch files are in dir.

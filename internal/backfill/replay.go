@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/http"
+	"slices"
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer"
@@ -42,6 +43,9 @@ func (r *Runner) Replay(ctx context.Context, inputs Inputs, snapshot *rules.Snap
 		run.cover(f.FromUS, f.ToUS)
 		run.Files[i].New = f.Requests
 		run.total += f.Requests
+		if j := slices.IndexFunc(l.files[:i], f.SameAs); j >= 0 {
+			run.warnf("%s has the same requests as %s, and a replay counts both; leave one out unless that is meant", f.Name, l.files[j].Name)
+		}
 	}
 	if nodes > 1 {
 		run.fleet = simulate.NewFleet(snapshot, nodes, simulate.DefaultNetwork(), 1, run.FromUS)

@@ -84,6 +84,12 @@ func lockDir(dir string) (*DirLock, error) {
 	return &DirLock{file}, nil
 }
 
+// Unused reports whether dir is missing, or is a directory that tollbook has never used.
+func Unused(dir string) bool {
+	_, err := os.Stat(filepath.Join(dir, layoutFile))
+	return errors.Is(err, fs.ErrNotExist)
+}
+
 // Close releases the directory.
 func (l *DirLock) Close() error { return l.file.Unlock() }
 
