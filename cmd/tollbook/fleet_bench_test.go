@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -157,13 +158,17 @@ func BenchmarkFiveHundredNodes(b *testing.B) {
 			tenant: [{name: second, rate: 5000, per: 1s}, {name: month, ceiling: 100000000, per: month}]`, rate), keys)
 	}
 	s := newSharing(b, limits(5000), 1, 1)
+	// Real nodes have a disk each. On one disk, 500 spools' syncs would be all that is measured.
+	memory, err := os.MkdirTemp("/dev/shm", "tollbook")
+	check(b, err)
+	b.Cleanup(func() { check(b, os.RemoveAll(memory)) })
 	dirs := make([]string, nodes)
 	for i := range dirs {
-		dirs[i] = b.TempDir()
+		dirs[i] = filepath.Join(memory, strconv.Itoa(i))
 	}
 	opened := iter.Mapper[string, *node.Node]{MaxGoroutines: 8}.Map(dirs, func(dir *string) *node.Node {
 		n, err := node.Open(b.Context(), node.Options{
-			URL: s.control.admin, Token: nodeToken, Kafka: s.kafka.Proxy.Addr(), Dir: *dir, SpoolBytes: 1 << 20, Logger: slog.New(slog.DiscardHandler),
+			URL: s.control.admin, Token: nodeToken, Kafka: s.kafka.Proxy.Addr(), Dir: *dir, SpoolBytes: 4 << 20, Logger: slog.New(slog.DiscardHandler),
 		})
 		check(b, err)
 		return n
