@@ -150,7 +150,9 @@ func (p *process) cpuSeconds() (seconds float64) {
 }
 
 // BenchmarkFiveHundredNodes opens whole nodes in this process, against one control and one
-// allocator. Their requests meet a ceiling and three rates. Use -benchtime 1x.
+// allocator. Their requests meet a ceiling and three rates. Their records stay in their
+// spools, since a broker with 500 producers would take the cores that are being measured.
+// Use -benchtime 1x.
 func BenchmarkFiveHundredNodes(b *testing.B) {
 	const nodes, keys, perSecond, changes = 500, 1000, 2000, 10
 	limits := func(rate int) string {
@@ -162,18 +164,22 @@ func BenchmarkFiveHundredNodes(b *testing.B) {
 	memory, err := os.MkdirTemp("/dev/shm", "tollbook")
 	check(b, err)
 	b.Cleanup(func() { check(b, os.RemoveAll(memory)) })
-	dirs := make([]string, nodes)
+	dirs, noBroker := make([]string, nodes), freeAddress(b)
 	for i := range dirs {
 		dirs[i] = filepath.Join(memory, strconv.Itoa(i))
 	}
 	opened := iter.Mapper[string, *node.Node]{MaxGoroutines: 8}.Map(dirs, func(dir *string) *node.Node {
 		n, err := node.Open(b.Context(), node.Options{
-			URL: s.control.admin, Token: nodeToken, Kafka: s.kafka.Proxy.Addr(), Dir: *dir, SpoolBytes: 4 << 20, Logger: slog.New(slog.DiscardHandler),
+			URL: s.control.admin, Token: nodeToken, Kafka: noBroker, Dir: *dir, SpoolBytes: 4 << 20, Logger: slog.New(slog.DiscardHandler),
 		})
 		check(b, err)
 		return n
 	})
-	defer iter.Iterator[*node.Node]{MaxGoroutines: nodes}.ForEach(opened, func(n **node.Node) { _ = (*n).Close(context.Background()) })
+	defer iter.Iterator[*node.Node]{MaxGoroutines: nodes}.ForEach(opened, func(n **node.Node) {
+		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+		defer cancel()
+		_ = (*n).Close(ctx) // which has nowhere to deliver
+	})
 	control, err := client.New(s.control.admin, adminToken)
 	check(b, err)
 
@@ -212,11 +218,12 @@ func BenchmarkFiveHundredNodes(b *testing.B) {
 				b.Fatalf("a change reached %d nodes in a minute", reached)
 			}
 		}
-		load.Wait()
 		asks, _ := s.allocators[0].metric("tollbook_shard_asks_per_second")
+		load.Wait()
 		b.ReportMetric(asks, "asks/s")
 		b.ReportMetric(perSecond*changes*4/time.Since(began).Seconds(), "requests/s")
 		b.ReportMetric((s.allocators[0].cpuSeconds()-cpu)/time.Since(began).Seconds(), "allocator-cores")
+		b.ReportMetric(quantile(took, 0.5).Seconds(), "change-p50-s")
 		b.ReportMetric(quantile(took, 0.99).Seconds(), "change-p99-s")
 	}
 }
