@@ -196,6 +196,10 @@ func BenchmarkFiveHundredNodes(b *testing.B) {
 		var took []time.Duration
 		for change := range changes {
 			time.Sleep(time.Until(began.Add(time.Duration(change) * 4 * time.Second)))
+			if change == changes/2 {
+				asks, _ := s.allocators[0].metric("tollbook_shard_asks_per_second")
+				b.ReportMetric(asks, "asks/s")
+			}
 			file := limits(5001 + change)
 			changed, reached := time.Now(), 0
 			ask[struct{}](b, s.args("apply", file)...)
@@ -218,9 +222,7 @@ func BenchmarkFiveHundredNodes(b *testing.B) {
 				b.Fatalf("a change reached %d nodes in a minute", reached)
 			}
 		}
-		asks, _ := s.allocators[0].metric("tollbook_shard_asks_per_second")
 		load.Wait()
-		b.ReportMetric(asks, "asks/s")
 		b.ReportMetric(perSecond*changes*4/time.Since(began).Seconds(), "requests/s")
 		b.ReportMetric((s.allocators[0].cpuSeconds()-cpu)/time.Since(began).Seconds(), "allocator-cores")
 		b.ReportMetric(quantile(took, 0.5).Seconds(), "change-p50-s")

@@ -89,7 +89,8 @@ func (r *router) mountNodes() {
 	})
 	report := operation("PUT /v1/nodes/{stream}", "Report what a node runs", Node)
 	report.MaxBodyBytes = 256 << 10
-	handle(r, report, func(ctx context.Context, in *nodeReportRequest) (none struct{}, err error) {
+	routine := make(turns, routineAtOnce)
+	handle(r, report, inTurn(routine, func(ctx context.Context, in *nodeReportRequest) (none struct{}, err error) {
 		if in.Body.Stream != in.Stream {
 			return none, errOtherStream
 		}
@@ -97,7 +98,7 @@ func (r *router) mountNodes() {
 			err = huma.Error409Conflict(err.Error())
 		}
 		return none, err
-	})
+	}))
 	r.mountSnapshot()
 	handle(r, operation("PUT /v1/streams/{stream}", "Register a stream", Node), func(ctx context.Context, in *registerRequest) (schemas.Stream, error) {
 		if in.Body.ID != in.Stream {
@@ -106,9 +107,9 @@ func (r *router) mountNodes() {
 		return in.Body.Stream, r.Books.Register(ctx, in.Body.Stream)
 	})
 	handle(r, operation("GET /v1/streams/{stream}/verified", "Ask how far the warehouse holds a stream", Node),
-		func(ctx context.Context, in *streamRequest) (schemas.Verified, error) {
+		inTurn(routine, func(ctx context.Context, in *streamRequest) (schemas.Verified, error) {
 			return r.Books.Verified(ctx, in.Stream)
-		})
+		}))
 }
 
 func (r *router) mountSnapshot() {

@@ -59,12 +59,14 @@ type user struct {
 }
 
 // newSite starts a whole tollbook on embedded engines, and returns its admin.
-func newSite(t *testing.T) user {
+func newSite(t *testing.T) user { return siteIn(t, t.TempDir()) }
+
+func siteIn(t *testing.T, dir string) user {
 	upstream := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
 	t.Cleanup(upstream.Close)
 	cfg, _, err := config.Parse("test", []byte(siteConfig))
 	s := must(server.Start(t.Context(), server.Options{
-		Dir: t.TempDir(), Roles: []server.Role{server.Gateway, server.Consumer, server.Control}, Config: must(cfg, err), Listen: "127.0.0.1:0", Admin: "127.0.0.1:0", Upstream: upstream.URL,
+		Dir: dir, Roles: []server.Role{server.Gateway, server.Consumer, server.Control}, Config: must(cfg, err), Listen: "127.0.0.1:0", Admin: "127.0.0.1:0", Upstream: upstream.URL,
 		AdminToken: adminToken, NodeToken: nodeToken, Logger: slog.New(slog.DiscardHandler), Progress: io.Discard,
 	}))
 	t.Cleanup(func() {

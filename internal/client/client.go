@@ -40,6 +40,7 @@ func NewTransport(config *tls.Config) Transport {
 	return Transport{&http.Client{Transport: &http.Transport{
 		Proxy: http.ProxyFromEnvironment, DialContext: (&net.Dialer{Timeout: 30 * time.Second}).DialContext, Protocols: &protocols,
 		TLSClientConfig: config, TLSHandshakeTimeout: 10 * time.Second, IdleConnTimeout: 90 * time.Second,
+		MaxIdleConnsPerHost: 4096, // the default is two, and a node has a poll, a report and its streams' questions under way
 	}}}
 }
 
