@@ -93,7 +93,10 @@ func (a *app) showChanges(result store.Result, dryRun bool) error {
 }
 
 func (a *app) auditCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "audit", Short: "List who changed what, newest first", Args: cobra.NoArgs}
+	cmd := &cobra.Command{
+		Use: "audit", Short: "List who changed what, newest first", Args: cobra.NoArgs,
+		Example: `  tollbook audit --kind rule --from 2026-11-30`,
+	}
 	q := spanFlags(cmd)
 	q.flag(cmd, "actor", "only changes by this `name`")
 	q.flag(cmd, "kind", "only changes to this `kind` of thing, such as rule or stream")

@@ -9,6 +9,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/tollbook/tollbook/internal/address"
 	"github.com/tollbook/tollbook/internal/api"
@@ -114,5 +115,17 @@ func pageFlags(cmd *cobra.Command, q query) {
 func (a *app) sayNext(next string) {
 	if next != "" && a.format.value != "json" {
 		a.say("There are more. Raise --limit, or go on with --after %s", next)
+	}
+}
+
+// completeChoices lets a shell complete the words that a command's flags take, and those of the commands below it.
+func completeChoices(cmd *cobra.Command) {
+	cmd.LocalFlags().VisitAll(func(f *pflag.Flag) {
+		if c, ok := f.Value.(*choice); ok {
+			_ = cmd.RegisterFlagCompletionFunc(f.Name, cobra.FixedCompletions(c.allowed, cobra.ShellCompDirectiveNoFileComp)) // the flag exists
+		}
+	})
+	for _, below := range cmd.Commands() {
+		completeChoices(below)
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"os"
 	"os/signal"
+	"runtime/debug"
 	"strings"
 	"syscall"
 
@@ -66,11 +67,10 @@ func usageError(format string, args ...any) error {
 	return exitError{exitUsage, fmt.Errorf(format, args...)}
 }
 
-func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
-	a := &app{format: choice{"table", []string{"table", "json", "csv"}}, stdin: stdin, stdout: stdout, stderr: stderr}
-	started := false
+func (a *app) rootCommand() *cobra.Command {
+	a.format = choice{"table", []string{"table", "json", "csv"}}
 	root := group("tollbook", "API quota enforcement whose books balance",
-		a.serveCommand(), a.replayCommand(), a.importCommand(), a.usageCommand(), a.historyCommand(),
+		a.initCommand(), a.serveCommand(), a.replayCommand(), a.importCommand(), a.usageCommand(), a.historyCommand(),
 		a.verifyCommand(), a.billCommand(), a.reconcileCommand(), a.streamsCommand(), a.deadLettersCommand(), a.simulateCommand(),
 		a.applyCommand(), a.rulesCommand(), a.rolloutsCommand(), a.tenantsCommand(), a.keysCommand(), a.tokensCommand(), a.enforceCommand(),
 		a.webhooksCommand(), a.nodesCommand(), a.auditCommand(), a.backupCommand(), a.restoreCommand(), a.doctorCommand())
@@ -78,12 +78,13 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 
 Every flag has a variable: --spool-size is TOLLBOOK_SPOOL_SIZE.
 Exit codes: 0 done, 1 failed, 2 wrong usage or config, 3 the books are incomplete.`
-	root.SilenceErrors, root.SilenceUsage = true, true
-	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
-		err := errors.Join(flagsFromEnvironment(cmd.Flags()), cmd.ValidateRequiredFlags())
-		a.dataGiven, started = cmd.Flags().Changed("data"), err == nil
-		return err
+	root.Example = `  tollbook init
+  tollbook serve --config tollbook.yaml --upstream http://127.0.0.1:9000
+  tollbook completion bash > /etc/bash_completion.d/tollbook`
+	if build, ok := debug.ReadBuildInfo(); ok {
+		root.Version = build.Main.Version
 	}
+	root.SilenceErrors, root.SilenceUsage = true, true
 	flags := root.PersistentFlags()
 	flags.StringVar(&a.data, "data", "tollbook-data", "the data `directory`")
 	flags.StringVar(&a.server, "server", "", "the admin `URL` of a running server, in place of --data")
@@ -91,6 +92,19 @@ Exit codes: 0 done, 1 failed, 2 wrong usage or config, 3 the books are incomplet
 	flags.Var(&a.format, "format", "how to print results")
 	a.logFlags(flags)
 	flags.Var(&a.authorities, "tls-ca", "the authorities, in PEM, to trust for --server, --control and allocators (default the system's)")
+	completeChoices(root)
+	return root
+}
+
+func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
+	a := &app{stdin: stdin, stdout: stdout, stderr: stderr}
+	started := false
+	root := a.rootCommand()
+	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
+		err := errors.Join(flagsFromEnvironment(cmd.Flags()), cmd.ValidateRequiredFlags())
+		a.dataGiven, started = cmd.Flags().Changed("data"), err == nil
+		return err
+	}
 	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)

@@ -14,8 +14,9 @@ import (
 
 func (a *app) nodesCommand() *cobra.Command {
 	return &cobra.Command{
-		Use:   "nodes",
-		Short: "List the nodes and allocators, and warn of hot tenants",
+		Use:     "nodes",
+		Example: `  tollbook nodes --server http://control:8081`,
+		Short:   "List the nodes and allocators, and warn of hot tenants",
 		Long: `List the nodes and allocators, and warn of hot tenants.
 
 A node is live if it runs the latest snapshot, behind if it runs an earlier one,

@@ -10,6 +10,7 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -21,11 +22,16 @@ import (
 type objectCommands[V any] struct {
 	*app
 	noun    string
+	sample  string // an id for examples
 	columns []string
 	row     func(V) (api.State, []cell)
 }
 
 func (o objectCommands[V]) path(id string) string { return client.Path("/v1/"+o.noun+"s/%s", id) }
+
+func (o objectCommands[V]) example(words string) string {
+	return "  tollbook " + o.noun + "s " + strings.ReplaceAll(words, "ID", o.sample)
+}
 
 func (o objectCommands[V]) table(views ...V) *table {
 	t := newTable(slices.Concat([]string{"id", "version"}, o.columns, []string{"propagation"})...)
@@ -42,7 +48,10 @@ func (o objectCommands[V]) all(filters ...string) []*cobra.Command {
 }
 
 func (o objectCommands[V]) list(filters []string) *cobra.Command {
-	cmd, q := &cobra.Command{Use: "list", Short: "List " + o.noun + "s by id", Args: cobra.NoArgs}, query{}
+	cmd, q := &cobra.Command{
+		Use: "list", Short: "List " + o.noun + "s by id", Args: cobra.NoArgs,
+		Example: o.example("list --limit 20"),
+	}, query{}
 	for _, name := range filters {
 		q.flag(cmd, name, "only those of the "+name+" of this `name`")
 	}
@@ -62,6 +71,7 @@ func (o objectCommands[V]) list(filters []string) *cobra.Command {
 func (o objectCommands[V]) get() *cobra.Command {
 	return &cobra.Command{
 		Use: "get ID", Short: "Show a " + o.noun + "; with --format json, all of it, as put takes it", Args: namesOnly(1),
+		Example: o.example("get ID --format json"),
 		RunE: o.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
 			v, err := client.Get[V](ctx, c, o.path(args[0]), nil)
 			if err != nil {
@@ -86,6 +96,7 @@ func namesOnly(n int) cobra.PositionalArgs {
 func (o objectCommands[V]) put() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "put ID FILE", Short: "Create or replace a " + o.noun + " from a JSON file, or - for standard input", Args: namesOnly(2),
+		Example: o.example("put ID ID.json"),
 		Long: "Create or replace a " + o.noun + ` from a JSON file, or - for standard input.
 
 A file that came from "get --format json" replaces only the version that it was read at.`,
@@ -126,7 +137,10 @@ func (a *app) readObject(path string) ([]byte, error) {
 }
 
 func (o objectCommands[V]) delete() *cobra.Command {
-	cmd := &cobra.Command{Use: "delete ID", Short: "Delete a " + o.noun, Args: namesOnly(1)}
+	cmd := &cobra.Command{
+		Use: "delete ID", Short: "Delete a " + o.noun, Args: namesOnly(1),
+		Example: o.example(`delete ID --reason "no longer needed"`),
+	}
 	w := o.writeFlags(cmd, true)
 	cmd.RunE = o.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
 		return w.send(ctx, c, o.path(args[0]), client.Request{Method: http.MethodDelete}, false)
@@ -135,7 +149,10 @@ func (o objectCommands[V]) delete() *cobra.Command {
 }
 
 func (o objectCommands[V]) rollBack() *cobra.Command {
-	cmd := &cobra.Command{Use: "rollback ID --to VERSION", Short: "Make an earlier version of a " + o.noun + " its next", Args: namesOnly(1)}
+	cmd := &cobra.Command{
+		Use: "rollback ID --to VERSION", Short: "Make an earlier version of a " + o.noun + " its next", Args: namesOnly(1),
+		Example: o.example("rollback ID --to 3"),
+	}
 	w, to := o.writeFlags(cmd, true), cmd.Flags().Uint64("to", 0, "the `version` to go back to")
 	required(cmd, "to")
 	cmd.RunE = o.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
@@ -150,7 +167,10 @@ func required(cmd *cobra.Command, flag string) {
 }
 
 func (o objectCommands[V]) versions() *cobra.Command {
-	cmd, q := &cobra.Command{Use: "versions ID", Short: "List a " + o.noun + "'s versions, newest first", Args: namesOnly(1)}, query{}
+	cmd, q := &cobra.Command{
+		Use: "versions ID", Short: "List a " + o.noun + "'s versions, newest first", Args: namesOnly(1),
+		Example: o.example("versions ID"),
+	}, query{}
 	pageFlags(cmd, q)
 	cmd.RunE = o.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
 		result, err := client.Get[api.VersionPage[V]](ctx, c, o.path(args[0])+"/versions", q.values())

@@ -14,7 +14,10 @@ import (
 )
 
 func (a *app) rolloutsCommand() *cobra.Command {
-	list, q := &cobra.Command{Use: "list", Short: "List the rollouts under way, newest first", Args: cobra.NoArgs}, query{}
+	list, q := &cobra.Command{
+		Use: "list", Short: "List the rollouts under way, newest first", Args: cobra.NoArgs,
+		Example: `  tollbook rollouts list --state all`,
+	}, query{}
 	q.flag(list, "state", "those in this `state` instead: running, paused, halted, complete, superseded, rolled-back or all")
 	q.flag(list, "service", "only those of the service of this `name`")
 	pageFlags(list, q)
@@ -33,7 +36,10 @@ func (a *app) rolloutsCommand() *cobra.Command {
 }
 
 func (a *app) steerCommand(verb, short string) *cobra.Command {
-	cmd := &cobra.Command{Use: verb + " ROLLOUT", Short: short, Args: namesOnly(1)}
+	cmd := &cobra.Command{
+		Use: verb + " ROLLOUT", Short: short, Args: namesOnly(1),
+		Example: "  tollbook rollouts " + verb + ` 812 --reason "INC-42"`,
+	}
 	reason, force := reasonFlag(cmd), false
 	if verb == "rollback" {
 		cmd.Flags().BoolVar(&force, "force", false, forceUsage)

@@ -14,10 +14,13 @@ import (
 )
 
 func (a *app) rulesCommand() *cobra.Command {
-	o := objectCommands[api.RuleView]{a, "rule", []string{"mode", "priority", "limit", "scope"}, func(v api.RuleView) (api.State, []cell) {
+	o := objectCommands[api.RuleView]{a, "rule", "exports-per-tenant", []string{"mode", "priority", "limit", "scope"}, func(v api.RuleView) (api.State, []cell) {
 		return v.State, []cell{text(v.Mode), number(v.Priority), text(limitText(v.Limit)), text(scopeText(v.Scope))}
 	}}
-	promote := &cobra.Command{Use: "promote ID", Short: "Enforce a rule that has been in shadow for long enough", Args: namesOnly(1)}
+	promote := &cobra.Command{
+		Use: "promote ID", Short: "Enforce a rule that has been in shadow for long enough", Args: namesOnly(1),
+		Example: `  tollbook rules promote exports-per-tenant`,
+	}
 	w := a.writeFlags(promote, false)
 	promote.RunE = a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
 		return w.send(ctx, c, o.path(args[0]), client.Request{Method: http.MethodPost, Path: "/promote"}, false)
@@ -59,6 +62,7 @@ func scopeText(s rules.RuleScope) string {
 func (a *app) impactCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "impact ID", Short: "Show whom a shadow rule would have throttled", Args: namesOnly(1),
+		Example: `  tollbook rules impact exports-per-tenant`,
 		Long: `Show whom a shadow rule would have throttled.
 
 It covers the rule's last version in shadow or, given a span, every version in that time.
@@ -108,7 +112,7 @@ func (a *app) enforceCommand() *cobra.Command {
 		return cmd
 	}
 	turn := func(use, short string, on bool) *cobra.Command {
-		cmd := &cobra.Command{Use: use, Short: short}
+		cmd := &cobra.Command{Use: use, Short: short, Example: "  tollbook enforce " + use + ` --reason "INC-42"`}
 		reason := reasonFlag(cmd)
 		return call(cmd, func() client.Request {
 			return client.Request{Method: http.MethodPut, Query: map[string]string{"reason": *reason}, Body: client.JSON(api.Switch{Enforce: on})}
@@ -116,5 +120,6 @@ func (a *app) enforceCommand() *cobra.Command {
 	}
 	return group("enforce", "Turn enforcement off or on, everywhere",
 		turn("off", "Keep recording, and refuse only bad credentials", false), turn("on", "Enforce limits and shed load again", true),
-		call(&cobra.Command{Use: "status", Short: "Say whether enforcement is on"}, func() client.Request { return client.Request{Method: http.MethodGet} }))
+		call(&cobra.Command{Use: "status", Short: "Say whether enforcement is on", Example: "  tollbook enforce status"},
+			func() client.Request { return client.Request{Method: http.MethodGet} }))
 }

@@ -58,7 +58,10 @@ func (a *app) tokensCommand() *cobra.Command {
 		return showSecret(a, made, "token", made.Name, made.Secret)
 	})
 
-	list, q := &cobra.Command{Use: "list", Short: "List tokens by name", Args: cobra.NoArgs}, query{}
+	list, q := &cobra.Command{
+		Use: "list", Short: "List tokens by name", Args: cobra.NoArgs,
+		Example: `  tollbook tokens list`,
+	}, query{}
 	pageFlags(list, q)
 	list.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
 		result, err := client.Get[api.Page[store.Token]](ctx, c, "/v1/tokens", q.values())
@@ -70,7 +73,10 @@ func (a *app) tokensCommand() *cobra.Command {
 		return show(a, result, t, listing(t, "No token has been made."))
 	})
 
-	revoke := &cobra.Command{Use: "revoke NAME", Short: "End a token at once", Args: namesOnly(1)}
+	revoke := &cobra.Command{
+		Use: "revoke NAME", Short: "End a token at once", Args: namesOnly(1),
+		Example: `  tollbook tokens revoke directory-ci`,
+	}
 	revokeReason := reasonFlag(revoke)
 	revoke.RunE = a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
 		token, err := client.Call[store.Token](ctx, c, post(client.Path("/v1/tokens/%s/revoke", args[0]), revokeReason))
@@ -133,7 +139,10 @@ func (a *app) createKeyCommand() *cobra.Command {
 }
 
 func (a *app) listKeysCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "list --tenant T", Short: "List a tenant's credentials", Args: cobra.NoArgs}
+	cmd := &cobra.Command{
+		Use: "list --tenant T", Short: "List a tenant's credentials", Args: cobra.NoArgs,
+		Example: `  tollbook keys list --tenant contoso`,
+	}
 	tenant := tenantFlag(cmd)
 	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
 		applications, err := everyPage[api.ApplicationView](ctx, c, client.Path("/v1/tenants/%s/applications", *tenant))
@@ -182,6 +191,7 @@ func namesIn(id string) []string {
 func (a *app) revokeKeyCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "revoke TENANT/APPLICATION/NAME", Short: "Revoke an API key, for good",
+		Example: `  tollbook keys revoke contoso/web/web-2 --reason leaked`,
 		Args: cobra.MatchAll(cobra.ExactArgs(1), func(_ *cobra.Command, args []string) error {
 			// The argument is not quoted, because it may be the key itself.
 			if names := namesIn(args[0]); len(names) != 3 || slices.Contains(names, "") {
@@ -212,6 +222,7 @@ func (a *app) revokeKeyCommand() *cobra.Command {
 func (a *app) deleteKeyCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "delete TENANT/APPLICATION[/NAME]", Short: "Delete a credential, or an application that has none; this is no revocation",
+		Example: `  tollbook keys delete contoso/web/office`,
 		Args: cobra.MatchAll(cobra.ExactArgs(1), func(_ *cobra.Command, args []string) error {
 			if names := namesIn(args[0]); len(names) < 2 || len(names) > 3 || slices.Contains(names, "") {
 				return errors.New("give an id such as contoso/web/web-1, or contoso/web for the application")

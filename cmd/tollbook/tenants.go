@@ -14,7 +14,7 @@ import (
 )
 
 func (a *app) tenantsCommand() *cobra.Command {
-	o := objectCommands[api.TenantView]{a, "tenant", []string{"plan", "timezone", "name", "external_id"}, func(v api.TenantView) (api.State, []cell) {
+	o := objectCommands[api.TenantView]{a, "tenant", "contoso", []string{"plan", "timezone", "name", "external_id"}, func(v api.TenantView) (api.State, []cell) {
 		var plans []string
 		for _, dated := range v.Plan {
 			if !dated.From.IsZero() {
@@ -26,6 +26,7 @@ func (a *app) tenantsCommand() *cobra.Command {
 	}}
 	return group("tenants", "Manage tenants", append(o.all(), &cobra.Command{
 		Use: "limits ID", Short: "Show a tenant's limits, and what is left of its ceilings", Args: namesOnly(1),
+		Example: `  tollbook tenants limits contoso`,
 		RunE: a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
 			result, err := client.Get[api.TenantLimits](ctx, c, o.path(args[0])+"/limits", nil)
 			if err != nil {

@@ -140,6 +140,7 @@ func describe(g consumers.Gap) string {
 func (a *app) streamsCommand() *cobra.Command {
 	list := &cobra.Command{
 		Use: "list", Short: "List the streams, and how far each is verified", Args: cobra.NoArgs,
+		Example: `  tollbook streams list --format json`,
 		RunE: a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
 			result, err := client.Get[api.StreamList](ctx, c, "/v1/streams", nil)
 			if err != nil {
@@ -156,6 +157,7 @@ func (a *app) streamsCommand() *cobra.Command {
 	var why api.WaiverRequest
 	waive := &cobra.Command{
 		Use: "waive STREAM --reason TEXT", Short: "Accept what a stream has lost, so that proofs stop waiting for it", Args: cobra.ExactArgs(1),
+		Example: `  tollbook streams waive 01b95714be2da13d --reason "gw-3 lost its disk"`,
 		RunE: a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
 			w, err := client.Call[consumers.Waiver](ctx, c, client.Request{
 				Method: http.MethodPost, Path: "/v1/streams/" + url.PathEscape(args[0]) + "/waive", Body: client.JSON(why),
@@ -189,7 +191,10 @@ func streamState(s consumers.StreamState) string {
 }
 
 func (a *app) deadLettersCommand() *cobra.Command {
-	list := &cobra.Command{Use: "list", Short: "List the dead letters, each with its cause", Args: cobra.NoArgs}
+	list := &cobra.Command{
+		Use: "list", Short: "List the dead letters, each with its cause", Args: cobra.NoArgs,
+		Example: `  tollbook deadletters list --limit 10`,
+	}
 	q := query{}
 	pageFlags(list, q)
 	list.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
@@ -206,6 +211,7 @@ func (a *app) deadLettersCommand() *cobra.Command {
 	})
 	redrive := &cobra.Command{
 		Use: "redrive", Short: "Decode the dead letters again, as after an upgrade", Args: cobra.NoArgs,
+		Example: `  tollbook deadletters redrive`,
 		RunE: a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
 			result, err := client.Call[api.Redriven](ctx, c, client.Request{Method: http.MethodPost, Path: "/v1/deadletters/redrive"})
 			if err != nil {
