@@ -9,6 +9,10 @@ tasks:
     desc: Build bin/tollbook
     cmd: go build -o bin/tollbook ./cmd/tollbook
 
+  release:
+    desc: Build the release archive in dist/, without cgo
+    cmd: .ci/release
+
   test:
     desc: Run the tests; "task test -- -short" leaves out Apache Kafka and PostgreSQL
     cmd: go test {{.CLI_ARGS}} ./...
