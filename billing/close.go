@@ -82,6 +82,9 @@ func (l *Ledger) Close(ctx context.Context, req CloseRequest) (Result, error) {
 		if err == nil {
 			result.Invoices, err = l.Invoices(ctx, Query{Period: req.Period, Tenant: req.Tenant})
 		}
+		for i := 0; i < len(result.Invoices) && err == nil; i++ {
+			err = result.Invoices[i].Check()
+		}
 		if err != nil {
 			return Result{}, fmt.Errorf("closing %s: %w", req.Period, err)
 		}

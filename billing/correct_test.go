@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"reflect"
+	"strings"
 	"testing"
 	"time"
 
@@ -161,6 +162,16 @@ func TestCreditNotes(t *testing.T) {
 		}
 		if notes, err := r.CreditNotes(r.ctx, Query{Tenant: "a"}); err != nil || len(notes) != 2 || !reflect.DeepEqual(r.close("2015-05").Invoices, may.Invoices) {
 			t.Errorf("the notes are %+v (%v), or an invoice has changed", notes, err)
+		}
+
+		_, err := r.db.ExecContext(r.ctx, `UPDATE billing_invoices SET body = replace(body, '10000', '20000') WHERE seq = 2`)
+		check(t, err)
+		_, crediting := r.Credit(r.ctx, CreditRequest{ID: "k3", Invoice: "INV-000002", Amount: "15000", Reason: "Outage", Actor: "finance"})
+		_, closing := r.Close(r.ctx, CloseRequest{Period: "2015-05", Actor: "finance"})
+		for _, err := range []error{crediting, closing} {
+			if !strings.Contains(fmt.Sprint(err), "INV-000002 no longer has the digest") {
+				t.Errorf("an edited invoice gave %v", err)
+			}
 		}
 	})
 }

@@ -78,6 +78,14 @@ func (inv Invoice) digest() string {
 // Intact reports whether the invoice still has the SHA-256 that was stored when it was issued.
 func (inv *Invoice) Intact() bool { return inv.Digest == inv.digest() }
 
+// Check returns an error that says what to do if the invoice is not [Invoice.Intact].
+func (inv *Invoice) Check() error {
+	if inv.Intact() {
+		return nil
+	}
+	return fmt.Errorf("%s no longer has the digest that it was issued with; run `tollbook reconcile --period %s`", inv.Number, inv.Period)
+}
+
 func encode[T any](value T) string {
 	text, _ := json.Marshal(value) // no type of this package can fail
 	return string(text)

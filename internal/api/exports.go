@@ -76,8 +76,8 @@ func (r *router) export(ctx context.Context, in *exportRequest) (*exportedFile, 
 	}
 	for i := range statements {
 		s := &statements[i]
-		if !s.Intact() {
-			return nil, fmt.Errorf("%s no longer has the digest that it was issued with; run `tollbook reconcile --period %s`", s.Number, s.Period)
+		if err := s.Check(); err != nil {
+			return nil, err
 		}
 		if in.Format == "stripe" {
 			if s.Customer, err = r.customerOf(ctx, &s.Invoice); err != nil {
