@@ -36,9 +36,16 @@ func periodFlags(cmd *cobra.Command) (period, tenant *string) {
 	return period, tenant
 }
 
-// waitFlag adds --wait, and returns what gives its query parameter.
+// waitFlag adds --wait to a command that has [periodFlags], and returns what gives its query parameter.
 func waitFlag(cmd *cobra.Command) func() string {
 	wait := cmd.Flags().Duration("wait", 10*time.Second, "how long streams get to deliver what they have written, up to 1h")
+	checkPeriod := cmd.PreRunE
+	cmd.PreRunE = func(cmd *cobra.Command, args []string) error {
+		if *wait < 0 || *wait > time.Hour {
+			return usageError("--wait must be from 0s to 1h; to wait longer, run the command again")
+		}
+		return checkPeriod(cmd, args)
+	}
 	return func() string { return strconv.FormatInt(wait.Milliseconds(), 10) }
 }
 
