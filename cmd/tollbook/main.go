@@ -73,7 +73,7 @@ func (a *app) rootCommand() *cobra.Command {
 		a.initCommand(), a.serveCommand(), a.replayCommand(), a.importCommand(), a.usageCommand(), a.historyCommand(),
 		a.verifyCommand(), a.billCommand(), a.reconcileCommand(), a.streamsCommand(), a.deadLettersCommand(), a.simulateCommand(),
 		a.applyCommand(), a.rulesCommand(), a.rolloutsCommand(), a.tenantsCommand(), a.keysCommand(), a.tokensCommand(), a.enforceCommand(),
-		a.webhooksCommand(), a.nodesCommand(), a.auditCommand(), a.backupCommand(), a.restoreCommand(), a.doctorCommand())
+		a.webhooksCommand(), a.portalCommand(), a.nodesCommand(), a.auditCommand(), a.backupCommand(), a.restoreCommand(), a.doctorCommand())
 	root.Long = root.Short + `.
 
 Every flag has a variable: --spool-size is TOLLBOOK_SPOOL_SIZE.

@@ -63,7 +63,9 @@ func (a *app) withServerFlags(work func(context.Context, server.Options) error, 
 	flags.StringVar(&configPath, "config", "", "a config `file`, applied if it has changed")
 	flags.StringVar(&opts.Upstream, "upstream", "", "the `URL` to pass requests to, for services that name none")
 	flags.StringVar(&opts.Listen, "listen", "127.0.0.1:8080", "the gateway's `address`")
-	flags.StringVar(&opts.Admin, "admin", "127.0.0.1:8081", "the `address` of the API and the health checks")
+	flags.StringVar(&opts.Admin, "admin", "127.0.0.1:8081", "the `address` of the API, the portal and the health checks")
+	flags.StringVar(&opts.Portal, "portal", "", "an `address` for the public, with only the tenants' pages and API routes")
+	flags.StringVar(&opts.PortalURL, "portal-url", "", "the `URL` at which tenants reach the portal, for links (default from --portal)")
 	flags.StringVar(&opts.ForwardAuth, "forward-auth", "", "an `address` at which nginx, Caddy and Traefik ask for decisions")
 	flags.StringVar(&opts.Envoy, "envoy", "", "an `address` for Envoy's rate limit service")
 	flags.StringVar(&opts.TLSCert, "tls-cert", "", "a PEM `file` with the certificate chain of every listener, read again when it changes")
@@ -99,6 +101,9 @@ func (a *app) serve(ctx context.Context, opts server.Options) error {
 		return fmt.Errorf("another tollbook serves %s already, with its API at %s; stop it, or choose another --data", opts.Dir, other.Admin)
 	}
 	where := []any{"gateway", s.Address.Gateway, "admin", s.Address.Admin, "data", opts.Dir}
+	if opts.Portal != "" {
+		where = append(where, "portal", s.Address.Portal)
+	}
 	if opts.ForwardAuth != "" {
 		where = append(where, "forward_auth", s.Address.ForwardAuth)
 	}

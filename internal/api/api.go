@@ -26,6 +26,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/accesslog"
 	"github.com/tollbook/tollbook/internal/backfill"
+	"github.com/tollbook/tollbook/internal/signin"
 	"github.com/tollbook/tollbook/internal/webhook"
 )
 
@@ -43,6 +44,9 @@ type Backend struct {
 	AdminToken, NodeToken string
 	// Issuer is the seller that exports name. It may be empty.
 	Issuer string
+	// SignIn signs links to the portal, and is nil where there is none. PortalURL is where tenants reach it, if that is not here.
+	SignIn    *signin.Desk
+	PortalURL string
 	// Fleet refuses a config that comes along with a replay or an import.
 	Fleet bool
 	// Drain waits until this machine's spool is verified. It may be nil.
@@ -58,15 +62,7 @@ type Backend struct {
 
 // Mount adds /v1 and /openapi.json to mux.
 func Mount(mux *http.ServeMux, b *Backend) huma.API {
-	config := huma.DefaultConfig("tollbook", "1")
-	config.DocsPath, config.SchemasPath, config.CreateHooks = "", "", nil // the docs page would load scripts from elsewhere
-	config.Components.Schemas = huma.NewMapRegistry("#/components/schemas/", schemaName)
-	config.Components.SecuritySchemes = map[string]*huma.SecurityScheme{bearer: {Type: "http", Scheme: "bearer"}}
-	config.RejectUnknownQueryParameters = true // a misspelt filter must not widen the answer
-	describeConfig(config.Components.Schemas)
-	api := humago.New(mux, config)
-	api.UseMiddleware(b.authorize(api), takeAsJSON)
-	r := &router{api, b}
+	r := newRouter(mux, b)
 	r.mountUsage()
 	r.mountProof()
 	r.mountBilling()
@@ -78,13 +74,50 @@ func Mount(mux *http.ServeMux, b *Backend) huma.API {
 	r.mountRules()
 	r.mountRollouts()
 	r.mountTenants()
+	r.mountSelfService()
+	r.mountLinks()
 	r.mountSecrets()
 	r.mountEnforcement()
 	r.mountNodes()
 	r.mountBackup()
-	describeQuoted(config.Components.Schemas)
+	describeQuoted(r.api.OpenAPI().Components.Schemas)
+	return r.api
+}
+
+// maxPublicRows is the most rows in a page of [MountPublic], whatever limit is asked for.
+const maxPublicRows = 1000
+
+// MountPublic adds only the routes that admit a tenant, with shorter pages.
+func MountPublic(mux *http.ServeMux, b *Backend) {
+	r := newRouter(mux, b)
+	r.public = true
+	r.mountBilling()
+	r.mountExports()
+	r.mountTenants()
+	r.mountSelfService()
+	r.mountLinks()
+	describeQuoted(r.api.OpenAPI().Components.Schemas)
+}
+
+// rows is how many rows a page gets, of those asked for.
+func (r *router) rows(limit int) int {
+	if r.public {
+		return min(limit, maxPublicRows)
+	}
+	return limit
+}
+
+func newRouter(mux *http.ServeMux, b *Backend) *router {
+	config := huma.DefaultConfig("tollbook", "1")
+	config.DocsPath, config.SchemasPath, config.CreateHooks = "", "", nil // the docs page would load scripts from elsewhere
+	config.Components.Schemas = huma.NewMapRegistry("#/components/schemas/", schemaName)
+	config.Components.SecuritySchemes = map[string]*huma.SecurityScheme{bearer: {Type: "http", Scheme: "bearer"}}
+	config.RejectUnknownQueryParameters = true // a misspelt filter must not widen the answer
+	describeConfig(config.Components.Schemas)
+	api := humago.New(mux, config)
+	api.UseMiddleware(b.authorize(api), takeAsJSON)
 	mux.Handle(otherRoutes, noSuchRoute(mux))
-	return api
+	return &router{api: api, Backend: b}
 }
 
 // takeAsJSON reads a body as JSON where a route takes nothing else, since curl -d calls every body a form.
@@ -135,6 +168,7 @@ func schemaName(t reflect.Type, hint string) string {
 type router struct {
 	api huma.API
 	*Backend
+	public bool
 }
 
 // operation describes a route such as "GET /v1/usage", open to admins and to these roles.
@@ -162,6 +196,9 @@ func handle[In, Out any](r *router, op huma.Operation, serve func(context.Contex
 
 // register serves op with a function that returns the whole response, and gives its errors their statuses.
 func register[In, Out any](r *router, op huma.Operation, serve func(context.Context, *In) (*Out, error)) {
+	if r.public && !slices.Contains(op.Security[0][bearer], string(Tenant)) {
+		return
+	}
 	huma.Register(r.api, op, func(ctx context.Context, in *In) (*Out, error) {
 		out, err := serve(ctx, in)
 		if err != nil {
@@ -194,6 +231,9 @@ func (r *router) problem(ctx context.Context, err error) huma.StatusError {
 		status = http.StatusConflict
 	case ctx.Err() == nil:
 		r.Logger.Error("an API request failed", "error", err)
+	}
+	if status == http.StatusInternalServerError && callerOf(ctx).role == Tenant { // the cause may name the operator's hosts
+		return huma.Error503ServiceUnavailable("the books did not answer; try again, or ask for a shorter range")
 	}
 	return huma.NewError(status, err.Error())
 }

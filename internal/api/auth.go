@@ -17,6 +17,7 @@ import (
 
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
+	"github.com/tollbook/tollbook/internal/signin"
 )
 
 const bearer = "bearer"
@@ -78,21 +79,45 @@ func (b *Backend) authorize(api huma.API) func(huma.Context, func(huma.Context))
 	}
 }
 
-// identify reads the store every time, so that a revocation needs no message between processes.
+// As returns a context in which requests need no token, and are held to grant.
+// It is for callers in this process that have established the grant themselves.
+func As(ctx context.Context, grant store.Grant) context.Context {
+	return context.WithValue(ctx, callerKey{}, callerWith(grant))
+}
+
+func callerWith(grant store.Grant) caller {
+	return caller{grant.Name, grant.Role, grant.Services, grant.Tenant}
+}
+
 func (b *Backend) identify(ctx huma.Context) (caller, error) {
-	scheme, token, _ := strings.Cut(ctx.Header("Authorization"), " ")
-	token = strings.TrimSpace(token)
+	if c := callerOf(ctx.Context()); c.role != "" {
+		return c, nil
+	}
+	grant, err := b.Authenticate(ctx.Context(), BearerToken(ctx.Header("Authorization")))
+	return callerWith(grant), err
+}
+
+// BearerToken returns the token in an Authorization header, or "".
+func BearerToken(header string) string {
+	if scheme, token, _ := strings.Cut(header, " "); strings.EqualFold(scheme, bearer) {
+		return strings.TrimSpace(token)
+	}
+	return ""
+}
+
+// Authenticate returns what a token grants, or [store.ErrNotFound]. It reads the
+// store every time, so that a revocation needs no message between processes.
+func (b *Backend) Authenticate(ctx context.Context, token string) (store.Grant, error) {
 	// Tokens are compared by digest, so that timing says nothing about them.
 	switch digest := sha256.Sum256([]byte(token)); {
-	case token == "" || !strings.EqualFold(scheme, bearer):
-		return caller{}, store.ErrNotFound
+	case token == "":
+		return store.Grant{}, store.ErrNotFound
 	case digest == sha256.Sum256([]byte(b.AdminToken)):
-		return caller{name: "admin", role: Admin}, nil
+		return store.Grant{Name: signin.BuiltInAdmin, Role: Admin}, nil
 	case digest == sha256.Sum256([]byte(b.NodeToken)):
-		return caller{name: "node", role: Node}, nil
+		return store.Grant{Name: "node", Role: Node}, nil
 	}
-	grant, err := b.Rules.Authenticate(ctx.Context(), token)
-	return caller{grant.Name, grant.Role, grant.Services, grant.Tenant}, err
+	return b.Rules.Authenticate(ctx, token)
 }
 
 // isText keeps from the control store what PostgreSQL would fail on.

@@ -18,7 +18,7 @@ var pathParameter = regexp.MustCompile(`\{(\w+)\}`)
 func addressed(pattern, summary string, roles ...Role) huma.Operation {
 	op := operation(pattern, summary, roles...)
 	for _, match := range pathParameter.FindAllStringSubmatch(op.Path, -1) {
-		if match[1] == "line" {
+		if match[1] == "line" || match[1] == "period" {
 			continue // a field of the request declares it
 		}
 		op.Parameters = append(op.Parameters, &huma.Param{

@@ -59,6 +59,12 @@ var routeRoles = map[string]string{
 	"GET /v1/tenants/{id}/history":   "finance tenant",
 	"GET /v1/tenants/{id}/limits":    "finance tenant",
 
+	"GET /v1/tenants/{id}/account":            "finance tenant",
+	"GET /v1/tenants/{id}/episodes":           "finance tenant",
+	"GET /v1/tenants/{id}/estimates/{period}": "finance tenant",
+	"POST /v1/tenants/{id}/links":             "finance tenant",
+	"POST /v1/links":                          "owner finance",
+
 	"GET /v1/tenants/{id}/applications":                         "",
 	"GET /v1/tenants/{id}/applications/{application}":           "",
 	"PUT /v1/tenants/{id}/applications/{application}":           "",

@@ -82,6 +82,7 @@ func (r *router) usage(ctx context.Context, in *usageRequest) (page UsagePage, e
 	if err != nil {
 		return page, err
 	}
+	in.Limit = r.rows(in.Limit)
 	page.Rows, err = r.Books.Usage(ctx, consumers.UsageQuery{Filter: filter, By: in.By, Zone: in.Zone, Limit: in.Limit + 1, Offset: in.After})
 	if len(page.Rows) > in.Limit {
 		page.Rows, page.Next = page.Rows[:in.Limit], strconv.Itoa(in.After+in.Limit)
@@ -94,5 +95,5 @@ func (r *router) history(ctx context.Context, in *historyRequest) (consumers.His
 	if err != nil {
 		return consumers.HistoryPage{}, err
 	}
-	return r.Books.History(ctx, consumers.HistoryQuery{Filter: filter, Stream: in.Stream, RequestID: in.RequestID, Limit: in.Limit, After: in.After})
+	return r.Books.History(ctx, consumers.HistoryQuery{Filter: filter, Stream: in.Stream, RequestID: in.RequestID, Limit: r.rows(in.Limit), After: in.After})
 }

@@ -166,3 +166,8 @@ func Call[T any](ctx context.Context, c *Client, r Request) (out T, err error) {
 func Get[T any](ctx context.Context, c *Client, path string, query map[string]string) (T, error) {
 	return Call[T](ctx, c, Request{Method: http.MethodGet, Path: path, Query: query})
 }
+
+// Through returns a client of whatever transport answers. It has no token.
+func Through(transport http.RoundTripper) *Client {
+	return &Client{base: "http://tollbook.invalid", via: &http.Client{Transport: transport}}
+}

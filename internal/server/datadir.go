@@ -25,6 +25,7 @@ type Address struct {
 	V       int    `json:"v"`
 	Admin   string `json:"admin"`
 	Gateway string `json:"gateway,omitempty"`
+	Portal  string `json:"portal,omitempty"`
 	// ForwardAuth is a URL like the others. Envoy is a host and port, as gRPC takes them.
 	ForwardAuth string `json:"forward_auth,omitempty"`
 	Envoy       string `json:"envoy,omitempty"`

@@ -48,6 +48,8 @@ type Options struct {
 	TLSCert, TLSKey string
 	// Trust is how a gateway reaches the control role and the allocators. It may be nil.
 	Trust *tls.Config
+	// Portal is where tenants alone are served, if anywhere. PortalURL is how they reach it, for links.
+	Portal, PortalURL string
 	// Services is the gateway's cluster. Empty means all.
 	Services     []string
 	Upstream     string
@@ -136,5 +138,5 @@ func (o *Options) Check() error {
 	case o.NodeToken != "" && o.NodeToken == o.AdminToken:
 		return wrong("the node token must differ from the admin token")
 	}
-	return nil
+	return o.checkPortal()
 }

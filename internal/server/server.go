@@ -26,6 +26,7 @@ import (
 	"github.com/tollbook/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/backfill"
 	"github.com/tollbook/tollbook/internal/embedded"
+	"github.com/tollbook/tollbook/internal/signin"
 	"github.com/tollbook/tollbook/internal/webhook"
 	"github.com/tollbook/tollbook/producer"
 )
@@ -49,6 +50,7 @@ type Server struct {
 	broker broker
 	stores
 	rules     *store.Store
+	signIn    *signin.Desk
 	allocator *allocator.Server
 	node      *node.Node
 
@@ -259,6 +261,9 @@ func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err e
 		backend.Backup = s.backup
 	}
 	api.Mount(routes, backend)
+	if err := s.startPortal(ctx, routes, backend); err != nil {
+		return err
+	}
 	s.watchBooks(backend)
 	s.onceMigrated(s.books.Keep)
 	if !s.opts.Temporary { // a command that only reads must drop nothing

@@ -143,6 +143,12 @@ func (s *Store) Authenticate(ctx context.Context, secret string) (Grant, error) 
 	return token.Grant, err
 }
 
+// Granted returns what the token of this name grants, or [ErrNotFound] if it is unknown or revoked.
+func (s *Store) Granted(ctx context.Context, name string) (Grant, error) {
+	token, err := oneToken(ctx, s.db, `name = $1 AND revoked_us IS NULL`, name)
+	return token.Grant, err
+}
+
 // Tokens lists tokens by name, revoked ones too. If there are more, next is the after that fetches them.
 func (s *Store) Tokens(ctx context.Context, after string, limit int) (tokens []Token, next string, err error) {
 	limit = pageSize(limit)
