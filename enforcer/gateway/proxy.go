@@ -66,7 +66,7 @@ func (g *Gateway) Proxy(opts ProxyOptions) (http.Handler, error) {
 	p.reverse = httputil.ReverseProxy{
 		// With no Proxy set, HTTP_PROXY in the environment has no effect.
 		Transport: &http.Transport{
-			DialContext:            (&net.Dialer{Timeout: dialTimeout}).DialContext,
+			DialContext:            dialElsewhere(&net.Dialer{Timeout: dialTimeout}),
 			TLSHandshakeTimeout:    dialTimeout,
 			ResponseHeaderTimeout:  cmp.Or(opts.ResponseTimeout, defaultResponseTimeout),
 			ExpectContinueTimeout:  time.Second,
@@ -81,6 +81,20 @@ func (g *Gateway) Proxy(opts ProxyOptions) (http.Handler, error) {
 		ErrorLog:   slog.NewLogLogger(g.log.Handler(), slog.LevelWarn),
 	}
 	return g.Wrap(p), nil
+}
+
+var errLoop = errors.New("the upstream is the gateway's own address; name the server that is behind it")
+
+// dialElsewhere refuses the address that the request came in on. One request
+// would otherwise go round, and be charged each time, until sockets ran out.
+func dialElsewhere(dialer *net.Dialer) func(context.Context, string, string) (net.Conn, error) {
+	return func(ctx context.Context, network, address string) (net.Conn, error) {
+		conn, err := dialer.DialContext(ctx, network, address)
+		if own, ok := ctx.Value(http.LocalAddrContextKey).(net.Addr); err == nil && ok && own.String() == conn.RemoteAddr().String() {
+			return nil, errors.Join(errLoop, conn.Close())
+		}
+		return conn, err
+	}
 }
 
 func (p *proxy) ServeHTTP(w http.ResponseWriter, in *http.Request) {

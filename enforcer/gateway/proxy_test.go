@@ -47,6 +47,15 @@ func TestEachServiceHasItsUpstream(t *testing.T) {
 	}
 }
 
+func TestAGatewayThatIsItsOwnUpstreamDoesNotLoop(t *testing.T) {
+	r := newRig(t, roomy)
+	server := r.unstarted(nil)
+	server.Config = r.gateway.NewServer(must(r.gateway.Proxy(gateway.ProxyOptions{Upstream: "http://" + server.Listener.Addr().String()})))
+	server.Start()
+	r.wantProblem(r.get("/"), 502)
+	r.onlyRecord(502)
+}
+
 func TestOurHeadersSurviveEarlyHintsAndTrailersPass(t *testing.T) {
 	r := newRig(t, roomy).proxy(func(w http.ResponseWriter, req *http.Request) {
 		w.Header().Set("Link", "</a.css>; rel=preload")
