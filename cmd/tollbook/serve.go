@@ -100,7 +100,13 @@ func (a *app) serve(ctx context.Context, opts server.Options) error {
 	if s == nil {
 		return fmt.Errorf("another tollbook serves %s already, with its API at %s; stop it, or choose another --data", opts.Dir, other.Admin)
 	}
-	where := []any{"gateway", s.Address.Gateway, "admin", s.Address.Admin, "data", opts.Dir}
+	where := []any{"admin", s.Address.Admin}
+	if s.Address.Gateway != "" {
+		where = append([]any{"gateway", s.Address.Gateway}, where...)
+	}
+	if s.Address.Gateway != "" || slices.Contains(opts.Roles, server.Control) {
+		where = append(where, "data", opts.Dir)
+	}
 	if opts.Portal != "" {
 		where = append(where, "portal", s.Address.Portal)
 	}

@@ -138,16 +138,21 @@ func (c *Client) Do(ctx context.Context, r Request) (*http.Response, error) {
 		return response, nil
 	}
 	defer func() { _ = response.Body.Close() }()
-	var problem Problem
-	if json.NewDecoder(io.LimitReader(response.Body, 1<<20)).Decode(&problem) != nil || problem.Detail == "" {
-		problem.Detail = fmt.Sprintf("%s answered %s; is it the --admin address of a tollbook with the control role?", c.base, response.Status)
+	var problem struct {
+		Problem
+		RequestID string `json:"request_id"` // only a gateway's problems have one
+	}
+	if json.NewDecoder(io.LimitReader(response.Body, 1<<20)).Decode(&problem) != nil || problem.Detail == "" || problem.RequestID != "" {
+		problem.Detail = fmt.Sprintf("%s answered %s; %s", c.base, response.Status, wrongServer)
 		if response.StatusCode == http.StatusBadRequest && response.TLS == nil {
 			problem.Detail += " If it has TLS, write https://"
 		}
 	}
 	problem.Status = response.StatusCode
-	return nil, &problem
+	return nil, &problem.Problem
 }
+
+const wrongServer = "is it the --admin address of a tollbook with the control role?"
 
 // Call makes a request and decodes its response.
 func Call[T any](ctx context.Context, c *Client, r Request) (out T, err error) {
@@ -156,7 +161,10 @@ func Call[T any](ctx context.Context, c *Client, r Request) (out T, err error) {
 		return out, err
 	}
 	defer func() { _ = response.Body.Close() }()
-	if err := json.NewDecoder(response.Body).Decode(&out); err != nil {
+	err = json.NewDecoder(response.Body).Decode(&out)
+	if _, notJSON := errors.AsType[*json.SyntaxError](err); notJSON {
+		return out, fmt.Errorf("%s did not answer with JSON; %s", c.base, wrongServer)
+	} else if err != nil {
 		return out, fmt.Errorf("reading the answer of %s: %w", c.base, err)
 	}
 	return out, nil

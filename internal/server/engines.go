@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"os"
@@ -44,7 +45,7 @@ func (s *Server) connectBroker(ctx context.Context) (err error) {
 		return nil
 	}
 	if s.broker.options, err = address.KafkaOptions(s.opts.Kafka); err != nil {
-		return errors.Join(ErrOptions, err)
+		return fmt.Errorf("%w: %w", ErrOptions, err)
 	}
 	// Kafka may be down, and a gateway must start all the same.
 	ctx, cancel := context.WithTimeout(ctx, firstContact)
@@ -102,7 +103,7 @@ func (s *Server) openStores(ctx context.Context) (err error) {
 	}
 	_, cluster, err := engines.ClickHouseNames(s.dsn)
 	if err != nil {
-		return errors.Join(ErrOptions, err)
+		return fmt.Errorf("%w: %w", ErrOptions, err)
 	}
 	if s.warehouse, err = engines.OpenClickHouse(s.dsn); err != nil {
 		return err
