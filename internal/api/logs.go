@@ -14,6 +14,7 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/backfill"
 	"github.com/tollbook/tollbook/internal/config"
 	"github.com/tollbook/tollbook/reconcile"
@@ -136,12 +137,12 @@ func (r *router) withEvents(ctx context.Context, work func(backfill.Progress) (*
 	}}
 }
 
-// logs applies the upload's config, if it has one, and returns its logs and the store's notices.
-func (r *router) logs(ctx context.Context, u *Upload, asWritten bool) (logs backfill.Inputs, notices []string, err error) {
+// logs applies the upload's config, if it has one, and returns its logs and what the config changed.
+func (r *router) logs(ctx context.Context, u *Upload, asWritten bool) (logs backfill.Inputs, applied store.Result, err error) {
 	part, partErr := u.parts.NextPart()
 	if partErr == nil && part.FormName() == ConfigPart {
-		if notices, err = r.applyPart(ctx, part, asWritten); err != nil {
-			return nil, nil, err
+		if applied, err = r.applyPart(ctx, part, asWritten); err != nil {
+			return nil, applied, err
 		}
 		part, partErr = u.parts.NextPart()
 	}
@@ -161,25 +162,24 @@ func (r *router) logs(ctx context.Context, u *Upload, asWritten bool) (logs back
 				return
 			}
 		}
-	}, notices, nil
+	}, applied, nil
 }
 
-func (r *router) applyPart(ctx context.Context, part io.Reader, asWritten bool) ([]string, error) {
+func (r *router) applyPart(ctx context.Context, part io.Reader, asWritten bool) (store.Result, error) {
 	if r.Fleet {
-		return nil, huma.Error400BadRequest("a fleet does not take --config; use `tollbook apply`")
+		return store.Result{}, huma.Error400BadRequest("a fleet does not take --config; use `tollbook apply`")
 	}
 	file, err := io.ReadAll(io.LimitReader(part, config.MaxBytes+1))
 	if err != nil {
-		return nil, huma.Error400BadRequest("reading the upload: " + err.Error())
+		return store.Result{}, huma.Error400BadRequest("reading the upload: " + err.Error())
 	}
 	cfg, err := parseConfig(file)
 	if err != nil {
-		return nil, err
+		return store.Result{}, err
 	}
 	opts := r.change(ctx, Because{"--config"})
 	opts.AsWritten = asWritten
-	applied, err := r.Rules.Follow(ctx, cfg, opts)
-	return applied.Notices, err
+	return r.Rules.Follow(ctx, cfg, opts)
 }
 
 func (r *router) replay(ctx context.Context, in *replayRequest, progress backfill.Progress) (*Summary, error) {
@@ -190,7 +190,7 @@ func (r *router) replay(ctx context.Context, in *replayRequest, progress backfil
 	if len(streams) > 0 || r.Fleet {
 		return nil, huma.Error400BadRequest("these books are in use, and a replay would add made-up records to them; leave out --data and --server, or name a new directory")
 	}
-	logs, notices, err := r.logs(ctx, &in.Upload, true)
+	logs, applied, err := r.logs(ctx, &in.Upload, true)
 	if err != nil {
 		return nil, err
 	}
@@ -202,7 +202,7 @@ func (r *router) replay(ctx context.Context, in *replayRequest, progress backfil
 	if err != nil {
 		return nil, err
 	}
-	result.Warnings = append(result.Warnings, notices...)
+	result.Warnings = append(result.Warnings, applied.Notices...)
 	progress("reconciling", 0, 0)
 	span := consumers.Range{FromUS: result.FromUS, ToUS: result.ToUS}
 	report, err := reconcile.Run(ctx, r.Warehouse, r.Books, span, reconcile.Options{Rows: summaryRows})
@@ -216,7 +216,7 @@ func (r *router) replay(ctx context.Context, in *replayRequest, progress backfil
 }
 
 func (r *router) importLogs(ctx context.Context, in *importRequest, progress backfill.Progress) (*Summary, error) {
-	logs, notices, err := r.logs(ctx, &in.Upload, false)
+	logs, applied, err := r.logs(ctx, &in.Upload, false)
 	if err != nil {
 		return nil, err
 	}
@@ -224,7 +224,10 @@ func (r *router) importLogs(ctx context.Context, in *importRequest, progress bac
 	if err != nil {
 		return nil, err
 	}
-	result.Warnings = append(result.Warnings, notices...)
+	result.Warnings = append(result.Warnings, applied.Notices...)
+	if len(applied.Changes) > 0 && result.AlreadyImported > 0 {
+		result.Warnings = append(result.Warnings, "the config has changed, but the lines that were imported before keep the tenants, routes and costs that they were given then")
+	}
 	progress("proving", 0, 0)
 	proof, err := r.Books.Prove(ctx, consumers.Range{FromUS: result.FromUS, ToUS: result.ToUS}, otherStreamsWait)
 	return &Summary{Result: *result, Complete: proof.Complete, Gaps: proof.Gaps}, err

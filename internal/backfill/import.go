@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/sourcegraph/conc/pool"
 
@@ -50,12 +51,18 @@ func (r *Runner) Import(ctx context.Context, inputs Inputs, opts ImportOptions) 
 	}
 	for i, f := range l.files {
 		run.Files[i].New, run.Files[i].AlreadyImported = run.added[f], f.Requests-run.added[f]
+		if run.added[f] > 0 && f.ToUS > r.opts.Now().Add(clockSlack).UnixMicro() {
+			run.warnf("%s has requests as late as %s, which is still to come; check the clock and the time zone of the server that wrote it", f.Name, formatUS(f.ToUS-1))
+		}
 	}
 	if run.strangers > 0 {
-		run.warnf("%d requests came from callers that the configuration would refuse; they are recorded, but are not billable", run.strangers)
+		run.warnf("callers that the configuration would refuse sent %d of the requests, which are recorded but are not billable", run.strangers)
 	}
 	return run.result(), nil
 }
+
+// clockSlack is how far ahead a log may be without a warning.
+const clockSlack = 5 * time.Minute
 
 // claimNewLines plans again each time that another import claims first. Every
 // such loss is another run's progress.

@@ -219,7 +219,7 @@ services: {api: {routes: [{api: GET /big, cost: 10}, {api: GET /healthz, exempt:
 	if !slices.Equal(got, want) {
 		t.Errorf("got\n%s\nwant\n%s", strings.Join(got, "\n"), strings.Join(want, "\n"))
 	}
-	if result.Exempt != 1 || result.Tenants != 4 || len(result.Warnings) != 1 || !strings.HasPrefix(result.Warnings[0], "3 requests") {
+	if result.Exempt != 1 || result.Tenants != 4 || len(result.Warnings) != 1 || !strings.Contains(result.Warnings[0], "sent 3 of the requests") {
 		t.Errorf("%+v", result)
 	}
 	p.adds(0, line(0, "192.0.2.1", "/big?key=secret", 200, 5))
