@@ -50,15 +50,15 @@ func (s *size) Set(value string) error {
 // authorities is a flag that takes a file of certificates to trust.
 type authorities struct {
 	file   string
-	config *tls.Config // nil for the system's
+	config tls.Config // --tls-server-name sets its ServerName
 }
 
 func (a *authorities) String() string { return a.file }
 func (a *authorities) Type() string   { return "file" }
 
 func (a *authorities) Set(file string) error {
-	a.file, a.config = file, new(tls.Config)
-	return address.LoadTLSFiles(a.config, file, "", "")
+	a.file = file
+	return address.LoadTLSFiles(&a.config, file, "", "")
 }
 
 // query is flags that become the API's query parameters of the same names.

@@ -92,6 +92,7 @@ Exit codes: 0 done, 1 failed, 2 wrong usage or config, 3 the books are incomplet
 	flags.Var(&a.format, "format", "how to print results")
 	a.logFlags(flags)
 	flags.Var(&a.authorities, "tls-ca", "the authorities, in PEM, to trust for --server, --control and allocators (default the system's)")
+	flags.StringVar(&a.authorities.config.ServerName, "tls-server-name", "", "the `name` to expect in their certificates (default each URL's host)")
 	completeChoices(root)
 	return root
 }

@@ -152,6 +152,7 @@ services:
 			t.Errorf("the allocator advertises %s", list.Allocators[0].URL)
 		}
 		wantRefusal(t, exitFailed, "name that authority with --tls-ca", "nodes", "--server", at.Admin)
+		wantRefusal(t, exitFailed, "other.test", "nodes", "--server", at.Admin, "--tls-ca", certificate.CertFile, "--tls-server-name", "other.test")
 		wantRefusal(t, exitUsage, "holds no PEM certificate", "nodes", "--server", at.Admin, "--tls-ca", config)
 		wantRefusal(t, exitUsage, "needs both", "serve", "--data", t.TempDir(), "--tls-cert", certificate.CertFile)
 		wantRefusal(t, exitUsage, "does not match", "serve", "--data", t.TempDir(), "--tls-cert", certificate.CertFile, "--tls-key", testengines.NewCertificate(t).KeyFile)
@@ -236,6 +237,8 @@ services:
 			}
 		}
 	})
+
+	t.Run("deploy and the manual name real metrics", func(t *testing.T) { checkNamedMetrics(t, metrics) })
 
 	t.Run("a renewed certificate is taken up", func(t *testing.T) {
 		renewed := testengines.NewCertificate(t)

@@ -1,0 +1,65 @@
+image:
+  # Build deploy/Dockerfile, push it to a registry of yours, and name it here with its tag.
+  name: tollbook
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# A Secret with the keys kafka, clickhouse and postgres (connection strings), admin-token
+# and node-token. With control.webhookURL, also webhook-secret. Gateways get only kafka and node-token.
+secretName: tollbook
+
+tls:
+  # A Secret with tls.crt and tls.key. With it, every listener takes TLS alone.
+  secretName: ""
+  # Its key that holds the authority, or "" for the system's.
+  caKey: ca.crt
+  # The name that gateways expect of control and allocators. By default it is RELEASE-control.
+  serverName: ""
+
+region: ""
+logLevel: info
+
+# For every role, such as an authority's file that a connection string names.
+extraVolumes: []
+extraVolumeMounts: []
+
+# Needs the Prometheus Operator.
+podMonitor:
+  enabled: false
+  labels: {}
+
+# Each role also takes env (a map of more variables), nodeSelector, tolerations and affinity.
+gateway:
+  replicas: 2
+  upstream: ""
+  # Ports at which other proxies ask for decisions. 0 is off.
+  forwardAuthPort: 0
+  envoyPort: 0
+  serviceType: ClusterIP
+  spool:
+    size: 4GiB
+    whenFull: refuse
+    # The claim outlives its pod, and must hold the spool and the snapshot.
+    volumeSize: 6Gi
+    storageClass: ""
+  resources:
+    requests: {cpu: "1", memory: 512Mi}
+
+control:
+  # 0 for a region that has only gateways and allocators; then give gateway.env a TOLLBOOK_CONTROL.
+  replicas: 2
+  webhookURL: ""
+  # The URL at which your ingress offers the Service RELEASE-portal to tenants. "" is off.
+  portalURL: ""
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+
+consumer:
+  replicas: 2
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+
+allocator:
+  replicas: 2
+  resources:
+    requests: {cpu: 500m, memory: 256Mi}

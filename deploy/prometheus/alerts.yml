@@ -1,0 +1,159 @@
+# For one installation. Each alert has an entry in the runbook, in docs/operations.md.
+groups:
+  - name: tollbook
+    rules:
+      - alert: TollbookDown
+        expr: up{job=~".*tollbook.*"} == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer"
+          runbook: docs/operations.md#tollbookdown
+
+      - alert: TollbookNoControl
+        expr: absent(tollbook_role{role="control"})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No process has the control role, so no spool is freed"
+          runbook: docs/operations.md#tollbooknocontrol
+
+      - alert: TollbookNotReady
+        expr: tollbook_ready == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is not ready"
+          runbook: docs/operations.md#tollbooknotready
+
+      - alert: TollbookTaskFailing
+        expr: tollbook_task_failing{task!="reading the hot tenants"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.task }} fails on {{ $labels.instance }}"
+          runbook: docs/operations.md#tollbooktaskfailing
+
+      - alert: TollbookDeliveryStalled
+        expr: tollbook_spool_age_seconds > 120
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Records of {{ $labels.instance }} have waited {{ $value | humanizeDuration }} to be verified"
+          runbook: docs/operations.md#tollbookdeliverystalled
+
+      - alert: TollbookSpoolFilling
+        expr: max(tollbook_spool_used_bytes / tollbook_spool_full_bytes or tollbook_fullest_spool_ratio) > 0.5
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "A spool is {{ $value | humanizePercentage }} full"
+          runbook: docs/operations.md#tollbookspoolfilling
+
+      - alert: TollbookRequestsRefused
+        expr: increase(tollbook_requests_without_record_total{cause="refused"}[2m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} answers 503 because it cannot record"
+          runbook: docs/operations.md#tollbookrequestsrefused
+
+      - alert: TollbookRequestsUnrecorded
+        expr: increase(tollbook_requests_without_record_total{cause="unrecorded"}[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has served requests without a record"
+          runbook: docs/operations.md#tollbookrequestsunrecorded
+
+      - alert: TollbookConsumersBehind
+        expr: sum(max by (topic) (tollbook_consumer_lag_messages)) > 60 * (sum(rate(tollbook_consumed_messages_total[5m])) or vector(0))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over a minute of messages waits in Kafka"
+          runbook: docs/operations.md#tollbookconsumersbehind
+
+      - alert: TollbookProofBehind
+        expr: max(tollbook_proof_lag_seconds) > 900
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Nothing can be proven for the last {{ $value | humanizeDuration }}"
+          runbook: docs/operations.md#tollbookproofbehind
+
+      - alert: TollbookDeadLetters
+        expr: max by (cause) (delta(tollbook_dead_letters[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "There are new {{ $labels.cause }} messages"
+          runbook: docs/operations.md#tollbookdeadletters
+
+      - alert: TollbookSnapshotStale
+        expr: tollbook_snapshot_age_seconds > 60 unless tollbook_snapshot_rejected == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} may lack changes and revocations"
+          runbook: docs/operations.md#tollbooksnapshotstale
+
+      - alert: TollbookSnapshotRejected
+        expr: tollbook_snapshot_rejected == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} rejects the configuration, and takes no revocation"
+          runbook: docs/operations.md#tollbooksnapshotrejected
+
+      - alert: TollbookDegraded
+        expr: tollbook_lease_shards_down > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach the allocator of {{ $value }} shards"
+          runbook: docs/operations.md#tollbookdegraded
+
+      - alert: TollbookAllocatorSlow
+        expr: sum(rate(tollbook_lease_timeouts_total[5m])) / sum(rate(tollbook_lease_decisions_total[5m])) > 0.01
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests wait for an allocator in vain"
+          runbook: docs/operations.md#tollbookallocatorslow
+
+      - alert: TollbookSheddingPaid
+        expr: sum by (tier) (rate(tollbook_decisions_total{verdict="shed", tier!="free"}[2m])) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Requests of the {{ $labels.tier }} tier are being shed"
+          runbook: docs/operations.md#tollbooksheddingpaid
+
+      - alert: TollbookWebhooksFailed
+        expr: max(tollbook_webhook_events{state="failed"}) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} webhook events were given up on"
+          runbook: docs/operations.md#tollbookwebhooksfailed
+
+      - alert: TollbookCloseFailing
+        expr: sum(increase(tollbook_closes_total{result!="done"}[2h])) > 0 unless sum(increase(tollbook_closes_total{result="done"}[2h])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Closes fail, or find the books incomplete"
+          runbook: docs/operations.md#tollbookclosefailing
+
+      - alert: TollbookCloseOverdue
+        expr: time() - max(tollbook_last_close_timestamp_seconds) > 35 * 86400
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "No period has been closed for {{ $value | humanizeDuration }}"
+          runbook: docs/operations.md#tollbookcloseoverdue
+
+      - alert: TollbookCertificateExpiring
+        expr: tollbook_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "The certificate of {{ $labels.instance }} expires within a week"
+          runbook: docs/operations.md#tollbookcertificateexpiring
