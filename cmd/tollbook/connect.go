@@ -38,7 +38,7 @@ func (a *app) onBooks(work action) func(*cobra.Command, []string) error {
 func (a *app) withAPI(ctx context.Context, args []string, work action) error {
 	url, token := a.server, cmp.Or(a.token, os.Getenv("TOLLBOOK_ADMIN_TOKEN"))
 	var own *server.Server
-	trust := &a.authorities.config
+	trust := &a.trust
 	if url == "" {
 		var running server.Address
 		var err error

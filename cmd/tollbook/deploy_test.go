@@ -88,43 +88,29 @@ func checkNamedMetrics(t *testing.T, metrics scraped) {
 	tool(t, string(metrics), "promtool", "check", "metrics")
 }
 
-func help(t *testing.T, command ...string) string {
-	var out bytes.Buffer
-	if code := run(t.Context(), append(command, "--help"), nil, &out, &out); code != 0 {
-		t.Errorf("tollbook %s: %s", command, &out)
-	}
-	return out.String()
-}
-
 func TestDeployNamesRealCommandsFlagsAndVariables(t *testing.T) {
-	serve, flagless := help(t, "serve"), []string{"TOLLBOOK_WEBHOOK_SECRET", "TOLLBOOK_LIBCHDB"}
+	serve, _, err := new(app).rootCommand().Find([]string{"serve"})
+	check(t, err)
+	calls := 0
 	for path, text := range operationsFiles(t) {
 		for _, variable := range matches(`TOLLBOOK_([A-Z_]+)`, text) {
-			if flag := "--" + strings.ToLower(strings.ReplaceAll(variable[1], "_", "-")); !strings.Contains(serve, " "+flag+" ") && !slices.Contains(flagless, variable[0]) {
-				t.Errorf("%s sets %s, and serve has no %s", path, variable[0], flag)
+			flag := strings.ToLower(strings.ReplaceAll(variable[1], "_", "-"))
+			if serve.Flag(flag) == nil && !slices.Contains([]string{"TOLLBOOK_WEBHOOK_SECRET", "TOLLBOOK_LIBCHDB"}, variable[0]) {
+				t.Errorf("%s sets %s, and serve has no --%s", path, variable[0], flag)
 			}
 		}
-		// A command starts a line or a code span, or follows what runs it somewhere.
-		for _, line := range matches("(?m)(?:^|`|-- |exec control |-u tollbook |/bin/)tollbook((?: [a-z]+)+)([^`\n#]*)", text) {
-			words := strings.Fields(line[1])
-			if path == operationsPage && !strings.Contains(help(t), "\n  "+words[0]+" ") && !strings.HasPrefix(line[0], "`") {
-				continue // a sentence
+		for _, flag := range matches("`--([a-z-]+)", text) {
+			if serve.Flag(flag[1]) == nil {
+				t.Errorf("%s names --%s, which serve lacks", path, flag[1])
 			}
-			usage := help(t, words...)
-			if !strings.Contains(usage, "\n  tollbook"+line[1]+" ") {
-				t.Errorf("%s runs tollbook%s, which is no command", path, line[1])
-			}
-			for _, flag := range matches(`--[a-z-]+`, line[2]) {
-				if !strings.Contains(usage, " "+flag[0]+" ") {
-					t.Errorf("%s gives tollbook%s %s", path, line[1], flag[0])
-				}
-			}
+		}
+		// A command starts a code span, or follows what runs it somewhere.
+		for _, call := range matches("(?:[^[]`|-- |exec control |-u tollbook |/bin/)(tollbook [^`\n]*)", text) {
+			calls += wantUnderstood(t, path, call[1])
 		}
 	}
-	for _, flag := range matches("`(--[a-z-]+)", readText(t, operationsPage)) {
-		if !strings.Contains(serve, " "+flag[1]+" ") {
-			t.Errorf("the manual names %s, which serve lacks", flag[1])
-		}
+	if calls < 20 {
+		t.Errorf("only %d commands were found", calls)
 	}
 }
 

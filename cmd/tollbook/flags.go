@@ -1,7 +1,6 @@
 package main
 
 import (
-	"crypto/tls"
 	"fmt"
 	"math"
 	"slices"
@@ -11,7 +10,6 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/tollbook/tollbook/internal/address"
 	"github.com/tollbook/tollbook/internal/api"
 )
 
@@ -45,20 +43,6 @@ func (s *size) Set(value string) error {
 	}
 	*s = size(n)
 	return nil
-}
-
-// authorities is a flag that takes a file of certificates to trust.
-type authorities struct {
-	file   string
-	config tls.Config // --tls-server-name sets its ServerName
-}
-
-func (a *authorities) String() string { return a.file }
-func (a *authorities) Type() string   { return "file" }
-
-func (a *authorities) Set(file string) error {
-	a.file = file
-	return address.LoadTLSFiles(&a.config, file, "", "")
 }
 
 // query is flags that become the API's query parameters of the same names.

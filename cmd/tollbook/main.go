@@ -3,6 +3,7 @@ package main
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -21,6 +22,7 @@ import (
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
+	"github.com/tollbook/tollbook/internal/address"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/config"
 	"github.com/tollbook/tollbook/internal/embedded"
@@ -49,7 +51,8 @@ type app struct {
 	dataGiven           bool
 	format              choice
 	logFormat, logLevel choice
-	authorities         authorities
+	caFile              string
+	trust               tls.Config
 
 	stdin          io.Reader
 	stdout, stderr io.Writer
@@ -91,8 +94,8 @@ Exit codes: 0 done, 1 failed, 2 wrong usage or config, 3 the books are incomplet
 	flags.StringVar(&a.token, "token", "", "the API token; by default TOLLBOOK_ADMIN_TOKEN, or the one in the data directory")
 	flags.Var(&a.format, "format", "how to print results")
 	a.logFlags(flags)
-	flags.Var(&a.authorities, "tls-ca", "the authorities, in PEM, to trust for --server, --control and allocators (default the system's)")
-	flags.StringVar(&a.authorities.config.ServerName, "tls-server-name", "", "the `name` to expect in their certificates (default each URL's host)")
+	flags.StringVar(&a.caFile, "tls-ca", "", "a PEM `file` with the authorities to trust for --server, --control and allocators (default the system's)")
+	flags.StringVar(&a.trust.ServerName, "tls-server-name", "", "the `name` to expect in their certificates (default each URL's host)")
 	completeChoices(root)
 	return root
 }
@@ -103,6 +106,9 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	root := a.rootCommand()
 	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
 		err := errors.Join(flagsFromEnvironment(cmd.Flags()), cmd.ValidateRequiredFlags())
+		if bad := address.LoadTLSFiles(&a.trust, a.caFile, "", ""); bad != nil {
+			err = errors.Join(err, fmt.Errorf("--tls-%w", bad)) // it begins "ca: "
+		}
 		a.dataGiven, started = cmd.Flags().Changed("data"), err == nil
 		return err
 	}

@@ -79,8 +79,8 @@ func (s scraped) want(t testing.TB, values map[string]float64) {
 
 // readyAt waits for the line that a server with a JSON log writes when it is ready.
 func (p *process) readyAt() (at struct {
-	Msg, Gateway, Admin, Envoy string
-	ForwardAuth                string `json:"forward_auth"`
+	Msg, Gateway, Admin, Envoy, Portal string
+	ForwardAuth                        string `json:"forward_auth"`
 }) {
 	testengines.Eventually(p.t, "tollbook is ready", func() bool {
 		if !p.running() {
@@ -120,7 +120,7 @@ services:
 	certificate, data := testengines.NewCertificate(t), filepath.Join(t.TempDir(), "data")
 	const anyPort = "127.0.0.1:0"
 	p := newProcess(t, "serve", "--roles", "gateway,consumer,control,allocator", "--data", data, "--config", config, "--upstream", behind.URL,
-		"--listen", anyPort, "--admin", anyPort, "--forward-auth", anyPort, "--envoy", anyPort,
+		"--listen", anyPort, "--admin", anyPort, "--forward-auth", anyPort, "--envoy", anyPort, "--portal", anyPort,
 		"--tls-cert", certificate.CertFile, "--tls-key", certificate.KeyFile, "--log-format", "json", "--wait-budget", "1s", "--spool-size", "16MiB").launch()
 	at, c := p.readyAt(), trusting(t, certificate)
 	get := func(path string) (int, string) { return fetch(c, at.Gateway+path, "X-Api-Key", "k0") }
@@ -134,6 +134,9 @@ services:
 		if status, body := fetch(c, at.ForwardAuth, "X-Forwarded-Method", "GET", "X-Forwarded-Uri", "/free"); status != http.StatusOK {
 			t.Errorf("forward-auth: %d %s", status, body)
 		}
+		if status, body := fetch(c, at.Portal+"/metrics"); status != http.StatusNotFound {
+			t.Errorf("the public portal's /metrics: %d %.200s", status, body)
+		}
 		conn, err := grpc.NewClient(at.Envoy, grpc.WithTransportCredentials(credentials.NewTLS(c.Transport.(*http.Transport).TLSClientConfig)))
 		check(t, err)
 		defer func() { _ = conn.Close() }()
@@ -143,7 +146,7 @@ services:
 		if reply.GetOverallCode() != rls.RateLimitResponse_OK {
 			t.Errorf("Envoy's service: %v, %v", reply, err)
 		}
-		for _, url := range []string{at.Gateway, at.ForwardAuth, at.Admin} {
+		for _, url := range []string{at.Gateway, at.ForwardAuth, at.Admin, at.Portal} {
 			if status, _ := fetch(c, strings.Replace(url, "https", "http", 1)); status != http.StatusBadRequest && status != 0 {
 				t.Errorf("%s answers plain text with %d", url, status)
 			}
@@ -153,7 +156,7 @@ services:
 		}
 		wantRefusal(t, exitFailed, "name that authority with --tls-ca", "nodes", "--server", at.Admin)
 		wantRefusal(t, exitFailed, "other.test", "nodes", "--server", at.Admin, "--tls-ca", certificate.CertFile, "--tls-server-name", "other.test")
-		wantRefusal(t, exitUsage, "holds no PEM certificate", "nodes", "--server", at.Admin, "--tls-ca", config)
+		wantRefusal(t, exitUsage, "--tls-ca: "+config+" holds no PEM certificate", "nodes", "--server", at.Admin, "--tls-ca", config)
 		wantRefusal(t, exitUsage, "needs both", "serve", "--data", t.TempDir(), "--tls-cert", certificate.CertFile)
 		wantRefusal(t, exitUsage, "does not match", "serve", "--data", t.TempDir(), "--tls-cert", certificate.CertFile, "--tls-key", testengines.NewCertificate(t).KeyFile)
 	})
@@ -243,6 +246,7 @@ services:
 	t.Run("a renewed certificate is taken up", func(t *testing.T) {
 		renewed := testengines.NewCertificate(t)
 		check(t, os.Rename(renewed.KeyFile, certificate.KeyFile))
+		c.CloseIdleConnections() // a stop waits a second for each listener's HTTP/2 clients
 		c = trusting(t, renewed)
 		check(t, os.Rename(renewed.CertFile, certificate.CertFile))
 		testengines.Eventually(t, "it is in use", func() bool { return strings.Contains(p.output(), "a new certificate") })
@@ -253,6 +257,7 @@ services:
 	})
 
 	t.Run("SIGTERM drains requests and the spool", func(t *testing.T) {
+		c.CloseIdleConnections()
 		answered := make(chan int, 1)
 		go func() { status, _ := get("/slow"); answered <- status }()
 		select {

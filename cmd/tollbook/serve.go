@@ -55,7 +55,7 @@ func (a *app) withServerFlags(work func(context.Context, server.Options) error, 
 		if a.logFormat.value == "json" {
 			opts.Progress = nil
 		}
-		opts.Trust = &a.authorities.config
+		opts.Trust = &a.trust
 		slog.SetDefault(opts.Logger) // for what libraries log
 		return work(cmd.Context(), opts)
 	}

@@ -57,7 +57,7 @@ func kafka(ctx context.Context, n *notes, o *server.Options) {
 	lag, err := engines.ConsumerLag(ctx, opts)
 	switch waiting := lag[schemas.AccessTopic] + lag[schemas.NotesTopic]; {
 	case err != nil:
-		n.add(Warn, "allow Describe on the group "+engines.Group, "the consumers' lag is not known: %v", err)
+		n.add(Warn, "try again, and then allow Describe on the group "+engines.Group, "the consumers' lag is not known: %v", err)
 	case waiting > backlog:
 		n.add(Warn, "see that the consumers run, or add some", "the consumers' lag is %s", humanize.Comma(waiting))
 	default:
