@@ -73,7 +73,7 @@ func usageError(format string, args ...any) error {
 func (a *app) rootCommand() *cobra.Command {
 	a.format = choice{"table", []string{"table", "json", "csv"}}
 	root := group("tollbook", "API quota enforcement whose books balance",
-		a.initCommand(), a.serveCommand(), a.replayCommand(), a.importCommand(), a.usageCommand(), a.historyCommand(),
+		a.demoCommand(), a.initCommand(), a.serveCommand(), a.replayCommand(), a.importCommand(), a.usageCommand(), a.historyCommand(),
 		a.verifyCommand(), a.billCommand(), a.reconcileCommand(), a.streamsCommand(), a.deadLettersCommand(), a.simulateCommand(),
 		a.applyCommand(), a.rulesCommand(), a.rolloutsCommand(), a.tenantsCommand(), a.keysCommand(), a.tokensCommand(), a.enforceCommand(),
 		a.webhooksCommand(), a.portalCommand(), a.nodesCommand(), a.auditCommand(), a.backupCommand(), a.restoreCommand(), a.doctorCommand())
@@ -81,7 +81,8 @@ func (a *app) rootCommand() *cobra.Command {
 
 Every flag has a variable: --spool-size is TOLLBOOK_SPOOL_SIZE.
 Exit codes: 0 done, 1 failed, 2 wrong usage or config, 3 the books are incomplete.`
-	root.Example = `  tollbook init
+	root.Example = `  tollbook demo
+  tollbook init
   tollbook serve --config tollbook.yaml --upstream http://127.0.0.1:9000
   tollbook completion bash > /etc/bash_completion.d/tollbook`
 	if build, ok := debug.ReadBuildInfo(); ok {
