@@ -148,12 +148,12 @@ func (d *decoder) object(n *yaml.Node, into reflect.Value, path []string) {
 		return
 	}
 	for _, e := range d.entries(n, path, 0) {
-		index, ok := keys.fields[e.key.Value]
-		if ok && into.Type() == reflect.TypeFor[rules.RuleScope]() && isEmpty(e.value) && e.value.Tag != nullTag {
+		switch index, ok := keys.fields[e.key.Value]; {
+		case ok && into.Type() == reflect.TypeFor[rules.RuleScope]() && isEmpty(e.value) && e.value.Tag != nullTag:
 			d.failf(e.value, append(slices.Clip(path), e.key.Value), "%s", rules.EmptyScope)
-		} else if ok {
+		case ok:
 			d.decode(e.value, into.FieldByIndex(index), append(slices.Clip(path), e.key.Value))
-		} else {
+		default:
 			d.failf(e.key, path, "unknown key %.60q%s; the keys here are %s", e.key.Value, keys.hint(n, e), keys)
 		}
 	}
