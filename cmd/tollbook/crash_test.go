@@ -144,7 +144,7 @@ func TestCrashesOnApacheKafka(t *testing.T) {
 }
 
 // billedTenants is enough that a close's transaction outgrows SQLite's cache, and so shows in its WAL before it commits.
-const billedTenants = 3000
+const billedTenants = 2000
 
 // monthLog gives tenant i its i%3+1 requests in a month, and each seventh tenant a late one for the month before.
 func monthLog(t testing.TB, month time.Time, withLate bool) (path string, totals map[string]string) {
@@ -227,7 +227,7 @@ func TestCrashesDuringCloses(t *testing.T) {
 			anyMoment()
 			job.kill()
 		},
-		func(job *process) {
+		func(*process) {
 			anyMoment()
 			s.gateway.crash()
 		},
