@@ -53,8 +53,8 @@ func (a *app) demo(ctx context.Context, opts server.Options, length time.Duratio
 		return err
 	}
 	defer func() { _ = os.RemoveAll(opts.Dir) }()
-	month := demo.LastMonth(time.Now())
-	file, err := demo.Config(month)
+	now := time.Now()
+	file, err := demo.Config(demo.LastMonth(now))
 	if err != nil {
 		return err
 	}
@@ -80,7 +80,7 @@ func (a *app) demo(ctx context.Context, opts server.Options, length time.Duratio
 	if err != nil {
 		return err
 	}
-	if err := invoiceDemoMonth(ctx, c, s, month); err != nil {
+	if err := invoiceDemoMonth(ctx, c, s, now); err != nil {
 		return fmt.Errorf("making last month's invoices: %w", err)
 	}
 	if err := a.showDemo(ctx, s, opts.Dir, length); err != nil {
@@ -102,12 +102,13 @@ func (a *app) demo(ctx context.Context, opts server.Options, length time.Duratio
 	return <-failed
 }
 
-func invoiceDemoMonth(ctx context.Context, c *client.Client, s *server.Server, month time.Time) error {
-	importer := &app{server: s.Address.Admin, token: s.Token, stdin: bytes.NewReader(demo.Log(month)), stdout: io.Discard, stderr: io.Discard}
+func invoiceDemoMonth(ctx context.Context, c *client.Client, s *server.Server, now time.Time) error {
+	importer := &app{server: s.Address.Admin, token: s.Token, stdin: bytes.NewReader(demo.Log(now)), stdout: io.Discard, stderr: io.Discard}
 	if err := importer.sendLogs(ctx, client.Request{Path: "/v1/imports"}, "", []string{"-"}); err != nil {
 		return err
 	}
-	_, err := client.Call[billing.Result](ctx, c, client.Request{Method: http.MethodPost, Path: client.Path("/v1/periods/%s/close", month.Format("2006-01"))})
+	path := client.Path("/v1/periods/%s/close", demo.LastMonth(now).Format("2006-01"))
+	_, err := client.Call[billing.Result](ctx, c, client.Request{Method: http.MethodPost, Path: path})
 	return err
 }
 
@@ -138,6 +139,6 @@ func (a *app) showDemo(ctx context.Context, s *server.Server, dir string, length
 		p.line("\nThe portal as the admin, with rules, invoices and nodes:\n  %s", links.Admin)
 		p.line("\nIn another terminal:\n  curl -i -H 'X-Api-Key: %s' %s/v1/orders", free.Key(), links.Gateway)
 		p.line("  tollbook usage --data %s", dir)
-		p.line("\nCtrl-C ends it, as does the clock at %s.", time.Now().Add(length).Format("15:04"))
+		p.line("\nIt runs until %s, or Ctrl-C.", time.Now().Add(length).Format("15:04"))
 	})
 }

@@ -1,5 +1,5 @@
 // Package demo is what `tollbook demo` puts around the real product: three tenants,
-// a toy upstream, last month's access log and live traffic.
+// a toy upstream, an access log of the past weeks and live traffic.
 package demo
 
 import (
@@ -16,7 +16,7 @@ import (
 // Tenant is one of the demo's callers.
 type Tenant struct {
 	ID, Name, Plan, Zone string
-	Address              string // where it called from last month
+	Address              string // where it calls from in the log
 	// Requests a second: usually, while the service is overloaded, and during the burst.
 	calm, overload, burst float64
 }
@@ -53,13 +53,13 @@ func Config(starts time.Time) ([]byte, error) {
 	return file.Bytes(), err
 }
 
-// Log is an access log of a month. It keeps a day from either end, so that it is the same month in every zone.
-func Log(month time.Time) []byte {
+// Log is an access log from the second day of last month, when it has begun in every zone, until an hour ago.
+func Log(now time.Time) []byte {
 	var log bytes.Buffer
 	random := rand.New(rand.NewPCG(1, 2))
-	from, to := month.AddDate(0, 0, 1), month.AddDate(0, 1, -1)
+	from, to := LastMonth(now).AddDate(0, 0, 1), now.Add(-time.Hour)
 	for _, t := range Tenants {
-		for range int(300 * t.calm) {
+		for range int(1000 * t.calm) {
 			at := from.Add(time.Duration(random.Int64N(int64(to.Sub(from)))))
 			method, path := route(random)
 			fmt.Fprintf(&log, "%s - - [%s] \"%s %s HTTP/1.1\" 200 %d\n", t.Address, at.Format("02/Jan/2006:15:04:05 -0700"), method, path, 200+random.IntN(4000))

@@ -1,4 +1,4 @@
-# The demo's orders API. A credential is a key for live traffic, or a network for last month's log.
+# The demo's orders API. A credential is a key for live traffic, or a network for the log.
 shadow_for: 30s
 plans:
   free:
