@@ -58,7 +58,7 @@ func (t *tally) addWindow(w *Window, l *schemas.Limit) {
 	if order == 0 {
 		// Keys come in no fixed order, so ties are broken to the end.
 		if order = cmp.Or(cmp.Compare(t.worst.StartUS, w.StartUS), cmp.Compare(t.worst.LengthUS, w.LengthUS)); order == 0 {
-			order = cmp.Or(compareSelectors(&t.worst.Key, &w.Key), compareLimits(l, &t.Limit))
+			order = cmp.Or(compareSelectors(&t.worst.Key, &w.Key), cmp.Compare(t.worst.Region, w.Region), compareLimits(l, &t.Limit))
 		}
 	}
 	if order > 0 {

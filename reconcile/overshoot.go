@@ -98,7 +98,7 @@ func (k *key) judge(inForce []uint64, inRange bool) {
 }
 
 func (k *key) window(l schemas.Limit, startUS, lengthUS int64, admitted uint64) Window {
-	return Window{k.selector, startUS, lengthUS, admitted, float64(l.Burst) + refill(l, lengthUS)}
+	return Window{k.selector, startUS, lengthUS, admitted, float64(l.Burst) + refill(l, lengthUS), k.region}
 }
 
 func (k *key) judgeShort(lengthUS int64) {
@@ -135,7 +135,7 @@ func (k *key) judgeCeiling(inRange bool) {
 	for _, s := range k.slots {
 		l.admitted += s.admitted
 	}
-	if now := (Window{k.selector, l.startUS, l.lengthUS, l.admitted, float64(k.limit.Ceiling)}); inRange && now.fill() >= l.worst.fill() {
+	if now := (Window{k.selector, l.startUS, l.lengthUS, l.admitted, float64(k.limit.Ceiling), ""}); inRange && now.fill() >= l.worst.fill() {
 		l.worst, l.limit = now, k.limit
 	}
 }

@@ -110,6 +110,22 @@ func TestIndependentNodesOvershoot(t *testing.T) {
 	equal(t, "max, p99 and windows", []float64{report.Overshoot.Max, report.Overshoot.P99, float64(report.Overshoot.Windows)}, []float64{0.8, 0, 123})
 }
 
+func TestRatesAreJudgedByRegionAndCeilingsAcrossThem(t *testing.T) {
+	r := newRig(t)
+	for _, r.region = range []string{"eu", "us", ""} {
+		n := r.replay(anonymous("credential: {rate: 5, per: 1s}, tenant: {ceiling: 10, per: day}"))
+		n.send("a", 0, 10)
+		n.stop()
+	}
+	report := r.all()
+	equal(t, "drift", report.Drift, new(uint64(0)))
+	overshoots := map[schemas.Scope][]float64{}
+	for _, row := range report.Overshoot.Rows {
+		overshoots[row.Scope] = []float64{row.Max, float64(row.Admitted), float64(row.Worst.Admitted)}
+	}
+	equal(t, "overshoot, admitted, and in the worst window", overshoots, map[schemas.Scope][]float64{"credential": {0, 15, 5}, "tenant": {0.5, 15, 15}})
+}
+
 func TestOvershootHasItsLikelyCause(t *testing.T) {
 	r := newRig(t)
 	for range 2 {

@@ -157,4 +157,6 @@ type Window struct {
 	LengthUS int64            `json:"length_us"`
 	Admitted uint64           `json:"admitted"`
 	Allowed  float64          `json:"allowed"`
+	// Region is empty for a ceiling, which all regions share.
+	Region string `json:"region,omitempty"`
 }

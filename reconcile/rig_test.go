@@ -60,6 +60,7 @@ type rig struct {
 	set       testengines.Set
 	warehouse driver.Conn
 	books     *consumers.Books
+	region    string // of the next node
 }
 
 func newRig(t testing.TB) *rig { return rigOn(t, testengines.SQLite(t)) }
@@ -147,7 +148,7 @@ func (r *rig) producerOptions() producer.Options {
 
 func (r *rig) node(kind schemas.StreamKind, yaml string, opts enforcer.Options) *node {
 	r.t.Helper()
-	stream := schemas.Stream{ID: schemas.NewStreamID(), Kind: kind, Node: "gw", FromUS: ten.UnixMicro(), ToUS: ten.AddDate(0, 0, 401).UnixMicro()}
+	stream := schemas.Stream{ID: schemas.NewStreamID(), Kind: kind, Node: "gw", Region: r.region, FromUS: ten.UnixMicro(), ToUS: ten.AddDate(0, 0, 401).UnixMicro()}
 	out, err := producer.OpenBackfill(r.producerOptions(), stream, schemas.Verified{})
 	check(r.t, err)
 	r.t.Cleanup(out.Abandon)

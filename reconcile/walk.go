@@ -30,9 +30,11 @@ type walk struct {
 	subjects  []*tally
 }
 
-// key is one counter, across all streams.
+// key is one counter, across all the streams that share it.
 type key struct {
 	identity string
+	regional bool // as all but ceilings are
+	region   string
 	selector schemas.Selector
 	tally    *tally
 	waits    bool
@@ -70,9 +72,15 @@ func (w *walk) count(c *count) {
 	if st == nil || !st.has(c.report) || w.frozen[w.quarterUS-w.quarterUS%dayUS] {
 		return
 	}
+	regional := c.PeriodToUS == 0
+	if regional && st.Region != "" {
+		c.identity += st.Region
+	}
 	k := w.keys[c.identity]
 	if k == nil {
-		k = w.newKey(c)
+		if k = w.newKey(c); regional {
+			k.regional, k.region = true, st.Region
+		}
 	}
 	if len(k.cells) == 0 {
 		k.limit, w.counted = c.Limit, append(w.counted, k)
@@ -116,7 +124,7 @@ func (w *walk) admit(a *admission) {
 	}
 	covered, nearEdge := st.covers(a.decidedUS)
 	for _, k := range w.index.matching(w.counted, &a.Selector) {
-		if n := a.amount(k.limit.Meter); n > 0 {
+		if n := a.amount(k.limit.Meter); n > 0 && (!k.regional || k.region == st.Region) {
 			k.cell(st).record(n, a.snapshot, covered, nearEdge)
 			k.note(a.decidedUS, a.snapshot, n)
 			if a.degraded {
