@@ -32,6 +32,7 @@ func refused(r *schemas.Record) {
 	r.Verdict, r.Scope, r.Status = schemas.Deny, schemas.ScopeTenant, 429
 }
 
+// B1 and B2.
 func TestEachPartOfAMonthIsPricedOnItsOwn(t *testing.T) {
 	onBothStores(t, func(t *testing.T, r *rig) {
 		r.apply(plans + `
