@@ -150,10 +150,14 @@ func (p *process) cpuSeconds() (seconds float64) {
 }
 
 // BenchmarkFiveHundredNodes opens whole nodes in this process, against one control and one
-// allocator. Their requests meet a ceiling and three rates. Their records stay in their
-// spools, since a broker with 500 producers would take the cores that are being measured.
-// Use -benchtime 1x.
+// allocator. Their requests meet a ceiling and three rates. Use -benchtime 1x.
 func BenchmarkFiveHundredNodes(b *testing.B) {
+	b.Run("spooling", func(b *testing.B) { fiveHundredNodes(b, false) })
+	b.Run("delivering", func(b *testing.B) { fiveHundredNodes(b, true) })
+}
+
+// If the nodes deliver, Kafka and the warehouse share the cores that are being measured.
+func fiveHundredNodes(b *testing.B, deliver bool) {
 	const nodes, keys, perSecond, changes = 500, 1000, 2000, 10
 	limits := func(rate int) string {
 		return configFile(b, fmt.Sprintf(`credential: {rate: 50, per: 1s}, application: {rate: %d, per: 1s},
@@ -164,13 +168,17 @@ func BenchmarkFiveHundredNodes(b *testing.B) {
 	memory, err := os.MkdirTemp("/dev/shm", "tollbook")
 	check(b, err)
 	b.Cleanup(func() { check(b, os.RemoveAll(memory)) })
-	dirs, noBroker := make([]string, nodes), freeAddress(b)
+	broker := s.kafka.Proxy.Addr()
+	if !deliver {
+		broker = freeAddress(b)
+	}
+	dirs := make([]string, nodes)
 	for i := range dirs {
 		dirs[i] = filepath.Join(memory, strconv.Itoa(i))
 	}
 	opened := iter.Mapper[string, *node.Node]{MaxGoroutines: 8}.Map(dirs, func(dir *string) *node.Node {
 		n, err := node.Open(b.Context(), node.Options{
-			URL: s.control.admin, Token: nodeToken, Kafka: noBroker, Dir: *dir, SpoolBytes: 4 << 20, Logger: slog.New(slog.DiscardHandler),
+			URL: s.control.admin, Token: nodeToken, Kafka: broker, Dir: *dir, SpoolBytes: 4 << 20, Logger: slog.New(slog.DiscardHandler),
 		})
 		check(b, err)
 		return n
@@ -178,7 +186,7 @@ func BenchmarkFiveHundredNodes(b *testing.B) {
 	defer iter.Iterator[*node.Node]{MaxGoroutines: nodes}.ForEach(opened, func(n **node.Node) {
 		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 		defer cancel()
-		_ = (*n).Close(ctx) // which has nowhere to deliver
+		_ = (*n).Close(ctx)
 	})
 	control, err := client.New(s.control.admin, adminToken)
 	check(b, err)
