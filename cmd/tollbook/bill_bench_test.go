@@ -38,7 +38,7 @@ func BenchmarkClose(b *testing.B) {
 	dir = filepath.Join(dir, fmt.Sprintf("%d-%d", *closeTenants, *closeRecords))
 	control, unclosed := filepath.Join(dir, embedded.ControlFile), dir+".unclosed"
 	if _, err := os.Stat(unclosed); err != nil {
-		generateMonth(b, dir)
+		generateMonth(b, dir, "")
 		copyFile(b, control, unclosed)
 	}
 	var own, clickhouse float64
@@ -95,7 +95,8 @@ tenants:
 // generateMonth spreads records evenly over tenants, four routes and May 2015,
 // which is the worst case: few of them share a row of the rollups. Each day is
 // a stream, made inside ClickHouse and then sealed, proven and rolled up.
-func generateMonth(b *testing.B, dir string) {
+// edits, if given, is a REPLACE clause that changes the records.
+func generateMonth(b *testing.B, dir, edits string) {
 	check(b, os.RemoveAll(dir))
 	if _, code := tollbook(b, "apply", benchConfig(b, *closeTenants), "--data", dir); code != 0 {
 		b.Fatal("the config was refused")
@@ -117,7 +118,7 @@ func generateMonth(b *testing.B, dir string) {
 		from := time.Date(2015, 5, day+1, 0, 0, 0, 0, time.UTC)
 		s := schemas.Stream{ID: fmt.Sprint("day", day), Kind: schemas.Import, FromUS: from.UnixMicro(), ToUS: from.AddDate(0, 0, 1).UnixMicro()}
 		check(b, books.Register(b.Context(), s))
-		note := schemas.Note{V: 1, Stream: s.ID, Seal: generateDay(b, warehouse, s, (*closeRecords+day)/31)}
+		note := schemas.Note{V: 1, Stream: s.ID, Seal: generateDay(b, warehouse, s, (*closeRecords+day)/31, edits)}
 		check(b, books.Store(b.Context(), []*kgo.Record{{Topic: schemas.NotesTopic, Value: note.AppendJSON(nil)}}))
 		proof, err := books.Prove(b.Context(), consumers.Range{FromUS: s.FromUS, ToUS: s.ToUS}, 0)
 		if check(b, err); !proof.Complete {
@@ -131,7 +132,7 @@ func generateMonth(b *testing.B, dir string) {
 }
 
 // generateDay writes one part, so that no merge follows, and returns its seal.
-func generateDay(b *testing.B, warehouse driver.Conn, s schemas.Stream, records int) *schemas.Seal {
+func generateDay(b *testing.B, warehouse driver.Conn, s schemas.Stream, records int, edits string) *schemas.Seal {
 	exec := func(statement string, args ...any) {
 		check(b, warehouse.Exec(b.Context(), fmt.Sprintf(statement, args...)))
 	}
@@ -145,6 +146,12 @@ func generateDay(b *testing.B, warehouse driver.Conn, s schemas.Stream, records 
 			['GET /v1/orders', 'POST /v1/orders', 'GET /v1/search', 'POST /v1/exports'][1 + cityHash64(t, 1) %% 4], 'allow', 1,
 			if(cityHash64(t, 2) %% 100 = 0, 500, 200), cityHash64(t, 3) %% 50000
 		FROM numbers(%[3]d)`, s.ID, s.FromUS, records, *closeTenants)
+	if edits != "" {
+		exec(`CREATE TABLE edited AS staged`)
+		exec(`INSERT INTO edited SELECT * %s FROM staged`, edits)
+		exec(`DROP TABLE staged`)
+		exec(`RENAME TABLE edited TO staged`)
+	}
 	exec(`INSERT INTO records SELECT * REPLACE (toUInt32(hash) AS fingerprint) FROM staged
 		SETTINGS min_insert_block_size_rows = %d, min_insert_block_size_bytes = 0, optimize_on_insert = 0`, records)
 	rows, err := warehouse.Query(b.Context(), `

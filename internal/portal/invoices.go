@@ -82,7 +82,7 @@ func (v *visit) period() (billing.Period, error) {
 // id, and leads to the allowed requests of its days.
 func (v *visit) Under(l billing.Line) string {
 	if l.ID != "" {
-		return v.To("line", "id", l.ID)
+		return v.To("line", "id", l.ID, "period", v.Param("period"))
 	}
 	route := ""
 	if len(l.APIs) == 1 {
@@ -118,6 +118,5 @@ func linePage(v *visit) error {
 		*visit
 		E billing.Explanation
 		consumers.HistoryPage
-		Period billing.Period
-	}{v, e, e.HistoryPage, periodOf(e.Line.From.Add(e.Line.To.Sub(e.Line.From) / 2).In(v.zone))})
+	}{v, e, e.HistoryPage})
 }

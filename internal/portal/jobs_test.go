@@ -168,7 +168,7 @@ func showHostileNames(s *site, b tab) {
 	b.press("Rules")
 	b.press(hostile)
 	b.check("hostile-rule", hostile+" in shadow", hostile+" "+hostile+" / "+hostile+" 2 3")
-	b.press("Audit trail")
+	b.press("Audit")
 	b.check("hostile-audit", "plan "+hostile)
 	b.press("Tenants")
 	b.press(hostile)

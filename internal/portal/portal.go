@@ -55,7 +55,7 @@ var (
 		{"tenants", "Tenants", []store.Role{api.Finance}},
 		{"rules", "Rules", []store.Role{api.Owner}},
 		{"rollouts", "Rollouts", []store.Role{api.Owner}},
-		{"audit", "Audit trail", []store.Role{api.Owner}},
+		{"audit", "Audit", []store.Role{api.Owner}},
 	}
 	tenantSections = []section{
 		{Page: "usage", Label: "Usage"}, {Page: "limits", Label: "Limits"}, {Page: "refusals", Label: "Refusals"},

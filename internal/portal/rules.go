@@ -3,9 +3,11 @@ package portal
 import (
 	"bytes"
 	"encoding/json"
+	"iter"
 	"net/http"
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/tollbook/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/client"
@@ -101,9 +103,24 @@ func auditPage(v *visit) error {
 	}{v, found})
 }
 
-// indented lays out JSON that the API has sent, and so is valid.
-func indented(body json.RawMessage) (string, error) {
-	var out bytes.Buffer
-	err := json.Indent(&out, body, "", "  ")
-	return out.String(), err
+type sideLine struct {
+	Text    string
+	Differs bool
+}
+
+// side lays out one side of a change, and marks the lines that the other side lacks.
+func side(own, other json.RawMessage) (lines []sideLine) {
+	indented := func(body json.RawMessage) iter.Seq[string] {
+		var out bytes.Buffer
+		_ = json.Indent(&out, body, "", "  ") // it fails only for a side that is absent, which has no lines
+		return strings.Lines(out.String())
+	}
+	others := map[string]bool{}
+	for line := range indented(other) {
+		others[strings.TrimRight(line, ",\n")] = true
+	}
+	for line := range indented(own) {
+		lines = append(lines, sideLine{line, len(others) > 0 && !others[strings.TrimRight(line, ",\n")]})
+	}
+	return lines
 }

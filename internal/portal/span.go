@@ -95,7 +95,11 @@ func (v *visit) Covered(s span) string {
 	if !s.Exact {
 		return s.String()
 	}
-	return v.Second(s.from.UnixMicro()) + " to " + strings.TrimPrefix(v.Second(s.to.UnixMicro()-1), v.Day(s.from)+", ")
+	first, last := v.Second(s.from.UnixMicro()), v.Second(s.to.UnixMicro()-1)
+	if first == last {
+		return first
+	}
+	return first + " to " + strings.TrimPrefix(last, v.Day(s.from)+", ")
 }
 
 // Over is [visit.To] for a page that covers the same days as s.

@@ -44,7 +44,9 @@ var words = template.FuncMap{
 		return consumers.Reason{Verdict: r.Verdict, Scope: r.Scope, Policy: r.Policy, Service: r.Service, Tier: r.Tier}
 	},
 	"sentence": sentence,
-	"indented": indented,
+	"side":     side,
+	"price":    padded,
+	"waited":   func(ms uint64) string { return lasted(1000 * ms) },
 }
 
 // integer lets a template pass any of Go's integers, or a pointer to one.
@@ -86,6 +88,13 @@ func money(amount string) string {
 		return "−" + digits
 	}
 	return digits
+}
+
+// padded is [money] with at least the currency's decimals.
+func padded(amount, currency string) string {
+	decimals, _ := rules.MinorUnits(currency)
+	units, fraction, _ := strings.Cut(amount, ".")
+	return money(strings.TrimSuffix(units+"."+fraction+strings.Repeat("0", max(decimals-len(fraction), 0)), "."))
 }
 
 const (
@@ -192,7 +201,7 @@ func why(r consumers.Reason) string {
 	case schemas.ScopeRoute:
 		return "the service's own limit " + quoted(r.Policy) + " had been reached"
 	}
-	return "the record does not say by which limit"
+	return "a limit had been reached, and the record does not say which"
 }
 
 // quoted also isolates the name, so that one that is written right to left cannot reorder the sentence.
@@ -207,6 +216,9 @@ func itsLimit(r consumers.Reason) string {
 
 func limitText(l rules.Limit) string {
 	what := cmp.Or(l.Meter, rules.MeterUnits)
+	if l.Rate+l.Ceiling == 1 && (what == rules.MeterUnits || what == rules.MeterRequests) {
+		what = strings.TrimSuffix(what, "s")
+	}
 	switch {
 	case l.Concurrency > 0:
 		return count(l.Concurrency, "request") + " at a time"
