@@ -50,8 +50,24 @@ func (b *Books) History(ctx context.Context, h HistoryQuery) (HistoryPage, error
 	// The newest quarter hours usually fill the page, so the search widens from there.
 	newest := starts(quarters)
 	slices.Reverse(newest)
-	for step := 2; len(newest) > 0 && len(page.Records) <= h.Limit; step *= 8 {
-		n := min(step, len(newest))
+	// expected is how many records each is worth, until a survey has said.
+	expected, surveyed := func(int64) int { return (h.Limit + 2) / 2 }, h.Tenant == "" && h.RequestID == ""
+	for reach := 1; len(newest) > 0 && len(page.Records) <= h.Limit; reach = min(8*reach, maxReach) {
+		if reach > 1 && !surveyed {
+			counts, err := b.survey(ctx, h, Range{newest[len(newest)-1], newest[0] + schemas.QuarterUS})
+			if err != nil {
+				return page, err
+			}
+			newest = slices.DeleteFunc(newest, func(startUS int64) bool { return counts[startUS] == 0 })
+			expected, surveyed, reach = func(startUS int64) int { return counts[startUS] }, true, 1
+		}
+		n := 0
+		for wanted := reach * (h.Limit + 1); n < len(newest) && wanted > 0; n++ {
+			wanted -= expected(newest[n])
+		}
+		if n == 0 {
+			break
+		}
 		if page.Records, err = b.appendHistory(ctx, page.Records, h, newest[:n], &last); err != nil {
 			return page, err
 		}
@@ -63,6 +79,29 @@ func (b *Books) History(ctx context.Context, h HistoryQuery) (HistoryPage, error
 		page.Next = fmt.Sprintf("%d.%d.%s", r.TimeUS, r.Seq, r.Stream)
 	}
 	return page, nil
+}
+
+// maxReach is where a search stops widening, which is past any range's quarter hours.
+const maxReach = 1 << 22
+
+// survey counts, by quarter hour, at least the records that h would find. It is far cheaper
+// than reading them: a tenant's rollups lie together, and an id is one column.
+func (b *Books) survey(ctx context.Context, h HistoryQuery, whole Range) (counts map[int64]int, err error) {
+	var q bindings
+	var source string
+	if h.Range = whole; h.RequestID != "" {
+		source = `SELECT quarter, 1 AS requests FROM records PREWHERE request_id = ` + q.text(h.RequestID) +
+			` WHERE ` + q.during(whole) + equalities(&q, [][2]string{{"tenant", h.Tenant}})
+	} else if source, err = b.usageSource(ctx, &q, h.Filter); err != nil {
+		return nil, err
+	}
+	counts = map[int64]int{}
+	return counts, b.ask(ctx, &q, `SELECT `+quarterUS+`, toInt64(sum(requests)) FROM (`+source+`) GROUP BY quarter`, func(row driver.Rows) error {
+		var startUS, n int64
+		err := row.Scan(&startUS, &n)
+		counts[startUS] = int(n)
+		return err
+	})
 }
 
 // appendHistory fills records up to one more than the limit, which shows whether a next page exists.

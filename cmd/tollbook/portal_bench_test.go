@@ -57,14 +57,17 @@ func BenchmarkPortal(b *testing.B) {
 			return time.Since(began)
 		}
 		load(b, ask[api.Link](b, "portal", "link", "--tenant", tenant[1], "--server", server.admin).URL, "Sign out")
-		early := ask[consumers.HistoryPage](b, "history", "--tenant", tenant[1], "--to", "2015-05-02", "--limit", "1", "--server", server.admin).Records[0]
+		idBefore := func(day string) string {
+			return ask[consumers.HistoryPage](b, "history", "--tenant", tenant[1], "--to", day, "--limit", "1", "--server", server.admin).Records[0].RequestID
+		}
 		for _, page := range []struct{ name, path, phrase string }{
 			{"usage", "usage" + may, "By route"},
 			{"sheds", "refusals" + may + "&verdict=shed", "requests shed"},
 			{"refusals", "refusals" + may, "Next page"},
 			{"requests", "requests" + may, "Next page"},
 			{"shed-requests", "requests" + may + "&verdict=shed", "Next page"},
-			{"look-up", "request" + may + "&id=" + early.RequestID, "Credential"},
+			{"recent-id", "request" + may + "&id=" + idBefore("2015-05-31"), "Credential"},
+			{"old-id", "request" + may + "&id=" + idBefore("2015-05-02"), "Credential"},
 			{"estimate", "invoice?period=2015-05", "API calls"},
 		} {
 			b.Run(tenant[0]+"/"+page.name, func(b *testing.B) {

@@ -12,7 +12,8 @@ import (
 )
 
 const (
-	pageRows = "50"
+	pageRows   = "50"
+	recentDays = 2
 	// maxEpisodePages bounds a download, at 100 episodes a page.
 	maxEpisodePages = 20
 )
@@ -122,7 +123,17 @@ func requestPage(v *visit) error {
 	if id == "" {
 		return v.redirect(v.To("requests"))
 	}
-	found, err := get[consumers.HistoryPage](v, v.own("history"), s.and(params{"request_id": id, "limit": "20"}))
+	search := func(s span) (consumers.HistoryPage, error) {
+		return get[consumers.HistoryPage](v, v.own("history"), s.and(params{"request_id": id, "limit": "20"}))
+	}
+	// An id has no index, and most that are asked for are recent.
+	var found consumers.HistoryPage
+	if s.length() > recentDays {
+		found, err = search(v.days(s.Last.AddDate(0, 0, 1-recentDays), s.Last))
+	}
+	if err == nil && len(found.Records) == 0 {
+		found, err = search(s)
+	}
 	if err != nil {
 		return err
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/api"
+	"github.com/tollbook/tollbook/internal/testengines"
 )
 
 func findTheEpisode(s *site, b tab) {
@@ -109,6 +110,25 @@ func closeAndExplain(s *site, b tab) {
 	b.check("tenants", "contoso Contoso Ltd team Europe/Copenhagen")
 }
 
+func followACorrection(s *site, b tab) {
+	s.call(b.T, "POST /v1/periods/2015-05/close?tenant=contoso", "")
+	s.importLog(b.T, logLines(30, "192.0.2.1", "/v1/orders", 200, time.Date(2015, 5, 17, 10, 0, 0, 0, time.UTC), time.Minute))
+	s.call(b.T, "POST /v1/periods/2015-06/close?tenant=contoso", "")
+	b.signIn(s.Address.Admin, s.token(b.T, `{"role":"finance"}`))
+	b.open(s.Address.Admin + "/portal/invoice?tenant=contoso&period=2015-06")
+	b.check("invoice-corrected", "Total 51.00 USD")
+	b.load(chromedp.Click(chromedp.CSS("tbody tr:last-child a")))
+	b.check("correction", "Recorded late 30 requests", "API calls 0.00 2.00")
+	b.press("API calls")
+	b.want("17 May 2015, 12:29:00 allowed")
+
+	from := time.Date(2014, 3, 10, 0, 0, 0, 0, time.UTC)
+	s.call(b.T, "PUT /v1/streams/lost", fmt.Sprintf(`{"stream":"lost","kind":"import","node":"gw-9","from_us":%d,"to_us":%d}`, from.UnixMicro(), from.Add(time.Hour).UnixMicro()))
+	b.open(s.Address.Admin + "/portal/period?period=2014-03")
+	b.check("period-incomplete", "Proof incomplete", "silent gw-9 lost", "tollbook streams waive")
+	s.call(b.T, "POST /v1/streams/lost/waive", `{"reason":"Its disk is gone"}`)
+}
+
 // elsewhere serves a page from another site than the portal's.
 func elsewhere(b tab, page string) string {
 	other := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { must(fmt.Fprint(w, "<!DOCTYPE html>", page)) }))
@@ -126,7 +146,9 @@ func followALink(s *site, b tab) {
 	if at := run(b, chromedp.Location()); at != s.Address.Portal+"/portal/usage" {
 		b.Fatalf("the link ends at %s", at)
 	}
-	b.press("Last month")
+	b.press("7 days")
+	b.want("Requests 10", "Requests by day")
+	b.open(s.Address.Portal + "/portal/usage?from=" + s.period() + "-01&to=" + s.period() + "-28")
 	b.check("usage-month", "Contoso Ltd", "Requests 127", "7 requests denied")
 	b.press("Limits")
 	b.check("limits", "1,000 units each month", "990 left", "shop / shop-key 490 left", "100 requests at a time")
@@ -143,8 +165,14 @@ func followALink(s *site, b tab) {
 }
 
 func seeTheFleet(s *site, b tab) {
+	s.call(b.T, "PUT /v1/tenants/busy", `{"plan":"free"}`, "If-None-Match: *")
+	key := decoded[api.NewKey](s.call(b.T, "POST /v1/tenants/busy/applications/web/keys", "")).Key
+	testengines.Eventually(b, "a tenant is hot", func() bool {
+		s.traffic(key, "/v1/reports", 50)
+		return len(decoded[api.NodeList](s.call(b.T, "GET /v1/nodes", "")).HotTenants) > 0
+	})
 	b.open(must(s.PortalLink(b.Context(), "", time.Minute)))
-	b.check("fleet", "Live nodes", "gw-1", "Consumer lag", "reports sheds free", "orders none", "import ended", "Hot tenants")
+	b.check("fleet", "Live nodes", "gw-1", "Consumer lag", "reports sheds free", "import ended", "lost gw-9 waived", "1 warning", "last minute's requests busy")
 }
 
 func steerARollout(s *site, b tab) {
@@ -164,7 +192,6 @@ func steerARollout(s *site, b tab) {
 
 func showHostileNames(s *site, b tab) {
 	b.open(must(s.PortalLink(b.Context(), "", time.Minute)))
-	b.want(hostile)
 	b.press("Rules")
 	b.press(hostile)
 	b.check("hostile-rule", hostile+" in shadow", hostile+" "+hostile+" / "+hostile+" 2 3")

@@ -109,7 +109,9 @@ func newSite(t *testing.T) *site {
 	})}
 	now := time.Now().UTC()
 	s.admin, s.lastMonth = must(client.New(s.Address.Admin, s.Token)), time.Date(now.Year(), now.Month()-1, 1, 0, 0, 0, 0, time.UTC)
-	s.importLastMonth(t)
+	s.importLog(t, logLines(120, "192.0.2.1", "/v1/orders", 200, s.lastMonth.AddDate(0, 0, 2), 5*time.Hour)+
+		logLines(7, "192.0.2.1", "/v1/orders", 429, s.lastMonth.AddDate(0, 0, 9).Add(14*time.Hour), time.Minute)+
+		logLines(3, "192.0.2.65", "/<b>bold", 200, s.lastMonth.AddDate(0, 0, 3), time.Hour))
 	s.traffic("contoso", "/v1/search", 10)
 	s.traffic(hostile, "/<b>bold", 3)
 	if s.shed = s.traffic("fabrikam", "/v1/reports", 20); len(s.shed) == 0 {
@@ -121,21 +123,17 @@ func newSite(t *testing.T) *site {
 	return s
 }
 
-// importLastMonth gives contoso 120 allowed requests and 7 denied ones, and the hostile tenant 3.
-func (s *site) importLastMonth(t *testing.T) {
+func logLines(n int, address, path string, status int, first time.Time, every time.Duration) (log string) {
+	for i := range n {
+		log += fmt.Sprintf("%s - - [%s] \"GET %s HTTP/1.1\" %d 512\n", address, first.Add(time.Duration(i)*every).Format("02/Jan/2006:15:04:05 -0700"), path, status)
+	}
+	return log
+}
+
+func (s *site) importLog(t *testing.T, log string) {
 	var upload bytes.Buffer
 	parts := multipart.NewWriter(&upload)
-	log := must(parts.CreateFormFile(api.LogPart, "access.log"))
-	lines := func(n int, address, path string, status int, first, every time.Duration) {
-		for i := range n {
-			at := s.lastMonth.Add(first + time.Duration(i)*every).Format("02/Jan/2006:15:04:05 -0700")
-			must(fmt.Fprintf(log, "%s - - [%s] \"GET %s HTTP/1.1\" %d 512\n", address, at, path, status))
-		}
-	}
-	const day = 24 * time.Hour
-	lines(120, "192.0.2.1", "/v1/orders", 200, 2*day, 5*time.Hour)
-	lines(7, "192.0.2.1", "/v1/orders", 429, 9*day+14*time.Hour, time.Minute)
-	lines(3, "192.0.2.65", "/<b>bold", 200, 3*day, time.Hour)
+	must(io.WriteString(must(parts.CreateFormFile(api.LogPart, "access.log")), log))
 	must(0, parts.Close())
 	response := must(s.admin.Do(t.Context(), client.Request{
 		Method: http.MethodPost, Path: "/v1/imports", Body: &upload, Header: map[string]string{"Content-Type": parts.FormDataContentType()},
@@ -211,6 +209,7 @@ func TestPortal(t *testing.T) {
 			{"a shed tenant finds the episode and one request", findTheEpisode},
 			{"an owner reads the impact and promotes", promoteARule},
 			{"finance closes a period and opens a line's records", closeAndExplain},
+			{"finance follows a correction, and sees what a proof lacks", followACorrection},
 			{"a tenant follows a link to its limits and invoices", followALink},
 			{"an operator sees the fleet", seeTheFleet},
 			{"an owner steers a rollout", steerARollout},
