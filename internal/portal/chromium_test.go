@@ -39,7 +39,7 @@ type tab struct {
 }
 
 // newTab fails the test if the browser blocks anything that a page asks for.
-func newTab(t *testing.T, chromium context.Context) tab {
+func newTab(chromium context.Context, t *testing.T) tab {
 	ctx, stop := context.WithTimeout(chromium, 2*time.Minute)
 	messages, done := chromedp.Console(ctx), make(chan struct{})
 	go func() {

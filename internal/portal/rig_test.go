@@ -135,11 +135,7 @@ func (s *site) importLog(t *testing.T, log string) {
 	parts := multipart.NewWriter(&upload)
 	must(io.WriteString(must(parts.CreateFormFile(api.LogPart, "access.log")), log))
 	must(0, parts.Close())
-	response := must(s.admin.Do(t.Context(), client.Request{
-		Method: http.MethodPost, Path: "/v1/imports", Body: &upload, Header: map[string]string{"Content-Type": parts.FormDataContentType()},
-	}))
-	defer func() { _ = response.Body.Close() }()
-	if events := must(io.ReadAll(response.Body)); !bytes.Contains(events, []byte(`"complete":true`)) {
+	if events := s.call(t, "POST /v1/imports", upload.String(), "Content-Type: "+parts.FormDataContentType()); !strings.Contains(events, `"complete":true`) {
 		t.Fatalf("the import ended with %s", events)
 	}
 }
@@ -216,7 +212,7 @@ func TestPortal(t *testing.T) {
 			{"hostile names stay text", showHostileNames},
 			{"another site's form does nothing", forgeAForm},
 		} {
-			t.Run(part.name, func(t *testing.T) { part.test(s, newTab(t, chromium)) })
+			t.Run(part.name, func(t *testing.T) { part.test(s, newTab(chromium, t)) })
 		}
 	})
 	s.call(t, "POST /v1/periods/"+s.period()+"/close", "") // in case there is no Chromium
