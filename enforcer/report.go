@@ -3,6 +3,7 @@ package enforcer
 import (
 	"math"
 	"math/bits"
+	"slices"
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
@@ -107,10 +108,14 @@ func (t *tally) limit() schemas.Limit {
 // Call it at least once a quarter hour: a counter cannot be evicted until it is
 // reported. Its cost follows the counters that were touched.
 func (e *Enforcer) Report(now time.Time) []schemas.Count {
-	var counts []schemas.Count
-	var tallies []tally
+	// Counts are three times the size of tallies, so their slice is made once: a flood brings a million.
+	drained, total := make([][]tally, len(e.shards)), 0
 	for i := range e.shards {
-		tallies = e.shards[i].drain(tallies[:0], now.UnixMicro())
+		drained[i] = e.shards[i].drain(now.UnixMicro())
+		total += len(drained[i])
+	}
+	counts := slices.Grow([]schemas.Count(nil), total)
+	for _, tallies := range drained {
 		for j := range tallies {
 			t := &tallies[j]
 			counts = append(counts, schemas.Count{
@@ -123,20 +128,20 @@ func (e *Enforcer) Report(now time.Time) []schemas.Count {
 	return counts
 }
 
-// drain moves the shard's tallies to dst. The list keeps its capacity, so that
+// drain takes the shard's tallies. The list keeps its capacity, so that
 // the decisions that fill it again do not allocate.
-func (s *shard) drain(dst []tally, nowUS int64) []tally {
+func (s *shard) drain(nowUS int64) []tally {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for i := range s.tallies {
 		s.flush(s.tallies[i].counter)
 		s.tallies[i].counter.tallies = [2]int32{}
 	}
-	dst = append(dst, s.tallies...)
+	drained := slices.Clone(s.tallies)
 	clear(s.tallies)
 	s.tallies = s.tallies[:0]
 	if s.anonymous >= s.maxAnonymous {
 		s.makeRoom(true, nowUS) // before the next requests pin these counters again
 	}
-	return dst
+	return drained
 }

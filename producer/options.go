@@ -110,7 +110,7 @@ func (o *Options) complete() error {
 // limits divides MaxBytes. All but segment are levels of [spool.Spool.Used].
 type limits struct {
 	segment int64
-	short   int64 // warn, and free without delay
+	short   int64 // warn, free without delay, and have nothing to spare
 	pressed int64 // free what a replicated Kafka has acknowledged
 	full    int64 // stop admitting
 	brim    int64 // stop writing reports and idle seals

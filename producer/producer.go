@@ -112,6 +112,21 @@ func (p *Producer) Admit() bool {
 	return false
 }
 
+// Spare returns how many more bytes can be written before the spool is half full.
+// A gateway keeps the other half for its tenants.
+func (p *Producer) Spare() int64 { return max(p.courier.limits.short-p.courier.spool.Used(), 0) }
+
+// Forgo stands in for Admit and Append where a request is to get no record. It
+// counts the request as a full spool would, and reports whether it may be served.
+func (p *Producer) Forgo() bool {
+	if p.opts.WhenFull == Serve {
+		p.unrecorded.Add(1)
+		return true
+	}
+	p.refused.Add(1)
+	return false
+}
+
 // Append records a request that has just ended and was decided at the given
 // time. It sets r's version, stream, seq, time, duration, node and region, clamps
 // r to the format's bounds, and does not keep it.
@@ -186,15 +201,20 @@ func (p *Producer) Report(fromUS, toUS int64, counts []schemas.Count) error {
 	if err != nil {
 		return err
 	}
+	var size int64
+	for _, part := range parts {
+		size += int64(len(part))
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.closed.Load() {
 		return ErrClosed
 	}
 	// What room a failing disk has left is for admitted requests.
-	if c := p.courier; c.spool.Used() >= c.limits.brim || c.disk.failing() {
+	if c := p.courier; c.spool.Used()+size >= c.limits.brim || c.disk.failing() {
 		return ErrFull
 	}
+	defer p.batch.Shrink()
 	for _, part := range parts {
 		p.batch.AddReport(part)
 	}

@@ -131,7 +131,7 @@ func (s *settler) warn() {
 		log.Error("the spool is full and requests are " + fate + "; check Kafka, the consumers and the warehouse")
 	case used >= s.limits.short && s.warned < s.limits.short:
 		s.warned = s.limits.short
-		log.Warn("the spool is half full; check Kafka, the consumers and the warehouse")
+		log.Warn("the spool is half full, and the rest is kept for tenants; check Kafka, the consumers and the warehouse")
 	case used < s.limits.short/2 && s.warned > 0:
 		s.warned = 0
 		log.Info("the spool has room again")

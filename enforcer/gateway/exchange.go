@@ -21,8 +21,9 @@ type exchange struct {
 	meters     *readings // nil unless the request is allowed on a route that has meters
 	text       []byte    // room to format headers in
 
-	owed bool // a record is still to be written
-	lost bool // writing it failed
+	owed    bool // a record is still to be written
+	lost    bool // writing it failed
+	forgone bool // it has been counted instead, and is not to be written
 }
 
 // decide fills in the headers, and returns the problem to answer with if the request is refused.
@@ -32,14 +33,14 @@ func (x *exchange) decide(req *http.Request, headers *ownHeaders) (refusal probl
 	asked := Caller(snapshot, peer, req.Header)
 	x.forwarding = vet(snapshot, peer, asked.Tenant, req.Header)
 	asked.Host, asked.Method, asked.Path = req.Host, req.Method, req.URL.EscapedPath()
-	x.owed, x.lost, x.meters = false, false, nil
+	x.owed, x.lost, x.forgone, x.meters = false, false, false, nil
 	// A target such as x:http://host/costly has no path to decide on, and yet a proxy would send on its tail.
 	if req.URL.Opaque != "" {
 		x.format(headers, nil)
 		return plainProblem(http.StatusBadRequest, "The request's target is malformed; send a path that starts with a slash."), true
 	}
 	// The route is looked up first because an exempt one needs no room in the spool.
-	if !snapshot.Route(asked.Host, asked.Method, asked.Path).Exempt && !g.recorder.Admit() {
+	if !snapshot.Route(asked.Host, asked.Method, asked.Path).Exempt && !x.admit(snapshot, &asked) {
 		x.format(headers, nil)
 		refusal = plainProblem(http.StatusServiceUnavailable, "The gateway cannot record requests just now, so it serves none. This one used no quota.")
 		refusal.RetryAfterMS = fullRetryAfterMS
@@ -63,7 +64,7 @@ func (x *exchange) decide(req *http.Request, headers *ownHeaders) (refusal probl
 		return overloaded(d), true
 	case d.Scope != schemas.ScopeAuth:
 		return overQuota(d), true
-	case d.Tenant == "" && !g.unknown.AllowN(x.decided, 1):
+	case d.Tenant == "" && !x.forgone && (g.reserved(snapshot) || !g.unknown.AllowN(x.decided, 1)):
 		x.owed = false
 		g.recorder.CountUnknown()
 	}
@@ -147,6 +148,9 @@ func (x *exchange) record(status int, bytes int64) bool {
 	x.entry = schemas.Record{Bytes: uint64(bytes), RequestID: x.requestID, Meters: x.meters.close()}
 	defer x.finish()
 	x.decision.Fill(&x.entry, status)
+	if x.forgone {
+		return true
+	}
 	if err := x.gateway.recorder.Append(&x.entry, x.decided); err != nil {
 		x.lost = true
 		x.gateway.failureLogged.Do(func() {

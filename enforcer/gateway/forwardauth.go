@@ -36,6 +36,9 @@ type forwardAuth struct {
 }
 
 func (f *forwardAuth) ServeHTTP(w http.ResponseWriter, req *http.Request) {
+	if req.ContentLength != 0 {
+		abandonBody(w)
+	}
 	snapshot, h := f.checker.gateway.enforcer.Snapshot(), req.Header
 	q := Question{
 		Peer: addressOf(req), Header: h,

@@ -5,7 +5,8 @@
 // decided request is recorded exactly once, however it ends, and before the
 // client can have the whole response; if it cannot be recorded, the response is
 // aborted. The exceptions are exempt routes, and refusals of unknown callers
-// past a rate, which are only counted. A target that has no path is not decided.
+// past a rate and what a [Reserve] forgoes, which are only counted. A target that
+// has no path is not decided.
 //
 // X-Forwarded-For and the tenant header are believed only from trusted proxies.
 package gateway
@@ -64,6 +65,7 @@ type Options struct {
 type Gateway struct {
 	enforcer *enforcer.Enforcer
 	recorder Recorder
+	reserve  Reserve // nil unless the recorder is one
 	now      func() time.Time
 	log      *slog.Logger
 	unknown  *rate.Limiter
@@ -92,6 +94,7 @@ func New(e *enforcer.Enforcer, recorder Recorder, opts Options) *Gateway {
 		failureLogged: rate.Sometimes{Interval: time.Second},
 		garbageLogged: rate.Sometimes{Interval: time.Minute},
 	}
+	g.reserve, _ = recorder.(Reserve)
 	if g.now == nil {
 		g.now = time.Now
 	}
@@ -112,7 +115,7 @@ func (g *Gateway) Wrap(next http.Handler) http.Handler {
 func (g *Gateway) serve(w http.ResponseWriter, req *http.Request, next http.Handler) {
 	g.inFlight.Add(1)
 	x := g.exchanges.Get().(*exchange)
-	r := &response{w: w, x: x, head: req.Method == http.MethodHead, abortStatus: http.StatusInternalServerError}
+	r := &response{w: w, x: x, head: req.Method == http.MethodHead, unreadBody: req.ContentLength != 0, abortStatus: http.StatusInternalServerError}
 	returned := false
 	defer func() { r.end(req.Context(), returned, recover()) }()
 

@@ -38,6 +38,9 @@ func (r *response) refuse(p problem) {
 	body, _ := json.Append(make([]byte, 0, 512), &p, json.EscapeHTML) // strings and integers cannot fail
 	body = append(body, '\n')
 
+	if r.unreadBody {
+		abandonBody(r.w)
+	}
 	h := r.Header()
 	h.Set("Content-Type", "application/problem+json")
 	h.Set("Content-Length", strconv.Itoa(len(body)))

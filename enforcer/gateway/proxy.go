@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"io"
 	"log/slog"
 	"net"
 	"net/http"
@@ -22,6 +21,7 @@ import (
 const (
 	defaultDialTimeout     = 5 * time.Second
 	defaultResponseTimeout = time.Minute
+	defaultStallTimeout    = time.Minute
 
 	// idleConns is generous because net/http's 2 for a host would have a busy
 	// proxy open a connection for nearly every request, and run out of ports.
@@ -38,13 +38,18 @@ type ProxyOptions struct {
 	// DialTimeout bounds connecting, and again the TLS handshake. It is 5 seconds if 0.
 	DialTimeout time.Duration
 	// ResponseTimeout bounds the wait from the end of the request's body to the
-	// response's header. It is one minute if 0. Bodies have no deadline.
+	// response's header. It is one minute if 0.
 	ResponseTimeout time.Duration
+	// StallTimeout bounds the wait for a client to take more of the response or, until
+	// that has started, to send more of its body. It is one minute if 0. A body
+	// that keeps moving has no deadline.
+	StallTimeout time.Duration
 }
 
 type proxy struct {
 	gateway  *Gateway
 	fallback *url.URL
+	stall    time.Duration
 	known    atomic.Pointer[upstreams]
 	reverse  httputil.ReverseProxy // each request runs a copy with its own hooks
 	logged   rate.Sometimes
@@ -54,7 +59,7 @@ type proxy struct {
 // [Gateway.Wrap] does, and passes those allowed to their service's upstream.
 // Do not wrap it again.
 func (g *Gateway) Proxy(opts ProxyOptions) (http.Handler, error) {
-	p := &proxy{gateway: g, logged: rate.Sometimes{Interval: time.Second}}
+	p := &proxy{gateway: g, stall: cmp.Or(opts.StallTimeout, defaultStallTimeout), logged: rate.Sometimes{Interval: time.Second}}
 	if opts.Upstream != "" {
 		u, err := url.Parse(opts.Upstream)
 		if err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
@@ -104,11 +109,13 @@ func (p *proxy) ServeHTTP(w http.ResponseWriter, in *http.Request) {
 		r.refuse(plainProblem(http.StatusBadGateway, "No upstream is configured for this service."))
 		return
 	}
-	r.abortStatus = http.StatusBadGateway
+	r.abortStatus, r.stall = http.StatusBadGateway, p.stall
 	t := &trip{proxy: p, response: r, in: in, upstream: upstream}
+	defer t.body.excuse()
 	reverse := p.reverse
 	reverse.Rewrite, reverse.ModifyResponse, reverse.ErrorHandler = t.rewrite, t.answered, t.failed
 	reverse.ServeHTTP(r, in)
+	t.leave()
 }
 
 // upstreams are a snapshot's upstream URLs, by service.
@@ -150,13 +157,15 @@ func (t *trip) rewrite(pr *httputil.ProxyRequest) {
 	// Again, since a client can have any header dropped by naming it in Connection.
 	pr.Out.Header[requestIDHeader] = t.response.headers.requestID()
 	if pr.Out.Body != nil {
-		t.body.ReadCloser, pr.Out.Body = pr.Out.Body, &t.body
+		t.body.watch(pr.Out.Body, t.response.w, t.stall)
+		pr.Out.Body, t.response.unreadBody = &t.body, false
 		// Otherwise net/http discards the rest of an HTTP/1 body once the response starts.
 		_ = http.NewResponseController(t.response).EnableFullDuplex() // a writer that cannot is used as it is
 	}
 }
 
 func (t *trip) answered(res *http.Response) error {
+	t.body.excuse()
 	if res.StatusCode == http.StatusSwitchingProtocols {
 		// This header is added to ours after the hijack, out of the writer's sight.
 		t.response.headers.dropRivals(res.Header)
@@ -175,9 +184,13 @@ func (t *trip) answered(res *http.Response) error {
 // the request's body has ended. In full duplex net/http would otherwise read
 // the next request while the transport may still be reading this one.
 func (t *trip) closeIfEarly() {
-	if t.in.ProtoMajor == 1 && t.body.ReadCloser != nil && !t.body.ended.Load() {
+	if t.early() {
 		t.response.Header().Set("Connection", "close")
 	}
+}
+
+func (t *trip) early() bool {
+	return t.in.ProtoMajor == 1 && t.body.ReadCloser != nil && (!t.body.ended.Load() || t.body.stalled.Load())
 }
 
 func (t *trip) failed(_ http.ResponseWriter, _ *http.Request, err error) {
@@ -188,6 +201,9 @@ func (t *trip) failed(_ http.ResponseWriter, _ *http.Request, err error) {
 	t.closeIfEarly()
 	timeout, _ := errors.AsType[net.Error](err)
 	switch {
+	case t.body.stalled.Load():
+		r.refuse(plainProblem(http.StatusRequestTimeout, "The rest of the request's body did not come in time."))
+		return
 	case errors.Is(t.in.Context().Err(), context.Canceled):
 		// The client has left, which is no fault of the upstream. The middleware picks the status.
 		return
@@ -205,20 +221,18 @@ func (t *trip) failed(_ http.ResponseWriter, _ *http.Request, err error) {
 	})
 }
 
-// watchedBody notes how a request's body ended. The transport reads it on a goroutine of its own.
-type watchedBody struct {
-	io.ReadCloser
-	ended, failed atomic.Bool
-}
-
-func (b *watchedBody) Read(p []byte) (int, error) {
-	n, err := b.ReadCloser.Read(p)
-	if errors.Is(err, io.EOF) {
-		b.ended.Store(true)
-	} else if err != nil {
-		b.failed.Store(true)
+// leave bounds what net/http still has to read and write once the handler has returned.
+func (t *trip) leave() {
+	r := t.response
+	if r.tunnel != nil {
+		return
 	}
-	return n, err
+	if t.early() {
+		t.body.abandon(r.w)
+	}
+	if r.mayStall(0) {
+		r.limitWrite()
+	}
 }
 
 type copyBuffers struct{ pool sync.Pool }

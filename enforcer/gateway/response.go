@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/http"
 	"strconv"
+	"time"
 )
 
 // headKept is how much of what a handler writes in answer to HEAD is passed on.
@@ -31,18 +32,21 @@ type response struct {
 	x       *exchange // nil once the handler has returned
 	headers ownHeaders
 
-	status  int    // 0 until the final header is written
-	length  int64  // of the body that the client expects, or -1 if it cannot tell
-	written int64  // body bytes taken from the handler, held ones included
-	held    []byte // taken from the handler and not yet passed on
-	last    [1]byte
-	head    bool
-	broken  bool // a write to the client failed
-	tunnel  *tunnel
+	status     int    // 0 until the final header is written
+	length     int64  // of the body that the client expects, or -1 if it cannot tell
+	written    int64  // body bytes taken from the handler, held ones included
+	held       []byte // taken from the handler and not yet passed on
+	last       [1]byte
+	head       bool
+	unreadBody bool // the request has a body that a refusal would leave to net/http
+	broken     bool // a write to the client failed
+	tunnel     *tunnel
 	// upstream is the proxy's. A body of known length is whole before its trailers are passed on.
 	upstream *http.Response
 	// abortStatus is recorded if the handler gives up on a client that is still there.
 	abortStatus int
+	// stall is how long a write may wait for the client, or 0 to leave deadlines to the handler.
+	stall time.Duration
 }
 
 func (r *response) Header() http.Header { return r.w.Header() }
@@ -106,6 +110,9 @@ func (r *response) Write(p []byte) (int, error) {
 }
 
 func (r *response) pass(p []byte) (int, error) {
+	if r.mayStall(len(p)) {
+		defer r.limitWrite()()
+	}
 	n, err := r.w.Write(p)
 	r.written += int64(n)
 	r.broken = r.broken || err != nil
@@ -130,6 +137,9 @@ func (r *response) FlushError() error {
 		if err := r.complete(r.status); err != nil {
 			return err
 		}
+	}
+	if r.mayStall(0) {
+		defer r.limitWrite()()
 	}
 	err := http.NewResponseController(r.w).Flush()
 	r.broken = r.broken || err != nil && !errors.Is(err, http.ErrNotSupported)

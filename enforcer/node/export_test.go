@@ -9,6 +9,9 @@ import (
 // Enforcer lets a benchmark time decisions alone, and a test see the snapshot.
 func (n *Node) Enforcer() *enforcer.Enforcer { return n.enforcer }
 
+// PublishCounts writes the counter report now.
+func (n *Node) PublishCounts() { n.publishCounts() }
+
 // SkipRebuildWait ends the wait that follows a failure to write the cache.
 func (n *Node) SkipRebuildWait() {
 	c := n.follower.cache

@@ -134,6 +134,9 @@ func (s *Snapshot) Settings() Settings { return s.settings.Settings }
 // EnforceOff is that field of [Snapshot.Settings].
 func (s *Snapshot) EnforceOff() bool { return s.settings.EnforceOff }
 
+// HasTenants reports whether any caller can be other than anonymous or unknown.
+func (s *Snapshot) HasTenants() bool { return s.tenants.size > 0 || s.vouched != nil }
+
 // Services returns the services by name. The caller must not change what they point to.
 func (s *Snapshot) Services() map[string]Service {
 	services := make(map[string]Service, len(s.services))

@@ -31,6 +31,9 @@ const (
 	MaxSamples = 10
 	// maxPreamble is how much unreadable text may come before the first request.
 	maxPreamble = 64 << 20
+	// maxInflation is how many times its own size a file may unpack to in
+	// unreadable text, once that is past maxPreamble.
+	maxInflation = 100
 )
 
 // Entry is one logged request.
@@ -120,7 +123,7 @@ const (
 type Reader struct {
 	ctx  context.Context
 	name string
-	src  io.Reader
+	src  watchedReader
 	text io.Reader // src, decompressed and decoded; nil before the first read
 	err  error
 
@@ -128,7 +131,7 @@ type Reader struct {
 	pending string // read but not yet split; one allocation serves all its lines
 	newline byte
 	eof     bool
-	wasted  int // bytes that were no use, for maxPreamble
+	wasted  int // bytes that were no use, or are still to be parsed
 	sawNUL  bool
 	line    uint64
 
@@ -141,7 +144,7 @@ type Reader struct {
 // NewReader returns a reader of src. The name appears in errors. Once ctx is
 // done, Next stops before it reads more.
 func NewReader(ctx context.Context, name string, src io.Reader) *Reader {
-	return &Reader{ctx: ctx, name: name, src: src, newline: '\n'}
+	return &Reader{ctx: ctx, name: name, src: watchedReader{src: src}, newline: '\n'}
 }
 
 // Entry returns the request that Next found. Next overwrites it, but a copy
@@ -170,6 +173,7 @@ func (r *Reader) Next() bool {
 		switch why := r.parse(line, ended); why {
 		case readable:
 			r.sum.Requests++
+			r.wasted -= len(line)
 			r.sum.OpenEnded = !ended
 			return true
 		case notAccess:
@@ -255,7 +259,7 @@ func (r *Reader) nextLine() (line string, ended, ok bool) {
 func (r *Reader) fill() error {
 	first := r.text == nil
 	if first {
-		text, err := openText(r.name, r.src)
+		text, err := openText(r.name, &r.src)
 		if err != nil {
 			return err
 		}
@@ -263,6 +267,10 @@ func (r *Reader) fill() error {
 	}
 	if r.sum.Requests == 0 && (r.sawNUL || r.wasted > maxPreamble) {
 		return r.unreadable(fmt.Sprintf("its first %d MiB have no readable line", maxPreamble>>20))
+	}
+	if r.wasted > maxPreamble && r.wasted/maxInflation > r.src.bytes {
+		return &FileError{Name: r.name, Cause: fmt.Sprintf("it unpacks to over %d times its size in text that is no log, as a gzip bomb does; "+
+			"if you trust it, unpack it first", maxInflation)}
 	}
 	// Not io.ReadFull: it would report a short last read just as gzip and
 	// net/http report a stream that was cut off.
@@ -282,8 +290,7 @@ func (r *Reader) fill() error {
 	if first && bytes.IndexByte(block, '\n') < 0 && bytes.IndexByte(block, '\r') >= 0 {
 		r.newline = '\r'
 	}
-	if r.sum.Requests == 0 {
-		r.wasted += n - kept
+	if r.wasted += n - kept; r.sum.Requests == 0 {
 		r.sawNUL = bytes.IndexByte(block, 0) >= 0
 	}
 	r.pending = string(block)

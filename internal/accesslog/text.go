@@ -32,8 +32,7 @@ var containers = []struct {
 }
 
 // openText returns src as UTF-8, gunzipped if its content is gzip.
-func openText(name string, src io.Reader) (io.Reader, error) {
-	watched := &watchedReader{src: src}
+func openText(name string, watched *watchedReader) (io.Reader, error) {
 	plain, head, err := peek(watched)
 	if err == nil && strings.HasPrefix(head, gzipMagic) {
 		z := &gunzipper{name: name, src: watched}
@@ -62,15 +61,17 @@ func peek(src io.Reader) (*bufio.Reader, string, error) {
 	return r, string(head), err
 }
 
-// watchedReader remembers its source's failure, so that a broken upload is not
-// blamed on the file.
+// watchedReader counts its source's bytes and remembers its failure, so that a
+// broken upload is not blamed on the file.
 type watchedReader struct {
 	src    io.Reader
+	bytes  int
 	failed error
 }
 
 func (w *watchedReader) Read(p []byte) (int, error) {
 	n, err := w.src.Read(p)
+	w.bytes += n
 	if err != nil && !errors.Is(err, io.EOF) {
 		w.failed = err
 	}

@@ -68,6 +68,7 @@ func (u *Upload) Resolve(ctx huma.Context) []error {
 	if err != nil || kind != "multipart/form-data" {
 		return []error{huma.Error415UnsupportedMediaType("send multipart/form-data, with each file in a part named log")}
 	}
+	_ = ctx.SetReadDeadline(time.Time{}) // logs take as long as they take; this fails only where there is no connection
 	u.parts = multipart.NewReader(ctx.BodyReader(), params["boundary"])
 	return nil
 }

@@ -55,6 +55,17 @@ func (s *Server) serve(server *http.Server, listener net.Listener) {
 	})
 }
 
+// hurryBodies gives a request's body 10 s, unless its route sets another deadline. Even to
+// refuse a request, net/http waits for its body, so anyone could hold a connection for ever.
+func hurryBodies(next http.Handler) http.HandlerFunc {
+	return func(w http.ResponseWriter, req *http.Request) {
+		if req.ContentLength != 0 {
+			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(10 * time.Second)) // it fails only where there is no connection
+		}
+		next.ServeHTTP(w, req)
+	}
+}
+
 // httpLog takes net/http's complaints. Anyone can cause one by failing a handshake, as a TCP probe does.
 type httpLog struct {
 	logger     *slog.Logger

@@ -206,7 +206,7 @@ func (s *Server) onShutdown(shutdown func(context.Context) error) {
 func (s *Server) serveAdmin(listener net.Listener, routes http.Handler) {
 	requests, cancel := context.WithCancel(context.Background())
 	server := &http.Server{
-		Handler: routes, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
+		Handler: hurryBodies(routes), ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
 		BaseContext: func(net.Listener) context.Context { return requests },
 	}
 	s.serve(server, listener)

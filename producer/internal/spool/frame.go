@@ -183,6 +183,9 @@ type Batch struct {
 // Reset empties the batch, to continue a stream that is at the given position.
 func (b *Batch) Reset(at Position) { *b = Batch{buf: b.buf[:0], after: at} }
 
+// Shrink lets go of the memory that an empty batch has grown to.
+func (b *Batch) Shrink() { b.buf = nil }
+
 // Len returns the batch's size in bytes.
 func (b *Batch) Len() int { return len(b.buf) }
 

@@ -1,0 +1,37 @@
+package gateway
+
+import (
+	"strings"
+
+	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/enforcer/rules"
+)
+
+// Reserve is a [Recorder] that keeps some of its room for tenants, so that anonymous and
+// unknown callers cannot take it all. A *producer.Producer is one.
+type Reserve interface {
+	Recorder
+	// Spare is how many bytes are left for callers that are not tenants.
+	Spare() int64
+	// Forgo is called in place of Admit and Append for an anonymous caller, while
+	// nothing is spare. It counts the request, and reports whether it may be served.
+	Forgo() bool
+}
+
+// reserved reports whether all the room that is left is the tenants'.
+func (g *Gateway) reserved(snapshot *rules.Snapshot) bool {
+	return g.reserve != nil && g.reserve.Spare() == 0 && snapshot.HasTenants()
+}
+
+// admit reports whether the request may be decided. It comes first so that a request
+// which is turned away spends nothing, and the counters still agree with the records.
+func (x *exchange) admit(snapshot *rules.Snapshot, asked *enforcer.Request) bool {
+	g := x.gateway
+	if g.reserved(snapshot) {
+		g.enforcer.Resolve(asked, g.now(), &x.decision)
+		if x.forgone = strings.HasPrefix(x.decision.Tenant, rules.AnonymousPrefix); x.forgone {
+			return g.reserve.Forgo()
+		}
+	}
+	return g.recorder.Admit()
+}

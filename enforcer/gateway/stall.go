@@ -1,0 +1,95 @@
+package gateway
+
+// This file keeps a client that has stopped sending or reading from holding a slot or a
+// connection. Setting a deadline fails only on a writer that has no connection.
+
+import (
+	"errors"
+	"io"
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// unreadBodyWait is for a body that nobody wants. net/http reads up to 256 KiB of
+	// it before it answers, to use the connection again, and sets no deadline.
+	unreadBodyWait = 2 * time.Second
+	// bufferedBytes of a response fit net/http's buffer, so writing them cannot wait.
+	bufferedBytes = 2 << 10
+)
+
+var longAgo = time.Unix(1, 0)
+
+func abandonBody(w http.ResponseWriter) {
+	_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(unreadBodyWait))
+}
+
+// mayStall reports whether writing n more bytes needs a deadline.
+func (r *response) mayStall(n int) bool { return r.stall != 0 && r.written+int64(n) > bufferedBytes }
+
+// limitWrite sets a deadline, to be lifted after the write: on HTTP/2 it would
+// otherwise end a stream that is only waiting for the upstream.
+func (r *response) limitWrite() (lift func()) {
+	_ = http.NewResponseController(r.w).SetWriteDeadline(time.Now().Add(r.stall))
+	return func() { _ = http.NewResponseController(r.w).SetWriteDeadline(time.Time{}) }
+}
+
+// watchedBody notes how a request's body ended, and ends one that has stalled. The
+// transport reads it on a goroutine of its own, which can outlast the handler.
+type watchedBody struct {
+	io.ReadCloser
+	ended, failed, stalled atomic.Bool
+
+	stall   time.Duration
+	timer   *time.Timer
+	reading sync.Mutex
+
+	mu sync.Mutex
+	w  http.ResponseWriter // nil once the body is excused
+}
+
+func (b *watchedBody) watch(body io.ReadCloser, w http.ResponseWriter, stall time.Duration) {
+	b.ReadCloser, b.w, b.stall, b.timer = body, w, stall, time.AfterFunc(time.Hour, b.interrupt)
+	b.timer.Stop()
+}
+
+// excuse lets the body be silent from now on, as one side of a two-way stream may be.
+func (b *watchedBody) excuse() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.w = nil
+}
+
+func (b *watchedBody) interrupt() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.w != nil {
+		b.stalled.Store(true)
+		_ = http.NewResponseController(b.w).SetReadDeadline(longAgo)
+	}
+}
+
+// abandon first ends the transport's read. If net/http had to, it would lift the deadline.
+func (b *watchedBody) abandon(w http.ResponseWriter) {
+	if http.NewResponseController(w).SetReadDeadline(longAgo) == nil {
+		b.reading.Lock()
+		defer b.reading.Unlock()
+		abandonBody(w)
+	}
+}
+
+func (b *watchedBody) Read(p []byte) (int, error) {
+	b.reading.Lock()
+	defer b.reading.Unlock()
+	b.timer.Reset(b.stall)
+	n, err := b.ReadCloser.Read(p)
+	b.timer.Stop()
+	if errors.Is(err, io.EOF) {
+		b.ended.Store(true)
+	} else if err != nil {
+		b.failed.Store(true)
+	}
+	return n, err
+}
