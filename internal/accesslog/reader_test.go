@@ -302,6 +302,14 @@ func TestAHugeLineIsNotBuffered(t *testing.T) {
 	}
 }
 
+func TestAGzipBombIsRefusedEvenAmongRequests(t *testing.T) {
+	src := strings.NewReader(strings.Repeat(gzipped(common+"\n"+strings.Repeat("x", 8<<20)+"\n"), 200))
+	_, _, err := readAll(src)
+	if _, refused := errors.AsType[*FileError](err); !refused || !strings.Contains(err.Error(), "gzip bomb") || int64(src.Len()) < src.Size()/2 {
+		t.Errorf("with %d of %d bytes unread: %v", src.Len(), src.Size(), err)
+	}
+}
+
 func realLog(tb testing.TB) []byte {
 	content, err := os.ReadFile("../../../shared/logs/web-2015.log")
 	if err != nil {

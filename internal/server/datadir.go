@@ -62,8 +62,11 @@ func (s *Server) lockDir() error {
 	}
 	s.onClose(lock.Close)
 	withdraw := func() error { return os.RemoveAll(filepath.Join(s.opts.Dir, embedded.ServerFile)) }
+	if err := withdraw(); err != nil {
+		return fmt.Errorf("data directory %s cannot be written, as even a command that only reads it needs: %w", s.opts.Dir, err)
+	}
 	s.onClose(withdraw)
-	return errors.Join(withdraw(), s.checkEngines())
+	return s.checkEngines()
 }
 
 // checkEngines keeps a directory with the stores that it started with. A spool
