@@ -163,6 +163,15 @@ func exactSettings(replicated bool) clickhouse.Settings {
 		// Since ClickHouse 26.2 these two override insert_deduplicate.
 		"deduplicate_insert":        "disable",
 		"deduplicate_insert_select": "disable",
+		// The driver would take the extremes for two more rows.
+		"extremes": 0,
+	}
+	// A user's profile may have limits. At "break" they give part of an answer, and no error.
+	for _, name := range []string{
+		"read_overflow_mode", "read_overflow_mode_leaf", "timeout_overflow_mode", "timeout_overflow_mode_leaf", "result_overflow_mode",
+		"group_by_overflow_mode", "sort_overflow_mode", "distinct_overflow_mode", "set_overflow_mode", "join_overflow_mode", "transfer_overflow_mode",
+	} {
+		settings[name] = "throw"
 	}
 	if replicated {
 		settings["insert_quorum"] = "auto"

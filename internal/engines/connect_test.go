@@ -210,3 +210,23 @@ func TestTopicsAreCreatedSoundAndCheckedWhenTheyExist(t *testing.T) {
 		})
 	}
 }
+
+// A profile's limit can be set to "break", and ClickHouse then returns part of an answer as if it were all.
+func TestALimitInClickHousesProfileCutsNoAnswerShort(t *testing.T) {
+	// A session's settings stand where a profile's do: beneath each query's.
+	conn, err := engines.OpenClickHouse(testengines.ClickHouse(t) + "?max_open_conns=1")
+	must(t, err)
+	defer func() { must(t, conn.Close()) }()
+	var rows []struct {
+		N uint64 `ch:"n"`
+	}
+	const count = "SELECT count() AS n FROM numbers(1000000) WHERE NOT ignore(number)"
+	must(t, conn.Exec(t.Context(), "SET extremes = 1"))
+	if must(t, conn.Select(t.Context(), &rows, count)); len(rows) != 1 {
+		t.Errorf("the count is %v", rows)
+	}
+	must(t, conn.Exec(t.Context(), "SET max_rows_to_read = 100000, read_overflow_mode = 'break'"))
+	if err := conn.Select(t.Context(), &rows, count); err == nil || !strings.Contains(err.Error(), "max_rows_to_read") {
+		t.Errorf("the count is %v, with the error %v", rows, err)
+	}
+}
