@@ -44,3 +44,9 @@ tasks:
       KILLS: '{{.KILLS | default "200"}}'
       SEED: '{{.SEED | default "1"}}'
     cmd: go test ./cmd/tollbook -v -count 1 -timeout 2h -run 'TestCrashes|TestOutage' -kills {{.KILLS}} -seed {{.SEED}} -outage 60s
+
+  soak:
+    desc: Hold 70% of the top rate for TIME (30m), and fail unless what it uses stays flat
+    vars:
+      TIME: '{{.TIME | default "30m"}}'
+    cmd: go test ./cmd/tollbook -run '^$' -bench '^BenchmarkSoak$' -benchtime 1x -timeout 0 -soak {{.TIME}}

@@ -21,9 +21,11 @@ import (
 var logLines = flag.Int("lines", 500_000, "the length of the benchmarks' log; a tenth as many clients may appear in it")
 
 // peakMB is the most memory that a process has had resident, on Linux.
-func peakMB(pid int) float64 {
+func peakMB(pid int) float64 { return statusMB(pid, "VmHWM") }
+
+func statusMB(pid int, field string) float64 {
 	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	_, rest, _ := strings.Cut(string(status), "VmHWM:")
+	_, rest, _ := strings.Cut(string(status), field+":")
 	var kb float64
 	_, _ = fmt.Sscan(rest, &kb) // 0 once it has ended
 	return kb * 1024 / 1e6
