@@ -12,12 +12,17 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kgo"
 
+	"github.com/tollbook/tollbook/internal/embedded"
 	"github.com/tollbook/tollbook/internal/engines"
 	"github.com/tollbook/tollbook/internal/testengines"
+	"github.com/tollbook/tollbook/internal/testengines/leaks"
 	"github.com/tollbook/tollbook/schemas"
 )
 
-func TestMain(m *testing.M) { testengines.Main(m) }
+func TestMain(m *testing.M) {
+	embedded.RunChild()
+	leaks.Main(m, testengines.Run)
+}
 
 var (
 	may17 = time.Date(2015, 5, 17, 10, 0, 0, 0, time.UTC)

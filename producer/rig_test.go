@@ -13,8 +13,11 @@ import (
 	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
 
+	"github.com/tollbook/tollbook/internal/testengines/leaks"
 	"github.com/tollbook/tollbook/schemas"
 )
+
+func TestMain(m *testing.M) { leaks.Main(m, (*testing.M).Run) }
 
 // rig is a broker, and a registry that verifies seals against what it reads from it.
 type rig struct {

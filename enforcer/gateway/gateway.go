@@ -77,6 +77,7 @@ type Gateway struct {
 	decisions     decisions
 	inFlight      atomic.Int64
 	tunnels       sync.Map // of *tunnel, to nil
+	transports    sync.Map // of each proxy's *http.Transport, to nil
 	cuttingOff    atomic.Bool
 	failureLogged rate.Sometimes
 	garbageLogged rate.Sometimes

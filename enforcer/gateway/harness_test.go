@@ -22,10 +22,13 @@ import (
 	"github.com/tollbook/tollbook/enforcer/gateway"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/config"
+	"github.com/tollbook/tollbook/internal/testengines/leaks"
 	"github.com/tollbook/tollbook/schemas"
 )
 
 const patience = 30 * time.Second
+
+func TestMain(m *testing.M) { leaks.Main(m, (*testing.M).Run) }
 
 // keyed has one caller, whose key is "secret", on a plan with the given limits.
 func keyed(limits string) string {

@@ -85,6 +85,7 @@ func (g *Gateway) Proxy(opts ProxyOptions) (http.Handler, error) {
 		BufferPool: new(copyBuffers),
 		ErrorLog:   slog.NewLogLogger(g.log.Handler(), slog.LevelWarn),
 	}
+	g.transports.Store(p.reverse.Transport, nil)
 	return g.Wrap(p), nil
 }
 

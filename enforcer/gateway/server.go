@@ -40,6 +40,7 @@ func (g *Gateway) NewServer(handler http.Handler) *http.Server {
 // are closed, and they are recorded as cut off. The error, if any, counts the
 // handlers that had still not returned five seconds after that.
 func (g *Gateway) Shutdown(ctx context.Context, servers ...*http.Server) error {
+	defer g.leaveUpstreams()
 	for _, s := range servers {
 		_ = s.Shutdown(ctx) // whatever it leaves open is closed below
 	}
@@ -71,6 +72,12 @@ func (g *Gateway) drain(ctx context.Context, each func()) int64 {
 		case <-ctx.Done():
 		case <-tick.C:
 		}
+	}
+}
+
+func (g *Gateway) leaveUpstreams() {
+	for t := range g.transports.Range {
+		t.(*http.Transport).CloseIdleConnections()
 	}
 }
 

@@ -89,7 +89,7 @@ type Options struct {
 }
 
 // connect returns the node's surroundings. It makes no connection yet.
-func (o *Options) connect() (host nodewire.Host, err error) {
+func (o *Options) connect(via client.Transport) (host nodewire.Host, err error) {
 	if o.Host != nil {
 		host = *o.Host
 	}
@@ -101,7 +101,7 @@ func (o *Options) connect() (host nodewire.Host, err error) {
 		return host, fmt.Errorf("the wait budget must be from 0 to 1s, not %v", *o.WaitBudget)
 	}
 	if host.Control == nil {
-		api, err := client.NewTransport(o.TLS).New(strings.TrimSpace(o.URL), token)
+		api, err := via.New(strings.TrimSpace(o.URL), token)
 		if err != nil {
 			return host, err
 		}
@@ -120,6 +120,7 @@ func (o *Options) connect() (host nodewire.Host, err error) {
 type Node struct {
 	*gateway.Gateway
 	opts     Options
+	via      client.Transport // to the control plane and the allocators
 	lock     *flock.Flock
 	follower *follower
 	reporter *reporter // nil if the node is not listed
@@ -143,7 +144,8 @@ type Node struct {
 func Open(ctx context.Context, opts Options) (_ *Node, err error) {
 	hostname, _ := os.Hostname()
 	opts.Name, opts.Logger = cmp.Or(opts.Name, hostname, "tollbook"), cmp.Or(opts.Logger, slog.Default())
-	host, err := opts.connect()
+	via := client.NewTransport(opts.TLS)
+	host, err := opts.connect(via)
 	if err != nil {
 		return nil, err
 	}
@@ -160,7 +162,7 @@ func Open(ctx context.Context, opts Options) (_ *Node, err error) {
 			services: services, region: region, log: opts.Logger, overgrown: make(signal, 1),
 		}
 	}
-	n := &Node{opts: opts, follower: f}
+	n := &Node{opts: opts, via: via, follower: f}
 	if n.lock, err = lockState(state); err != nil {
 		return nil, err
 	}
@@ -240,7 +242,7 @@ func (n *Node) countInFleet(recording producer.Options, host nodewire.Host) (err
 	n.lessee = &lessee{
 		Node: allocator.NewNode(stream, budget), stream: stream, region: n.opts.Region, own: host.Allocator,
 		control: strings.TrimSpace(n.opts.URL), token: cmp.Or(host.AllocatorToken, strings.TrimSpace(n.opts.Token)),
-		via: client.NewTransport(n.opts.TLS), stateDir: filepath.Join(n.opts.Dir, stateDir), log: n.opts.Logger, peers: map[string]*peer{},
+		via: n.via, stateDir: filepath.Join(n.opts.Dir, stateDir), log: n.opts.Logger, peers: map[string]*peer{},
 	}
 	n.enforcer = enforcer.New(n.follower.snapshot, enforcer.Options{Leases: n.lessee.Node})
 	if host.Leasing != nil {
@@ -268,6 +270,7 @@ func startLoops(loops ...func(context.Context)) (stop func()) {
 }
 
 func (n *Node) release() error {
+	n.via.Close()
 	if cache := n.follower.cache; cache != nil {
 		cache.closeFile()
 	}

@@ -4,15 +4,18 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"net/http/httptest"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime/pprof"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/enforcer/gateway"
 	"github.com/tollbook/tollbook/enforcer/node"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/engines"
@@ -293,4 +296,26 @@ func TestANodeStartsFromItsCacheAndRegistersLater(t *testing.T) {
 	eventually(t, "the stream is registered", func() bool { return len(streams()) == 2 })
 	p.awaitReport("what it missed", func(r store.Node) bool { return r.Snapshot == missed })
 	n.want("later", "/", http.StatusOK)
+}
+
+// It is not parallel, since it looks at every goroutine. The servers outlive the node, as they do outside tests.
+func TestAClosedNodeKeepsNoConnection(t *testing.T) {
+	p := newPlane(t)
+	p.apply(withKeys("k"))
+	upstream := httptest.NewServer(http.NotFoundHandler())
+	defer upstream.Close()
+	n := p.open(t.TempDir())
+	request := httptest.NewRequest(http.MethodGet, "/", nil)
+	request.Header.Set("X-Api-Key", "k")
+	must(n.Proxy(gateway.ProxyOptions{Upstream: upstream.URL})).ServeHTTP(httptest.NewRecorder(), request)
+	connected := func() bool {
+		var stacks strings.Builder
+		check(pprof.Lookup("goroutine").WriteTo(&stacks, 1))
+		return strings.Contains(stacks.String(), "net/http.(*persistConn).readLoop")
+	}
+	if !connected() {
+		t.Fatal("an open node has no connection")
+	}
+	n.stop()
+	eventually(t, "its connections are closed", func() bool { return !connected() })
 }

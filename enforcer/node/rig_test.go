@@ -29,8 +29,10 @@ import (
 	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/config"
+	"github.com/tollbook/tollbook/internal/embedded"
 	"github.com/tollbook/tollbook/internal/leasewire"
 	"github.com/tollbook/tollbook/internal/testengines"
+	"github.com/tollbook/tollbook/internal/testengines/leaks"
 )
 
 const (
@@ -41,6 +43,7 @@ const (
 )
 
 func TestMain(m *testing.M) {
+	embedded.RunChild()
 	switch os.Getenv(childVariable) {
 	case "measured":
 		runMeasuredNode(os.Args[1], os.Args[2], os.Args[3])
@@ -48,7 +51,7 @@ func TestMain(m *testing.M) {
 		node.StartLoops(func(ctx context.Context) { <-ctx.Done() }, func(context.Context) { panic("a loop's bug") })
 		time.Sleep(time.Minute)
 	default:
-		testengines.Main(m)
+		leaks.Main(m, testengines.Run)
 	}
 }
 

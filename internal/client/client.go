@@ -44,6 +44,9 @@ func NewTransport(config *tls.Config) Transport {
 	}}}
 }
 
+// Close closes the connections that are not in use, which would otherwise stay for 90 s.
+func (t Transport) Close() { t.via.CloseIdleConnections() }
+
 var system = NewTransport(nil)
 
 // New is [Transport.New] with the system's authorities.
