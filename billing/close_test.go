@@ -239,3 +239,25 @@ func TestAFailedCloseLeavesNothing(t *testing.T) {
 		t.Errorf("a stream registered after the proof: %v", err)
 	}
 }
+
+func TestAnEstimateIsThePreviewsInvoicesAndProvesNothing(t *testing.T) {
+	r := onSQLite(t)
+	r.apply(plans + `tenants: {a: {plan: one}, b: {plan: one}}`)
+	r.record(call("a", "2015-05-10", 1), call("b", "2015-05-10", 2))
+	may := r.close("2015-05")
+	r.record(call("a", "2015-05-11", 4), call("a", "2015-06-10", 3), call("b", "2015-06-10", 9))
+	closed, err := r.Estimate(r.ctx, "2015-05", "a")
+	check(t, err)
+	open, err := r.Estimate(r.ctx, "2015-06", "a")
+	check(t, err)
+	r.want(open, "a 7.00 USD (4.00 for 2015-05)")
+	var verified int
+	check(t, r.db.QueryRowContext(r.ctx, `SELECT verified_seal FROM streams WHERE id = 's2'`).Scan(&verified))
+	if verified != 0 {
+		t.Error("an estimate began a proof")
+	}
+	preview, err := r.Preview(r.ctx, "2015-06", "a", 0)
+	if check(t, err); !reflect.DeepEqual(open, preview.Invoices) || !reflect.DeepEqual(closed, may.Invoices[:1]) {
+		t.Errorf("the estimates are %+v and %+v", closed, open)
+	}
+}

@@ -82,7 +82,7 @@ func (r *router) episodes(ctx context.Context, in *episodesRequest) (page Episod
 	return page, err
 }
 
-// estimate leaves out the proof, whose gaps name the operator's nodes.
+// estimate makes no proof, whose cost grows with all traffic and whose gaps name the operator's nodes.
 func (r *router) estimate(ctx context.Context, in *estimateRequest) (Estimate, error) {
 	period, err := billing.ParsePeriod(in.Period)
 	if err != nil {
@@ -91,9 +91,9 @@ func (r *router) estimate(ctx context.Context, in *estimateRequest) (Estimate, e
 	if _, err := r.standing(ctx, in.id); err != nil {
 		return Estimate{}, err
 	}
-	preview, err := r.Ledger.Preview(ctx, period, in.id, 0)
+	invoices, err := r.Ledger.Estimate(ctx, period, in.id)
 	if errors.Is(err, billing.ErrNotFound) {
 		err = nil // an unlisted tenant that made no request owes nothing
 	}
-	return Estimate{append([]billing.Invoice{}, preview.Invoices...)}, err
+	return Estimate{append([]billing.Invoice{}, invoices...)}, err
 }
