@@ -3,12 +3,15 @@ package engines
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
+	"net"
 	"net/url"
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/ClickHouse/clickhouse-go/v2"
@@ -42,7 +45,7 @@ func OpenClickHouse(dsn string) (driver.Conn, error) {
 }
 
 // OpenClickHouseServer is [OpenClickHouse] with no database chosen, since a
-// connection to a missing one is refused. The driver's handshake heeds only dialTimeout.
+// connection to a missing one is refused. ServerVersion takes no context, and heeds only dialTimeout.
 func OpenClickHouseServer(dsn string, dialTimeout time.Duration) (driver.Conn, error) {
 	options, _, err := parseClickHouse(dsn)
 	if err != nil {
@@ -142,6 +145,7 @@ func parseClickHouse(dsn string) (_ *clickhouse.Options, cluster string, err err
 	}
 	// The dial timeout also bounds the wait for a free connection in the pool.
 	options.DialTimeout = cmp.Or(options.DialTimeout, 15*time.Second)
+	options.DialStrategy = dialWhileWanted
 	options.ReadTimeout = cmp.Or(options.ReadTimeout, 5*time.Minute)
 	options.MaxOpenConns = cmp.Or(options.MaxOpenConns, 32)
 	if !compressionChosen && !address.AllLoopback(options.Addr) {
@@ -154,6 +158,37 @@ func parseClickHouse(dsn string) (_ *clickhouse.Options, cluster string, err err
 		options.Settings[name] = value
 	}
 	return options, cluster, nil
+}
+
+// dialWhileWanted ends a dial and its handshake when the caller's context ends. The
+// driver would wait out the dial timeout for a server that hangs, whatever the deadline.
+func dialWhileWanted(ctx context.Context, id int, options *clickhouse.Options, dial clickhouse.Dial) (clickhouse.DialResult, error) {
+	wanted, abandon := context.WithCancelCause(context.Background())
+	stop := context.AfterFunc(ctx, func() {
+		// The driver's own timeout comes as the first host gives out, and the next must still be tried.
+		if cause := context.Cause(ctx); !errors.Is(cause, clickhouse.ErrAcquireConnTimeout) {
+			abandon(cause)
+		}
+	})
+	defer stop()
+	plain := &net.Dialer{Timeout: options.DialTimeout}
+	connect := plain.DialContext
+	if options.TLS != nil {
+		connect = (&tls.Dialer{NetDialer: plain, Config: options.TLS}).DialContext
+	}
+	own := *options
+	own.DialContext = func(_ context.Context, address string) (net.Conn, error) {
+		conn, err := connect(wanted, "tcp", address)
+		if err == nil {
+			context.AfterFunc(wanted, func() { _ = conn.Close() })
+		}
+		return conn, err
+	}
+	result, err := clickhouse.DefaultDialStrategy(ctx, id, &own, dial)
+	if err != nil && wanted.Err() != nil {
+		err = fmt.Errorf("connecting to %s: %w", strings.Join(options.Addr, ","), context.Cause(wanted))
+	}
+	return result, err
 }
 
 func exactSettings(replicated bool) clickhouse.Settings {

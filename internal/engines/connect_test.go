@@ -1,13 +1,17 @@
 package engines_test
 
 import (
+	"context"
 	"crypto/tls"
+	"errors"
 	"fmt"
+	"net"
 	"net/url"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/sourcegraph/conc/pool"
 	"github.com/twmb/franz-go/pkg/kadm"
@@ -96,6 +100,31 @@ func TestClickHouseAcceptsTheSettingsForACluster(t *testing.T) {
 	if got != "auto 0 1" {
 		t.Errorf("the settings are %q", got)
 	}
+}
+
+func TestAClickHouseThatHangsIsLeftAtTheDeadlineOrForTheNextHost(t *testing.T) {
+	hung, err := net.Listen("tcp", "127.0.0.1:0") // the kernel connects, and nobody answers
+	must(t, err)
+	defer func() { _ = hung.Close() }()
+	ping := func(ctx context.Context, dsn string) error {
+		conn, err := engines.OpenClickHouse(dsn)
+		must(t, err)
+		defer func() { _ = conn.Close() }()
+		return conn.Ping(ctx)
+	}
+	for _, secure := range []string{"false", "true"} {
+		ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+		if err := ping(ctx, hung.Addr().String()+"?secure="+secure); !errors.Is(err, context.DeadlineExceeded) {
+			t.Errorf("with secure=%s, it ended with %v", secure, err)
+		}
+		cancel()
+	}
+	live, err := url.Parse(testengines.ClickHouse(t))
+	must(t, err)
+	query := live.Query()
+	query.Set("dial_timeout", "2s")
+	live.Host, live.RawQuery = hung.Addr().String()+","+live.Host, query.Encode()
+	testengines.Eventually(t, "the second host answers", func() bool { return ping(t.Context(), live.String()) == nil })
 }
 
 func TestClickHouseOverTLS(t *testing.T) {
