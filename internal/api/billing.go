@@ -107,7 +107,9 @@ func (r *router) mountBilling() {
 	handle(r, addressed("GET /v1/tenants/{id}/invoices", "List a tenant's invoices and their credit notes", Finance, Tenant), r.tenantInvoices)
 	handle(r, addressed("GET /v1/tenants/{id}/lines/{line}", "Show the usage behind a line of a tenant's invoice", Finance, Tenant),
 		func(ctx context.Context, in *tenantLineRequest) (billing.Explanation, error) {
-			return r.Ledger.Explain(ctx, billing.ExplainQuery{ID: in.Line, Tenant: in.id, Limit: r.rows(in.Limit), After: in.After})
+			e, err := r.Ledger.Explain(ctx, billing.ExplainQuery{ID: in.Line, Tenant: in.id, Limit: r.rows(in.Limit), After: in.After})
+			callerOf(ctx).redact(e.HistoryPage)
+			return e, err
 		})
 }
 

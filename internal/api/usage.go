@@ -95,5 +95,17 @@ func (r *router) history(ctx context.Context, in *historyRequest) (consumers.His
 	if err != nil {
 		return consumers.HistoryPage{}, err
 	}
-	return r.Books.History(ctx, consumers.HistoryQuery{Filter: filter, Stream: in.Stream, RequestID: in.RequestID, Limit: r.rows(in.Limit), After: in.After})
+	page, err := r.Books.History(ctx, consumers.HistoryQuery{Filter: filter, Stream: in.Stream, RequestID: in.RequestID, Limit: r.rows(in.Limit), After: in.After})
+	callerOf(ctx).redact(page)
+	return page, err
+}
+
+// redact keeps from a tenant the names of the operator's machines, and of rules that are only on trial.
+func (c caller) redact(page consumers.HistoryPage) {
+	if c.role != Tenant {
+		return
+	}
+	for i := range page.Records {
+		page.Records[i].Node, page.Records[i].Shadow = "", nil
+	}
 }

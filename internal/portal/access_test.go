@@ -149,6 +149,13 @@ func (s *site) serveOnlyTenants(t *testing.T) {
 			t.Errorf("%s: got %d, want %d", c.path, got.status, c.status)
 		}
 	}
+	for _, path := range []string{"/v1/tenants/contoso/history", "/v1/tenants/contoso/lines/INV-000002.2"} {
+		private := regexp.MustCompile(`gw-1|search-trial`)
+		own := fetch(http.DefaultClient, http.MethodGet, s.Address.Portal+path, "", "Authorization: Bearer "+tenant)
+		if own.status != 200 || private.MatchString(own.body) || !private.MatchString(s.call(t, "GET "+path, "")) {
+			t.Errorf("%s should name nodes and shadow rules to staff alone; a tenant gets %.500s", path, own.body)
+		}
+	}
 	s.importLog(t, logLines(1001, "192.0.2.1", "/v1/orders", 200, time.Date(2013, 1, 10, 0, 0, 0, 0, time.UTC), time.Second))
 	long := fetch(http.DefaultClient, http.MethodGet, s.Address.Portal+"/v1/tenants/contoso/history?period=2013-01&limit=10000", "", "Authorization: Bearer "+tenant)
 	if page := decoded[consumers.HistoryPage](long.body); len(page.Records) != 1000 || page.Next == "" {
