@@ -104,7 +104,7 @@ func closeAndExplain(s *site, b tab) {
 
 	b.open(period)
 	b.press("Reconciliation report")
-	b.want("Reconciliation", "60.00")
+	b.check("report", "Reconciliation", "60.00")
 	b.open(period)
 	b.press("Tenants")
 	b.check("tenants", "contoso Contoso Ltd team Europe/Copenhagen")
@@ -161,7 +161,7 @@ func followALink(s *site, b tab) {
 	b.press("Invoices")
 	b.press(s.lastMonth.Format("January 2006"))
 	b.press("Printable invoice")
-	b.want("Example Ltd", "INV-000002")
+	b.check("printable", "Example Ltd", "INV-000002")
 }
 
 func seeTheFleet(s *site, b tab) {
