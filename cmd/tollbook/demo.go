@@ -32,13 +32,15 @@ Three tenants of three tiers call a toy API, and overload it for the first 15 s 
 5 minutes. Last month has been invoiced. The books are in a scratch directory, whatever
 --data says, and are thrown away at the end.`,
 		Example: `  tollbook demo
-  tollbook demo --for 5m --admin 127.0.0.1:8081`,
+  tollbook demo --for 5m --admin 127.0.0.1:8081 --portal 127.0.0.1:8082`,
 		Args: cobra.NoArgs,
 	}
 	var opts server.Options
 	length := cmd.Flags().Duration("for", time.Hour, "how long to run")
 	cmd.Flags().StringVar(&opts.Listen, "listen", "127.0.0.1:0", "the gateway's `address`; port 0 takes a free one")
-	cmd.Flags().StringVar(&opts.Admin, "admin", "127.0.0.1:0", "the `address` of the portal and the API")
+	cmd.Flags().StringVar(&opts.Admin, "admin", "127.0.0.1:0", "the `address` of the admin's portal and the API")
+	// Each listener has its own cookie, so one browser can be a tenant and the admin at once.
+	cmd.Flags().StringVar(&opts.Portal, "portal", "127.0.0.1:0", "the `address` of the tenants' portal")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if *length <= 0 || *length > signin.MaxLinkLife {
 			return usageError("--for takes a duration of up to 24h, such as 10m")

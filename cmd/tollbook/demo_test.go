@@ -28,13 +28,21 @@ func TestTheDemoShedsItsFreeTenantAndCleansUp(t *testing.T) {
 	check(t, err)
 	browser := &http.Client{Jar: jar}
 	defer browser.CloseIdleConnections()
-	testengines.Eventually(t, "the free tenant's link tells of the overload", func() bool {
-		response, err := browser.Get(links.Tenants["northwind"])
+	open := func(url string) (at, page string) {
+		response, err := browser.Get(url)
 		check(t, err)
 		defer func() { _ = response.Body.Close() }()
-		page, err := io.ReadAll(response.Body)
+		body, err := io.ReadAll(response.Body)
 		check(t, err)
-		return strings.Contains(string(page), "overloaded")
+		return response.Request.URL.String(), string(body)
+	}
+	usage, _ := open(links.Tenants["northwind"])
+	if _, page := open(links.Admin); !strings.Contains(page, "Live nodes") {
+		t.Errorf("the admin's link leads to:\n%s", page)
+	}
+	testengines.Eventually(t, "the free tenant, still signed in, is told of the overload", func() bool {
+		_, page := open(usage)
+		return strings.Contains(page, "overloaded")
 	})
 	token, err := os.ReadFile(filepath.Join(links.Data, "admin.token"))
 	check(t, err)

@@ -24,8 +24,8 @@ type Tenant struct {
 // Tenants go from the highest tier to the lowest.
 var Tenants = []Tenant{
 	{"contoso", "Contoso", "enterprise", "Europe/Copenhagen", "192.0.2.10", 10, 30, 10},
-	{"fabrikam", "Fabrikam", "team", "UTC", "198.51.100.20", 6, 20, 6},
-	{"northwind", "Northwind", "free", "America/New_York", "203.0.113.30", 2, 3, 15},
+	{"fabrikam", "Fabrikam", "team", "UTC", "198.51.100.20", 6, 17, 6},
+	{"northwind", "Northwind", "free", "America/New_York", "203.0.113.30", 2, 5, 15},
 }
 
 // Key is no secret: it opens only the toy upstream.
