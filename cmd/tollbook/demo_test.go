@@ -50,6 +50,11 @@ func TestTheDemoShedsItsFreeTenantAndCleansUp(t *testing.T) {
 	if rows := ask[api.UsagePage](t, append([]string{"usage", "--tenant", "contoso"}, books...)...).Rows; rows[0].Shed > 0 {
 		t.Errorf("the enterprise tenant was shed: %+v", rows)
 	}
+	public, _, _ := strings.Cut(usage, "/portal/")
+	own := ask[api.NewToken](t, append([]string{"tokens", "create", "--role", "tenant", "--tenant", "fabrikam"}, books...)...).Secret
+	if rows := ask[api.UsagePage](t, "usage", "--tenant", "fabrikam", "--server", public, "--token", own).Rows; len(rows) != 1 {
+		t.Errorf("at the public address, a tenant's usage is %+v", rows)
+	}
 	if out, _ := tollbook(t, append([]string{"bill", "list"}, books...)...); strings.Count(out, "INV-") != 2 {
 		t.Errorf("want last month's two invoices, got:\n%s", out)
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -68,19 +69,19 @@ func tenantLimitsTable(limits []api.TenantLimit) *table {
 }
 
 // getRecords reads "usage", "history" or "invoices". A tenant's token is refused on their
-// general routes, so a query that names a tenant is then put to that tenant's own.
+// general routes, and --portal lacks them, so a query that names a tenant is then put to that tenant's own.
 func getRecords[T any](ctx context.Context, c *client.Client, route string, query map[string]string) (T, error) {
 	result, err := client.Get[T](ctx, c, "/v1/"+route, query)
-	if tenant := query["tenant"]; tenant != "" && isForbidden(err) {
+	if tenant := query["tenant"]; tenant != "" && answered(err, http.StatusForbidden, http.StatusNotFound) {
 		delete(query, "tenant")
-		if own, ownErr := client.Get[T](ctx, c, client.Path("/v1/tenants/%s/"+route, tenant), query); !isForbidden(ownErr) {
+		if own, ownErr := client.Get[T](ctx, c, client.Path("/v1/tenants/%s/"+route, tenant), query); !answered(ownErr, http.StatusForbidden) {
 			return own, ownErr
 		}
 	}
 	return result, err
 }
 
-func isForbidden(err error) bool {
+func answered(err error, statuses ...int) bool {
 	p, ok := errors.AsType[*client.Problem](err)
-	return ok && p.Status == http.StatusForbidden
+	return ok && slices.Contains(statuses, p.Status)
 }
