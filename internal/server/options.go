@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"net"
 	"slices"
 	"time"
 
@@ -112,6 +113,11 @@ func (o *Options) Check() error {
 	}
 	if _, err := client.New(o.Advertise, ""); o.Advertise != "" && err != nil {
 		return wrong("--advertise: %v", err)
+	}
+	for _, l := range [][2]string{{"--listen", o.Listen}, {"--admin", o.Admin}, {"--portal", o.Portal}, {"--forward-auth", o.ForwardAuth}, {"--envoy", o.Envoy}} {
+		if _, _, err := net.SplitHostPort(l[1]); l[1] != "" && err != nil {
+			return wrong("%s takes a host and a port such as 127.0.0.1:8080, or :8080 for every interface, not %.80q", l[0], l[1])
+		}
 	}
 	remoteControl := o.has(Gateway) && !o.has(Control)
 	switch {
