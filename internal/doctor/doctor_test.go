@@ -1,7 +1,9 @@
 package doctor
 
 import (
+	"context"
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -74,6 +76,21 @@ func TestClocksAndCertificates(t *testing.T) {
 			want(t, n.list, start)
 		}
 	})
+}
+
+func TestAKafkaThatHangsIsSaidNotToAnswer(t *testing.T) {
+	hung, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer func() { _ = hung.Close() }()
+	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+	defer cancel()
+	var n notes
+	kafka(ctx, &n, &server.Options{Kafka: hung.Addr().String()})
+	if len(n.list) != 1 || !strings.Contains(n.list[0].Found, "did not answer in time") {
+		t.Errorf("the findings are %+v", n.list)
+	}
 }
 
 func TestEngines(t *testing.T) {

@@ -21,7 +21,11 @@ import (
 // backlog is more messages than consumers that keep up leave waiting.
 const backlog = 1_000_000
 
-func (n *notes) unreachable(flag string, err error) {
+func (n *notes) unreachable(ctx context.Context, flag string, err error) {
+	if ctx.Err() != nil { // a driver's own words may then be just "client closed"
+		n.add(Fail, "start it, or correct "+flag, "it cannot be used: it did not answer in time (%v)", err)
+		return
+	}
 	n.add(Fail, "start it, or correct "+flag, "it cannot be used: %v", err)
 }
 
@@ -33,7 +37,7 @@ func kafka(ctx context.Context, n *notes, o *server.Options) {
 	}
 	topics, err := engines.InspectTopics(ctx, opts)
 	if err != nil {
-		n.unreachable("--kafka", err)
+		n.unreachable(ctx, "--kafka", err)
 		return
 	}
 	missing := false
@@ -85,7 +89,7 @@ func clickHouse(ctx context.Context, n *notes, o *server.Options) {
 	defer func() { _ = conn.Close() }()
 	hello, err := conn.ServerVersion()
 	if err != nil {
-		n.unreachable("--clickhouse", err)
+		n.unreachable(ctx, "--clickhouse", err)
 		return
 	}
 	if v := hello.Version; v.Major < 26 || v.Major == 26 && v.Minor < 2 {
@@ -95,7 +99,7 @@ func clickHouse(ctx context.Context, n *notes, o *server.Options) {
 	database, cluster, _ := engines.ClickHouseNames(o.ClickHouse) // it has been parsed once
 	var exists uint8
 	if err := conn.QueryRow(ctx, "EXISTS DATABASE `"+database+"`").Scan(&exists); err != nil {
-		n.unreachable("--clickhouse", err)
+		n.unreachable(ctx, "--clickhouse", err)
 		return
 	}
 	if n.ok("it is version %v", hello.Version); exists == 0 {
@@ -140,7 +144,7 @@ func postgres(ctx context.Context, n *notes, o *server.Options) {
 			COALESCE(has_schema_privilege(current_schema(), 'CREATE'), FALSE),
 			'off' IN (current_setting('fsync'), current_setting('synchronous_commit'))`).Scan(&version, &readOnly, &mayCreate, &unsynced)
 	if err != nil {
-		n.unreachable("--postgres", err)
+		n.unreachable(ctx, "--postgres", err)
 		return
 	}
 	if n.ok("it is version %s", version); readOnly {
@@ -177,7 +181,7 @@ func control(ctx context.Context, n *notes, o *server.Options) {
 	case problem != nil && (problem.Status == http.StatusUnauthorized || problem.Status == http.StatusForbidden):
 		n.add(Fail, "set TOLLBOOK_NODE_TOKEN to a token with the node role", "it refuses the node token: %v", err)
 	case err != nil:
-		n.unreachable("--control", err)
+		n.unreachable(ctx, "--control", err)
 	default:
 		n.ok("it answers, and takes the node token")
 		n.clock(time.Second, ask)
