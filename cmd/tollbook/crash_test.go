@@ -305,7 +305,6 @@ func TestR2KillAtEachStepGivesTheSameTotals(t *testing.T) {
 
 	// One import is killed at each step in turn, as the control store or the broker's files show it.
 	dir := t.TempDir()
-	ask[struct{}](t, "streams", "list", "--data", dir)
 	control, err := engines.OpenSQLite(filepath.Join(dir, embedded.ControlFile))
 	check(t, err)
 	defer func() { _ = control.Close() }()

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"time"
 
 	"github.com/tollbook/tollbook/enforcer/node"
 )
@@ -20,7 +21,10 @@ plans: {free: {limits: {tenant: {rate: 2, per: 1h}}}}`))
 	defer fleet.stop()
 
 	ctx := context.Background()
-	n, err := node.Open(ctx, node.Options{URL: fleet.url, Token: nodeToken, Kafka: fleet.kafka, Dir: dir + "/node"})
+	n, err := node.Open(ctx, node.Options{
+		URL: fleet.url, Token: nodeToken, Kafka: fleet.kafka, Dir: dir + "/node",
+		WaitBudget: new(time.Second), // optional: this one prefers an exact answer to a quick one
+	})
 	if err != nil {
 		panic(err)
 	}

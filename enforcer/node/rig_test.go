@@ -208,6 +208,7 @@ func (p *plane) options(dir string, services ...string) node.Options {
 	return node.Options{
 		URL: "http://" + p.link.Addr(), Token: nodeToken, Kafka: p.kafka, Dir: dir, Services: services,
 		SpoolBytes: 1 << 20, Logger: slog.New(slog.NewTextHandler(&p.log, nil)),
+		WaitBudget: new(time.Second), // or a busy machine would have requests admitted on debt
 	}
 }
 
