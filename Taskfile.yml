@@ -22,10 +22,20 @@ tasks:
     cmd: .ci/run lint
 
   bench:
-    desc: Run the benchmarks, one package at a time
-    cmds:
-      - go test -p 1 -run '^$' -bench . -benchmem {{.CLI_ARGS}} ./...
-      - go -C internal/bench test -p 1 -run '^$' -bench . -benchmem {{.CLI_ARGS}} ./...
+    desc: Measure tollbook beside its peers COUNT (3) times, and print the ratios; SCALE=10 is ten times the work
+    vars:
+      COUNT: '{{.COUNT | default "3"}}'
+      SCALE: '{{.SCALE | default "1"}}'
+      TEST: test -run '^$' -timeout 2h -count {{.COUNT}}
+    cmd: |
+      keys=$((10000 * {{.SCALE}})) records=$((1000000 * {{.SCALE}}))
+      {
+        go -C internal/bench {{.TEST}} . -bench . -keys $keys || true
+        go -C internal/bench {{.TEST}} ./system -bench 'Middleware|Redis|Gubernator' -keys $keys || true
+        go -C internal/bench {{.TEST}} ./system -bench 'Proxy|Nginx|Idle|Consume|KafkaEngine|BareInsert' -benchtime 1x \
+          -load $((10 * {{.SCALE}}))s -records $records || true
+        go {{.TEST}} ./cmd/tollbook -bench Import -benchtime 1x -lines $records || true
+      } | go -C internal/bench run ./ratios
 
   fuzz:
     desc: Run each fuzz target for TIME (10m)
