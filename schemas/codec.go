@@ -1,6 +1,7 @@
 package schemas
 
 import (
+	"bytes"
 	_ "embed"
 	"errors"
 	"fmt"
@@ -72,6 +73,9 @@ func screen(msg []byte) error {
 	if !utf8.Valid(msg) {
 		return errors.New("not UTF-8")
 	}
+	if bytes.Count(msg, []byte("{"))+bytes.Count(msg, []byte("[")) <= maxDepth && !hasLongNumber(msg) {
+		return nil // as most do, whatever is inside their strings
+	}
 	depth := 0
 	for i := 0; i < len(msg); i++ {
 		switch c := msg[i]; {
@@ -98,6 +102,21 @@ func screen(msg []byte) error {
 		}
 	}
 	return nil
+}
+
+// hasLongNumber reports whether msg has more than maxDigits digits in a row.
+// It reads each possible run from its end, and so skips most bytes.
+func hasLongNumber(msg []byte) bool {
+	for last := maxDigits; last < len(msg); {
+		i := last
+		for ; isDigit(msg[i]); i-- {
+			if last-i == maxDigits {
+				return true
+			}
+		}
+		last = i + 1 + maxDigits
+	}
+	return false
 }
 
 func isDigit(c byte) bool { return c-'0' <= 9 }

@@ -228,3 +228,16 @@ func TestMain(m *testing.M) {
 	}
 	m.Run()
 }
+
+func TestLongNumbersAreFoundAtEveryOffset(t *testing.T) {
+	for offset := range 3 * maxDigits {
+		for digits := range 2 * maxDigits {
+			for _, after := range []string{"", ",1"} {
+				msg := strings.Repeat("123456,", 9)[offset:] + strings.Repeat("7", digits) + after
+				if got := hasLongNumber([]byte(msg)); got != (digits > maxDigits) {
+					t.Fatalf("%s: %v", msg, got)
+				}
+			}
+		}
+	}
+}
