@@ -14,6 +14,9 @@ const (
 	// quietFor is how long an ended quarter hour must go unchanged before it is
 	// rolled up unasked. Until then, queries read its raw records.
 	quietFor = 10 * time.Second
+
+	restPerRound = 8 // times as long as the round took
+	maxRest      = time.Second
 )
 
 // Keep verifies seals, rolls up quarter hours that have gone quiet and
@@ -34,10 +37,14 @@ func (b *Books) Keep(ctx context.Context) {
 		case <-settle.C:
 			b.wake()
 		case <-b.arrived:
+			began := time.Now()
 			moved, err := b.settle(ctx)
 			if settling.report(ctx, err); moved {
 				b.wake()
 			}
+			// Each round reads again what the last could not verify. Behind a backlog,
+			// rounds with no rest would take the processor from the inserts they wait for.
+			pause(ctx, min(restPerRound*time.Since(began), maxRest))
 		case <-roll.C:
 			rolling.report(ctx, b.rollQuiet(ctx))
 		case <-audit.C:

@@ -131,22 +131,46 @@ func lateRecords(ctx context.Context, tx *sql.Tx, in *batch, frozen map[int64]bo
 	return late, nil
 }
 
-// namedColumn is one column of an insert, as a slice.
+// blockRows is how many of an insert's rows are sent at a time. So few stay in the
+// processor's cache while each column is read from them, and the driver's buffers
+// are used again. ClickHouse still makes one part of them all. It answers each
+// block, and the driver reads nothing until the end, so blocks must be few.
+func blockRows(rows int) int { return min(rows, max(2048, rows/24)) }
+
+// namedColumn is one column of an insert.
 type namedColumn struct {
-	name   string
-	values any
+	name string
+	rows int
+	// block returns a slice of the values from a row on, which the next call overwrites.
+	block func(from int) any
 }
 
 func columnOf[Row, Value any](name string, rows []Row, value func(Row) Value) namedColumn {
-	values := make([]Value, len(rows))
-	for i, row := range rows {
-		values[i] = value(row)
-	}
-	return namedColumn{name, values}
+	values := make([]Value, blockRows(len(rows)))
+	return namedColumn{name, len(rows), func(from int) any {
+		block := values[:min(len(values), len(rows)-from)]
+		for i := range block {
+			block[i] = value(rows[from+i])
+		}
+		return block
+	}}
 }
 
 // insert returns nil only once ClickHouse has acknowledged the rows.
 func (b *Books) insert(ctx context.Context, table string, columns ...namedColumn) error {
+	// The driver's Flush does not heed ctx. One that a stalled server holds up is
+	// left behind, and gives up its insert when the server or the connection moves.
+	done := make(chan error, 1)
+	go func() { done <- b.sendBlocks(ctx, table, columns) }()
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return fmt.Errorf("inserting into %s: %w", table, ctx.Err())
+	}
+}
+
+func (b *Books) sendBlocks(ctx context.Context, table string, columns []namedColumn) error {
 	names := make([]string, len(columns))
 	for i, c := range columns {
 		names[i] = c.name
@@ -162,10 +186,15 @@ func (b *Books) insert(ctx context.Context, table string, columns ...namedColumn
 	if err != nil {
 		return fmt.Errorf("inserting into %s: %w", table, err)
 	}
-	defer func() { _ = block.Close() }()
-	for i, c := range columns {
-		if err := block.Column(i).Append(c.values); err != nil {
-			return fmt.Errorf("inserting into %s.%s: %w", table, c.name, err)
+	defer func() { _ = block.Abort() }() // Close would store what was flushed
+	for from := 0; from < columns[0].rows; from += blockRows(columns[0].rows) {
+		for i, c := range columns {
+			if err := block.Column(i).Append(c.block(from)); err != nil {
+				return fmt.Errorf("inserting into %s.%s: %w", table, c.name, err)
+			}
+		}
+		if err := cmp.Or(block.Flush(), ctx.Err()); err != nil {
+			return fmt.Errorf("inserting into %s: %w", table, err)
 		}
 	}
 	if err := block.Send(); err != nil {

@@ -102,6 +102,16 @@ func (w *warehouse) number(b *testing.B, query string) (n uint64) {
 	return n
 }
 
+// awaitRecords waits until the table is full, and returns the most memory that this process had meanwhile.
+func (w *warehouse) awaitRecords(b *testing.B) (peakMB float64) {
+	deadline := time.Now().Add(10 * time.Minute)
+	for w.number(b, `SELECT count() FROM records`) < uint64(*recordCount) && time.Now().Before(deadline) {
+		peakMB = max(peakMB, residentMB(b, os.Getpid(), "VmRSS"))
+		time.Sleep(100 * time.Millisecond)
+	}
+	return peakMB
+}
+
 // timeLoad times one load of all the records, which then must be in the table.
 func (w *warehouse) timeLoad(b *testing.B, load func()) {
 	if b.N > 1 {
@@ -181,14 +191,7 @@ func BenchmarkConsume(b *testing.B) {
 	w.timeLoad(b, func() {
 		loops.Go(func() { w.books.Consume(ctx, kafka.ClientOptions(), func(context.Context) error { return nil }) })
 		loops.Go(func() { w.books.Keep(ctx) })
-		for ended := false; !ended; time.Sleep(20 * time.Millisecond) {
-			peakMB, ended = max(peakMB, residentMB(b, os.Getpid(), "VmRSS")), true
-			for i := range streams {
-				verified, err := w.books.Verified(ctx, stream(i).ID)
-				check(b, err)
-				ended = ended && verified.Seq >= uint64(*recordCount/streams)
-			}
-		}
+		peakMB = w.awaitRecords(b)
 		if proof, err := w.books.Prove(ctx, consumers.AllTime(), time.Minute); err != nil || !proof.Complete {
 			b.Fatalf("%+v, %v", proof, err)
 		}
@@ -218,11 +221,7 @@ func BenchmarkKafkaEngine(b *testing.B) {
 			CREATE MATERIALIZED VIEW loading TO records AS
 			SELECT toDateTime(intDiv(time_us, 900000000) * 900, 'UTC') AS quarter, * EXCEPT meters,
 				mapKeys(meters) AS meter_names, mapValues(meters) AS meter_values FROM topic`))
-		for deadline := time.Now().Add(10 * time.Minute); time.Now().Before(deadline); time.Sleep(50 * time.Millisecond) {
-			if w.number(b, `SELECT count() FROM records`) >= uint64(*recordCount) {
-				return
-			}
-		}
+		w.awaitRecords(b)
 	})
 }
 
