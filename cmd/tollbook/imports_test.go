@@ -27,7 +27,8 @@ func packageRows(t *testing.T) map[string]int {
 func TestImportsPointDownTheArchitecturesTable(t *testing.T) {
 	rows := packageRows(t)
 	rowOf := func(name string) int {
-		for ; name != "." && rows[name] == 0; name = path.Dir(name) {
+		for name != "." && rows[name] == 0 {
+			name = path.Dir(name)
 		}
 		return rows[name]
 	}
