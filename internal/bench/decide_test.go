@@ -143,7 +143,8 @@ func BenchmarkPeerRate(b *testing.B) {
 	})
 }
 
-// BenchmarkPeerLimiter does as little as BenchmarkPeerRate. go-limiter reads its own coarse clock.
+// BenchmarkPeerLimiter does as little as BenchmarkPeerRate, but reads the clock.
+// go-limiter is pinned at v1.1.0, because v1.2.0's sync.Map is slower on one core.
 func BenchmarkPeerLimiter(b *testing.B) {
 	ctx := context.Background()
 	var scopes [4]limiter.Store

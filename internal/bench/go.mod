@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/ClickHouse/clickhouse-go/v2 v2.51.0
-	github.com/sethvargo/go-limiter v1.2.0
+	github.com/sethvargo/go-limiter v1.1.0
 	github.com/tollbook/tollbook v0.0.0
 	github.com/twmb/franz-go v1.22.3
 	golang.org/x/time v0.16.0

@@ -203,26 +203,34 @@ func BenchmarkConsume(b *testing.B) {
 
 // BenchmarkKafkaEngine has ClickHouse read the same topic into the same table,
 // with a consumer on each core and large blocks. It computes no fingerprint,
-// reads no seal and rolls nothing up.
+// reads no seal and rolls nothing up. JSONExtract over a block is faster than
+// the format JSONEachRow, which sets up every column for each message.
 func BenchmarkKafkaEngine(b *testing.B) {
 	kafka, w := filledKafka(b), newWarehouse(b)
 	check(b, w.Exec(b.Context(), `
-		CREATE TABLE topic (
-			stream String, seq UInt64, time_us Int64, duration_us UInt64, tenant String, application String, credential String,
-			plan String, tier String, service String, api String, verdict String, scope String, policy String, shadow Array(String),
-			degraded Bool, units UInt64, meters Map(String, UInt64), status UInt16, bytes UInt64, retry_after_ms UInt64,
-			unbilled Bool, node String, region String, snapshot UInt64, request_id String
-		) ENGINE = Kafka SETTINGS kafka_broker_list = '`+kafka.URL+`', kafka_topic_list = '`+schemas.AccessTopic+`',
-			kafka_group_name = '`+schemas.NewStreamID()+`', kafka_format = 'JSONEachRow', kafka_num_consumers = 2, kafka_thread_per_consumer = 1,
-			kafka_max_block_size = 100000, kafka_poll_max_batch_size = 50000, kafka_poll_timeout_ms = 50, kafka_flush_interval_ms = 1000,
-			input_format_skip_unknown_fields = 1, input_format_defaults_for_omitted_fields = 0`))
+		CREATE TABLE topic (message String) ENGINE = Kafka
+		SETTINGS kafka_broker_list = '`+kafka.URL+`', kafka_topic_list = '`+schemas.AccessTopic+`',
+			kafka_group_name = '`+schemas.NewStreamID()+`', kafka_format = 'RawBLOB', kafka_num_consumers = 2, kafka_thread_per_consumer = 1,
+			kafka_max_block_size = 100000, kafka_poll_max_batch_size = 50000, kafka_poll_timeout_ms = 50, kafka_flush_interval_ms = 1000`))
+	const fields = `stream String, seq UInt64, time_us Int64, duration_us UInt64, tenant String, application String, credential String,
+		plan String, tier String, service String, api String, verdict String, scope String, policy String, shadow Array(String),
+		degraded Bool, units UInt64, status UInt16, bytes UInt64, retry_after_ms UInt64, unbilled Bool, node String, region String,
+		snapshot UInt64, request_id String`
+	var columns string
+	for field := range strings.SplitSeq(fields, ",") {
+		columns += fmt.Sprintf("r.%s AS %[1]s, ", strings.Fields(field)[0])
+	}
 	w.timeLoad(b, func() {
 		check(b, w.Exec(b.Context(), `
 			CREATE MATERIALIZED VIEW loading TO records AS
-			SELECT toDateTime(intDiv(time_us, 900000000) * 900, 'UTC') AS quarter, * EXCEPT meters,
-				mapKeys(meters) AS meter_names, mapValues(meters) AS meter_values FROM topic`))
+			SELECT `+columns+` toDateTime(intDiv(r.time_us, 900000000) * 900, 'UTC') AS quarter,
+				mapKeys(r.meters) AS meter_names, mapValues(r.meters) AS meter_values
+			FROM (SELECT JSONExtract(message, 'Tuple(`+fields+`, meters Map(String, UInt64))') AS r FROM topic)`))
 		w.awaitRecords(b)
 	})
+	if blank := w.number(b, `SELECT countIf(seq = 0 OR request_id = '') FROM records`); blank > 0 {
+		b.Fatalf("%d records were not parsed", blank)
+	}
 }
 
 // block is the columns of some rows, by name.
@@ -264,21 +272,23 @@ func blockOf(rows []schemas.Record) block {
 	return columns
 }
 
-// BenchmarkBareInsert sends the same 30 columns, already in memory, to the same
-// table in blocks of 100,000 rows, over a connection for each core.
+// BenchmarkBareInsert sends the same 30 columns, already in memory, to the same table,
+// over a connection for each core. An insert has 100,000 rows, flushed 4,000 at a time.
 func BenchmarkBareInsert(b *testing.B) {
-	const blockRows, connections = 100_000, 2
-	blocks := make(chan block, *recordCount/blockRows+1)
+	const blockRows, blocksPerInsert, connections = 4000, 25, 2
+	var blocks []block
 	var rows []schemas.Record
 	for r := range traffic() {
 		if len(rows) == blockRows {
-			blocks <- blockOf(rows)
-			rows = rows[:0]
+			blocks, rows = append(blocks, blockOf(rows)), rows[:0]
 		}
 		rows = append(rows, *r)
 	}
-	blocks <- blockOf(rows)
-	close(blocks)
+	inserts := make(chan []block, len(blocks)+1)
+	for insert := range slices.Chunk(append(blocks, blockOf(rows)), blocksPerInsert) {
+		inserts <- insert
+	}
+	close(inserts)
 	w := newWarehouse(b)
 	// These are the settings that made the consumer's own inserts faster.
 	ctx := clickhouse.Context(b.Context(), clickhouse.WithSettings(clickhouse.Settings{"low_cardinality_allow_in_native_format": 0, "optimize_on_insert": 0}))
@@ -286,8 +296,8 @@ func BenchmarkBareInsert(b *testing.B) {
 		var inserting sync.WaitGroup
 		for range connections {
 			inserting.Go(func() {
-				for columns := range blocks {
-					if err := w.insert(ctx, columns); err != nil {
+				for blocks := range inserts {
+					if err := w.insert(ctx, blocks); err != nil {
 						b.Error(err)
 					}
 				}
@@ -297,15 +307,20 @@ func BenchmarkBareInsert(b *testing.B) {
 	})
 }
 
-func (w *warehouse) insert(ctx context.Context, columns block) error {
-	names := slices.Sorted(maps.Keys(columns))
+func (w *warehouse) insert(ctx context.Context, blocks []block) error {
+	names := slices.Sorted(maps.Keys(blocks[0]))
 	batch, err := w.PrepareBatch(ctx, "INSERT INTO records ("+strings.Join(names, ", ")+")")
 	if err != nil {
 		return err
 	}
 	defer func() { _ = batch.Close() }()
-	for i, name := range names {
-		if err := batch.Column(i).Append(columns[name]); err != nil {
+	for _, columns := range blocks {
+		for i, name := range names {
+			if err := batch.Column(i).Append(columns[name]); err != nil {
+				return err
+			}
+		}
+		if err := batch.Flush(); err != nil {
 			return err
 		}
 	}
