@@ -161,7 +161,8 @@ func TestGatewaysShareLimitsThroughTheDeathsOfGatewaysAndAllocators(t *testing.T
 		gateway.stop() // which publishes its counts
 	}
 	report := ask[reconcile.Report](t, s.args("reconcile")...)
-	if worst := report.Overshoot.Rows[0]; report.Drift == nil || *report.Drift != 0 || worst.Policy != "open" || worst.Max < 1 {
+	// The clock may split any short window. In the limit's own, at least 75 passed an allowance of 60.
+	if worst := report.Overshoot.Rows[0]; report.Drift == nil || *report.Drift != 0 || worst.Policy != "open" || worst.Max < 0.25 {
 		t.Errorf("reconcile gave the drift %+v and the overshoot %+v", report.DriftRows, report.Overshoot)
 	}
 }
