@@ -9,6 +9,7 @@ import (
 
 	"github.com/tollbook/tollbook/billing/price"
 	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 // revision is an earlier period, priced again because its records have changed.
@@ -40,7 +41,7 @@ type pinState struct {
 // revise prices again each earlier period that has changed since it last owed
 // no correction. The others cost no query of the warehouse.
 func (l *Ledger) revise(ctx context.Context, d *draft, proven bool, wait time.Duration) (revisions []*revision, err error) {
-	pins, err := collect(ctx, l.db, func(p *pinState) []any { return []any{&p.id, &p.period, &p.FromUS, &p.ToUS, &p.settled} },
+	pins, err := sqlrows.Collect(ctx, l.db, func(p *pinState) []any { return []any{&p.id, &p.period, &p.FromUS, &p.ToUS, &p.settled} },
 		`SELECT id, period, from_us, to_us, settled FROM billing_pins WHERE period < $1`, string(d.period))
 	if err != nil || len(pins) == 0 {
 		return nil, err

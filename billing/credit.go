@@ -11,6 +11,7 @@ import (
 	"github.com/tollbook/tollbook/billing/price"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 // CreditNote takes an amount off an invoice, which itself stays as it was.
@@ -37,8 +38,8 @@ type CreditRequest struct {
 
 const maxReasonBytes = 1000
 
-func creditNotes(ctx context.Context, db querier, where string, args ...any) ([]CreditNote, error) {
-	return collect(ctx, db, func(n *CreditNote) []any { return []any{body[CreditNote]{n, &n.V}} },
+func creditNotes(ctx context.Context, db sqlrows.Querier, where string, args ...any) ([]CreditNote, error) {
+	return sqlrows.Collect(ctx, db, func(n *CreditNote) []any { return []any{body[CreditNote]{n, &n.V}} },
 		`SELECT body FROM billing_credits WHERE `+where+` ORDER BY seq`, args...)
 }
 

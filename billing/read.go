@@ -7,6 +7,8 @@ import (
 	"maps"
 	"slices"
 	"strconv"
+
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 // Query picks invoices. An empty field matches all.
@@ -58,7 +60,7 @@ func (l *Ledger) Invoices(ctx context.Context, q Query) ([]Invoice, error) {
 	if err != nil {
 		return nil, err
 	}
-	return collect(ctx, l.db, invoiceColumns, sql, args...)
+	return sqlrows.Collect(ctx, l.db, invoiceColumns, sql, args...)
 }
 
 // Invoice returns the invoice of a number, or [ErrNotFound].
@@ -67,7 +69,7 @@ func (l *Ledger) Invoice(ctx context.Context, number string) (Invoice, error) {
 	if err != nil {
 		return Invoice{}, err
 	}
-	found, err := collect(ctx, l.db, invoiceColumns, `SELECT body, digest FROM billing_invoices WHERE seq = $1`, seq)
+	found, err := sqlrows.Collect(ctx, l.db, invoiceColumns, `SELECT body, digest FROM billing_invoices WHERE seq = $1`, seq)
 	if len(found) == 0 {
 		return Invoice{}, cmp.Or(err, fmt.Errorf("invoice %s: %w", numbered(invoicePrefix, seq), ErrNotFound))
 	}
@@ -107,7 +109,7 @@ func (l *Ledger) Closed(ctx context.Context, p Period, tenant string) (*Closed, 
 func byTenant(a, b *Account) int { return cmp.Compare(a.Tenant, b.Tenant) }
 
 func (l *Ledger) pins(ctx context.Context, where string, arg any) ([]Pin, error) {
-	return collect(ctx, l.db, func(p *Pin) []any { return []any{body[Pin]{p, &p.V}} }, `SELECT body FROM billing_pins WHERE `+where+` ORDER BY id`, arg)
+	return sqlrows.Collect(ctx, l.db, func(p *Pin) []any { return []any{body[Pin]{p, &p.V}} }, `SELECT body FROM billing_pins WHERE `+where+` ORDER BY id`, arg)
 }
 
 // Pins lists a period's pins, oldest first: one for each close that took some of

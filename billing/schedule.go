@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 // CloseDue closes, oldest first, every period that has ended for some open tenant.
@@ -69,7 +70,7 @@ func (l *Ledger) due(ctx context.Context, tenant string) (periods, skipped []Per
 	if h.activity, err = l.books.Activity(ctx); err != nil {
 		return nil, nil, err
 	}
-	h.begun, err = collect(ctx, l.db, func(p *Period) []any { return []any{p} }, `SELECT DISTINCT period FROM billing_pins ORDER BY period`)
+	h.begun, err = sqlrows.Collect(ctx, l.db, func(p *Period) []any { return []any{p} }, `SELECT DISTINCT period FROM billing_pins ORDER BY period`)
 	if err != nil {
 		return nil, nil, err
 	}

@@ -8,36 +8,11 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 // formatVersion is that of every JSON body in the tables.
 const formatVersion = 1
-
-// querier is a *sql.DB or a *sql.Tx.
-type querier interface {
-	QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error)
-}
-
-// collect scans each row of a query into the fields that into lists for a new T.
-func collect[T any](ctx context.Context, db querier, into func(*T) []any, query string, args ...any) ([]T, error) {
-	rows, err := db.QueryContext(ctx, query, args...)
-	if err != nil {
-		return nil, fmt.Errorf("control store: %w", err)
-	}
-	defer func() { _ = rows.Close() }()
-	all := []T{}
-	for rows.Next() {
-		var row T
-		if err := rows.Scan(into(&row)...); err != nil {
-			return nil, fmt.Errorf("control store: %w", err)
-		}
-		all = append(all, row)
-	}
-	if err := rows.Err(); err != nil {
-		return nil, fmt.Errorf("control store: %w", err)
-	}
-	return all, nil
-}
 
 // body scans a JSON column into a value, whose version field is v.
 type body[T any] struct {
@@ -143,7 +118,7 @@ type month struct {
 // month reads one tenant's account, or everyone's.
 func (l *Ledger) month(ctx context.Context, p Period, tenant string, full bool) (*month, error) {
 	// The others come first: every account that closed before them is then seen too.
-	rest, err := collect(ctx, l.db, func(o *others) []any { return []any{body[others]{o, &o.V}} }, `SELECT body FROM billing_others WHERE period = $1`, string(p))
+	rest, err := sqlrows.Collect(ctx, l.db, func(o *others) []any { return []any{body[others]{o, &o.V}} }, `SELECT body FROM billing_others WHERE period = $1`, string(p))
 	if err != nil {
 		return nil, err
 	}
@@ -156,7 +131,7 @@ func (l *Ledger) month(ctx context.Context, p Period, tenant string, full bool) 
 		column = `body`
 	}
 	where, args := Query{Period: p, Tenant: tenant}.where()
-	rows, err := collect(ctx, l.db, func(r *row) []any {
+	rows, err := sqlrows.Collect(ctx, l.db, func(r *row) []any {
 		return []any{&r.Tenant, &r.fromUS, &r.toUS, &r.closedUS, body[Account]{&r.Account, &r.V}}
 	}, `SELECT tenant, from_us, to_us, closed_us, `+column+` FROM billing_accounts WHERE `+where, args...)
 	m := &month{period: p, accounts: make(map[string]*Account, len(rows))}

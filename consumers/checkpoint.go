@@ -8,6 +8,7 @@ import (
 
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
 
+	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -18,8 +19,8 @@ type day struct {
 	frozenProof  string
 }
 
-func daysIn(ctx context.Context, db querier, r Range) (map[int64]day, error) {
-	rows, err := collect(ctx, db, func(d *day) []any { return []any{&d.startUS, &d.auditedParts, &d.frozenProof} },
+func daysIn(ctx context.Context, db sqlrows.Querier, r Range) (map[int64]day, error) {
+	rows, err := sqlrows.Collect(ctx, db, func(d *day) []any { return []any{&d.startUS, &d.auditedParts, &d.frozenProof} },
 		`SELECT day_us, audited_parts, frozen_proof FROM days WHERE day_us >= $1 AND day_us < $2`, dayOf(r.FromUS), r.ToUS)
 	days := make(map[int64]day, len(rows))
 	for _, d := range rows {

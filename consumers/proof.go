@@ -10,6 +10,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -150,13 +151,13 @@ func (b *Books) loadLedger(ctx context.Context, r, due Range) (*ledger, error) {
 		if l.days, err = daysIn(ctx, tx, r); err != nil {
 			return err
 		}
-		l.waivers, err = collect(ctx, tx, func(w *Waiver) []any {
+		l.waivers, err = sqlrows.Collect(ctx, tx, func(w *Waiver) []any {
 			return []any{&w.Stream, &w.TimeUS, &w.Actor, &w.Reason, &w.ThroughSeal, &w.ThroughSeq}
 		}, `SELECT stream, time_us, actor, reason, through_seal, through_seq FROM waivers ORDER BY time_us`)
 		if err != nil {
 			return err
 		}
-		losses, err = collect(ctx, tx, func(l *loss) []any {
+		losses, err = sqlrows.Collect(ctx, tx, func(l *loss) []any {
 			return []any{&l.stream, &l.seal, &l.cause, &l.FromSeq, &l.ToSeq, &l.requests, &l.when.FromUS, &l.when.ToUS}
 		}, `SELECT stream, seal, cause, from_seq, to_seq, requests, from_us, to_us FROM losses WHERE from_us < $2 AND to_us > $1`, r.FromUS, r.ToUS)
 		return err

@@ -8,6 +8,7 @@ import (
 
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
 
+	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -90,8 +91,8 @@ func (b *Books) Streams(ctx context.Context) ([]StreamState, error) {
 	return loadStreams(ctx, b.control, `TRUE`)
 }
 
-func loadStreams(ctx context.Context, db querier, where string, args ...any) ([]StreamState, error) {
-	return collect(ctx, db, func(s *StreamState) []any {
+func loadStreams(ctx context.Context, db sqlrows.Querier, where string, args ...any) ([]StreamState, error) {
+	return sqlrows.Collect(ctx, db, func(s *StreamState) []any {
 		return []any{&s.ID, &s.Kind, &s.Node, &s.Region, &s.FromUS, &s.ToUS, &s.Verified.Seal, &s.Verified.Seq, &s.WatermarkUS,
 			&s.Ended, &s.Unclean, &s.Torn, &s.Unrecorded, &s.Refused, &s.Unknown, &s.forkedSeal, &s.PendingSeals, &s.Waived}
 	}, `SELECT id, kind, node, region, from_us, to_us, verified_seal, verified_seq, watermark_us,

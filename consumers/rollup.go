@@ -8,6 +8,7 @@ import (
 
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
 
+	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -27,13 +28,13 @@ type quarter struct {
 // stale reports whether records may have arrived since the current generation.
 func (q quarter) stale() bool { return q.changes > q.rolledChanges }
 
-func loadQuarters(ctx context.Context, db querier, where string, args ...any) ([]quarter, error) {
-	return collect(ctx, db, func(q *quarter) []any {
+func loadQuarters(ctx context.Context, db sqlrows.Querier, where string, args ...any) ([]quarter, error) {
+	return sqlrows.Collect(ctx, db, func(q *quarter) []any {
 		return []any{&q.startUS, &q.changes, &q.changedUS, &q.rolledChanges, &q.generation}
 	}, `SELECT quarter_us, changes, changed_us, rolled_changes, generation FROM quarters WHERE `+where+` ORDER BY quarter_us`, args...)
 }
 
-func quartersIn(ctx context.Context, db querier, r Range) ([]quarter, error) {
+func quartersIn(ctx context.Context, db sqlrows.Querier, r Range) ([]quarter, error) {
 	return loadQuarters(ctx, db, `quarter_us >= $1 AND quarter_us < $2`, r.FromUS, r.ToUS)
 }
 

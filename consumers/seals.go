@@ -12,6 +12,7 @@ import (
 
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
 
+	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -57,8 +58,8 @@ func storeSeal(ctx context.Context, tx *sql.Tx, n *schemas.Note) error {
 }
 
 // loadSeals returns pending seals by stream, in order.
-func loadSeals(ctx context.Context, db querier, where string, args ...any) (map[string][]*schemas.Seal, error) {
-	bodies, err := collect(ctx, db, func(body *[]byte) []any { return []any{body} }, `
+func loadSeals(ctx context.Context, db sqlrows.Querier, where string, args ...any) (map[string][]*schemas.Seal, error) {
+	bodies, err := sqlrows.Collect(ctx, db, func(body *[]byte) []any { return []any{body} }, `
 		SELECT body FROM pending_seals LEFT JOIN streams ON id = stream
 		WHERE number > coalesce(verified_seal, 0) AND `+where+` ORDER BY stream, number`, args...)
 	if err != nil {
@@ -214,12 +215,12 @@ func (b *Books) addCells(ctx context.Context, tx *sql.Tx, stream string, cells m
 	return nil
 }
 
-func loadCells(ctx context.Context, db querier, where string, args ...any) (map[cellKey]cell, error) {
+func loadCells(ctx context.Context, db sqlrows.Querier, where string, args ...any) (map[cellKey]cell, error) {
 	type row struct {
 		key cellKey
 		cell
 	}
-	rows, err := collect(ctx, db, func(r *row) []any {
+	rows, err := sqlrows.Collect(ctx, db, func(r *row) []any {
 		return []any{&r.key.quarterUS, &r.key.stream, &r.FromSeq, &r.ToSeq, bits{&r.Count}, bits{&r.Units}, bits{&r.Bytes}, bits{&r.Hash}}
 	}, `SELECT quarter_us, stream, from_seq, to_seq, records, units, bytes, hash FROM sealed_quarters WHERE `+where, args...)
 	cells := make(map[cellKey]cell, len(rows))

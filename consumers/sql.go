@@ -107,33 +107,6 @@ func (b *Books) ask(ctx context.Context, q *bindings, query string, each func(dr
 	return nil
 }
 
-// querier is a *sql.DB or a *sql.Tx.
-type querier interface {
-	QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error)
-}
-
-// collect runs a control-store query and scans each row into the fields that
-// into lists for a new T.
-func collect[T any](ctx context.Context, db querier, into func(*T) []any, query string, args ...any) ([]T, error) {
-	rows, err := db.QueryContext(ctx, query, args...)
-	if err != nil {
-		return nil, fmt.Errorf("control store: %w", err)
-	}
-	defer func() { _ = rows.Close() }()
-	all := []T{}
-	for rows.Next() {
-		var row T
-		if err := rows.Scan(into(&row)...); err != nil {
-			return nil, fmt.Errorf("control store: %w", err)
-		}
-		all = append(all, row)
-	}
-	if err := rows.Err(); err != nil {
-		return nil, fmt.Errorf("control store: %w", err)
-	}
-	return all, nil
-}
-
 // oneMoment makes a transaction's reads agree with each other.
 var oneMoment = &sql.TxOptions{Isolation: sql.LevelRepeatableRead, ReadOnly: true}
 

@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"maps"
+
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 // Status is what this process has done for the books.
@@ -30,7 +32,7 @@ func (b *Books) noteChore(name string, failing bool) {
 // Awaited returns the watermarks of the gateways' streams that a proof of the
 // present would wait for: those that have not ended, unless their silence is waived.
 func (b *Books) Awaited(ctx context.Context) (watermarksUS []int64, err error) {
-	watermarksUS, err = collect(ctx, b.control, func(us *int64) []any { return []any{us} }, `
+	watermarksUS, err = sqlrows.Collect(ctx, b.control, func(us *int64) []any { return []any{us} }, `
 		SELECT watermark_us FROM streams WHERE NOT ended AND to_us = 0
 		AND NOT EXISTS (SELECT 1 FROM waivers WHERE stream = id AND through_seal >= verified_seal)`)
 	if err != nil {

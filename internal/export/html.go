@@ -16,7 +16,7 @@ import (
 //go:embed invoice.html
 var pageSource string
 
-var pages = template.Must(template.New("").Funcs(template.FuncMap{"grouped": grouped, "money": money, "month": month}).Parse(pageSource))
+var pages = template.Must(template.New("").Funcs(template.FuncMap{"grouped": grouped, "money": Money, "month": month}).Parse(pageSource))
 
 // sheet is a statement as the template reads it.
 type sheet struct {
@@ -77,9 +77,9 @@ func (s sheet) Heading(i int) string {
 // Details explains a line that is more than one quantity at one price.
 func (s sheet) Details(l billing.Line) (details []detail, err error) {
 	for _, c := range l.Changes {
-		d := detail{Label: fmt.Sprintf("%s: now %s, was %s", c.Name, money(c.Amount), money(c.WasAmount)), Amount: price.Format(c.AmountMinor-c.WasAmountMinor, l.Currency)}
+		d := detail{Label: fmt.Sprintf("%s: now %s, was %s", c.Name, Money(c.Amount), Money(c.WasAmount)), Amount: price.Format(c.AmountMinor-c.WasAmountMinor, l.Currency)}
 		if c.Kind == price.Usage {
-			d.Label = fmt.Sprintf("%s: now %s for %s %s, was %s for %s", c.Name, money(c.Amount), grouped(c.Quantity), c.Meter, money(c.WasAmount), grouped(c.WasQuantity))
+			d.Label = fmt.Sprintf("%s: now %s for %s %s, was %s for %s", c.Name, Money(c.Amount), grouped(c.Quantity), c.Meter, Money(c.WasAmount), grouped(c.WasQuantity))
 		}
 		details = append(details, d)
 	}
@@ -102,8 +102,8 @@ func (s sheet) Padded(amount string) string {
 	return strings.TrimSuffix(units+"."+fraction+strings.Repeat("0", max(decimals-len(fraction), 0)), ".")
 }
 
-// money groups an amount's thousands, and gives it a true minus sign.
-func money(amount string) string {
+// Money groups an amount's thousands, and gives it a true minus sign.
+func Money(amount string) string {
 	digits, negative := strings.CutPrefix(amount, "-")
 	units, _, _ := strings.Cut(digits, ".")
 	for i := len(units) - 3; i > 0; i -= 3 {

@@ -17,6 +17,7 @@ import (
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/enforcer"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/export"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -30,7 +31,7 @@ var words = template.FuncMap{
 	"size":   func(n reflect.Value) string { return humanize.Bytes(uint64(integer(n))) },
 	"meter":  func(part, whole reflect.Value) meter { return meterOf(integer(part), integer(whole)) },
 	"share":  percent,
-	"money":  money,
+	"money":  export.Money,
 	"month":  month,
 	"iso":    isoDate,
 	"limit":  limitText,
@@ -77,24 +78,11 @@ func percent(share float64) string {
 	return strings.TrimSuffix(strconv.FormatFloat(100*share, 'f', 1, 64), ".0") + "%"
 }
 
-// money groups an exact amount's thousands.
-func money(amount string) string {
-	digits, negative := strings.CutPrefix(amount, "-")
-	units, _, _ := strings.Cut(digits, ".")
-	for i := len(units) - 3; i > 0; i -= 3 {
-		digits = digits[:i] + "," + digits[i:]
-	}
-	if negative {
-		return "−" + digits
-	}
-	return digits
-}
-
-// padded is [money] with at least the currency's decimals.
+// padded is [export.Money] with at least the currency's decimals.
 func padded(amount, currency string) string {
 	decimals, _ := rules.MinorUnits(currency)
 	units, fraction, _ := strings.Cut(amount, ".")
-	return money(strings.TrimSuffix(units+"."+fraction+strings.Repeat("0", max(decimals-len(fraction), 0)), "."))
+	return export.Money(strings.TrimSuffix(units+"."+fraction+strings.Repeat("0", max(decimals-len(fraction), 0)), "."))
 }
 
 const (

@@ -268,8 +268,6 @@ func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err e
 	s.onceMigrated(s.books.Keep)
 	if !s.opts.Temporary { // a command that only reads must drop nothing
 		s.onceMigrated(ledger.Keep)
-	}
-	if !s.opts.Temporary {
 		s.driveRollouts()
 	}
 	return nil
