@@ -12,25 +12,29 @@ import (
 )
 
 const (
-	docketCounters = 8 // a request that meets more is looked up every time
+	docketCounters = 7 // a request that meets more is looked up every time
 	docketProbes   = 4
-	docketsPerKey  = 8
 	minDockets     = 1 << 8
-	maxDockets     = 1 << 15 // 11 MB
-	cacheLine      = 64
+	maxDockets     = 1 << 17 // 42 MB
+	// Up to roomyDockets there are routesPerKey for each key, and from there on one.
+	roomyDockets = 1 << 15
+	routesPerKey = 8
+	cacheLine    = 64
 )
 
 // A docket remembers what one snapshot says of one key on one route, and where
-// its counters are. Looking that up takes five reads of memory, each waiting for
-// the one before (key, credential, tenant, index, counter), and among thousands
-// of keys each misses the processor's cache. With a docket there is one such wait.
+// its counters are. Looking that up takes a SHA-256 and five reads of memory, each waiting
+// for the one before (key, credential, tenant, index, counter), and among thousands
+// of keys each misses the processor's cache. With a docket there are two such waits.
 //
 // Dockets hold no count, so losing one costs only time. Nobody waits for one
 // either: a request that finds it locked takes the long way.
+//
+// It fills five cache lines, and a request with four counters reads four of them.
 type docket struct {
 	mu        sync.Mutex
 	era       uint64
-	key       rules.ID
+	mark      mark
 	endpoint  *rules.Endpoint
 	principal *rules.Principal
 	names     [3]string // the principal's, which would be one more read
@@ -44,60 +48,72 @@ type docket struct {
 	}
 }
 
+// A mark recognises a key that has passed by its SHA-256: two hashes of it, under seeds that
+// never leave the process. They need not resist a search for collisions. To
+// collide with a key, one must have it; anyone else is left to guess 128 bits.
+type mark [2]uint64
+
 // dockets are filled in turn, so that those in use share few pages of memory. A new era empties them.
 type dockets struct {
-	all []docket
-	// counters is where each docket's first counter was. A caller's others usually follow it.
-	counters []atomic.Uintptr
-	// index is a hash table of hints: 16 bits of the hash, and 1 + a place in all.
-	index []atomic.Uint32
-	seed  maphash.Seed
+	all   []docket
+	index []hint // a hash table, at most half full
+	seeds [len(mark{})]maphash.Seed
 	next  atomic.Uint32
+}
+
+// hint is where a docket probably is. Only the docket's mark says whose it is.
+type hint struct {
+	tag   atomic.Uint32 // of the key and the route; 0 if the hint is unused
+	place atomic.Uint32
+	// counters is where the docket's first counter was. A caller's others usually follow it.
+	counters atomic.Uintptr
 }
 
 // sizedFor returns ds, or more of them if that many keys need more.
 // An enforcer that is to hold few counters gets few dockets too.
 func (ds *dockets) sizedFor(keys, maxKeys int) *dockets {
-	most := min(maxKeys/(defaultMaxKeys/maxDockets), maxDockets)
-	if n := 1 << bits.Len(uint(max(min(keys*docketsPerKey, most), minDockets)-1)); keys > 0 && (ds == nil || n > len(ds.all)) {
-		return &dockets{all: make([]docket, n), counters: make([]atomic.Uintptr, n), index: make([]atomic.Uint32, 2*n), seed: maphash.MakeSeed()}
+	want := min(max(min(keys*routesPerKey, roomyDockets), keys), maxKeys/(defaultMaxKeys/maxDockets), maxDockets)
+	if n := 1 << bits.Len(uint(max(want, minDockets)-1)); keys > 0 && (ds == nil || n > len(ds.all)) {
+		return &dockets{all: make([]docket, n), index: make([]hint, 2*n), seeds: [...]maphash.Seed{maphash.MakeSeed(), maphash.MakeSeed()}}
 	}
 	return ds
 }
 
-// hint is where a docket probably is. Only the key's SHA-256 in the docket says whose it is.
-type hint struct {
-	entry  *atomic.Uint32
+// search is what find made of a key and a route.
+type search struct {
+	mark   mark
 	tag    uint32
-	docket *docket // nil if there is none, and entry is then the one to overwrite
+	hint   *hint
+	docket *docket // nil if there is none, and hint is then the one to overwrite
 }
 
-// find also sends for the docket and its counters, which then arrive together, while the key is being hashed.
-func (ds *dockets) find(key string, endpoint *rules.Endpoint) hint {
-	hash, mask := maphash.String(ds.seed, key)+endpoint.ID.Lo, uint64(len(ds.index)-1)
-	tag := uint32(hash>>48) << 16
+// find also sends for the docket and its counters, so that they arrive together.
+func (ds *dockets) find(key string, endpoint *rules.Endpoint, s *search) {
+	s.mark[0] = maphash.String(ds.seeds[0], key)
+	hash, mask := s.mark[0]+endpoint.ID.Lo, uint64(len(ds.index)-1)
+	s.tag, s.hint = uint32(hash>>32)|1, &ds.index[(hash+hash>>32%docketProbes)&mask]
 	for i := range uint64(docketProbes) {
-		entry := &ds.index[(hash+i)&mask]
-		if held := entry.Load(); held == 0 {
-			return hint{entry, tag, nil}
-		} else if held>>16 == tag>>16 {
-			place := uint16(held) - 1
-			dk := &ds.all[place]
-			prefetch.Lines(uintptr(unsafe.Pointer(dk)), 5, cacheLine)
-			prefetch.Lines(ds.counters[place].Load(), 4, int(unsafe.Sizeof(counter{})))
-			return hint{entry, tag, dk}
+		h := &ds.index[(hash+i)&mask]
+		if tag := h.tag.Load(); tag == 0 {
+			s.hint = h
+			break
+		} else if tag == s.tag {
+			s.hint, s.docket = h, &ds.all[h.place.Load()]
+			prefetch.Lines(uintptr(unsafe.Pointer(s.docket)), 4, cacheLine)
+			prefetch.Lines(h.counters.Load(), 4, int(unsafe.Sizeof(counter{})))
+			break
 		}
 	}
-	return hint{&ds.index[(hash+hash>>32%docketProbes)&mask], tag, nil}
+	s.mark[1] = maphash.String(ds.seeds[1], key)
 }
 
-// blank returns, locked, the docket to fill for the key and d's endpoint, or nil.
-func (ds *dockets) blank(h hint, key rules.ID, d *Decision) *docket {
-	if dk := h.docket; dk != nil {
+// blank returns, locked, the docket to fill for the key and the endpoint, or nil.
+func (ds *dockets) blank(s *search, endpoint *rules.Endpoint) *docket {
+	if dk := s.docket; dk != nil {
 		if !dk.mu.TryLock() {
 			return nil
 		}
-		if dk.key == key && dk.endpoint.ID == d.endpoint.ID {
+		if dk.mark == s.mark && dk.endpoint.ID == endpoint.ID {
 			return dk
 		}
 		dk.mu.Unlock()
@@ -106,29 +122,29 @@ func (ds *dockets) blank(h hint, key rules.ID, d *Decision) *docket {
 	if !ds.all[place].mu.TryLock() {
 		return nil
 	}
-	if h.entry.Store(h.tag | (place + 1)); len(d.claims) > 0 {
-		ds.counters[place].Store(uintptr(unsafe.Pointer(d.claims[0].counter)))
-	}
+	s.hint.place.Store(place)
+	s.hint.tag.Store(s.tag)
 	return &ds.all[place]
 }
 
 // recall does from a docket what identify and acquire would, and reports whether it could.
-func (e *Enforcer) recall(era *era, dk *docket, key rules.ID, nowUS int64, d *Decision) (locked uint64, ok bool) {
+func (e *Enforcer) recall(era *era, s *search, nowUS int64, d *Decision) (locked uint64, ok bool) {
+	dk := s.docket
 	if dk == nil || !dk.mu.TryLock() {
 		return 0, false
 	}
-	if dk.era != era.number || dk.key != key || dk.endpoint != d.endpoint || !dk.standing.Holds(nowUS) {
+	if dk.era != era.number || dk.mark != s.mark || dk.endpoint != d.endpoint || !dk.standing.Holds(nowUS) {
 		dk.mu.Unlock()
 		return 0, false
 	}
 	d.principal, d.standing = dk.principal, dk.standing
 	d.Tenant, d.Application, d.Credential = dk.names[0], dk.names[1], dk.names[2]
-	d.Plan, d.Tier = d.standing.Terms.Plan, d.standing.Terms.Tier
+	d.Plan, d.Tier = dk.standing.Terms.Plan, dk.standing.Terms.Tier
 	claims := d.makeClaims(dk.count)
 	for i := range claims {
 		at, cl := &dk.counters[i], &claims[i]
 		cl.quota, cl.shard, cl.counter, cl.life, cl.shared = at.quota, &e.shards[at.home], at.counter, at.life, false
-		locked |= 1 << at.home
+		locked |= 1 << (at.home % 64)
 	}
 	dk.mu.Unlock()
 
@@ -143,19 +159,22 @@ func (e *Enforcer) recall(era *era, dk *docket, key rules.ID, nowUS int64, d *De
 }
 
 // remember files the claims that acquire has just made.
-func (e *Enforcer) remember(era *era, h hint, key rules.ID, d *Decision) {
+func (e *Enforcer) remember(era *era, s *search, d *Decision) {
 	if len(d.claims) > docketCounters {
 		return
 	}
-	dk := era.dockets.blank(h, key, d)
+	dk := era.dockets.blank(s, d.endpoint)
 	if dk == nil {
 		return
 	}
-	dk.era, dk.key, dk.endpoint, dk.principal, dk.standing, dk.count = era.number, key, d.endpoint, d.principal, d.standing, len(d.claims)
+	dk.era, dk.mark, dk.endpoint, dk.principal, dk.standing, dk.count = era.number, s.mark, d.endpoint, d.principal, d.standing, len(d.claims)
 	dk.names = [...]string{d.Tenant, d.Application, d.Credential}
 	for i := range d.claims {
 		at, cl := &dk.counters[i], &d.claims[i]
 		at.quota, at.counter, at.life, at.home = cl.quota, cl.counter, cl.counter.life, uint32(e.home(cl.counter.id))
+	}
+	if len(d.claims) > 0 {
+		s.hint.counters.Store(uintptr(unsafe.Pointer(d.claims[0].counter)))
 	}
 	dk.mu.Unlock()
 }

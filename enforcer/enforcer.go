@@ -98,19 +98,19 @@ func (e *Enforcer) Snapshot() *rules.Snapshot { return e.era.Load().snapshot }
 func (e *Enforcer) Decide(req *Request, now time.Time, d *Decision) {
 	era, nowUS := e.era.Load(), now.UnixMicro()
 	d.begin(era.snapshot, era.snapshot.Route(req.Host, req.Method, req.Path))
-	var h hint
-	if req.Key != "" && era.dockets != nil && !d.Exempt {
-		h = era.dockets.find(req.Key, d.endpoint)
+	var s search
+	keyed := req.Key != "" && era.snapshot.Keys() > 0 && !vouched(era.snapshot, req) && !d.Exempt
+	if keyed {
+		era.dockets.find(req.Key, d.endpoint, &s)
 	}
-	key := keyOf(era.snapshot, req)
-	locked, recalled := e.recall(era, h.docket, key, nowUS, d)
+	locked, recalled := e.recall(era, &s, nowUS, d)
 	if !recalled {
-		if e.identify(req, key, nowUS, d); d.Verdict != schemas.Allow || d.Exempt {
+		if e.identify(req, nowUS, d); d.Verdict != schemas.Allow || d.Exempt {
 			return
 		}
 		d.counters = era.snapshot.AppendCounters(d.counters[:0], d.principal, &d.standing, d.endpoint)
-		if locked = e.acquire(d, nowUS, true); key != noKey {
-			e.remember(era, h, key, d)
+		if locked = e.acquire(d, nowUS, true); keyed {
+			e.remember(era, &s, d)
 		}
 	}
 	d.decidedUS = nowUS
@@ -131,18 +131,7 @@ func (e *Enforcer) Decide(req *Request, now time.Time, d *Decision) {
 func (e *Enforcer) Resolve(req *Request, now time.Time, d *Decision) {
 	snapshot := e.Snapshot()
 	d.begin(snapshot, snapshot.Route(req.Host, req.Method, req.Path))
-	e.identify(req, keyOf(snapshot, req), now.UnixMicro(), d)
-}
-
-var noKey rules.ID
-
-// keyOf returns the ID of the request's key, or noKey if something else says who is calling.
-func keyOf(snapshot *rules.Snapshot, req *Request) rules.ID {
-	if vouched(snapshot, req) {
-		return noKey
-	}
-	id, _ := snapshot.KeyID(req.Key)
-	return id
+	e.identify(req, now.UnixMicro(), d)
 }
 
 func vouched(snapshot *rules.Snapshot, req *Request) bool {
@@ -150,21 +139,16 @@ func vouched(snapshot *rules.Snapshot, req *Request) bool {
 }
 
 // identify finds the caller and its standing, and refuses one that has none.
-func (e *Enforcer) identify(req *Request, key rules.ID, nowUS int64, d *Decision) {
+func (e *Enforcer) identify(req *Request, nowUS int64, d *Decision) {
 	var p *rules.Principal
 	var anonymous bool
 	policy := PolicyUnknownKey
-	switch {
-	case key != noKey:
-		p = d.snapshot.Owner(key)
-	case vouched(d.snapshot, req):
+	if vouched(d.snapshot, req) {
 		p, policy = e.callers.vouchedFor(req.Tenant), PolicyUnknownTenant
-	default:
-		if p, anonymous = d.snapshot.Identify("", req.Addr); anonymous {
-			p = e.callers.anonymous(req.Addr, req.Client)
-		} else if req.Key == "" {
-			policy = PolicyNoCredential
-		}
+	} else if p, anonymous = d.snapshot.Identify(req.Key, req.Addr); anonymous {
+		p = e.callers.anonymous(req.Addr, req.Client)
+	} else if req.Key == "" {
+		policy = PolicyNoCredential
 	}
 	if d.principal, d.standing = p, (rules.Standing{}); p != nil {
 		d.standing = d.snapshot.Standing(p, nowUS)
