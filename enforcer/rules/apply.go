@@ -284,6 +284,7 @@ func (b *builder) addService(p place, l links, name string, o Object) {
 		for _, r := range source.Routes {
 			svc.add(newEndpoint(name, source.Capacity, r))
 		}
+		svc.answerLiterals(source.Routes)
 	}
 	svc.links = l
 	i, _ := b.findService(name)

@@ -1,6 +1,7 @@
 package rules
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"net/http"
@@ -151,6 +152,13 @@ type router struct {
 	anyMethod node
 	unmatched *Endpoint
 	subtrees  bool // some subtree lies below "/", or some pattern ends in {$}
+	// literal has the trees' answers for the paths that routes spell out, which spares most requests the walk.
+	literal map[string][]answer
+}
+
+type answer struct {
+	method   string
+	endpoint *Endpoint
 }
 
 type node struct {
@@ -218,6 +226,18 @@ func (r *router) add(e *Endpoint) {
 		}
 	}
 	n.here, e.subtree = e, false
+}
+
+// answerLiterals follows the last add.
+func (r *router) answerLiterals(routes []Route) {
+	literal := map[string][]answer{}
+	for _, route := range routes {
+		method, p := splitPattern(route.API)
+		if method = cmp.Or(method, http.MethodGet); !strings.Contains(p, "{") {
+			literal[p] = append(literal[p], answer{method, r.route(method, p)})
+		}
+	}
+	r.literal = literal
 }
 
 // spelling is a clean path, and how to read it.
@@ -326,6 +346,11 @@ func isSimple(target string) bool {
 
 // route takes a request target in any form that the wire or a log has.
 func (r *router) route(method, target string) *Endpoint {
+	for _, a := range r.literal[target] {
+		if a.method == method {
+			return a.endpoint
+		}
+	}
 	if isSimple(target) {
 		return r.lookup(method, spelling{path: target})
 	}

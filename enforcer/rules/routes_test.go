@@ -15,12 +15,15 @@ func TestLookupAgreesWithServeMux(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		pick := func(from ...string) string { return rapid.SampledFrom(from).Draw(t, "part") }
 		mux, r := http.NewServeMux(), router{unmatched: newEndpoint("s", nil, Route{API: "/"})}
+		var routes []Route
 		for range 10 {
 			pattern := pick("", "GET ", "HEAD ", "POST ") + pick("", "/a", "/{x}") + pick("", "/a", "/b", "/{y}") + pick("/a", "/b", "/", "/{$}", "/{z...}")
 			if register(mux, pattern) == nil {
 				r.add(newEndpoint("s", nil, Route{API: pattern}))
+				routes = append(routes, Route{API: pattern})
 			}
 		}
+		r.answerLiterals(routes)
 		for range 50 {
 			method, p := pick("GET", "HEAD", "POST", "PUT"), ""
 			for range rapid.IntRange(1, 4).Draw(t, "depth") {
