@@ -41,29 +41,44 @@ func (d *Decision) release(r *schemas.Record) {
 	if d.served != nil {
 		d.served.end(d, r)
 	}
-	if d.leases != nil {
-		d.releaseLeased(r)
-		return
+	if d.Pending() {
+		d.abandon()
 	}
 	if !d.holds {
 		return
 	}
 	d.holds = false
 	for i := range d.claims {
-		cl := &d.claims[i]
-		if !cl.held {
-			continue
-		}
-		cl.shard.mu.Lock()
-		cl.counter.holders--
-		if r != nil && cl.quota.Counts == rules.Metered {
-			n := reading(r, cl.quota.Meter)
-			if cl.counter.charge(n, d.decidedUS, r.TimeUS); cl.tallied() {
-				cl.shard.admit(cl.counter, cl.quota, d, n, schemas.QuarterOf(d.decidedUS))
+		if cl := &d.claims[i]; cl.held {
+			if used := d.letGo(cl, r); d.leases != nil {
+				d.leases.Finish(&d.ticket.Claims[i], int64(used), d.endUS(r))
 			}
 		}
-		cl.shard.mu.Unlock()
 	}
+}
+
+// letGo ends the request's hold on a counter, and returns how much of its meter was used, if it has one.
+func (d *Decision) letGo(cl *claim, r *schemas.Record) (used uint64) {
+	cl.shard.mu.Lock()
+	defer cl.shard.mu.Unlock()
+	if cl.counter.holders--; r == nil || cl.quota.Counts != rules.Metered {
+		return 0
+	}
+	if used = reading(r, cl.quota.Meter); d.leases == nil {
+		cl.counter.charge(used, d.decidedUS, r.TimeUS)
+	}
+	if cl.tallied() {
+		cl.shard.admit(cl.counter, cl.quota, d, used, schemas.QuarterOf(d.decidedUS))
+	}
+	return used
+}
+
+// endUS is when the request ended. r is its record, or nil.
+func (d *Decision) endUS(r *schemas.Record) int64 {
+	if r == nil {
+		return d.decidedUS
+	}
+	return r.TimeUS
 }
 
 func reading(r *schemas.Record, meter string) uint64 {

@@ -49,6 +49,16 @@ func (e *Enforcer) Resume(now time.Time, d *Decision) {
 	e.decideLeased(e.era.Load(), d, locked)
 }
 
+// abandon gives up a pending decision.
+func (d *Decision) abandon() {
+	d.leases.Abandon(&d.ticket)
+	for _, cl := range d.claims {
+		cl.shard.mu.Lock()
+		cl.counter.holders--
+		cl.shard.mu.Unlock()
+	}
+}
+
 // decideLeased is the end of Decide, on leases. It unlocks the shards.
 func (e *Enforcer) decideLeased(era *era, d *Decision, locked uint64) {
 	t, nowUS, resumed := &d.ticket, d.decidedUS, d.Pending()
@@ -180,43 +190,4 @@ func (d *Decision) settleLeased() {
 		}
 	}
 	d.Degraded = t.Degraded
-}
-
-// releaseLeased is release, on leases.
-func (d *Decision) releaseLeased(r *schemas.Record) {
-	if d.Pending() {
-		d.leases.Abandon(&d.ticket)
-		for _, cl := range d.claims {
-			cl.shard.mu.Lock()
-			cl.counter.holders--
-			cl.shard.mu.Unlock()
-		}
-	}
-	if !d.holds {
-		return
-	}
-	d.holds = false
-	for i := range d.claims {
-		cl := &d.claims[i]
-		if !cl.held {
-			continue
-		}
-		var n uint64
-		cl.shard.mu.Lock()
-		if cl.counter.holders--; r != nil && cl.quota.Counts == rules.Metered {
-			if n = reading(r, cl.quota.Meter); cl.tallied() {
-				cl.shard.admit(cl.counter, cl.quota, d, n, schemas.QuarterOf(d.decidedUS))
-			}
-		}
-		cl.shard.mu.Unlock()
-		d.leases.Finish(&d.ticket.Claims[i], int64(n), d.endUS(r))
-	}
-}
-
-// endUS is when the request ended. r is its record, or nil.
-func (d *Decision) endUS(r *schemas.Record) int64 {
-	if r == nil {
-		return d.decidedUS
-	}
-	return r.TimeUS
 }

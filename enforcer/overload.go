@@ -51,19 +51,8 @@ func (e *Enforcer) servicesOf(snapshot *rules.Snapshot, last map[string]*service
 	return services
 }
 
-// ShedLevel says how deep a service's shedding went at its last request, from 0
-// to 3. At 1.25 all free requests are shed, and a quarter of the paid ones.
-func (e *Enforcer) ShedLevel(service string) float64 {
-	s := e.era.Load().services[service]
-	if s == nil {
-		return 0
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.controller.Level()
-}
-
-// ShedLevels returns the level, at the time now, of each service that has a capacity.
+// ShedLevels says how deep the shedding of each service that has a capacity goes at the time now,
+// from 0 to 3. At 1.25 all free requests are shed, and a quarter of the paid ones.
 func (e *Enforcer) ShedLevels(now time.Time) map[string]float64 {
 	levels := map[string]float64{}
 	for name, s := range e.era.Load().services {

@@ -89,7 +89,7 @@ func (s *simulation) run(length time.Duration, demand [3]float64) (out span) {
 			for _, at := range s.freeAt {
 				idle += max(end-max(at, start), 0)
 			}
-			out.busy, out.level = 1-float64(idle)/float64(workers*length), s.ShedLevel("s")
+			out.busy, out.level = 1-float64(idle)/float64(workers*length), s.lastLevel()
 			out.queued = queued / time.Duration(out.served[free]+out.served[paid]+out.served[enterprise]+1)
 			return out
 		}
@@ -124,12 +124,15 @@ func between(t *testing.T, what string, got, least, most float64) {
 	}
 }
 
+// lastLevel is the shed level that the last request met.
+func (s *simulation) lastLevel() float64 { return s.era.Load().services["s"].controller.Level() }
+
 func TestTheShedLevelFallsWhenRequestsStop(t *testing.T) {
 	s := simulate(t, capacities[0], 1)
 	s.run(5*time.Second, [3]float64{1.5, 1, 0.5})
 	between(t, "the level", s.ShedLevels(t0.Add(s.now))["s"], 1.2, 1.8)
 	between(t, "the level 10 s later", s.ShedLevels(t0.Add(s.now + 10*time.Second))["s"], 0, 0)
-	between(t, "the level that requests meet", s.ShedLevel("s"), 1.2, 1.8)
+	between(t, "the level that requests meet", s.lastLevel(), 1.2, 1.8)
 }
 
 func TestThreeTimesCapacity(t *testing.T) {

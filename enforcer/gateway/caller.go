@@ -12,8 +12,8 @@ import (
 
 const forwardedFor = "X-Forwarded-For"
 
-// Trusted reports whether peer is one of the snapshot's trusted proxies.
-func Trusted(snapshot *rules.Snapshot, peer netip.Addr) bool {
+// trusts reports whether peer is one of the snapshot's trusted proxies.
+func trusts(snapshot *rules.Snapshot, peer netip.Addr) bool {
 	peer = peer.Unmap().WithZone("")
 	for _, network := range snapshot.Settings().TrustedProxies {
 		if network.Contains(peer) {
@@ -23,12 +23,12 @@ func Trusted(snapshot *rules.Snapshot, peer netip.Addr) bool {
 	return false
 }
 
-// Caller returns a request with the Key, Addr and Tenant of whoever sent the
+// callerOf returns a request with the Key, Addr and Tenant of whoever sent the
 // header h, whose keys are canonical, over a connection from peer. X-Forwarded-For
-// and the tenant header are believed only if peer is [Trusted].
-func Caller(snapshot *rules.Snapshot, peer netip.Addr, h http.Header) enforcer.Request {
+// and the tenant header are believed only from a trusted peer.
+func callerOf(snapshot *rules.Snapshot, peer netip.Addr, h http.Header) enforcer.Request {
 	caller := enforcer.Request{Key: keyOf(h), Addr: peer}
-	if !Trusted(snapshot, peer) {
+	if !trusts(snapshot, peer) {
 		return caller
 	}
 	caller.Addr = clientBehind(snapshot, peer, h[forwardedFor])
@@ -56,7 +56,7 @@ func clientBehind(snapshot *rules.Snapshot, proxy netip.Addr, lines []string) ne
 			if !addr.IsValid() {
 				return proxy
 			}
-			if !Trusted(snapshot, addr) {
+			if !trusts(snapshot, addr) {
 				return addr
 			}
 			proxy = addr

@@ -31,7 +31,7 @@ func TestTheCallerIsTheLastHopThatIsNotTrusted(t *testing.T) {
 		"198.18.0.9, unknown, 10.0.0.2":     "10.0.0.2",
 	} {
 		h := http.Header{"X-Forwarded-For": strings.Split(lines, "|")}
-		if got := gateway.Caller(snapshot, netip.MustParseAddr("::ffff:10.0.0.1"), h).Addr.Unmap(); got.String() != want {
+		if got := gateway.CallerOf(snapshot, netip.MustParseAddr("::ffff:10.0.0.1"), h).Addr.Unmap(); got.String() != want {
 			t.Errorf("%q gave %s, want %s", lines, got, want)
 		}
 	}

@@ -1,12 +1,10 @@
 package gateway
 
 import (
-	"fmt"
 	"net/http"
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer"
-	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -30,7 +28,7 @@ type exchange struct {
 func (x *exchange) decide(req *http.Request, headers *ownHeaders) (refusal problem, refused bool) {
 	g, d := x.gateway, &x.decision
 	snapshot, peer := g.enforcer.Snapshot(), addressOf(req)
-	asked := Caller(snapshot, peer, req.Header)
+	asked := callerOf(snapshot, peer, req.Header)
 	x.forwarding = vet(snapshot, peer, asked.Tenant, req.Header)
 	asked.Host, asked.Method, asked.Path = req.Host, req.Method, req.URL.EscapedPath()
 	x.owed, x.lost, x.forgone, x.meters = false, false, false, nil
@@ -81,52 +79,6 @@ func (x *exchange) await() {
 	case <-timer.C:
 	}
 	x.decided = x.gateway.now()
-}
-
-func overQuota(d *enforcer.Decision) problem {
-	p := problem{
-		Type: typeQuotaExceeded, Title: "Quota exceeded", Status: http.StatusTooManyRequests,
-		Scope: d.Scope, RetryAfterMS: roundUp(d.RetryAfter, time.Millisecond),
-	}
-	for i := range d.Limits {
-		if d.Limits[i].Refused {
-			p.ViolatedPolicies = append(p.ViolatedPolicies, d.Limits[i].Name)
-		}
-	}
-	switch l := tightest(d); {
-	case l.Counts == rules.Slots:
-		p.Detail = fmt.Sprintf("The limit '%s' allows %d requests at a time, and they are in flight. Retry when one has ended.", d.Policy, l.Quota)
-	case d.Degraded && !d.Oversize:
-		p.Detail = fmt.Sprintf("What is left of the %s limit '%s' cannot be confirmed just now. Retry in %d s.", d.Scope, d.Policy, roundUp(d.RetryAfter, time.Second))
-	case d.Oversize:
-		p.Detail = fmt.Sprintf("This request costs %d units, more than the %s limit '%s' ever holds, so waiting will not help.", d.Units, d.Scope, d.Policy)
-	default:
-		p.Detail = fmt.Sprintf("The %s limit '%s' has no room for this request. Retry in %d s.", d.Scope, d.Policy, roundUp(d.RetryAfter, time.Second))
-	}
-	return p
-}
-
-func overloaded(d *enforcer.Decision) problem {
-	return problem{
-		Type: typeReducedCapacity, Title: "Temporarily reduced capacity", Status: http.StatusTooManyRequests,
-		Scope: d.Scope, ViolatedPolicies: []string{d.Policy}, RetryAfterMS: roundUp(d.RetryAfter, time.Millisecond),
-		Detail: fmt.Sprintf("The service is overloaded. This request used no quota and is not billed. Retry in %d s.", roundUp(d.RetryAfter, time.Second)),
-	}
-}
-
-func unauthorized(d *enforcer.Decision) problem {
-	p := plainProblem(http.StatusUnauthorized, "The API key is not valid.")
-	p.Scope, p.challenge = schemas.ScopeAuth, `Bearer error="invalid_token"`
-	switch d.Policy {
-	case enforcer.PolicyNoCredential:
-		// RFC 6750 wants no error code where no credential was offered.
-		p.Detail, p.challenge = "Send an API key in Authorization: Bearer, or in X-Api-Key.", "Bearer"
-	case enforcer.PolicyUnknownTenant:
-		p.Detail = "The account is not known here."
-	case enforcer.PolicyInactiveTenant:
-		p.Detail = "The account has not started yet, or has ended."
-	}
-	return p
 }
 
 // answered notes the start of the response.

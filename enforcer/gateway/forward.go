@@ -111,7 +111,7 @@ func (c *Checker) request(x *exchange, q *Question) (*http.Request, problem) {
 	g := c.gateway
 	snapshot := g.enforcer.Snapshot()
 	switch {
-	case !Trusted(snapshot, q.Peer):
+	case !trusts(snapshot, q.Peer):
 		detail := fmt.Sprintf("The proxy at %s may not ask about requests. Add its address to trusted_proxies in tollbook's configuration.", q.Peer)
 		if !q.Peer.IsValid() {
 			detail = "A proxy with no IP address cannot be in trusted_proxies, so it may not ask about requests. Connect over TCP."
@@ -136,7 +136,7 @@ func (c *Checker) request(x *exchange, q *Question) (*http.Request, problem) {
 	if identity := snapshot.Settings().Identity; identity != nil {
 		req.Header.Set(identity.TenantHeader, q.Tenant)
 	}
-	asked := Caller(snapshot, q.Peer, req.Header)
+	asked := callerOf(snapshot, q.Peer, req.Header)
 	asked.Host, asked.Method, asked.Path = q.Host, q.Method, target.EscapedPath()
 	g.enforcer.Resolve(&asked, g.now(), &x.decision)
 	// Switching enforcement off must end the outage that a limit on slots has caused here.

@@ -44,11 +44,11 @@ func (f *forwardAuth) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 		Peer: addressOf(req), Header: h,
 		Host: h.Get("X-Forwarded-Host"), Method: h.Get("X-Forwarded-Method"), Target: h.Get("X-Forwarded-Uri"),
 	}
-	q.Tenant = Caller(snapshot, q.Peer, h).Tenant
+	q.Tenant = callerOf(snapshot, q.Peer, h).Tenant
 
 	var a Answer
 	switch path := req.URL.Path; {
-	case path == "/nginx" && h.Get(nginxRequestID) != "" && Trusted(snapshot, q.Peer):
+	case path == "/nginx" && h.Get(nginxRequestID) != "" && trusts(snapshot, q.Peer):
 		a = f.recent.once(fingerprint(h.Get(nginxRequestID), &q), func() Answer { return forNginx(f.checker.Check(q)) })
 	case path == "/nginx":
 		a = forNginx(f.checker.Check(q))
@@ -57,7 +57,7 @@ func (f *forwardAuth) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 		// by name, which a snippet cannot know.
 		q.Tenant = ""
 		a = f.checker.Check(q)
-	case path == "/" || !Trusted(snapshot, q.Peer):
+	case path == "/" || !trusts(snapshot, q.Peer):
 		a = f.checker.Check(q)
 	default:
 		http.Error(w, "Forward-auth is at /nginx for nginx, at /caddy for Caddy, and at / for other proxies.", http.StatusNotFound)

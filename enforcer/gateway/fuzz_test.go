@@ -25,7 +25,7 @@ func FuzzForwardedFor(f *testing.F) {
 	f.Add("198.18.0.9:80, [2001:db8::1]:443,\t::ffff:10.0.0.2\nunknown, [fd00::1%eth0")
 	f.Fuzz(func(t *testing.T, forged string) {
 		from := func(peer netip.Addr, lines string) netip.Addr {
-			return Caller(snapshot, peer, http.Header{forwardedFor: strings.Split(lines, "\n")}).Addr
+			return callerOf(snapshot, peer, http.Header{forwardedFor: strings.Split(lines, "\n")}).Addr
 		}
 		if direct, behind := from(client, forged), from(proxy, forged+", 198.18.0.1, 10.0.0.2"); direct != client || behind != client {
 			t.Fatalf("the caller is %s, and behind proxies %s", direct, behind)

@@ -16,7 +16,6 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/hex"
-	"errors"
 	"log/slog"
 	"net/http"
 	"sync"
@@ -32,10 +31,6 @@ import (
 const (
 	defaultUnknownPerSecond = 100
 	fullRetryAfterMS        = 5000
-
-	// statusClientLeft is nginx's, so that live records agree with imported ones.
-	// It is below 500, and so billable: hanging up must not make work free.
-	statusClientLeft = 499
 )
 
 // Recorder keeps the records. A *producer.Producer is one.
@@ -131,57 +126,4 @@ func (g *Gateway) serve(w http.ResponseWriter, req *http.Request, next http.Hand
 		next.ServeHTTP(r, req)
 	}
 	returned = true
-}
-
-// end records the request, unless a hijacked connection carries it on, and
-// passes on the panic with which the handler ended, if it did.
-func (r *response) end(ctx context.Context, returned bool, panicked any) {
-	x, g, t := r.x, r.x.gateway, r.tunnel
-	status := r.endingStatus(ctx, returned, panicked)
-	switch {
-	case t != nil && !returned:
-		_ = t.end(status) // the panic is the news
-	case t != nil:
-	case !returned:
-		x.readMeters(r.Header())
-		x.record(status, r.written)
-	default:
-		if r.status == 0 {
-			r.WriteHeader(status)
-		}
-		if r.complete(status) != nil {
-			panicked = http.ErrAbortHandler
-		}
-	}
-	r.x = nil
-	if t == nil {
-		g.exchanges.Put(x)
-		g.inFlight.Add(-1)
-	}
-	if panicked != nil {
-		panic(panicked)
-	}
-}
-
-// endingStatus is the status for the record, which says whose fault it was if
-// the client has no whole response.
-func (r *response) endingStatus(ctx context.Context, returned bool, panicked any) int {
-	cuttingOff := r.x.gateway.cuttingOff.Load()
-	if returned && r.status != 0 && !cuttingOff {
-		return r.status
-	}
-	cause, _ := panicked.(error)
-	aborted := errors.Is(cause, http.ErrAbortHandler)
-	left := r.broken || errors.Is(ctx.Err(), context.Canceled)
-	switch {
-	case !returned && !aborted:
-		return http.StatusInternalServerError
-	case left && cuttingOff && r.status < http.StatusBadRequest:
-		return http.StatusServiceUnavailable
-	case left:
-		return cmp.Or(r.status, statusClientLeft)
-	case aborted:
-		return r.abortStatus
-	}
-	return cmp.Or(r.status, http.StatusOK)
 }

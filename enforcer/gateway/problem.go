@@ -1,11 +1,15 @@
 package gateway
 
 import (
+	"fmt"
 	"net/http"
 	"strconv"
+	"time"
 
 	"github.com/segmentio/encoding/json"
 
+	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -53,4 +57,50 @@ func (r *response) refuse(p problem) {
 	}
 	r.WriteHeader(p.Status)
 	_, _ = r.Write(body) // a client that has left is past helping
+}
+
+func overQuota(d *enforcer.Decision) problem {
+	p := problem{
+		Type: typeQuotaExceeded, Title: "Quota exceeded", Status: http.StatusTooManyRequests,
+		Scope: d.Scope, RetryAfterMS: roundUp(d.RetryAfter, time.Millisecond),
+	}
+	for i := range d.Limits {
+		if d.Limits[i].Refused {
+			p.ViolatedPolicies = append(p.ViolatedPolicies, d.Limits[i].Name)
+		}
+	}
+	switch l := tightest(d); {
+	case l.Counts == rules.Slots:
+		p.Detail = fmt.Sprintf("The limit '%s' allows %d requests at a time, and they are in flight. Retry when one has ended.", d.Policy, l.Quota)
+	case d.Degraded && !d.Oversize:
+		p.Detail = fmt.Sprintf("What is left of the %s limit '%s' cannot be confirmed just now. Retry in %d s.", d.Scope, d.Policy, roundUp(d.RetryAfter, time.Second))
+	case d.Oversize:
+		p.Detail = fmt.Sprintf("This request costs %d units, more than the %s limit '%s' ever holds, so waiting will not help.", d.Units, d.Scope, d.Policy)
+	default:
+		p.Detail = fmt.Sprintf("The %s limit '%s' has no room for this request. Retry in %d s.", d.Scope, d.Policy, roundUp(d.RetryAfter, time.Second))
+	}
+	return p
+}
+
+func overloaded(d *enforcer.Decision) problem {
+	return problem{
+		Type: typeReducedCapacity, Title: "Temporarily reduced capacity", Status: http.StatusTooManyRequests,
+		Scope: d.Scope, ViolatedPolicies: []string{d.Policy}, RetryAfterMS: roundUp(d.RetryAfter, time.Millisecond),
+		Detail: fmt.Sprintf("The service is overloaded. This request used no quota and is not billed. Retry in %d s.", roundUp(d.RetryAfter, time.Second)),
+	}
+}
+
+func unauthorized(d *enforcer.Decision) problem {
+	p := plainProblem(http.StatusUnauthorized, "The API key is not valid.")
+	p.Scope, p.challenge = schemas.ScopeAuth, `Bearer error="invalid_token"`
+	switch d.Policy {
+	case enforcer.PolicyNoCredential:
+		// RFC 6750 wants no error code where no credential was offered.
+		p.Detail, p.challenge = "Send an API key in Authorization: Bearer, or in X-Api-Key.", "Bearer"
+	case enforcer.PolicyUnknownTenant:
+		p.Detail = "The account is not known here."
+	case enforcer.PolicyInactiveTenant:
+		p.Detail = "The account has not started yet, or has ended."
+	}
+	return p
 }

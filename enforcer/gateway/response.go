@@ -1,6 +1,8 @@
 package gateway
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"net/http"
 	"strconv"
@@ -11,6 +13,10 @@ import (
 // net/http sends none of it, but derives Content-Type from its start and, if it
 // all fits a buffer of at most 4 KiB, Content-Length from its size.
 const headKept = 4<<10 + 1
+
+// statusClientLeft is nginx's, so that live records agree with imported ones.
+// It is below 500, and so billable: hanging up must not make work free.
+const statusClientLeft = 499
 
 var (
 	errUnrecorded = errors.New("gateway: the request could not be recorded, so its response is aborted")
@@ -160,4 +166,57 @@ func (r *response) complete(status int) error {
 		r.held = nil
 	}
 	return nil
+}
+
+// end records the request, unless a hijacked connection carries it on, and
+// passes on the panic with which the handler ended, if it did.
+func (r *response) end(ctx context.Context, returned bool, panicked any) {
+	x, g, t := r.x, r.x.gateway, r.tunnel
+	status := r.endingStatus(ctx, returned, panicked)
+	switch {
+	case t != nil && !returned:
+		_ = t.end(status) // the panic is the news
+	case t != nil:
+	case !returned:
+		x.readMeters(r.Header())
+		x.record(status, r.written)
+	default:
+		if r.status == 0 {
+			r.WriteHeader(status)
+		}
+		if r.complete(status) != nil {
+			panicked = http.ErrAbortHandler
+		}
+	}
+	r.x = nil
+	if t == nil {
+		g.exchanges.Put(x)
+		g.inFlight.Add(-1)
+	}
+	if panicked != nil {
+		panic(panicked)
+	}
+}
+
+// endingStatus is the status for the record, which says whose fault it was if
+// the client has no whole response.
+func (r *response) endingStatus(ctx context.Context, returned bool, panicked any) int {
+	cuttingOff := r.x.gateway.cuttingOff.Load()
+	if returned && r.status != 0 && !cuttingOff {
+		return r.status
+	}
+	cause, _ := panicked.(error)
+	aborted := errors.Is(cause, http.ErrAbortHandler)
+	left := r.broken || errors.Is(ctx.Err(), context.Canceled)
+	switch {
+	case !returned && !aborted:
+		return http.StatusInternalServerError
+	case left && cuttingOff && r.status < http.StatusBadRequest:
+		return http.StatusServiceUnavailable
+	case left:
+		return cmp.Or(r.status, statusClientLeft)
+	case aborted:
+		return r.abortStatus
+	}
+	return cmp.Or(r.status, http.StatusOK)
 }

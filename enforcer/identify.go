@@ -5,9 +5,50 @@ import (
 	"net/netip"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/schemas"
 )
+
+// Resolve finds the principal, route and cost as Decide does, and touches no
+// counter. The verdict is deny only for scope auth.
+func (e *Enforcer) Resolve(req *Request, now time.Time, d *Decision) {
+	snapshot := e.Snapshot()
+	d.begin(snapshot, snapshot.Route(req.Host, req.Method, req.Path))
+	e.identify(req, now.UnixMicro(), d)
+}
+
+func vouched(snapshot *rules.Snapshot, req *Request) bool {
+	return req.Tenant != "" && snapshot.Settings().Identity != nil
+}
+
+// identify finds the caller and its standing, and refuses one that has none.
+func (e *Enforcer) identify(req *Request, nowUS int64, d *Decision) {
+	var p *rules.Principal
+	var anonymous bool
+	policy := PolicyUnknownKey
+	if vouched(d.snapshot, req) {
+		p, policy = e.callers.vouchedFor(req.Tenant), PolicyUnknownTenant
+	} else if p, anonymous = d.snapshot.Identify(req.Key, req.Addr); anonymous {
+		p = e.callers.anonymous(req.Addr, req.Client)
+	} else if req.Key == "" {
+		policy = PolicyNoCredential
+	}
+	if d.principal, d.standing = p, (rules.Standing{}); p != nil {
+		d.standing = d.snapshot.Standing(p, nowUS)
+	}
+	if d.standing.Terms != nil {
+		d.Tenant, d.Application, d.Credential = p.Tenant, p.Application, p.Credential
+		d.Plan, d.Tier = d.standing.Terms.Plan, d.standing.Terms.Tier
+		policy = PolicyInactiveTenant
+	} else {
+		d.Tenant, d.Application, d.Credential, d.Plan, d.Tier = "", "", "", "", ""
+	}
+	if !d.standing.Active && !d.Exempt {
+		d.Verdict, d.Scope, d.Policy = schemas.Deny, schemas.ScopeAuth, policy
+	}
+}
 
 const (
 	maxClientBytes = 253 // the longest host name

@@ -1,0 +1,3 @@
+package gateway
+
+var CallerOf = callerOf
