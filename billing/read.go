@@ -7,7 +7,9 @@ import (
 	"maps"
 	"slices"
 	"strconv"
+	"time"
 
+	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
@@ -125,4 +127,16 @@ func (l *Ledger) Pin(ctx context.Context, id int64) (Pin, error) {
 		return Pin{}, cmp.Or(err, fmt.Errorf("the control store has lost pin %d", id))
 	}
 	return found[0], nil
+}
+
+// Pin is the usage that a close, or a correction, was made from.
+type Pin struct {
+	V      int       `json:"v"`
+	ID     int64     `json:"id"`
+	Period Period    `json:"period"`
+	Time   time.Time `json:"time"`
+	Actor  string    `json:"actor"`
+	// Snapshot is the last version of the configuration that the close knew of.
+	Snapshot uint64         `json:"snapshot"`
+	Usage    *consumers.Pin `json:"usage"`
 }

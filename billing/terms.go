@@ -2,8 +2,6 @@ package billing
 
 import (
 	"cmp"
-	"context"
-	"encoding/json"
 	"fmt"
 	"math"
 	"reflect"
@@ -12,123 +10,7 @@ import (
 
 	"github.com/tollbook/tollbook/billing/price"
 	"github.com/tollbook/tollbook/enforcer/rules"
-	"github.com/tollbook/tollbook/enforcer/rules/store"
 )
-
-// version is an object from the moment that it was stored. A deletion has no value.
-type version[T any] struct {
-	storedUS int64
-	value    *T
-}
-
-// timeline is an object's versions, oldest first.
-type timeline[T any] []version[T]
-
-// latest returns the last version that was not a deletion, or nil.
-func (t timeline[T]) latest() *T {
-	for _, v := range slices.Backward(t) {
-		if v.value != nil {
-			return v.value
-		}
-	}
-	return nil
-}
-
-// before returns the versions that were stored before a moment.
-func (t timeline[T]) before(timeUS int64) timeline[T] {
-	n, _ := slices.BinarySearchFunc(t, timeUS, func(v version[T], us int64) int { return cmp.Compare(v.storedUS, us) })
-	return t[:n]
-}
-
-// deletedBefore reports whether the last version is a deletion, made before a moment.
-func (t timeline[T]) deletedBefore(timeUS int64) bool {
-	return len(t) > 0 && t[len(t)-1].value == nil && t[len(t)-1].storedUS < timeUS
-}
-
-// on returns the version that a day ended with. Days of the month in which the
-// object was first stored have that of its first day, and earlier months the latest.
-func (t timeline[T]) on(c *calendar, day int) *T {
-	for _, endUS := range c.startsUS[day+1:] {
-		if v := t.before(endUS).latest(); v != nil {
-			return v
-		}
-	}
-	return t.latest()
-}
-
-// history is every version of the configuration that bears on an invoice.
-//
-// A date in the latest version is an instruction, and holds even for days that
-// had passed when it was stored. An edit with no date holds from the day on
-// which it was made, so that June's change cannot reprice May.
-type history struct {
-	snapshot uint64
-	// sinceUS is when anything was first configured. Earlier months are backfill.
-	sinceUS  int64
-	plans    map[string]timeline[rules.Plan]
-	tenants  map[string]timeline[rules.Tenant]
-	settings timeline[rules.Settings]
-	// anonymous and named are the plans that the settings have given to unlisted tenants.
-	anonymous, named timeline[string]
-
-	calendars map[[2]string]*calendar
-}
-
-func (l *Ledger) history(ctx context.Context) (*history, error) {
-	past, err := l.rules.Past(ctx, rules.KindPlan, rules.KindTenant, rules.KindSettings)
-	if err != nil {
-		return nil, err
-	}
-	h := &history{
-		sinceUS: math.MaxInt64, plans: map[string]timeline[rules.Plan]{}, tenants: map[string]timeline[rules.Tenant]{},
-		calendars: map[[2]string]*calendar{},
-	}
-	for _, o := range past {
-		if h.snapshot = o.Snapshot; !o.BuiltIn() {
-			h.sinceUS = min(h.sinceUS, o.Time.UnixMicro())
-		}
-		switch o.Kind {
-		case rules.KindPlan:
-			h.plans[o.ID], err = extend(h.plans[o.ID], o)
-		case rules.KindTenant:
-			h.tenants[o.ID], err = extend(h.tenants[o.ID], o)
-		default:
-			h.settings, err = extend(h.settings, o)
-		}
-		if err != nil {
-			return nil, fmt.Errorf("reading version %d of %s %.80q: %w", o.Version, o.Kind, o.ID, err)
-		}
-	}
-	for _, v := range h.settings {
-		if s := v.value; s != nil && s.Anonymous != nil {
-			h.anonymous = append(h.anonymous, version[string]{v.storedUS, &s.Anonymous.Plan})
-		}
-		if namesTenants(v.value) {
-			h.named = append(h.named, version[string]{v.storedUS, &v.value.Identity.DefaultPlan})
-		}
-	}
-	return h, nil
-}
-
-func namesTenants(s *rules.Settings) bool {
-	return s != nil && s.Identity != nil && s.Identity.DefaultPlan != ""
-}
-
-func extend[T any](t timeline[T], o store.Stored) (timeline[T], error) {
-	v := version[T]{storedUS: o.Time.UnixMicro()}
-	if o.Body != nil {
-		if err := json.Unmarshal(o.Body, &v.value); err != nil {
-			return nil, err
-		}
-	}
-	switch {
-	case len(t) == 1 && t[0].storedUS == 0:
-		t = nil // a built-in default, which nobody chose for the months before
-	case len(t) > 0:
-		v.storedUS = max(v.storedUS, t[len(t)-1].storedUS) // writers' clocks may differ
-	}
-	return append(t, v), nil
-}
 
 // calendar returns a tenant's days, in the zone that it had when the month ended.
 func (h *history) calendar(p Period, tenant string) (c *calendar, err error) {
