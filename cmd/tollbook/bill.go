@@ -2,9 +2,7 @@ package main
 
 import (
 	"context"
-	"errors"
 	"net/http"
-	"slices"
 	"strconv"
 	"time"
 
@@ -85,107 +83,6 @@ func (a *app) previewCommand() *cobra.Command {
 		return errIncomplete
 	})
 	return cmd
-}
-
-func (a *app) closeCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:   "close --period MONTH | --due",
-		Short: "Invoice each tenant whose period has ended and is proven complete",
-		Long: `Invoice each tenant whose period has ended and is proven complete.
-
-It is safe to retry, to kill, and to run twice at once. It exits 3 while a tenant is left open;
-with --due, only if that tenant's month has ended. An invoice cannot be withdrawn, so preview first.`,
-		Example: `  tollbook bill close --period 2026-11
-  tollbook bill close --due --wait 30m`,
-		Args: cobra.NoArgs,
-	}
-	period, tenant := periodFlags(cmd)
-	waitMS := waitFlag(cmd)
-	due := cmd.Flags().Bool("due", false, "close every period that has ended, oldest first")
-	closePeriod := a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		result, err := client.Call[billing.Result](ctx, c, client.Request{
-			Method: http.MethodPost, Path: client.Path("/v1/periods/%s/close", *period), Query: map[string]string{"tenant": *tenant, "wait_ms": waitMS()},
-		})
-		if err != nil {
-			return err
-		}
-		if err := show(a, result, invoiceRows(result.Invoices, nil), func(p page) { p.closed(result, *tenant != "") }); err != nil {
-			return err
-		}
-		for _, period := range result.Deferred {
-			a.say("Late records for %s are not proven yet, so a later close will correct it. See: tollbook verify --period %[1]s", period)
-		}
-		for _, period := range result.Skipped {
-			a.say("%s is not due: it is from before the first configuration, and has records only at its edge. To invoice the whole month: tollbook bill close --period %[1]s", period)
-		}
-		return leftOpen(result)
-	})
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		if *due == (*period != "") {
-			return usageError("give either --period, such as --period 2026-11, or --due")
-		}
-		if *due {
-			*period = api.Due
-		}
-		return closePeriod(cmd, args)
-	}
-	return cmd
-}
-
-// leftOpen says why a close is not complete, or returns nil.
-func leftOpen(result billing.Result) error {
-	if result.Complete {
-		return nil
-	}
-	last := slices.MaxFunc(result.Tenants, func(a, b billing.Outcome) int { return a.Ends.Compare(b.Ends) })
-	why := string(last.Period) + " has not ended for every tenant; close it again from " + moment(last.Ends.UnixMicro()).shown
-	if i := slices.IndexFunc(result.Tenants, func(o billing.Outcome) bool { return o.Status == billing.StatusIncomplete }); i >= 0 {
-		why = string(result.Tenants[i].Period) + " cannot close: the books are incomplete"
-		if len(result.Gaps) > 0 {
-			why += ": " + describe(result.Gaps[0])
-		}
-	}
-	return exitError{exitIncomplete, errors.New(why)}
-}
-
-// closed counts the tenants by status, names those that are left open, and lists the invoices.
-func (p page) closed(result billing.Result, inFull bool) {
-	if len(result.Tenants) == 0 {
-		p.line("No period is due.")
-		return
-	}
-	type group struct {
-		period billing.Period
-		status billing.Status
-	}
-	var groups []group
-	listed, others := map[group]int{}, map[group]bool{}
-	open := newTable("tenant", "period", "status", "ends")
-	for _, o := range result.Tenants {
-		g := group{o.Period, o.Status}
-		if !slices.Contains(groups, g) {
-			groups = append(groups, g)
-		}
-		if o.Tenant == billing.Others {
-			others[g], o.Tenant = true, "(unlisted)"
-		} else {
-			listed[g]++
-		}
-		if o.Status == billing.StatusNotEnded || o.Status == billing.StatusIncomplete {
-			open.add(text(o.Tenant), text(o.Period), text(words(o.Status)), moment(o.Ends.UnixMicro()))
-		}
-	}
-	for _, g := range groups {
-		who := count(listed[g], "tenant")
-		if others[g] && listed[g] == 0 {
-			who = "every tenant that is not listed"
-		}
-		p.line("%s %s: %s.", g.period, words(g.status), who)
-	}
-	p.gaps(result.Gaps)
-	p.section("Left open:", open)
-	p.line("")
-	p.invoices(result.Invoices, nil, inFull)
 }
 
 func (a *app) invoicesCommand() *cobra.Command {

@@ -6,7 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/http"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -100,4 +102,26 @@ func (a *app) startOrFind(ctx context.Context, opts server.Options) (_ *server.S
 		case <-time.After(poll):
 		}
 	}
+}
+
+func post(path string, reason *string) client.Request {
+	return client.Request{Method: http.MethodPost, Path: path, Query: map[string]string{"reason": *reason}}
+}
+
+// getRecords reads "usage", "history" or "invoices". A tenant's token is refused on their
+// general routes, and --portal lacks them, so a query that names a tenant is then put to that tenant's own.
+func getRecords[T any](ctx context.Context, c *client.Client, route string, query map[string]string) (T, error) {
+	result, err := client.Get[T](ctx, c, "/v1/"+route, query)
+	if tenant := query["tenant"]; tenant != "" && answered(err, http.StatusForbidden, http.StatusNotFound) {
+		delete(query, "tenant")
+		if own, ownErr := client.Get[T](ctx, c, client.Path("/v1/tenants/%s/"+route, tenant), query); !answered(ownErr, http.StatusForbidden) {
+			return own, ownErr
+		}
+	}
+	return result, err
+}
+
+func answered(err error, statuses ...int) bool {
+	p, ok := errors.AsType[*client.Problem](err)
+	return ok && slices.Contains(statuses, p.Status)
 }

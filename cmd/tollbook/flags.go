@@ -1,8 +1,10 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"math"
+	"os"
 	"slices"
 	"strings"
 
@@ -96,12 +98,6 @@ func pageFlags(cmd *cobra.Command, q query) {
 	q.flag(cmd, "after", "go on from the `next` of the page before")
 }
 
-func (a *app) sayNext(next string) {
-	if next != "" && a.format.value != "json" {
-		a.say("There are more. Raise --limit, or go on with --after %s", next)
-	}
-}
-
 // completeChoices lets a shell complete the words that a command's flags take, and those of the commands below it.
 func completeChoices(cmd *cobra.Command) {
 	cmd.LocalFlags().VisitAll(func(f *pflag.Flag) {
@@ -112,4 +108,34 @@ func completeChoices(cmd *cobra.Command) {
 	for _, below := range cmd.Commands() {
 		completeChoices(below)
 	}
+}
+
+func required(cmd *cobra.Command, flag string) {
+	_ = cmd.MarkFlagRequired(flag) // fails only for a flag that does not exist
+}
+
+func reasonFlag(cmd *cobra.Command) *string {
+	return cmd.Flags().String("reason", "", "why, for the audit trail")
+}
+
+// namesOnly refuses an empty argument, which is an unset variable more often than not.
+func namesOnly(n int) cobra.PositionalArgs {
+	return cobra.MatchAll(cobra.ExactArgs(n), func(_ *cobra.Command, args []string) error {
+		if slices.Contains(args, "") {
+			return errors.New("an argument is empty")
+		}
+		return nil
+	})
+}
+
+func flagsFromEnvironment(flags *pflag.FlagSet) (err error) {
+	flags.VisitAll(func(f *pflag.Flag) {
+		name := "TOLLBOOK_" + strings.ToUpper(strings.ReplaceAll(f.Name, "-", "_"))
+		if value := os.Getenv(name); value != "" && !f.Changed {
+			if bad := flags.Set(f.Name, value); bad != nil {
+				err = errors.Join(err, fmt.Errorf("%s: %w", name, bad))
+			}
+		}
+	})
+	return err
 }

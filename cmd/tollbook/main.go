@@ -16,7 +16,6 @@ import (
 	"syscall"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/consumers"
@@ -172,16 +171,4 @@ func group(use, short string, commands ...*cobra.Command) *cobra.Command {
 	}
 	cmd.AddCommand(commands...)
 	return cmd
-}
-
-func flagsFromEnvironment(flags *pflag.FlagSet) (err error) {
-	flags.VisitAll(func(f *pflag.Flag) {
-		name := "TOLLBOOK_" + strings.ToUpper(strings.ReplaceAll(f.Name, "-", "_"))
-		if value := os.Getenv(name); value != "" && !f.Changed {
-			if bad := flags.Set(f.Name, value); bad != nil {
-				err = errors.Join(err, fmt.Errorf("%s: %w", name, bad))
-			}
-		}
-	})
-	return err
 }

@@ -83,16 +83,6 @@ func (o objectCommands[V]) get() *cobra.Command {
 	}
 }
 
-// namesOnly refuses an empty argument, which is an unset variable more often than not.
-func namesOnly(n int) cobra.PositionalArgs {
-	return cobra.MatchAll(cobra.ExactArgs(n), func(_ *cobra.Command, args []string) error {
-		if slices.Contains(args, "") {
-			return errors.New("an argument is empty")
-		}
-		return nil
-	})
-}
-
 func (o objectCommands[V]) put() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "put ID FILE", Short: "Create or replace a " + o.noun + " from a JSON file, or - for standard input", Args: namesOnly(2),
@@ -162,10 +152,6 @@ func (o objectCommands[V]) rollBack() *cobra.Command {
 	return cmd
 }
 
-func required(cmd *cobra.Command, flag string) {
-	_ = cmd.MarkFlagRequired(flag) // fails only for a flag that does not exist
-}
-
 func (o objectCommands[V]) versions() *cobra.Command {
 	cmd, q := &cobra.Command{
 		Use: "versions ID", Short: "List a " + o.noun + "'s versions, newest first", Args: namesOnly(1),
@@ -197,10 +183,6 @@ type write struct {
 	version int64 // -1 for the one that it is at
 	force   bool
 	reason  *string
-}
-
-func reasonFlag(cmd *cobra.Command) *string {
-	return cmd.Flags().String("reason", "", "why, for the audit trail")
 }
 
 const forceUsage = "tighten an enforced rule with no time in shadow; takes an admin and --reason"
@@ -247,10 +229,4 @@ func (w *write) send(ctx context.Context, c *client.Client, object string, r cli
 		t.columns, t.rows[0] = append(t.columns, "mode"), append(t.rows[0], text(receipt.Mode))
 	}
 	return show(w.app, receipt, t, listing(t, ""))
-}
-
-func (a *app) sayNotices(notices []string) {
-	for _, notice := range notices {
-		a.say("note: %s", printable(notice))
-	}
 }

@@ -161,3 +161,25 @@ func show[T any](a *app, asJSON T, asCSV *table, forPeople func(page)) (err erro
 
 // say writes a line to standard error, where a failure has nowhere to be reported.
 func (a *app) say(format string, args ...any) { _, _ = fmt.Fprintf(a.stderr, format+"\n", args...) }
+
+// showSecret gives people the secret alone on standard output, so that a shell can capture it.
+func showSecret[T any](a *app, result T, what, id, secret string) error {
+	t := newTable("id", what)
+	t.add(text(id), text(secret))
+	return show(a, result, t, func(p page) {
+		a.say("This is %s %s. It is shown only now.", what, printable(id))
+		p.line("%s", secret)
+	})
+}
+
+func (a *app) sayNotices(notices []string) {
+	for _, notice := range notices {
+		a.say("note: %s", printable(notice))
+	}
+}
+
+func (a *app) sayNext(next string) {
+	if next != "" && a.format.value != "json" {
+		a.say("There are more. Raise --limit, or go on with --after %s", next)
+	}
+}

@@ -3,9 +3,6 @@ package main
 import (
 	"cmp"
 	"context"
-	"errors"
-	"net/http"
-	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -66,22 +63,4 @@ func tenantLimitsTable(limits []api.TenantLimit) *table {
 		}
 	}
 	return t
-}
-
-// getRecords reads "usage", "history" or "invoices". A tenant's token is refused on their
-// general routes, and --portal lacks them, so a query that names a tenant is then put to that tenant's own.
-func getRecords[T any](ctx context.Context, c *client.Client, route string, query map[string]string) (T, error) {
-	result, err := client.Get[T](ctx, c, "/v1/"+route, query)
-	if tenant := query["tenant"]; tenant != "" && answered(err, http.StatusForbidden, http.StatusNotFound) {
-		delete(query, "tenant")
-		if own, ownErr := client.Get[T](ctx, c, client.Path("/v1/tenants/%s/"+route, tenant), query); !answered(ownErr, http.StatusForbidden) {
-			return own, ownErr
-		}
-	}
-	return result, err
-}
-
-func answered(err error, statuses ...int) bool {
-	p, ok := errors.AsType[*client.Problem](err)
-	return ok && slices.Contains(statuses, p.Status)
 }

@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/http"
-	"net/url"
 	"slices"
 	"strconv"
 	"time"
@@ -13,7 +11,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tollbook/tollbook/consumers"
-	"github.com/tollbook/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -135,92 +132,4 @@ func describe(g consumers.Gap) string {
 		where += fmt.Sprintf(", from seq %s", number(g.FromSeq))
 	}
 	return fmt.Sprintf("%s: %s: %s", g.Cause, where, printable(g.Detail))
-}
-
-func (a *app) streamsCommand() *cobra.Command {
-	list := &cobra.Command{
-		Use: "list", Short: "List the streams, and how far each is verified", Args: cobra.NoArgs,
-		Example: `  tollbook streams list --format json`,
-		RunE: a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-			result, err := client.Get[api.StreamList](ctx, c, "/v1/streams", nil)
-			if err != nil {
-				return err
-			}
-			t := newTable("stream", "kind", "node", "state", "from", "watermark", "verified_seq", "pending_seals", "unrecorded", "refused", "unknown")
-			for _, s := range result.Streams {
-				t.add(text(s.ID), text(s.Kind), text(s.Node), text(streamState(s)), moment(s.FromUS), moment(s.WatermarkUS),
-					number(s.Verified.Seq), number(s.PendingSeals), number(s.Unrecorded), number(s.Refused), number(s.Unknown))
-			}
-			return show(a, result, t, listing(t, "No stream has registered."))
-		}),
-	}
-	var why api.WaiverRequest
-	waive := &cobra.Command{
-		Use: "waive STREAM --reason TEXT", Short: "Accept what a stream has lost, so that proofs stop waiting for it", Args: cobra.ExactArgs(1),
-		Example: `  tollbook streams waive 01b95714be2da13d --reason "gw-3 lost its disk"`,
-		RunE: a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
-			w, err := client.Call[consumers.Waiver](ctx, c, client.Request{
-				Method: http.MethodPost, Path: "/v1/streams/" + url.PathEscape(args[0]) + "/waive", Body: client.JSON(why),
-			})
-			if err != nil {
-				return err
-			}
-			t := newTable("stream", "time", "actor", "reason", "through_seq")
-			t.add(text(w.Stream), moment(w.TimeUS), text(w.Actor), text(w.Reason), number(w.ThroughSeq))
-			return show(a, w, t, func(p page) {
-				p.line("Waived stream %s through seq %s. Every proof that it touches will show this.", w.Stream, number(w.ThroughSeq))
-			})
-		}),
-	}
-	waive.Flags().StringVar(&why.Reason, "reason", "", "why, for the audit trail and the reports")
-	_ = waive.MarkFlagRequired("reason") // it fails only for a flag that does not exist
-	return group("streams", "List and waive the streams that proofs wait for", list, waive)
-}
-
-func streamState(s consumers.StreamState) string {
-	state := "open"
-	if s.Unclean {
-		state = "unclean"
-	} else if s.Ended {
-		state = "ended"
-	}
-	if s.Waived {
-		state += ", waived"
-	}
-	return state
-}
-
-func (a *app) deadLettersCommand() *cobra.Command {
-	list := &cobra.Command{
-		Use: "list", Short: "List the dead letters, each with its cause", Args: cobra.NoArgs,
-		Example: `  tollbook deadletters list --limit 10`,
-	}
-	q := query{}
-	pageFlags(list, q)
-	list.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		result, err := client.Get[api.DeadLetterPage](ctx, c, "/v1/deadletters", q.values())
-		if err != nil {
-			return err
-		}
-		t := newTable("id", "time", "topic", "partition", "offset", "size", "cause")
-		for _, d := range result.DeadLetters {
-			t.add(text(d.ID), moment(d.TimeUS), text(d.Topic), number(int(d.Partition)), number(d.Offset), number(d.Size), text(d.Cause))
-		}
-		defer a.sayNext(result.Next)
-		return show(a, result, t, listing(t, "No dead letters."))
-	})
-	redrive := &cobra.Command{
-		Use: "redrive", Short: "Decode the dead letters again, as after an upgrade", Args: cobra.NoArgs,
-		Example: `  tollbook deadletters redrive`,
-		RunE: a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-			result, err := client.Call[api.Redriven](ctx, c, client.Request{Method: http.MethodPost, Path: "/v1/deadletters/redrive"})
-			if err != nil {
-				return err
-			}
-			t := newTable("redriven", "remaining")
-			t.add(number(result.Redriven), number(result.Remaining))
-			return show(a, result, t, func(p page) { p.table(t) })
-		}),
-	}
-	return group("deadletters", "List and redrive messages that could not be counted", list, redrive)
 }

@@ -5,13 +5,9 @@ package api
 import (
 	"context"
 	"database/sql"
-	"encoding/json"
-	"errors"
 	"io"
 	"log/slog"
 	"net/http"
-	"path"
-	"reflect"
 	"slices"
 	"strings"
 	"time"
@@ -22,9 +18,7 @@ import (
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/consumers"
-	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
-	"github.com/tollbook/tollbook/internal/accesslog"
 	"github.com/tollbook/tollbook/internal/backfill"
 	"github.com/tollbook/tollbook/internal/signin"
 	"github.com/tollbook/tollbook/internal/webhook"
@@ -130,41 +124,6 @@ func takeAsJSON(ctx huma.Context, next func(huma.Context)) {
 	next(ctx)
 }
 
-const otherRoutes = "/v1/"
-
-// noSuchRoute gives as problems the 404 and the 405 that mux would give as text.
-func noSuchRoute(mux *http.ServeMux) http.HandlerFunc {
-	return func(w http.ResponseWriter, req *http.Request) {
-		allowed := slices.DeleteFunc([]string{http.MethodGet, http.MethodHead, http.MethodPut, http.MethodPost, http.MethodDelete}, func(method string) bool {
-			_, pattern := mux.Handler(&http.Request{Method: method, Host: req.Host, URL: req.URL})
-			return pattern == otherRoutes
-		})
-		problem := huma.Error404NotFound("there is no such route, or a name in the path is empty; /openapi.json lists the routes")
-		if methods := strings.Join(allowed, ", "); methods != "" {
-			w.Header().Set("Allow", methods)
-			problem = huma.Error405MethodNotAllowed("this path takes " + methods)
-		}
-		w.Header().Set("Content-Type", "application/problem+json")
-		w.WriteHeader(problem.GetStatus())
-		_ = json.NewEncoder(w).Encode(problem) // a client that has left is past helping
-	}
-}
-
-// schemaName keeps apart types of one name from different packages.
-func schemaName(t reflect.Type, hint string) string {
-	for t.Kind() == reflect.Pointer {
-		t = t.Elem()
-	}
-	if t == reflect.TypeFor[struct{}]() {
-		return "Empty" // its hint has characters that OpenAPI does not allow in a name
-	}
-	name := huma.DefaultSchemaNamer(t, hint)
-	if pkg := path.Base(strings.TrimSuffix(t.PkgPath(), "/v2")); pkg != "." && pkg != "api" && pkg != "huma" {
-		return pkg + "." + name
-	}
-	return name
-}
-
 type router struct {
 	api huma.API
 	*Backend
@@ -206,34 +165,4 @@ func register[In, Out any](r *router, op huma.Operation, serve func(context.Cont
 		}
 		return out, nil
 	})
-}
-
-func is[E error](err error) bool {
-	_, ok := errors.AsType[E](err)
-	return ok
-}
-
-// problem gives an error its status.
-func (r *router) problem(ctx context.Context, err error) huma.StatusError {
-	if known, ok := errors.AsType[huma.StatusError](err); ok {
-		return known
-	}
-	status := http.StatusInternalServerError
-	switch {
-	case errors.Is(err, consumers.ErrBadQuery), errors.Is(err, consumers.ErrBadStream), errors.Is(err, backfill.ErrNoFiles), errors.Is(err, billing.ErrInvalid):
-		status = http.StatusBadRequest
-	case errors.Is(err, consumers.ErrUnknownStream), errors.Is(err, store.ErrNotFound), errors.Is(err, billing.ErrNotFound):
-		status = http.StatusNotFound
-	case is[rules.Problems](err), is[store.Refusal](err), is[*accesslog.FileError](err):
-		status = http.StatusUnprocessableEntity
-	case errors.Is(err, store.ErrTooEarly), errors.Is(err, store.ErrNameTaken), errors.Is(err, billing.ErrConflict), errors.Is(err, store.ErrRolloutEnded),
-		is[*backfill.OverlapError](err), is[*backfill.FrozenError](err), is[*backfill.UnfinishedError](err):
-		status = http.StatusConflict
-	case ctx.Err() == nil:
-		r.Logger.Error("an API request failed", "error", err)
-	}
-	if status == http.StatusInternalServerError && callerOf(ctx).role == Tenant { // the cause may name the operator's hosts
-		return huma.Error503ServiceUnavailable("the books did not answer; try again, or ask for a shorter range")
-	}
-	return huma.NewError(status, err.Error())
 }

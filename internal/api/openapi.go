@@ -2,6 +2,7 @@ package api
 
 import (
 	"net/http"
+	"path"
 	"reflect"
 	"regexp"
 	"slices"
@@ -125,4 +126,19 @@ func describeQuoted(registry huma.Registry) {
 			}
 		}
 	}
+}
+
+// schemaName keeps apart types of one name from different packages.
+func schemaName(t reflect.Type, hint string) string {
+	for t.Kind() == reflect.Pointer {
+		t = t.Elem()
+	}
+	if t == reflect.TypeFor[struct{}]() {
+		return "Empty" // its hint has characters that OpenAPI does not allow in a name
+	}
+	name := huma.DefaultSchemaNamer(t, hint)
+	if pkg := path.Base(strings.TrimSuffix(t.PkgPath(), "/v2")); pkg != "." && pkg != "api" && pkg != "huma" {
+		return pkg + "." + name
+	}
+	return name
 }

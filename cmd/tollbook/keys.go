@@ -13,93 +13,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
-	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/client"
 )
-
-func post(path string, reason *string) client.Request {
-	return client.Request{Method: http.MethodPost, Path: path, Query: map[string]string{"reason": *reason}}
-}
-
-// showSecret gives people the secret alone on standard output, so that a shell can capture it.
-func showSecret[T any](a *app, result T, what, id, secret string) error {
-	t := newTable("id", what)
-	t.add(text(id), text(secret))
-	return show(a, result, t, func(p page) {
-		a.say("This is %s %s. It is shown only now.", what, printable(id))
-		p.line("%s", secret)
-	})
-}
-
-func (a *app) tokensCommand() *cobra.Command {
-	var grant store.Grant
-	role := choice{"", []string{"admin", "owner", "finance", "node", "tenant"}}
-	create := &cobra.Command{
-		Use: "create --role ROLE", Short: "Make a token for the admin API, and show it once", Args: cobra.NoArgs,
-		Example: `  tollbook tokens create --role owner --service directory --name directory-ci
-  tollbook tokens create --role tenant --tenant contoso --format json`,
-	}
-	create.Flags().Var(&role, "role", "what the token may do")
-	create.Flags().StringVar(&grant.Name, "name", "", "its `name` in the audit trail; by default one is made up")
-	create.Flags().StringArrayVar(&grant.Services, "service", nil, "the `name` of an owner's service; repeat it for more")
-	create.Flags().StringVar(&grant.Tenant, "tenant", "", "the `name` of a tenant token's tenant")
-	required(create, "role")
-	createReason := reasonFlag(create)
-	create.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		grant.Role = store.Role(role.value)
-		r := post("/v1/tokens", createReason)
-		r.Body = client.JSON(grant)
-		made, err := client.Call[api.NewToken](ctx, c, r)
-		if err != nil {
-			return err
-		}
-		a.sayNotices(made.Notices)
-		return showSecret(a, made, "token", made.Name, made.Secret)
-	})
-
-	list, q := &cobra.Command{
-		Use: "list", Short: "List tokens by name", Args: cobra.NoArgs,
-		Example: `  tollbook tokens list`,
-	}, query{}
-	pageFlags(list, q)
-	list.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		result, err := client.Get[api.Page[store.Token]](ctx, c, "/v1/tokens", q.values())
-		if err != nil {
-			return err
-		}
-		defer a.sayNext(result.Next)
-		t := tokenTable(result.Items...)
-		return show(a, result, t, listing(t, "No token has been made."))
-	})
-
-	revoke := &cobra.Command{
-		Use: "revoke NAME", Short: "End a token at once", Args: namesOnly(1),
-		Example: `  tollbook tokens revoke directory-ci`,
-	}
-	revokeReason := reasonFlag(revoke)
-	revoke.RunE = a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
-		token, err := client.Call[store.Token](ctx, c, post(client.Path("/v1/tokens/%s/revoke", args[0]), revokeReason))
-		if err != nil {
-			return err
-		}
-		t := tokenTable(token)
-		return show(a, token, t, listing(t, ""))
-	})
-	return group("tokens", "Manage the admin API's tokens", create, list, revoke)
-}
-
-func tokenTable(tokens ...store.Token) *table {
-	t := newTable("name", "role", "services", "tenant", "created", "revoked")
-	for _, token := range tokens {
-		var revoked cell
-		if !token.Revoked.IsZero() {
-			revoked = moment(token.Revoked.UnixMicro())
-		}
-		t.add(text(token.Name), text(token.Role), text(strings.Join(token.Services, ",")), text(token.Tenant), moment(token.Created.UnixMicro()), revoked)
-	}
-	return t
-}
 
 const applicationPath = "/v1/tenants/%s/applications/%s"
 
