@@ -6,7 +6,12 @@
 // one. The package keeps no counters, and reads no clock and no file.
 package rules
 
-import "github.com/tollbook/tollbook/schemas"
+import (
+	"cmp"
+	"slices"
+
+	"github.com/tollbook/tollbook/schemas"
+)
 
 // Config is a whole configuration, in the shape of the file.
 type Config struct {
@@ -242,3 +247,9 @@ const (
 	FailOpen   FailMode = "OPEN"
 	FailStatic FailMode = "STATIC"
 )
+
+// Counts returns the charge's meter.
+func (c *Charge) Counts() string { return cmp.Or(c.Meter, MeterUnits) }
+
+// Covers reports whether the charge prices requests to a route.
+func (c *Charge) Covers(api string) bool { return len(c.API) == 0 || slices.Contains(c.API, api) }

@@ -3,7 +3,6 @@ package rules
 import (
 	"cmp"
 	"encoding/json"
-	"fmt"
 	"net/url"
 	"slices"
 	"strings"
@@ -128,34 +127,4 @@ func compareObjects(a, b Object) int {
 func object[T any](kind Kind, id string, value T) Object {
 	body, _ := json.Marshal(value) // no type of this package can fail
 	return Object{Kind: kind, ID: id, Body: body}
-}
-
-// Problem is one thing wrong with a configuration.
-type Problem struct {
-	// Path leads to the value by keys and list indexes (from 0). It has an index
-	// even where a [List] was written as one element, and may end in a missing key.
-	Path    []string `json:"path"`
-	Message string   `json:"message"`
-}
-
-// String writes the path, with dots, and the message.
-func (p Problem) String() string {
-	if len(p.Path) == 0 {
-		return p.Message
-	}
-	return fmt.Sprintf("%s: %s", strings.Join(p.Path, "."), p.Message)
-}
-
-// Problems is the error of a configuration that is not valid. It lists at most 100.
-type Problems []Problem
-
-const maxProblems = 100
-
-// Error gives one problem a line.
-func (ps Problems) Error() string {
-	lines := make([]string, len(ps))
-	for i, p := range ps {
-		lines[i] = p.String()
-	}
-	return strings.Join(lines, "\n")
 }

@@ -6,7 +6,6 @@ import (
 	"math"
 	"math/bits"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/tollbook/tollbook/schemas"
@@ -307,4 +306,13 @@ func dropOutranked(matched []Counter) []Counter {
 	})
 }
 
-func isAnonymous(tenant string) bool { return strings.HasPrefix(tenant, AnonymousPrefix) }
+// Each says who has a count of their own under a plan's or an override's limit.
+func (q *Quota) Each() schemas.Scope {
+	switch {
+	case q.by&byCredential != 0:
+		return schemas.ScopeCredential
+	case q.by&byApplication != 0:
+		return schemas.ScopeApplication
+	}
+	return schemas.ScopeTenant
+}

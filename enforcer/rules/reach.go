@@ -1,11 +1,8 @@
 package rules
 
-import "slices"
-
-// The application and the credential of callers that have no credential of their own.
-const (
-	AnonymousName = "anonymous"
-	VouchedName   = "proxy" // of a tenant that a trusted proxy names
+import (
+	"maps"
+	"slices"
 )
 
 // EmptyScope is what is wrong with a field of a [RuleScope] that is given as "".
@@ -51,6 +48,69 @@ func (s *Snapshot) hasMeter(scope RuleScope, meter string) bool {
 		return picks(scope.Service, svc.name) && slices.ContainsFunc(svc.source.Routes, func(r Route) bool {
 			_, has := r.Meters[meter]
 			return has && picks(scope.API, r.API)
+		})
+	})
+}
+
+// Validate returns the [Problems] of a whole configuration, or nil.
+//
+// Beyond what [Compile] refuses, it finds parts that could never take effect, as
+// [Snapshot.CheckReach] and [Snapshot.CheckCharges] do. A snapshot is not held
+// to these, so that no rule can stand in the way of revoking a key.
+func (c *Config) Validate() error {
+	s, err := Compile(0, c)
+	if err != nil {
+		return err
+	}
+	var problems Problems
+	root := place{problems: &problems}
+	for _, id := range slices.Sorted(maps.Keys(c.Rules)) {
+		s.checkReach(root.at("rules", id), c.Rules[id])
+	}
+	for _, name := range slices.Sorted(maps.Keys(c.Plans)) {
+		s.checkCharges(root.at("plans", name), c.Plans[name])
+	}
+	if len(problems) > 0 {
+		return problems
+	}
+	return nil
+}
+
+// CheckCharges returns the [Problems] of a plan's charges that could never bill
+// anything under the snapshot's services, or nil.
+func (s *Snapshot) CheckCharges(name string, plan Plan) error {
+	var problems Problems
+	s.checkCharges(place{&problems, pathOf(KindPlan, name)}, plan)
+	if len(problems) > 0 {
+		return problems
+	}
+	return nil
+}
+
+func (s *Snapshot) checkCharges(p place, plan Plan) {
+	// Plans may be stored before any service is, and then there are no routes to name.
+	routed := slices.ContainsFunc(s.services, func(svc *service) bool { return !svc.builtIn })
+	for i, price := range plan.Price {
+		for j, charge := range price.Charges {
+			at := p.at("price").index(i).at("charges").index(j)
+			for k, api := range charge.API {
+				if routed && s.symbols.get(symbolOf(kindRoute, api)).defined == 0 {
+					at.at("api").index(k).failf(noRoute, api)
+				}
+			}
+			if !s.measures(&charge) {
+				at.at("meter").failf("no route of this charge has the meter %.60q; use requests, units or bytes, or list it in a route's meters", charge.Meter)
+			}
+		}
+	}
+}
+
+func (s *Snapshot) measures(c *Charge) bool {
+	meter := c.Counts()
+	return meter == MeterRequests || meter == MeterUnits || meter == MeterBytes || slices.ContainsFunc(s.services, func(svc *service) bool {
+		return slices.ContainsFunc(svc.source.Routes, func(r Route) bool {
+			_, has := r.Meters[meter]
+			return has && c.Covers(r.API)
 		})
 	})
 }

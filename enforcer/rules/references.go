@@ -2,7 +2,6 @@ package rules
 
 import (
 	"fmt"
-	"maps"
 	"slices"
 )
 
@@ -91,30 +90,4 @@ func referrers(n int32) string {
 	return fmt.Sprintf("%d other objects still refer", n)
 }
 
-// Validate returns the [Problems] of a whole configuration, or nil.
-//
-// Beyond what [Compile] refuses, it finds parts that could never take effect, as
-// [Snapshot.CheckReach] and [Snapshot.CheckCharges] do. A snapshot is not held
-// to these, so that no rule can stand in the way of revoking a key.
-func (c *Config) Validate() error {
-	s, err := Compile(0, c)
-	if err != nil {
-		return err
-	}
-	var problems Problems
-	root := place{problems: &problems}
-	for _, id := range slices.Sorted(maps.Keys(c.Rules)) {
-		s.checkReach(root.at("rules", id), c.Rules[id])
-	}
-	for _, name := range slices.Sorted(maps.Keys(c.Plans)) {
-		s.checkCharges(root.at("plans", name), c.Plans[name])
-	}
-	if len(problems) > 0 {
-		return problems
-	}
-	return nil
-}
-
 const noRoute = "there is no route %.60q; write it exactly as in the service's routes"
-
-func isNamed(value string) bool { return value != "" && value != Each }

@@ -2,60 +2,11 @@ package rules
 
 import (
 	"cmp"
-	"fmt"
-	"maps"
 	"net/http"
 	"net/url"
 	"path"
-	"regexp"
-	"slices"
 	"strings"
-
-	"github.com/tollbook/tollbook/schemas"
 )
-
-// checkPatterns leaves syntax and conflicts to net/http, which defines them.
-func checkPatterns(list place, routes []Route) {
-	mux := http.NewServeMux()
-	for i, r := range routes {
-		at := list.index(i).at("api")
-		method, p := splitPattern(r.API)
-		switch {
-		case len(r.API) > maxNameBytes || strings.ContainsFunc(r.API, unprintable) || !strings.HasPrefix(p, "/"):
-			at.failf(`%.60q is not a route; write an optional method and a path in at most %d bytes, such as "GET /v1/users/{id}"`, r.API, maxNameBytes)
-		case method != strings.ToUpper(method):
-			at.failf("methods are case-sensitive; write %s", strings.ToUpper(method))
-		case strings.Contains(p, "?") || strings.HasSuffix(p, "/*"):
-			at.failf("a route has no query and no *; use {name} for one segment, or end it with / for all below")
-		case !isClean(p):
-			at.failf("paths are cleaned before they are matched, so no request matches %q; remove //, . and ..", p)
-		default:
-			if err := register(mux, r.API); err != nil {
-				at.failf("%v", err)
-			}
-		}
-	}
-}
-
-var registeredAt = regexp.MustCompile(` \(registered at .*?:\d+\)`)
-
-// register turns the panic with which ServeMux refuses a pattern into an error.
-func register(mux *http.ServeMux, pattern string) (err error) {
-	defer func() {
-		if refusal := recover(); refusal != nil {
-			err = fmt.Errorf("%s", strings.Join(strings.Fields(registeredAt.ReplaceAllString(fmt.Sprint(refusal), "")), " "))
-		}
-	}()
-	mux.Handle(pattern, http.NotFoundHandler())
-	return nil
-}
-
-func splitPattern(pattern string) (method, p string) {
-	if method, p, ok := strings.Cut(pattern, " "); ok {
-		return method, strings.TrimLeft(p, " ")
-	}
-	return "", pattern
-}
 
 func isClean(p string) bool {
 	for i := range len(p) - 1 {
@@ -83,66 +34,6 @@ func unescape(s string) string {
 		return plain
 	}
 	return s
-}
-
-// Endpoint is a compiled route.
-type Endpoint struct {
-	Service string
-	API     string
-	Cost    uint64
-	Exempt  bool
-	// ID is a hash of Service and API.
-	ID     ID
-	Meters []RouteMeter // by name
-	// Capacity is the service's, or nil.
-	Capacity *Capacity
-
-	slots            *Quota
-	serviceID, apiID ID
-	depth            int       // slashes in the pattern
-	subtree          bool      // the pattern ends in "/" or "{name...}"
-	counted          *Endpoint // an exempt route's stand-in, for paths that only resolve to it
-}
-
-// RouteMeter is one of a route's own meters.
-type RouteMeter struct {
-	Name   string
-	Header string // canonical, or empty if only a handler sets the meter
-}
-
-// HasMeter reports whether name is one of the route's own meters.
-func (e *Endpoint) HasMeter(name string) bool {
-	return slices.ContainsFunc(e.Meters, func(m RouteMeter) bool { return m.Name == name })
-}
-
-func newEndpoint(service string, capacity *Capacity, r Route) *Endpoint {
-	e := &Endpoint{
-		Service: service, API: r.API, Cost: 1, Capacity: capacity, serviceID: idOf(service), apiID: idOf(r.API),
-		depth: strings.Count(r.API, "/"), subtree: strings.HasSuffix(r.API, "/") || strings.HasSuffix(r.API, "...}"),
-	}
-	e.ID = e.serviceID.with(e.apiID)
-	if r.Cost != nil {
-		e.Cost = uint64(*r.Cost)
-	}
-	if r.Concurrency > 0 {
-		e.slots = newQuota(Limit{Concurrency: r.Concurrency}, schemas.ScopeConcurrency, RouteSlots, byService|byAPI|byTenant)
-		e.slots.id = e.slots.id.with(e.ID)
-	}
-	for _, name := range slices.Sorted(maps.Keys(r.Meters)) {
-		e.Meters = append(e.Meters, RouteMeter{name, http.CanonicalHeaderKey(r.Meters[name].Header)})
-	}
-	if r.Exempt {
-		counted := *e
-		e.Exempt, e.Cost, e.counted = true, 0, &counted
-	}
-	return e
-}
-
-func (e *Endpoint) takesTheRest() bool { return e.subtree && e.depth == 1 }
-
-// exact reports whether e matches p with nothing left over for a subtree.
-func (e *Endpoint) exact(p string) bool {
-	return !e.subtree || (strings.HasSuffix(p, "/") && strings.Count(p, "/") == e.depth)
 }
 
 // router finds the route that ServeMux would, which allocates and has no

@@ -2,19 +2,14 @@ package rules
 
 import (
 	"cmp"
-	"crypto/sha256"
 	"encoding/hex"
-	"fmt"
 	"maps"
 	"net/url"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"sync"
 	"time"
-	"unicode"
-	"unicode/utf8"
 
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -28,118 +23,6 @@ const (
 	maxLimits    = 16          // in one scope of a plan or override
 	maxRoutes    = 10_000
 )
-
-// Names that the enforcer gives.
-const (
-	// AnonymousPrefix starts the name of every anonymous tenant, and of no other.
-	AnonymousPrefix = "ip:"
-	// OverflowPrefix starts the names of the limits that anonymous callers share
-	// when there is no room for more counters.
-	OverflowPrefix = "overflow:"
-)
-
-// place is a path in a configuration, and collects what is wrong there.
-type place struct {
-	problems *Problems
-	path     []string
-}
-
-func (p place) at(keys ...string) place { return place{p.problems, slices.Concat(p.path, keys)} }
-
-func (p place) index(i int) place { return p.at(strconv.Itoa(i)) }
-
-func (p place) failf(format string, args ...any) {
-	if len(*p.problems) < maxProblems {
-		*p.problems = append(*p.problems, Problem{p.path, fmt.Sprintf(format, args...)})
-	}
-}
-
-func (p place) name(name string) {
-	switch {
-	case !isText(name):
-		p.failf("%.40q cannot be a name; use 1 to %d bytes of printable text", name, maxNameBytes)
-	case name == Each:
-		p.failf(`"*" means "each" in a rule's scope; choose another name`)
-	}
-}
-
-func isText(name string) bool {
-	return len(name) <= maxNameBytes && utf8.ValidString(name) && !strings.ContainsFunc(name, unprintable) &&
-		strings.TrimFunc(name, joins) != ""
-}
-
-func unprintable(r rune) bool { return !unicode.IsGraphic(r) && !joins(r) }
-
-// joins reports whether r is invisible and yet part of a spelling: the joiners of
-// Persian, Indic scripts and emoji, and the tags of flags such as Scotland's.
-func joins(r rune) bool { return r == '\u200c' || r == '\u200d' || (r >= 0xE0020 && r <= 0xE007F) }
-
-// TenantName returns the tenant that a header's value stands for: the value itself
-// if a tenant may have that name. Any other gives the printable part of its start
-// and a hash of the whole, so that different values remain different tenants.
-func TenantName(value string) string {
-	if isText(value) && value != Each && !isAnonymous(value) {
-		return value
-	}
-	const keptBytes = 64
-	start := strings.Map(func(r rune) rune {
-		if unprintable(r) {
-			return -1
-		}
-		return r
-	}, strings.ToValidUTF8(value[:min(len(value), keptBytes)], ""))
-	hash := sha256.Sum256([]byte(value))
-	return fmt.Sprintf("invalid:%s~%x", start, hash[:16])
-}
-
-// policy checks a name that goes into the RateLimit header fields.
-func (p place) policy(name string) {
-	p.name(name)
-	if strings.ContainsFunc(name, func(r rune) bool { return r > unicode.MaxASCII }) {
-		p.failf("%.40q is sent in response headers; use printable ASCII only", name)
-	}
-	if name == RouteSlots {
-		p.failf("%q names a route's concurrency in responses; choose another", name)
-	}
-	if strings.HasPrefix(name, OverflowPrefix) {
-		p.failf("names that start with %q are reserved; choose another", OverflowPrefix)
-	}
-}
-
-func (p place) amount(n int64) {
-	if n < 0 || n > maxAmount {
-		p.failf("%d is out of range; use a positive whole number of at most 15 digits", n)
-	}
-}
-
-var token = regexp.MustCompile("^[-!#$%&'*+.^_`|~0-9A-Za-z]{1,256}$")
-
-func (p place) header(name string) {
-	if !token.MatchString(name) {
-		p.failf("%.40q is not a header name; write one such as X-Tenant", name)
-	}
-}
-
-func (p place) period(per Per) time.Duration {
-	d, ok := per.Duration()
-	if !ok || d < time.Millisecond || d > maxPer || d%time.Microsecond != 0 {
-		p.failf("a rate needs a period from 1ms to 366d, such as 1s, 10m or 1h, not %.40q; for a calendar month use ceiling", per)
-		return 0
-	}
-	return d
-}
-
-// oneOf accepts an allowed value, or none.
-func oneOf[T ~string](p place, value T, allowed ...T) {
-	if value == "" || slices.Contains(allowed, value) {
-		return
-	}
-	words := make([]string, len(allowed))
-	for i, a := range allowed {
-		words[i] = string(a)
-	}
-	p.failf("%.40q is not allowed; use one of %s", value, strings.Join(words, ", "))
-}
 
 func (s *Settings) check(p place) {
 	if s.Identity != nil {

@@ -1,0 +1,60 @@
+package rules
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+)
+
+// Names that the enforcer gives.
+const (
+	// AnonymousPrefix starts the name of every anonymous tenant, and of no other.
+	AnonymousPrefix = "ip:"
+	// OverflowPrefix starts the names of the limits that anonymous callers share
+	// when there is no room for more counters.
+	OverflowPrefix = "overflow:"
+)
+
+// The application and the credential of callers that have no credential of their own.
+const (
+	AnonymousName = "anonymous"
+	VouchedName   = "proxy" // of a tenant that a trusted proxy names
+)
+
+// IsName reports whether text could name a plan, a tenant or a service.
+func IsName(text string) bool { return isText(text) && text != Each }
+
+func isText(name string) bool {
+	return len(name) <= maxNameBytes && utf8.ValidString(name) && !strings.ContainsFunc(name, unprintable) &&
+		strings.TrimFunc(name, joins) != ""
+}
+
+func unprintable(r rune) bool { return !unicode.IsGraphic(r) && !joins(r) }
+
+// joins reports whether r is invisible and yet part of a spelling: the joiners of
+// Persian, Indic scripts and emoji, and the tags of flags such as Scotland's.
+func joins(r rune) bool { return r == '\u200c' || r == '\u200d' || (r >= 0xE0020 && r <= 0xE007F) }
+
+// TenantName returns the tenant that a header's value stands for: the value itself
+// if a tenant may have that name. Any other gives the printable part of its start
+// and a hash of the whole, so that different values remain different tenants.
+func TenantName(value string) string {
+	if isText(value) && value != Each && !isAnonymous(value) {
+		return value
+	}
+	const keptBytes = 64
+	start := strings.Map(func(r rune) rune {
+		if unprintable(r) {
+			return -1
+		}
+		return r
+	}, strings.ToValidUTF8(value[:min(len(value), keptBytes)], ""))
+	hash := sha256.Sum256([]byte(value))
+	return fmt.Sprintf("invalid:%s~%x", start, hash[:16])
+}
+
+func isAnonymous(tenant string) bool { return strings.HasPrefix(tenant, AnonymousPrefix) }
+
+func isNamed(value string) bool { return value != "" && value != Each }

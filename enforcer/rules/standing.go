@@ -1,0 +1,120 @@
+package rules
+
+import (
+	"cmp"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// Standing is what holds for a tenant at one moment.
+type Standing struct {
+	Terms  *Terms // nil if the tenant is unknown
+	Zone   *time.Location
+	Active bool // known, started and not ended
+
+	unlisted     bool // no configuration bounds the number of such tenants
+	tenant       *tenant
+	fromUS, toUS int64
+}
+
+// Standing returns the plan and state of the principal's tenant at a Unix time
+// in microseconds. A tenant that is not configured has the identity's default plan, if there is one.
+func (s *Snapshot) Standing(p *Principal, nowUS int64) Standing {
+	t, unlisted := s.anonymous, true
+	if !p.anonymous {
+		t = s.tenants.get(p.ids[0])
+		if unlisted = t == nil; unlisted {
+			t = s.vouched
+		}
+	}
+	if t == nil {
+		return Standing{}
+	}
+	st := Standing{Zone: t.zone, unlisted: unlisted, tenant: t, fromUS: math.MinInt64, toUS: math.MaxInt64}
+	plan := t.plan
+	for _, change := range t.later {
+		if st.passed(change.fromUS, nowUS) {
+			plan = change.plan
+		}
+	}
+	st.Terms, st.Active = s.plans.get(plan), st.passed(t.startsUS, nowUS) && !st.passed(t.endsUS, nowUS)
+	return st
+}
+
+// Holds reports whether the same snapshot gives the same standing at another time.
+func (st *Standing) Holds(nowUS int64) bool { return st.fromUS <= nowUS && nowUS < st.toUS }
+
+// passed reports whether the date atUS has come, and keeps the standing on this side of it.
+func (st *Standing) passed(atUS, nowUS int64) bool {
+	if nowUS < atUS {
+		st.toUS = min(st.toUS, atUS)
+		return false
+	}
+	st.fromUS = max(st.fromUS, atUS)
+	return true
+}
+
+// Quotas returns the limits of a known tenant's plan with its override, from the
+// narrowest scope to the widest. The caller must not change them.
+func (st *Standing) Quotas() []*Quota {
+	kept := slices.DeleteFunc(slices.Clone(st.Terms.quotas), func(q *Quota) bool { return q.replacedBy(st.tenant.override) })
+	return slices.SortedStableFunc(slices.Values(append(kept, st.tenant.override...)), func(a, b *Quota) int { return cmp.Compare(b.by, a.by) })
+}
+
+// Terms is a compiled plan.
+type Terms struct {
+	Plan string
+	Tier schemas.Tier
+
+	id       ID
+	quotas   []*Quota
+	billable []string
+	// byteCharges are the routes whose bytes have a price. "" stands for all.
+	byteCharges []string
+	links
+}
+
+// Bills reports whether the plan's billable list, if it has one, takes the status.
+// It takes 0, a response that was never seen.
+func (t *Terms) Bills(status int) bool {
+	if len(t.billable) == 0 || status == 0 {
+		return true
+	}
+	return slices.ContainsFunc(t.billable, func(b string) bool {
+		return int(b[0]-'0') == status/100 && (b[1] > '9' || int(b[1]-'0')*10+int(b[2]-'0') == status%100)
+	})
+}
+
+type tenant struct {
+	startsUS, endsUS int64
+	plan             ID
+	later            []planChange
+	override         []*Quota
+	zone             *time.Location
+	links
+}
+
+type planChange struct {
+	fromUS int64
+	plan   ID
+}
+
+func newTenant(t *Tenant) *tenant {
+	c := &tenant{
+		startsUS: math.MinInt64, endsUS: math.MaxInt64, plan: idOf(t.Plan[0].Plan),
+		override: t.Override.compile(), zone: loadZone(t.Timezone),
+	}
+	if !t.Starts.IsZero() {
+		c.startsUS = t.Starts.Midnight(c.zone).UnixMicro()
+	}
+	if !t.Ends.IsZero() {
+		c.endsUS = t.Ends.Midnight(c.zone).UnixMicro()
+	}
+	for _, dated := range t.Plan[1:] {
+		c.later = append(c.later, planChange{dated.From.Midnight(c.zone).UnixMicro(), idOf(dated.Plan)})
+	}
+	return c
+}
