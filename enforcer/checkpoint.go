@@ -59,7 +59,11 @@ func (s *shard) appendSpent(buf []byte, nowUS int64, overflow bool) []byte {
 		if c.size == 0 || c.full(nowUS) {
 			continue
 		}
-		for _, n := range [...]uint64{c.id.Hi, c.id.Lo, c.whole - c.debt, c.part, uint64(c.atUS), c.size, c.rate, uint64(c.spanUS), uint64(c.toUS)} {
+		whole := c.whole
+		if c.isBucket() {
+			whole -= c.debt
+		}
+		for _, n := range [...]uint64{c.id.Hi, c.id.Lo, whole, c.part, uint64(c.atUS), c.size, c.rate, uint64(c.spanUS), uint64(c.toUS)} {
 			buf = binary.LittleEndian.AppendUint64(buf, n)
 		}
 		var flags byte

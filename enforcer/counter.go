@@ -17,6 +17,9 @@ const graceUS = int64(time.Minute / time.Microsecond)
 // centuryUS bounds every wait, so that it fits a Duration.
 const centuryUS = int64(100 * 365 * 24 * time.Hour / time.Microsecond)
 
+// mostSpent is where a ceiling's use and a bucket's debt stop: beyond any limit, and far from overflow.
+const mostSpent = 2 * schemas.MaxQuantity
+
 // counter is a token bucket, a calendar ceiling or a set of slots. It holds no pointer, so the
 // garbage collector skips the tables, and it holds its own limit, so that it can
 // be evicted or saved without a snapshot.
@@ -192,25 +195,24 @@ func (c *counter) take(units uint64, nowUS int64) {
 	case c.isBucket():
 		c.whole -= min(units, c.whole)
 	case c.late(nowUS):
-		c.part += units
+		c.part = min(c.part+units, mostSpent)
 	default:
-		c.whole += units
+		c.whole = min(c.whole+units, mostSpent)
 	}
 }
 
 // charge spends a meter's quantity, whether or not there is room, for a request
 // decided at decidedUS. A ceiling counts it in the period of that decision.
 func (c *counter) charge(n uint64, decidedUS, nowUS int64) {
-	const most = 2 * schemas.MaxQuantity // beyond any limit, and far from overflow
 	switch {
 	case c.isBucket():
 		c.refill(nowUS)
 		paid := min(n, c.whole)
-		c.whole, c.debt = c.whole-paid, min(c.debt+n-paid, most)
+		c.whole, c.debt = c.whole-paid, min(c.debt+n-paid, mostSpent)
 	case decidedUS < c.spanUS && nowUS >= c.spanUS-graceUS:
-		c.part = min(c.part+n, most)
+		c.part = min(c.part+n, mostSpent)
 	default:
-		c.whole = min(c.whole+n, most)
+		c.whole = min(c.whole+n, mostSpent)
 	}
 	c.atUS = max(c.atUS, nowUS)
 }

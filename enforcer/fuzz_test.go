@@ -4,12 +4,12 @@ import (
 	"bytes"
 	"encoding/binary"
 	"hash/crc32"
-	"io"
 	"testing"
 	"time"
 )
 
-// FuzzCheckpoint gives its input a true checksum. Whatever is loaded must decide within the limits, with no panic.
+// FuzzCheckpoint gives its input a true checksum. Whatever is loaded must decide within
+// the limits, and save a checkpoint that loads.
 func FuzzCheckpoint(f *testing.F) {
 	var saved bytes.Buffer
 	old := newClient(fiveAndHundred, "")
@@ -27,6 +27,8 @@ func FuzzCheckpoint(f *testing.F) {
 		if allowed := c.send(10, now, 0); allowed > 5 {
 			t.Fatalf("%d requests passed a burst of 5", allowed)
 		}
-		equal(t, "save", c.Save(io.Discard, now), nil)
+		var again bytes.Buffer
+		equal(t, "save", c.Save(&again, now), nil)
+		equal(t, "the next start", newClient(fiveAndHundred, "").Load(&again), nil)
 	})
 }
