@@ -25,18 +25,19 @@ func ParsePeriod(text string) (Period, error) {
 
 func periodAt(timeUS int64) Period { return Period(instant(max(timeUS, 0)).Format(periodLayout)) }
 
-func (p Period) start() time.Time {
-	t, _ := time.Parse(periodLayout, string(p)) // ParsePeriod has checked it
+// Start returns the first instant of the month in UTC, or the zero time if p is no month.
+func (p Period) Start() time.Time {
+	t, _ := time.Parse(periodLayout, string(p))
 	return t
 }
 
 func (p Period) plus(months int) Period {
-	return Period(p.start().AddDate(0, months, 0).Format(periodLayout))
+	return Period(p.Start().AddDate(0, months, 0).Format(periodLayout))
 }
 
 // utc returns the period's bounds for a tenant with no time zone.
 func (p Period) utc() consumers.Range {
-	return consumers.Range{FromUS: p.start().UnixMicro(), ToUS: p.plus(1).start().UnixMicro()}
+	return consumers.Range{FromUS: p.Start().UnixMicro(), ToUS: p.plus(1).Start().UnixMicro()}
 }
 
 // widestZoneUS is more than any time zone is from UTC.
@@ -69,7 +70,7 @@ func newCalendar(p Period, zone string) (*calendar, error) {
 		return nil, err
 	}
 	c := &calendar{period: p, zone: location.String()}
-	for day, end := p.start(), p.plus(1).start(); !day.After(end); day = day.AddDate(0, 0, 1) {
+	for day, end := p.Start(), p.plus(1).Start(); !day.After(end); day = day.AddDate(0, 0, 1) {
 		date := rules.Date{Year: day.Year(), Month: day.Month(), Day: day.Day()}
 		// A few zones had other offsets than whole quarter hours until the 1990s.
 		c.startsUS = append(c.startsUS, schemas.QuarterOf(max(date.Midnight(location).UnixMicro(), 0)))

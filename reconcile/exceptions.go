@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/dustin/go-humanize"
+	"github.com/tollbook/tollbook/internal/human"
 )
 
 // Verdict says whether to sign.
@@ -75,14 +75,7 @@ func (o *offenders) of(noun string) string {
 	if o.count > uint64(len(o.first)) {
 		names += ", …"
 	}
-	return fmt.Sprintf("%s (%s)", counted(o.count, noun), names)
-}
-
-func counted[N int | int64 | uint64](n N, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return humanize.Comma(int64(n)) + " " + noun
+	return fmt.Sprintf("%s (%s)", human.Count(o.count, noun), names)
 }
 
 func (r *Report) fail(found bool, kind Kind, detail, action string) {
@@ -101,7 +94,7 @@ func (r *Report) ledgerExceptions(faults map[Kind]*offenders, lost int64, pendin
 	const restore = "Restore the control store from a backup, and find out who can write to it."
 	r.fail(faults[Altered].count > 0, Altered,
 		"The ledger's copy of "+faults[Altered].of("document")+" was changed after issue.", restore)
-	r.fail(lost > 0, Numbering, "The numbers of invoices and credit notes have gaps: "+counted(lost, "document")+" gone from the ledger.", restore)
+	r.fail(lost > 0, Numbering, "The numbers of invoices and credit notes have gaps: "+human.Count(lost, "document")+" gone from the ledger.", restore)
 	r.fail(faults[Misstated].count > 0, Misstated,
 		"For "+faults[Misstated].of("tenant")+", what was invoiced is not what the records are worth.",
 		"Settle any other exception first. The table of tenants has the amounts.")
@@ -115,7 +108,7 @@ func (r *Report) ledgerExceptions(faults map[Kind]*offenders, lost int64, pendin
 		detail, action = "The period has not ended everywhere, and is not closed", "Close it when it has ended, then reconcile again."
 	}
 	if b.OpenTenants > 0 {
-		detail += " for " + counted(b.OpenTenants, "tenant")
+		detail += " for " + human.Count(b.OpenTenants, "tenant")
 	}
 	r.note(!b.Closed, NotClosed, detail+".", action)
 	empty := b.Closed && b.Control.Records == b.Control.OtherPeriods
@@ -130,7 +123,7 @@ func (r *Report) ledgerExceptions(faults map[Kind]*offenders, lost int64, pendin
 	}
 	r.note(len(pending) > 0, Late,
 		fmt.Sprintf("Late usage is not invoiced yet: %s after the close, worth %s.",
-			counted(b.CutOff.Records-min(b.CutOff.Corrected, b.CutOff.Records), "record"), strings.Join(amounts, " and ")),
+			human.Count(b.CutOff.Records-min(b.CutOff.Corrected, b.CutOff.Records), "record"), strings.Join(amounts, " and ")),
 		"The next close adds the corrections. Accrue them if they are material.")
 }
 
@@ -139,27 +132,27 @@ func (r *Report) conclude() {
 	ledger, p := r.Exceptions, &r.Proof
 	r.Exceptions = []Exception{}
 	if !r.Complete {
-		r.fail(true, Incomplete, fmt.Sprintf("The proof has %s. The first: %s.", counted(len(p.Gaps), "gap"), p.Gaps[0].Detail),
+		r.fail(true, Incomplete, fmt.Sprintf("The proof has %s. The first: %s.", human.Count(len(p.Gaps), "gap"), p.Gaps[0].Detail),
 			"Run `tollbook verify`, which says how to mend each.")
 	}
-	r.fail(r.Unexplained != 0, Remainder, "The control totals are out by "+counted(max(r.Unexplained, -r.Unexplained), "record")+".",
+	r.fail(r.Unexplained != 0, Remainder, "The control totals are out by "+human.Count(max(r.Unexplained, -r.Unexplained), "record")+".",
 		"Seals, rollups and raw records disagree. Settle any other exception first.")
 	r.Exceptions = append(r.Exceptions, ledger...)
 
-	r.note(len(p.Waivers) > 0, Waived, "An operator accepted the loss of records, in "+counted(len(p.Waivers), "waiver")+".",
+	r.note(len(p.Waivers) > 0, Waived, "An operator accepted the loss of records, in "+human.Count(len(p.Waivers), "waiver")+".",
 		"Read the reasons. What was lost is not billed.")
-	r.note(len(p.Unclean) > 0, Unclean, counted(len(p.Unclean), "stream")+" ended in a crash.",
+	r.note(len(p.Unclean) > 0, Unclean, human.Count(len(p.Unclean), "stream")+" ended in a crash.",
 		"Requests then in flight have no record, and are not billed.")
-	r.note(p.DeadLetters > 0, DeadLetters, counted(p.DeadLetters, "message")+", of any time, could not be read.", "See `tollbook deadletters list`.")
-	r.note(p.Quarantined > 0, Quarantined, counted(p.Quarantined, "record")+" came after retention had frozen the day, and will not be billed.",
+	r.note(p.DeadLetters > 0, DeadLetters, human.Count(p.DeadLetters, "message")+", of any time, could not be read.", "See `tollbook deadletters list`.")
+	r.note(p.Quarantined > 0, Quarantined, human.Count(p.Quarantined, "record")+" came after retention had frozen the day, and will not be billed.",
 		"See `tollbook deadletters list`.")
 	if r.Drift != nil {
-		r.note(*r.Drift > 0, Drifted, fmt.Sprintf("Counters and records differ by %s, in %s.", counted(*r.Drift, "unit"), counted(r.DriftTotalRows, "limit")),
+		r.note(*r.Drift > 0, Drifted, fmt.Sprintf("Counters and records differ by %s, in %s.", human.Count(*r.Drift, "unit"), human.Count(r.DriftTotalRows, "limit")),
 			"Invoices come from records, so no amount is affected.")
 	}
 	o := &r.Overshoot
 	r.note(o.OverTarget > 0, Overshot,
-		fmt.Sprintf("%s missed the overshoot target. The worst window was %.2f%% over.", counted(o.OverTarget, "limit"), 100*o.Max),
+		fmt.Sprintf("%s missed the overshoot target. The worst window was %.2f%% over.", human.Count(o.OverTarget, "limit"), 100*o.Max),
 		"What was served is billed like any other usage. The table of limits gives the likely causes.")
 
 	switch {

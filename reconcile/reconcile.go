@@ -63,8 +63,7 @@ func RunPeriod(ctx context.Context, warehouse driver.Conn, books *consumers.Book
 	if err != nil {
 		return Report{}, fmt.Errorf("reading the ledger: %w", err)
 	}
-	start, _ := time.Parse("2006-01", string(p)) // the ledger has checked it
-	month := consumers.Range{FromUS: start.UnixMicro(), ToUS: start.AddDate(0, 1, 0).UnixMicro()}
+	month := consumers.Range{FromUS: p.Start().UnixMicro(), ToUS: p.Start().AddDate(0, 1, 0).UnixMicro()}
 	report, err := run(ctx, warehouse, books, month, standing.Range, opts)
 	if err != nil {
 		return Report{}, err

@@ -14,6 +14,7 @@ import (
 
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/embedded"
+	"github.com/tollbook/tollbook/internal/human"
 )
 
 // archive is the result of a backup or a restore.
@@ -56,7 +57,7 @@ func (a *app) backupCommand() *cobra.Command {
 			if err != nil {
 				return fmt.Errorf("writing %s: %w", path, err)
 			}
-			return a.showArchive(archive{path, size}, fmt.Sprintf("Wrote %s to %s.", count(size, "byte"), path))
+			return a.showArchive(archive{path, size}, fmt.Sprintf("Wrote %s to %s.", human.Count(size, "byte"), path))
 		}),
 	}
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/internal/embedded"
 	"github.com/tollbook/tollbook/internal/engines"
+	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -48,7 +49,7 @@ func BenchmarkClose(b *testing.B) {
 		b.StartTimer()
 		p := newProcess(b, "bill", "close", "--period", "2015-05", "--data", dir).launch()
 		own, clickhouse = p.awaitPeaksMB()
-		if !strings.Contains(p.output(), "2015-05 closed: "+count(*closeTenants, "tenant")) {
+		if !strings.Contains(p.output(), "2015-05 closed: "+human.Count(*closeTenants, "tenant")) {
 			b.Fatal("not every tenant was closed")
 		}
 	}

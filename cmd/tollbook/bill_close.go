@@ -11,6 +11,7 @@ import (
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/human"
 )
 
 func (a *app) closeCommand() *cobra.Command {
@@ -102,7 +103,7 @@ func (p page) closed(result billing.Result, inFull bool) {
 		}
 	}
 	for _, g := range groups {
-		who := count(listed[g], "tenant")
+		who := human.Count(listed[g], "tenant")
 		if others[g] && listed[g] == 0 {
 			who = "every tenant that is not listed"
 		}

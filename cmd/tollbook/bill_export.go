@@ -14,6 +14,7 @@ import (
 
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/export"
+	"github.com/tollbook/tollbook/internal/human"
 )
 
 func (a *app) exportCommand() *cobra.Command {
@@ -92,7 +93,7 @@ func (a *app) writeExport(path string, file []byte) error {
 	if err := renameio.WriteFile(path, file, 0o666, renameio.WithTempDir(filepath.Dir(path))); err != nil {
 		return fmt.Errorf("writing %s: %w", path, err)
 	}
-	a.say("Wrote %s to %s.", count(len(file), "byte"), path)
+	a.say("Wrote %s to %s.", human.Count(len(file), "byte"), path)
 	return nil
 }
 
@@ -105,5 +106,5 @@ func (a *app) saySkipped(file []byte) error {
 	for _, s := range stripe.Skipped[:min(len(stripe.Skipped), 10)] {
 		a.say("%s (%s): %s", s.Invoice, printable(s.Tenant), s.Reason)
 	}
-	return exitError{exitIncomplete, fmt.Errorf(`the file leaves out %s, listed in its "skipped"; its items are good to send`, count(len(stripe.Skipped), "invoice"))}
+	return exitError{exitIncomplete, fmt.Errorf(`the file leaves out %s, listed in its "skipped"; its items are good to send`, human.Count(len(stripe.Skipped), "invoice"))}
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/billing/price"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/human"
 )
 
 // decimal is an amount or a price. It is no user's text, so its minus sign stays a sign.
@@ -68,7 +69,7 @@ func (p page) invoices(invoices []billing.Invoice, credits []billing.CreditNote,
 			t.add(text(cmp.Or(inv.Number, "provisional")), text(inv.Tenant), text(inv.Period), corrections, decimal(inv.Total), text(inv.Currency))
 		}
 		p.table(t)
-		p.line("%s: %s.", count(len(invoices), "invoice"), strings.Join(invoiceTotals(invoices), ", "))
+		p.line("%s: %s.", human.Count(len(invoices), "invoice"), strings.Join(invoiceTotals(invoices), ", "))
 	}
 	p.section("Credit notes:", creditTable(credits))
 }
@@ -117,9 +118,9 @@ func (t lineTable) addLine(id, days string, l price.Line) {
 	for i, tier := range l.Tiers {
 		switch {
 		case tier.Size > 0:
-			detail("packages of "+number(tier.Size).shown, tier.Quantity, tier.UnitPrice)
+			detail("packages of "+human.Number(tier.Size), tier.Quantity, tier.UnitPrice)
 		case tier.UpTo > 0 || i < len(l.Tiers)-1:
-			detail("tier up to "+number(tier.UpTo).shown, tier.Quantity, tier.UnitPrice)
+			detail("tier up to "+human.Number(tier.UpTo), tier.Quantity, tier.UnitPrice)
 		default:
 			detail("last tier", tier.Quantity, tier.UnitPrice)
 		}
@@ -132,7 +133,7 @@ func (t lineTable) addLine(id, days string, l price.Line) {
 func (t lineTable) addInvoiced(l billing.Line, zone string) {
 	t.addLine(l.ID, localDays(l.From, l.To, zone), l.Line)
 	for _, c := range l.Changes {
-		name := "  " + printable(c.Name) + ", was " + number(c.WasQuantity).shown + " for " + c.WasAmount + ", now " + number(c.Quantity).shown + " for " + c.Amount
+		name := "  " + printable(c.Name) + ", was " + human.Number(c.WasQuantity) + " for " + c.WasAmount + ", now " + human.Number(c.Quantity) + " for " + c.Amount
 		t.add(text(c.ID), text(name), text(localDays(c.From, c.To, zone)), cell{}, cell{}, cell{})
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tollbook/tollbook/internal/doctor"
+	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/internal/server"
 )
 
@@ -49,7 +50,7 @@ func (a *app) doctor(ctx context.Context, opts server.Options) error {
 		}
 	})
 	if err == nil && statuses[doctor.Fail] > 0 {
-		err = fmt.Errorf("%s failed", count(statuses[doctor.Fail], "check"))
+		err = fmt.Errorf("%s failed", human.Count(statuses[doctor.Fail], "check"))
 	}
 	return err
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/tollbook/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/backfill"
 	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/internal/simulate"
 )
 
@@ -191,7 +192,7 @@ func (a *app) showSummary(s *api.Summary) error {
 		a.say("%s:%d: skipped: %s", printable(skipped.File), skipped.Line, printable(skipped.Cause))
 	}
 	if more := s.SkippedLines - uint64(len(s.Skipped)); more > 0 {
-		a.say("%s skipped.", count(more, "more line"))
+		a.say("%s skipped.", human.Count(more, "more line"))
 	}
 	for _, overlap := range s.Overlaps {
 		a.say("warning: %s", printable(overlap.String()))
@@ -224,9 +225,9 @@ func (p page) summary(s *api.Summary) {
 		}
 	}
 	p.line("Lines:     %s", lines)
-	p.line("Recorded:  %s of %s: %s allowed, %s denied, %s shed", count(s.Records, "request"), count(s.Tenants, "tenant"),
+	p.line("Recorded:  %s of %s: %s allowed, %s denied, %s shed", human.Count(s.Records, "request"), human.Count(s.Tenants, "tenant"),
 		number(s.Verdicts.Allow), number(s.Verdicts.Deny), number(s.Verdicts.Shed))
-	p.line("Billable:  %s, %s, %s", count(s.Billable.Requests, "request"), count(s.Billable.Units, "unit"), count(s.Billable.Bytes, "byte"))
+	p.line("Billable:  %s, %s, %s", human.Count(s.Billable.Requests, "request"), human.Count(s.Billable.Units, "unit"), human.Count(s.Billable.Bytes, "byte"))
 
 	byLimit := func(refusals []backfill.Refusal) *table {
 		t := newTable("scope", "policy", "requests")

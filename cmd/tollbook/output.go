@@ -11,9 +11,9 @@ import (
 	"time"
 	"unicode"
 
-	"github.com/dustin/go-humanize"
 	"github.com/rivo/uniseg"
 
+	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/internal/spreadsheet"
 )
 
@@ -37,12 +37,12 @@ func printable(s string) string {
 	return s
 }
 
-func number[N int | int64 | uint64](n N) cell {
-	return cell{shown: humanize.Comma(int64(n)), exact: fmt.Sprint(n), numeric: true}
+func number[N human.Integer](n N) cell {
+	return cell{shown: human.Number(n), exact: fmt.Sprint(n), numeric: true}
 }
 
 func percent(fraction float64) cell {
-	return cell{shown: fmt.Sprintf("%.2f%%", 100*fraction), exact: strconv.FormatFloat(fraction, 'f', -1, 64), numeric: true}
+	return cell{shown: human.Percent(fraction), exact: strconv.FormatFloat(fraction, 'f', -1, 64), numeric: true}
 }
 
 func moment(timeUS int64) cell {
@@ -51,14 +51,6 @@ func moment(timeUS int64) cell {
 }
 
 func (c cell) String() string { return c.shown }
-
-// count is a number with its noun, such as "1 record" or "10,000 records".
-func count[N int | int64 | uint64](n N, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return number(n).shown + " " + noun
-}
 
 // table is a result in rows. Its columns are named as in JSON.
 type table struct {

@@ -15,6 +15,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/internal/report"
 	"github.com/tollbook/tollbook/reconcile"
 )
@@ -142,7 +143,7 @@ func (p page) reconciliation(r *reconcile.Report) {
 		number(t.Records), number(t.Billable), number(t.NotBillable), number(t.Denied), number(t.Shed), number(r.Unexplained))
 	drift := "unknown, since no counter reported on these records"
 	if r.Drift != nil {
-		drift = fmt.Sprintf("%s between counters and records, over %s", count(*r.Drift, "unit"), count(r.Coverage.Reported, "request"))
+		drift = fmt.Sprintf("%s between counters and records, over %s", human.Count(*r.Drift, "unit"), human.Count(r.Coverage.Reported, "request"))
 		if r.Coverage.Unknown > 0 {
 			drift += fmt.Sprintf("; unknown for %s more", number(r.Coverage.Unknown))
 		}
@@ -151,7 +152,7 @@ func (p page) reconciliation(r *reconcile.Report) {
 	if o := r.Overshoot; o.Windows == 0 {
 		p.line("Overshoot: none, since no limit counted these records")
 	} else {
-		p.line("Overshoot: %s at p99 and %s at worst, over %s", percent(o.P99), percent(o.Max), count(o.Windows, "window"))
+		p.line("Overshoot: %s at p99 and %s at worst, over %s", percent(o.P99), percent(o.Max), human.Count(o.Windows, "window"))
 	}
 }
 

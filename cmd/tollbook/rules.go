@@ -11,6 +11,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/human"
 )
 
 func (a *app) rulesCommand() *cobra.Command {
@@ -83,7 +84,7 @@ The records of a replay have the log's times, so they need a span.`,
 			if report.ShadowVersion != 0 {
 				p.line("Version %d went into shadow at %s.", report.ShadowVersion, moment(report.Since.UnixMicro()))
 			}
-			p.line("It would have throttled %s of %s in its scope, from %s.", number(report.WouldThrottle), count(report.Requests, "request"), count(report.Callers, "credential"))
+			p.line("It would have throttled %s of %s in its scope, from %s.", number(report.WouldThrottle), human.Count(report.Requests, "request"), human.Count(report.Callers, "credential"))
 			p.section("Most throttled:", t)
 		})
 	})

@@ -12,6 +12,7 @@ import (
 
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -78,7 +79,7 @@ func (p page) proof(proof consumers.Proof) {
 	if proof.Complete && proof.Records == 0 && proof.ThroughUS == proof.FromUS {
 		p.line("Nothing to prove yet: the range begins at %s.", moment(proof.FromUS).shown)
 	} else {
-		p.line("%s: %s of %s, %s.", verdict, count(proof.Records, "record"), count(proof.Streams, "stream"), span)
+		p.line("%s: %s of %s, %s.", verdict, human.Count(proof.Records, "record"), human.Count(proof.Streams, "stream"), span)
 	}
 	p.gaps(proof.Gaps)
 
@@ -96,7 +97,7 @@ func (p page) proof(proof consumers.Proof) {
 		p.line("  waived: %s", describe(g))
 	}
 	if proof.DeadLetters+proof.Quarantined > 0 {
-		p.line("\n%s and %s: see `tollbook deadletters list`.", count(proof.DeadLetters, "dead letter"), count(proof.Quarantined, "quarantined record"))
+		p.line("\n%s and %s: see `tollbook deadletters list`.", human.Count(proof.DeadLetters, "dead letter"), human.Count(proof.Quarantined, "quarantined record"))
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"github.com/tollbook/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/internal/webhook"
 )
 
@@ -106,7 +107,7 @@ func (a *app) retryCommand() *cobra.Command {
 			}
 			t := newTable("retried")
 			t.add(number(result.Retried))
-			return show(a, result, t, func(p page) { p.line("Queued %s again.", count(result.Retried, "event")) })
+			return show(a, result, t, func(p page) { p.line("Queued %s again.", human.Count(result.Retried, "event")) })
 		}),
 	}
 }

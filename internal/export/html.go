@@ -5,18 +5,20 @@ import (
 	"fmt"
 	"html/template"
 	"io"
-	"strings"
 	"time"
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/billing/price"
-	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/human"
 )
 
 //go:embed invoice.html
 var pageSource string
 
-var pages = template.Must(template.New("").Funcs(template.FuncMap{"grouped": grouped, "money": Money, "month": month}).Parse(pageSource))
+var pages = template.Must(template.New("").Funcs(template.FuncMap{
+	"number": human.Number[uint64], "money": human.Money, "price": human.Price,
+	"month": func(p billing.Period) string { return p.Start().Format("January 2006") },
+}).Parse(pageSource))
 
 // sheet is a statement as the template reads it.
 type sheet struct {
@@ -77,9 +79,9 @@ func (s sheet) Heading(i int) string {
 // Details explains a line that is more than one quantity at one price.
 func (s sheet) Details(l billing.Line) (details []detail, err error) {
 	for _, c := range l.Changes {
-		d := detail{Label: fmt.Sprintf("%s: now %s, was %s", c.Name, Money(c.Amount), Money(c.WasAmount)), Amount: price.Format(c.AmountMinor-c.WasAmountMinor, l.Currency)}
+		d := detail{Label: fmt.Sprintf("%s: now %s, was %s", c.Name, human.Money(c.Amount), human.Money(c.WasAmount)), Amount: human.Money(price.Format(c.AmountMinor-c.WasAmountMinor, l.Currency))}
 		if c.Kind == price.Usage {
-			d.Label = fmt.Sprintf("%s: now %s for %s %s, was %s for %s", c.Name, Money(c.Amount), grouped(c.Quantity), c.Meter, Money(c.WasAmount), grouped(c.WasQuantity))
+			d.Label = fmt.Sprintf("%s: now %s for %s %s, was %s for %s", c.Name, human.Money(c.Amount), human.Number(c.Quantity), c.Meter, human.Money(c.WasAmount), human.Number(c.WasQuantity))
 		}
 		details = append(details, d)
 	}
@@ -89,33 +91,8 @@ func (s sheet) Details(l billing.Line) (details []detail, err error) {
 	parts, err := partsOf(l.Line, l.Currency)
 	for _, p := range parts {
 		if p.label != "" {
-			details = append(details, detail{p.label, grouped(p.quantity), s.Padded(p.unitPrice), s.Padded(p.cost)})
+			details = append(details, detail{p.label, human.Number(p.quantity), human.Price(p.unitPrice, s.Currency), human.Price(p.cost, s.Currency)})
 		}
 	}
 	return details, err
-}
-
-// Padded gives an amount at least the currency's decimals.
-func (s sheet) Padded(amount string) string {
-	decimals, _ := rules.MinorUnits(s.Currency)
-	units, fraction, _ := strings.Cut(amount, ".")
-	return strings.TrimSuffix(units+"."+fraction+strings.Repeat("0", max(decimals-len(fraction), 0)), ".")
-}
-
-// Money groups an amount's thousands, and gives it a true minus sign.
-func Money(amount string) string {
-	digits, negative := strings.CutPrefix(amount, "-")
-	units, _, _ := strings.Cut(digits, ".")
-	for i := len(units) - 3; i > 0; i -= 3 {
-		digits = digits[:i] + "," + digits[i:]
-	}
-	if negative {
-		return "−" + digits
-	}
-	return digits
-}
-
-func month(p billing.Period) (string, error) {
-	t, err := time.Parse("2006-01", string(p))
-	return t.Format("January 2006"), err
 }

@@ -4,10 +4,10 @@ import (
 	"fmt"
 
 	"github.com/cockroachdb/apd/v3"
-	"github.com/dustin/go-humanize"
 
 	"github.com/tollbook/tollbook/billing/price"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/human"
 )
 
 // part is a piece of a usage line that has one price: its included units, a
@@ -91,17 +91,15 @@ func isZero(amount string) bool {
 func tierLabel(model rules.Model, t price.Tier, below uint64) string {
 	switch {
 	case t.Size > 0:
-		return "Packages of " + grouped(t.Size)
+		return "Packages of " + human.Number(t.Size)
 	case model == rules.ModelVolume && t.UpTo == 0:
 		return "All at the top volume tier"
 	case model == rules.ModelVolume:
-		return "All at the volume tier up to " + grouped(t.UpTo)
+		return "All at the volume tier up to " + human.Number(t.UpTo)
 	case t.UpTo == 0:
-		return "Above " + grouped(below)
+		return "Above " + human.Number(below)
 	case below == 0:
-		return "First " + grouped(t.UpTo)
+		return "First " + human.Number(t.UpTo)
 	}
-	return "Above " + grouped(below) + ", up to " + grouped(t.UpTo)
+	return "Above " + human.Number(below) + ", up to " + human.Number(t.UpTo)
 }
-
-func grouped(n uint64) string { return humanize.BigComma(new(apd.BigInt).SetUint64(n).MathBigInt()) }

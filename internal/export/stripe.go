@@ -8,6 +8,7 @@ import (
 
 	"github.com/tollbook/tollbook/billing/price"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/human"
 )
 
 // Stripe's limits.
@@ -120,16 +121,13 @@ func stripeItems(s *Statement) (items []StripeItem, whyNot string) {
 func (e entry) stripeItem(amount int64) StripeItem {
 	description := e.Name
 	if e.Kind == price.Usage {
-		description = fmt.Sprintf("%s (%s %s)", e.Name, grouped(e.Quantity), e.Meter)
-	}
-	if letters := []rune(description); len(letters) > stripeMaxDescription {
-		description = string(letters[:stripeMaxDescription-1]) + "…"
+		description = fmt.Sprintf("%s (%s %s)", e.Name, human.Number(e.Quantity), e.Meter)
 	}
 	return StripeItem{
 		// The digest keeps apart two ledgers that feed one Stripe account.
 		IdempotencyKey: fmt.Sprintf("tollbook-%s-%.16s", e.ID, e.of.Digest),
 		Params: stripeParams{
-			Customer: e.of.Customer, Currency: strings.ToLower(e.Currency), Amount: amount, Description: description,
+			Customer: e.of.Customer, Currency: strings.ToLower(e.Currency), Amount: amount, Description: human.Shorten(description, stripeMaxDescription),
 			Period: stripePeriod{e.From.Unix(), max(e.From.Unix(), e.To.Add(-time.Second).Unix())},
 			Metadata: map[string]string{
 				"tollbook_invoice": e.of.Number, "tollbook_line": e.ID, "tollbook_tenant": e.of.Tenant, "tollbook_amount": e.Amount,

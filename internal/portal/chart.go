@@ -5,6 +5,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -99,5 +100,5 @@ func meterOf(part, whole int64) meter {
 	} else if share >= 0.8 {
 		level = "high"
 	}
-	return meter{fmt.Sprintf("%.2f%%", 100*share), level}
+	return meter{human.Percent(share), level}
 }

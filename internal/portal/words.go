@@ -17,21 +17,21 @@ import (
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/enforcer"
 	"github.com/tollbook/tollbook/enforcer/rules"
-	"github.com/tollbook/tollbook/internal/export"
+	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/schemas"
 )
 
 // words is the functions that templates use.
 var words = template.FuncMap{
-	"n":     func(n reflect.Value) string { return number(integer(n)) },
-	"count": func(n reflect.Value, noun string) string { return count(integer(n), noun) },
+	"n":     func(n reflect.Value) string { return human.Number(integer(n)) },
+	"count": func(n reflect.Value, noun string) string { return human.Count(integer(n), noun) },
 	"percent": func(part, whole reflect.Value) string {
 		return percent(float64(integer(part)) / float64(max(integer(whole), 1)))
 	},
 	"size":   func(n reflect.Value) string { return humanize.Bytes(uint64(integer(n))) },
 	"meter":  func(part, whole reflect.Value) meter { return meterOf(integer(part), integer(whole)) },
 	"share":  percent,
-	"money":  export.Money,
+	"money":  human.Money,
 	"month":  month,
 	"iso":    isoDate,
 	"limit":  limitText,
@@ -46,7 +46,7 @@ var words = template.FuncMap{
 	},
 	"sentence": sentence,
 	"side":     side,
-	"price":    padded,
+	"price":    human.Price,
 	"waited":   func(ms uint64) string { return lasted(1000 * ms) },
 }
 
@@ -56,15 +56,6 @@ func integer(n reflect.Value) int64 {
 		return int64(min(n.Uint(), 1<<63-1))
 	}
 	return n.Int()
-}
-
-func number(n int64) string { return humanize.Comma(n) }
-
-func count(n int64, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return number(n) + " " + noun + "s"
 }
 
 // percent never rounds some to none, or most to all.
@@ -78,25 +69,12 @@ func percent(share float64) string {
 	return strings.TrimSuffix(strconv.FormatFloat(100*share, 'f', 1, 64), ".0") + "%"
 }
 
-// padded is [export.Money] with at least the currency's decimals.
-func padded(amount, currency string) string {
-	decimals, _ := rules.MinorUnits(currency)
-	units, fraction, _ := strings.Cut(amount, ".")
-	return export.Money(strings.TrimSuffix(units+"."+fraction+strings.Repeat("0", max(decimals-len(fraction), 0)), "."))
-}
-
 const (
 	dayLayout    = "2 Jan 2006"
 	periodLayout = "2006-01"
 )
 
-func month(p billing.Period) string {
-	t, err := time.Parse(periodLayout, string(p))
-	if err != nil {
-		return string(p)
-	}
-	return t.Format("January 2006")
-}
+func month(p billing.Period) string { return p.Start().Format("January 2006") }
 
 func sentence(text string) string {
 	first, size := utf8.DecodeRuneInString(text)
@@ -209,17 +187,17 @@ func limitText(l rules.Limit) string {
 	}
 	switch {
 	case l.Concurrency > 0:
-		return count(l.Concurrency, "request") + " at a time"
+		return human.Count(l.Concurrency, "request") + " at a time"
 	case l.Ceiling > 0:
-		return fmt.Sprintf("%s %s each %s", number(l.Ceiling), what, l.Per)
+		return fmt.Sprintf("%s %s each %s", human.Number(l.Ceiling), what, l.Per)
 	}
-	text := fmt.Sprintf("%s %s every %s", number(l.Rate), what, l.Per)
+	text := fmt.Sprintf("%s %s every %s", human.Number(l.Rate), what, l.Per)
 	d, _ := l.Per.Duration()
 	if unit := map[time.Duration]string{time.Second: "a second", time.Minute: "a minute", time.Hour: "an hour", 24 * time.Hour: "a day"}[d]; unit != "" {
-		text = fmt.Sprintf("%s %s %s", number(l.Rate), what, unit)
+		text = fmt.Sprintf("%s %s %s", human.Number(l.Rate), what, unit)
 	}
 	if l.Burst > 0 && l.Burst != l.Rate {
-		text += ", in bursts of up to " + number(l.Burst)
+		text += ", in bursts of up to " + human.Number(l.Burst)
 	}
 	return text
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/reconcile"
 )
 
@@ -17,7 +18,7 @@ import (
 // percent is a length as a fraction of the chart's width.
 type percent float64
 
-func (p percent) String() string { return strconv.FormatFloat(100*float64(p), 'f', 2, 64) + "%" }
+func (p percent) String() string { return human.Percent(float64(p)) }
 
 // bar is one row of a chart of horizontal bars. Inner, if set, is drawn over it.
 type bar struct {
@@ -40,15 +41,8 @@ func (c *barChart) add(b bar) {
 		b.Width = max(b.Width, 0.004) // so that a little is not taken for nothing
 		b.From = min(b.From, 1-b.Width)
 	}
-	b.Y, b.Label = c.Height, shorten(b.Label, 34)
+	b.Y, b.Label = c.Height, human.Shorten(b.Label, 34)
 	c.Bars, c.Height = append(c.Bars, b), c.Height+pitch
-}
-
-func shorten(s string, most int) string {
-	if runes := []rune(s); len(runes) > most {
-		return string(runes[:most-1]) + "…"
-	}
-	return s
 }
 
 // waterfall takes each line of the control totals away from all records.
@@ -66,7 +60,7 @@ func waterfall(t *Table) *barChart {
 		}
 		share := min(math.Abs(value(cell))/all, 1)
 		left = max(left-share, 0)
-		c.add(bar{Label: shortLabels[line.Name], Value: fraction(share).Shown, Class: line.Name, From: percent(left), Width: percent(share)})
+		c.add(bar{Label: shortLabels[line.Name], Value: human.Percent(share), Class: line.Name, From: percent(left), Width: percent(share)})
 	}
 	return c
 }
@@ -85,7 +79,7 @@ func overshoots(o *reconcile.Overshoot) *barChart {
 			break
 		}
 		b := bar{
-			Label: shorten(tenant(row.Tenant).Shown, 16) + " · " + shorten(row.Policy, 12), Value: fraction(row.P99).Shown + " / " + fraction(row.Max).Shown,
+			Label: human.Shorten(tenant(row.Tenant).Shown, 16) + " · " + human.Shorten(row.Policy, 12), Value: human.Percent(row.P99) + " / " + human.Percent(row.Max),
 			Class: "worst", Width: percent(row.Max / scale), Inner: percent(row.P99 / scale),
 		}
 		c.add(b)
@@ -103,7 +97,7 @@ func shedShares(r *reconcile.Report) *barChart {
 	}
 	for _, t := range r.Tiers[:min(len(r.Tiers), 8)] {
 		if most > 0 && t.Tier != "" {
-			c.add(bar{Label: t.Tier, Value: fraction(share(t)).Shown, Class: "shed", Width: percent(share(t) / most)})
+			c.add(bar{Label: t.Tier, Value: human.Percent(share(t)), Class: "shed", Width: percent(share(t) / most)})
 		}
 	}
 	return c
@@ -165,7 +159,7 @@ func dayColumns(r *reconcile.Report) *columnChart {
 				y -= tall
 				c.Blocks = append(c.Blocks, block{
 					percent((float64(i) + 0.12) * width), percent(0.76 * width), pixels(y), pixels(tall), class,
-					fmt.Sprintf("%s: %s, %s", first.AddDate(0, 0, i*c.DaysEach).Format(time.DateOnly), shortLabels[class], count(stack[j]).Shown),
+					fmt.Sprintf("%s: %s, %s", first.AddDate(0, 0, i*c.DaysEach).Format(time.DateOnly), shortLabels[class], human.Number(stack[j])),
 				})
 			}
 		}

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/reconcile"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -85,7 +86,7 @@ func (d *Document) describe() {
 		if b.Invoices == 1 {
 			scope = append(scope, "invoice "+b.FirstInvoice)
 		} else if b.Invoices > 1 {
-			scope = append(scope, fmt.Sprintf("%s, %s to %s", counted(b.Invoices, "invoice"), b.FirstInvoice, b.LastInvoice))
+			scope = append(scope, fmt.Sprintf("%s, %s to %s", human.Count(b.Invoices, "invoice"), b.FirstInvoice, b.LastInvoice))
 		}
 		if b.Closed {
 			scope = append(scope, "closed "+moment(b.ClosedAt.UnixMicro()))
@@ -108,7 +109,7 @@ func (d *Document) describe() {
 	case reconcile.Clean:
 		d.Headline, d.Summary = ready, passed
 	case reconcile.Review:
-		d.Headline, d.Summary = ready+", with "+counted(len(d.Exceptions), "exception")+" to read", strings.Replace(passed, "The records", "Otherwise the records", 1)
+		d.Headline, d.Summary = ready+", with "+human.Count(len(d.Exceptions), "exception")+" to read", strings.Replace(passed, "The records", "Otherwise the records", 1)
 	case reconcile.Open:
 		d.Headline, d.Summary = "Not ready to sign: the period is not closed", "The records so far are complete, and each is accounted for. Open tenants' amounts are provisional."
 	default:
@@ -135,13 +136,13 @@ func (d *Document) checkProof() Check {
 	p := &d.Proof
 	return Check{
 		"Completeness", d.outcome(reconcile.Incomplete, reconcile.Empty, reconcile.Waived, reconcile.Unclean, reconcile.DeadLetters, reconcile.Quarantined),
-		fmt.Sprintf("%s of %s; %s, %s", counted(p.Records, "record"), counted(p.Streams, "stream"), counted(len(p.Gaps), "gap"), counted(len(p.Waivers), "waiver")),
+		fmt.Sprintf("%s of %s; %s, %s", human.Count(p.Records, "record"), human.Count(p.Streams, "stream"), human.Count(len(p.Gaps), "gap"), human.Count(len(p.Waivers), "waiver")),
 		"completeness",
 	}
 }
 
 func (d *Document) checkControl() Check {
-	c := Check{"Control totals", d.outcome(reconcile.Remainder, reconcile.Rollups), counted(d.Unexplained, "record") + " unexplained", "control"}
+	c := Check{"Control totals", d.outcome(reconcile.Remainder, reconcile.Rollups), human.Count(d.Unexplained, "record") + " unexplained", "control"}
 	if c.Outcome == Fail && d.Unexplained == 0 {
 		c.Answer = "Rollups differ from the raw records"
 	}
@@ -164,11 +165,11 @@ func (d *Document) checkMoney() Check {
 	case c.Outcome == Fail:
 		c.Answer = "The totals agree, but single invoices do not"
 	case !b.Closed:
-		c.Outcome, c.Answer = Untested, "Not closed; "+counted(b.Invoices, "invoice")+" so far"
+		c.Outcome, c.Answer = Untested, "Not closed; "+human.Count(b.Invoices, "invoice")+" so far"
 	default:
-		c.Outcome, c.Answer = d.outcome(reconcile.Lapsed), counted(b.Invoices, "invoice")+" recomputed; nothing unexplained"
+		c.Outcome, c.Answer = d.outcome(reconcile.Lapsed), human.Count(b.Invoices, "invoice")+" recomputed; nothing unexplained"
 		if n := len(d.Coverage.Frozen); n > 0 {
-			c.Answer += "; " + counted(n, "day") + " from rollups"
+			c.Answer += "; " + human.Count(n, "day") + " from rollups"
 		}
 	}
 	return c
@@ -180,7 +181,7 @@ func (d *Document) checkCutOff() Check {
 	case b == nil:
 		c.Outcome, c.Answer = Untested, "Checked only for a period"
 	case b.CutOff.Records > 0:
-		c.Answer = fmt.Sprintf("%s arrived after the close; %s corrected", counted(b.CutOff.Records, "record"), count(b.CutOff.Corrected).Shown)
+		c.Answer = fmt.Sprintf("%s arrived after the close; %s corrected", human.Count(b.CutOff.Records, "record"), human.Number(b.CutOff.Corrected))
 		if c.Outcome == Pass && b.CutOff.Corrected < b.CutOff.Records {
 			c.Answer += ", and nothing more is due"
 		}
@@ -193,9 +194,9 @@ func (d *Document) checkCutOff() Check {
 func (d *Document) checkDrift() Check {
 	c := Check{"Drift", Untested, "No counter reported on these records", "limits"}
 	if d.Drift != nil {
-		c.Outcome, c.Answer = d.outcome(reconcile.Drifted), counted(*d.Drift, "unit")+" between counters and records"
+		c.Outcome, c.Answer = d.outcome(reconcile.Drifted), human.Count(*d.Drift, "unit")+" between counters and records"
 		if d.Coverage.Unknown > 0 {
-			c.Answer += "; unknown for " + counted(d.Coverage.Unknown, "request")
+			c.Answer += "; unknown for " + human.Count(d.Coverage.Unknown, "request")
 		}
 	} else if len(d.Coverage.Frozen) > 0 {
 		c.Answer = "Retention has dropped the raw records"
@@ -207,7 +208,7 @@ func (d *Document) checkOvershoot() Check {
 	c := Check{"Overshoot", Untested, "No limit counted these records", "limits"}
 	if o := &d.Overshoot; o.Windows > 0 {
 		c.Outcome = d.outcome(reconcile.Overshot)
-		c.Answer = fmt.Sprintf("%s at p99 (target %g%%); %s at worst", fraction(o.P99).Shown, 100*o.Target, fraction(o.Max).Shown)
+		c.Answer = fmt.Sprintf("%s at p99 (target %g%%); %s at worst", human.Percent(o.P99), 100*o.Target, human.Percent(o.Max))
 	} else if len(d.Coverage.Frozen) > 0 {
 		c.Answer = "Retention has dropped the raw records"
 	}

@@ -122,11 +122,3 @@ func TestReportWithNothingInIt(t *testing.T) {
 		t.Error("the tables are not those of Sections")
 	}
 }
-
-func TestGrouped(t *testing.T) {
-	for decimal, want := range map[string]string{"0": "0", "999": "999", "-999.9999": "-999.9999", "-1000": "-1,000", "123456789012345678.90": "123,456,789,012,345,678.90"} {
-		if got := grouped(decimal); got != want {
-			t.Errorf("%s is written %s", decimal, got)
-		}
-	}
-}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/reconcile"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -50,7 +51,7 @@ func money(r *reconcile.Report) *Table {
 	if r.Billing == nil {
 		t.IfEmpty = "Money is reconciled only for a period."
 	} else if n := len(r.Coverage.Frozen); n > 0 {
-		t.Note = "Retention has dropped the raw records of " + counted(n, "day") + ". Their frozen rollups stand in for them."
+		t.Note = "Retention has dropped the raw records of " + human.Count(n, "day") + ". Their frozen rollups stand in for them."
 	}
 	for _, m := range r.Money {
 		t.add(text(m.Currency), amount(m.Invoiced), amount(m.Corrections), amount(m.Recomputed), amount(m.Difference),
@@ -207,7 +208,7 @@ func limits(r *reconcile.Report) *Table {
 		delete(drift, row.Subject)
 		if w := row.Worst; row.Excess > 0 {
 			excess = count(row.Excess)
-			window = text(fmt.Sprintf("%s against %s in %s from %s", count(w.Admitted).Shown, grouped(strings.TrimSuffix(fmt.Sprintf("%.1f", w.Allowed), ".0")),
+			window = text(fmt.Sprintf("%s against %s in %s from %s", human.Number(w.Admitted), human.Grouped(strings.TrimSuffix(fmt.Sprintf("%.1f", w.Allowed), ".0")),
 				length(w.LengthUS), time.UnixMicro(w.StartUS).UTC().Format(time.DateTime)))
 		}
 		if len(row.Worth) == 1 {

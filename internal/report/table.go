@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/tollbook/tollbook/internal/human"
 )
 
 // Kind is what a cell holds.
@@ -51,36 +53,20 @@ func list[S ~string](items []S) Cell {
 	return text(strings.Join(texts, ", "))
 }
 
-func count[N int | int64 | uint64](n N) Cell {
+func count[N human.Integer](n N) Cell {
 	exact := fmt.Sprint(n)
-	return Cell{Kind: Count, Exact: exact, Shown: grouped(exact)}
+	return Cell{Kind: Count, Exact: exact, Shown: human.Grouped(exact)}
 }
 
 func amount(decimal string) Cell {
 	if decimal == "" {
 		return Cell{}
 	}
-	return Cell{Kind: Amount, Exact: decimal, Shown: grouped(decimal)}
+	return Cell{Kind: Amount, Exact: decimal, Shown: human.Grouped(decimal)}
 }
 
 func fraction(f float64) Cell {
-	return Cell{Kind: Fraction, Exact: strconv.FormatFloat(f, 'f', -1, 64), Shown: fmt.Sprintf("%.2f%%", 100*f)}
-}
-
-// grouped puts commas between a decimal's thousands, without a trip through a float.
-func grouped(decimal string) string {
-	whole, _, _ := strings.Cut(decimal, ".")
-	for at := len(whole) - 3; at > strings.Count(whole, "-"); at -= 3 {
-		decimal = decimal[:at] + "," + decimal[at:]
-	}
-	return decimal
-}
-
-func counted[N int | int64 | uint64](n N, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return count(n).Shown + " " + noun
+	return Cell{Kind: Fraction, Exact: strconv.FormatFloat(f, 'f', -1, 64), Shown: human.Percent(f)}
 }
 
 // Column has a Name for scripts, and a Heading for people.
@@ -128,7 +114,7 @@ func (t *Table) Cut() string {
 	if t.Of <= uint64(len(t.Rows)) {
 		return ""
 	}
-	return fmt.Sprintf("These are the first %s of %s.", count(len(t.Rows)).Shown, counted(t.Of, "row"))
+	return fmt.Sprintf("These are the first %s of %s.", human.Number(len(t.Rows)), human.Count(t.Of, "row"))
 }
 
 // Numeric reports whether a column holds numbers.
