@@ -54,3 +54,12 @@ func (m *month) closed(tenant string) *Account {
 }
 
 func (m *month) has(tenant string) bool { return m.accounts[tenant] != nil }
+
+// IsClosed reports whether a period is closed for a tenant or, given none, for any.
+func (l *Ledger) IsClosed(ctx context.Context, p Period, tenant string) (bool, error) {
+	m, err := l.month(ctx, p, tenant, false)
+	if err != nil {
+		return false, err
+	}
+	return len(m.accounts) > 0 || m.closed(tenant) != nil, nil
+}

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"maps"
-	"slices"
 	"strconv"
 	"time"
 
@@ -87,42 +85,9 @@ func (l *Ledger) CreditNotes(ctx context.Context, q Query) ([]CreditNote, error)
 	return creditNotes(ctx, l.db, `invoice IN (`+sql+`)`, args...)
 }
 
-// Closed is what has been closed of a period.
-type Closed struct {
-	// Accounts is in the order of tenants. It has every listed tenant that is
-	// closed, and every other that has been invoiced for the period.
-	Accounts []*Account
-	month    *month
-}
-
-// Account returns a tenant's closed period, or nil if it is open. It knows the
-// tenants that were not listed and not invoiced too.
-func (c *Closed) Account(tenant string) *Account { return c.month.closed(tenant) }
-
-// Closed returns a period's accounts: for one tenant, or for all.
-func (l *Ledger) Closed(ctx context.Context, p Period, tenant string) (*Closed, error) {
-	m, err := l.month(ctx, p, tenant, true)
-	if err != nil {
-		return nil, err
-	}
-	return &Closed{slices.SortedFunc(maps.Values(m.accounts), byTenant), m}, nil
-}
-
-func byTenant(a, b *Account) int { return cmp.Compare(a.Tenant, b.Tenant) }
-
-func (l *Ledger) pins(ctx context.Context, where string, arg any) ([]Pin, error) {
-	return sqlrows.Collect(ctx, l.db, func(p *Pin) []any { return []any{body[Pin]{p, &p.V}} }, `SELECT body FROM billing_pins WHERE `+where+` ORDER BY id`, arg)
-}
-
-// Pins lists a period's pins, oldest first: one for each close that took some of
-// its tenants, and one for each later close that looked for corrections to it.
-func (l *Ledger) Pins(ctx context.Context, p Period) ([]Pin, error) {
-	return l.pins(ctx, `period = $1`, string(p))
-}
-
 // Pin returns the pin that an invoice, a correction or an account names.
 func (l *Ledger) Pin(ctx context.Context, id int64) (Pin, error) {
-	found, err := l.pins(ctx, `id = $1`, id)
+	found, err := sqlrows.Collect(ctx, l.db, func(p *Pin) []any { return []any{body[Pin]{p, &p.V}} }, `SELECT body FROM billing_pins WHERE id = $1`, id)
 	if len(found) == 0 {
 		return Pin{}, cmp.Or(err, fmt.Errorf("the control store has lost pin %d", id))
 	}

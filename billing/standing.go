@@ -1,6 +1,7 @@
 package billing
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -116,3 +117,5 @@ func (l *Ledger) standing(ctx context.Context, p Period, tenant string) (*Standi
 	s.Credits, err = l.CreditNotes(ctx, Query{Period: p, Tenant: tenant})
 	return s, err
 }
+
+func byTenant(a, b *Account) int { return cmp.Compare(a.Tenant, b.Tenant) }

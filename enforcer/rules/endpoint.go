@@ -34,8 +34,8 @@ type RouteMeter struct {
 	Header string // canonical, or empty if only a handler sets the meter
 }
 
-// HasMeter reports whether name is one of the route's own meters.
-func (e *Endpoint) HasMeter(name string) bool {
+// hasMeter reports whether name is one of the route's own meters.
+func (e *Endpoint) hasMeter(name string) bool {
 	return slices.ContainsFunc(e.Meters, func(m RouteMeter) bool { return m.Name == name })
 }
 
@@ -49,7 +49,7 @@ func newEndpoint(service string, capacity *Capacity, r Route) *Endpoint {
 		e.Cost = uint64(*r.Cost)
 	}
 	if r.Concurrency > 0 {
-		e.slots = newQuota(Limit{Concurrency: r.Concurrency}, schemas.ScopeConcurrency, RouteSlots, byService|byAPI|byTenant)
+		e.slots = newQuota(Limit{Concurrency: r.Concurrency}, schemas.ScopeConcurrency, routeSlots, byService|byAPI|byTenant)
 		e.slots.id = e.slots.id.with(e.ID)
 	}
 	for _, name := range slices.Sorted(maps.Keys(r.Meters)) {

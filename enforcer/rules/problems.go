@@ -71,7 +71,7 @@ func (p place) policy(name string) {
 	if strings.ContainsFunc(name, func(r rune) bool { return r > unicode.MaxASCII }) {
 		p.failf("%.40q is sent in response headers; use printable ASCII only", name)
 	}
-	if name == RouteSlots {
+	if name == routeSlots {
 		p.failf("%q names a route's concurrency in responses; choose another", name)
 	}
 	if strings.HasPrefix(name, OverflowPrefix) {

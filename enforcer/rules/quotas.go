@@ -43,8 +43,8 @@ const (
 	MeterBytes    = "bytes"
 )
 
-// RouteSlots is the name of the limit that a route's concurrency sets.
-const RouteSlots = "route-concurrency"
+// routeSlots is the name of the limit that a route's concurrency sets.
+const routeSlots = "route-concurrency"
 
 // meter returns the limit's meter, which for units is none.
 func (l *Limit) meter() string {
@@ -135,7 +135,7 @@ func (ls *Limits) compile() []*Quota {
 
 // appliesTo is false for a limit on a meter that the route does not have.
 func (q *Quota) appliesTo(e *Endpoint) bool {
-	return q.Counts != Metered || q.Meter == MeterBytes || e.HasMeter(q.Meter)
+	return q.Counts != Metered || q.Meter == MeterBytes || e.hasMeter(q.Meter)
 }
 
 // Overflow returns the identity and the name of the one counter that callers

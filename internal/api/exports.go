@@ -132,8 +132,7 @@ func (r *router) wantClosed(ctx context.Context, q billing.Query) error {
 			return err
 		}
 	}
-	closed, err := r.Ledger.Closed(ctx, q.Period, q.Tenant)
-	if err != nil || len(closed.Accounts) > 0 || closed.Account(cmp.Or(q.Tenant, rules.AnonymousPrefix)) != nil {
+	if closed, err := r.Ledger.IsClosed(ctx, q.Period, q.Tenant); err != nil || closed {
 		return err
 	}
 	return huma.Error409Conflict(fmt.Sprintf("%s is not closed, so it has no invoices yet; see `tollbook bill close`", q.Period))
