@@ -19,6 +19,8 @@ type CloseRequest struct {
 	Actor  string // for the audit trail
 	// Wait is how long streams get to deliver what they have written.
 	Wait time.Duration
+	// OmitInvoices leaves [Result.Invoices] empty, for a caller that reads them a page at a time from [Ledger.Invoices].
+	OmitInvoices bool
 }
 
 var errClosedMeanwhile = errors.New("another close has committed")
@@ -27,53 +29,51 @@ var errClosedMeanwhile = errors.New("another close has committed")
 // proven. It commits all of them or none, and leaves the rest open.
 func (l *Ledger) Close(ctx context.Context, req CloseRequest) (Result, error) {
 	deadline := time.Now().Add(req.Wait)
-	for {
-		result, err := l.tryClose(ctx, req, deadline)
-		// Either error means that someone else got something done, so this cannot spin.
-		if errors.Is(err, errClosedMeanwhile) || errors.Is(err, consumers.ErrOvertaken) {
-			continue
-		}
-		if err == nil {
-			result.Invoices, err = l.Invoices(ctx, Query{Period: req.Period, Tenant: req.Tenant})
-		}
-		for i := 0; i < len(result.Invoices) && err == nil; i++ {
-			err = result.Invoices[i].Check()
-		}
-		if err != nil {
-			return Result{}, fmt.Errorf("closing %s: %w", req.Period, err)
-		}
-		return result, nil
+	result, err := l.tryClose(ctx, req, deadline)
+	// Either error means that someone else got something done, so this cannot spin.
+	for errors.Is(err, errClosedMeanwhile) || errors.Is(err, consumers.ErrOvertaken) {
+		result, err = l.tryClose(ctx, req, deadline)
 	}
+	if err == nil && !req.OmitInvoices {
+		result.Invoices, err = l.intactInvoices(ctx, Query{Period: req.Period, Tenant: req.Tenant})
+	}
+	if err != nil {
+		return Result{}, fmt.Errorf("closing %s: %w", req.Period, err)
+	}
+	slices.SortFunc(result.Tenants, func(a, b Outcome) int { return cmp.Compare(a.Tenant, b.Tenant) })
+	return result, nil
+}
+
+func (l *Ledger) intactInvoices(ctx context.Context, q Query) ([]Invoice, error) {
+	invoices, err := l.Invoices(ctx, q)
+	for i := 0; i < len(invoices) && err == nil; i++ {
+		err = invoices[i].Check()
+	}
+	return invoices, err
 }
 
 // correctionWait bounds how long an earlier period's streams can hold up a close.
 const correctionWait = 10 * time.Second
 
+// tryClose is the whole way from rollups to invoices: draft, prove, tally and commit.
 func (l *Ledger) tryClose(ctx context.Context, req CloseRequest, deadline time.Time) (Result, error) {
 	result := newResult()
-	config, err := l.history(ctx)
+	d, err := l.draftNow(ctx, req.Period, req.Tenant)
 	if err != nil {
-		return result, err
-	}
-	d, err := l.draft(ctx, config, req.Period, req.Tenant)
-	if err != nil {
-		return result, err
-	}
-	if err := l.checkClosedTenant(ctx, d); err != nil {
 		return result, err
 	}
 	result.noteDone(d)
-	result.leave(d, StatusNotEnded, func(r consumers.Range) bool { return r.ToUS > d.now.UnixMicro() })
+	result.note(d.leaveUnended()...)
+
 	proofs, err := l.prove(ctx, d, &result, time.Until(deadline))
-	if err == nil && !d.empty() {
-		usage := consumers.PinOf(proofs...)
-		if err := l.price(ctx, d, usage, min(time.Until(deadline), correctionWait)); err != nil {
-			return result, err
-		}
-		err = l.inTurn(ctx, func(tx *sql.Tx, h *head) error { return l.commit(ctx, tx, h, d, proofs, req.Actor) })
-		result.noteClosed(d)
+	if err != nil || d.empty() {
+		return result, err
 	}
-	slices.SortFunc(result.Tenants, func(a, b Outcome) int { return cmp.Compare(a.Tenant, b.Tenant) })
+	if err := l.tally(ctx, d, consumers.PinOf(proofs...), min(time.Until(deadline), correctionWait)); err != nil {
+		return result, err
+	}
+	err = l.inTurn(ctx, func(tx *sql.Tx, h *head) error { return l.commit(ctx, tx, h, d, proofs, req.Actor) })
+	result.noteClosed(d)
 	return result, err
 }
 
@@ -88,15 +88,7 @@ func (l *Ledger) prove(ctx context.Context, d *draft, result *Result, wait time.
 		return []consumers.Proof{whole}, err
 	}
 	// A gap near the month's edge is in some zones' periods only, so each stretch between two bounds is proven apart.
-	var cuts []int64
-	for _, a := range d.accounts {
-		cuts = append(cuts, a.From.UnixMicro(), a.To.UnixMicro())
-	}
-	if d.others != nil {
-		cuts = append(cuts, d.period.utc().FromUS, d.period.utc().ToUS)
-	}
-	slices.Sort(cuts)
-	cuts = slices.Compact(cuts)
+	cuts := d.bounds()
 	var proofs []consumers.Proof
 	for i := 1; i < len(cuts) && !d.empty(); i++ {
 		p := whole
@@ -105,9 +97,10 @@ func (l *Ledger) prove(ctx context.Context, d *draft, result *Result, wait time.
 				return nil, err
 			}
 		}
-		if proofs = append(proofs, p); !holds(p) {
+		proofs = append(proofs, p)
+		if !holds(p) {
 			result.Gaps = whole.Gaps
-			result.leave(d, StatusIncomplete, func(r consumers.Range) bool { return overlap(r, p.Range) })
+			result.note(d.leave(StatusIncomplete, func(r consumers.Range) bool { return overlap(r, p.Range) })...)
 		}
 	}
 	span := d.span()

@@ -206,10 +206,10 @@ func TestAFailedCloseLeavesNothing(t *testing.T) {
 	proxy.Cut()
 	_, err = cutOff.Close(r.ctx, req)
 	nothing("ClickHouse is down", err)
-	nothing("ClickHouse goes down after the proof", cutOff.price(r.ctx, d, consumers.PinOf(proof), 0))
+	nothing("ClickHouse goes down after the proof", cutOff.tally(r.ctx, d, consumers.PinOf(proof), 0))
 
 	check(t, r.warehouse.Exec(r.ctx, `ALTER TABLE rollups DETACH PARTITION 201505`))
-	if err := r.price(r.ctx, d, consumers.PinOf(proof), 0); !errors.Is(err, consumers.ErrRollupsChanged) {
+	if err := r.tally(r.ctx, d, consumers.PinOf(proof), 0); !errors.Is(err, consumers.ErrRollupsChanged) {
 		t.Fatalf("with the rollups gone after the proof: %v", err)
 	}
 	check(t, r.warehouse.Exec(r.ctx, `ALTER TABLE rollups ATTACH PARTITION 201505`))

@@ -7,12 +7,14 @@ import (
 	"database/sql"
 	"encoding/hex"
 	"fmt"
+	"hash"
+	"time"
 
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
 )
 
-// commit numbers the draft's invoices, and stores them with all that they were made from.
+// commit prices and numbers the draft's invoices, and stores them with all that they were made from.
 func (l *Ledger) commit(ctx context.Context, tx *sql.Tx, h *head, d *draft, proofs []consumers.Proof, actor string) error {
 	if h.pins != d.lastPin {
 		return errClosedMeanwhile
@@ -20,46 +22,37 @@ func (l *Ledger) commit(ctx context.Context, tx *sql.Tx, h *head, d *draft, proo
 	if err := consumers.Recheck(ctx, tx, proofs...); err != nil {
 		return err
 	}
-	w, at := &writer{tx: tx, prepared: map[string]*sql.Stmt{}}, instant(l.opts.Now().UnixMicro())
-	newPin := func(p Period, usage *consumers.Pin) int64 {
-		h.pins++
-		w.pin(ctx, Pin{formatVersion, h.pins, p, at, actor, d.config.snapshot, usage})
-		return h.pins
+	w := &writer{
+		tx: tx, head: h, draft: d, actor: actor, at: instant(l.opts.Now().UnixMicro()), issued: l.opts.Issued,
+		prepared: map[string]*sql.Stmt{}, corrected: map[Period]int64{}, digests: sha256.New(),
+		summary: summary{Tenant: d.tenant, Tenants: len(d.tallies)},
 	}
-	pin := newPin(d.period, consumers.PinOf(proofs...))
-	corrected := map[Period]int64{}
+	w.summary.Pin = w.pin(ctx, d.period, consumers.PinOf(proofs...))
 	for _, r := range d.revisions {
-		if len(r.applied) > 0 {
-			corrected[r.period] = newPin(r.period, r.usage)
-		}
-		w.revision(ctx, r, corrected[r.period])
-	}
-	stamp := func(a *Account) { a.Pin, a.BilledPin, a.ClosedAt = pin, pin, at }
-	for _, a := range d.closing {
-		stamp(a)
-		w.account(ctx, a)
+		w.revision(ctx, r)
 	}
 	if d.others != nil {
-		stamp(d.others.Anonymous)
-		stamp(d.others.Named)
+		w.stamp(d.others.Anonymous)
+		w.stamp(d.others.Named)
 		w.exec(ctx, `INSERT INTO billing_others VALUES ($1, $2)`, string(d.period), encode(d.others))
 	}
-	for i := range d.invoices {
-		inv := &d.invoices[i]
-		for j := range inv.Lines {
-			inv.Lines[j].Pin = corrected[inv.Lines[j].Corrects]
+	for _, t := range d.tallies {
+		account, invoices, err := d.bill(t)
+		if err != nil {
+			return err
 		}
-		h.invoices++
-		inv.issue(h.invoices, pin, at)
-		if w.invoice(ctx, h.invoices, *inv); w.err == nil && l.opts.Issued != nil {
-			w.err = l.opts.Issued(ctx, tx, inv)
+		w.stamp(&account)
+		w.account(ctx, &account)
+		for i := range invoices {
+			w.invoice(ctx, &invoices[i])
 		}
 	}
 	if w.err != nil {
 		return fmt.Errorf("storing the invoices: %w", w.err)
 	}
+	w.summary.Digest = hex.EncodeToString(w.digests.Sum(nil))
 	return store.AddAudit(ctx, tx, store.AuditEntry{
-		Time: at, Actor: actor, Action: "close", Kind: "period", ID: string(d.period), After: []byte(encode(d.summary(pin))),
+		Time: w.at, Actor: actor, Action: "close", Kind: "period", ID: string(d.period), After: []byte(encode(w.summary)),
 	})
 }
 
@@ -75,22 +68,20 @@ type summary struct {
 	Digest string `json:"digest"`
 }
 
-func (d *draft) summary(pin int64) summary {
-	s := summary{Tenant: d.tenant, Tenants: len(d.closing), Invoices: len(d.invoices), Pin: pin}
-	digests := sha256.New()
-	for _, inv := range d.invoices {
-		s.First, s.Last = cmp.Or(s.First, inv.Number), inv.Number
-		digests.Write([]byte(inv.Digest))
-	}
-	s.Digest = hex.EncodeToString(digests.Sum(nil))
-	return s
-}
-
-// writer runs statements in a transaction, prepares each once, and keeps the first error.
+// writer stores one close in its transaction. It prepares each statement once, and keeps the first error.
 type writer struct {
-	tx       *sql.Tx
-	prepared map[string]*sql.Stmt // closed with the transaction
-	err      error
+	tx     *sql.Tx
+	head   *head
+	draft  *draft
+	actor  string
+	at     time.Time
+	issued func(context.Context, *sql.Tx, *Invoice) error // or nil
+
+	prepared  map[string]*sql.Stmt // closed with the transaction
+	corrected map[Period]int64     // the pin of each earlier period's corrections
+	summary   summary
+	digests   hash.Hash
+	err       error
 }
 
 func (w *writer) exec(ctx context.Context, statement string, args ...any) {
@@ -102,30 +93,22 @@ func (w *writer) exec(ctx context.Context, statement string, args ...any) {
 	}
 }
 
-func (w *writer) account(ctx context.Context, a *Account) {
-	w.exec(ctx, `INSERT INTO billing_accounts VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (period, tenant) DO UPDATE SET body = excluded.body`,
-		string(a.Period), a.Tenant, a.From.UnixMicro(), a.To.UnixMicro(), a.ClosedAt.UnixMicro(), encode(a))
+// pin stores a period's usage under the next id, and returns that.
+func (w *writer) pin(ctx context.Context, p Period, usage *consumers.Pin) int64 {
+	w.head.pins++
+	pin := Pin{formatVersion, w.head.pins, p, w.at, w.actor, w.draft.config.snapshot, usage}
+	w.exec(ctx, `INSERT INTO billing_pins VALUES ($1, $2, $3, $4, $5, $6)`,
+		pin.ID, string(p), usage.FromUS, usage.ToUS, int64(usage.Activity().In(usage.Range)), encode(pin))
+	return pin.ID
 }
 
-func (w *writer) invoice(ctx context.Context, seq int64, inv Invoice) {
-	digest := inv.Digest
-	inv.Digest = ""
-	w.exec(ctx, `INSERT INTO billing_invoices VALUES ($1, $2, $3, $4, $5, $6)`, seq, string(inv.Period), inv.Tenant, inv.Currency, encode(inv), digest)
-	for _, l := range inv.Lines {
-		if l.Corrects != "" {
-			w.exec(ctx, `INSERT INTO billing_corrections VALUES ($1, $2)`, string(l.Corrects), seq)
-		}
+// revision stores an earlier period's corrected accounts and, if none is left, notes that it owes nothing more.
+func (w *writer) revision(ctx context.Context, r *revision) {
+	if len(r.applied) > 0 {
+		w.corrected[r.period] = w.pin(ctx, r.period, r.usage)
 	}
-}
-
-func (w *writer) pin(ctx context.Context, p Pin) {
-	u := p.Usage
-	w.exec(ctx, `INSERT INTO billing_pins VALUES ($1, $2, $3, $4, $5, $6)`, p.ID, string(p.Period), u.FromUS, u.ToUS, int64(u.Activity().In(u.Range)), encode(p))
-}
-
-func (w *writer) revision(ctx context.Context, r *revision, pin int64) {
 	for _, a := range r.applied {
-		a.BilledPin = pin
+		a.BilledPin = w.corrected[r.period]
 		w.account(ctx, a)
 	}
 	if r.usage == nil || r.unsettled {
@@ -135,4 +118,38 @@ func (w *writer) revision(ctx context.Context, r *revision, pin int64) {
 	for _, p := range r.pins {
 		w.exec(ctx, `UPDATE billing_pins SET settled = $2 WHERE id = $1`, p.id, int64(activity.In(p.Range)))
 	}
+}
+
+// stamp marks an account as closed by this close.
+func (w *writer) stamp(a *Account) {
+	a.Pin, a.BilledPin, a.ClosedAt = w.summary.Pin, w.summary.Pin, w.at
+}
+
+func (w *writer) account(ctx context.Context, a *Account) {
+	w.exec(ctx, `INSERT INTO billing_accounts VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (period, tenant) DO UPDATE SET body = excluded.body`,
+		string(a.Period), a.Tenant, a.From.UnixMicro(), a.To.UnixMicro(), a.ClosedAt.UnixMicro(), encode(a))
+}
+
+// invoice makes a provisional invoice final under the next number, and stores it.
+func (w *writer) invoice(ctx context.Context, inv *Invoice) {
+	for i := range inv.Lines {
+		inv.Lines[i].Pin = w.corrected[inv.Lines[i].Corrects]
+	}
+	w.head.invoices++
+	seq := w.head.invoices
+	inv.issue(seq, w.summary.Pin, w.at)
+
+	w.exec(ctx, `INSERT INTO billing_invoices VALUES ($1, $2, $3, $4, $5, $6)`, seq, string(inv.Period), inv.Tenant, inv.Currency, inv.body(), inv.Digest)
+	for _, l := range inv.Lines {
+		if l.Corrects != "" {
+			w.exec(ctx, `INSERT INTO billing_corrections VALUES ($1, $2)`, string(l.Corrects), seq)
+		}
+	}
+	if w.err == nil && w.issued != nil {
+		w.err = w.issued(ctx, w.tx, inv)
+	}
+
+	w.summary.Invoices++
+	w.summary.First, w.summary.Last = cmp.Or(w.summary.First, inv.Number), inv.Number
+	w.digests.Write([]byte(inv.Digest))
 }

@@ -23,10 +23,23 @@ type draft struct {
 	// roster is who is still open. A close narrows it to those who can close.
 	roster
 
-	// What pricing adds.
-	closing   []*Account
-	invoices  []Invoice
-	revisions []*revision
+	// What [Ledger.tally] adds.
+	tallies     []*tally // in the order of tenants
+	revisions   []*revision
+	corrections map[string][]Line // by tenant
+}
+
+// draftNow drafts a period under the configuration as it is now.
+func (l *Ledger) draftNow(ctx context.Context, p Period, tenant string) (*draft, error) {
+	config, err := l.history(ctx)
+	if err != nil {
+		return nil, err
+	}
+	d, err := l.draft(ctx, config, p, tenant)
+	if err != nil {
+		return nil, err
+	}
+	return d, l.checkClosedTenant(ctx, d)
 }
 
 func (l *Ledger) draft(ctx context.Context, config *history, p Period, tenant string) (d *draft, err error) {
@@ -49,18 +62,21 @@ func (l *Ledger) draft(ctx context.Context, config *history, p Period, tenant st
 			return nil, err
 		}
 	}
-	before, after := months[0], months[2]
 	d.done = months[1]
+	return d, d.enrol(months[0], months[2])
+}
 
+// enrol puts everyone who is still open on the roster, given the months on either side.
+func (d *draft) enrol(before, after *month) error {
 	listed := d.listed(before, after)
 	d.apart = func(tenant string) bool { return listed[tenant] || d.done.has(tenant) }
 	for _, name := range slices.Sorted(maps.Keys(listed)) {
 		if d.done.closed(name) != nil {
 			continue
 		}
-		c, err := config.calendar(p, name)
+		c, err := d.config.calendar(d.period, name)
 		if err != nil {
-			return nil, err
+			return err
 		}
 		// A closed neighbour has the last word on the bound that they share.
 		bounds := c.span()
@@ -70,16 +86,17 @@ func (l *Ledger) draft(ctx context.Context, config *history, p Period, tenant st
 		if a := after.closed(name); a != nil {
 			bounds.ToUS = a.From.UnixMicro()
 		}
-		d.accounts = append(d.accounts, config.account(name, c.within(bounds)))
+		d.accounts = append(d.accounts, d.config.account(name, c.within(bounds)))
 	}
-	if tenant == "" && d.done.others == nil {
-		c, err := config.calendar(p, "")
-		if err != nil {
-			return nil, err
-		}
-		d.others = &others{V: formatVersion, Anonymous: config.account(rules.AnonymousPrefix, c), Named: config.account("", c), Except: map[string]bool{}}
+	if d.tenant != "" || d.done.others != nil {
+		return nil
 	}
-	return d, nil
+	c, err := d.config.calendar(d.period, "")
+	if err != nil {
+		return err
+	}
+	d.others = &others{V: formatVersion, Anonymous: d.config.account(rules.AnonymousPrefix, c), Named: d.config.account("", c), Except: map[string]bool{}}
+	return nil
 }
 
 // listed returns the tenants that need an account of their own.
@@ -128,8 +145,31 @@ func (l *Ledger) checkClosedTenant(ctx context.Context, d *draft) error {
 	return err
 }
 
-// price makes provisional invoices for the roster, from a pin or else from what has arrived.
-func (l *Ledger) price(ctx context.Context, d *draft, pin *consumers.Pin, wait time.Duration) error {
+// leave takes off the roster those whose bounds cannot close, and returns their outcomes.
+func (d *draft) leave(why Status, cannot func(consumers.Range) bool) (left []Outcome) {
+	d.accounts = slices.DeleteFunc(d.accounts, func(a *Account) bool {
+		if !cannot(a.Range()) {
+			return false
+		}
+		left = append(left, Outcome{a.Tenant, d.period, why, a.To})
+		if d.others != nil {
+			d.others.Except[a.Tenant] = true
+		}
+		return true
+	})
+	if d.others != nil && cannot(d.others.Named.Range()) {
+		left = append(left, Outcome{Others, d.period, why, d.others.Named.To})
+		d.others = nil
+	}
+	return left
+}
+
+func (d *draft) leaveUnended() []Outcome {
+	return d.leave(StatusNotEnded, func(r consumers.Range) bool { return r.ToUS > d.now.UnixMicro() })
+}
+
+// tally reads the roster's usage, from a pin or else from what has arrived, and finds the corrections that it is owed.
+func (l *Ledger) tally(ctx context.Context, d *draft, pin *consumers.Pin, wait time.Duration) error {
 	tallies, err := l.measure(ctx, &d.roster, pin, d.tenant)
 	if err != nil {
 		return err
@@ -137,7 +177,17 @@ func (l *Ledger) price(ctx context.Context, d *draft, pin *consumers.Pin, wait t
 	if d.revisions, err = l.revise(ctx, d, pin != nil, wait); err != nil {
 		return err
 	}
-	corrections := map[string][]Line{}
+	d.takeCorrections(tallies)
+	if t := tallies[d.tenant]; d.tenant != "" && d.config.tenants[d.tenant] == nil && !t.called && d.corrections[d.tenant] == nil {
+		return d.noTenant()
+	}
+	d.tallies = slices.SortedFunc(maps.Values(tallies), func(a, b *tally) int { return byTenant(a.Account, b.Account) })
+	return nil
+}
+
+// takeCorrections keeps those of the tenants on the roster. An unlisted one that has not called gets a tally for them.
+func (d *draft) takeCorrections(tallies map[string]*tally) {
+	d.corrections = map[string][]Line{}
 	for _, r := range d.revisions {
 		for _, c := range r.corrections {
 			tenant := c.account.Tenant
@@ -148,19 +198,18 @@ func (l *Ledger) price(ctx context.Context, d *draft, pin *consumers.Pin, wait t
 				r.unsettled = true // it waits for that tenant's next close
 				continue
 			}
-			corrections[tenant], r.applied = append(corrections[tenant], c.lines...), append(r.applied, c.account)
+			d.corrections[tenant] = append(d.corrections[tenant], c.lines...)
+			r.applied = append(r.applied, c.account)
 		}
 	}
-	for _, tenant := range slices.Sorted(maps.Keys(tallies)) {
-		t := tallies[tenant]
-		if tenant == d.tenant && d.config.tenants[tenant] == nil && !t.called && corrections[tenant] == nil {
-			return d.noTenant()
-		}
-		if t.Billed, err = t.lines(); err != nil {
-			return err
-		}
-		d.closing = append(d.closing, t.Account)
-		d.invoices = append(d.invoices, d.config.invoices(t.Account, slices.Concat(t.Billed, corrections[tenant]))...)
+}
+
+// bill prices one tenant, and returns its account and its provisional invoices. The
+// draft keeps neither, so that a close holds only one tenant's lines at a time.
+func (d *draft) bill(t *tally) (a Account, invoices []Invoice, err error) {
+	a = *t.Account
+	if a.Billed, err = t.lines(); err != nil {
+		return a, nil, err
 	}
-	return nil
+	return a, d.config.invoices(&a, slices.Concat(a.Billed, d.corrections[a.Tenant])), nil
 }

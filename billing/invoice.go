@@ -2,8 +2,6 @@ package billing
 
 import (
 	"crypto/sha256"
-	"encoding/hex"
-	"encoding/json"
 	"fmt"
 	"slices"
 	"strconv"
@@ -69,11 +67,13 @@ type Change struct {
 	WasAmountMinor int64     `json:"was_amount_minor"`
 }
 
-func (inv Invoice) digest() string {
+// body is the invoice as it is stored, and as its digest covers it.
+func (inv Invoice) body() string {
 	inv.Digest = ""
-	sum := sha256.Sum256([]byte(encode(inv)))
-	return hex.EncodeToString(sum[:])
+	return encode(inv)
 }
+
+func (inv *Invoice) digest() string { return fmt.Sprintf("%x", sha256.Sum256([]byte(inv.body()))) }
 
 // Intact reports whether the invoice still has the SHA-256 that was stored when it was issued.
 func (inv *Invoice) Intact() bool { return inv.Digest == inv.digest() }
@@ -84,11 +84,6 @@ func (inv *Invoice) Check() error {
 		return nil
 	}
 	return fmt.Errorf("%s no longer has the digest that it was issued with; run `tollbook reconcile --period %s`", inv.Number, inv.Period)
-}
-
-func encode[T any](value T) string {
-	text, _ := json.Marshal(value) // no type of this package can fail
-	return string(text)
 }
 
 const (

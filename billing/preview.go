@@ -49,25 +49,24 @@ func (l *Ledger) Estimate(ctx context.Context, p Period, tenant string) ([]Invoi
 	return l.soFar(ctx, d)
 }
 
-func (l *Ledger) draftNow(ctx context.Context, p Period, tenant string) (*draft, error) {
-	config, err := l.history(ctx)
-	if err != nil {
-		return nil, err
-	}
-	d, err := l.draft(ctx, config, p, tenant)
-	if err != nil {
-		return nil, err
-	}
-	return d, l.checkClosedTenant(ctx, d)
-}
-
 // soFar returns the closed tenants' real invoices, and provisional ones for the others.
 func (l *Ledger) soFar(ctx context.Context, d *draft) ([]Invoice, error) {
 	if !d.empty() {
-		if err := l.price(ctx, d, nil, 0); err != nil {
+		if err := l.tally(ctx, d, nil, 0); err != nil {
 			return nil, err
 		}
 	}
-	issued, err := l.Invoices(ctx, Query{Period: d.period, Tenant: d.tenant})
-	return append(slices.DeleteFunc(issued, func(inv Invoice) bool { return !d.done.has(inv.Tenant) }), d.invoices...), err
+	all, err := l.Invoices(ctx, Query{Period: d.period, Tenant: d.tenant})
+	if err != nil {
+		return nil, err
+	}
+	all = slices.DeleteFunc(all, func(inv Invoice) bool { return !d.done.has(inv.Tenant) }) // closed since the draft was made
+	for _, t := range d.tallies {
+		_, invoices, err := d.bill(t)
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, invoices...)
+	}
+	return all, nil
 }

@@ -1,7 +1,6 @@
 package billing
 
 import (
-	"slices"
 	"time"
 
 	"github.com/tollbook/tollbook/consumers"
@@ -50,53 +49,38 @@ func newResult() Result {
 	return Result{Complete: true, Invoices: []Invoice{}, Tenants: []Outcome{}, Gaps: []consumers.Gap{}, Deferred: []Period{}}
 }
 
-func (r *Result) note(tenant string, p Period, status Status, ends time.Time) {
-	r.Tenants = append(r.Tenants, Outcome{tenant, p, status, ends})
-	r.Complete = r.Complete && (status == StatusClosed || status == StatusAlreadyClosed)
+func (r *Result) note(outcomes ...Outcome) {
+	r.Tenants = append(r.Tenants, outcomes...)
+	for _, o := range outcomes {
+		r.Complete = r.Complete && (o.Status == StatusClosed || o.Status == StatusAlreadyClosed)
+	}
 }
 
 func (r *Result) noteDone(d *draft) {
 	if d.tenant != "" {
 		if a := d.done.closed(d.tenant); a != nil {
-			r.note(d.tenant, d.period, StatusAlreadyClosed, a.To)
+			r.note(Outcome{d.tenant, d.period, StatusAlreadyClosed, a.To})
 		}
 		return
 	}
 	for tenant, a := range d.done.accounts {
-		r.note(tenant, d.period, StatusAlreadyClosed, a.To)
+		r.note(Outcome{tenant, d.period, StatusAlreadyClosed, a.To})
 	}
 	if o := d.done.others; o != nil {
-		r.note(Others, d.period, StatusAlreadyClosed, o.Named.To)
+		r.note(Outcome{Others, d.period, StatusAlreadyClosed, o.Named.To})
 	}
 }
 
 func (r *Result) noteClosed(d *draft) {
-	for _, a := range d.closing {
-		r.note(a.Tenant, d.period, StatusClosed, a.To)
+	for _, t := range d.tallies {
+		r.note(Outcome{t.Tenant, d.period, StatusClosed, t.To})
 	}
 	if d.others != nil {
-		r.note(Others, d.period, StatusClosed, d.others.Named.To)
+		r.note(Outcome{Others, d.period, StatusClosed, d.others.Named.To})
 	}
 	for _, rev := range d.revisions {
 		if rev.usage == nil {
 			r.Deferred = append(r.Deferred, rev.period)
 		}
-	}
-}
-
-// leave takes off the roster those whose bounds cannot close, and says why.
-func (r *Result) leave(d *draft, why Status, cannot func(consumers.Range) bool) {
-	d.accounts = slices.DeleteFunc(d.accounts, func(a *Account) bool {
-		if !cannot(a.Range()) {
-			return false
-		}
-		if r.note(a.Tenant, d.period, why, a.To); d.others != nil {
-			d.others.Except[a.Tenant] = true
-		}
-		return true
-	})
-	if d.others != nil && cannot(d.others.Named.Range()) {
-		r.note(Others, d.period, why, d.others.Named.To)
-		d.others = nil
 	}
 }

@@ -27,6 +27,18 @@ func (r *roster) span() (span consumers.Range) {
 	return span
 }
 
+// bounds returns each moment at which some tenant's period begins or ends, in order.
+func (r *roster) bounds() (timesUS []int64) {
+	for _, a := range r.accounts {
+		timesUS = append(timesUS, a.From.UnixMicro(), a.To.UnixMicro())
+	}
+	if r.others != nil {
+		timesUS = append(timesUS, r.others.Named.From.UnixMicro(), r.others.Named.To.UnixMicro())
+	}
+	slices.Sort(timesUS)
+	return slices.Compact(timesUS)
+}
+
 func (r *roster) amongOthers(tenant string) bool {
 	return r.others != nil && !r.others.Except[tenant] && !r.apart(tenant)
 }

@@ -90,7 +90,7 @@ func (l *Ledger) due(ctx context.Context, tenant string) (periods, skipped []Per
 		if err != nil {
 			return nil, nil, err
 		}
-		new(Result).leave(d, StatusNotEnded, func(r consumers.Range) bool { return r.ToUS > d.now.UnixMicro() })
+		d.leaveUnended()
 		if d.empty() {
 			continue
 		}

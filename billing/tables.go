@@ -53,3 +53,8 @@ func (l *Ledger) inTurn(ctx context.Context, write func(*sql.Tx, *head) error) e
 	}
 	return tx.Commit()
 }
+
+func encode[T any](value T) string {
+	text, _ := json.Marshal(value) // no type of this package can fail
+	return string(text)
+}

@@ -62,27 +62,33 @@ func (a *app) previewCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		err = show(a, preview, invoiceRows(preview.Invoices, nil), func(p page) {
-			switch {
-			case !preview.Provisional:
-				p.line("%s is closed, so these are its invoices.", *period)
-			case !preview.Complete:
-				p.line("PROVISIONAL, and the records are INCOMPLETE:")
-				p.gaps(preview.Gaps)
-			case !preview.Ended:
-				p.line("PROVISIONAL: %s has not ended. Its records are complete so far, and fixed fees are for the whole month.", *period)
-			default:
-				p.line("PROVISIONAL: %s has ended and its records are complete, so it can be closed.", *period)
-			}
-			p.line("")
-			p.invoices(preview.Invoices, nil, *tenant != "")
-		})
+		pages := onePage(preview.Invoices, nil)
+		preview.Invoices = []billing.Invoice{}
+		err = invoiceOutput[billing.Preview]{
+			pages: pages, inFull: *tenant != "", heading: func(p page) { p.previewed(preview, *period) },
+			around: func([]billing.CreditNote) billing.Preview { return preview },
+		}.show(a)
 		if err != nil || preview.Complete {
 			return err
 		}
 		return errIncomplete
 	})
 	return cmd
+}
+
+func (p page) previewed(preview billing.Preview, period string) {
+	switch {
+	case !preview.Provisional:
+		p.line("%s is closed, so these are its invoices.", period)
+	case !preview.Complete:
+		p.line("PROVISIONAL, and the records are INCOMPLETE:")
+		p.gaps(preview.Gaps)
+	case !preview.Ended:
+		p.line("PROVISIONAL: %s has not ended. Its records are complete so far, and fixed fees are for the whole month.", period)
+	default:
+		p.line("PROVISIONAL: %s has ended and its records are complete, so it can be closed.", period)
+	}
+	p.line("")
 }
 
 func (a *app) invoicesCommand() *cobra.Command {
@@ -95,19 +101,15 @@ func (a *app) invoicesCommand() *cobra.Command {
 	}
 	period, tenant := periodFlags(cmd)
 	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		all := api.InvoicePage{Invoices: []billing.Invoice{}, CreditNotes: []billing.CreditNote{}}
-		for more := true; more; more = all.Next != "" {
-			next, err := getRecords[api.InvoicePage](ctx, c, "invoices", map[string]string{
-				"period": *period, "tenant": *tenant, "limit": strconv.Itoa(api.MaxInvoices), "after": all.Next,
-			})
-			if err != nil {
-				return err
-			}
-			all.Invoices, all.CreditNotes, all.Next = append(all.Invoices, next.Invoices...), append(all.CreditNotes, next.CreditNotes...), next.Next
-		}
-		return show(a, all, invoiceRows(all.Invoices, all.CreditNotes), func(p page) { p.invoices(all.Invoices, all.CreditNotes, *tenant != "") })
+		return a.showInvoices(listInvoices(ctx, c, *period, *tenant), *tenant != "")
 	})
 	return cmd
+}
+
+func (a *app) showInvoices(pages invoicePages, inFull bool) error {
+	return invoiceOutput[api.InvoicePage]{pages: pages, inFull: inFull, around: func(credits []billing.CreditNote) api.InvoicePage {
+		return api.InvoicePage{Invoices: []billing.Invoice{}, CreditNotes: credits}
+	}}.show(a)
 }
 
 func (a *app) creditCommand() *cobra.Command {

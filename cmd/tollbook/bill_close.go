@@ -3,6 +3,8 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
+	"maps"
 	"net/http"
 	"slices"
 
@@ -31,21 +33,13 @@ with --due, only if that tenant's month has ended. An invoice cannot be withdraw
 	due := cmd.Flags().Bool("due", false, "close every period that has ended, oldest first")
 	closePeriod := a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
 		result, err := client.Call[billing.Result](ctx, c, client.Request{
-			Method: http.MethodPost, Path: client.Path("/v1/periods/%s/close", *period), Query: map[string]string{"tenant": *tenant, "wait_ms": waitMS()},
+			Method: http.MethodPost, Path: client.Path("/v1/periods/%s/close", *period),
+			Query: map[string]string{"tenant": *tenant, "wait_ms": waitMS(), "omit_invoices": "true"},
 		})
 		if err != nil {
 			return err
 		}
-		if err := show(a, result, invoiceRows(result.Invoices, nil), func(p page) { p.closed(result, *tenant != "") }); err != nil {
-			return err
-		}
-		for _, period := range result.Deferred {
-			a.say("Late records for %s are not proven yet, so a later close will correct it. See: tollbook verify --period %[1]s", period)
-		}
-		for _, period := range result.Skipped {
-			a.say("%s is not due: it is from before the first configuration, and has records only at its edge. To invoice the whole month: tollbook bill close --period %[1]s", period)
-		}
-		return leftOpen(result)
+		return a.showClose(result, invoicesOf(ctx, c, result, *tenant), *tenant != "")
 	})
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if *due == (*period != "") {
@@ -57,6 +51,48 @@ with --due, only if that tenant's month has ended. An invoice cannot be withdraw
 		return closePeriod(cmd, args)
 	}
 	return cmd
+}
+
+// invoicesOf fetches the invoices of a close's periods, and fails at one that was altered.
+func invoicesOf(ctx context.Context, c *client.Client, result billing.Result, tenant string) invoicePages {
+	periods := map[billing.Period]bool{}
+	for _, o := range result.Tenants {
+		periods[o.Period] = true
+	}
+	return func(yield func(api.InvoicePage, error) bool) {
+		for _, period := range slices.Sorted(maps.Keys(periods)) {
+			for page, err := range listInvoices(ctx, c, string(period), tenant) {
+				for i := 0; i < len(page.Invoices) && err == nil; i++ {
+					err = page.Invoices[i].Check()
+				}
+				if !yield(api.InvoicePage{Invoices: page.Invoices}, err) {
+					return
+				}
+			}
+		}
+	}
+}
+
+func (a *app) showClose(result billing.Result, pages invoicePages, inFull bool) (err error) {
+	if len(result.Tenants) == 0 && a.format.value == "table" {
+		_, err = fmt.Fprintln(a.stdout, "No period is due.")
+		err = wrote(err)
+	} else {
+		err = invoiceOutput[billing.Result]{
+			pages: pages, inFull: inFull, heading: func(p page) { p.closed(result) },
+			around: func([]billing.CreditNote) billing.Result { return result },
+		}.show(a)
+	}
+	if err != nil {
+		return err
+	}
+	for _, period := range result.Deferred {
+		a.say("Late records for %s are not proven yet, so a later close will correct it. See: tollbook verify --period %[1]s", period)
+	}
+	for _, period := range result.Skipped {
+		a.say("%s is not due: it is from before the first configuration, and has records only at its edge. To invoice the whole month: tollbook bill close --period %[1]s", period)
+	}
+	return leftOpen(result)
 }
 
 // leftOpen says why a close is not complete, or returns nil.
@@ -75,12 +111,8 @@ func leftOpen(result billing.Result) error {
 	return exitError{exitIncomplete, errors.New(why)}
 }
 
-// closed counts the tenants by status, names those that are left open, and lists the invoices.
-func (p page) closed(result billing.Result, inFull bool) {
-	if len(result.Tenants) == 0 {
-		p.line("No period is due.")
-		return
-	}
+// closed counts the tenants by status, and names those that are left open.
+func (p page) closed(result billing.Result) {
 	type group struct {
 		period billing.Period
 		status billing.Status
@@ -112,5 +144,4 @@ func (p page) closed(result billing.Result, inFull bool) {
 	p.gaps(result.Gaps)
 	p.section("Left open:", open)
 	p.line("")
-	p.invoices(result.Invoices, nil, inFull)
 }

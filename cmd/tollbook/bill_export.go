@@ -40,7 +40,7 @@ func (a *app) exportCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return show(a, documents, nil, func(p page) { p.invoices(documents.Invoices, documents.CreditNotes, true) })
+			return a.showInvoices(onePage(documents.Invoices, documents.CreditNotes), true)
 		}
 		file, err := fetchExport(ctx, c, q.values("format", format.value))
 		if err == nil {

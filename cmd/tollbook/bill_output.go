@@ -2,15 +2,12 @@ package main
 
 import (
 	"cmp"
-	"maps"
-	"math/big"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/billing/price"
-	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/human"
 )
 
@@ -18,22 +15,6 @@ import (
 func decimal(digits string) cell { return cell{shown: digits, exact: digits, numeric: true} }
 
 func words(status billing.Status) string { return strings.ReplaceAll(string(status), "_", " ") }
-
-// invoiceRows has a row for each line and each credit note, so its amounts sum to what is owed.
-func invoiceRows(invoices []billing.Invoice, credits []billing.CreditNote) *table {
-	t := newTable("number", "tenant", "period", "currency", "id", "kind", "name", "code", "from", "to", "quantity", "unit_price", "amount", "amount_minor", "corrects")
-	for _, inv := range invoices {
-		for _, l := range inv.Lines {
-			t.add(text(cmp.Or(inv.Number, "provisional")), text(inv.Tenant), text(inv.Period), text(inv.Currency), text(l.ID), text(l.Kind), text(l.Name), text(l.Code),
-				moment(l.From.UnixMicro()), moment(l.To.UnixMicro()), number(l.Quantity), decimal(l.UnitPrice), decimal(l.Amount), number(l.AmountMinor), text(l.Corrects))
-		}
-	}
-	for _, n := range credits {
-		t.add(text(n.Invoice), text(n.Tenant), text(n.Period), text(n.Currency), text(n.Number), text("credit"), text(n.Reason), cell{},
-			cell{}, cell{}, number(1), decimal("-"+n.Amount), decimal("-"+n.Amount), number(-n.AmountMinor), cell{})
-	}
-	return t
-}
 
 func creditTable(notes []billing.CreditNote) *table {
 	t := newTable("number", "invoice", "tenant", "period", "amount", "currency", "id", "reason")
@@ -43,54 +24,7 @@ func creditTable(notes []billing.CreditNote) *table {
 	return t
 }
 
-// invoices prints a row for each invoice, or each in full.
-func (p page) invoices(invoices []billing.Invoice, credits []billing.CreditNote, inFull bool) {
-	switch {
-	case len(invoices) == 0:
-		p.line("No invoices.")
-	case inFull:
-		for i, inv := range invoices {
-			if i > 0 {
-				p.line("")
-			}
-			p.invoice(inv)
-		}
-	default:
-		t := newTable("number", "tenant", "period", "corrections", "total", "currency")
-		for _, inv := range invoices {
-			corrections := decimal("")
-			var minor int64
-			for _, l := range inv.Lines {
-				if l.Kind == price.Correction {
-					minor += l.AmountMinor
-					corrections = decimal(price.Format(minor, inv.Currency))
-				}
-			}
-			t.add(text(cmp.Or(inv.Number, "provisional")), text(inv.Tenant), text(inv.Period), corrections, decimal(inv.Total), text(inv.Currency))
-		}
-		p.table(t)
-		p.line("%s: %s.", human.Count(len(invoices), "invoice"), strings.Join(invoiceTotals(invoices), ", "))
-	}
-	p.section("Credit notes:", creditTable(credits))
-}
-
-// invoiceTotals sums each currency. Each total fits an int64, but their sum need not.
-func invoiceTotals(invoices []billing.Invoice) (totals []string) {
-	sums := map[string]*big.Rat{}
-	for _, inv := range invoices {
-		sum := cmp.Or(sums[inv.Currency], new(big.Rat))
-		if total, ok := new(big.Rat).SetString(inv.Total); ok {
-			sums[inv.Currency] = sum.Add(sum, total)
-		}
-	}
-	for _, currency := range slices.Sorted(maps.Keys(sums)) {
-		decimals, _ := rules.MinorUnits(currency)
-		totals = append(totals, sums[currency].FloatString(decimals)+" "+currency)
-	}
-	return totals
-}
-
-func (p page) invoice(inv billing.Invoice) {
+func (p page) invoice(inv *billing.Invoice) {
 	p.line("%s for %s, %s (%s)", cmp.Or(inv.Number, "Provisional invoice"), text(inv.Tenant), inv.Period, inv.Timezone)
 	t := newLineTable()
 	for _, l := range inv.Lines {

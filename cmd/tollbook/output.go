@@ -63,17 +63,41 @@ func newTable(columns ...string) *table { return &table{columns: columns} }
 func (t *table) add(row ...cell) { t.rows = append(t.rows, row) }
 
 func (t *table) writeCSV(w io.Writer) error {
-	out := csv.NewWriter(w)
-	_ = out.Write(t.columns) // Error reports it
+	out := newCSV(w, t.columns...)
 	for _, row := range t.rows {
-		fields := make([]string, len(row))
-		for i, c := range row {
-			fields[i] = c.exact
-		}
-		_ = out.Write(fields)
+		out.add(row...)
 	}
-	out.Flush()
-	return out.Error()
+	return out.flush()
+}
+
+// csvRows writes rows as they come, and leaves an error to flush.
+type csvRows struct{ out *csv.Writer }
+
+func newCSV(w io.Writer, columns ...string) csvRows {
+	out := csv.NewWriter(w)
+	_ = out.Write(columns)
+	return csvRows{out}
+}
+
+func (r csvRows) add(row ...cell) {
+	fields := make([]string, len(row))
+	for i, c := range row {
+		fields[i] = c.exact
+	}
+	_ = r.out.Write(fields)
+}
+
+func (r csvRows) flush() error {
+	r.out.Flush()
+	return r.out.Error()
+}
+
+// jsonEncoder indents, with prefix before each line but the first.
+func jsonEncoder(w io.Writer, prefix string) *json.Encoder {
+	encoder := json.NewEncoder(w)
+	encoder.SetIndent(prefix, "  ")
+	encoder.SetEscapeHTML(false)
+	return encoder
 }
 
 // page is output for people.
@@ -130,25 +154,25 @@ type outputError struct{ error }
 
 func (e outputError) Unwrap() error { return e.error }
 
-// show prints a result in the format asked for.
-func show[T any](a *app, asJSON T, asCSV *table, forPeople func(page)) (err error) {
-	switch a.format.value {
-	case "json":
-		encoder := json.NewEncoder(a.stdout)
-		encoder.SetIndent("", "  ")
-		encoder.SetEscapeHTML(false)
-		err = encoder.Encode(asJSON)
-	case "csv":
-		err = asCSV.writeCSV(a.stdout)
-	default:
-		p := page{bufio.NewWriter(a.stdout)}
-		forPeople(p)
-		err = p.out.Flush()
-	}
+// wrote marks the error of a write, if there is one.
+func wrote(err error) error {
 	if err != nil {
 		return outputError{err}
 	}
 	return nil
+}
+
+// show prints a result in the format asked for.
+func show[T any](a *app, asJSON T, asCSV *table, forPeople func(page)) error {
+	switch a.format.value {
+	case "json":
+		return wrote(jsonEncoder(a.stdout, "").Encode(asJSON))
+	case "csv":
+		return wrote(asCSV.writeCSV(a.stdout))
+	}
+	p := page{bufio.NewWriter(a.stdout)}
+	forPeople(p)
+	return wrote(p.out.Flush())
 }
 
 // say writes a line to standard error, where a failure has nowhere to be reported.

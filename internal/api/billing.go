@@ -23,6 +23,7 @@ type PeriodScope struct {
 type closeRequest struct {
 	Period string `path:"period" doc:"A month such as 2026-11, in each tenant's time zone; or due, for all that have ended."`
 	PeriodScope
+	OmitInvoices bool `query:"omit_invoices" doc:"Answer with no invoices, for a caller that pages through GET /v1/invoices."`
 }
 
 type previewRequest struct {
@@ -120,7 +121,7 @@ func (r *router) waitLeft(ctx context.Context, in PeriodScope) (time.Duration, e
 }
 
 func (r *router) closePeriod(ctx context.Context, in *closeRequest) (result billing.Result, err error) {
-	req, closePeriods := billing.CloseRequest{Tenant: in.Tenant, Actor: callerOf(ctx).name}, r.Ledger.CloseDue
+	req, closePeriods := billing.CloseRequest{Tenant: in.Tenant, Actor: callerOf(ctx).name, OmitInvoices: in.OmitInvoices}, r.Ledger.CloseDue
 	if in.Period != Due {
 		if req.Period, err = billing.ParsePeriod(in.Period); err != nil {
 			return result, err

@@ -116,7 +116,9 @@ func closePeriod(v *visit) error {
 	if v.r.PostFormValue("sure") == "" {
 		return trouble{http.StatusBadRequest, "Tick the box to confirm that the period is to be closed."}
 	}
-	result, err := client.Call[billing.Result](v.ctx, v.site.calls, client.Request{Method: http.MethodPost, Path: "/v1/periods/" + string(period) + "/close"})
+	result, err := client.Call[billing.Result](v.ctx, v.site.calls, client.Request{
+		Method: http.MethodPost, Path: "/v1/periods/" + string(period) + "/close", Query: params{"omit_invoices": "true"},
+	})
 	if err != nil {
 		return err
 	}
