@@ -26,7 +26,8 @@ type CloseRequest struct {
 var errClosedMeanwhile = errors.New("another close has committed")
 
 // Close invoices each tenant whose period has ended and whose records are
-// proven. It commits all of them or none, and leaves the rest open.
+// proven. It commits all of them or none, and leaves the rest open. A
+// month from long before the books began is [ErrInvalid].
 func (l *Ledger) Close(ctx context.Context, req CloseRequest) (Result, error) {
 	deadline := time.Now().Add(req.Wait)
 	result, err := l.tryClose(ctx, req, deadline)
@@ -67,6 +68,9 @@ func (l *Ledger) tryClose(ctx context.Context, req CloseRequest, deadline time.T
 
 	proofs, err := l.prove(ctx, d, &result, time.Until(deadline))
 	if err != nil || d.empty() {
+		return result, err
+	}
+	if err := l.checkBegun(ctx, d); err != nil {
 		return result, err
 	}
 	if err := l.tally(ctx, d, consumers.PinOf(proofs...), min(time.Until(deadline), correctionWait)); err != nil {

@@ -2,6 +2,7 @@ package billing
 
 import (
 	"context"
+	"fmt"
 	"maps"
 	"slices"
 	"time"
@@ -41,9 +42,30 @@ func (l *Ledger) CloseDue(ctx context.Context, req CloseRequest) (Result, error)
 
 // past is what tells the months that are tollbook's to bill from those before its time.
 type past struct {
-	sinceUS  int64
-	activity consumers.Activity
-	begun    []Period // closed for some tenant, in order
+	sinceUS, nowUS int64
+	activity       consumers.Activity
+	begun          []Period // closed for some tenant, in order
+}
+
+func (l *Ledger) past(ctx context.Context, config *history) (h *past, err error) {
+	h = &past{sinceUS: config.sinceUS, nowUS: l.opts.Now().UnixMicro()}
+	if h.activity, err = l.books.Activity(ctx); err != nil {
+		return nil, err
+	}
+	h.begun, err = sqlrows.Collect(ctx, l.db, func(p *Period) []any { return []any{p} }, `SELECT DISTINCT period FROM billing_pins ORDER BY period`)
+	return h, err
+}
+
+// first is the earliest month that has, in some time zone, a configuration, a record or a close.
+func (h *past) first() Period {
+	first := periodAt(min(h.nowUS, h.sinceUS) - widestZoneUS)
+	if span := h.activity.Span(); span.ToUS > 0 {
+		first = min(first, periodAt(span.FromUS-widestZoneUS))
+	}
+	if len(h.begun) > 0 {
+		first = min(first, h.begun[0])
+	}
+	return first
 }
 
 // claims reports whether a month is tollbook's by more than its edges.
@@ -66,23 +88,11 @@ func (l *Ledger) due(ctx context.Context, tenant string) (periods, skipped []Per
 	if err != nil {
 		return nil, nil, err
 	}
-	h := past{sinceUS: config.sinceUS}
-	if h.activity, err = l.books.Activity(ctx); err != nil {
-		return nil, nil, err
-	}
-	h.begun, err = sqlrows.Collect(ctx, l.db, func(p *Period) []any { return []any{p} }, `SELECT DISTINCT period FROM billing_pins ORDER BY period`)
+	h, err := l.past(ctx, config)
 	if err != nil {
 		return nil, nil, err
 	}
-	nowUS := l.opts.Now().UnixMicro()
-	first := periodAt(min(nowUS, config.sinceUS) - widestZoneUS)
-	if span := h.activity.Span(); span.ToUS > 0 {
-		first = min(first, periodAt(span.FromUS-widestZoneUS))
-	}
-	if len(h.begun) > 0 {
-		first = min(first, h.begun[0])
-	}
-	for p := first; p.narrowest().ToUS <= nowUS; p = p.plus(1) {
+	for p := h.first(); p.narrowest().ToUS <= h.nowUS; p = p.plus(1) {
 		if !h.bills(p) && h.activity.In(p.widest()) == 0 {
 			continue
 		}
@@ -110,4 +120,20 @@ func (l *Ledger) due(ctx context.Context, tenant string) (periods, skipped []Per
 		periods = h.begun[len(h.begun)-1:]
 	}
 	return periods, skipped, nil
+}
+
+// checkBegun refuses a month that is more than one before the books began, which is most
+// likely a slip of the year. Books with no record yet have no beginning to hold it against.
+func (l *Ledger) checkBegun(ctx context.Context, d *draft) error {
+	h, err := l.past(ctx, d.config)
+	if err != nil || h.activity.Span().ToUS == 0 || d.period.plus(1) >= h.first() {
+		return err
+	}
+	for _, versions := range d.config.tenants {
+		if t := versions.latest(); t != nil && !t.Starts.IsZero() && t.Starts.Midnight(time.UTC).UnixMicro() < d.period.utc().ToUS {
+			return nil
+		}
+	}
+	return fmt.Errorf("%w: the books begin in %s, so its invoices would charge for a time that they know nothing of; "+
+		"if that month is meant, import its logs or give a tenant a `starts` date in or before it", ErrInvalid, h.first())
 }

@@ -1,8 +1,10 @@
 package billing
 
 import (
+	"errors"
 	"fmt"
 	"reflect"
+	"strings"
 	"testing"
 	"time"
 
@@ -59,6 +61,22 @@ func TestAMonthIsNotDueForTheEdgeOfAnother(t *testing.T) {
 	if skipped := r.closeDue().Skipped; len(skipped) > 0 {
 		t.Errorf("%s is still skipped", skipped)
 	}
+}
+
+func TestAMonthFromLongBeforeTheBooksIsNotClosed(t *testing.T) {
+	r := onSQLite(t)
+	r.apply(plans + `tenants: {a: {plan: base}}`)
+	r.record(call("a", "2015-05-10", 1))
+	for _, req := range []CloseRequest{{Period: "2005-05"}, {Period: "2015-03"}, {Period: "2005-05", Tenant: "a"}} {
+		if _, err := r.Close(r.ctx, req); !errors.Is(err, ErrInvalid) || !strings.Contains(err.Error(), "the books begin in 2015-05") {
+			t.Errorf("%+v gives %v", req, err)
+		}
+	}
+	if result := r.close("2015-04"); len(result.Invoices) != 1 || result.Invoices[0].Number != "INV-000001" {
+		t.Errorf("the month before the first has %+v", result.Invoices)
+	}
+	r.apply(plans + `tenants: {a: {plan: base, starts: 2014-01-22}}`)
+	r.want(r.close("2014-01").Invoices, "a 10.00 USD")
 }
 
 func TestAnEditWithNoDateHoldsFromItsDay(t *testing.T) {
