@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 
 	"github.com/spf13/cobra"
 
@@ -27,14 +26,12 @@ func (a *app) auditCommand() *cobra.Command {
 		}
 		brief, full := newTable("time", "actor", "action", "kind", "id", "reason"), newTable("time", "actor", "action", "kind", "id", "reason", "before", "after")
 		for _, e := range result.Entries {
-			row := []cell{moment(e.Time.UnixMicro()), text(e.Actor), text(e.Action), text(e.Kind), text(e.ID), text(e.Reason)}
+			row := []cell{instant(e.Time), text(e.Actor), text(e.Action), text(e.Kind), text(e.ID), text(e.Reason)}
 			brief.add(row...)
-			full.add(append(row, jsonCell(e.Before), jsonCell(e.After))...)
+			full.add(append(row, text(string(e.Before)), text(string(e.After)))...)
 		}
 		defer a.sayNext(result.Next)
 		return show(a, result, full, listing(brief, "No changes match."))
 	})
 	return cmd
 }
-
-func jsonCell(raw json.RawMessage) cell { return text(string(raw)) }

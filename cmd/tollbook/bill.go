@@ -56,7 +56,7 @@ func (a *app) previewCommand() *cobra.Command {
 	}
 	period, tenant := periodFlags(cmd)
 	waitMS := waitFlag(cmd)
-	_ = cmd.MarkFlagRequired("period") // it fails only for a flag that does not exist
+	required(cmd, "period")
 	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
 		preview, err := client.Get[billing.Preview](ctx, c, client.Path("/v1/periods/%s/preview", *period), map[string]string{"tenant": *tenant, "wait_ms": waitMS()})
 		if err != nil {
@@ -135,8 +135,6 @@ func (a *app) creditCommand() *cobra.Command {
 	cmd.Flags().StringVar(&credit.Amount, "amount", "", "the `amount` to take off, in the invoice's currency")
 	cmd.Flags().StringVar(&credit.Reason, "reason", "", "why; the tenant can read it")
 	cmd.Flags().StringVar(&credit.ID, "id", "", "a `key` of your own, such as a ticket's number, which makes a retry safe")
-	for _, name := range []string{"invoice", "amount", "reason", "id"} {
-		_ = cmd.MarkFlagRequired(name) // it fails only for a flag that does not exist
-	}
+	required(cmd, "invoice", "amount", "reason", "id")
 	return cmd
 }

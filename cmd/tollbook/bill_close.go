@@ -101,7 +101,7 @@ func leftOpen(result billing.Result) error {
 		return nil
 	}
 	last := slices.MaxFunc(result.Tenants, func(a, b billing.Outcome) int { return a.Ends.Compare(b.Ends) })
-	why := string(last.Period) + " has not ended for every tenant; close it again from " + moment(last.Ends.UnixMicro()).shown
+	why := string(last.Period) + " has not ended for every tenant; close it again from " + instant(last.Ends).shown
 	if i := slices.IndexFunc(result.Tenants, func(o billing.Outcome) bool { return o.Status == billing.StatusIncomplete }); i >= 0 {
 		why = string(result.Tenants[i].Period) + " cannot close: the books are incomplete"
 		if len(result.Gaps) > 0 {
@@ -131,7 +131,7 @@ func (p page) closed(result billing.Result) {
 			listed[g]++
 		}
 		if o.Status == billing.StatusNotEnded || o.Status == billing.StatusIncomplete {
-			open.add(text(o.Tenant), text(o.Period), text(words(o.Status)), moment(o.Ends.UnixMicro()))
+			open.add(text(o.Tenant), text(o.Period), text(words(o.Status)), instant(o.Ends))
 		}
 	}
 	for _, g := range groups {

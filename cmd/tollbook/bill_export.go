@@ -6,10 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"os"
-	"path/filepath"
 
-	"github.com/google/renameio/v2"
 	"github.com/spf13/cobra"
 
 	"github.com/tollbook/tollbook/internal/client"
@@ -52,13 +49,15 @@ func (a *app) exportCommand() *cobra.Command {
 		return a.saySkipped(file)
 	})
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		switch dir, err := os.Stat(filepath.Dir(*out)); {
+		switch {
 		case (*period == "") == (*q["number"] == ""):
 			return usageError("give either --period, such as --period 2026-11, or --number, such as --number INV-000012")
 		case *out != "" && format.value == "table":
 			return usageError("--out takes a --format other than table")
-		case err != nil || !dir.IsDir():
-			return usageError("--out %s: there is no directory %s", *out, filepath.Dir(*out))
+		case *out != "":
+			if err := checkOut(*out); err != nil {
+				return err
+			}
 		}
 		return run(cmd, args)
 	}
@@ -81,17 +80,11 @@ func fetchExport(ctx context.Context, c *client.Client, query map[string]string)
 
 func (a *app) writeExport(path string, file []byte) error {
 	if path == "" {
-		if _, err := a.stdout.Write(file); err != nil {
-			return outputError{err}
-		}
-		return nil
+		_, err := a.stdout.Write(file)
+		return wrote(err)
 	}
-	// A rename would replace a device, a pipe or a link with a file.
-	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
-		return usageError("--out %s is not a regular file; leave --out off, and redirect the output", path)
-	}
-	if err := renameio.WriteFile(path, file, 0o666, renameio.WithTempDir(filepath.Dir(path))); err != nil {
-		return fmt.Errorf("writing %s: %w", path, err)
+	if err := writeOut(path, file); err != nil {
+		return err
 	}
 	a.say("Wrote %s to %s.", human.Count(len(file), "byte"), path)
 	return nil

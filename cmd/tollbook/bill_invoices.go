@@ -116,7 +116,7 @@ func (o invoiceOutput[T]) writeCSV(out *bufio.Writer) error {
 	credits, err := o.each(func(inv *billing.Invoice) {
 		for _, l := range inv.Lines {
 			rows.add(text(cmp.Or(inv.Number, "provisional")), text(inv.Tenant), text(inv.Period), text(inv.Currency), text(l.ID), text(l.Kind), text(l.Name), text(l.Code),
-				moment(l.From.UnixMicro()), moment(l.To.UnixMicro()), number(l.Quantity), decimal(l.UnitPrice), decimal(l.Amount), number(l.AmountMinor), text(l.Corrects))
+				instant(l.From), instant(l.To), number(l.Quantity), decimal(l.UnitPrice), decimal(l.Amount), number(l.AmountMinor), text(l.Corrects))
 		}
 	})
 	if err != nil {

@@ -51,7 +51,7 @@ A meter's quantity goes to every charge on that meter. To give one charge a quan
 	cmd.Flags().StringVar(&path, "config", "", "the config `file`")
 	cmd.Flags().StringVar(&plan, "plan", "", "the plan's `name`")
 	cmd.Flags().StringVar(&on, "on", time.Now().UTC().Format(time.DateOnly), "use the price in force on this `date`")
-	_, _ = cmd.MarkFlagRequired("config"), cmd.MarkFlagRequired("plan") // they fail only for a flag that does not exist
+	required(cmd, "config", "plan")
 	return cmd
 }
 

@@ -3,9 +3,7 @@ package main
 import (
 	"bytes"
 	"context"
-	"io"
 	"net/http"
-	"os"
 	"strconv"
 
 	"github.com/spf13/cobra"
@@ -18,12 +16,7 @@ import (
 
 // readConfig checks the file here, where errors can name it, before any engine starts.
 func (a *app) readConfig(path string) ([]byte, *rules.Config, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, nil, usageError("%w", err)
-	}
-	defer func() { _ = file.Close() }()
-	content, err := io.ReadAll(io.LimitReader(file, config.MaxBytes+1))
+	content, err := readStart(path, config.MaxBytes+1)
 	if err != nil {
 		return nil, nil, usageError("%w", err)
 	}

@@ -110,8 +110,10 @@ func completeChoices(cmd *cobra.Command) {
 	}
 }
 
-func required(cmd *cobra.Command, flag string) {
-	_ = cmd.MarkFlagRequired(flag) // fails only for a flag that does not exist
+func required(cmd *cobra.Command, flags ...string) {
+	for _, name := range flags {
+		_ = cmd.MarkFlagRequired(name) // fails only for a flag that does not exist
+	}
 }
 
 func reasonFlag(cmd *cobra.Command) *string {

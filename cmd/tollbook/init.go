@@ -26,7 +26,7 @@ func (a *app) initCommand() *cobra.Command {
 			}
 			if path == "-" {
 				_, err := a.stdout.Write(starterConfig)
-				return err
+				return wrote(err)
 			}
 			file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o644)
 			if errors.Is(err, fs.ErrExist) {

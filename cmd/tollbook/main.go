@@ -22,7 +22,6 @@ import (
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/address"
-	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/config"
 	"github.com/tollbook/tollbook/internal/embedded"
 	"github.com/tollbook/tollbook/internal/server"
@@ -144,7 +143,7 @@ func exitCode(err error) int {
 	if e, ok := errors.AsType[exitError](err); ok {
 		return e.code
 	}
-	if p, ok := errors.AsType[*client.Problem](err); ok && (p.Status == http.StatusBadRequest || p.Status == http.StatusUnprocessableEntity) {
+	if answered(err, http.StatusBadRequest, http.StatusUnprocessableEntity) {
 		return exitUsage
 	}
 	if is[*config.Error](err) || is[rules.Problems](err) || is[store.Refusal](err) || errors.Is(err, server.ErrOptions) ||

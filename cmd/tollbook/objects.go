@@ -4,10 +4,9 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
-	"errors"
 	"io"
+	"maps"
 	"net/http"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -109,17 +108,12 @@ A file that came from "get --format json" replaces only the version that it was 
 }
 
 // readObject reads just past the API's limit, so that the server says what that is.
-func (a *app) readObject(path string) ([]byte, error) {
-	source := a.stdin
-	if path != "-" {
-		file, err := os.Open(path)
-		if err != nil {
-			return nil, usageError("%w", err)
-		}
-		defer func() { _ = file.Close() }()
-		source = file
+func (a *app) readObject(path string) (body []byte, err error) {
+	if path == "-" {
+		body, err = io.ReadAll(io.LimitReader(a.stdin, api.MaxObjectBytes+1))
+	} else {
+		body, err = readStart(path, api.MaxObjectBytes+1)
 	}
-	body, err := io.ReadAll(io.LimitReader(source, api.MaxObjectBytes+1))
 	if err != nil {
 		return nil, usageError("%w", err)
 	}
@@ -169,7 +163,7 @@ func (o objectCommands[V]) versions() *cobra.Command {
 			if v.Body != nil {
 				_, cells = o.row(*v.Body)
 			}
-			t.add(append([]cell{number(v.Version), moment(v.Time.UnixMicro()), text(v.Actor), text(v.Reason)}, cells...)...)
+			t.add(append([]cell{number(v.Version), instant(v.Time), text(v.Actor), text(v.Reason)}, cells...)...)
 		}
 		defer o.sayNext(result.Next)
 		return show(o.app, result, t, listing(t, "There are no more versions."))
@@ -197,27 +191,16 @@ func (a *app) writeFlags(cmd *cobra.Command, forcible bool) *write {
 }
 
 // send makes a conditional request, whose path goes on from the object's.
-func (w *write) send(ctx context.Context, c *client.Client, object string, r client.Request, mayCreate bool) error {
-	if w.version < -1 {
-		return usageError("--if-version takes a version, 0 or -1")
+func (w *write) send(ctx context.Context, c *client.Client, object string, r client.Request, mayCreate bool) (err error) {
+	if r.Header, err = w.precondition(ctx, c, object, mayCreate); err != nil {
+		return err
 	}
-	version := uint64(w.version)
-	if w.version < 0 {
-		current, err := client.Get[api.State](ctx, c, object, nil)
-		if p, ok := errors.AsType[*client.Problem](err); err != nil && (!mayCreate || !ok || p.Status != http.StatusNotFound) {
-			return err
-		}
-		version = current.Version
+	query := map[string]string{"reason": *w.reason}
+	if w.force {
+		query["force"] = "true"
 	}
-	if r.Header = map[string]string{"If-Match": api.ETag(version)}; version == 0 {
-		r.Header = map[string]string{"If-None-Match": "*"}
-	}
-	if r.Path = object + r.Path; r.Query == nil {
-		r.Query = map[string]string{}
-	}
-	if r.Query["reason"] = *w.reason; w.force {
-		r.Query["force"] = "true"
-	}
+	maps.Copy(query, r.Query)
+	r.Path, r.Query = object+r.Path, query
 	receipt, err := client.Call[api.Receipt](ctx, c, r)
 	if err != nil {
 		return err
@@ -229,4 +212,23 @@ func (w *write) send(ctx context.Context, c *client.Client, object string, r cli
 		t.columns, t.rows[0] = append(t.columns, "mode"), append(t.rows[0], text(receipt.Mode))
 	}
 	return show(w.app, receipt, t, listing(t, ""))
+}
+
+// precondition returns the header for --if-version or, without that, for the version that the object is at.
+func (w *write) precondition(ctx context.Context, c *client.Client, object string, mayCreate bool) (map[string]string, error) {
+	if w.version < -1 {
+		return nil, usageError("--if-version takes a version, 0 or -1")
+	}
+	version := uint64(w.version)
+	if w.version == -1 {
+		current, err := client.Get[api.State](ctx, c, object, nil)
+		if creates := mayCreate && answered(err, http.StatusNotFound); err != nil && !creates {
+			return nil, err
+		}
+		version = current.Version
+	}
+	if version == 0 {
+		return map[string]string{"If-None-Match": "*"}, nil
+	}
+	return map[string]string{"If-Match": api.ETag(version)}, nil
 }

@@ -50,6 +50,14 @@ func moment(timeUS int64) cell {
 	return cell{shown: t.Format(time.RFC3339), exact: t.Format("2006-01-02T15:04:05.000000Z")}
 }
 
+// instant is [moment] for a time, and blank for the zero time.
+func instant(t time.Time) cell {
+	if t.IsZero() {
+		return cell{}
+	}
+	return moment(t.UnixMicro())
+}
+
 func (c cell) String() string { return c.shown }
 
 // table is a result in rows. Its columns are named as in JSON.

@@ -39,7 +39,7 @@ Whoever opens it is the tenant that --tenant names or, without that, has your ow
 			return err
 		}
 		t := newTable("url", "expires")
-		t.add(text(made.URL), moment(made.Expires.UnixMicro()))
+		t.add(text(made.URL), instant(made.Expires))
 		return show(a, made, t, func(p page) {
 			a.say("This link signs in whoever opens it, until %s.", made.Expires.Format(time.RFC3339))
 			p.line("%s", made.URL)

@@ -6,12 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
-	"github.com/google/renameio/v2"
 	"github.com/spf13/cobra"
 
 	"github.com/tollbook/tollbook/internal/client"
@@ -46,8 +44,8 @@ func (a *app) reconcileCommand() *cobra.Command {
 			if reportWriters[strings.ToLower(filepath.Ext(file))] == nil {
 				return usageError("--out %s must end in .html or .xlsx; for JSON or CSV, use --format", file)
 			}
-			if dir, err := os.Stat(filepath.Dir(file)); err != nil || !dir.IsDir() {
-				return usageError("--out %s: there is no directory %s", file, filepath.Dir(file))
+			if err := checkOut(file); err != nil {
+				return err
 			}
 		}
 		return checkSpan(cmd, args)
@@ -60,7 +58,7 @@ func (a *app) reconcileCommand() *cobra.Command {
 		d := report.New(&r)
 		for _, file := range *files {
 			if err := writeReport(d, file); err != nil {
-				return fmt.Errorf("writing %s: %w", file, err)
+				return err
 			}
 		}
 		if section.value == "" {
@@ -80,13 +78,12 @@ func (a *app) reconcileCommand() *cobra.Command {
 	return cmd
 }
 
-// writeReport leaves an earlier file of that name whole if it fails.
 func writeReport(d *report.Document, file string) error {
 	var content bytes.Buffer
 	if err := reportWriters[strings.ToLower(filepath.Ext(file))](d, &content); err != nil {
-		return err
+		return fmt.Errorf("making %s: %w", file, err)
 	}
-	return renameio.WriteFile(file, content.Bytes(), 0o666, renameio.WithTempDir(filepath.Dir(file)))
+	return writeOut(file, content.Bytes())
 }
 
 func tieOut(r *reconcile.Report) error {
@@ -103,7 +100,11 @@ func tieOut(r *reconcile.Report) error {
 func (p page) report(d *report.Document, withLists bool) {
 	p.line("%s. %s\n\n%s. %s", d.Title, printable(d.Scope), d.Headline, d.Summary)
 	for _, e := range d.Exceptions {
-		p.line("  %s  %s\n          %s", map[bool]string{true: "FAIL  ", false: "REVIEW"}[e.Fails], printable(e.Detail), e.Action)
+		tag := "REVIEW"
+		if e.Fails {
+			tag = "FAIL"
+		}
+		p.line("  %-6s  %s\n          %s", tag, printable(e.Detail), e.Action)
 	}
 	p.line("")
 	p.reconciliation(d.Report)

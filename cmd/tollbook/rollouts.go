@@ -67,11 +67,8 @@ func showRollouts[T api.RolloutPage | api.Steered](a *app, asJSON T, rollouts ..
 	all := newTable("rollout", "state", "wave", "waves", "next_wave", "service", "rules", "actor", "started", "cause")
 	brief, causes := newTable("rollout", "state", "wave", "next_wave", "service", "rules", "actor"), newTable("rollout", "cause")
 	for _, r := range rollouts {
-		id, next := text(fmt.Sprint(r.ID)), cell{} // with no commas, since it is typed back
-		if !r.NextWave.IsZero() {
-			next = moment(r.NextWave.UnixMicro())
-		}
-		all.add(id, text(r.State), number(r.Wave), number(r.Waves), next, text(r.Service), text(strings.Join(r.Rules, ",")), text(r.Actor), moment(r.Started.UnixMicro()), text(r.Cause))
+		id, next := text(fmt.Sprint(r.ID)), instant(r.NextWave) // with no commas, since it is typed back
+		all.add(id, text(r.State), number(r.Wave), number(r.Waves), next, text(r.Service), text(strings.Join(r.Rules, ",")), text(r.Actor), instant(r.Started), text(r.Cause))
 		if len(r.Rules) > named {
 			r.Rules = append(r.Rules[:named:named], "…")
 		}

@@ -82,7 +82,7 @@ The records of a replay have the log's times, so they need a span.`,
 		}
 		return show(a, report, t, func(p page) {
 			if report.ShadowVersion != 0 {
-				p.line("Version %d went into shadow at %s.", report.ShadowVersion, moment(report.Since.UnixMicro()))
+				p.line("Version %d went into shadow at %s.", report.ShadowVersion, instant(report.Since))
 			}
 			p.line("It would have throttled %s of %s in its scope, from %s.", number(report.WouldThrottle), human.Count(report.Requests, "request"), human.Count(report.Callers, "credential"))
 			p.section("Most throttled:", t)

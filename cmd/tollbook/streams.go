@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"net/http"
-	"net/url"
 
 	"github.com/spf13/cobra"
 
@@ -31,11 +30,11 @@ func (a *app) streamsCommand() *cobra.Command {
 	}
 	var why api.WaiverRequest
 	waive := &cobra.Command{
-		Use: "waive STREAM --reason TEXT", Short: "Accept what a stream has lost, so that proofs stop waiting for it", Args: cobra.ExactArgs(1),
+		Use: "waive STREAM --reason TEXT", Short: "Accept what a stream has lost, so that proofs stop waiting for it", Args: namesOnly(1),
 		Example: `  tollbook streams waive 01b95714be2da13d --reason "gw-3 lost its disk"`,
 		RunE: a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
 			w, err := client.Call[consumers.Waiver](ctx, c, client.Request{
-				Method: http.MethodPost, Path: "/v1/streams/" + url.PathEscape(args[0]) + "/waive", Body: client.JSON(why),
+				Method: http.MethodPost, Path: client.Path("/v1/streams/%s/waive", args[0]), Body: client.JSON(why),
 			})
 			if err != nil {
 				return err
@@ -48,7 +47,7 @@ func (a *app) streamsCommand() *cobra.Command {
 		}),
 	}
 	waive.Flags().StringVar(&why.Reason, "reason", "", "why, for the audit trail and the reports")
-	_ = waive.MarkFlagRequired("reason") // it fails only for a flag that does not exist
+	required(waive, "reason")
 	return group("streams", "List and waive the streams that proofs wait for", list, waive)
 }
 

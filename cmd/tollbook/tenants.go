@@ -47,11 +47,7 @@ func tenantLimitsTable(limits []api.TenantLimit) *table {
 	t := newTable("scope", "name", "limit", "application", "credential", "used", "remaining", "resets")
 	for _, l := range limits {
 		add := func(h api.Holder, used, remaining cell) {
-			var resets cell
-			if !l.Resets.IsZero() {
-				resets = moment(l.Resets.UnixMicro())
-			}
-			t.add(text(l.Scope), text(l.Name), text(limitText(l.Limit)), text(h.Application), text(h.Credential), used, remaining, resets)
+			t.add(text(l.Scope), text(l.Name), text(limitText(l.Limit)), text(h.Application), text(h.Credential), used, remaining, instant(l.Resets))
 		}
 		for _, h := range l.Holders {
 			add(h, number(h.Used), number(h.Remaining))

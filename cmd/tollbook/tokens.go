@@ -71,11 +71,7 @@ func (a *app) tokensCommand() *cobra.Command {
 func tokenTable(tokens ...store.Token) *table {
 	t := newTable("name", "role", "services", "tenant", "created", "revoked")
 	for _, token := range tokens {
-		var revoked cell
-		if !token.Revoked.IsZero() {
-			revoked = moment(token.Revoked.UnixMicro())
-		}
-		t.add(text(token.Name), text(token.Role), text(strings.Join(token.Services, ",")), text(token.Tenant), moment(token.Created.UnixMicro()), revoked)
+		t.add(text(token.Name), text(token.Role), text(strings.Join(token.Services, ",")), text(token.Tenant), instant(token.Created), instant(token.Revoked))
 	}
 	return t
 }

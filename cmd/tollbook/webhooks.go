@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"io"
 	"net/http"
 	"os"
 
@@ -43,15 +42,6 @@ func webhookFlags(cmd *cobra.Command) func() (*webhook.Endpoint, error) {
 	}
 }
 
-func readStart(path string, bytes int64) ([]byte, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = file.Close() }()
-	return io.ReadAll(io.LimitReader(file, bytes))
-}
-
 func (a *app) webhooksCommand() *cobra.Command {
 	return group("webhooks", "List webhook deliveries, and send them again", a.deliveriesCommand(), a.retryCommand())
 }
@@ -74,11 +64,7 @@ func (a *app) deliveriesCommand() *cobra.Command {
 		}
 		t := newTable("id", "type", "tenant", "created_at", "state", "attempts", "next_at", "result")
 		for _, d := range found.Deliveries {
-			var next cell
-			if !d.NextAt.IsZero() {
-				next = moment(d.NextAt.UnixMicro())
-			}
-			t.add(text(d.ID), text(d.Type), text(d.Tenant), moment(d.CreatedAt.UnixMicro()), text(d.State), number(d.Attempts), next, text(d.Result))
+			t.add(text(d.ID), text(d.Type), text(d.Tenant), instant(d.CreatedAt), text(d.State), number(d.Attempts), instant(d.NextAt), text(d.Result))
 		}
 		defer a.sayNext(found.Next)
 		return show(a, found, t, listing(t, "No events."))

@@ -10,8 +10,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io"
-	"os"
 	"reflect"
 	"regexp"
 	"slices"
@@ -67,20 +65,6 @@ func (e *Error) Error() string {
 		lines = append(lines, "there are more problems; fix these to see them")
 	}
 	return strings.Join(lines, "\n")
-}
-
-// Load reads the file at path and gives it to [Parse].
-func Load(path string) (cfg *rules.Config, warnings []Problem, err error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, nil, fmt.Errorf("read the configuration: %w", err)
-	}
-	defer func() { _ = file.Close() }() // it was only read
-	data, err := io.ReadAll(io.LimitReader(file, MaxBytes+1))
-	if err != nil {
-		return nil, nil, fmt.Errorf("read the configuration: %w", err)
-	}
-	return Parse(path, data)
 }
 
 // Parse returns the valid configuration in data, and warnings about what in it

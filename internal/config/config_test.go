@@ -4,9 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
-	"path/filepath"
 	"reflect"
 	"regexp"
 	"strings"
@@ -59,7 +57,11 @@ func problemsOf(t *testing.T, name, text string) *config.Error {
 }
 
 func TestEveryKindOfKeyLoads(t *testing.T) {
-	cfg, _, err := config.Load("testdata/full.yaml")
+	file, err := os.ReadFile("testdata/full.yaml")
+	if err != nil {
+		t.Fatal(err)
+	}
+	cfg, _, err := config.Parse("full.yaml", file)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -236,13 +238,6 @@ func TestInputPastALimitIsRefused(t *testing.T) {
 		if got := problemsOf(t, "c", c.text).Error(); !strings.Contains(got, c.want) {
 			t.Errorf("%s: got %.300s", name, got)
 		}
-	}
-}
-
-func TestLoadNamesAMissingFile(t *testing.T) {
-	path := filepath.Join(t.TempDir(), "absent.yaml")
-	if _, _, err := config.Load(path); !errors.Is(err, fs.ErrNotExist) || !strings.Contains(err.Error(), path) {
-		t.Errorf("got %v", err)
 	}
 }
 
