@@ -86,7 +86,8 @@ func (n *CreditNote) issue(ctx context.Context, tx *sql.Tx, h *head, leftMinor i
 		return err
 	}
 	for _, e := range earlier {
-		if leftMinor -= e.AmountMinor; e.ID != n.ID {
+		leftMinor -= e.AmountMinor
+		if e.ID != n.ID {
 			continue
 		}
 		if e.Invoice != n.Invoice || e.AmountMinor != n.AmountMinor || e.Reason != n.Reason {

@@ -54,7 +54,8 @@ func (l *Ledger) Explain(ctx context.Context, q ExplainQuery) (Explanation, erro
 	if err != nil || basis.Meter == "" {
 		return e, err
 	}
-	if e.Meter = basis.Meter; q.After == "" {
+	e.Meter = basis.Meter
+	if q.After == "" {
 		if e.Breakdown, err = l.books.BreakDown(ctx, basis, e.Timezone); err != nil {
 			return e, err
 		}
@@ -106,7 +107,8 @@ func (l *Ledger) findLine(ctx context.Context, q ExplainQuery, e *Explanation) (
 		}
 	}
 	pin, err := l.Pin(ctx, line.Pin)
-	if basis.Pin = pin.Usage; err == nil && line.SincePin != 0 {
+	basis.Pin = pin.Usage
+	if err == nil && line.SincePin != 0 {
 		pin, err = l.Pin(ctx, line.SincePin)
 		basis.Since = pin.Usage
 	}

@@ -81,7 +81,8 @@ func (l *Ledger) history(ctx context.Context) (*history, error) {
 		calendars: map[[2]string]*calendar{},
 	}
 	for _, o := range past {
-		if h.snapshot = o.Snapshot; !o.BuiltIn() {
+		h.snapshot = o.Snapshot
+		if !o.BuiltIn() {
 			h.sinceUS = min(h.sinceUS, o.Time.UnixMicro())
 		}
 		switch o.Kind {

@@ -59,7 +59,8 @@ func (l *Ledger) measure(ctx context.Context, r *roster, pin *consumers.Pin, ten
 			t.add(u)
 		} else if r.amongOthers(u.Tenant) {
 			t = newTally(r.others.account(u.Tenant))
-			if t.add(u); t.called && t.priced() {
+			t.add(u)
+			if t.called && t.priced() {
 				tallies[u.Tenant] = t
 			}
 		}

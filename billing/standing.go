@@ -58,7 +58,8 @@ func (l *Ledger) Standing(ctx context.Context, p Period, tenant string) (*Standi
 		}
 		// A close that commits between two of the reads would look like a fault.
 		after, lost, err := l.numbers(ctx)
-		if s.Lost = lost; err != nil || after == before {
+		s.Lost = lost
+		if err != nil || after == before {
 			return s, err
 		}
 	}

@@ -19,7 +19,8 @@ func (h *history) calendar(p Period, tenant string) (c *calendar, err error) {
 		zone = v.Timezone
 	}
 	key := [2]string{string(p), zone}
-	if c = h.calendars[key]; c == nil {
+	c = h.calendars[key]
+	if c == nil {
 		if c, err = newCalendar(p, zone); err != nil {
 			return nil, fmt.Errorf("the time zone of tenant %q: %w", tenant, err)
 		}

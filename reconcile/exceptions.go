@@ -65,7 +65,8 @@ func (o *offenders) add(name string) {
 	if o.count > 0 && name == o.last {
 		return
 	}
-	if o.count, o.last = o.count+1, name; len(o.first) < 3 {
+	o.count, o.last = o.count+1, name
+	if len(o.first) < 3 {
 		o.first = append(o.first, name)
 	}
 }

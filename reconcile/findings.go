@@ -57,7 +57,8 @@ func (t *tally) addWindow(w *Window, l *schemas.Limit) {
 	order := cmp.Compare(w.fill(), t.worst.fill())
 	if order == 0 {
 		// Keys come in no fixed order, so ties are broken to the end.
-		if order = cmp.Or(cmp.Compare(t.worst.StartUS, w.StartUS), cmp.Compare(t.worst.LengthUS, w.LengthUS)); order == 0 {
+		order = cmp.Or(cmp.Compare(t.worst.StartUS, w.StartUS), cmp.Compare(t.worst.LengthUS, w.LengthUS))
+		if order == 0 {
 			order = cmp.Or(compareSelectors(&t.worst.Key, &w.Key), cmp.Compare(t.worst.Region, w.Region), compareLimits(l, &t.Limit))
 		}
 	}
@@ -129,7 +130,8 @@ func (f *findings) add(t *tally) {
 		f.driftRows.offer(&t.drift)
 	}
 	f.spread.merge(&t.spread)
-	if t.Max = t.spread.max; t.Max > 0 {
+	t.Max = t.spread.max
+	if t.Max > 0 {
 		t.Excess, t.Cause = uint64(math.Ceil(slices.Max(t.excess[:]))), t.overshootCause(f.lostUS)
 		// A metered ceiling counts after the response, so it is no harder than a rate.
 		if hard := t.Limit.PeriodToUS != 0 && t.Limit.Meter == ""; hard || t.spread.p99() > target {

@@ -58,7 +58,8 @@ func (r *AccountRow) fault(kind Kind, found bool) {
 }
 
 func (r *AccountRow) alter(number string, found bool) {
-	if r.fault(Altered, found); found {
+	r.fault(Altered, found)
+	if found {
 		r.altered = append(r.altered, number)
 	}
 }
@@ -130,7 +131,8 @@ func (t *tenantAudit) addInvoice(inv *billing.Invoice, recomputed []billing.Line
 		return
 	}
 	// Until a correction replaces them, each line must be right, and not just their sum.
-	if row.Invoice = inv.Number; a.BilledPin == a.Pin {
+	row.Invoice = inv.Number
+	if a.BilledPin == a.Pin {
 		want := slices.DeleteFunc(slices.Clone(recomputed), func(l billing.Line) bool { return l.Currency != inv.Currency })
 		row.fault(Misstated, !slices.EqualFunc(own, want, func(a, b billing.Line) bool {
 			return a.Kind == b.Kind && a.Name == b.Name && a.Quantity == b.Quantity && a.AmountMinor == b.AmountMinor

@@ -188,7 +188,8 @@ func (s *spread) p99() float64 {
 	}
 	var above uint64
 	for _, at := range slices.Backward(slices.Sorted(maps.Keys(s.bins))) {
-		if above += s.bins[at].windows; above > s.windows/100 {
+		above += s.bins[at].windows
+		if above > s.windows/100 {
 			return s.bins[at].max
 		}
 	}

@@ -78,7 +78,8 @@ func (a *audit) read(ctx context.Context, m *moments, waivers []consumers.Waiver
 		t := &r.totals
 		err := row.Scan(&r.Tenant, &r.FromUS, &r.API, &r.raw, &r.rolled, &r.first, &r.last,
 			&r.known, &t.Records, &t.Denied, &t.Shed, &t.NotBillable, &r.Requests, &r.Units, &r.Bytes, &names, &values)
-		if t.Billable = r.Requests; len(names) > 0 {
+		t.Billable = r.Requests
+		if len(names) > 0 {
 			r.Meters = make(map[string]uint64, len(names))
 			for i, name := range names {
 				r.Meters[name] = values[i]

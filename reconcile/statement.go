@@ -53,7 +53,8 @@ func newStatement(a *audit, m *moments, overshoots []OvershootRow) *statement {
 		}},
 	}
 	for _, account := range slices.Concat(a.standing.Accounts, a.standing.Unlisted) {
-		if s.Closed = s.Closed && account.Pin != 0; account.ClosedAt.After(s.ClosedAt) {
+		s.Closed = s.Closed && account.Pin != 0
+		if account.ClosedAt.After(s.ClosedAt) {
 			s.ClosedAt = account.ClosedAt
 		}
 	}

@@ -78,7 +78,8 @@ func (w *walk) count(c *count) {
 	}
 	k := w.keys[c.identity]
 	if k == nil {
-		if k = w.newKey(c); regional {
+		k = w.newKey(c)
+		if regional {
 			k.regional, k.region = true, st.Region
 		}
 	}

@@ -98,7 +98,8 @@ func Lines(p *rules.Price, share Share, quantities []uint64) (lines []Line, tota
 	}
 	lines = []Line{}
 	add := func(l Line) {
-		if lines, totalMinor = append(lines, l), totalMinor+l.AmountMinor; totalMinor > MaxMinor {
+		lines, totalMinor = append(lines, l), totalMinor+l.AmountMinor
+		if totalMinor > MaxMinor {
 			a.note(0, errors.New("the total is more than an invoice can hold"))
 		}
 	}
@@ -109,7 +110,8 @@ func Lines(p *rules.Price, share Share, quantities []uint64) (lines []Line, tota
 		l, amount := a.charge(&p.Charges[i], share, quantities[i])
 		l.AmountMinor = a.minor(amount, decimals)
 		l.Amount = Format(l.AmountMinor, p.Currency)
-		if add(l); a.err != nil {
+		add(l)
+		if a.err != nil {
 			return nil, 0, fmt.Errorf("charge %q: %w", l.Name, a.err)
 		}
 	}
@@ -169,7 +171,8 @@ func tiers(c *rules.Charge, share Share, due uint64) (entered []Tier) {
 		} else {
 			t.Quantity = min(due, bound) - below
 		}
-		if entered, below = append(entered, t), bound; due <= bound {
+		entered, below = append(entered, t), bound
+		if due <= bound {
 			break
 		}
 	}

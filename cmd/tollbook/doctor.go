@@ -44,7 +44,8 @@ func (a *app) doctor(ctx context.Context, opts server.Options) error {
 	}
 	err := show(a, diagnosis{findings}, t, func(p page) {
 		for _, f := range findings {
-			if p.line("%-4s  %-11s  %s", f.Status, f.Check, printable(f.Found)); f.Mend != "" {
+			p.line("%-4s  %-11s  %s", f.Status, f.Check, printable(f.Found))
+			if f.Mend != "" {
 				p.line("%19sTo mend: %s", "", printable(f.Mend))
 			}
 		}

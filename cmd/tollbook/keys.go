@@ -71,7 +71,8 @@ func (a *app) listKeysCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if all.Items = append(all.Items, credentials...); len(credentials) == 0 {
+			all.Items = append(all.Items, credentials...)
+			if len(credentials) == 0 {
 				a.say("note: application %s has no credentials", printable(application.ID))
 			}
 		}
@@ -87,7 +88,8 @@ func (a *app) listKeysCommand() *cobra.Command {
 func everyPage[V any](ctx context.Context, c *client.Client, path string) (items []V, err error) {
 	for after := ""; ; {
 		page, err := client.Get[api.Page[V]](ctx, c, path, map[string]string{"limit": "1000", "after": after})
-		if items, after = append(items, page.Items...), page.Next; err != nil || after == "" {
+		items, after = append(items, page.Items...), page.Next
+		if err != nil || after == "" {
 			return items, err
 		}
 	}

@@ -130,7 +130,8 @@ func (p page) table(t *table) {
 		fields := make([]string, len(row))
 		for i, c := range row {
 			padding := strings.Repeat(" ", widths[i]-uniseg.StringWidth(c.shown))
-			if fields[i] = c.shown + padding; c.numeric {
+			fields[i] = c.shown + padding
+			if c.numeric {
 				fields[i] = padding + c.shown
 			}
 		}

@@ -166,7 +166,8 @@ func fromReport(t *report.Table) *table {
 	for _, row := range t.Rows {
 		cells := make([]cell, len(row.Cells))
 		for i, c := range row.Cells {
-			if cells[i] = (cell{shown: printable(c.Shown), exact: c.Exact, numeric: numeric[i]}); !c.Numeric() {
+			cells[i] = (cell{shown: printable(c.Shown), exact: c.Exact, numeric: numeric[i]})
+			if !c.Numeric() {
 				cells[i].exact = text(c.Exact).exact
 			}
 		}

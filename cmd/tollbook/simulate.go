@@ -59,7 +59,8 @@ meets four scopes. The same --seed gives the same figures. It needs no engines.`
 			}
 			bar := newProgress(a.stderr)
 			result, err := simulate.Run(cmd.Context(), s, func(done time.Duration) { bar.show("simulating", uint64(done), uint64(s.Duration)) })
-			if bar.clear(); err != nil {
+			bar.clear()
+			if err != nil {
 				return err
 			}
 			return a.showSimulation(&s, result)

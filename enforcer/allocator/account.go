@@ -155,7 +155,8 @@ func (a *account) grant(h *holder) (_ Grant, answered bool) {
 	if held+given < min(h.need, h.waiting) {
 		given = 0
 	}
-	if h.parked = a.limit.Kind == Ceiling && given > a.escrowed(); h.parked {
+	h.parked = a.limit.Kind == Ceiling && given > a.escrowed()
+	if h.parked {
 		return Grant{}, false
 	}
 	a.level -= given
@@ -199,7 +200,8 @@ func (a *account) silence(h *holder) {
 }
 
 func (a *account) drop(h *holder) {
-	if a.silence(h); a.limit.Kind == Slots {
+	a.silence(h)
+	if a.limit.Kind == Slots {
 		a.level += h.granted - h.returned
 	}
 	last := len(a.holders) - 1

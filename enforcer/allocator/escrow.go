@@ -113,7 +113,8 @@ func (s *Shard) SaveIsLate() bool { return s.saveIsLate }
 func (s *Shard) Unsaved() []Saved {
 	entries := make([]Saved, len(s.unsaved))
 	for i, a := range s.unsaved {
-		if entries[i] = a.entry(); a.limit.Kind == Ceiling {
+		entries[i] = a.entry()
+		if a.limit.Kind == Ceiling {
 			ahead := a.block()
 			for _, h := range a.holders {
 				if h.parked {
@@ -134,7 +135,8 @@ func (s *Shard) Unsaved() []Saved {
 func (s *Shard) Saved(entries []Saved, stored bool) {
 	for _, entry := range entries {
 		a := s.accounts[entry.Key]
-		switch a.saving = false; {
+		a.saving = false
+		switch {
 		case !stored:
 			s.markUnsaved(a)
 		case a.limit.Kind == Rate:
@@ -157,7 +159,8 @@ func (s *Shard) Saved(entries []Saved, stored bool) {
 // stops. The shard must not be used afterwards.
 func (s *Shard) Close(nowUS int64) (entries []Saved) {
 	for _, a := range s.active {
-		if a.refill(nowUS); a.limit.Kind != Slots {
+		a.refill(nowUS)
+		if a.limit.Kind != Slots {
 			entries = append(entries, a.entry())
 		}
 	}

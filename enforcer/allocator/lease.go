@@ -92,7 +92,8 @@ func (l *Lease) advance(limit *Limit, nowUS int64) {
 		l.others.refill(limit, limit.Size-max(l.balance(), 0), nowUS)
 	}
 	if elapsedUS := since(l.secondUS, nowUS); elapsedUS >= secondUS {
-		if l.lastDemand = l.demand; elapsedUS >= 2*secondUS {
+		l.lastDemand = l.demand
+		if elapsedUS >= 2*secondUS {
 			l.lastDemand = 0
 		}
 		l.demand, l.secondUS = 0, nowUS

@@ -219,7 +219,8 @@ func (svc *service) level() float64 {
 	}
 	// A second's arrivals pass their mean now and then, by some multiples of its square root.
 	chance, asked := 2*math.Sqrt(room)+1, svc.total.Asked
-	if svc.shedding = float64(asked[0]+asked[1]+asked[2])/milli > room+chance; !svc.shedding {
+	svc.shedding = float64(asked[0]+asked[1]+asked[2])/milli > room+chance
+	if !svc.shedding {
 		return 0
 	}
 	for tier := tiers - 1; tier >= 0; tier-- {

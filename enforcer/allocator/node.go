@@ -105,7 +105,8 @@ func (n *Node) kick() {
 // hurry has a lease sent without waiting for the batch. Requests that come while
 // a call is out share the next one.
 func (n *Node) hurry(k *link, l *Lease, nowUS int64) {
-	if l.urgent = true; !l.queued {
+	l.urgent = true
+	if !l.queued {
 		l.queued, k.queue = true, append(k.queue, l)
 	}
 	if k.connected {
@@ -164,7 +165,8 @@ func (n *Node) SetOwner(shard ShardID, fence uint64, nodes, nowUS int64) bool {
 	if fence < k.fence {
 		return false
 	}
-	if k.nodes = cmp.Or(nodes, k.nodes); fence > k.fence || !k.connected {
+	k.nodes = cmp.Or(nodes, k.nodes)
+	if fence > k.fence || !k.connected {
 		k.fence, k.connected, k.unanswered, k.everything = fence, true, 0, true
 		n.wake(k, nowUS)
 	}
@@ -198,7 +200,8 @@ func (n *Node) Hear(r *Reply, nowUS int64) {
 			l.hear(&r.Grants[i], r.Seq, r.Fence, nowUS)
 			// Requests that came during the call may be waiting on another shard, and would ask too late.
 			short := l.waiting > l.balance() && l.backoffUS == 0 && l.left() > l.balance() && !l.full
-			if l.trim(); short || l.returned != l.toldReturned {
+			l.trim()
+			if short || l.returned != l.toldReturned {
 				n.hurry(k, l, nowUS)
 			}
 		}
@@ -251,7 +254,8 @@ func (s *step) run() {
 		s.flush()
 	}
 	if len(s.all) > 0 || slices.ContainsFunc(s.gauges, (*Gauge).isBusy) {
-		if nextUS = min(nextUS, s.nextBatchUS()); s.connected && s.unanswered > 0 {
+		nextUS = min(nextUS, s.nextBatchUS())
+		if s.connected && s.unanswered > 0 {
 			nextUS = min(nextUS, s.sentUS+probeUS)
 		}
 	}
@@ -316,10 +320,12 @@ func (s *step) sendUrgent() (nextUS int64) {
 	nextUS = Never
 	kept := s.queue[:0]
 	for _, l := range s.queue {
-		if l.urgent = l.urgent && l.Live(); l.urgent && l.dueUS(s.nowUS) <= s.nowUS {
+		l.urgent = l.urgent && l.Live()
+		if l.urgent && l.dueUS(s.nowUS) <= s.nowUS {
 			s.add(l, s.spare(l))
 		}
-		if l.queued = l.urgent; l.queued {
+		l.queued = l.urgent
+		if l.queued {
 			kept, nextUS = append(kept, l), min(nextUS, l.dueUS(s.nowUS))
 		}
 	}
@@ -337,7 +343,8 @@ func (s *step) add(l *Lease, spare int64) {
 }
 
 func (s *step) flush() {
-	if s.unanswered++; s.unanswered == 1 {
+	s.unanswered++
+	if s.unanswered == 1 {
 		s.silentUS = s.nowUS
 	}
 	s.seq++
@@ -378,7 +385,8 @@ func (n *Node) Status(nowUS int64) Status {
 	for i := range n.links {
 		k := &n.links[i]
 		k.mu.Lock()
-		if s.Leases += len(k.all); k.down(nowUS) {
+		s.Leases += len(k.all)
+		if k.down(nowUS) {
 			s.ShardsDown++
 		} else if k.connected {
 			for _, l := range k.all {

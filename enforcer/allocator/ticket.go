@@ -84,7 +84,8 @@ func (n *Node) link(c *Claim) *link { return &n.links[shardOf(c.Lease.key.ID, c.
 // not, it keeps the claims' shards locked until [Node.Settle].
 func (n *Node) Judge(t *Ticket, nowUS int64) {
 	n.lock(t)
-	if t.waited = t.Pending(); t.waited {
+	t.waited = t.Pending()
+	if t.waited {
 		n.stopWaiting(t)
 	} else {
 		t.sinceUS = nowUS
@@ -98,7 +99,8 @@ func (n *Node) Judge(t *Ticket, nowUS int64) {
 			c.Lease = n.adopt(k, c.Lease, &c.Limit, nowUS)
 		}
 		l := c.Lease
-		if l.advance(&c.Limit, nowUS); !t.waited {
+		l.advance(&c.Limit, nowUS)
+		if !t.waited {
 			l.warm, l.static = since(l.wantedUS, nowUS) < idleUS, c.Static
 		}
 		c.source, c.WaitUS = n.find(t, k, c, nowUS), 0
@@ -156,7 +158,8 @@ func (n *Node) failOver(k *link, c *Claim, nowUS int64) source {
 	case c.Limit.Kind == Slots:
 		return lacking
 	}
-	if l.refillAllowance(k.share(l), n.name, c.Need, nowUS); l.allowance < float64(c.Need) {
+	l.refillAllowance(k.share(l), n.name, c.Need, nowUS)
+	if l.allowance < float64(c.Need) {
 		return lacking
 	}
 	return fromAllowance
@@ -206,14 +209,16 @@ func (n *Node) wait(t *Ticket, nowUS int64) bool {
 	}
 	for i := range t.Claims {
 		c := &t.Claims[i]
-		if c.Lease.waiting += c.Need; c.source == unknown {
+		c.Lease.waiting += c.Need
+		if c.source == unknown {
 			n.lack(c, nowUS)
 		}
 	}
 	if on.answered == nil {
 		on.answered = make(chan struct{})
 	}
-	if n.waiters.Add(1); !t.waited {
+	n.waiters.Add(1)
+	if !t.waited {
 		n.waits.Add(1)
 	}
 	t.Woken, t.DeadlineUS = on.answered, t.sinceUS+forUS
@@ -246,7 +251,8 @@ func (n *Node) Abandon(t *Ticket) {
 // Settle spends the claims that have Take set, describes them all, and ends what [Node.Judge] began.
 func (n *Node) Settle(t *Ticket, nowUS int64) {
 	defer n.unlock(t)
-	if n.decisions.Add(1); t.Degraded {
+	n.decisions.Add(1)
+	if t.Degraded {
 		n.degraded.Add(1)
 	}
 	for i := range t.Claims {
@@ -328,7 +334,8 @@ func (n *Node) Finish(c *Claim, quantity, nowUS int64) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	l.open--
-	if c.spend(quantity - c.Need); quantity > c.Need {
+	c.spend(quantity - c.Need)
+	if quantity > c.Need {
 		l.want(quantity-c.Need, l.wantedUS)
 	}
 	if l.trim() || l.balance() < 0 && c.Limit.Kind != Slots {

@@ -51,7 +51,8 @@ func (s *Snapshot) Identify(key string, addr netip.Addr) (p *Principal, anonymou
 	if id, ok := s.KeyID(key); ok {
 		return s.Owner(id), false
 	}
-	if addr = addr.Unmap(); addr.IsValid() {
+	addr = addr.Unmap()
+	if addr.IsValid() {
 		for _, bits := range s.lengths[family(addr)].longest {
 			network, _ := addr.Prefix(bits) // bits came from a network of this family
 			if c := s.networks.get(networkID(network)); c != nil {

@@ -124,7 +124,8 @@ func (r *router) answerLiterals(routes []Route) {
 	literal := map[string][]answer{}
 	for _, route := range routes {
 		method, p := splitPattern(route.API)
-		if method = cmp.Or(method, http.MethodGet); !strings.Contains(p, "{") {
+		method = cmp.Or(method, http.MethodGet)
+		if !strings.Contains(p, "{") {
 			literal[p] = append(literal[p], answer{method, r.route(method, p)})
 		}
 	}
@@ -153,7 +154,8 @@ func (n *node) match(s spelling) *Endpoint {
 		for end < len(s.path) && s.path[end] != '/' {
 			end++
 		}
-		if segment, s.path = s.path[1:end], s.path[end:]; s.escaped {
+		segment, s.path = s.path[1:end], s.path[end:]
+		if s.escaped {
 			segment = unescape(segment)
 		}
 	}

@@ -26,7 +26,8 @@ func (s *Snapshot) Standing(p *Principal, nowUS int64) Standing {
 	t, unlisted := s.anonymous, true
 	if !p.anonymous {
 		t = s.tenants.get(p.ids[0])
-		if unlisted = t == nil; unlisted {
+		unlisted = t == nil
+		if unlisted {
 			t = s.vouched
 		}
 	}

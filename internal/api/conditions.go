@@ -40,7 +40,8 @@ func (r *router) change(ctx context.Context, why Because) store.Options {
 
 func (r *router) forcibleChange(ctx context.Context, f Forcible) (store.Options, error) {
 	opts := r.change(ctx, f.Because)
-	if opts.Force = f.Force; f.Force && callerOf(ctx).role != Admin {
+	opts.Force = f.Force
+	if f.Force && callerOf(ctx).role != Admin {
 		return opts, huma.Error403Forbidden("only an admin may force a change")
 	}
 	return opts, nil

@@ -86,7 +86,8 @@ func (r *router) audit(ctx context.Context, in *auditRequest) (page AuditPage, e
 		Actor: in.Actor, Kind: in.Kind, ID: in.ID, From: time.UnixMicro(span.FromUS), To: time.UnixMicro(span.ToUS), Before: uint64(in.After), Limit: in.Limit,
 		Services: callerOf(ctx).services,
 	})
-	if page.Entries = append([]store.AuditEntry{}, entries...); next != 0 {
+	page.Entries = append([]store.AuditEntry{}, entries...)
+	if next != 0 {
 		page.Next = strconv.FormatUint(next, 10)
 	}
 	return page, err

@@ -55,7 +55,8 @@ func shardWarnings(members []server.Member, shards []server.ShardState) []string
 		}
 		var asks, unowned int64
 		for _, s := range group {
-			if asks += s.AsksPerSecond; !slices.ContainsFunc(members, func(m server.Member) bool { return m.ID == s.Owner && m.Alive }) {
+			asks += s.AsksPerSecond
+			if !slices.ContainsFunc(members, func(m server.Member) bool { return m.ID == s.Owner && m.Alive }) {
 				unowned++
 			}
 		}

@@ -20,7 +20,8 @@ type LinkTerms struct {
 
 // Resolve is called by huma before the handler.
 func (t *LinkTerms) Resolve(ctx huma.Context) []error {
-	if t.origin = "http://" + ctx.Host(); ctx.TLS() != nil || ctx.Header("X-Forwarded-Proto") == "https" {
+	t.origin = "http://" + ctx.Host()
+	if ctx.TLS() != nil || ctx.Header("X-Forwarded-Proto") == "https" {
 		t.origin = "https://" + ctx.Host()
 	}
 	return nil

@@ -178,7 +178,8 @@ func (r *router) states(ctx context.Context, versions ...store.Stored) ([]State,
 		if service := store.ServiceOf(awaited.Object); awaited.Snapshot == 0 {
 			propagation = Pending
 		} else if awaited.Snapshot > reached[service] {
-			if propagation, err = r.propagation(ctx, awaited); propagation == Complete {
+			propagation, err = r.propagation(ctx, awaited)
+			if propagation == Complete {
 				reached[service] = awaited.Snapshot
 			}
 		}
@@ -260,7 +261,8 @@ func (o objects[V, P]) versions(ctx context.Context, in *versionsRequest) (page 
 	found, next, err := o.Rules.Versions(ctx, store.VersionsQuery{
 		Kind: o.Kind, ID: o.id(in.Address), Parents: callerOf(ctx).services, Before: uint64(in.After), Limit: in.Limit,
 	})
-	if page.Versions = make([]Version[V], len(found)); next != 0 {
+	page.Versions = make([]Version[V], len(found))
+	if next != 0 {
 		page.Next = strconv.FormatUint(next, 10)
 	}
 	for i, stored := range found {
@@ -326,7 +328,8 @@ func outcome(result store.Result) *written {
 	c := result.Changes[len(result.Changes)-1]
 	stored := store.Stored{Object: rules.Object{Kind: c.Kind, ID: c.ID, Body: c.After}, Version: c.Version, Snapshot: result.Snapshot}
 	out := &written{http.StatusOK, ETag(c.Version), receipt(stored, stateOf(stored, Pending, result.Stage))}
-	if out.Body.Notices = result.Notices; c.Before == nil {
+	out.Body.Notices = result.Notices
+	if c.Before == nil {
 		out.Status = http.StatusCreated
 	} else if c.After == nil {
 		out.ETag = ""

@@ -78,7 +78,8 @@ func (r *router) rollouts(ctx context.Context, in *rolloutsRequest) (page Rollou
 		q.States = []store.RolloutState{store.RolloutState(in.State)}
 	}
 	var next uint64
-	if page.Rollouts, next, err = r.Rules.Rollouts(ctx, q); next != 0 {
+	page.Rollouts, next, err = r.Rules.Rollouts(ctx, q)
+	if next != 0 {
 		page.Next = strconv.FormatUint(next, 10)
 	}
 	return page, err

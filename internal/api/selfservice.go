@@ -76,7 +76,8 @@ func (r *router) episodes(ctx context.Context, in *episodesRequest) (page Episod
 		return page, err
 	}
 	var more bool
-	if page.Episodes, more, err = r.Books.Episodes(ctx, consumers.EpisodeQuery{Filter: filter, Limit: in.Limit, Offset: in.After}); more {
+	page.Episodes, more, err = r.Books.Episodes(ctx, consumers.EpisodeQuery{Filter: filter, Limit: in.Limit, Offset: in.After})
+	if more {
 		page.Next = strconv.Itoa(in.After + in.Limit)
 	}
 	return page, err

@@ -97,7 +97,8 @@ func (i impatientWriter) deadline(t time.Time) {
 }
 
 func (i impatientWriter) Write(p []byte) (int, error) {
-	if i.deadline(time.Now().Add(stalledAfter)); i.ctx.Err() != nil {
+	i.deadline(time.Now().Add(stalledAfter))
+	if i.ctx.Err() != nil {
 		return 0, i.ctx.Err()
 	}
 	return i.w.Write(p)

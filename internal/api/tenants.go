@@ -81,7 +81,8 @@ func (r *router) standing(ctx context.Context, tenant string) (st rules.Standing
 	if err != nil {
 		return st, err
 	}
-	if st = snapshot.Standing(rules.NamedPrincipal(tenant, "", ""), r.Now().UnixMicro()); st.Terms == nil {
+	st = snapshot.Standing(rules.NamedPrincipal(tenant, "", ""), r.Now().UnixMicro())
+	if st.Terms == nil {
 		return st, huma.Error404NotFound(noSuchTenant)
 	}
 	return st, nil

@@ -34,7 +34,8 @@ type Transport struct{ via *http.Client }
 func NewTransport(config *tls.Config) Transport {
 	var protocols http.Protocols
 	protocols.SetHTTP1(true)
-	if config = config.Clone(); config != nil {
+	config = config.Clone()
+	if config != nil {
 		config.NextProtos = nil
 	}
 	return Transport{&http.Client{Transport: &http.Transport{
@@ -97,7 +98,8 @@ type Request struct {
 func Path(pattern string, names ...string) string {
 	segments := make([]any, len(names))
 	for i, name := range names {
-		if segments[i] = url.PathEscape(name); name == "." || name == ".." {
+		segments[i] = url.PathEscape(name)
+		if name == "." || name == ".." {
 			segments[i] = strings.Repeat("%2E", len(name))
 		}
 	}

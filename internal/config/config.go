@@ -77,7 +77,8 @@ func Parse(name string, data []byte) (cfg *rules.Config, warnings []Problem, err
 	}
 	cfg = new(rules.Config)
 	var d decoder
-	if d.decode(root, reflect.ValueOf(cfg).Elem(), nil); d.stopped {
+	d.decode(root, reflect.ValueOf(cfg).Elem(), nil)
+	if d.stopped {
 		return nil, nil, newError(name, d.problems)
 	}
 	lowerHashes(cfg)

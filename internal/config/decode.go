@@ -71,7 +71,8 @@ func isEmpty(n *yaml.Node) bool {
 }
 
 func (d *decoder) decode(n *yaml.Node, into reflect.Value, path []string) {
-	if n = d.visit(n); d.stopped {
+	n = d.visit(n)
+	if d.stopped {
 		return
 	}
 	if n.Style&yaml.TaggedStyle != 0 && !strings.HasPrefix(n.Tag, "!!") {

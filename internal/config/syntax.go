@@ -34,7 +34,8 @@ func parseDocument(name string, data []byte) (*yaml.Node, *Problem) {
 	}
 	line := 0
 	for l := range bytes.Lines(text) {
-		if line++; !utf8.Valid(l) || bytes.IndexByte(l, 0) >= 0 {
+		line++
+		if !utf8.Valid(l) || bytes.IndexByte(l, 0) >= 0 {
 			return nil, &Problem{Line: line, Message: "this is not UTF-8 text; save the file as UTF-8"}
 		}
 	}

@@ -53,7 +53,8 @@ func (c charge) corrections() (charges []charge) {
 		row.ID, row.From, row.To, row.description = change.ID, change.From, change.To, c.Name+": "+change.Name
 		row.category, row.class, row.frequency = "Purchase", "Correction", "Recurring"
 		row.billed = price.Format(change.AmountMinor-change.WasAmountMinor, c.Currency)
-		if row.list = row.billed; change.Kind == price.Usage {
+		row.list = row.billed
+		if change.Kind == price.Usage {
 			row.category, row.frequency = "Usage", "Usage-Based"
 			row.consumed, row.consumedUnit = strconv.FormatInt(int64(change.Quantity-change.WasQuantity), 10), unitOf(change.Meter)
 		}

@@ -51,7 +51,8 @@ func partsOf(l price.Line, currency string) ([]part, error) {
 		if t.Size > 0 {
 			p.consumed = due
 		}
-		if parts, below = append(parts, p), t.UpTo; !isZero(t.Flat) {
+		parts, below = append(parts, p), t.UpTo
+		if !isZero(t.Flat) {
 			parts = append(parts, part{label: p.label + ", flat fee", quantity: 1, unitPrice: t.Flat, flat: true})
 		}
 	}

@@ -100,7 +100,8 @@ func stripeItems(s *Statement) (items []StripeItem, whyNot string) {
 		}
 		// Rounding each document's running total keeps its items within half a step of it.
 		n := steps(totalMinor+e.AmountMinor, step) - steps(totalMinor, step)
-		switch totalMinor += e.AmountMinor; {
+		totalMinor += e.AmountMinor
+		switch {
 		case n == 0:
 			continue
 		case !known:

@@ -105,7 +105,8 @@ func (d *fleetData) addShedding() error {
 		}
 		s := &d.Shedding[len(d.Shedding)-1]
 		s.Tiers[rank].add(row)
-		if d.Shed += row.Shed; row.Shed > 0 && rank > slices.Index(shedOrder, s.Level) {
+		d.Shed += row.Shed
+		if row.Shed > 0 && rank > slices.Index(shedOrder, s.Level) {
 			s.Level = shedOrder[rank]
 		}
 	}

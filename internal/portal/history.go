@@ -60,7 +60,8 @@ func refusalsCSV(v *visit, s span, query params) error {
 		for _, e := range found.Episodes {
 			rows = append(rows, []string{v.exactly(e.FirstUS), v.exactly(e.LastUS), string(e.Verdict), fmt.Sprint(e.Requests), string(e.Scope), e.Policy, e.Service})
 		}
-		if query["after"] = found.Next; found.Next == "" {
+		query["after"] = found.Next
+		if found.Next == "" {
 			return v.sendCSV(s.fileName("refusals"), rows)
 		}
 	}

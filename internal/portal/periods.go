@@ -102,7 +102,8 @@ func periodPage(v *visit) (err error) {
 	}
 	skipped, _ := strconv.Atoi(v.Param("after")) // anything else is the first page
 	skipped = min(max(skipped, 0), len(invoices))
-	if data.Shown = invoices[skipped:]; len(data.Shown) > shownInvoices {
+	data.Shown = invoices[skipped:]
+	if len(data.Shown) > shownInvoices {
 		data.Shown, data.Next = data.Shown[:shownInvoices], strconv.Itoa(skipped+shownInvoices)
 	}
 	return render(v, "period", month(data.Period), data)

@@ -49,7 +49,8 @@ func (s *site) admit(v *visit, grant store.Grant, err error) (valid bool, _ erro
 	if err != nil && !errors.Is(err, signin.ErrInvalid) && !errors.Is(err, store.ErrNotFound) {
 		return false, err
 	}
-	if valid = err == nil && s.admits(grant.Role); !valid {
+	valid = err == nil && s.admits(grant.Role)
+	if !valid {
 		grant = store.Grant{}
 	}
 	if s.gate == nil {

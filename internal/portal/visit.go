@@ -120,7 +120,8 @@ func (v *visit) With(pairs ...string) string {
 
 func address(path string, query url.Values, pairs []string) string {
 	for i := 0; i+1 < len(pairs); i += 2 {
-		if query.Set(pairs[i], pairs[i+1]); pairs[i+1] == "" {
+		query.Set(pairs[i], pairs[i+1])
+		if pairs[i+1] == "" {
 			query.Del(pairs[i])
 		}
 	}

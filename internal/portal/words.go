@@ -52,7 +52,8 @@ var words = template.FuncMap{
 
 // integer lets a template pass any of Go's integers, or a pointer to one.
 func integer(n reflect.Value) int64 {
-	if n = reflect.Indirect(n); n.CanUint() {
+	n = reflect.Indirect(n)
+	if n.CanUint() {
 		return int64(min(n.Uint(), 1<<63-1))
 	}
 	return n.Int()

@@ -102,7 +102,8 @@ func completeness(r *reconcile.Report) *Table {
 		column("waivers", "Waivers"), column("dead_letters", "Dead letters"), column("quarantined", "Quarantined records"),
 		column("frozen_days", "Days whose raw records were dropped"),
 	}}
-	if t.Note = "The proof covers all tenants, up to " + moment(p.ThroughUS) + "."; p.FromUS > 0 {
+	t.Note = "The proof covers all tenants, up to " + moment(p.ThroughUS) + "."
+	if p.FromUS > 0 {
 		t.Note = "The proof covers all tenants, from " + moment(p.FromUS) + " to " + moment(p.ThroughUS) + "."
 	}
 	t.add(Cell{Kind: Text, Exact: "count", Shown: "Count"}, count(p.Records), count(p.Streams), count(len(p.Gaps)).mustBeZero(), count(len(p.Unclean)),

@@ -226,7 +226,8 @@ func (f *Fleet) step(n *node) {
 	if nextUS == allocator.Never {
 		return
 	}
-	if nextUS -= n.skewUS; nextUS < n.stepUS {
+	nextUS -= n.skewUS
+	if nextUS < n.stepUS {
 		n.stepUS = nextUS
 		f.after(nextUS-f.nowUS, func() {
 			if n.stepUS == nextUS {

@@ -113,14 +113,16 @@ func (t *tally) ceilingHasRoom(key int) bool {
 // add counts a verdict. They must come in time order.
 func (t *tally) add(key int, admitted bool, atUS int64) {
 	f, levels := t.figures(key), t.witness.of(key, 0, atUS)
-	if f.Requests++; !admitted {
+	f.Requests++
+	if !admitted {
 		if haveRoom(levels) && t.ceilingHasRoom(key) && (isSubject(key) || key >= t.firstCalm) {
 			f.FalseRefusals++
 		}
 		return
 	}
 	spend(levels)
-	if f.Admitted++; isSubject(key) && int64(f.Admitted) == t.scenario.Ceiling {
+	f.Admitted++
+	if isSubject(key) && int64(f.Admitted) == t.scenario.Ceiling {
 		t.ceilingUsedUS = atUS
 	}
 	for _, c := range countersOf(key) {

@@ -70,7 +70,8 @@ func (o *owner) serve(n *node, c *allocator.Call) {
 		return
 	}
 	s := &o.shards[c.Shard]
-	if s.Serve(n.name, c, o.nowUS); s.SaveIsLate() {
+	s.Serve(n.name, c, o.nowUS)
+	if s.SaveIsLate() {
 		o.save(c.Shard)
 	}
 	if !s.ticking {
@@ -84,7 +85,8 @@ func (o *owner) tick(id allocator.ShardID) {
 		return
 	}
 	s := &o.shards[id]
-	if s.ticking = s.Tick(o.nowUS); s.ticking {
+	s.ticking = s.Tick(o.nowUS)
+	if s.ticking {
 		o.after(secondUS, func() { o.tick(id) })
 	}
 	if len(o.ended) > 0 {
@@ -99,16 +101,19 @@ func (o *owner) save(id allocator.ShardID) {
 		return
 	}
 	entries := s.Unsaved()
-	if s.saving = len(entries) > 0; !s.saving {
+	s.saving = len(entries) > 0
+	if !s.saving {
 		return
 	}
 	o.after(saveUS, func() {
 		luck := o.random.Float64()
 		stored := luck >= o.store.doubt/2 && o.store.save(id, o.fence, entries) && luck >= o.store.doubt
-		if s.saving = false; o.dead {
+		s.saving = false
+		if o.dead {
 			return
 		}
-		if s.Saved(entries, stored); s.SaveIsLate() {
+		s.Saved(entries, stored)
+		if s.SaveIsLate() {
 			o.save(id)
 		}
 	})

@@ -75,7 +75,8 @@ func Run(ctx context.Context, s Scenario, progress func(done time.Duration)) (Re
 	var seconds int64
 	for a := range s.arrivals {
 		if a.atUS/secondUS > seconds {
-			if seconds = a.atUS / secondUS; ctx.Err() != nil {
+			seconds = a.atUS / secondUS
+			if ctx.Err() != nil {
 				return Result{}, ctx.Err()
 			}
 			if progress != nil {
@@ -88,8 +89,10 @@ func Run(ctx context.Context, s Scenario, progress func(done time.Duration)) (Re
 		ideal.add(a.key, haveRoom(ideal.witness.of(a.key, 0, a.atUS)) && ideal.ceilingHasRoom(a.key), a.atUS)
 		levels, counted := shared.of(a.key, a.node, a.atUS), isSubject(a.key) && s.Ceiling > 0
 		admitted := haveRoom(levels) && (!counted || sharedCeiling[a.node] < s.Ceiling/int64(s.Nodes))
-		if shares.add(a.key, admitted, a.atUS); admitted {
-			if spend(levels); counted {
+		shares.add(a.key, admitted, a.atUS)
+		if admitted {
+			spend(levels)
+			if counted {
 				sharedCeiling[a.node]++
 			}
 		}

@@ -59,7 +59,8 @@ func (o *Outbox) load(ctx context.Context, where string, args ...any) ([]Deliver
 		if err := rows.Scan(&d.ID, &d.Type, &d.Tenant, &createdUS, &d.State, &d.Attempts, &triedUS, &d.Result, &d.dueUS, (*[]byte)(&d.Body)); err != nil {
 			return nil, fmt.Errorf("control store: %w", err)
 		}
-		if d.CreatedAt, d.TriedAt = instant(createdUS), instant(triedUS); d.State == Pending {
+		d.CreatedAt, d.TriedAt = instant(createdUS), instant(triedUS)
+		if d.State == Pending {
 			d.NextAt = instant(max(d.dueUS, createdUS))
 		}
 		all = append(all, d)
