@@ -32,12 +32,19 @@ func (s *sums) money(currency string) Money {
 type tenantAudit struct {
 	account *billing.Account
 	papers
+	readings []reading
 	// now and billed are by the raw records: all of them, and those that the invoices
 	// and corrections cover. pinned is billed again, by the rollups.
 	now, billed, pinned view
 	late                uint64
 
 	byCurrency []*AccountRow
+}
+
+// own is the tenant's usage within its period, as one source held it at a moment.
+func (t *tenantAudit) own(moment uint32, source func(*reading) bool) view {
+	bounds := t.account.Range()
+	return viewOf(t.readings, moment, func(r *reading) bool { return source(r) && bounds.FromUS <= r.FromUS && r.FromUS < bounds.ToUS })
 }
 
 func (t *tenantAudit) row(currency string) *AccountRow {

@@ -1,6 +1,7 @@
 package reconcile
 
 import (
+	"encoding/binary"
 	"strings"
 
 	"github.com/tollbook/tollbook/schemas"
@@ -24,8 +25,7 @@ func (p *packing) number() uint64 {
 		return 0
 	}
 	*p = s[8:]
-	return uint64(s[0]) | uint64(s[1])<<8 | uint64(s[2])<<16 | uint64(s[3])<<24 |
-		uint64(s[4])<<32 | uint64(s[5])<<40 | uint64(s[6])<<48 | uint64(s[7])<<56
+	return binary.LittleEndian.Uint64([]byte(s[:8]))
 }
 
 func (p *packing) text() string {

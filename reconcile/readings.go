@@ -27,6 +27,9 @@ type reading struct {
 	raw, rolled bool
 }
 
+func isRaw(r *reading) bool    { return r.raw }
+func isRolled(r *reading) bool { return r.rolled }
+
 // read gives each tenant's readings to each, in one pass over the raw records
 // and the rollups. The slice is valid only during the call.
 func (a *audit) read(ctx context.Context, m *moments, waivers []consumers.Waiver, frozen []time.Time, each func(string, []reading) error) error {
@@ -34,6 +37,24 @@ func (a *audit) read(ctx context.Context, m *moments, waivers []consumers.Waiver
 	if err != nil {
 		return err
 	}
+	var readings []reading
+	err = a.askInBlocks(ctx, 65536, a.query(m, waivers, frozen, usual), func(row driver.Rows) error {
+		r, err := scanReading(row)
+		if err == nil && len(readings) > 0 && readings[0].Tenant != r.Tenant {
+			err = each(readings[0].Tenant, readings)
+			readings = readings[:0]
+		}
+		readings = append(readings, r)
+		return err
+	}, tables...)
+	if err != nil || len(readings) == 0 {
+		return err
+	}
+	return each(readings[0].Tenant, readings)
+}
+
+// query selects the readings, in the order of tenant, stretch and route. It joins [audit.tables].
+func (a *audit) query(m *moments, waivers []consumers.Waiver, frozen []time.Time, usual []int64) string {
 	var days []int64
 	for _, day := range frozen {
 		days = append(days, day.UnixMicro()/dayUS)
@@ -48,53 +69,38 @@ func (a *audit) read(ctx context.Context, m *moments, waivers []consumers.Waiver
 	}
 	const columns = `tenant, api, verdict, scope, billable, units, bytes, meter_names, meter_values`
 	during := `quarter >= ` + from + ` AND quarter < ` + to + a.ofTenant()
-
-	var readings []reading
-	flush := func() (err error) {
-		if len(readings) > 0 {
-			err, readings = each(readings[0].Tenant, readings), readings[:0]
-		}
-		return err
-	}
-	err = a.askInBlocks(ctx, 65536, `
-		SELECT tenant, toInt64(if(c.listed, c.cut, roundDown(at, `+array(usual)+`))) * 1000000 AS stretch, api, raw, rolled, first, last,
+	return `
+		SELECT tenant, toInt64(if(c.listed, c.cut, roundDown(at, ` + array(usual) + `))) * 1000000 AS stretch, api, raw, rolled, first, last,
 			toBool(max(scope != 'auth')), sum(n), sumIf(n, verdict = 'deny'), sumIf(n, verdict = 'shed'), sumIf(n, verdict = 'allow' AND NOT billable),
 			sumIf(n, billable), sumIf(units, billable), sumIf(bytes, billable),
 			sumMapIf(meter_names, meter_values, billable).1, sumMapIf(meter_names, meter_values, billable).2
 		FROM (
-			SELECT at, `+columns+`, toUInt64(1) AS n, true AS raw, false AS rolled, toUInt32(`+arrived+`) AS first, `+now+` AS last
-			FROM (SELECT toUInt32(quarter) AS at, toString(stream) AS name, seq, received_ms, `+columns+`
-				FROM counted_records WHERE `+during+` AND NOT `+isFrozen+`) AS r
+			SELECT at, ` + columns + `, toUInt64(1) AS n, true AS raw, false AS rolled, toUInt32(` + arrived + `) AS first, ` + now + ` AS last
+			FROM (SELECT toUInt32(quarter) AS at, toString(stream) AS name, seq, received_ms, ` + columns + `
+				FROM counted_records WHERE ` + during + ` AND NOT ` + isFrozen + `) AS r
 			ASOF LEFT JOIN reach AS p ON r.name = p.id AND r.seq <= p.last_seq
 			UNION ALL
-			SELECT at, `+columns+`, requests, frozen, true, g.since, g.until
-			FROM (SELECT toUInt32(quarter) AS at, toBool(`+isFrozen+`) AS frozen, generation, requests, `+columns+` FROM rollups WHERE `+during+`) AS r
+			SELECT at, ` + columns + `, requests, frozen, true, g.since, g.until
+			FROM (SELECT toUInt32(quarter) AS at, toBool(` + isFrozen + `) AS frozen, generation, requests, ` + columns + ` FROM rollups WHERE ` + during + `) AS r
 			JOIN generations AS g ON r.at = g.start AND r.generation = g.number
 		) AS u ASOF LEFT JOIN cuts AS c ON u.tenant = c.name AND u.at >= c.cut
-		GROUP BY tenant, stretch, api, raw, rolled, first, last ORDER BY tenant, stretch, api`, func(row driver.Rows) error {
-		var r reading
-		var names []string
-		var values []uint64
-		t := &r.totals
-		err := row.Scan(&r.Tenant, &r.FromUS, &r.API, &r.raw, &r.rolled, &r.first, &r.last,
-			&r.known, &t.Records, &t.Denied, &t.Shed, &t.NotBillable, &r.Requests, &r.Units, &r.Bytes, &names, &values)
-		t.Billable = r.Requests
-		if len(names) > 0 {
-			r.Meters = make(map[string]uint64, len(names))
-			for i, name := range names {
-				r.Meters[name] = values[i]
-			}
+		GROUP BY tenant, stretch, api, raw, rolled, first, last ORDER BY tenant, stretch, api`
+}
+
+func scanReading(row driver.Rows) (r reading, err error) {
+	var names []string
+	var values []uint64
+	t := &r.totals
+	err = row.Scan(&r.Tenant, &r.FromUS, &r.API, &r.raw, &r.rolled, &r.first, &r.last,
+		&r.known, &t.Records, &t.Denied, &t.Shed, &t.NotBillable, &r.Requests, &r.Units, &r.Bytes, &names, &values)
+	t.Billable = r.Requests
+	if len(names) > 0 {
+		r.Meters = make(map[string]uint64, len(names))
+		for i, name := range names {
+			r.Meters[name] = values[i]
 		}
-		if err == nil && len(readings) > 0 && readings[0].Tenant != r.Tenant {
-			err = flush()
-		}
-		readings = append(readings, r)
-		return err
-	}, tables...)
-	if err != nil {
-		return err
 	}
-	return flush()
+	return r, err
 }
 
 // tables returns the lists that read joins, and the cuts, in seconds, of the tenants that those leave out.

@@ -71,9 +71,32 @@ func scale(n, part, whole uint64) uint64 {
 	return quotient
 }
 
-// worth prices a tenant's usage with and without a limit's excess. The excess is
-// taken in proportion from the routes that the limit counts, with their other meters.
+// worth is how much less a tenant's usage would cost without a limit's excess.
 func worth(a *billing.Account, usage []consumers.Metered, row *OvershootRow) ([]Amount, error) {
+	with, err := a.Price(usage)
+	if err != nil {
+		return nil, err
+	}
+	without, err := a.Price(withoutExcess(usage, row))
+	if err != nil {
+		return nil, err
+	}
+	minor := map[string]int64{}
+	for _, l := range with {
+		minor[l.Currency] += l.AmountMinor
+	}
+	for _, l := range without {
+		minor[l.Currency] -= l.AmountMinor
+	}
+	var amounts []Amount
+	for _, currency := range slices.Sorted(maps.Keys(minor)) {
+		amounts = append(amounts, Amount{currency, price.Format(minor[currency], currency)})
+	}
+	return amounts, nil
+}
+
+// withoutExcess takes the excess in proportion from the routes that the limit counts, with their other meters.
+func withoutExcess(usage []consumers.Metered, row *OvershootRow) []consumers.Metered {
 	counts := func(u consumers.Metered) bool { return row.Worst.Key.API == "" || row.Worst.Key.API == u.API }
 	var all uint64
 	for _, u := range usage {
@@ -98,19 +121,5 @@ func worth(a *billing.Account, usage []consumers.Metered, row *OvershootRow) ([]
 			}
 		}
 	}
-	minor := map[string]int64{}
-	for sign, usage := range map[int64][]consumers.Metered{1: usage, -1: without} {
-		lines, err := a.Price(usage)
-		if err != nil {
-			return nil, err
-		}
-		for _, l := range lines {
-			minor[l.Currency] += sign * l.AmountMinor
-		}
-	}
-	var amounts []Amount
-	for _, currency := range slices.Sorted(maps.Keys(minor)) {
-		amounts = append(amounts, Amount{currency, price.Format(minor[currency], currency)})
-	}
-	return amounts, nil
+	return without
 }

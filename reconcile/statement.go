@@ -58,21 +58,7 @@ func newStatement(a *audit, m *moments, overshoots []OvershootRow) *statement {
 			s.ClosedAt = account.ClosedAt
 		}
 	}
-	for _, account := range a.standing.Accounts {
-		s.unread[account.Tenant] = papers{}
-	}
-	for i := range a.standing.Invoices {
-		inv := &a.standing.Invoices[i]
-		p := s.unread[inv.Tenant]
-		s.unread[inv.Tenant] = papers{append(p.invoices, inv), p.credits}
-		if inv.Period == a.period {
-			s.Invoices, s.FirstInvoice, s.LastInvoice = s.Invoices+1, cmp.Or(s.FirstInvoice, inv.Number), inv.Number
-		}
-	}
-	for i := range credits {
-		p := s.unread[credits[i].Tenant]
-		s.unread[credits[i].Tenant] = papers{p.invoices, append(p.credits, &credits[i])}
-	}
+	s.filePapers()
 	for i := range overshoots {
 		if row := &overshoots[i]; row.Excess > 0 && row.Tenant != "" {
 			s.excesses[row.Tenant] = append(s.excesses[row.Tenant], row)
@@ -81,27 +67,36 @@ func newStatement(a *audit, m *moments, overshoots []OvershootRow) *statement {
 	return s
 }
 
+// filePapers sorts the ledger's invoices and credit notes by tenant, and counts the period's own.
+func (s *statement) filePapers() {
+	for _, account := range s.standing.Accounts {
+		s.unread[account.Tenant] = papers{}
+	}
+	for i := range s.standing.Invoices {
+		inv := &s.standing.Invoices[i]
+		p := s.unread[inv.Tenant]
+		s.unread[inv.Tenant] = papers{append(p.invoices, inv), p.credits}
+		if inv.Period == s.Period {
+			s.Invoices++
+			s.FirstInvoice, s.LastInvoice = cmp.Or(s.FirstInvoice, inv.Number), inv.Number
+		}
+	}
+	for i := range s.standing.Credits {
+		note := &s.standing.Credits[i]
+		p := s.unread[note.Tenant]
+		s.unread[note.Tenant] = papers{p.invoices, append(p.credits, note)}
+	}
+}
+
 func (s *statement) addTenant(tenant string, readings []reading) (err error) {
-	t := tenantAudit{account: s.standing.Account(tenant), papers: s.unread[tenant]}
-	_, listed := s.unread[tenant]
+	issued, listed := s.unread[tenant]
 	delete(s.unread, tenant)
+	t := &tenantAudit{account: s.standing.Account(tenant), papers: issued, readings: readings}
 	if t.account == nil { // an invoice was edited to name another tenant
 		t.account = &billing.Account{Tenant: tenant, Period: s.Period}
 	}
-	now, bounds := s.moments.now(), t.account.Range()
-	within := func(r *reading) bool { return bounds.FromUS <= r.FromUS && r.FromUS < bounds.ToUS }
-	raw := func(r *reading) bool { return r.raw && within(r) }
-
-	allRaw, allRolled := viewOf(readings, now, func(r *reading) bool { return r.raw }), viewOf(readings, now, func(r *reading) bool { return r.rolled })
-	t.now = viewOf(readings, now, raw)
-	all, own := allRaw.totals(), t.now.totals()
-	s.raw, s.rolled = s.raw+all.Records, s.rolled+allRolled.totals().Records
-	if !allRaw.equal(allRolled) {
-		s.stray.add(tenant)
-	}
-	c := &s.Control
-	c.OtherPeriods += all.Records - own.Records
-	c.Denied, c.Shed, c.NotBillable = c.Denied+own.Denied, c.Shed+own.Shed, c.NotBillable+own.NotBillable
+	t.now = t.own(s.moments.now(), isRaw)
+	s.addRecords(t)
 	if !listed && !slices.ContainsFunc(t.now, func(r reading) bool { return r.known }) {
 		return nil // it did not call in this period, or is no tenant
 	}
@@ -111,18 +106,9 @@ func (s *statement) addTenant(tenant string, readings []reading) (err error) {
 	}
 	if t.account.Pin == 0 {
 		s.OpenTenants++
-		c.Open += own.Billable
+		s.Control.Open += t.now.totals().Billable
 	} else {
-		s.ClosedTenants++
-		billedAt := s.moments.byPin[t.account.BilledPin]
-		t.billed, t.pinned = viewOf(readings, billedAt, raw), viewOf(readings, billedAt, func(r *reading) bool { return r.rolled && within(r) })
-		billed, atClose := t.billed.totals(), viewOf(readings, s.moments.byPin[t.account.Pin], raw).totals()
-		// On a frozen day, records that were lost and waived after the close leave fewer than there were.
-		beyond := func(a, b uint64) uint64 { return a - min(a, b) }
-		t.late = beyond(own.Records, atClose.Records)
-		s.CutOff.Records, s.CutOff.Corrected = s.CutOff.Records+t.late, s.CutOff.Corrected+beyond(billed.Records, atClose.Records)
-		c.Late += beyond(own.Billable, billed.Billable)
-		c.split(t.account, t.pinned)
+		s.addClosed(t)
 	}
 	for _, row := range s.excesses[tenant] {
 		if row.Worth, err = worth(t.account, t.now.usage(), row); err != nil {
@@ -134,6 +120,37 @@ func (s *statement) addTenant(tenant string, readings []reading) (err error) {
 		s.addRow(row)
 	}
 	return err
+}
+
+// addRecords holds all of a tenant's raw records against its rollups, and counts those that this period cannot bill.
+func (s *statement) addRecords(t *tenantAudit) {
+	raw, rolled := viewOf(t.readings, s.moments.now(), isRaw), viewOf(t.readings, s.moments.now(), isRolled)
+	all, own := raw.totals(), t.now.totals()
+	s.raw += all.Records
+	s.rolled += rolled.totals().Records
+	if !raw.equal(rolled) {
+		s.stray.add(t.account.Tenant)
+	}
+	s.Control.OtherPeriods += all.Records - own.Records
+	s.Control.Denied += own.Denied
+	s.Control.Shed += own.Shed
+	s.Control.NotBillable += own.NotBillable
+}
+
+// addClosed sorts a closed tenant's records by whether they came before the close, a correction or neither.
+func (s *statement) addClosed(t *tenantAudit) {
+	closedAt, billedAt := s.moments.byPin[t.account.Pin], s.moments.byPin[t.account.BilledPin]
+	t.billed, t.pinned = t.own(billedAt, isRaw), t.own(billedAt, isRolled)
+	now, billed, atClose := t.now.totals(), t.billed.totals(), t.own(closedAt, isRaw).totals()
+	// On a frozen day, records that were lost and waived after the close leave fewer than there were.
+	beyond := func(a, b uint64) uint64 { return a - min(a, b) }
+	t.late = beyond(now.Records, atClose.Records)
+
+	s.ClosedTenants++
+	s.CutOff.Records += t.late
+	s.CutOff.Corrected += beyond(billed.Records, atClose.Records)
+	s.Control.Late += beyond(now.Billable, billed.Billable)
+	s.Control.split(t.account, t.pinned)
 }
 
 // lapses reports whether a plan had a price and then none, as it does when its only price is given a later date.

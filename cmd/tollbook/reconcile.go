@@ -166,7 +166,7 @@ func fromReport(t *report.Table) *table {
 	for _, row := range t.Rows {
 		cells := make([]cell, len(row.Cells))
 		for i, c := range row.Cells {
-			cells[i] = (cell{shown: printable(c.Shown), exact: c.Exact, numeric: numeric[i]})
+			cells[i] = cell{shown: printable(c.Shown), exact: c.Exact, numeric: numeric[i]}
 			if !c.Numeric() {
 				cells[i].exact = text(c.Exact).exact
 			}

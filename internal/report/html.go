@@ -37,5 +37,3 @@ func (d *Document) WriteHTML(w io.Writer) error {
 	}
 	return page.Execute(w, d)
 }
-
-var outcomeWords = map[Outcome]string{Pass: "Pass", Look: "Review", Fail: "Fail", Untested: "Not tested"}

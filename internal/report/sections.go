@@ -3,15 +3,11 @@ package report
 import (
 	"cmp"
 	"fmt"
-	"slices"
 	"strings"
-	"time"
 
 	"github.com/tollbook/tollbook/consumers"
-	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/reconcile"
-	"github.com/tollbook/tollbook/schemas"
 )
 
 func exceptions(r *reconcile.Report) *Table {
@@ -22,13 +18,6 @@ func exceptions(r *reconcile.Report) *Table {
 		t.add(text(e.Kind), text(outcomeOf(e)).badIf(e.Fails), text(e.Detail), text(e.Action))
 	}
 	return t
-}
-
-func outcomeOf(e reconcile.Exception) Outcome {
-	if e.Fails {
-		return Fail
-	}
-	return Look
 }
 
 func checks(all []Check) *Table {
@@ -181,92 +170,6 @@ func tenants(b *reconcile.Billing) *Table {
 			amount(row.Unexplained).mustBeZero(), amount(row.Carried), amount(row.Credits), amount(row.Open), list(row.Faults).mustBeZero())
 	}
 	return t
-}
-
-// limits puts drift and overshoot side by side, for each tenant and limit that either lists.
-func limits(r *reconcile.Report) *Table {
-	t := &Table{
-		Name: "limits", Title: "Drift and overshoot", IfEmpty: "No counter reported on these records.", Keys: 3, Of: r.Overshoot.TotalRows,
-		Note: "By tenant and limit, worst first. Drift is counters minus records, and overshoot is records beyond the limit. Invoices depend on neither.",
-		Columns: []Column{
-			column("tenant", "Tenant"), column("scope", "Scope"), column("policy", "Policy"), column("limit", "Limit"),
-			column("admitted", "Admitted"), column("refused", "Refused"), column("drift", "Drift"), column("overshoot_p99", "Over, p99"), column("overshoot_max", "Over, worst"),
-			optional("excess", "Excess"), optional("worth", "Worth"), optional("currency", "Currency"), optional("cause", "Likely cause"), optional("worst_window", "Worst window (UTC)"),
-		},
-	}
-	drift := map[reconcile.Subject]reconcile.DriftRow{}
-	for _, row := range r.DriftRows {
-		drift[row.Subject] = row
-	}
-	driftKnown := r.Drift != nil && uint64(len(r.DriftRows)) == r.DriftTotalRows
-	var quiet []Row
-	for _, row := range r.Overshoot.Rows {
-		var drifted, excess, window, worth, currency Cell
-		d, listed := drift[row.Subject]
-		if listed || driftKnown {
-			drifted = count(d.Drift).badIf(listed)
-		}
-		delete(drift, row.Subject)
-		if w := row.Worst; row.Excess > 0 {
-			excess = count(row.Excess)
-			window = text(fmt.Sprintf("%s against %s in %s from %s", human.Number(w.Admitted), human.Grouped(strings.TrimSuffix(fmt.Sprintf("%.1f", w.Allowed), ".0")),
-				length(w.LengthUS), time.UnixMicro(w.StartUS).UTC().Format(time.DateTime)))
-		}
-		if len(row.Worth) == 1 {
-			worth, currency = amount(row.Worth[0].Amount), text(row.Worth[0].Currency)
-		} else if len(row.Worth) > 1 { // the tenant changed currency within the month
-			var parts []string
-			for _, a := range row.Worth {
-				parts = append(parts, a.Amount+" "+a.Currency)
-			}
-			currency = list(parts)
-		}
-		line := Row{Cells: []Cell{
-			tenant(row.Tenant), text(row.Scope), text(row.Policy), text(describeLimit(row.Limit)), count(row.Admitted), count(row.Refused), drifted,
-			fraction(row.P99).badIf(row.OverTarget), fraction(row.Max), excess, worth, currency, cause(cmp.Or(row.Cause, d.Cause)), window,
-		}}
-		if listed || row.Max > 0 {
-			t.Rows = append(t.Rows, line)
-		} else {
-			quiet = append(quiet, line)
-		}
-	}
-	for _, row := range r.DriftRows {
-		if _, left := drift[row.Subject]; left {
-			t.add(tenant(row.Tenant), text(row.Scope), text(row.Policy), Cell{}, count(row.Recorded), Cell{}, count(row.Drift).badIf(true),
-				Cell{}, Cell{}, Cell{}, Cell{}, Cell{}, cause(row.Cause), Cell{})
-		}
-	}
-	t.notable, t.Rows = len(t.Rows), slices.Concat(t.Rows, quiet)
-	return t
-}
-
-func tenant(name string) Cell { return Cell{Kind: Text, Exact: name, Shown: cmp.Or(name, "(shared)")} }
-
-func cause(c reconcile.Cause) Cell {
-	return Cell{Kind: Text, Exact: string(c), Shown: strings.ReplaceAll(string(c), "_", " ")}
-}
-
-func length(lengthUS int64) string {
-	written, _ := rules.Duration(time.Duration(lengthUS) * time.Microsecond).MarshalText() // it cannot fail
-	return string(written)
-}
-
-func describeLimit(l schemas.Limit) string {
-	meter := ""
-	if l.Meter != "" {
-		meter = " " + l.Meter
-	}
-	if l.PerUS != 0 {
-		return fmt.Sprintf("%d%s per %s, burst %d", l.Rate, meter, length(l.PerUS), l.Burst)
-	}
-	period := rules.Month
-	if length := time.Duration(l.PeriodToUS-l.PeriodFromUS) * time.Microsecond; length < 12*time.Hour {
-		period = rules.Hour
-	} else if length < 48*time.Hour {
-		period = rules.Day
-	}
-	return fmt.Sprintf("ceiling %d%s per %s", l.Ceiling, meter, period)
 }
 
 func sheds(r *reconcile.Report) *Table {
