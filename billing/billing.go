@@ -4,6 +4,10 @@
 // changed: what arrives later is a correction on a later invoice. Numbers have
 // no gaps. A close is one transaction, so any number of processes may run,
 // repeat or abandon one. Tax and payment are left to whoever takes the invoices.
+//
+// A close drafts the period (who is open, between which bounds and at what prices),
+// proves its records, tallies the pinned rollups into a quantity for each charge,
+// and commits: package price turns each tenant's quantities into lines as they are stored.
 package billing
 
 import (

@@ -4,6 +4,10 @@
 // A snapshot is immutable and always valid: every reference in it resolves.
 // A change makes a new snapshot that shares all it did not touch with the old
 // one. The package keeps no counters, and reads no clock and no file.
+//
+// To configure tollbook from Go, fill in a [Config] and call [Config.Validate].
+// The compiled forms, such as [Quota], [Counter] and [Standing], are what an
+// enforcer reads. They point into the snapshot, and must not be changed.
 package rules
 
 import (

@@ -31,6 +31,13 @@ type Problems []Problem
 
 const maxProblems = 100
 
+func (ps Problems) orNil() error {
+	if len(ps) == 0 {
+		return nil
+	}
+	return ps
+}
+
 // Error gives one problem a line.
 func (ps Problems) Error() string {
 	lines := make([]string, len(ps))

@@ -43,6 +43,10 @@ const (
 	MeterBytes    = "bytes"
 )
 
+func isBuiltIn(meter string) bool {
+	return meter == MeterRequests || meter == MeterUnits || meter == MeterBytes
+}
+
 // routeSlots is the name of the limit that a route's concurrency sets.
 const routeSlots = "route-concurrency"
 

@@ -14,10 +14,7 @@ const EmptyScope = `an empty name picks nothing; give a name, "*" to count each 
 func (s *Snapshot) CheckReach(id string, r Rule) error {
 	var problems Problems
 	s.checkReach(place{&problems, pathOf(KindRule, id)}, r)
-	if len(problems) > 0 {
-		return problems
-	}
-	return nil
+	return problems.orNil()
 }
 
 func (s *Snapshot) checkReach(p place, r Rule) {
@@ -70,10 +67,7 @@ func (c *Config) Validate() error {
 	for _, name := range slices.Sorted(maps.Keys(c.Plans)) {
 		s.checkCharges(root.at("plans", name), c.Plans[name])
 	}
-	if len(problems) > 0 {
-		return problems
-	}
-	return nil
+	return problems.orNil()
 }
 
 // CheckCharges returns the [Problems] of a plan's charges that could never bill
@@ -81,10 +75,7 @@ func (c *Config) Validate() error {
 func (s *Snapshot) CheckCharges(name string, plan Plan) error {
 	var problems Problems
 	s.checkCharges(place{&problems, pathOf(KindPlan, name)}, plan)
-	if len(problems) > 0 {
-		return problems
-	}
-	return nil
+	return problems.orNil()
 }
 
 func (s *Snapshot) checkCharges(p place, plan Plan) {
@@ -107,7 +98,7 @@ func (s *Snapshot) checkCharges(p place, plan Plan) {
 
 func (s *Snapshot) measures(c *Charge) bool {
 	meter := c.Counts()
-	return meter == MeterRequests || meter == MeterUnits || meter == MeterBytes || slices.ContainsFunc(s.services, func(svc *service) bool {
+	return isBuiltIn(meter) || slices.ContainsFunc(s.services, func(svc *service) bool {
 		return slices.ContainsFunc(svc.source.Routes, func(r Route) bool {
 			_, has := r.Meters[meter]
 			return has && c.Covers(r.API)

@@ -179,7 +179,7 @@ func (c *Charge) check(p place) {
 }
 
 func (t *Tenant) check(p place, name string) {
-	if strings.HasPrefix(name, AnonymousPrefix) {
+	if isAnonymous(name) {
 		p.failf("names that start with %q belong to anonymous callers; choose another, and give it a cidr credential", AnonymousPrefix)
 	}
 	if len(t.Plan) == 0 {
@@ -286,7 +286,7 @@ func (r *Route) check(p place) {
 	for _, name := range slices.Sorted(maps.Keys(r.Meters)) {
 		at := p.at("meters", name)
 		at.name(name)
-		if name == MeterRequests || name == MeterUnits || name == MeterBytes {
+		if isBuiltIn(name) {
 			at.failf("requests, units and bytes are built-in meters; choose another name")
 		}
 		if header := r.Meters[name].Header; header != "" {
@@ -301,7 +301,7 @@ func (r *Rule) check(p place, id string) {
 		p.failf("%q names a plan's limit in responses; choose another id", id)
 	}
 	for f, value := range r.Scope.values() {
-		if value != "" && value != Each {
+		if isNamed(value) {
 			p.at("scope", fieldNames[f]).name(value)
 		}
 	}
