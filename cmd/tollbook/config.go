@@ -28,7 +28,8 @@ func (a *app) readConfig(path string) ([]byte, *rules.Config, error) {
 }
 
 func (a *app) applyCommand() *cobra.Command {
-	var path, reason string
+	var path string
+	var reason *string
 	var dryRun, prune, force bool
 	cmd := &cobra.Command{
 		Use:     "apply [FILE]",
@@ -49,7 +50,7 @@ func (a *app) applyCommand() *cobra.Command {
 			return a.withAPI(cmd.Context(), nil, func(ctx context.Context, c *client.Client, _ []string) error {
 				result, err := client.Call[store.Result](ctx, c, client.Request{
 					Method: http.MethodPost, Path: "/v1/apply", Body: bytes.NewReader(file), Header: map[string]string{"Content-Type": "application/yaml"},
-					Query: map[string]string{"dry_run": strconv.FormatBool(dryRun), "prune": strconv.FormatBool(prune), "force": strconv.FormatBool(force), "reason": reason},
+					Query: map[string]string{"dry_run": strconv.FormatBool(dryRun), "prune": strconv.FormatBool(prune), "force": strconv.FormatBool(force), "reason": *reason},
 				})
 				if err != nil {
 					return err
@@ -62,7 +63,7 @@ func (a *app) applyCommand() *cobra.Command {
 	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "show the changes, and make none")
 	cmd.Flags().BoolVar(&prune, "prune", false, "delete what the file lacks")
 	cmd.Flags().BoolVar(&force, "force", false, forceUsage)
-	cmd.Flags().StringVar(&reason, "reason", "", "why, for the audit trail")
+	reason = reasonFlag(cmd)
 	return cmd
 }
 

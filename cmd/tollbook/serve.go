@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/internal/server"
@@ -61,6 +62,16 @@ func (a *app) withServerFlags(work func(context.Context, server.Options) error, 
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&configPath, "config", "", "a config `file`, applied if it has changed")
+	flags.StringSliceVar(&roles, "roles", []string{"gateway", "consumer", "control"}, "what this process does: gateway, consumer, control, allocator")
+	flags.Var(&spoolSize, "spool-size", "the most disk that undelivered records may take")
+	flags.Var(&whenFull, "spool-full", "with a full spool, answer 503 or serve without records")
+	optionFlags(flags, &opts)
+	endpoint = webhookFlags(cmd)
+	return cmd
+}
+
+// optionFlags adds the flags that set an option as they are.
+func optionFlags(flags *pflag.FlagSet, opts *server.Options) {
 	flags.StringVar(&opts.Upstream, "upstream", "", "the `URL` to pass requests to, for services that name none")
 	flags.StringVar(&opts.Listen, "listen", "127.0.0.1:8080", "the gateway's `address`")
 	flags.StringVar(&opts.Admin, "admin", "127.0.0.1:8081", "the `address` of the API, the portal and the health checks")
@@ -71,7 +82,6 @@ func (a *app) withServerFlags(work func(context.Context, server.Options) error, 
 	flags.StringVar(&opts.TLSCert, "tls-cert", "", "a PEM `file` with the certificate chain of every listener, read again when it changes")
 	flags.StringVar(&opts.TLSKey, "tls-key", "", "a PEM `file` with its key")
 	flags.StringSliceVar(&opts.Services, "services", nil, "the `names` of the services that this gateway serves (default all)")
-	flags.StringSliceVar(&roles, "roles", []string{"gateway", "consumer", "control"}, "what this process does: gateway, consumer, control, allocator")
 	flags.StringVar(&opts.Kafka, "kafka", "", "Kafka's `brokers`, in place of the embedded one")
 	flags.StringVar(&opts.ClickHouse, "clickhouse", "", "ClickHouse's `DSN`, in place of the embedded one")
 	flags.StringVar(&opts.Postgres, "postgres", "", "PostgreSQL's `DSN`, in place of SQLite")
@@ -80,13 +90,9 @@ func (a *app) withServerFlags(work func(context.Context, server.Options) error, 
 	flags.StringVar(&opts.Region, "region", "", "the region whose limits this gateway or allocator shares")
 	flags.DurationVar(&opts.WaitBudget, "wait-budget", allocator.DefaultWaitBudget, "how long a request may wait for an allocator; with 0, only ceilings wait")
 	flags.StringVar(&opts.Advertise, "advertise", "", "the `URL` at which gateways reach this process's allocator (default from --admin)")
-	flags.Var(&spoolSize, "spool-size", "the most disk that undelivered records may take")
-	flags.Var(&whenFull, "spool-full", "with a full spool, answer 503 or serve without records")
 	flags.StringVar(&opts.AdminToken, "admin-token", "", "the first admin token; prefer its variable (default one generated into the data directory)")
 	flags.StringVar(&opts.NodeToken, "node-token", "", "the token that gateways give the control role; prefer its variable")
 	flags.StringVar(&opts.Issuer, "issuer", "", "the seller's `name` in exports, and on further lines its address")
-	endpoint = webhookFlags(cmd)
-	return cmd
 }
 
 func (a *app) serve(ctx context.Context, opts server.Options) error {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/simulate"
@@ -78,6 +79,12 @@ meets four scopes. The same --seed gives the same figures. It needs no engines.`
 	flags.Var(&failMode, "fail-mode", "of the tenants' limits")
 	flags.IntVar(&s.Keys, "keys", 10_000, "how many other keys")
 	flags.Float64Var(&s.Background, "background", 1000, "their requests a second")
+	faultFlags(flags, &s)
+	return cmd
+}
+
+// faultFlags adds those of the network, and of what goes wrong.
+func faultFlags(flags *pflag.FlagSet, s *simulate.Scenario) {
 	flags.DurationVar(&s.Network.WaitBudget, "wait-budget", s.Network.WaitBudget, "as serve takes it")
 	flags.DurationVar(&s.Network.RoundTrip, "delay", s.Network.RoundTrip, "the usual round trip to the allocator")
 	flags.Float64Var(&s.Network.Loss, "loss", 0, "the `fraction` of messages that are lost")
@@ -89,7 +96,6 @@ meets four scopes. The same --seed gives the same figures. It needs no engines.`
 	flags.IntVar(&s.Faults.Deaths, "deaths", 0, "how often a node is killed")
 	flags.DurationVar(&s.Faults.Skew, "skew", 0, "the most that a node's clock is off")
 	flags.IntVar(&s.Faults.Steps, "clock-steps", 0, "how often a node's clock jumps, within --skew")
-	return cmd
 }
 
 func (a *app) showSimulation(s *simulate.Scenario, r simulate.Result) error {

@@ -9,14 +9,14 @@ import (
 )
 
 func (r *router) mountBackup() {
-	huma.Register(r.api, operation("POST /v1/backups", "Download an archive of the embedded data directory"),
+	register(r, operation("POST /v1/backups", "Download an archive of the embedded data directory"),
 		func(ctx context.Context, _ *struct{}) (*huma.StreamResponse, error) {
 			if r.Backup == nil {
 				return nil, huma.Error409Conflict("only embedded engines are backed up this way; use ClickHouse's and PostgreSQL's own tools")
 			}
 			archive, err := r.Backup(ctx)
 			if err != nil {
-				return nil, r.problem(ctx, err)
+				return nil, err
 			}
 			return &huma.StreamResponse{Body: func(response huma.Context) {
 				defer func() { _ = archive.Close() }()

@@ -3,7 +3,6 @@ package api
 import (
 	"context"
 	"errors"
-	"time"
 
 	"github.com/tollbook/tollbook/billing"
 )
@@ -114,12 +113,6 @@ func (r *router) mountBilling() {
 		})
 }
 
-// waitLeft lets this machine's spool drain, and returns what is left of the wait.
-func (r *router) waitLeft(ctx context.Context, in PeriodScope) (time.Duration, error) {
-	_, wait, err := r.drained(ctx, &ProofRequest{WaitMS: in.WaitMS})
-	return wait, err
-}
-
 func (r *router) closePeriod(ctx context.Context, in *closeRequest) (result billing.Result, err error) {
 	req, closePeriods := billing.CloseRequest{Tenant: in.Tenant, Actor: callerOf(ctx).name, OmitInvoices: in.OmitInvoices}, r.Ledger.CloseDue
 	if in.Period != Due {
@@ -128,10 +121,9 @@ func (r *router) closePeriod(ctx context.Context, in *closeRequest) (result bill
 		}
 		closePeriods = r.Ledger.Close
 	}
-	if req.Wait, err = r.waitLeft(ctx, in.PeriodScope); err != nil {
-		return result, err
-	}
-	if result, err = closePeriods(ctx, req); r.Closed != nil && !errors.Is(err, billing.ErrInvalid) && !errors.Is(err, billing.ErrNotFound) {
+	req.Wait = r.waitLeft(ctx, in.WaitMS)
+	result, err = closePeriods(ctx, req)
+	if r.Closed != nil && !errors.Is(err, billing.ErrInvalid) && !errors.Is(err, billing.ErrNotFound) {
 		r.Closed(result, err)
 	}
 	return result, err
@@ -142,11 +134,7 @@ func (r *router) preview(ctx context.Context, in *previewRequest) (billing.Previ
 	if err != nil {
 		return billing.Preview{}, err
 	}
-	wait, err := r.waitLeft(ctx, in.PeriodScope)
-	if err != nil {
-		return billing.Preview{}, err
-	}
-	return r.Ledger.Preview(ctx, period, in.Tenant, wait)
+	return r.Ledger.Preview(ctx, period, in.Tenant, r.waitLeft(ctx, in.WaitMS))
 }
 
 func (r *router) invoices(ctx context.Context, tenant string, in InvoiceListing) (page InvoicePage, err error) {

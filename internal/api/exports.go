@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
@@ -15,7 +14,6 @@ import (
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/enforcer/rules"
-	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/export"
 )
 
@@ -165,13 +163,6 @@ func (r *router) customerOf(ctx context.Context, inv *billing.Invoice) (string, 
 	if inv.ExternalID != "" || strings.HasPrefix(inv.Tenant, rules.AnonymousPrefix) {
 		return inv.ExternalID, nil
 	}
-	stored, err := r.Rules.Get(ctx, rules.KindTenant, inv.Tenant)
-	if errors.Is(err, store.ErrNotFound) {
-		return "", nil
-	}
-	var tenant rules.Tenant
-	if err == nil {
-		err = json.Unmarshal(stored.Body, &tenant)
-	}
+	tenant, err := r.listed(ctx, inv.Tenant)
 	return tenant.ExternalID, err
 }

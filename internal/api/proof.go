@@ -71,35 +71,31 @@ func (r *router) mountProof() {
 	})
 }
 
-// drained lets this machine's spool drain, and returns the range and what is left of the wait.
-func (r *router) drained(ctx context.Context, in *ProofRequest) (consumers.Range, time.Duration, error) {
-	span, err := in.Range()
-	if err != nil {
-		return span, 0, err
-	}
-	deadline := time.Now().Add(time.Duration(in.WaitMS) * time.Millisecond)
+// waitLeft lets this machine's spool drain, and returns what is left of the wait.
+func (r *router) waitLeft(ctx context.Context, waitMS int64) time.Duration {
+	deadline := time.Now().Add(time.Duration(waitMS) * time.Millisecond)
 	if r.Drain != nil {
 		draining, cancel := context.WithDeadline(ctx, deadline)
 		defer cancel()
 		_ = r.Drain(draining) // the proof names whatever did not arrive
 	}
-	return span, time.Until(deadline), nil
+	return max(time.Until(deadline), 0)
 }
 
 func (r *router) verify(ctx context.Context, in *ProofRequest) (consumers.Proof, error) {
-	span, wait, err := r.drained(ctx, in)
+	span, err := in.Range()
 	if err != nil {
 		return consumers.Proof{}, err
 	}
-	return r.Books.Prove(ctx, span, wait)
+	return r.Books.Prove(ctx, span, r.waitLeft(ctx, in.WaitMS))
 }
 
 func (r *router) reconcile(ctx context.Context, in *reconcileRequest) (reconcile.Report, error) {
-	span, wait, err := r.drained(ctx, &in.ProofRequest)
+	span, err := in.Range()
 	if err != nil {
 		return reconcile.Report{}, err
 	}
-	opts := reconcile.Options{Tenant: in.Tenant, Rows: in.Rows, Wait: max(wait, 0)}
+	opts := reconcile.Options{Tenant: in.Tenant, Rows: in.Rows, Wait: r.waitLeft(ctx, in.WaitMS)}
 	if in.Period != "" {
 		return reconcile.RunPeriod(ctx, r.Warehouse, r.Books, r.Ledger, billing.Period(in.Period), opts)
 	}

@@ -2,14 +2,11 @@ package api
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"strconv"
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/consumers"
-	"github.com/tollbook/tollbook/enforcer/rules"
-	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -57,13 +54,7 @@ func (r *router) account(ctx context.Context, in *getRequest) (Account, error) {
 	if err != nil {
 		return Account{}, err
 	}
-	var listed rules.Tenant
-	stored, err := r.Rules.Get(ctx, rules.KindTenant, in.id)
-	if errors.Is(err, store.ErrNotFound) {
-		err = nil // it is anonymous, or on the default plan
-	} else if err == nil {
-		err = json.Unmarshal(stored.Body, &listed)
-	}
+	listed, err := r.listed(ctx, in.id)
 	return Account{in.id, listed.Name, st.Terms.Plan, st.Terms.Tier, st.Zone.String(), st.Active}, err
 }
 

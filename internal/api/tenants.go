@@ -3,12 +3,15 @@ package api
 import (
 	"cmp"
 	"context"
+	"encoding/json"
+	"errors"
 	"time"
 
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -86,6 +89,18 @@ func (r *router) standing(ctx context.Context, tenant string) (st rules.Standing
 		return st, huma.Error404NotFound(noSuchTenant)
 	}
 	return st, nil
+}
+
+// listed returns a tenant as it is configured, or the zero Tenant for one that is not.
+func (r *router) listed(ctx context.Context, name string) (tenant rules.Tenant, err error) {
+	stored, err := r.Rules.Get(ctx, rules.KindTenant, name)
+	if errors.Is(err, store.ErrNotFound) {
+		return tenant, nil
+	} else if err != nil {
+		return tenant, err
+	}
+	err = json.Unmarshal(stored.Body, &tenant)
+	return tenant, err
 }
 
 func (r *router) limits(ctx context.Context, in *getRequest) (TenantLimits, error) {

@@ -5,12 +5,19 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/schemas"
 )
 
 // tally is requests by verdict.
 type tally struct{ Allow, Deny, Shed, Billable uint64 }
+
+func tallyOf(r consumers.UsageRow) tally { return tally{r.Allow, r.Deny, r.Shed, r.Billable.Requests} }
+
+func (t *tally) add(r consumers.UsageRow) {
+	t.Allow, t.Deny, t.Shed, t.Billable = t.Allow+r.Allow, t.Deny+r.Deny, t.Shed+r.Shed, t.Billable+r.Billable.Requests
+}
 
 func (t tally) Requests() uint64 { return t.Allow + t.Deny + t.Shed }
 

@@ -47,11 +47,9 @@ func periodsPage(v *visit) error {
 		return err
 	}
 	current := periodOf(v.today())
-	tallies := map[billing.Period]*tally{current: {}, periodOf(v.today().AddDate(0, 0, -v.today().Day())): {}}
+	tallies := map[billing.Period]tally{current: {}, periodOf(v.today().AddDate(0, 0, -v.today().Day())): {}}
 	for _, row := range usage.Rows {
-		t := new(tally)
-		t.add(row)
-		tallies[billing.Period(row.Get("month"))] = t
+		tallies[billing.Period(row.Get("month"))] = tallyOf(row)
 	}
 	periods := slices.Sorted(maps.Keys(tallies))
 	slices.Reverse(periods)
@@ -61,7 +59,7 @@ func periodsPage(v *visit) error {
 		if err != nil {
 			return err
 		}
-		rows = append(rows, periodRow{*tallies[p], p, p >= current, len(issued.Invoices) > 0})
+		rows = append(rows, periodRow{tallies[p], p, p >= current, len(issued.Invoices) > 0})
 	}
 	return render(v, "periods", "Periods", struct {
 		*visit

@@ -19,10 +19,6 @@ const (
 	latestEpisodes = "3"
 )
 
-func (t *tally) add(r consumers.UsageRow) {
-	t.Allow, t.Deny, t.Shed, t.Billable = t.Allow+r.Allow, t.Deny+r.Deny, t.Shed+r.Shed, t.Billable+r.Billable.Requests
-}
-
 type routeUsage struct {
 	tally
 	Service, API string
@@ -71,23 +67,28 @@ func usagePage(v *visit) error {
 	if err := queries.Wait(); err != nil {
 		return err
 	}
-	data.Unit = data.Span.unit()
-	tallies := map[string]tally{}
-	for _, row := range overTime.Rows {
-		var t tally
-		t.add(row)
-		data.Total.add(row)
-		tallies[row.Get(data.Unit)] = t
-	}
-	data.Chart = chartOf(v.buckets(data.Span, tallies))
-	for _, row := range byRoute.Rows {
-		route := routeUsage{Service: row.Get("service"), API: row.Get("api")}
-		route.add(row)
-		data.Routes = append(data.Routes, route)
-	}
-	slices.SortStableFunc(data.Routes, func(a, b routeUsage) int { return cmp.Compare(b.Requests(), a.Requests()) })
-	data.Routes, data.Unshown = data.Routes[:min(len(data.Routes), shownRoutes)], max(len(data.Routes)-shownRoutes, 0)
+	data.addChart(overTime.Rows)
+	data.addRoutes(byRoute.Rows)
 	return render(v, "usage", "Usage", data)
+}
+
+func (d *usageData) addChart(overTime []consumers.UsageRow) {
+	d.Unit = d.Span.unit()
+	tallies := map[string]tally{}
+	for _, row := range overTime {
+		tallies[row.Get(d.Unit)] = tallyOf(row)
+		d.Total.add(row)
+	}
+	d.Chart = chartOf(d.buckets(d.Span, tallies))
+}
+
+// addRoutes keeps the busiest.
+func (d *usageData) addRoutes(byRoute []consumers.UsageRow) {
+	for _, row := range byRoute {
+		d.Routes = append(d.Routes, routeUsage{tallyOf(row), row.Get("service"), row.Get("api")})
+	}
+	slices.SortStableFunc(d.Routes, func(a, b routeUsage) int { return cmp.Compare(b.Requests(), a.Requests()) })
+	d.Routes, d.Unshown = d.Routes[:min(len(d.Routes), shownRoutes)], max(len(d.Routes)-shownRoutes, 0)
 }
 
 func (s span) unit() string {

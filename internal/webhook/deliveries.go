@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer/rules/store"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 // State is how far an event's delivery has got.
@@ -35,7 +36,7 @@ type Delivery struct {
 	NextAt  time.Time       `json:"next_at,omitzero"`
 	Body    json.RawMessage `json:"body"`
 
-	dueUS int64
+	createdUS, triedUS, dueUS int64
 }
 
 func instant(timeUS int64) time.Time {
@@ -46,26 +47,17 @@ func instant(timeUS int64) time.Time {
 }
 
 func (o *Outbox) load(ctx context.Context, where string, args ...any) ([]Delivery, error) {
-	rows, err := o.db.QueryContext(ctx, `
-		SELECT id, type, tenant, created_us, state, attempts, tried_us, result, due_us, body FROM webhook_events WHERE `+where, args...)
-	if err != nil {
-		return nil, fmt.Errorf("control store: %w", err)
-	}
-	defer func() { _ = rows.Close() }()
-	all := []Delivery{}
-	for rows.Next() {
-		var d Delivery
-		var createdUS, triedUS int64
-		if err := rows.Scan(&d.ID, &d.Type, &d.Tenant, &createdUS, &d.State, &d.Attempts, &triedUS, &d.Result, &d.dueUS, (*[]byte)(&d.Body)); err != nil {
-			return nil, fmt.Errorf("control store: %w", err)
-		}
-		d.CreatedAt, d.TriedAt = instant(createdUS), instant(triedUS)
+	all, err := sqlrows.Collect(ctx, o.db, func(d *Delivery) []any {
+		return []any{&d.ID, &d.Type, &d.Tenant, &d.createdUS, &d.State, &d.Attempts, &d.triedUS, &d.Result, &d.dueUS, (*[]byte)(&d.Body)}
+	}, `SELECT id, type, tenant, created_us, state, attempts, tried_us, result, due_us, body FROM webhook_events WHERE `+where, args...)
+	for i := range all {
+		d := &all[i]
+		d.CreatedAt, d.TriedAt = instant(d.createdUS), instant(d.triedUS)
 		if d.State == Pending {
-			d.NextAt = instant(max(d.dueUS, createdUS))
+			d.NextAt = instant(max(d.dueUS, d.createdUS))
 		}
-		all = append(all, d)
 	}
-	return all, rows.Err()
+	return all, err
 }
 
 // Query picks a page of deliveries. An empty field matches all.
