@@ -44,7 +44,7 @@ func (l *Ledger) Retire(ctx context.Context) ([]time.Time, error) {
 	keep := time.Duration(snapshot.Settings().Retention.RecordsAfterClose)
 	held := map[Period]consumers.Range{}
 	var failed error
-	frozen, err := l.books.RetireWhere(ctx, func(day consumers.Range) bool {
+	frozen, err := l.books.Retire(ctx, func(day consumers.Range) bool {
 		for p := periodAt(day.FromUS - widestZoneUS); p <= periodAt(day.ToUS+widestZoneUS) && failed == nil; p = p.plus(1) {
 			if _, known := held[p]; !known {
 				held[p], failed = l.held(ctx, config, p, keep)

@@ -20,7 +20,7 @@ func (b *Books) Busiest(ctx context.Context, r Range, over float64) ([]TenantSha
 	busiest := []TenantShare{}
 	err := b.ask(ctx, &q, `
 		SELECT tenant, count() AS requests, requests / sum(requests) OVER () FROM records
-		WHERE `+q.during(r.Quarters())+` AND time_us >= `+q.int(r.FromUS)+` AND time_us < `+q.int(r.ToUS)+` AND tenant != ''
+		WHERE `+q.between(r)+` AND tenant != ''
 		GROUP BY tenant ORDER BY requests DESC, tenant LIMIT `+q.int(int64(1/over)), func(row driver.Rows) error {
 		var t TenantShare
 		err := row.Scan(&t.Tenant, &t.Requests, &t.Share)

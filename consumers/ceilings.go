@@ -73,11 +73,10 @@ func (b *Books) Allowed(ctx context.Context, r Range, tenants []string, each fun
 	if err != nil {
 		return err
 	}
-	list := q.table(len(tenants), func(i int) []any { return []any{tenants[i]} }, "name String")
 	return b.ask(ctx, &q, `
 		SELECT tenant, application, credential, sum(requests), sum(units), sum(bytes),
 			sumMap(meter_names, meter_values).1, sumMap(meter_names, meter_values).2
-		FROM (`+source+`) WHERE tenant IN (SELECT name FROM `+list+`) GROUP BY tenant, application, credential`, func(row driver.Rows) error {
+		FROM (`+source+`) WHERE tenant IN `+q.names(tenants)+` GROUP BY tenant, application, credential`, func(row driver.Rows) error {
 		var a Allowed
 		var names []string
 		var values []uint64

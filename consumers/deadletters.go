@@ -100,7 +100,7 @@ func (b *Books) Redrive(ctx context.Context) (redriven, remaining uint64, err er
 			return redriven, 0, err
 		}
 	}
-	undecodable, quarantined, err := b.countDeadLetters(ctx, AllTime())
+	undecodable, quarantined, err := b.CountDeadLetters(ctx)
 	return redriven, undecodable + quarantined, err
 }
 
@@ -116,6 +116,11 @@ func (b *Books) redrive(ctx context.Context, messages []*kgo.Record) (uint64, er
 		}
 	}
 	return uint64(len(done)), b.insertDeadLetters(ctx, done)
+}
+
+// CountDeadLetters returns how many messages cannot be decoded, and how many came for a frozen day.
+func (b *Books) CountDeadLetters(ctx context.Context) (undecodable, quarantined uint64, err error) {
+	return b.countDeadLetters(ctx, AllTime())
 }
 
 func (b *Books) countDeadLetters(ctx context.Context, r Range) (undecodable, quarantined uint64, err error) {

@@ -55,7 +55,7 @@ func TestEpisodes(t *testing.T) {
 		want(EpisodeQuery{Filter: Filter{Range: between(may17.Add(9*time.Minute), may17.Add(20*time.Minute))}, Limit: 4}, false, "10:09-10:17 2 shed orders")
 		r.wantGaps(may)
 	}
-	_, err := r.Retire(r.ctx, may17.AddDate(0, 1, 0))
+	_, err := r.Retire(r.ctx, may.holds)
 	check(t, err)
 	want(EpisodeQuery{Filter: Filter{Range: may}, Limit: 2}, true, "10:45-10:59 1 shed orders rounded", "10:00-10:29 3 shed orders rounded")
 }

@@ -72,14 +72,6 @@ func (b *Books) examine(ctx context.Context, l *ledger, quartersUS []int64) ([]G
 	return gaps, totals, nil
 }
 
-func seqGap(stream string, seqs schemas.SeqRange, cause Cause, detail string) Gap {
-	return Gap{Stream: stream, FromSeq: seqs.FromSeq, ToSeq: seqs.ToSeq, Cause: cause, Detail: detail}
-}
-
-func unregistered(stream string, seqs schemas.SeqRange) Gap {
-	return seqGap(stream, seqs, Unregistered, "no stream of this id has registered")
-}
-
 // tallyStreams has an entry for each stream that is held or sealed in these quarter hours.
 func (b *Books) tallyStreams(ctx context.Context, l *ledger, quartersUS []int64) (map[cellKey]tally, error) {
 	held := map[cellKey]tally{}
@@ -224,7 +216,7 @@ func (b *Books) setAsideConflicts(ctx context.Context, stream string, seqs schem
 		return false, err
 	}
 	b.log.Warn("an identity arrived with two contents; only the first is counted", "stream", stream)
-	if err := b.warehouse.Exec(q.attach(ctx), `INSERT INTO conflicts `+later); err != nil {
+	if err := b.tell(ctx, &q, `INSERT INTO conflicts `+later); err != nil {
 		return false, fmt.Errorf("setting aside conflicting records: %w", err)
 	}
 	return true, b.invalidate(ctx, quarters)

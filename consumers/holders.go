@@ -38,13 +38,7 @@ func (b *Books) Holders(ctx context.Context, s HoldersQuery) (holders []Holder, 
 	case schemas.ScopeTenant:
 		application = "''"
 	}
-	// A meter that a row lacks has the index 0, where an array has its type's zero.
-	amount := "meter_values[indexOf(meter_names, " + q.text(s.Meter) + ")]"
-	switch s.Meter {
-	case "requests", "units", "bytes":
-		amount = s.Meter
-	}
-	err = b.ask(ctx, &q, `SELECT `+application+` AS a, `+credential+` AS c, sum(`+amount+`) AS used FROM (`+source+`)
+	err = b.ask(ctx, &q, `SELECT `+application+` AS a, `+credential+` AS c, sum(`+q.quantity(s.Meter)+`) AS used FROM (`+source+`)
 		GROUP BY a, c ORDER BY used DESC, a, c LIMIT `+q.int(int64(s.Limit)), func(row driver.Rows) error {
 		var one Holder
 		err := row.Scan(&one.Application, &one.Credential, &one.Used)

@@ -47,7 +47,7 @@ func (b *Books) Impact(ctx context.Context, i ImpactQuery) (Impact, error) {
 		SELECT tenant, application, credential, count() AS requests, countIf(marked) AS throttled, minIf(time_us, marked), maxIf(time_us, marked),
 			sum(requests) OVER (), sum(throttled) OVER (), countIf(throttled > 0) OVER ()
 		FROM counted_records
-		WHERE `+q.during(i.Quarters())+` AND time_us >= `+q.int(i.FromUS)+` AND time_us < `+q.int(i.ToUS)+`
+		WHERE `+q.between(i.Range)+`
 			AND snapshot >= `+q.uint(i.FromSnapshot)+` AND snapshot < `+q.uint(cmp.Or(i.ToSnapshot, math.MaxInt64))+` AND scope != 'auth'`+i.conditions(&q)+equalities(&q, [][2]string{{"plan", i.Plan}})+`
 		GROUP BY tenant, application, credential
 		ORDER BY throttled DESC, tenant, application, credential LIMIT `+q.int(int64(i.Limit)), func(row driver.Rows) error {

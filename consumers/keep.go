@@ -96,29 +96,3 @@ func (b *Books) rollQuiet(ctx context.Context) error {
 	_, _, err = b.examine(ctx, l, over)
 	return err
 }
-
-// chore logs when repeated work starts to fail and when it works again, and not
-// at every attempt in between.
-type chore struct {
-	books   *Books
-	name    string
-	failing bool
-}
-
-func newChore(b *Books, name string) *chore {
-	b.noteChore(name, false)
-	return &chore{books: b, name: name}
-}
-
-func (c *chore) report(ctx context.Context, err error) {
-	switch {
-	case ctx.Err() != nil:
-		return
-	case err != nil && !c.failing:
-		c.books.log.Warn(c.name+" failed, and will be tried again", "error", err)
-	case err == nil && c.failing:
-		c.books.log.Info(c.name + " works again")
-	}
-	c.failing = err != nil
-	c.books.noteChore(c.name, c.failing)
-}

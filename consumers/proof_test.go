@@ -313,7 +313,7 @@ func TestRetention(t *testing.T) {
 		r.deliver(slices.Concat(whole.messages, broken.messages[1:])...)
 		retire := func(before time.Time, want int) {
 			t.Helper()
-			if frozen, err := r.Retire(r.ctx, before); err != nil || len(frozen) != want {
+			if frozen, err := r.Retire(r.ctx, Range{0, before.UnixMicro()}.holds); err != nil || len(frozen) != want {
 				t.Fatalf("froze %v (%v), want %d days", frozen, err, want)
 			}
 		}

@@ -9,10 +9,6 @@ import (
 	"github.com/tollbook/tollbook/enforcer/rules/store"
 )
 
-func (q *bindings) between(r Range) string {
-	return q.during(r.Quarters()) + ` AND time_us >= ` + q.int(r.FromUS) + ` AND time_us < ` + q.int(r.ToUS)
-}
-
 // Refusing returns the names of the limits that have refused any request between two times.
 func (b *Books) Refusing(ctx context.Context, fromUS, toUS int64) (map[string]bool, error) {
 	var q bindings

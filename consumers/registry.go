@@ -91,6 +91,18 @@ func (b *Books) Streams(ctx context.Context) ([]StreamState, error) {
 	return loadStreams(ctx, b.control, `TRUE`)
 }
 
+// Awaited returns the watermarks of the gateways' streams that a proof of the
+// present would wait for: those that have not ended, unless their silence is waived.
+func (b *Books) Awaited(ctx context.Context) (watermarksUS []int64, err error) {
+	watermarksUS, err = sqlrows.Collect(ctx, b.control, func(us *int64) []any { return []any{us} }, `
+		SELECT watermark_us FROM streams WHERE NOT ended AND to_us = 0
+		AND NOT EXISTS (SELECT 1 FROM waivers WHERE stream = id AND through_seal >= verified_seal)`)
+	if err != nil {
+		return nil, fmt.Errorf("reading the streams' watermarks: %w", err)
+	}
+	return watermarksUS, nil
+}
+
 func loadStreams(ctx context.Context, db sqlrows.Querier, where string, args ...any) ([]StreamState, error) {
 	return sqlrows.Collect(ctx, db, func(s *StreamState) []any {
 		return []any{&s.ID, &s.Kind, &s.Node, &s.Region, &s.FromUS, &s.ToUS, &s.Verified.Seal, &s.Verified.Seq, &s.WatermarkUS,

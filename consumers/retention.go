@@ -24,17 +24,12 @@ const frozenProofVersion = 1
 
 var errDayChanged = errors.New("records arrived after the proof")
 
-// Retire freezes each UTC day that ended by before and is proven complete, then
+// Retire freezes each past UTC day that is due and is proven complete, then
 // drops its raw records. The day's rollups and proof stay for good, and records
 // that come for it later are quarantined. It returns the days that it froze.
 //
-// The caller vouches that every billing period up to before is closed.
-func (b *Books) Retire(ctx context.Context, before time.Time) (frozen []time.Time, err error) {
-	return b.RetireWhere(ctx, func(day Range) bool { return day.ToUS <= before.UnixMicro() })
-}
-
-// RetireWhere is [Books.Retire] for the past days that due picks.
-func (b *Books) RetireWhere(ctx context.Context, due func(day Range) bool) (frozen []time.Time, err error) {
+// The caller vouches that every billing period that touches a due day is closed.
+func (b *Books) Retire(ctx context.Context, due func(day Range) bool) (frozen []time.Time, err error) {
 	past := Range{0, dayOf(b.now().UnixMicro())}
 	days, err := daysIn(ctx, b.control, past)
 	if err != nil {

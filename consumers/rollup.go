@@ -137,10 +137,7 @@ func (b *Books) writeGeneration(ctx context.Context, quarters []quarter) error {
 			count(), sum(units), sum(bytes), sum(hash), sumMap(meter_names, meter_values).1, sumMap(meter_names, meter_values).2
 		FROM counted_records WHERE ` + q.inQuarters(starts(quarters)) + `
 		GROUP BY quarter, tenant, application, credential, plan, tier, service, api, verdict, scope, policy, status, billable`
-	if q.err != nil {
-		return q.err
-	}
-	if err := b.warehouse.Exec(q.attach(ctx), statement); err != nil {
+	if err := b.tell(ctx, &q, statement); err != nil {
 		return err
 	}
 	return b.transact(ctx, nil, func(tx *sql.Tx) error {

@@ -1,6 +1,7 @@
 package consumers
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
@@ -18,16 +19,12 @@ func (b *Books) Whole(ctx context.Context, stream string) (bool, error) {
 // Spent totals a meter of a stream's allowed records from a time on. The empty meter is units.
 func (b *Books) Spent(ctx context.Context, stream string, of schemas.Selector, meter string, sinceUS int64) (total uint64, err error) {
 	var q bindings
-	quantity := map[string]string{"": "units", "requests": "toUInt64(1)", "bytes": "bytes"}[meter]
-	if quantity == "" {
-		quantity = `meter_values[indexOf(meter_names, ` + q.text(meter) + `)]`
-	}
 	conditions := equalities(&q, [][2]string{
 		{"stream", stream}, {"verdict", string(schemas.Allow)}, {"tenant", of.Tenant}, {"application", of.Application},
 		{"credential", of.Credential}, {"plan", of.Plan}, {"service", of.Service}, {"api", of.API},
 	})
-	during := q.during(Range{max(sinceUS, 0), AllTime().ToUS}.Quarters())
-	err = b.ask(ctx, &q, `SELECT sum(`+quantity+`) FROM counted_records WHERE `+during+` AND time_us >= `+q.int(sinceUS)+conditions,
+	err = b.ask(ctx, &q, `WITH toUInt64(1) AS requests SELECT sum(`+q.quantity(cmp.Or(meter, "units"))+`)
+		FROM counted_records WHERE `+q.between(Range{sinceUS, schemas.MaxTimeUS})+conditions,
 		func(row driver.Rows) error { return row.Scan(&total) })
 	return total, err
 }

@@ -12,6 +12,8 @@ import (
 	"github.com/ClickHouse/clickhouse-go/v2/ext"
 	"github.com/ClickHouse/clickhouse-go/v2/lib/column"
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+
+	"github.com/tollbook/tollbook/internal/warehouserows"
 )
 
 // bindings collects the values of one warehouse query. Each method returns the
@@ -45,6 +47,11 @@ func (q *bindings) during(r Range) string {
 	return "quarter >= toDateTime(" + q.int(r.FromUS/1e6) + ", 'UTC') AND quarter < toDateTime(" + q.int(r.ToUS/1e6) + ", 'UTC')"
 }
 
+// between is the condition that a record ended within r.
+func (q *bindings) between(r Range) string {
+	return q.during(r.Quarters()) + ` AND time_us >= ` + q.int(r.FromUS) + ` AND time_us < ` + q.int(r.ToUS)
+}
+
 // table sends rows beside the query, where no limit on a query's size applies.
 // Each column is "name Type".
 func (q *bindings) table(rows int, row func(i int) []any, columns ...string) string {
@@ -64,6 +71,21 @@ func (q *bindings) table(rows int, row func(i int) []any, columns ...string) str
 	q.tables = append(q.tables, t)
 	return name
 }
+
+// names is a set of strings, to follow IN.
+func (q *bindings) names(names []string) string {
+	return q.table(len(names), func(i int) []any { return []any{names[i]} }, "name String")
+}
+
+// quantity is a rollup's amount of a meter. One that the row lacks has the index 0, where an array has its type's zero.
+func (q *bindings) quantity(meter string) string {
+	if builtIn(meter) {
+		return meter
+	}
+	return "meter_values[indexOf(meter_names, " + q.text(meter) + ")]"
+}
+
+func builtIn(meter string) bool { return meter == "requests" || meter == "units" || meter == "bytes" }
 
 // inQuarters is the condition that a row's quarter hour is one of these.
 func (q *bindings) inQuarters(quartersUS []int64) string {
@@ -91,20 +113,15 @@ func (b *Books) ask(ctx context.Context, q *bindings, query string, each func(dr
 	if q.err != nil {
 		return q.err
 	}
-	rows, err := b.warehouse.Query(q.attach(ctx), query)
-	if err != nil {
-		return fmt.Errorf("warehouse: %w", err)
+	return warehouserows.Each(q.attach(ctx), b.warehouse, query, each)
+}
+
+// tell runs a warehouse statement that returns no rows.
+func (b *Books) tell(ctx context.Context, q *bindings, statement string) error {
+	if q.err != nil {
+		return q.err
 	}
-	defer func() { _ = rows.Close() }()
-	for rows.Next() {
-		if err := each(rows); err != nil {
-			return err
-		}
-	}
-	if err := rows.Err(); err != nil {
-		return fmt.Errorf("warehouse: %w", err)
-	}
-	return nil
+	return b.warehouse.Exec(q.attach(ctx), statement)
 }
 
 // oneMoment makes a transaction's reads agree with each other.

@@ -2,10 +2,7 @@ package consumers
 
 import (
 	"context"
-	"fmt"
 	"maps"
-
-	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 // Status is what this process has done for the books.
@@ -23,25 +20,34 @@ func (b *Books) Status() Status {
 	return Status{b.stored.Load(), maps.Clone(b.failing)}
 }
 
+// chore logs when repeated work starts to fail and when it works again, and not
+// at every attempt in between.
+type chore struct {
+	books   *Books
+	name    string
+	failing bool
+}
+
+func newChore(b *Books, name string) *chore {
+	b.noteChore(name, false)
+	return &chore{books: b, name: name}
+}
+
+func (c *chore) report(ctx context.Context, err error) {
+	switch {
+	case ctx.Err() != nil:
+		return
+	case err != nil && !c.failing:
+		c.books.log.Warn(c.name+" failed, and will be tried again", "error", err)
+	case err == nil && c.failing:
+		c.books.log.Info(c.name + " works again")
+	}
+	c.failing = err != nil
+	c.books.noteChore(c.name, c.failing)
+}
+
 func (b *Books) noteChore(name string, failing bool) {
 	b.reporting.Lock()
 	defer b.reporting.Unlock()
 	b.failing[name] = failing
-}
-
-// Awaited returns the watermarks of the gateways' streams that a proof of the
-// present would wait for: those that have not ended, unless their silence is waived.
-func (b *Books) Awaited(ctx context.Context) (watermarksUS []int64, err error) {
-	watermarksUS, err = sqlrows.Collect(ctx, b.control, func(us *int64) []any { return []any{us} }, `
-		SELECT watermark_us FROM streams WHERE NOT ended AND to_us = 0
-		AND NOT EXISTS (SELECT 1 FROM waivers WHERE stream = id AND through_seal >= verified_seal)`)
-	if err != nil {
-		return nil, fmt.Errorf("reading the streams' watermarks: %w", err)
-	}
-	return watermarksUS, nil
-}
-
-// CountDeadLetters returns how many messages cannot be decoded, and how many came for a frozen day.
-func (b *Books) CountDeadLetters(ctx context.Context) (undecodable, quarantined uint64, err error) {
-	return b.countDeadLetters(ctx, AllTime())
 }

@@ -29,7 +29,7 @@ type Filter struct {
 func (f Filter) conditions(q *bindings) string {
 	among := ""
 	if len(f.Services) > 0 {
-		among = " AND service IN (SELECT name FROM " + q.table(len(f.Services), func(i int) []any { return []any{f.Services[i]} }, "name String") + ")"
+		among = " AND service IN " + q.names(f.Services)
 	}
 	return among + equalities(q, [][2]string{
 		{"tenant", f.Tenant}, {"application", f.Application}, {"credential", f.Credential}, {"service", f.Service},

@@ -373,7 +373,7 @@ func TestFrozenDayIsNotDrift(t *testing.T) {
 	n.send("a", 0, 3)
 	n.send("a", 24*time.Hour, 2)
 	n.stop()
-	_, err := r.books.Retire(t.Context(), at(14*time.Hour))
+	_, err := r.books.Retire(t.Context(), func(day consumers.Range) bool { return day.ToUS <= at(14*time.Hour).UnixMicro() })
 	check(t, err)
 	report := r.all()
 	clean(t, report)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/warehouserows"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -58,7 +59,7 @@ func (s *source) ask(ctx context.Context, query string, each func(driver.Rows) e
 
 func (s *source) askInBlocks(ctx context.Context, block int, query string, each func(driver.Rows) error, tables ...*ext.Table) error {
 	number := func(n int64) string { return strconv.FormatInt(n, 10) }
-	rows, err := s.warehouse.Query(clickhouse.Context(ctx,
+	return warehouserows.Each(clickhouse.Context(ctx,
 		clickhouse.WithExternalTable(tables...),
 		clickhouse.WithParameters(clickhouse.Parameters{
 			"from": number(s.FromUS), "to": number(s.ToUS), "since": number(s.sinceUS), "last": number(s.lastUS),
@@ -69,20 +70,7 @@ func (s *source) askInBlocks(ctx context.Context, block int, query string, each 
 			"max_bytes_before_external_sort": 96 << 20, "max_bytes_before_external_group_by": 256 << 20,
 			"max_block_size": block, "temporary_files_buffer_size": 128 << 10, "join_use_nulls": 0,
 			"max_threads": 2, "do_not_merge_across_partitions_select_final": 1,
-		})), query)
-	if err != nil {
-		return fmt.Errorf("warehouse: %w", err)
-	}
-	defer func() { _ = rows.Close() }()
-	for rows.Next() {
-		if err := each(rows); err != nil {
-			return err
-		}
-	}
-	if err := rows.Err(); err != nil {
-		return fmt.Errorf("warehouse: %w", err)
-	}
-	return nil
+		})), s.warehouse, query, each)
 }
 
 // survey finds how much must be read. Duplicates cannot change the report, so it does without FINAL.

@@ -25,10 +25,10 @@ import (
 
 // Limits on a log.
 const (
-	// MaxLineBytes is the longest line that is read. A longer one is skipped.
-	MaxLineBytes = 256 << 10
-	// MaxSamples is how many skipped lines of a file are kept with their causes.
-	MaxSamples = 10
+	// maxLineBytes is the longest line that is read. A longer one is skipped.
+	maxLineBytes = 256 << 10
+	// maxSamples is how many skipped lines of a file are kept with their causes.
+	maxSamples = 10
 	// maxPreamble is how much unreadable text may come before the first request.
 	maxPreamble = 64 << 20
 	// maxInflation is how many times its own size a file may unpack to in
@@ -80,7 +80,7 @@ type Summary struct {
 	Requests uint64
 	Other    uint64 // Caddy's messages that are not access lines
 	Skipped  uint64
-	Samples  []Skip // the first MaxSamples skipped lines
+	Samples  []Skip // the first maxSamples skipped lines
 	Unsized  uint64 // requests whose JSON does not give the response's size
 	// OpenEnded says that the last request is on a last line with no line
 	// ending, which its server may still have been writing.
@@ -212,7 +212,7 @@ func (r *Reader) parse(line string, ended bool) cause {
 
 func (r *Reader) skip(why cause) {
 	r.sum.Skipped++
-	if len(r.sum.Samples) < MaxSamples {
+	if len(r.sum.Samples) < maxSamples {
 		r.sum.Samples = append(r.sum.Samples, Skip{Line: r.line, Cause: string(why)})
 	}
 }
@@ -235,7 +235,7 @@ func (r *Reader) nextLine() (line string, ended, ok bool) {
 	for r.err == nil {
 		line, rest, ended := cutByte(r.pending, r.newline)
 		if !ended && !r.eof {
-			if len(line) > MaxLineBytes+1 {
+			if len(line) > maxLineBytes+1 {
 				tooLong, r.pending = true, ""
 			}
 			r.err = r.fill()
@@ -246,7 +246,7 @@ func (r *Reader) nextLine() (line string, ended, ok bool) {
 		}
 		r.pending = rest
 		r.line++
-		if !tooLong && len(strings.TrimSuffix(line, "\r")) <= MaxLineBytes {
+		if !tooLong && len(strings.TrimSuffix(line, "\r")) <= maxLineBytes {
 			return line, ended, true
 		}
 		r.skip(causeTooLong)
@@ -263,7 +263,7 @@ func (r *Reader) fill() error {
 		if err != nil {
 			return err
 		}
-		r.text, r.buf = text, make([]byte, MaxLineBytes+len("\r\n"))
+		r.text, r.buf = text, make([]byte, maxLineBytes+len("\r\n"))
 	}
 	if r.sum.Requests == 0 && (r.sawNUL || r.wasted > maxPreamble) {
 		return r.unreadable(fmt.Sprintf("its first %d MiB have no readable line", maxPreamble>>20))

@@ -164,7 +164,7 @@ func TestUnreadableLinesAreCountedWithTheirCause(t *testing.T) {
 		}
 	}
 	_, sum, _ := readAll(strings.NewReader(strings.Repeat("x\n", 100) + common))
-	if sum.Skipped != 100 || len(sum.Samples) != MaxSamples {
+	if sum.Skipped != 100 || len(sum.Samples) != maxSamples {
 		t.Errorf("%d skipped, %d samples", sum.Skipped, len(sum.Samples))
 	}
 }

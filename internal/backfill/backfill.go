@@ -35,8 +35,8 @@ import (
 //go:embed migrations/*.sql
 var migrations embed.FS
 
-// MaxFiles is how many files one run takes.
-const MaxFiles = 10_000
+// maxFiles is how many files one run takes.
+const maxFiles = 10_000
 
 // ErrNoFiles means that a run was given nothing to read.
 var ErrNoFiles = errors.New("no log was given; name a file, or - for standard input")
@@ -156,8 +156,8 @@ func (l *logs) add(ctx context.Context, inputs Inputs, progress Progress) error 
 			return fmt.Errorf("receiving the logs: %w", err)
 		}
 		name := printable(in.Name)
-		if len(l.files) == MaxFiles {
-			return &accesslog.FileError{Name: name, Cause: fmt.Sprintf("a run takes at most %d files; give the rest to another", MaxFiles)}
+		if len(l.files) == maxFiles {
+			return &accesslog.FileError{Name: name, Cause: fmt.Sprintf("a run takes at most %d files; give the rest to another", maxFiles)}
 		}
 		f, err := l.buffer.Add(ctx, name, in.Reader, func(n uint64) { progress.tell(Reading, lines+n, 0) })
 		if _, named := errors.AsType[*accesslog.FileError](err); named {

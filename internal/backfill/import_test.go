@@ -294,7 +294,7 @@ func TestFrozenDaysTakeNoNewLines(t *testing.T) {
 	t.Parallel()
 	p := start(t)
 	p.adds(10, traffic(0, 10))
-	if days, err := p.books.Retire(t.Context(), epoch.AddDate(0, 0, 1)); err != nil || len(days) != 1 {
+	if days, err := p.books.Retire(t.Context(), func(consumers.Range) bool { return true }); err != nil || len(days) != 1 {
 		t.Fatalf("froze %v, %v", days, err)
 	}
 	_, err := p.Import(t.Context(), files(traffic(0, 11)), ImportOptions{AllowOverlap: true})

@@ -13,9 +13,9 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// LoggedPolicy is the policy of an imported 429. The log does not say which
+// loggedPolicy is the policy of an imported 429. The log does not say which
 // limit refused, so the record has no scope.
-const LoggedPolicy = "logged"
+const loggedPolicy = "logged"
 
 func requestOf(e *accesslog.Entry) enforcer.Request {
 	request := enforcer.Request{Host: e.Host, Method: e.Method, Path: e.Path}
@@ -81,7 +81,7 @@ func (m *importer) resolve(e *accesslog.Entry, r *schemas.Record) outcome {
 	}
 	*r = schemas.Record{TimeUS: e.EndUS, DurationUS: e.DurationUS, Bytes: e.Bytes}
 	if e.Status == http.StatusTooManyRequests {
-		d.Verdict, d.Policy, r.Bytes = schemas.Deny, LoggedPolicy, 0
+		d.Verdict, d.Policy, r.Bytes = schemas.Deny, loggedPolicy, 0
 	}
 	d.Fill(r, int(e.Status)) // marks a stranger unbilled, since it has no active plan
 	return result

@@ -62,7 +62,7 @@ type Billable struct {
 }
 
 // Refusal counts the requests that one limit refused. A 429 in an imported log
-// has no scope, and [LoggedPolicy] as its policy.
+// has no scope, and "logged" as its policy.
 type Refusal struct {
 	Scope    schemas.Scope `json:"scope"`
 	Policy   string        `json:"policy"`

@@ -105,7 +105,7 @@ func (s Source) snapshot(ctx context.Context, stage string) error {
 	if err := copySpool(ctx, s.Dir, stage); err != nil {
 		return fmt.Errorf("copy the spool: %w", err)
 	}
-	if err := copyWritten(s.Dir, stage, CountersFile); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := copyWritten(s.Dir, stage, countersFile); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	if err := copyWritten(s.Dir, stage, layoutFile); err != nil {

@@ -30,7 +30,7 @@ func TestBackupRoundTrip(t *testing.T) {
 		"spool/a.stream/0000000001.seg": "finished\x00\x00",
 		"spool/a.stream/0000000002.seg": "live" + strings.Repeat("\x00", 200_000),
 		"spool/a.stream/synced":         "mark",
-		CountersFile:                    "spent",
+		countersFile:                    "spent",
 	}
 	for name, content := range files {
 		write(t, dir, name, content)

@@ -33,7 +33,7 @@ import (
 const (
 	ControlFile  = "control.db"
 	SpoolDir     = "spool"
-	CountersFile = "counters"
+	countersFile = "counters"
 	TokenFile    = "admin.token"
 	ServerFile   = "server.json"
 	TempDir      = "tmp"

@@ -88,7 +88,7 @@ func fill(ctx context.Context, body io.Reader, options Options) error {
 	if err := restoreWarehouse(ctx, stage, options); err != nil {
 		return err
 	}
-	for _, name := range []string{ControlFile, CountersFile, SpoolDir} {
+	for _, name := range []string{ControlFile, countersFile, SpoolDir} {
 		err := os.Rename(filepath.Join(stage, name), filepath.Join(options.Dir, name))
 		if err != nil && (name == ControlFile || !errors.Is(err, fs.ErrNotExist)) {
 			return err
