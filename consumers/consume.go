@@ -24,8 +24,9 @@ const (
 	batchBytes    = 20 << 20
 	batchAge      = 200 * time.Millisecond
 
-	// storeWithin is below the group's 60 s rebalance timeout, since a member
-	// cannot rebalance while it holds a batch.
+	// A member cannot rebalance while it holds a batch. So a run of them takes no
+	// more after runFor, and must be stored within the group's 60 s rebalance timeout.
+	runFor          = 5 * time.Second
 	storeWithin     = 40 * time.Second
 	retryAfter      = 500 * time.Millisecond
 	checkTopicsEach = 5 * time.Second
@@ -94,12 +95,12 @@ func (b *Books) consumeAsMember(ctx context.Context, kafka []kgo.Opt, consuming 
 		if err := topics.check(ctx); err != nil {
 			return err
 		}
-		messages, err := b.gather(ctx, client)
+		messages, err := b.gather(ctx, client, checkTopicsEach)
 		if err != nil {
 			return err
 		}
 		if len(messages) > 0 {
-			if err := b.storeAndCommit(ctx, client, messages, consuming); err != nil {
+			if err := b.storeRun(ctx, client, messages, consuming); err != nil {
 				return err
 			}
 		}
@@ -108,10 +109,10 @@ func (b *Books) consumeAsMember(ctx context.Context, kafka []kgo.Opt, consuming 
 	return nil
 }
 
-// gather polls for one batch. It returns none if nothing arrives for a while.
-func (b *Books) gather(ctx context.Context, client *kgo.Client) ([]*kgo.Record, error) {
+// gather polls for one batch. It returns none if nothing arrives in time.
+func (b *Books) gather(ctx context.Context, client *kgo.Client, wait time.Duration) ([]*kgo.Record, error) {
 	var messages []*kgo.Record
-	deadline := time.Now().Add(checkTopicsEach)
+	deadline := time.Now().Add(wait)
 	for size := 0; len(messages) < batchMessages && size < batchBytes; {
 		polling, cancel := context.WithDeadline(ctx, deadline)
 		fetches := client.PollRecords(polling, batchMessages-len(messages))
@@ -139,14 +140,39 @@ func (b *Books) gather(ctx context.Context, client *kgo.Client) ([]*kgo.Record, 
 	return messages, nil
 }
 
-func (b *Books) storeAndCommit(ctx context.Context, client *kgo.Client, messages []*kgo.Record, consuming *chore) error {
+// storeRun stores a batch, and those that are already waiting behind it. Each
+// is decoded while the warehouse writes the one before, and committed in its turn.
+func (b *Books) storeRun(ctx context.Context, client *kgo.Client, messages []*kgo.Record, consuming *chore) error {
 	b.paused.RLock()
 	defer b.paused.RUnlock()
 	ctx, cancel := context.WithTimeout(ctx, storeWithin)
 	defer cancel()
-	decoded := decode(messages)
+	began := time.Now()
+	for current := b.begin(ctx, messages); current != nil; {
+		var next *batch
+		if time.Since(began) < runFor && behind(current.messages) {
+			messages, err := b.gather(ctx, client, batchAge)
+			if err != nil {
+				return err
+			}
+			if len(messages) > 0 {
+				next = b.begin(ctx, messages)
+			}
+		}
+		if err := b.finishAndCommit(ctx, client, current, consuming); err != nil {
+			return err
+		}
+		current = next
+	}
+	return nil
+}
+
+// behind reports whether a batch is so large that more must be coming.
+func behind(messages []*kgo.Record) bool { return len(messages) >= batchMessages/10 }
+
+func (b *Books) finishAndCommit(ctx context.Context, client *kgo.Client, in *batch, consuming *chore) error {
 	for {
-		_, err := b.store(ctx, decoded)
+		_, err := b.finish(ctx, in)
 		consuming.report(ctx, err)
 		if err == nil {
 			break
@@ -154,10 +180,11 @@ func (b *Books) storeAndCommit(ctx context.Context, client *kgo.Client, messages
 		if !pause(ctx, retryAfter) {
 			return err
 		}
+		in = b.begin(ctx, in.messages)
 	}
-	b.stored.Add(uint64(len(messages)))
+	b.stored.Add(uint64(len(in.messages)))
 	b.wake()
-	if err := client.CommitRecords(ctx, messages...); err != nil {
+	if err := client.CommitRecords(ctx, in.messages...); err != nil {
 		return fmt.Errorf("committing offsets: %w", err)
 	}
 	return nil

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -12,6 +13,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
 
+	"github.com/tollbook/tollbook/internal/embedded"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -150,4 +152,32 @@ func TestR11FourHundredDaysInOneBatch(t *testing.T) {
 		p.wantGaps(AllTime())
 		p.wantRequests(400)
 	})
+}
+
+func TestABatchThatOvertakesAFailingOneIsNotCommitted(t *testing.T) {
+	broker, err := embedded.StartBroker(t.TempDir())
+	check(t, err)
+	t.Cleanup(func() { _ = broker.Close() })
+	client, err := kgo.NewClient(broker.ClientOptions()...)
+	check(t, err)
+	t.Cleanup(client.Close)
+	p := &pipeline{onSQLite(t), broker.ClientOptions(), client}
+	w := p.stream("a")
+	for i := range batchMessages + 100 {
+		// More routes than a block has rows, and the empty one, test the dictionaries.
+		w.add(may17, func(r *schemas.Record) { r.API = strings.TrimLeft(strconv.Itoa(i/2%3000), "0") })
+	}
+	w.seal(final)
+	check(t, client.ProduceSync(p.ctx, w.messages...).FirstErr())
+
+	p.sql(`ALTER TABLE records ADD CONSTRAINT refuse CHECK seq > 1`)
+	p.member()
+	testengines.Eventually(t, "the first batch fails", func() bool { return p.Status().Failing["consuming"] })
+	if committed, _ := kadm.NewClient(client).FetchOffsets(p.ctx, group); len(committed) > 0 {
+		t.Errorf("committed %v", committed)
+	}
+	p.sql(`ALTER TABLE records DROP CONSTRAINT refuse`)
+	if proof, err := p.Prove(p.ctx, may, 2*time.Minute); err != nil || !proof.Complete || proof.Records != batchMessages+100 {
+		t.Fatalf("%+v, %v", proof, err)
+	}
 }

@@ -34,26 +34,23 @@ type deadLetter struct {
 	redriven    bool
 }
 
-func (d deadLetter) id() string {
+func (d *deadLetter) id() string {
 	sum := sha256.Sum256(slices.Concat([]byte(d.message.Topic), d.message.Value))
 	return hex.EncodeToString(sum[:12])
 }
 
 func (b *Books) insertDeadLetters(ctx context.Context, rows []deadLetter) error {
-	if len(rows) == 0 {
-		return nil
-	}
 	now := b.now().UnixMicro()
-	return b.insert(ctx, "dead_letters",
-		columnOf("id", rows, deadLetter.id),
-		columnOf("topic", rows, func(d deadLetter) string { return d.message.Topic }),
-		columnOf("partition", rows, func(d deadLetter) int32 { return d.message.Partition }),
-		columnOf("offset", rows, func(d deadLetter) int64 { return d.message.Offset }),
-		columnOf("value", rows, func(d deadLetter) string { return string(d.message.Value) }),
-		columnOf("cause", rows, func(d deadLetter) string { return d.cause }),
-		columnOf("quarantined", rows, func(d deadLetter) *time.Time { return d.quarantined }),
-		columnOf("redriven", rows, func(d deadLetter) bool { return d.redriven }),
-		columnOf("updated_us", rows, func(deadLetter) int64 { return now }))
+	return insert(ctx, b.warehouse, "dead_letters", slices.Chunk(rows, blockRows),
+		scalar("id", (*deadLetter).id),
+		label("topic", func(d *deadLetter) string { return d.message.Topic }),
+		scalar("partition", func(d *deadLetter) int32 { return d.message.Partition }),
+		scalar("offset", func(d *deadLetter) int64 { return d.message.Offset }),
+		scalar("value", func(d *deadLetter) string { return string(d.message.Value) }),
+		scalar("cause", func(d *deadLetter) string { return d.cause }),
+		scalar("quarantined", func(d *deadLetter) *time.Time { return d.quarantined }),
+		scalar("redriven", func(d *deadLetter) bool { return d.redriven }),
+		scalar("updated_us", func(*deadLetter) int64 { return now }))
 }
 
 // DeadLetters lists up to limit dead letters whose ids come after the one given.
@@ -105,7 +102,7 @@ func (b *Books) Redrive(ctx context.Context) (redriven, remaining uint64, err er
 }
 
 func (b *Books) redrive(ctx context.Context, messages []*kgo.Record) (uint64, error) {
-	stillDead, err := b.store(ctx, decode(messages))
+	stillDead, err := b.finish(ctx, b.begin(ctx, messages))
 	if err != nil {
 		return 0, err
 	}

@@ -359,3 +359,19 @@ func TestNewerWarehouseIsRefused(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+func TestADayLargerThanTheServerWouldDropIsRetired(t *testing.T) {
+	r := newRig(t, testengines.ClickHouse(t)+"?max_partition_size_to_drop=1", testengines.SQLite(t))
+	r.deliver(r.hour("a").messages...)
+	if frozen, err := r.Retire(r.ctx, may.holds); err != nil || len(frozen) != 1 {
+		t.Fatalf("froze %v: %v", frozen, err)
+	}
+}
+
+func TestAProfileThatJoinsWithNullsChangesNoProof(t *testing.T) {
+	r := newRig(t, testengines.ClickHouse(t)+"?join_use_nulls=1", testengines.SQLite(t))
+	stranger := &writer{id: "b"}
+	stranger.addMinutes(2)
+	r.deliver(stranger.messages...)
+	r.wantGaps(may, "b unregistered 1-2")
+}

@@ -67,7 +67,8 @@ func (b *Books) Retire(ctx context.Context, due func(day Range) bool) (frozen []
 func (b *Books) dropRecords(ctx context.Context, day time.Time) error {
 	b.paused.RLock()
 	defer b.paused.RUnlock()
-	return b.warehouse.Exec(ctx, `ALTER TABLE records DROP PARTITION ID ?`, day.Format("20060102"))
+	// By default a server refuses to drop a partition of over 50 GB.
+	return b.warehouse.Exec(ctx, `ALTER TABLE records DROP PARTITION ID ? SETTINGS max_partition_size_to_drop = 0`, day.Format("20060102"))
 }
 
 func (b *Books) freeze(ctx context.Context, dayStartUS int64) (bool, error) {

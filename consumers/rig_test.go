@@ -138,8 +138,7 @@ func (r *rig) hour(id string) *writer {
 
 func (r *rig) deliver(messages ...*kgo.Record) {
 	r.t.Helper()
-	_, err := r.store(r.ctx, decode(messages))
-	check(r.t, err)
+	check(r.t, r.Store(r.ctx, messages))
 }
 
 func without(messages []*kgo.Record, from, to int) []*kgo.Record {

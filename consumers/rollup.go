@@ -12,8 +12,7 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// daysPerStatement keeps an insert within ClickHouse's 100 partitions, and a
-// rollup's memory within reason.
+// daysPerStatement keeps a rollup's memory within reason.
 const daysPerStatement = 32
 
 // quarter is the state of one quarter hour's rollup.
@@ -50,10 +49,11 @@ func starts(quarters []quarter) []int64 {
 // and returns these days.
 func (b *Books) markChanged(ctx context.Context, tx *sql.Tx, quartersUS []int64) (frozen map[int64]bool, err error) {
 	frozen = map[int64]bool{}
+	lockedDay := int64(-1)
 	// Rows are locked in time order, so that two writers cannot deadlock.
 	for _, start := range slices.Compact(slices.Sorted(slices.Values(quartersUS))) {
 		day := dayOf(start)
-		if _, known := frozen[day]; !known {
+		if day != lockedDay {
 			// The idle update locks the day against a freeze until this commits.
 			var proof string
 			err := tx.QueryRowContext(ctx, `
@@ -62,7 +62,9 @@ func (b *Books) markChanged(ctx context.Context, tx *sql.Tx, quartersUS []int64)
 			if err != nil {
 				return nil, fmt.Errorf("control store: %w", err)
 			}
-			frozen[day] = proof != ""
+			if lockedDay = day; proof != "" {
+				frozen[day] = true
+			}
 		}
 		if frozen[day] {
 			continue

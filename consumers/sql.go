@@ -102,7 +102,9 @@ func (q *bindings) inGenerations(quarters []quarter) string {
 }
 
 func (q *bindings) attach(ctx context.Context) context.Context {
-	return clickhouse.Context(ctx, clickhouse.WithParameters(q.params), clickhouse.WithExternalTable(q.tables...))
+	return clickhouse.Context(ctx, clickhouse.WithParameters(q.params), clickhouse.WithExternalTable(q.tables...),
+		// A user's profile may have joins fill in NULL, where these queries expect zero.
+		clickhouse.WithSettings(clickhouse.Settings{"join_use_nulls": 0}))
 }
 
 // quarterUS selects the quarter column in the unit that Go code uses.

@@ -29,6 +29,9 @@ func (r *Record) AppendJSON(dst []byte) []byte {
 // Decode replaces r with the record in msg, or says why msg is not one. The
 // record's strings share msg's memory, which must not change while they are used.
 func (r *Record) Decode(msg []byte) error {
+	if r.decodePlain(msg) {
+		return r.check()
+	}
 	*r = Record{}
 	if err := parse(msg, r, &r.V); err != nil {
 		return err

@@ -165,6 +165,7 @@ func TestDecodeIgnoresAddedFields(t *testing.T) {
 // FuzzDecode holds both decoders against the standard library's.
 func FuzzDecode(f *testing.F) {
 	f.Add([]byte(fullMessage))
+	f.Add(new(plainRecord()).AppendJSON(nil))
 	for _, n := range []Note{
 		{V: 1, Stream: "s", Seal: &Seal{Number: 1, SeqRange: SeqRange{1, 2}, Quarters: []SealedQuarter{{QuarterUS, SeqRange{1, 2}, Totals{2, 2, 9, 1 << 63}}}}},
 		{V: 1, Stream: "s", Report: &CounterReport{Number: 1, Part: 1, Parts: 1, Counts: []Count{{Policy: "p", Admitted: 3}}}},
@@ -172,6 +173,7 @@ func FuzzDecode(f *testing.F) {
 		f.Add(n.AppendJSON(nil))
 	}
 	f.Fuzz(func(t *testing.T, msg []byte) {
+		checkShortcut(t, msg)
 		var n, noteAgain Note
 		if n.Decode(msg) == nil {
 			if err := noteAgain.Decode(n.AppendJSON(nil)); err != nil || !json.Valid(msg) {

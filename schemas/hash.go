@@ -37,6 +37,9 @@ func (r *Record) Hash() uint64 {
 
 // MeterNames appends the names of the record's meters to dst, in byte order.
 func (r *Record) MeterNames(dst []string) []string {
+	if len(r.Meters) == 0 {
+		return dst
+	}
 	start := len(dst)
 	for name := range r.Meters {
 		dst = append(dst, name)

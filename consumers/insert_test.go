@@ -3,6 +3,7 @@ package consumers
 import (
 	"context"
 	"errors"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -21,7 +22,7 @@ func TestAnInsertOfManyBlocksIsOnePartAndEndsWithItsContext(t *testing.T) {
 	r.sql(`CREATE TABLE texts (text String) ENGINE = MergeTree ORDER BY ()`)
 	rows := make([]string, 50_001)
 	rows[len(rows)-1] = "last"
-	check(t, r.insert(r.ctx, "texts", columnOf("text", rows, strings.ToUpper)))
+	check(t, insert(r.ctx, r.warehouse, "texts", slices.Chunk(rows, blockRows), scalar("text", func(s *string) string { return strings.ToUpper(*s) })))
 	var count, lasts, parts uint64
 	check(t, r.warehouse.QueryRow(r.ctx, `SELECT count(), countIf(text = 'LAST'), uniqExact(_part) FROM texts`).Scan(&count, &lasts, &parts))
 	if count != 50_001 || lasts != 1 || parts != 1 {
@@ -36,7 +37,7 @@ func TestAnInsertOfManyBlocksIsOnePartAndEndsWithItsContext(t *testing.T) {
 		time.AfterFunc(200*time.Millisecond, cancel)
 	})
 	long := strings.Repeat("x", 1000)
-	err = r.insert(ctx, "texts", columnOf("text", rows, func(string) string { stall(); return long }))
+	err = insert(ctx, r.warehouse, "texts", slices.Chunk(rows, blockRows), scalar("text", func(*string) string { stall(); return long }))
 	if check(t, syscall.Kill(server.PID(), syscall.SIGCONT)); !errors.Is(err, context.Canceled) {
 		t.Fatalf("an insert into a stalled server gave %v", err)
 	}
