@@ -132,7 +132,7 @@ func (b *Backfill) write() error {
 	if _, err := b.log.Write(&b.batch); err != nil {
 		return err
 	}
-	defer b.courier.shippable.raise()
+	defer b.courier.shippable.Raise()
 	return b.log.Sync()
 }
 

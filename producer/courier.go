@@ -13,8 +13,8 @@ import (
 	"time"
 
 	"github.com/gofrs/flock"
-	"github.com/sourcegraph/conc/pool"
 
+	"github.com/tollbook/tollbook/internal/loop"
 	"github.com/tollbook/tollbook/producer/internal/spool"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -30,10 +30,10 @@ type courier struct {
 
 	disk, kafka, registry, freeing trouble
 
-	shippable, awaited signal
+	shippable, awaited loop.Signal
 	waiters            atomic.Int32
 	closing            atomic.Bool
-	cancel             context.CancelFunc
+	stop               func()
 	stopped            chan struct{}
 
 	mu      sync.Mutex
@@ -83,7 +83,7 @@ func newCourier(opts *Options, scratch bool) (*courier, error) {
 		kafka:     trouble{log: log, level: slog.LevelWarn, task: "sending to Kafka"},
 		registry:  trouble{log: log, level: slog.LevelWarn, task: "asking the stream registry"},
 		freeing:   trouble{log: log, level: slog.LevelWarn, task: "freeing the spool"},
-		shippable: newSignal(), awaited: newSignal(), stopped: make(chan struct{}), round: make(chan struct{}),
+		shippable: loop.NewSignal(), awaited: loop.NewSignal(), stopped: make(chan struct{}), round: make(chan struct{}),
 	}, nil
 }
 
@@ -94,25 +94,14 @@ func (c *courier) add(log *spool.Log, earlier bool) *delivery {
 	return d
 }
 
-// start runs the courier's loops, and any others, until stop.
+// start runs the courier's loops, and any others, until stop. A panic in one is a crash,
+// which the spool survives. Serving on with nothing being synced would be worse.
 func (c *courier) start(others ...func(context.Context)) {
-	ctx, cancel := context.WithCancel(context.Background())
-	c.cancel = cancel
-	loops := pool.New().WithContext(ctx).WithCancelOnError()
-	for _, loop := range append(others, (&shipper{courier: c}).run, (&settler{courier: c}).run) {
-		loops.Go(func(ctx context.Context) error { loop(ctx); return nil })
-	}
-	// Waiting at once turns a loop's panic into a crash, which the spool
-	// survives. Serving on with nothing being synced would be worse.
-	go func() {
-		defer close(c.stopped)
-		_ = loops.Wait() // the loops return no error
-	}()
-}
-
-func (c *courier) stop() {
-	c.cancel()
-	<-c.stopped
+	stop := loop.Start(append(others, (&shipper{courier: c}).run, (&settler{courier: c}).run)...)
+	c.stop = sync.OnceFunc(func() {
+		stop()
+		close(c.stopped)
+	})
 }
 
 func (c *courier) full() bool { return c.spool.Used() >= c.limits.full || c.disk.failing() }
@@ -141,8 +130,8 @@ func (c *courier) await(ctx context.Context, done func() bool) error {
 			return nil
 		}
 		if first {
-			c.shippable.raise()
-			c.awaited.raise()
+			c.shippable.Raise()
+			c.awaited.Raise()
 		}
 		select {
 		case <-round:
@@ -168,58 +157,4 @@ func (c *courier) drain(ctx context.Context) error {
 		}
 	}
 	return nil
-}
-
-func (c *courier) troubles() error {
-	return errors.Join(c.disk.err(), c.kafka.err(), c.registry.err(), c.freeing.err())
-}
-
-// trouble remembers whether a task that is retried is failing, and logs only
-// when that changes.
-type trouble struct {
-	log   *slog.Logger
-	level slog.Level
-	task  string
-	last  atomic.Pointer[error]
-}
-
-func (t *trouble) note(err error) {
-	if err == nil {
-		if t.last.Swap(nil) != nil {
-			t.log.Info(t.task + " works again")
-		}
-		return
-	}
-	wrapped := fmt.Errorf("%s: %w", t.task, err)
-	if t.last.Swap(&wrapped) == nil {
-		t.log.Log(context.Background(), t.level, t.task+" is failing", "error", err)
-	}
-}
-
-func (t *trouble) failing() bool { return t.last.Load() != nil }
-
-func (t *trouble) err() error {
-	if err := t.last.Load(); err != nil {
-		return *err
-	}
-	return nil
-}
-
-// signal wakes a loop. Raising it twice is the same as raising it once.
-type signal chan struct{}
-
-func newSignal() signal { return make(signal, 1) }
-
-func (s signal) raise() {
-	select {
-	case s <- struct{}{}:
-	default:
-	}
-}
-
-func (s signal) lower() {
-	select {
-	case <-s:
-	default:
-	}
 }

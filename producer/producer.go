@@ -19,6 +19,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/tollbook/tollbook/internal/loop"
 	"github.com/tollbook/tollbook/producer/internal/spool"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -48,7 +49,7 @@ type Producer struct {
 	opened    time.Time
 	sealTimes []sealTime // guarded by the courier's mu
 
-	unsynced, rotation signal
+	unsynced, rotation loop.Signal
 	closed             atomic.Bool
 
 	// Requests without a record, since Open.
@@ -85,7 +86,7 @@ func Open(opts Options) (_ *Producer, err error) {
 	origin := schemas.Record{Node: opts.Node, Region: opts.Region, TimeUS: opts.Now().UnixMicro()}
 	origin.Clamp()
 	p := &Producer{
-		courier: c, opts: opts, opened: time.Now(), floorUS: origin.TimeUS, unsynced: newSignal(), rotation: newSignal(),
+		courier: c, opts: opts, opened: time.Now(), floorUS: origin.TimeUS, unsynced: loop.NewSignal(), rotation: loop.NewSignal(),
 		stream: schemas.Stream{ID: schemas.NewStreamID(), Kind: schemas.Live, Node: origin.Node, Region: origin.Region, FromUS: origin.TimeUS},
 	}
 	if p.log, err = c.spool.Create(p.stream, spool.Position{}); err != nil {
@@ -183,9 +184,9 @@ func (p *Producer) write() error {
 		p.courier.disk.note(err)
 	}
 	if rotate || err != nil {
-		p.rotation.raise()
+		p.rotation.Raise()
 	}
-	p.unsynced.raise()
+	p.unsynced.Raise()
 	return err
 }
 
@@ -283,7 +284,7 @@ func (p *Producer) maintain(ctx context.Context) {
 			_ = p.sync() // likewise
 		case <-retryDue:
 			retryDue = nil
-			p.rotation.raise()
+			p.rotation.Raise()
 		case <-rotation:
 			if !p.rotate() {
 				retryDue = time.After(diskRetry)
@@ -293,12 +294,12 @@ func (p *Producer) maintain(ctx context.Context) {
 }
 
 func (p *Producer) sync() error {
-	p.unsynced.lower()
+	p.unsynced.Lower()
 	err := p.log.Sync()
 	if err != nil {
 		p.courier.disk.note(err)
 	}
-	p.courier.shippable.raise()
+	p.courier.shippable.Raise()
 	return err
 }
 
@@ -310,7 +311,7 @@ func (p *Producer) rotate() bool {
 	}
 	err := p.log.Rotate()
 	p.courier.disk.note(err)
-	p.courier.shippable.raise()
+	p.courier.shippable.Raise()
 	return err == nil
 }
 
@@ -352,80 +353,4 @@ func (p *Producer) Close(ctx context.Context) error {
 	}
 	p.courier.stop()
 	return errors.Join(err, p.courier.lock.Close())
-}
-
-// Status is a producer's state at one moment.
-type Status struct {
-	Stream string
-	// UsedBytes leaves out space that is preallocated but not yet written.
-	UsedBytes, MaxBytes int64
-	// Full says that the [FullPolicy] is in force: FullBytes are used, or the disk has failed.
-	Full, DiskFailed bool
-	FullBytes        int64
-	// Waited is how long the oldest seal that is not verified has waited, since Open at most.
-	Waited time.Duration
-	// Written is the live stream's last seal and last seq.
-	Written  schemas.Verified
-	Verified schemas.Verified
-	// EarlierStreams counts those in the spool that are not verified to their end.
-	EarlierStreams int
-	// Requests without a record since Open, as in [schemas.Seal].
-	Refused, Unrecorded, Unknown uint64
-	// Err is what is wrong with the disk, Kafka, the registry or freeing, if anything.
-	Err error
-	// Failing says, by the name that the log gives each of those tasks, whether it is at fault.
-	Failing map[string]bool
-}
-
-// Status returns the producer's state.
-func (p *Producer) Status() Status {
-	c := p.courier
-	written, _ := p.log.Progress()
-	s := Status{
-		Stream: p.stream.ID, UsedBytes: c.spool.Used(), MaxBytes: p.opts.MaxBytes, Full: c.full(),
-		Written: schemas.Verified{Seal: written.Seal, Seq: written.Seq},
-		Refused: p.refused.Load(), Unrecorded: p.unrecorded.Load(), Unknown: p.unknown.Load(), Err: c.troubles(),
-		DiskFailed: c.disk.failing(), FullBytes: c.limits.full, Failing: map[string]bool{},
-	}
-	for _, t := range []*trouble{&c.disk, &c.kafka, &c.registry, &c.freeing} {
-		s.Failing[t.task] = t.failing()
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	s.Verified = p.live.verified
-	for _, d := range c.streams {
-		if _, synced := d.log.Progress(); d.earlier && d.settled < synced.Seal {
-			s.EarlierStreams++
-		}
-	}
-	if waiting := p.unverifiedSeals(); s.EarlierStreams > 0 {
-		s.Waited = time.Since(p.opened)
-	} else if len(waiting) > 0 {
-		s.Waited = time.Since(waiting[0].at)
-	}
-	return s
-}
-
-// sealTime is when the live stream had reached a seal.
-type sealTime struct {
-	seal uint64
-	at   time.Time
-}
-
-// noteSeal keeps one entry for each unverified seal, so the spool's size bounds them.
-func (p *Producer) noteSeal() {
-	written, _ := p.log.Progress()
-	p.courier.mu.Lock()
-	defer p.courier.mu.Unlock()
-	if times := p.unverifiedSeals(); len(times) == 0 || times[len(times)-1].seal < written.Seal {
-		p.sealTimes = append(p.sealTimes, sealTime{written.Seal, time.Now()})
-	}
-}
-
-// unverifiedSeals needs the courier's mu.
-func (p *Producer) unverifiedSeals() []sealTime {
-	for len(p.sealTimes) > 0 && p.sealTimes[0].seal <= p.live.verified.Seal {
-		p.sealTimes = p.sealTimes[1:]
-	}
-	return p.sealTimes
 }

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/sourcegraph/conc/iter"
+
+	"github.com/tollbook/tollbook/internal/loop"
 )
 
 const (
@@ -54,11 +56,8 @@ func (s *settler) run(ctx context.Context) {
 		s.round = make(chan struct{})
 		s.mu.Unlock()
 
-		select {
-		case <-ctx.Done():
+		if !loop.Pause(ctx, s.pause(), s.awaited) {
 			return
-		case <-s.awaited:
-		case <-time.After(s.pause()):
 		}
 	}
 }
@@ -109,7 +108,7 @@ func (s *settler) ask(ctx context.Context, d *delivery) error {
 		err = fmt.Errorf("stream %s: %w", id, err)
 	}
 	if !d.asked || d.resend.sending {
-		s.shippable.raise()
+		s.shippable.Raise()
 	}
 	d.asked = true
 	return cmp.Or(registerErr, err)

@@ -11,8 +11,8 @@ import (
 	"testing"
 
 	"github.com/tollbook/tollbook/consumers"
-	"github.com/tollbook/tollbook/enforcer/allocator/server"
 	"github.com/tollbook/tollbook/internal/api"
+	"github.com/tollbook/tollbook/internal/leaseserver"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/reconcile"
 )
@@ -155,7 +155,7 @@ func TestGatewaysShareLimitsThroughTheDeathsOfGatewaysAndAllocators(t *testing.T
 	}
 	testengines.Eventually(t, "nodes says that the allocators are dead", func() bool {
 		list = ask[api.NodeList](t, s.args("nodes")...)
-		return strings.Contains(list.Nodes[0].Problem, "degraded") && !slices.ContainsFunc(list.Allocators, func(m server.Member) bool { return m.Alive && !m.StandIn })
+		return strings.Contains(list.Nodes[0].Problem, "degraded") && !slices.ContainsFunc(list.Allocators, func(m leaseserver.Member) bool { return m.Alive && !m.StandIn })
 	})
 	for _, gateway := range s.gateways {
 		gateway.stop() // which publishes its counts

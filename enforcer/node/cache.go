@@ -17,6 +17,7 @@ import (
 	"github.com/google/renameio/v2"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/loop"
 	"github.com/tollbook/tollbook/internal/nodewire"
 )
 
@@ -39,7 +40,7 @@ type cache struct {
 	services      []string
 	region        string
 	log           *slog.Logger
-	overgrown     signal
+	overgrown     loop.Signal
 
 	mu               sync.Mutex
 	file             *os.File // nil while there is no cache
@@ -133,7 +134,7 @@ func (c *cache) append(delta nodewire.Update) {
 
 func (c *cache) checkGrowth() {
 	if c.size-c.wholeBytes > max(c.wholeBytes/compactShare, minCompactBytes) {
-		c.overgrown.raise()
+		c.overgrown.Raise()
 	}
 }
 

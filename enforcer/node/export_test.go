@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/internal/loop"
 )
 
 // Enforcer lets a benchmark time decisions alone, and a test see the snapshot.
@@ -21,4 +22,4 @@ func (n *Node) SkipRebuildWait() {
 }
 
 // StartLoops lets a test start a loop that panics.
-var StartLoops = startLoops
+var StartLoops = loop.Start

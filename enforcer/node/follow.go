@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/loop"
 	"github.com/tollbook/tollbook/internal/nodewire"
 )
 
@@ -36,7 +37,7 @@ type follower struct {
 	cache    *cache // nil beside the control store
 	log      *slog.Logger
 	install  func(*rules.Snapshot)
-	changed  signal // of the standing
+	changed  loop.Signal // of the standing
 
 	snapshot *rules.Snapshot // nil until there is a good one
 	seen     nodewire.Version
@@ -67,7 +68,7 @@ func (f *follower) setStanding(s standing) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.standing = s
-	f.changed.raise()
+	f.changed.Raise()
 }
 
 // start returns once there is a snapshot to serve with. It tells waiting why there is none yet.
@@ -134,12 +135,7 @@ func (f *follower) run(ctx context.Context) {
 }
 
 // pause varies, so that a fleet does not come back in step.
-func pause(ctx context.Context) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(retryAfter/2 + rand.N(retryAfter)):
-	}
-}
+func pause(ctx context.Context) { loop.Pause(ctx, retryAfter/2+rand.N(retryAfter), nil) }
 
 func (f *follower) noteFetch(err error) {
 	s := f.standing
@@ -295,14 +291,4 @@ func compileWhole(u nodewire.Update, seen func(rules.Object)) (*rules.Snapshot, 
 	}
 	compile()
 	return snapshot, problems
-}
-
-// signal wakes a loop. Raising it twice is the same as raising it once.
-type signal chan struct{}
-
-func (s signal) raise() {
-	select {
-	case s <- struct{}{}:
-	default:
-	}
 }

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -12,6 +13,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -19,9 +21,13 @@ import (
 	"github.com/google/renameio/v2"
 	"github.com/sourcegraph/conc"
 
+	"github.com/tollbook/tollbook/enforcer"
 	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/leasewire"
+	"github.com/tollbook/tollbook/internal/loop"
+	"github.com/tollbook/tollbook/internal/nodewire"
+	"github.com/tollbook/tollbook/producer"
 )
 
 const (
@@ -73,6 +79,24 @@ type peer struct {
 type peersNote struct {
 	V    int      `json:"v"`
 	URLs []string `json:"urls"`
+}
+
+// countInFleet leaves what has been spent to the allocators, which know the node by its stream.
+func (n *Node) countInFleet(recording producer.Options, host nodewire.Host) (err error) {
+	if n.producer, err = producer.Open(recording); err != nil {
+		return err
+	}
+	stream, budget := n.producer.Status().Stream, *cmp.Or(n.opts.WaitBudget, new(allocator.DefaultWaitBudget))
+	n.lessee = &lessee{
+		Node: allocator.NewNode(stream, budget), stream: stream, region: n.opts.Region, own: host.Allocator,
+		control: strings.TrimSpace(n.opts.URL), token: cmp.Or(host.AllocatorToken, strings.TrimSpace(n.opts.Token)),
+		via: n.via, stateDir: filepath.Join(n.opts.Dir, stateDir), log: n.opts.Logger, peers: map[string]*peer{},
+	}
+	n.enforcer = enforcer.New(n.follower.snapshot, enforcer.Options{Leases: n.lessee.Node})
+	if host.Leasing != nil {
+		host.Leasing(n.lessee.Node)
+	}
+	return nil
 }
 
 func (l *lessee) run(ctx context.Context) {
@@ -128,13 +152,8 @@ func (l *lessee) keep(ctx context.Context, url string, p *peer) {
 			})
 			l.heed(ctx, p, conn, nil)
 		}
-		if ctx.Err() != nil || !l.failed(url, p, err) {
+		if ctx.Err() != nil || !l.failed(url, p, err) || !loop.Pause(ctx, wait/2+rand.N(wait/2+1), nil) {
 			return
-		}
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(wait/2 + rand.N(wait/2+1)):
 		}
 	}
 }

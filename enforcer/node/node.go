@@ -14,25 +14,21 @@ package node
 import (
 	"cmp"
 	"context"
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
 	"os"
 	"path/filepath"
-	"strings"
 	"sync"
 	"time"
 
 	"github.com/gofrs/flock"
-	"github.com/sourcegraph/conc/pool"
 
 	"github.com/tollbook/tollbook/enforcer"
-	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/enforcer/gateway"
 	"github.com/tollbook/tollbook/enforcer/rules"
-	"github.com/tollbook/tollbook/internal/address"
 	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/loop"
 	"github.com/tollbook/tollbook/internal/nodewire"
 	"github.com/tollbook/tollbook/producer"
 )
@@ -51,70 +47,6 @@ const (
 
 // closeWait is how long Close may take if its context has no deadline.
 const closeWait = 10 * time.Second
-
-// Options configures a node. URL, Token, Kafka and Dir are required.
-type Options struct {
-	// URL is the control plane's admin address, such as http://control:8081.
-	URL string
-	// Token is a token with the node role.
-	Token string
-	// TLS is for https URLs: the control plane's and the allocators'. If it is nil,
-	// the system's authorities are trusted.
-	TLS *tls.Config
-	// Kafka is the brokers, as the flag --kafka takes them: host:port,host:port or
-	// kafka://user:password@host:port?tls=true&sasl=scram-sha-512.
-	Kafka string
-	// Dir holds the spool and the last good snapshot. It must
-	// outlive the process, and belong to this node alone.
-	Dir string
-
-	// Services are the services that the node serves, or all if it is empty. The
-	// node gets no other service, and no rule that could only apply to another.
-	Services []string
-	// Name and Region go in every record. The default name is the host's. Each
-	// region has its own count of every limit but the ceilings, and its place in a rollout.
-	Name, Region string
-	// WaitBudget is how long a request may wait for an allocator before it is admitted
-	// on debt, 5 ms if nil. With 0, only ceilings ever wait.
-	WaitBudget *time.Duration
-	// SpoolBytes and WhenFull are MaxBytes and WhenFull of [producer.Options].
-	SpoolBytes int64
-	WhenFull   producer.FullPolicy
-	// Logger is [slog.Default] if nil.
-	Logger *slog.Logger
-
-	// Host is for the tollbook command, whose engines have no address. Other
-	// programs leave it nil.
-	Host *nodewire.Host
-}
-
-// connect returns the node's surroundings. It makes no connection yet.
-func (o *Options) connect(via client.Transport) (host nodewire.Host, err error) {
-	if o.Host != nil {
-		host = *o.Host
-	}
-	token := strings.TrimSpace(o.Token) // a secret that comes from a file ends in a newline
-	if o.Dir == "" || host.Control == nil && (o.URL == "" || token == "") || host.Kafka == nil && o.Kafka == "" {
-		return host, errors.New("a node needs the options URL, Token, Kafka and Dir")
-	}
-	if o.WaitBudget != nil && (*o.WaitBudget < 0 || *o.WaitBudget > time.Second) {
-		return host, fmt.Errorf("the wait budget must be from 0 to 1s, not %v", *o.WaitBudget)
-	}
-	if host.Control == nil {
-		api, err := via.New(strings.TrimSpace(o.URL), token)
-		if err != nil {
-			return host, err
-		}
-		host.Control = remote{api}
-	}
-	if host.Waiting == nil {
-		host.Waiting = func(error) {}
-	}
-	if host.Kafka == nil {
-		host.Kafka, err = address.KafkaOptions(o.Kafka)
-	}
-	return host, err
-}
 
 // Node is a [gateway.Gateway] with everything behind it running.
 type Node struct {
@@ -155,11 +87,11 @@ func Open(ctx context.Context, opts Options) (_ *Node, err error) {
 	}
 	state := filepath.Join(opts.Dir, stateDir)
 	region := cut(opts.Region, nodewire.MaxNameBytes)
-	f := &follower{control: host.Control, services: services, region: region, log: opts.Logger, install: func(*rules.Snapshot) {}, changed: make(signal, 1)}
+	f := &follower{control: host.Control, services: services, region: region, log: opts.Logger, install: func(*rules.Snapshot) {}, changed: loop.NewSignal()}
 	if _, afar := host.Control.(remote); afar {
 		f.cache = &cache{
 			path: filepath.Join(state, cacheFile), tempDir: filepath.Join(state, tempDir),
-			services: services, region: region, log: opts.Logger, overgrown: make(signal, 1),
+			services: services, region: region, log: opts.Logger, overgrown: loop.NewSignal(),
 		}
 	}
 	n := &Node{opts: opts, via: via, follower: f}
@@ -211,7 +143,7 @@ func (n *Node) start(ctx context.Context, host nodewire.Host) (err error) {
 	n.Gateway = gateway.New(n.enforcer, n.producer, gateway.Options{Log: opts.Logger})
 	stopLeasing := func() {}
 	if n.lessee != nil {
-		stopLeasing = startLoops(n.lessee.run)
+		stopLeasing = loop.Start(n.lessee.run)
 		n.lessee.awaitOwners(ctx)
 	}
 	loops := []func(context.Context){f.run, n.publishOnTime}
@@ -225,48 +157,12 @@ func (n *Node) start(ctx context.Context, host nodewire.Host) (err error) {
 		n.reporter.send(ctx, reportBudget, false)
 		loops = append(loops, n.reporter.run)
 	}
-	stop := startLoops(loops...)
+	stop := loop.Start(loops...)
 	n.stopLoops = func() {
 		stop()
 		stopLeasing()
 	}
 	return nil
-}
-
-// countInFleet leaves what has been spent to the allocators, which know the node by its stream.
-func (n *Node) countInFleet(recording producer.Options, host nodewire.Host) (err error) {
-	if n.producer, err = producer.Open(recording); err != nil {
-		return err
-	}
-	stream, budget := n.producer.Status().Stream, *cmp.Or(n.opts.WaitBudget, new(allocator.DefaultWaitBudget))
-	n.lessee = &lessee{
-		Node: allocator.NewNode(stream, budget), stream: stream, region: n.opts.Region, own: host.Allocator,
-		control: strings.TrimSpace(n.opts.URL), token: cmp.Or(host.AllocatorToken, strings.TrimSpace(n.opts.Token)),
-		via: n.via, stateDir: filepath.Join(n.opts.Dir, stateDir), log: n.opts.Logger, peers: map[string]*peer{},
-	}
-	n.enforcer = enforcer.New(n.follower.snapshot, enforcer.Options{Leases: n.lessee.Node})
-	if host.Leasing != nil {
-		host.Leasing(n.lessee.Node)
-	}
-	return nil
-}
-
-// startLoops runs the loops until stop. A panic in one ends the others, and then the process.
-func startLoops(loops ...func(context.Context)) (stop func()) {
-	ctx, cancel := context.WithCancel(context.Background())
-	running := pool.New().WithContext(ctx).WithCancelOnError()
-	for _, loop := range loops {
-		running.Go(func(ctx context.Context) error { loop(ctx); return nil })
-	}
-	stopped := make(chan struct{})
-	go func() {
-		_ = running.Wait() // the loops return no error
-		close(stopped)
-	}()
-	return func() {
-		cancel()
-		<-stopped
-	}
 }
 
 func (n *Node) release() error {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/google/renameio/v2"
 
+	"github.com/tollbook/tollbook/internal/loop"
 	"github.com/tollbook/tollbook/internal/nodewire"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -48,16 +49,13 @@ func (n *Node) newReporter() *reporter {
 
 // run reports each change of the node's standing at once, and otherwise that it is alive.
 func (r *reporter) run(ctx context.Context) {
-	for ctx.Err() == nil {
+	for {
 		due := nodewire.ReportEvery
 		if r.failing {
 			due = 2 * retryAfter
 		}
-		select {
-		case <-ctx.Done():
+		if !loop.Pause(ctx, due, r.follower.changed) {
 			return
-		case <-r.follower.changed:
-		case <-time.After(due):
 		}
 		r.send(ctx, reportTimeout, false)
 	}

@@ -23,13 +23,13 @@ import (
 	"github.com/twmb/franz-go/pkg/kfake"
 
 	"github.com/tollbook/tollbook/consumers"
-	allocator "github.com/tollbook/tollbook/enforcer/allocator/server"
 	"github.com/tollbook/tollbook/enforcer/node"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/config"
 	"github.com/tollbook/tollbook/internal/embedded"
+	"github.com/tollbook/tollbook/internal/leaseserver"
 	"github.com/tollbook/tollbook/internal/leasewire"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/internal/testengines/leaks"
@@ -162,7 +162,7 @@ func (p *plane) use(db *sql.DB) {
 	api.Mount(routes, &api.Backend{
 		Books: p.books, Rules: p.store, AdminToken: adminToken, NodeToken: nodeToken, Now: time.Now, Logger: slog.New(slog.DiscardHandler),
 	})
-	standIn := must(allocator.Open(p.Context(), db, allocator.Options{
+	standIn := must(leaseserver.Open(p.Context(), db, leaseserver.Options{
 		URL: "http://unused.test", StandIn: true, Logger: slog.New(slog.DiscardHandler),
 		Authorize: func(_ context.Context, token string) (bool, error) { return token == nodeToken, nil },
 	}))

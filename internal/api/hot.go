@@ -8,7 +8,7 @@ import (
 
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/enforcer/allocator"
-	"github.com/tollbook/tollbook/enforcer/allocator/server"
+	"github.com/tollbook/tollbook/internal/leaseserver"
 )
 
 const (
@@ -33,7 +33,7 @@ func (b *Backend) HotTenants(ctx context.Context) ([]consumers.TenantShare, erro
 
 // addFleet adds the allocators, and what is hot.
 func (r *router) addFleet(ctx context.Context, list *NodeList) (err error) {
-	if list.Allocators, list.Shards, err = server.State(ctx, r.Control); err != nil {
+	if list.Allocators, list.Shards, err = leaseserver.State(ctx, r.Control); err != nil {
 		return err
 	}
 	list.Warnings = shardWarnings(list.Allocators, list.Shards)
@@ -46,7 +46,7 @@ func (r *router) addFleet(ctx context.Context, list *NodeList) (err error) {
 	return nil
 }
 
-func shardWarnings(members []server.Member, shards []server.ShardState) []string {
+func shardWarnings(members []leaseserver.Member, shards []leaseserver.ShardState) []string {
 	warnings := []string{}
 	for group := range slices.Chunk(shards, allocator.RegionShards) {
 		name := fmt.Sprintf("region %q", group[0].Region)
@@ -56,7 +56,7 @@ func shardWarnings(members []server.Member, shards []server.ShardState) []string
 		var asks, unowned int64
 		for _, s := range group {
 			asks += s.AsksPerSecond
-			if !slices.ContainsFunc(members, func(m server.Member) bool { return m.ID == s.Owner && m.Alive }) {
+			if !slices.ContainsFunc(members, func(m leaseserver.Member) bool { return m.ID == s.Owner && m.Alive }) {
 				unowned++
 			}
 		}

@@ -5,18 +5,18 @@ import (
 	"testing"
 
 	"github.com/tollbook/tollbook/enforcer/allocator"
-	"github.com/tollbook/tollbook/enforcer/allocator/server"
+	"github.com/tollbook/tollbook/internal/leaseserver"
 )
 
 func TestShardWarnings(t *testing.T) {
-	shards := make([]server.ShardState, allocator.Shards)
+	shards := make([]leaseserver.ShardState, allocator.Shards)
 	for i := range shards {
-		shards[i] = server.ShardState{Shard: allocator.ShardID(i), Owner: "a", Stats: allocator.Stats{AsksPerSecond: 200, Top: "t", TopAsksPerSecond: 150}}
+		shards[i] = leaseserver.ShardState{Shard: allocator.ShardID(i), Owner: "a", Stats: allocator.Stats{AsksPerSecond: 200, Top: "t", TopAsksPerSecond: 150}}
 	}
 	shards[3].Stats = allocator.Stats{AsksPerSecond: 1000, Top: "contoso", TopAsksPerSecond: 800}
 	shards[4].Stats = allocator.Stats{AsksPerSecond: 1000, Top: "one of many", TopAsksPerSecond: 10}
 	shards[20].Owner = "b"
-	got := shardWarnings([]server.Member{{ID: "a", Alive: true}, {ID: "b"}}, shards)
+	got := shardWarnings([]leaseserver.Member{{ID: "a", Alive: true}, {ID: "b"}}, shards)
 	if want := []string{
 		`uneven shard: "contoso" makes 800 of the 1000 asks a second to shard 3 of region "", where the mean is 300`,
 		"1 shards of the ceilings have no live allocator",

@@ -7,8 +7,8 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/tollbook/tollbook/consumers"
-	"github.com/tollbook/tollbook/enforcer/allocator/server"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
+	"github.com/tollbook/tollbook/internal/leaseserver"
 	"github.com/tollbook/tollbook/internal/nodewire"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -39,10 +39,10 @@ type NodeList struct {
 	Snapshot uint64       `json:"snapshot"`
 	Nodes    []store.Node `json:"nodes"`
 
-	Allocators []server.Member         `json:"allocators"`
-	Shards     []server.ShardState     `json:"shards"`
-	HotTenants []consumers.TenantShare `json:"hot_tenants"`
-	Warnings   []string                `json:"warnings"`
+	Allocators []leaseserver.Member     `json:"allocators"`
+	Shards     []leaseserver.ShardState `json:"shards"`
+	HotTenants []consumers.TenantShare  `json:"hot_tenants"`
+	Warnings   []string                 `json:"warnings"`
 }
 
 var errOtherStream = huma.Error400BadRequest("the body names another stream than the path")

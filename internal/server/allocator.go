@@ -7,8 +7,8 @@ import (
 	"net"
 	"net/http"
 
-	allocator "github.com/tollbook/tollbook/enforcer/allocator/server"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
+	"github.com/tollbook/tollbook/internal/leaseserver"
 	"github.com/tollbook/tollbook/internal/leasewire"
 )
 
@@ -18,7 +18,7 @@ func (s *Server) startAllocator(ctx context.Context, routes *http.ServeMux, admi
 			return err
 		}
 	}
-	opts := allocator.Options{
+	opts := leaseserver.Options{
 		Name: s.opts.Node, Region: s.opts.Region, URL: s.opts.Advertise, StandIn: !s.opts.has(Allocator),
 		Authorize: s.isNodeToken, Logger: s.opts.Logger,
 	}
@@ -30,7 +30,7 @@ func (s *Server) startAllocator(ctx context.Context, routes *http.ServeMux, admi
 	} else {
 		s.opts.Logger.Warn("without --clickhouse, what a dead gateway held of a ceiling stays spent")
 	}
-	if s.allocator, err = allocator.Open(ctx, s.control, opts); err != nil {
+	if s.allocator, err = leaseserver.Open(ctx, s.control, opts); err != nil {
 		return err
 	}
 	s.metrics.MustRegister(shardMetrics(s.allocator))

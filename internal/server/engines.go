@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"os"
 	"path/filepath"
 	"slices"
 	"time"
@@ -19,6 +18,7 @@ import (
 	"github.com/tollbook/tollbook/internal/address"
 	"github.com/tollbook/tollbook/internal/embedded"
 	"github.com/tollbook/tollbook/internal/engines"
+	"github.com/tollbook/tollbook/internal/loop"
 )
 
 const (
@@ -121,16 +121,12 @@ func (s *Server) openStores(ctx context.Context) (err error) {
 	}
 	s.opts.Logger.Warn("ClickHouse is out of reach; records wait in Kafka and the spools", "error", err)
 	s.background(func(ctx context.Context) error {
-		for {
-			select {
-			case <-ctx.Done():
-				return nil
-			case <-time.After(retryAfter):
-			}
+		for loop.Pause(ctx, retryAfter, nil) {
 			if err := s.migrateWarehouse(ctx); !unreachable(err) {
 				return err
 			}
 		}
+		return nil
 	})
 	return nil
 }
@@ -164,19 +160,4 @@ func (s *Server) onceMigrated(work func(context.Context)) {
 		}
 		return nil
 	})
-}
-
-// backup returns an archive that is gone from the disk once it is closed.
-func (s *Server) backup(ctx context.Context) (io.ReadCloser, error) {
-	dir, err := os.MkdirTemp(filepath.Join(s.opts.Dir, embedded.TempDir), "download")
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = os.RemoveAll(dir) }()
-	archive := filepath.Join(dir, "archive")
-	err = embedded.Backup(ctx, archive, embedded.Source{Dir: s.opts.Dir, Control: s.control, ClickHouse: s.embedded, Hold: s.books.Pause})
-	if err != nil {
-		return nil, err
-	}
-	return os.Open(archive)
 }

@@ -55,6 +55,23 @@ func (s *Server) serve(server *http.Server, listener net.Listener) {
 	})
 }
 
+// serveAdmin cancels the API's requests at a stop: all are safe to repeat, and an import resumes.
+func (s *Server) serveAdmin(listener net.Listener, routes http.Handler) {
+	requests, cancel := context.WithCancel(context.Background())
+	server := &http.Server{
+		Handler: hurryBodies(routes), ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
+		BaseContext: func(net.Listener) context.Context { return requests },
+	}
+	s.serve(server, listener)
+	s.onShutdown(func(ctx context.Context) error {
+		cancel()
+		if server.Shutdown(ctx) != nil {
+			return server.Close()
+		}
+		return nil
+	})
+}
+
 // hurryBodies gives a request's body 10 s, unless its route sets another deadline. Even to
 // refuse a request, net/http waits for its body, so anyone could hold a connection for ever.
 func hurryBodies(next http.Handler) http.HandlerFunc {

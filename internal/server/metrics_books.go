@@ -9,10 +9,10 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/tollbook/tollbook/billing"
-	allocator "github.com/tollbook/tollbook/enforcer/allocator/server"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/engines"
+	"github.com/tollbook/tollbook/internal/leaseserver"
 )
 
 // watchStores adds what every role with a store has.
@@ -110,7 +110,7 @@ func (s *Server) watchCloses(backend *api.Backend) {
 	})
 }
 
-func shardMetrics(owner *allocator.Server) readings {
+func shardMetrics(owner *leaseserver.Server) readings {
 	return func(send sender) {
 		for _, s := range owner.Stats() {
 			shard := labels{"region": s.Region, "shard": strconv.Itoa(int(s.Shard))}

@@ -4,6 +4,8 @@ import (
 	"context"
 	"sync/atomic"
 	"time"
+
+	"github.com/tollbook/tollbook/internal/loop"
 )
 
 const (
@@ -26,15 +28,11 @@ func (s *Server) repeat(name string, every time.Duration, work func(context.Cont
 	var failing atomic.Bool
 	s.metrics.MustRegister(readings(func(send sender) { send.task(name, failing.Load()) }))
 	s.background(func(ctx context.Context) error {
-		for {
-			select {
-			case <-ctx.Done():
-				return nil
-			case <-time.After(every):
-			}
+		for loop.Pause(ctx, every, nil) {
 			if err := work(ctx); ctx.Err() == nil {
 				s.logTask(name, failing.Swap(err != nil), err)
 			}
 		}
+		return nil
 	})
 }

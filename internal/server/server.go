@@ -8,9 +8,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"net"
-	"net/http"
 	"os"
-	"path/filepath"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -19,16 +17,10 @@ import (
 	"github.com/sourcegraph/conc"
 	"github.com/sourcegraph/conc/panics"
 
-	"github.com/tollbook/tollbook/billing"
-	allocator "github.com/tollbook/tollbook/enforcer/allocator/server"
 	"github.com/tollbook/tollbook/enforcer/node"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
-	"github.com/tollbook/tollbook/internal/api"
-	"github.com/tollbook/tollbook/internal/backfill"
-	"github.com/tollbook/tollbook/internal/embedded"
+	"github.com/tollbook/tollbook/internal/leaseserver"
 	"github.com/tollbook/tollbook/internal/signin"
-	"github.com/tollbook/tollbook/internal/webhook"
-	"github.com/tollbook/tollbook/producer"
 )
 
 // A stop gives requests this long to finish, and then the spool this long to be
@@ -51,7 +43,7 @@ type Server struct {
 	stores
 	rules     *store.Store
 	signIn    *signin.Desk
-	allocator *allocator.Server
+	allocator *leaseserver.Server
 	node      *node.Node
 
 	certificate atomic.Pointer[tls.Certificate] // nil without TLS
@@ -200,75 +192,4 @@ func (s *Server) onShutdown(shutdown func(context.Context) error) {
 		defer cancel()
 		return shutdown(ctx)
 	})
-}
-
-// serveAdmin cancels the API's requests at a stop: all are safe to repeat, and an import resumes.
-func (s *Server) serveAdmin(listener net.Listener, routes http.Handler) {
-	requests, cancel := context.WithCancel(context.Background())
-	server := &http.Server{
-		Handler: hurryBodies(routes), ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
-		BaseContext: func(net.Listener) context.Context { return requests },
-	}
-	s.serve(server, listener)
-	s.onShutdown(func(ctx context.Context) error {
-		cancel()
-		if server.Shutdown(ctx) != nil {
-			return server.Close()
-		}
-		return nil
-	})
-}
-
-func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err error) {
-	if s.Token, err = s.adminToken(); err != nil {
-		return err
-	}
-	if s.rules, err = store.Open(ctx, s.control); err != nil {
-		return err
-	}
-	if s.opts.Config != nil {
-		applied, err := s.rules.Follow(ctx, s.opts.Config, store.Options{Actor: "serve", Reason: "--config", Now: time.Now()})
-		if err != nil {
-			return err
-		}
-		for _, notice := range applied.Notices {
-			s.opts.Logger.Warn(notice)
-		}
-	}
-	logs, err := backfill.Open(ctx, backfill.Options{
-		Dir: filepath.Join(s.opts.Dir, embedded.TempDir, "backfill"), Control: s.control, Rules: s.rules, Books: s.books,
-		Producer: producer.Options{Node: s.opts.Node, Region: s.opts.Region, Kafka: s.broker.options, Logger: s.opts.Logger},
-	})
-	if err != nil {
-		return err
-	}
-	outbox, err := s.startWebhooks(ctx)
-	if err != nil {
-		return err
-	}
-	ledger, err := billing.Open(ctx, s.control, s.books, s.rules, billing.Options{Issued: webhook.InvoiceClosed, Logger: s.opts.Logger})
-	if err != nil {
-		return err
-	}
-	backend := &api.Backend{
-		Books: s.books, Warehouse: s.warehouse, Control: s.control, Rules: s.rules, Logs: logs, Ledger: ledger, Outbox: outbox, Issuer: s.opts.Issuer,
-		AdminToken: s.Token, NodeToken: s.opts.NodeToken, Fleet: s.opts.fleet(), Now: time.Now, Logger: s.opts.Logger,
-	}
-	if s.opts.has(Gateway) {
-		backend.Drain = func(ctx context.Context) error { return s.node.Drain(ctx) }
-	}
-	if s.embedded != nil {
-		backend.Backup = s.backup
-	}
-	api.Mount(routes, backend)
-	if err := s.startPortal(ctx, routes, backend); err != nil {
-		return err
-	}
-	s.watchBooks(backend)
-	s.onceMigrated(s.books.Keep)
-	if !s.opts.Temporary { // a command that only reads must drop nothing
-		s.onceMigrated(ledger.Keep)
-		s.driveRollouts()
-	}
-	return nil
 }

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"time"
 	"unicode/utf8"
+
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 const maxAuditText = 4096
@@ -117,7 +119,7 @@ func (s *Store) Audit(ctx context.Context, q AuditQuery) (entries []AuditEntry, 
 	and(!q.To.IsZero(), "time_us <", q.To.UnixMicro())
 	and(q.Before != 0, "seq <", int64(q.Before))
 
-	err = eachRow(ctx, s.db, `
+	err = sqlrows.Each(ctx, s.db, `
 		SELECT seq, time_us, actor, action, kind, id, body_before, body_after, reason, snapshot
 		FROM audit WHERE TRUE`+w.sql+` ORDER BY seq DESC LIMIT $1`, w.args, func(rows *sql.Rows) error {
 		var e AuditEntry

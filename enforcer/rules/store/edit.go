@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 // Condition is what an object must be for a change to it to go ahead. The zero Condition always holds.
@@ -176,7 +177,7 @@ func (s *Store) SetEnforcement(ctx context.Context, on bool, opts Options) (Resu
 
 var settingsKey = objectKey{rules.KindSettings, rules.SettingsID}
 
-func storedSettings(ctx context.Context, q querier) (rules.Settings, error) {
+func storedSettings(ctx context.Context, q sqlrows.Querier) (rules.Settings, error) {
 	o, err := latest(ctx, q, settingsKey)
 	if err != nil {
 		return rules.Settings{}, err

@@ -8,6 +8,7 @@ import (
 	"maps"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 // Follow is [Store.Apply] for a file that is given at every start. While the
@@ -22,7 +23,7 @@ func (s *Store) Follow(ctx context.Context, cfg *rules.Config, opts Options) (Re
 	}
 	return s.writeFile(ctx, cfg, opts, func(tx *sql.Tx, head uint64) (Result, error) {
 		before := map[objectKey]string{}
-		err := eachRow(ctx, tx, `SELECT kind, id, digest FROM rules_followed`, nil, func(rows *sql.Rows) error {
+		err := sqlrows.Each(ctx, tx, `SELECT kind, id, digest FROM rules_followed`, nil, func(rows *sql.Rows) error {
 			var key objectKey
 			var digest string
 			err := rows.Scan(&key.kind, &key.id, &digest)

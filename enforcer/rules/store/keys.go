@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 // The prefixes tell a secret's kind to a person, and to a scanner of leaks.
@@ -112,7 +113,7 @@ func revokedAmong(ctx context.Context, tx *sql.Tx, objects []rules.Object) (map[
 		}
 		var w where
 		w.among("key_id", slices.Collect(maps.Keys(holders)))
-		err := eachRow(ctx, tx, `SELECT key_id FROM revoked_keys WHERE TRUE`+w.sql, w.args, func(rows *sql.Rows) error {
+		err := sqlrows.Each(ctx, tx, `SELECT key_id FROM revoked_keys WHERE TRUE`+w.sql, w.args, func(rows *sql.Rows) error {
 			var key string
 			err := rows.Scan(&key)
 			for _, id := range holders[key] {

@@ -7,11 +7,11 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/nodewire"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 const (
@@ -73,7 +73,7 @@ func (s *Store) noteNode(ctx context.Context, r nodewire.Report, now time.Time) 
 	if len(r.RejectedRules) > 0 {
 		ids := make([]string, len(r.RejectedRules))
 		for i, id := range r.RejectedRules {
-			ids[i] = withoutNUL(id)
+			ids[i] = sqlrows.Text(id)
 		}
 		rejectedRules, _ = json.Marshal(ids)
 	}
@@ -85,18 +85,15 @@ func (s *Store) noteNode(ctx context.Context, r nodewire.Report, now time.Time) 
 		SET snapshot = excluded.snapshot, rejected = excluded.rejected, rejected_rules = excluded.rejected_rules, problem = excluded.problem,
 			spool_used_bytes = excluded.spool_used_bytes, stopped = excluded.stopped, seen_us = excluded.seen_us
 		WHERE NOT nodes.stopped`,
-		r.Stream, withoutNUL(r.Name), withoutNUL(r.Region), string(services), int64(r.Number), withoutNUL(r.Mark), int64(r.Rejected),
-		withoutNUL(r.Problem), r.SpoolUsedBytes, r.SpoolMaxBytes, r.Stopped, now.UnixMicro(), string(rejectedRules))
+		r.Stream, sqlrows.Text(r.Name), sqlrows.Text(r.Region), string(services), int64(r.Number), sqlrows.Text(r.Mark), int64(r.Rejected),
+		sqlrows.Text(r.Problem), r.SpoolUsedBytes, r.SpoolMaxBytes, r.Stopped, now.UnixMicro(), string(rejectedRules))
 	return err
 }
-
-// withoutNUL drops the one character that PostgreSQL's text cannot hold.
-func withoutNUL(text string) string { return strings.ReplaceAll(text, "\x00", "") }
 
 // makeRoomForNode drops the node's earlier self, which may have died without a
 // word, and then the oldest of those that no longer run.
 func (s *Store) makeRoomForNode(ctx context.Context, replaces string, now time.Time) error {
-	_, err := s.db.ExecContext(ctx, `DELETE FROM nodes WHERE stream = $1 OR seen_us < $2`, withoutNUL(replaces), now.Add(-keepNodesFor).UnixMicro())
+	_, err := s.db.ExecContext(ctx, `DELETE FROM nodes WHERE stream = $1 OR seen_us < $2`, sqlrows.Text(replaces), now.Add(-keepNodesFor).UnixMicro())
 	if err != nil {
 		return err
 	}
@@ -104,13 +101,10 @@ func (s *Store) makeRoomForNode(ctx context.Context, replaces string, now time.T
 	if err := s.db.QueryRowContext(ctx, `SELECT count(*) FROM nodes`).Scan(&count); err != nil || count < maxNodes {
 		return err
 	}
-	result, err := s.db.ExecContext(ctx, `
+	dropped, err := sqlrows.Changed(s.db.ExecContext(ctx, `
 		DELETE FROM nodes WHERE stream IN (SELECT stream FROM nodes WHERE stopped OR seen_us <= $1 ORDER BY seen_us LIMIT $2)`,
-		silentSinceUS(now), count-maxNodes+1)
-	if err != nil {
-		return err
-	}
-	if dropped, err := result.RowsAffected(); err != nil || dropped > 0 {
+		silentSinceUS(now), count-maxNodes+1))
+	if err != nil || dropped > 0 {
 		return err
 	}
 	return ErrTooManyNodes
@@ -125,7 +119,7 @@ func (s *Store) Nodes(ctx context.Context, now time.Time) (snapshot uint64, node
 		return 0, nil, fmt.Errorf("list the nodes: %w", err)
 	}
 	nodes = []Node{}
-	err = eachRow(ctx, s.db, `
+	err = sqlrows.Each(ctx, s.db, `
 		SELECT stream, name, region, services, snapshot, rejected, problem, spool_used_bytes, spool_max_bytes, stopped, seen_us
 		FROM nodes WHERE seen_us >= $1 ORDER BY name, stream`, []any{now.Add(-keepNodesFor).UnixMicro()}, func(rows *sql.Rows) error {
 		var n Node
@@ -165,7 +159,7 @@ func (s *Store) Propagated(ctx context.Context, snapshot uint64, now time.Time) 
 // a rule's scope, "" and [rules.Each] stand for every service.
 func (s *Store) PropagatedTo(ctx context.Context, service string, snapshot uint64, now time.Time) (bool, error) {
 	propagated := true
-	err := eachRow(ctx, s.db, `SELECT DISTINCT services FROM nodes WHERE snapshot < $1 AND seen_us > $2 AND NOT stopped`,
+	err := sqlrows.Each(ctx, s.db, `SELECT DISTINCT services FROM nodes WHERE snapshot < $1 AND seen_us > $2 AND NOT stopped`,
 		[]any{int64(snapshot), silentSinceUS(now)}, func(rows *sql.Rows) error {
 			var text []byte
 			var served []string

@@ -11,6 +11,7 @@ import (
 
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/nodewire"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 const (
@@ -179,23 +180,18 @@ func markedHead(ctx context.Context, db *sql.DB) (head nodewire.Version, err err
 	if err != nil || head.Mark != "" {
 		return head, err
 	}
-	tx, err := db.BeginTx(ctx, nil)
-	if err != nil {
-		return head, err
-	}
-	defer func() { _ = tx.Rollback() }() // fails only if the transaction has ended
-	// The update changes nothing, and returns the mark of a process that came first.
-	// SQLite needs the WHERE to tell this ON from a join's.
-	err = tx.QueryRowContext(ctx, `
-		INSERT INTO rules_marks (snapshot, mark) SELECT snapshot, CAST($1 AS TEXT) FROM rules_head WHERE TRUE
-		ON CONFLICT (snapshot) DO UPDATE SET mark = rules_marks.mark RETURNING snapshot, mark`, rand.Text()).Scan(&head.Number, &head.Mark)
-	if err != nil {
-		return head, err
-	}
-	if _, err := tx.ExecContext(ctx, `DELETE FROM rules_marks WHERE snapshot < $1`, int64(head.Number)-keptMarks); err != nil {
-		return head, err
-	}
-	return head, tx.Commit()
+	err = sqlrows.Transact(ctx, db, nil, func(tx *sql.Tx) error {
+		// The update changes nothing, and returns the mark of a process that came first.
+		// SQLite needs the WHERE to tell this ON from a join's.
+		err := tx.QueryRowContext(ctx, `
+			INSERT INTO rules_marks (snapshot, mark) SELECT snapshot, CAST($1 AS TEXT) FROM rules_head WHERE TRUE
+			ON CONFLICT (snapshot) DO UPDATE SET mark = rules_marks.mark RETURNING snapshot, mark`, rand.Text()).Scan(&head.Number, &head.Mark)
+		if err == nil {
+			_, err = tx.ExecContext(ctx, `DELETE FROM rules_marks WHERE snapshot < $1`, int64(head.Number)-keptMarks)
+		}
+		return err
+	})
+	return head, err
 }
 
 // delta shares one reading among the nodes that take the same step.

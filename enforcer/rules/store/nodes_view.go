@@ -13,6 +13,7 @@ import (
 
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/nodewire"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 const (
@@ -43,12 +44,12 @@ type view struct {
 }
 
 func (f *Feed) view(at nodewire.Version, ask nodewire.Ask) *view {
-	return &view{db: f.db, longReads: f.longReads, at: at, region: withoutNUL(ask.Region), services: ask.Services}
+	return &view{db: f.db, longReads: f.longReads, at: at, region: sqlrows.Text(ask.Region), services: ask.Services}
 }
 
 func (v *view) knows(ctx context.Context, version nodewire.Version) (known bool, err error) {
 	err = v.db.QueryRowContext(ctx, `SELECT EXISTS (SELECT 1 FROM rules_marks WHERE snapshot = $1 AND mark = $2)`,
-		int64(version.Number), withoutNUL(version.Mark)).Scan(&known)
+		int64(version.Number), sqlrows.Text(version.Mark)).Scan(&known)
 	return known, err
 }
 
@@ -110,7 +111,7 @@ func (v *view) each(ctx context.Context, kind rules.Kind, visit func(rules.Objec
 	for after := ""; ; after = page[len(page)-1].ID {
 		page = page[:0]
 		err := v.longReads.do(ctx, func() error {
-			return eachRow(ctx, v.db, `SELECT o.id, `+bodyIn("$5", "$1")+` FROM rules_objects o WHERE o.kind = $2 AND o.id > $3 ORDER BY o.id LIMIT $4`,
+			return sqlrows.Each(ctx, v.db, `SELECT o.id, `+bodyIn("$5", "$1")+` FROM rules_objects o WHERE o.kind = $2 AND o.id > $3 ORDER BY o.id LIMIT $4`,
 				[]any{int64(v.at.Number), string(kind), after, pageObjects, v.region}, func(rows *sql.Rows) error {
 					o := rules.Object{Kind: kind}
 					err := rows.Scan(&o.ID, (*[]byte)(&o.Body))
@@ -138,7 +139,7 @@ func (v *view) since(ctx context.Context, from nodewire.Version) (objects []rule
 	// The order makes PostgreSQL use the index, though the limit tempts it to scan. What
 	// rollouts have moved is read first, so that a rule edited in between is not missed by both.
 	for _, changed := range []string{`o.moved > 0 AND o.moved > $1 AND o.snapshot <= $1 ORDER BY o.moved`, `o.snapshot > $1 ORDER BY o.snapshot`} {
-		err = eachRow(ctx, v.db, `
+		err = sqlrows.Each(ctx, v.db, `
 			SELECT o.kind, o.id, CASE WHEN o.kind = 'rule' THEN `+bodyIn("$4", "$1")+` END, `+bodyIn("$4", "$2")+`
 			FROM rules_objects o WHERE `+changed+` LIMIT $3`,
 			[]any{int64(from.Number), int64(v.at.Number), maxDeltaObjects + 1, v.region}, func(rows *sql.Rows) error {
@@ -235,8 +236,8 @@ func (v *view) loadRoutes(ctx context.Context) error {
 	}
 	routes := map[string]bool{"/": true}
 	for _, name := range v.services {
-		err := eachRow(ctx, v.db, `SELECT `+bodyAt("$1")+` FROM rules_objects o WHERE o.kind = 'service' AND o.id = $2`,
-			[]any{int64(v.at.Number), withoutNUL(name)}, func(rows *sql.Rows) error {
+		err := sqlrows.Each(ctx, v.db, `SELECT `+bodyAt("$1")+` FROM rules_objects o WHERE o.kind = 'service' AND o.id = $2`,
+			[]any{int64(v.at.Number), sqlrows.Text(name)}, func(rows *sql.Rows) error {
 				var body []byte
 				var service rules.Service
 				err := rows.Scan(&body)

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 // Stored is one version of an object.
@@ -55,12 +56,12 @@ func (s *Store) Get(ctx context.Context, kind rules.Kind, id string) (Stored, er
 }
 
 // latest returns an object's last version, which is 0 if it never had one.
-func latest(ctx context.Context, q querier, key objectKey) (Stored, error) {
+func latest(ctx context.Context, q sqlrows.Querier, key objectKey) (Stored, error) {
 	return first(ctx, q, "rules_objects", key, "TRUE")
 }
 
 // first returns the newest of an object's rows that meets a condition, whose parameters start at $3.
-func first(ctx context.Context, q querier, table string, key objectKey, condition string, args ...any) (Stored, error) {
+func first(ctx context.Context, q sqlrows.Querier, table string, key objectKey, condition string, args ...any) (Stored, error) {
 	found, err := selectStored(ctx, q, `'', '' FROM `+table+` WHERE kind = $1 AND id = $2 AND `+condition+` ORDER BY version DESC LIMIT 1`,
 		append([]any{string(key.kind), key.id}, args...))
 	if len(found) == 0 {
@@ -70,8 +71,8 @@ func first(ctx context.Context, q querier, table string, key objectKey, conditio
 }
 
 // selectStored runs a query whose text goes on from the columns for actor and reason.
-func selectStored(ctx context.Context, q querier, rest string, args []any) (found []Stored, err error) {
-	err = eachRow(ctx, q, `SELECT kind, id, version, snapshot, time_us, body, `+rest, args, func(rows *sql.Rows) error {
+func selectStored(ctx context.Context, q sqlrows.Querier, rest string, args []any) (found []Stored, err error) {
+	err = sqlrows.Each(ctx, q, `SELECT kind, id, version, snapshot, time_us, body, `+rest, args, func(rows *sql.Rows) error {
 		var o Stored
 		var timeUS int64
 		err := rows.Scan(&o.Kind, &o.ID, &o.Version, &o.Snapshot, &timeUS, (*[]byte)(&o.Body), &o.Actor, &o.Reason)

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 // KindRollout is the kind of a rollout's entries in the audit trail.
@@ -76,9 +77,9 @@ type rollout struct {
 }
 
 // selectRollouts runs a query that goes on from a condition on r.
-func selectRollouts(ctx context.Context, q querier, rest string, args ...any) (found []*rollout, err error) {
+func selectRollouts(ctx context.Context, q sqlrows.Querier, rest string, args ...any) (found []*rollout, err error) {
 	plans := map[string]*rules.Rollout{}
-	err = eachRow(ctx, q, `
+	err = sqlrows.Each(ctx, q, `
 		SELECT r.id, (SELECT p.body FROM rollout_plans p WHERE p.plan = r.plan), r.service, r.actor, r.started_us, r.state, r.cause,
 			r.unjudged, r.judged_us, r.waves, r.wave, r.wave_snapshot, r.wave_us, r.due_us, r.revision
 		FROM rollouts r WHERE `+rest, args, func(rows *sql.Rows) error {
@@ -177,7 +178,7 @@ func (s *Store) Rollouts(ctx context.Context, q RolloutQuery) (page []Rollout, n
 	page = make([]Rollout, len(found))
 	for i := 0; i < len(found) && err == nil; i++ {
 		page[i] = found[i].Rollout
-		err = eachRow(ctx, s.db, `SELECT id FROM rollout_rules WHERE rollout = $1 ORDER BY id LIMIT $2`, []any{int64(page[i].ID), rulesListed}, func(rows *sql.Rows) error {
+		err = sqlrows.Each(ctx, s.db, `SELECT id FROM rollout_rules WHERE rollout = $1 ORDER BY id LIMIT $2`, []any{int64(page[i].ID), rulesListed}, func(rows *sql.Rows) error {
 			var id string
 			err := rows.Scan(&id)
 			page[i].Rules = append(page[i].Rules, id)
@@ -221,7 +222,7 @@ func (s *Store) Stages(ctx context.Context, versions ...Stored) ([]*Stage, error
 		if at < 0 || o.Kind != rules.KindRule || err != nil {
 			continue
 		}
-		err = eachRow(ctx, s.db, `SELECT 1 FROM rollout_rules WHERE rollout = $1 AND id = $2`, []any{int64(o.Snapshot), o.ID}, func(*sql.Rows) error {
+		err = sqlrows.Each(ctx, s.db, `SELECT 1 FROM rollout_rules WHERE rollout = $1 AND id = $2`, []any{int64(o.Snapshot), o.ID}, func(*sql.Rows) error {
 			stages[i] = &found[at].Stage
 			return nil
 		})
@@ -314,7 +315,7 @@ func (s *Store) RollBackRollout(ctx context.Context, id uint64, opts Options) (R
 }
 
 func (r *rollout) undo(ctx context.Context, tx *sql.Tx) (result Result, err error) {
-	err = eachRow(ctx, tx, `
+	err = sqlrows.Each(ctx, tx, `
 		SELECT o.id, o.version, o.body,
 			(SELECT v.body FROM rules_versions v WHERE v.kind = 'rule' AND v.id = m.id AND v.version = m.base AND v.outlived_at IS NULL)
 		FROM rollout_rules m CROSS JOIN rules_objects o

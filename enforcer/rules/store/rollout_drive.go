@@ -11,6 +11,7 @@ import (
 
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/nodewire"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 const (
@@ -60,7 +61,7 @@ func (s *Store) HaltRejected(ctx context.Context, now time.Time) error {
 		rules                 []string
 	}
 	var rejections []rejection
-	err := eachRow(ctx, s.db, `
+	err := sqlrows.Each(ctx, s.db, `
 		SELECT MIN(name), region, MIN(problem), MAX(rejected), rejected_rules FROM nodes
 		WHERE rejected_rules <> '' AND seen_us > $1 AND NOT stopped GROUP BY region, rejected_rules`, []any{silentSinceUS(now)}, func(rows *sql.Rows) error {
 		var j rejection
@@ -197,7 +198,7 @@ func (j *judge) enforcedBy(ctx context.Context, r *rollout) (enforced []enforced
 	if r.unjudged || r.Wave == 0 || r.plan.JumpPercent() == 100 {
 		return nil, nil
 	}
-	err = eachRow(ctx, j.db, `
+	err = sqlrows.Each(ctx, j.db, `
 		SELECT e.id, e.service, e.api, e.plan, e.tenant, e.application, e.credential FROM rollout_rules m CROSS JOIN rules_enforced e
 		WHERE m.rollout = $1 AND m.superseded_at IS NULL AND e.id = m.id ORDER BY m.id`, []any{int64(r.ID)}, func(rows *sql.Rows) error {
 		var e enforcedRule

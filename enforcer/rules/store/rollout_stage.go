@@ -15,6 +15,7 @@ import (
 	"slices"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 // bodyIn is [bodyAt] for the nodes of the region in a parameter.
@@ -102,7 +103,7 @@ func supersede(ctx context.Context, tx *sql.Tx, c Change, number uint64) (base S
 	if base = (Stored{Object: c.before(), Version: c.Version - 1}); base.Version == 0 {
 		return base, 0, nil
 	}
-	err = eachRow(ctx, tx, `
+	err = sqlrows.Each(ctx, tx, `
 		SELECT r.id, CASE WHEN r.wave < r.waves THEN m.base ELSE m.version END
 		FROM rollout_rules m JOIN rollouts r ON r.id = m.rollout
 		WHERE m.rollout = (SELECT snapshot FROM rules_versions WHERE kind = 'rule' AND id = $1 AND version = $2) AND m.id = $1 AND `+underWay,
@@ -162,7 +163,7 @@ func dropOutlived(ctx context.Context, tx *sql.Tx, next *rules.Snapshot) error {
 	var versions []int64
 	var scopes []rules.RuleScope
 	// CROSS JOIN holds SQLite to this order, which starts from the few rollouts under way.
-	err := eachRow(ctx, tx, `
+	err := sqlrows.Each(ctx, tx, `
 		SELECT v.id, v.version, v.body FROM rollouts r CROSS JOIN rollout_rules m CROSS JOIN rules_versions v
 		WHERE `+underWay+` AND m.rollout = r.id AND m.superseded_at IS NULL
 			AND v.kind = 'rule' AND v.id = m.id AND v.version >= m.base AND v.version < m.version AND v.body IS NOT NULL AND v.outlived_at IS NULL`,

@@ -6,6 +6,8 @@ import (
 	"encoding/json"
 	"fmt"
 	"strings"
+
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 const (
@@ -20,32 +22,9 @@ func pageSize(asked int) int {
 	return min(asked, maxPage)
 }
 
-// querier is a *sql.DB or a *sql.Tx.
-type querier interface {
-	QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error)
-}
-
-func eachRow(ctx context.Context, q querier, query string, args []any, scan func(*sql.Rows) error) error {
-	rows, err := q.QueryContext(ctx, query, args...)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = rows.Close() }() // Err reports what matters
-	for rows.Next() {
-		if err := scan(rows); err != nil {
-			return err
-		}
-	}
-	return rows.Err()
-}
-
 // affects runs a statement, and reports whether it changed any row.
 func affects(ctx context.Context, tx *sql.Tx, statement string, args ...any) (bool, error) {
-	result, err := tx.ExecContext(ctx, statement, args...)
-	if err != nil {
-		return false, err
-	}
-	n, err := result.RowsAffected()
+	n, err := sqlrows.Changed(tx.ExecContext(ctx, statement, args...))
 	return n > 0, err
 }
 

@@ -23,6 +23,7 @@ import (
 
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/migrate"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 //go:embed migrations/*.sql
@@ -103,9 +104,9 @@ func (s *Store) Changes(ctx context.Context, since uint64) (number uint64, objec
 	return number, objects, nil
 }
 
-func changesSince(ctx context.Context, q querier, since uint64) (number uint64, objects []rules.Object, err error) {
+func changesSince(ctx context.Context, q sqlrows.Querier, since uint64) (number uint64, objects []rules.Object, err error) {
 	// One statement sees one state of the database, at any isolation level.
-	err = eachRow(ctx, q, `
+	err = sqlrows.Each(ctx, q, `
 		SELECT h.snapshot, o.kind, o.id, o.body
 		FROM rules_head h LEFT JOIN rules_objects o ON o.snapshot > $1`, []any{int64(since)}, func(rows *sql.Rows) error {
 		var kind, id sql.NullString
@@ -136,7 +137,7 @@ func (s *Store) Snapshot(ctx context.Context) (*rules.Snapshot, error) {
 	return snapshot, nil
 }
 
-func (s *Store) current(ctx context.Context, q querier) (*rules.Snapshot, error) {
+func (s *Store) current(ctx context.Context, q sqlrows.Querier) (*rules.Snapshot, error) {
 	cached := s.cached.Load()
 	base := cached
 	if base == nil {
@@ -184,7 +185,7 @@ func (s *Store) objectsAt(ctx context.Context, number uint64) (objects []rules.O
 	if number == 0 || number > head {
 		return nil, errNoSnapshot(number, head)
 	}
-	err = eachRow(ctx, s.db, `
+	err = sqlrows.Each(ctx, s.db, `
 		SELECT kind, id, body
 		FROM (SELECT kind, id, MAX(version) AS version FROM rules_versions WHERE snapshot <= $1 GROUP BY kind, id) AS latest
 		JOIN rules_versions USING (kind, id, version)

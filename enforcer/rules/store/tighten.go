@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 // guardEnforced refuses changes after which an enforced rule may refuse requests
@@ -143,7 +144,7 @@ func rivalsOf(ctx context.Context, tx *sql.Tx, scope rules.RuleScope, changed ma
 		}
 	}
 	// A join would leave SQLite free to go through every rule instead.
-	err = eachRow(ctx, tx, `SELECT e.id, (SELECT body FROM rules_objects o WHERE o.kind = 'rule' AND o.id = e.id)
+	err = sqlrows.Each(ctx, tx, `SELECT e.id, (SELECT body FROM rules_objects o WHERE o.kind = 'rule' AND o.id = e.id)
 		FROM rules_enforced e WHERE TRUE`+w.sql, w.args, func(rows *sql.Rows) error {
 		o := rules.Object{Kind: rules.KindRule}
 		if err := rows.Scan(&o.ID, (*[]byte)(&o.Body)); err != nil {

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 // Role is what a token may do. The API gives the roles their meaning.
@@ -158,7 +159,7 @@ func (s *Store) Tokens(ctx context.Context, after string, limit int) (tokens []T
 	return tokens, "", err
 }
 
-func oneToken(ctx context.Context, q querier, condition, value string) (Token, error) {
+func oneToken(ctx context.Context, q sqlrows.Querier, condition, value string) (Token, error) {
 	tokens, err := selectTokens(ctx, q, condition, value)
 	if err != nil {
 		return Token{}, err
@@ -168,9 +169,9 @@ func oneToken(ctx context.Context, q querier, condition, value string) (Token, e
 	return tokens[0], nil
 }
 
-func selectTokens(ctx context.Context, q querier, condition string, args ...any) ([]Token, error) {
+func selectTokens(ctx context.Context, q sqlrows.Querier, condition string, args ...any) ([]Token, error) {
 	tokens := []Token{}
-	err := eachRow(ctx, q, `SELECT name, role, services, tenant, created_us, revoked_us FROM tokens WHERE `+condition, args, func(rows *sql.Rows) error {
+	err := sqlrows.Each(ctx, q, `SELECT name, role, services, tenant, created_us, revoked_us FROM tokens WHERE `+condition, args, func(rows *sql.Rows) error {
 		var t Token
 		var services []byte
 		var createdUS int64

@@ -1,4 +1,4 @@
-package server
+package leaseserver
 
 import (
 	"context"
@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/sourcegraph/conc"
+
+	"github.com/tollbook/tollbook/internal/loop"
 )
 
 const (
@@ -39,7 +41,7 @@ func (s *Server) keepShards(ctx context.Context) {
 		if err != nil && !failing && ctx.Err() == nil {
 			s.opts.Logger.Warn("the allocator cannot reach the control store; it serves on, and ceilings last as long as their escrow", "error", err)
 		}
-		if failing = err != nil; !pause(ctx, beatEvery, nil) {
+		if failing = err != nil; !loop.Pause(ctx, beatEvery, nil) {
 			break
 		}
 	}
@@ -75,7 +77,7 @@ func (k *keeper) step(running context.Context) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if !slices.EqualFunc(k.members, members, func(a, b Member) bool { return a.ID == b.ID && a.Alive == b.Alive }) {
-		raise(k.news)
+		k.news.Raise()
 	}
 	k.members = members
 	for _, row := range shards {
@@ -87,7 +89,7 @@ func (k *keeper) step(running context.Context) error {
 		case o == nil && (row.Owner == k.self.ID || mine && !isAlive(members, row.Owner)):
 			// A shard that could not be released is taken again too, since nobody else would touch it.
 			// Going by the clock keeps fences rising even if the store is put back to a backup.
-			o = &owned{Server: k.Server, place: at, fence: max(row.Fence+1, uint64(k.nowUS())), late: make(chan struct{}, 1)}
+			o = &owned{Server: k.Server, place: at, fence: max(row.Fence+1, uint64(k.nowUS())), late: loop.NewSignal()}
 			var owning context.Context
 			owning, o.letGo = context.WithCancel(running)
 			k.owned[at] = o

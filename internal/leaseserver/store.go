@@ -1,4 +1,4 @@
-package server
+package leaseserver
 
 import (
 	"context"
@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/tollbook/tollbook/enforcer/allocator"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 const (
@@ -61,36 +62,19 @@ type ShardState struct {
 
 // State returns the fleet's allocators and shards, from a store that [Open] has prepared.
 func State(ctx context.Context, db *sql.DB) (members []Member, shards []ShardState, err error) {
-	members, err = collect(ctx, db, func(m *Member) []any {
+	members, err = sqlrows.Collect(ctx, db, func(m *Member) []any {
 		return []any{&m.ID, &m.Name, &m.Region, &m.URL, &m.StandIn, &m.tokenSHA256, &m.beat, &m.Alive}
 	}, `SELECT id, name, region, url, stand_in, token_sha256, beat, alive FROM allocators ORDER BY name, id`)
 	if err != nil {
 		return nil, nil, fmt.Errorf("list the allocators: %w", err)
 	}
-	shards, err = collect(ctx, db, func(s *ShardState) []any {
+	shards, err = sqlrows.Collect(ctx, db, func(s *ShardState) []any {
 		return []any{&s.Region, &s.Shard, &s.Owner, &s.Fence, &s.Keys, &s.Leases, &s.AsksPerSecond, &s.Top, &s.TopAsksPerSecond}
 	}, `SELECT region, shard, owner, fence, keys, leases, asks, top, top_asks FROM allocator_shards ORDER BY shard >= $1, region, shard`, allocator.RegionShards)
 	if err != nil {
 		return nil, nil, fmt.Errorf("list the shards: %w", err)
 	}
 	return members, shards, nil
-}
-
-func collect[T any](ctx context.Context, db *sql.DB, into func(*T) []any, query string, args ...any) ([]T, error) {
-	rows, err := db.QueryContext(ctx, query, args...)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = rows.Close() }() // Err reports what matters
-	all := []T{}
-	for rows.Next() {
-		var row T
-		if err := rows.Scan(into(&row)...); err != nil {
-			return nil, err
-		}
-		all = append(all, row)
-	}
-	return all, rows.Err()
 }
 
 // store is the package's tables.
@@ -165,32 +149,20 @@ func placeholders(args, perRow int) string {
 // seize takes a shard that is still at the fence was, and returns what its owners saved.
 // The row's lock puts each of their saves either before this, or nowhere.
 func (s store) seize(ctx context.Context, at place, owner string, was, fence uint64, nowUS int64) ([]allocator.Saved, error) {
-	err := changedRow(s.db.ExecContext(ctx, `UPDATE allocator_shards SET owner = $1, fence = $2, saves = 0 WHERE region = $3 AND shard = $4 AND fence = $5`,
+	err := unlessFenced(s.db.ExecContext(ctx, `UPDATE allocator_shards SET owner = $1, fence = $2, saves = 0 WHERE region = $3 AND shard = $4 AND fence = $5`,
 		owner, int64(fence), at.region, int(at.shard), int64(was)))
 	if err != nil {
 		return nil, err
 	}
-	return collect(ctx, s.db, func(e *allocator.Saved) []any {
-		return []any{bits{&e.ID.Hi}, bits{&e.ID.Lo}, &e.Period, &e.Amount, &e.AtUS, &e.ExpiresUS}
+	return sqlrows.Collect(ctx, s.db, func(e *allocator.Saved) []any {
+		return []any{sqlrows.Bits(&e.ID.Hi), sqlrows.Bits(&e.ID.Lo), &e.Period, &e.Amount, &e.AtUS, &e.ExpiresUS}
 	}, `SELECT id_hi, id_lo, period, amount, at_us, expires_us FROM allocator_escrow WHERE region = $1 AND shard = $2 AND expires_us > $3`,
 		at.region, int(at.shard), nowUS)
 }
 
-// bits scans a BIGINT that stores the bits of a uint64.
-type bits struct{ into *uint64 }
-
-func (b bits) Scan(value any) error {
-	var n sql.NullInt64
-	err := n.Scan(value)
-	*b.into = uint64(n.Int64)
-	return err
-}
-
-func changedRow(result sql.Result, err error) error {
-	if err != nil {
-		return err
-	}
-	if n, err := result.RowsAffected(); err != nil || n > 0 {
+// unlessFenced takes the outcome of an update that names a fence.
+func unlessFenced(result sql.Result, err error) error {
+	if n, err := sqlrows.Changed(result, err); err != nil || n > 0 {
 		return err
 	}
 	return errFenced
@@ -209,15 +181,14 @@ type saving struct {
 }
 
 func (s store) save(ctx context.Context, v *saving) error {
-	tx, err := s.db.BeginTx(ctx, nil)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = tx.Rollback() }() // fails only if the transaction has ended
-	err = changedRow(tx.ExecContext(ctx, `
+	return sqlrows.Transact(ctx, s.db, nil, func(tx *sql.Tx) error { return v.write(ctx, tx) })
+}
+
+func (v *saving) write(ctx context.Context, tx *sql.Tx) error {
+	err := unlessFenced(tx.ExecContext(ctx, `
 		UPDATE allocator_shards SET saves = $1, owner = $2, keys = $3, leases = $4, asks = $5, top = $6, top_asks = $7
 		WHERE region = $8 AND shard = $9 AND fence = $10 AND saves < $1`,
-		v.number, v.owner, v.stats.Keys, v.stats.Leases, v.stats.AsksPerSecond, storable(v.stats.Top), v.stats.TopAsksPerSecond,
+		v.number, v.owner, v.stats.Keys, v.stats.Leases, v.stats.AsksPerSecond, sqlrows.Text(v.stats.Top), v.stats.TopAsksPerSecond,
 		v.region, int(v.shard), int64(v.fence)))
 	if err != nil {
 		return err
@@ -235,14 +206,7 @@ func (s store) save(ctx context.Context, v *saving) error {
 		}
 	}
 	if v.expiredUS != 0 {
-		if _, err := tx.ExecContext(ctx, `DELETE FROM allocator_escrow WHERE region = $1 AND shard = $2 AND expires_us <= $3`, v.region, int(v.shard), v.expiredUS); err != nil {
-			return err
-		}
+		_, err = tx.ExecContext(ctx, `DELETE FROM allocator_escrow WHERE region = $1 AND shard = $2 AND expires_us <= $3`, v.region, int(v.shard), v.expiredUS)
 	}
-	return tx.Commit()
-}
-
-// storable drops what PostgreSQL's text cannot hold. A name must not be able to stop the escrow.
-func storable(text string) string {
-	return strings.ToValidUTF8(strings.ReplaceAll(text, "\x00", ""), "")
+	return err
 }

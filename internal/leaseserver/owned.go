@@ -1,4 +1,4 @@
-package server
+package leaseserver
 
 import (
 	"context"
@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer/allocator"
+	"github.com/tollbook/tollbook/internal/loop"
 )
 
 const (
@@ -26,7 +27,7 @@ type owned struct {
 	place
 	fence uint64
 	letGo func()
-	late  chan struct{} // a node waits for a save
+	late  loop.Signal // a node waits for a save
 	open  atomic.Bool
 
 	guard sync.Mutex
@@ -45,7 +46,7 @@ func (o *owned) with(use func(*allocator.Shard)) {
 		return
 	}
 	if use(o.state); o.state.SaveIsLate() {
-		raise(o.late)
+		o.late.Raise()
 	}
 }
 
@@ -55,7 +56,7 @@ func (o *owned) swap(state *allocator.Shard) (was *allocator.Shard) {
 	defer o.guard.Unlock()
 	was, o.state = o.state, state
 	o.open.Store(state != nil)
-	raise(o.news)
+	o.news.Raise()
 	return was
 }
 
@@ -112,7 +113,7 @@ func (o *owned) keep(ctx context.Context) error {
 		}
 		o.with(func(s *allocator.Shard) { s.Saved(v.entries, err == nil) })
 		if err != nil { // the keeper logs an outage, once for all shards
-			pause(ctx, beatEvery, nil)
+			loop.Pause(ctx, beatEvery, nil)
 		}
 	}
 }
@@ -132,7 +133,7 @@ func (o *owned) save(ctx context.Context, v *saving) error {
 
 // settleOrphans frees what dead nodes held of ceilings and did not use.
 func (s *Server) settleOrphans(ctx context.Context) {
-	for failing := false; s.opts.Records != nil && pause(ctx, settleEvery, nil); {
+	for failing := false; s.opts.Records != nil && loop.Pause(ctx, settleEvery, nil); {
 		whole := map[string]bool{}
 		var err error
 		for _, o := range s.serving() {

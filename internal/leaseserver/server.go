@@ -1,11 +1,11 @@
-// Package server runs an allocator: it takes its part of the shards under fences
+// Package leaseserver runs an allocator: it takes its part of the shards under fences
 // in the control store, serves them to nodes, and keeps their escrow.
 //
 // An owner serves until it learns that it has been replaced, so an outage of the
 // control store stops no rate limit. Ceilings stop once what was debited ahead is
 // used. Two owners of one shard cannot exceed a ceiling, and can exceed a rate only
 // for as long as some nodes cannot reach the later one.
-package server
+package leaseserver
 
 import (
 	"cmp"
@@ -20,10 +20,11 @@ import (
 	"time"
 
 	"github.com/sourcegraph/conc"
-	"github.com/sourcegraph/conc/pool"
 
 	"github.com/tollbook/tollbook/enforcer/allocator"
+	"github.com/tollbook/tollbook/internal/loop"
 	"github.com/tollbook/tollbook/internal/migrate"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -62,7 +63,7 @@ type Server struct {
 
 	wanted   chan struct{} // closed once there is anything to serve
 	want     func()
-	news     chan struct{} // for the nodes
+	news     loop.Signal // for the nodes
 	stopped  context.Context
 	sessions conc.WaitGroup
 	stop     func()
@@ -82,11 +83,11 @@ func Open(ctx context.Context, db *sql.DB, opts Options) (*Server, error) {
 	}
 	opts.Logger = cmp.Or(opts.Logger, slog.Default())
 	s := &Server{
-		opts: opts, store: store{db}, token: rand.Text(), began: time.Now(), wanted: make(chan struct{}), news: make(chan struct{}, 1),
+		opts: opts, store: store{db}, token: rand.Text(), began: time.Now(), wanted: make(chan struct{}), news: loop.NewSignal(),
 		owned: map[place]*owned{}, nodes: map[string]*session{}, all: map[*session]struct{}{}, regions: map[string]bool{},
 	}
 	s.self = Member{
-		ID: schemas.NewStreamID(), Name: storable(opts.Name), Region: storable(opts.Region), URL: opts.URL, StandIn: opts.StandIn, tokenSHA256: digest(s.token),
+		ID: schemas.NewStreamID(), Name: sqlrows.Text(opts.Name), Region: sqlrows.Text(opts.Region), URL: opts.URL, StandIn: opts.StandIn, tokenSHA256: digest(s.token),
 	}
 	s.want = sync.OnceFunc(func() { close(s.wanted) })
 	s.stopped, s.stop = context.WithCancel(context.Background())
@@ -137,11 +138,7 @@ func (s *Server) Run(ctx context.Context) {
 		return
 	case <-s.wanted:
 	}
-	loops := pool.New().WithContext(ctx).WithCancelOnError()
-	for _, loop := range []func(context.Context){s.keepShards, s.notify, s.settleOrphans} {
-		loops.Go(func(ctx context.Context) error { loop(ctx); return nil })
-	}
-	_ = loops.Wait() // the loops return no error
+	loop.Run(ctx, s.keepShards, s.notify, s.settleOrphans)
 }
 
 // Stats returns the load of each shard that this process serves.
@@ -152,21 +149,4 @@ func (s *Server) Stats() (shards []ShardState) {
 		})
 	}
 	return shards
-}
-
-// pause reports false if ctx ends first.
-func pause(ctx context.Context, d time.Duration, early <-chan struct{}) bool {
-	select {
-	case <-ctx.Done():
-	case <-early:
-	case <-time.After(d):
-	}
-	return ctx.Err() == nil
-}
-
-func raise(signal chan struct{}) {
-	select {
-	case signal <- struct{}{}:
-	default:
-	}
 }

@@ -1,4 +1,4 @@
-package server
+package leaseserver
 
 import (
 	"context"
@@ -15,7 +15,9 @@ import (
 
 	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/internal/leasewire"
+	"github.com/tollbook/tollbook/internal/loop"
 	"github.com/tollbook/tollbook/internal/nodewire"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -53,7 +55,7 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Upgrade", leasewire.Protocol)
 		refuse(http.StatusUpgradeRequired, "this allocator speaks "+leasewire.Protocol+"; upgrade allocators before nodes, and have proxies pass on Upgrade")
 		return
-	case !schemas.ValidStreamID(node) || len(region) > nodewire.MaxNameBytes || region != storable(region):
+	case !schemas.ValidStreamID(node) || len(region) > nodewire.MaxNameBytes || region != sqlrows.Text(region):
 		refuse(http.StatusBadRequest, "node must be a stream's id, and region text of at most 256 bytes")
 		return
 	}
@@ -84,11 +86,11 @@ func (s *Server) authorize(ctx context.Context, token string) (bool, error) {
 
 // Connect is for a node in the same process. It returns the node's end of a connection.
 func (s *Server) Connect(ctx context.Context, node, region string) (io.ReadWriteCloser, error) {
-	if err := s.addRegion(ctx, storable(region)); err != nil {
+	if err := s.addRegion(ctx, sqlrows.Text(region)); err != nil {
 		return nil, err
 	}
 	theirs, ours := net.Pipe()
-	s.admit(&session{leasewire.NewConn(ours), node, storable(region)}, s.token)
+	s.admit(&session{leasewire.NewConn(ours), node, sqlrows.Text(region)}, s.token)
 	return theirs, nil
 }
 
@@ -110,7 +112,7 @@ func (s *Server) converse(n *session, token string) {
 	defer guard.Wait()
 	defer end()
 	guard.Go(func() {
-		for pause(ctx, recheckEvery, nil) {
+		for loop.Pause(ctx, recheckEvery, nil) {
 			if allowed, err := s.authorize(ctx, token); !allowed && err == nil {
 				end()
 			}
@@ -148,7 +150,7 @@ func (s *Server) reply(node string, r *allocator.Reply) {
 
 // notify tells the nodes what the process owns, and who else they need.
 func (s *Server) notify(ctx context.Context) {
-	for pause(ctx, leasewire.NoticeEvery, s.news) {
+	for loop.Pause(ctx, leasewire.NoticeEvery, s.news) {
 		s.mu.RLock()
 		counts, notices := map[string]int64{}, map[string]*allocator.Notice{}
 		for n := range s.all {
@@ -161,7 +163,7 @@ func (s *Server) notify(ctx context.Context) {
 			n.Notify(notices[n.region])
 		}
 		s.mu.RUnlock()
-		pause(ctx, 10*time.Millisecond, nil) // shards change hands by the dozen
+		loop.Pause(ctx, 10*time.Millisecond, nil) // shards change hands by the dozen
 	}
 }
 
