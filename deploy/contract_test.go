@@ -31,6 +31,7 @@ func (c contract) run(t *testing.T) {
 	t.Run("each request makes one record", c.oneRecord)
 	t.Run("an exempt route has no record and no limits", c.exempt)
 	t.Run("odd names stay text in structured fields", c.oddNames)
+	t.Run("the longest names get through", c.longNames)
 	t.Run("E12 forged headers change nothing", c.forgedHeaders)
 	t.Run("E12 no spelling escapes its route", c.spellings)
 	t.Run("a plan with slots is refused", c.slots)
@@ -149,6 +150,14 @@ func (c contract) oddNames(t *testing.T) {
 				t.Errorf("%s names %q, want %q", header, names, want)
 			}
 		}
+	}
+}
+
+func (c contract) longNames(t *testing.T) {
+	c.send(t, 200, "GET /", "", bearer("wordy"))
+	a := c.send(t, 429, "GET /", "", bearer("wordy"))
+	if c.records(t, 2); a.header("X-RateLimit-Remaining") != "0" || !json.Valid([]byte(a.body)) || !strings.Contains(a.body, `"violated-policies":["`) {
+		t.Errorf("X-RateLimit-Remaining is %q, and the body %.500s", a.header("X-RateLimit-Remaining"), a.body)
 	}
 }
 

@@ -3,7 +3,10 @@
 package deploy_test
 
 import (
+	"crypto/rand"
 	"fmt"
+	"net"
+	"net/http"
 	"os"
 	"regexp"
 	"strings"
@@ -86,6 +89,16 @@ func TestNginxKeepsItsOwnRules(t *testing.T) {
 	r.records(t, 1)
 }
 
+func TestNginxChecksUnderAServersRewrite(t *testing.T) {
+	r := startNginx(t, "rewrite ^(.*)$ /app$1;\n", asShipped)
+	r.send(t, 401, "GET /v1/users", "")
+	r.send(t, 200, "GET /v1/users", "", bearer("roomy"))
+	r.send(t, 404, "GET /_tollbook", "", bearer("roomy"))
+	if got := r.records(t, 2)[1]; got.API != "GET /v1/users" {
+		t.Errorf("the record is %+v", got)
+	}
+}
+
 func TestNginxCanFailOpen(t *testing.T) {
 	r := startNginx(t, "", func(text string) string {
 		return regexp.MustCompile(`(?s)location @tollbook_down \{.*?\n\}`).ReplaceAllString(text, "location @tollbook_down { return 204; }")
@@ -138,4 +151,23 @@ func TestEnvoyCanFailOpenAndNoClientCanMakeIt(t *testing.T) {
 	r.send(t, 401, "GET /v1/users", "", "X-Api-Key:", "Authorization:")
 	r.stop()
 	r.send(t, 200, "GET /v1/users", "")
+}
+
+func TestEnvoyAlwaysAsks(t *testing.T) {
+	socket := "@tollbook-" + rand.Text()
+	r := startEnvoy(t, func(text string) string {
+		return strings.NewReplacer(
+			"route: {cluster: api}", "route: {cluster: api, rate_limits: [actions: [request_headers: {header_name: x-absent, descriptor_key: own}]]}",
+			"      filter_chains:", "      filter_chains: &chains",
+			"  clusters:", "    - {address: {pipe: {path: '"+socket+"'}}, filter_chains: *chains}\n  clusters:",
+		).Replace(text)
+	})
+	t.Run("on a route with descriptors of its own", func(t *testing.T) { r.send(t, 401, "GET /v1/users", "") })
+	t.Run("on a Unix socket", func(t *testing.T) {
+		transport := &http.Transport{Dial: func(_, _ string) (net.Conn, error) { return net.Dial("unix", socket) }, DisableKeepAlives: true}
+		res := must((&http.Client{Transport: transport}).Get("http://api.test/v1/users"))
+		if check(t, res.Body.Close()); res.StatusCode != 401 {
+			t.Errorf("status %d, want 401", res.StatusCode)
+		}
+	})
 }

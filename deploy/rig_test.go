@@ -56,6 +56,7 @@ plans:
         - {name: 'say "hi", \n; r=9', rate: 1, per: 1h}
         - {name: '$host {env.HOME} %REQ(x)% <b>', rate: 1, per: 100ms}
   slotted: {limits: {tenant: {concurrency: 1}}}
+  wordy: {limits: {credential: ` + longLimits("c") + `, application: ` + longLimits("a") + `, tenant: ` + longLimits("t") + `}}
 services:
   other: {hosts: [other.test], routes: [{api: /, exempt: true}]}
   directory:
@@ -66,7 +67,16 @@ services:
       - {api: GET /healthz, exempt: true}
       - {api: /}
 tenants:
-` + tenant("roomy") + tenant("tight") + tenant("odd") + tenant("slotted")
+` + tenant("roomy") + tenant("tight") + tenant("odd") + tenant("slotted") + tenant("wordy")
+
+// longLimits is the most that one scope can put in the headers.
+func longLimits(prefix string) string {
+	var limits []string
+	for i := range 16 {
+		limits = append(limits, fmt.Sprintf("{name: '%s%x%s', rate: 1, per: %dh}", prefix, i, strings.Repeat(`"`, 254), i+1))
+	}
+	return "[" + strings.Join(limits, ", ") + "]"
+}
 
 func tenant(name string) string {
 	return fmt.Sprintf("  %s: {plan: %[1]s, applications: {web: {credentials: {web-1: {key_sha256: %x}}}}}\n", name, sha256.Sum256([]byte("secret-"+name)))

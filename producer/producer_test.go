@@ -159,7 +159,7 @@ func TestReportPartsFitKafka(t *testing.T) {
 	for i, part := range parts {
 		var n schemas.Note
 		must(t, n.Decode(part))
-		if left -= len(n.Report.Counts); len(part) > maxReportBytes || int(n.Report.Part) != i+1 || int(n.Report.Parts) != len(parts) {
+		if left -= len(n.Report.Counts); len(part) > maxMessageBytes || int(n.Report.Part) != i+1 || int(n.Report.Parts) != len(parts) {
 			t.Errorf("part %d has %d bytes and says %d of %d", i+1, len(part), n.Report.Part, n.Report.Parts)
 		}
 	}

@@ -7,9 +7,9 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// maxReportBytes leaves room, in Kafka's default batch of 1,000,012 bytes, for
+// maxMessageBytes leaves room, in Kafka's default batch of 1,000,012 bytes, for
 // the key and the framing.
-const maxReportBytes = 900_000
+const maxMessageBytes = 900_000
 
 // encodeReport returns the messages of one counter report. A report with no
 // counts still has one, because it says that nothing was admitted.
@@ -21,7 +21,7 @@ func encodeReport(stream string, number uint64, fromUS, toUS int64, counts []sch
 		var buffer []byte
 		for rest := counts; report.Part < report.Parts; rest = rest[len(report.Counts):] {
 			report.Part, report.Counts = report.Part+1, rest[:min(len(rest), each)]
-			if buffer = (&schemas.Note{V: schemas.Version, Stream: stream, Report: &report}).AppendJSON(buffer[:0]); len(buffer) > maxReportBytes {
+			if buffer = (&schemas.Note{V: schemas.Version, Stream: stream, Report: &report}).AppendJSON(buffer[:0]); len(buffer) > maxMessageBytes {
 				break
 			}
 			if err := new(schemas.Note).Decode(buffer); err != nil {

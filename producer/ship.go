@@ -21,6 +21,7 @@ const (
 	minChunkBytes = 64 << 10
 	maxChunkBytes = 4 << 20
 
+	sendRetries  = 5 // by the client, within sendTimeout
 	sendTimeout  = 10 * time.Second
 	minSendRetry = 50 * time.Millisecond
 	maxSendRetry = 2 * time.Second
@@ -30,6 +31,8 @@ const (
 func kafkaOptions(theirs []kgo.Opt) []kgo.Opt {
 	return append([]kgo.Opt{
 		kgo.ClientID("tollbook-producer"),
+		// The client would retry for ever, and so never say what the broker objects to.
+		kgo.RecordRetries(sendRetries),
 		// The defaults would leave a new topic or a restarted broker unnoticed for 5 s.
 		kgo.MetadataMinAge(250 * time.Millisecond),
 		kgo.RetryBackoffFn(func(tries int) time.Duration { return time.Duration(min(tries, 10)) * 50 * time.Millisecond }),

@@ -29,16 +29,22 @@ static_resources:
                       # tollbook's take their place.
                       response_headers_to_remove:
                         [x-request-id, ratelimit-policy, ratelimit, x-ratelimit-limit, x-ratelimit-remaining, x-ratelimit-reset]
+                      # Otherwise a route with rate_limits of its own would not send these.
+                      typed_per_filter_config:
+                        envoy.filters.http.ratelimit:
+                          "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimitPerRoute
+                          vh_rate_limits: INCLUDE
+                      # Envoy drops a whole descriptor if one action has no value, and with none left it asks nobody.
+                      # So headers have skip_if_absent, and the address, which a Unix socket lacks, stands apart.
                       rate_limits:
-                        # Without skip_if_absent, a request that lacked the header would pass unasked.
                         - actions:
                             - request_headers: {header_name: ":method", descriptor_key: method}
                             - request_headers: {header_name: ":path", descriptor_key: path, skip_if_absent: true}
                             - request_headers: {header_name: ":authority", descriptor_key: host, skip_if_absent: true}
                             - request_headers: {header_name: x-api-key, descriptor_key: key, skip_if_absent: true}
                             - request_headers: {header_name: authorization, descriptor_key: authorization, skip_if_absent: true}
-                            - remote_address: {}
-                            # If an earlier filter authenticates tenants, add an entry named tenant from its metadata.
+                        - actions: [remote_address: {}]
+                        # If an earlier filter authenticates tenants, add a descriptor with the entry tenant, from its metadata.
                 http_filters:
                   - name: envoy.filters.http.ratelimit
                     typed_config:
@@ -87,6 +93,9 @@ static_resources:
   clusters:
     - name: tollbook
       connect_timeout: 1s
+      # Past the default of 1,024 calls at once, Envoy acts as if tollbook were down.
+      circuit_breakers:
+        thresholds: [{max_requests: 100000, max_pending_requests: 100000}]
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions

@@ -6,12 +6,21 @@ import (
 	"fmt"
 	"maps"
 	"net/http"
+	"slices"
 	"strconv"
+	"strings"
 	"sync"
+
+	"github.com/segmentio/encoding/json"
 )
 
 const (
 	nginxRequestID = "X-Nginx-Request-Id"
+
+	// These keep an answer's header within the snippet's proxy_buffer_size of 32 KiB.
+	// nginx takes a larger one for an outage, after the request has been recorded.
+	nginxListBytes    = 14 << 10 // RateLimit-Policy and RateLimit together
+	nginxProblemBytes = 16 << 10
 
 	// answersKept is how many of nginx's requests are sure to be remembered. Twice as many may be.
 	answersKept = 8192
@@ -71,8 +80,17 @@ func (f *forwardAuth) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 // forNginx restates a refusal for auth_request, which reads no body, and turns
 // any status but 2xx, 401 and 403 into 500.
 func forNginx(a Answer) Answer {
+	policy, state := ownNames[1].sent, ownNames[2].sent
+	if lists := slices.Concat(a.Header[policy], a.Header[state]); len(strings.Join(lists, "")) > nginxListBytes {
+		delete(a.Header, policy)
+		delete(a.Header, state)
+	}
 	if a.Status == http.StatusOK {
 		return a
+	}
+	if p := new(problem); len(a.Body) > nginxProblemBytes && json.Unmarshal(a.Body, p) == nil {
+		p.ViolatedPolicies = p.ViolatedPolicies[:min(len(p.ViolatedPolicies), 1)]
+		a.Body, _ = json.Marshal(p) // strings and integers cannot fail
 	}
 	a.Header.Set("Tollbook-Status", strconv.Itoa(a.Status))
 	a.Header.Set("Tollbook-Problem", string(bytes.TrimSpace(a.Body)))

@@ -98,7 +98,7 @@ func TestABadSnapshotIsRejectedUntilAGoodOneFollows(t *testing.T) {
 		return r.Rejected == bad && r.Snapshot == good && r.State == store.NodeBehind && strings.Contains(r.Problem, "colour")
 	})
 	n.want("a", "/", 200)
-	if must(p.store.Propagated(t.Context(), bad, time.Now())) {
+	if must(p.store.PropagatedTo(t.Context(), "", bad, time.Now())) {
 		t.Error("a rejected snapshot counts as propagated")
 	}
 	n.stop()

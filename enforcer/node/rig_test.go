@@ -191,7 +191,7 @@ func (p *plane) push(text string) uint64 {
 
 func (p *plane) awaitPropagation(snapshot uint64) {
 	p.Helper()
-	eventually(p, "the snapshot has propagated", func() bool { return must(p.store.Propagated(p.Context(), snapshot, time.Now())) })
+	eventually(p, "the snapshot has propagated", func() bool { return must(p.store.PropagatedTo(p.Context(), "", snapshot, time.Now())) })
 }
 
 func (p *plane) nodes() []store.Node {

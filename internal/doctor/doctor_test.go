@@ -109,7 +109,10 @@ func TestEngines(t *testing.T) {
 	}
 
 	fleet.ClickHouse = strings.Replace(fleet.ClickHouse, "/test_", "/missing_", 1) + "?cluster=typo"
-	fleet.Postgres += "&default_transaction_read_only=on&synchronous_commit=off&search_path=none"
+	fleet.Postgres += "&search_path=none"
 	want(t, Examine(t.Context(), &fleet), "warn clickhouse: database missing_", "fail clickhouse: it has no cluster typo",
-		"fail postgres: it takes no writes", "fail postgres: the user cannot create", "warn postgres: a crash can undo")
+		"fail postgres: the user cannot create", "warn postgres: a crash can undo") // the tests' server has fsync off
+
+	fleet.Postgres += "&default_transaction_read_only=on"
+	want(t, Examine(t.Context(), &fleet), "fail postgres: it takes no writes")
 }

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
-	"github.com/dustin/go-humanize"
 
 	"github.com/tollbook/tollbook/internal/address"
 	"github.com/tollbook/tollbook/internal/client"
@@ -137,24 +136,32 @@ func postgres(ctx context.Context, n *notes, o *server.Options) {
 		return
 	}
 	defer func() { _ = db.Close() }()
-	var version string
-	var readOnly, mayCreate, unsynced bool
+	var version, encoding string
+	var mayCreate, synced bool
+	var free int
 	err = db.QueryRowContext(ctx, `
-		SELECT current_setting('server_version'), current_setting('transaction_read_only') = 'on',
+		SELECT current_setting('server_version'), current_setting('server_encoding'), current_setting('fsync') = 'on',
 			COALESCE(has_schema_privilege(current_schema(), 'CREATE'), FALSE),
-			'off' IN (current_setting('fsync'), current_setting('synchronous_commit'))`).Scan(&version, &readOnly, &mayCreate, &unsynced)
-	if err != nil {
+			current_setting('max_connections')::int - current_setting('superuser_reserved_connections')::int
+				- (SELECT sum(numbackends) - 1 FROM pg_stat_database)`).Scan(&version, &encoding, &synced, &mayCreate, &free)
+	if errors.Is(err, engines.ErrReadOnly) {
+		n.add(Fail, "name the primary in --postgres", "it takes no writes")
+		return
+	} else if err != nil {
 		n.unreachable(ctx, "--postgres", err)
 		return
 	}
-	if n.ok("it is version %s", version); readOnly {
-		n.add(Fail, "name the primary in --postgres", "it takes no writes")
+	if n.ok("it is version %s", version); encoding != "UTF8" {
+		n.add(Warn, "use a database with the encoding UTF8", "its encoding is %s, which may refuse or garble names", encoding)
+	}
+	if free < engines.PoolSize {
+		n.add(Warn, "raise max_connections", "it has room for %d more connections, and a process may open %d", free, engines.PoolSize)
 	}
 	if !mayCreate {
 		n.add(Fail, "grant the user CREATE on a schema in its search_path", "the user cannot create tables")
 	}
-	if unsynced {
-		n.add(Warn, "turn fsync and synchronous_commit on", "a crash can undo commits, such as an invoice or a seal whose spool was freed")
+	if !synced {
+		n.add(Warn, "turn fsync on", "a crash can undo commits, such as an invoice or a seal whose spool was freed")
 	}
 	n.clock(0, func() (now time.Time, err error) {
 		err = db.QueryRowContext(ctx, `SELECT clock_timestamp()`).Scan(&now)

@@ -15,6 +15,7 @@ import (
 
 	"github.com/sourcegraph/conc/pool"
 	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/tollbook/tollbook/internal/address"
@@ -237,6 +238,22 @@ func TestTopicsAreCreatedSoundAndCheckedWhenTheyExist(t *testing.T) {
 			}
 			return err == nil && strings.Contains(strings.Join(warnings, "\n"), c.name)
 		})
+	}
+}
+
+func TestATopicThatNeedsEveryReplicaIsWarnedOf(t *testing.T) {
+	cluster, err := kfake.NewCluster(kfake.NumBrokers(3))
+	must(t, err)
+	defer cluster.Close()
+	opts := []kgo.Opt{kgo.SeedBrokers(cluster.ListenAddrs()...)}
+	admin, err := kadm.NewOptClient(opts...)
+	must(t, err)
+	defer admin.Close()
+	_, err = admin.CreateTopic(t.Context(), 1, 3, map[string]*string{"min.insync.replicas": new("3")}, schemas.NotesTopic)
+	must(t, err)
+	warnings, replicated, err := engines.EnsureTopics(t.Context(), opts, false)
+	if must(t, err); !replicated || len(warnings) != 1 || !strings.Contains(warnings[0], schemas.NotesTopic+" has min.insync.replicas=3 and 3 replicas") {
+		t.Errorf("replicated is %v, with warnings %q", replicated, warnings)
 	}
 }
 

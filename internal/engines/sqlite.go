@@ -64,11 +64,3 @@ func openSQLite(path string) (*sql.DB, error) {
 		}
 	}
 }
-
-// boundPool keeps what a burst has opened, since each new connection costs PostgreSQL a process and a password check.
-func boundPool(db *sql.DB) {
-	db.SetMaxOpenConns(16)
-	db.SetMaxIdleConns(16)
-	db.SetConnMaxIdleTime(time.Minute)
-	db.SetConnMaxLifetime(time.Hour)
-}

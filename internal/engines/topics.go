@@ -31,9 +31,9 @@ const (
 //
 // Replicated reports that an acknowledged message is on at least two brokers.
 func EnsureTopics(ctx context.Context, opts []kgo.Opt, embedded bool) (warnings []string, replicated bool, err error) {
-	admin, err := kadm.NewOptClient(opts...)
+	admin, err := connectAdmin(ctx, opts)
 	if err != nil {
-		return nil, false, fmt.Errorf("connect to Kafka: %w", err)
+		return nil, false, err
 	}
 	defer admin.Close()
 	replicated = true
@@ -126,7 +126,10 @@ func ensureTopic(ctx context.Context, admin *kadm.Client, name string, embedded 
 		config[key] = &value
 	}
 	// If another process won the race, it asked for the same.
-	if _, err := admin.CreateTopic(ctx, t.partitions, int16(t.replicas), config, name); err != nil && !errors.Is(err, kerr.TopicAlreadyExists) {
+	if created, err := admin.CreateTopic(ctx, t.partitions, int16(t.replicas), config, name); err != nil && !errors.Is(err, kerr.TopicAlreadyExists) {
+		if created.ErrMessage != "" { // the code alone does not say which setting the broker's policy forbids
+			err = fmt.Errorf("%w The broker says: %s", err, created.ErrMessage)
+		}
 		return topic{}, fmt.Errorf("it is missing and cannot be created: %w", err)
 	}
 	return t, nil
@@ -203,6 +206,8 @@ func (t topic) risks() (risks []string) {
 		add("has one replica, so only the spools protect records from the loss of a broker; use 3")
 	case inSync < 2:
 		add("has min.insync.replicas=%d, so one broker alone can acknowledge a record; set it to 2, with 3 replicas", inSync)
+	case inSync >= int64(t.replicas):
+		add("has min.insync.replicas=%d and %d replicas, so it takes no records while any of them is down; set it to 2, with 3 replicas", inSync, t.replicas)
 	}
 	if t.electsUnclean() {
 		add("has unclean.leader.election.enable=true, which can drop acknowledged records; set it to false")

@@ -3,6 +3,7 @@ package envoy_test
 import (
 	"crypto/sha256"
 	"fmt"
+	"io"
 	"log/slog"
 	"math"
 	"net"
@@ -14,6 +15,7 @@ import (
 	common "github.com/envoyproxy/go-control-plane/envoy/extensions/common/ratelimit/v3"
 	rls "github.com/envoyproxy/go-control-plane/envoy/service/ratelimit/v3"
 	"github.com/sourcegraph/conc"
+	"golang.org/x/net/http2"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
@@ -162,5 +164,29 @@ func TestAQuestionThatCannotBeAnsweredSpendsNothing(t *testing.T) {
 	req.HitsAddend = 1
 	if res := must(client.ShouldRateLimit(t.Context(), req)); res.GetOverallCode() != rls.RateLimitResponse_OK || records.String() != "contoso" {
 		t.Errorf("then %v, having recorded %s", res, records)
+	}
+}
+
+func TestKeepAlivePingsAreAnswered(t *testing.T) {
+	g := gateway.New(enforcer.New(must(rules.Compile(1, rules.Default())), enforcer.Options{}), new(book), gateway.Options{})
+	server, listener := envoy.NewServer(g), must(net.Listen("tcp", "127.0.0.1:0"))
+	var serving conc.WaitGroup
+	serving.Go(func() { _ = server.Serve(listener) })
+	defer serving.Wait()
+	defer server.Stop()
+	conn := must(net.Dial("tcp", listener.Addr().String()))
+	defer func() { _ = conn.Close() }()
+	must(io.WriteString(conn, http2.ClientPreface))
+	frames := http2.NewFramer(conn, conn)
+	err := frames.WriteSettings()
+	for i := 0; i < 8 && err == nil; i++ {
+		time.Sleep(5 * time.Millisecond) // Envoy's interval
+		err = frames.WritePing(false, [8]byte{})
+		for frame := http2.Frame(nil); err == nil && (frame == nil || frame.Header().Type != http2.FramePing); {
+			frame, err = frames.ReadFrame()
+		}
+	}
+	if err != nil {
+		t.Fatalf("the server has hung up: %v", err)
 	}
 }

@@ -156,32 +156,6 @@ func (s *Store) write(ctx context.Context, opts Options, plan func(tx *sql.Tx, h
 	return result, nil
 }
 
-// vet returns the snapshot that the changes make, or why they may not be made.
-func vet(ctx context.Context, tx *sql.Tx, current *rules.Snapshot, changes []Change, opts Options) (*rules.Snapshot, error) {
-	objects := make([]rules.Object, len(changes))
-	for i, c := range changes {
-		if objects[i] = c.after(); opts.Permit != nil {
-			if err := opts.Permit(c); err != nil {
-				return nil, err
-			}
-		}
-	}
-	next, err := current.Apply(current.Number()+1, objects)
-	if err == nil {
-		err = guardRevoked(ctx, tx, objects)
-	}
-	if err == nil {
-		err = guardCharges(next, changes)
-	}
-	if err == nil {
-		err = guardReach(next, changes)
-	}
-	if err == nil && !opts.noShadow {
-		err = guardEnforced(ctx, tx, changes, opts.Force)
-	}
-	return next, err
-}
-
 func entriesOf(entry AuditEntry, changes []Change) []AuditEntry {
 	entries := make([]AuditEntry, len(changes))
 	for i, c := range changes {

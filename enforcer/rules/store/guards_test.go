@@ -3,6 +3,7 @@ package store_test
 import (
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"strings"
 	"testing"
 
@@ -113,5 +114,27 @@ func TestASmallFileFindsItsObjectsInALargeStore(t *testing.T) {
 		got := f.apply(withRule(2, "SHADOW"), ada)
 		f.wantChanges(got, 3, "update rule cap v2")
 		f.wantNotice(got, "and at least")
+	})
+}
+
+func TestBothEnginesTakeAndRefuseTheSameLongNames(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2)) // PostgreSQL compresses an index's rows, and so hides what repeats
+	config := func(first rune, kinds, length int) *rules.Config {
+		name := func() string {
+			letters := make([]rune, length)
+			for i := range letters {
+				letters[i] = first + rune(random.IntN(kinds))
+			}
+			return string(letters)
+		}
+		return parse(fmt.Sprintf("plans: {team: {}}\ntenants: {%s: {plan: team, applications: {%s: {credentials: {%s: {cidr: 198.18.7.0/24}}}}}}", name(), name(), name()))
+	}
+	onBothEngines(t, func(f fixture) {
+		opts := store.Options{Actor: "ada", Now: noon, Prune: true}
+		must(f.Apply(f.Context(), config('a', 26, 256), opts))
+		must(f.Apply(f.Context(), config('一', 20_000, 57), opts))
+		if _, err := f.Apply(f.Context(), config('一', 20_000, 85), opts); !refused(err) {
+			f.Errorf("got %v, want a refusal", err)
+		}
 	})
 }

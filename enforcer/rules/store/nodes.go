@@ -148,15 +148,11 @@ func (s *Store) Nodes(ctx context.Context, now time.Time) (snapshot uint64, node
 	return snapshot, nodes, nil
 }
 
-// Propagated reports whether every live node runs the snapshot or a later one.
+// PropagatedTo reports whether every live node that serves a service runs the snapshot
+// or a later one. As in a rule's scope, "" and [rules.Each] stand for every service.
+//
 // A node is live from its first report until it stops or has been silent for
 // 20 s. With no live node the answer is true.
-func (s *Store) Propagated(ctx context.Context, snapshot uint64, now time.Time) (bool, error) {
-	return s.PropagatedTo(ctx, "", snapshot, now)
-}
-
-// PropagatedTo is [Store.Propagated] among the nodes that serve a service. As in
-// a rule's scope, "" and [rules.Each] stand for every service.
 func (s *Store) PropagatedTo(ctx context.Context, service string, snapshot uint64, now time.Time) (bool, error) {
 	propagated := true
 	err := sqlrows.Each(ctx, s.db, `SELECT DISTINCT services FROM nodes WHERE snapshot < $1 AND seen_us > $2 AND NOT stopped`,

@@ -55,19 +55,6 @@ type sharedDelta struct {
 	objects []rules.Object
 }
 
-// turns is a lock, or several, whose wait ends with a context.
-type turns chan struct{}
-
-func (t turns) do(ctx context.Context, work func() error) error {
-	select {
-	case t <- struct{}{}:
-		defer func() { <-t }()
-		return work()
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
 // Feed returns a new feed, which all the nodes that a process serves should share.
 func (s *Store) Feed() *Feed {
 	return &Feed{

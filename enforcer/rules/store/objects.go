@@ -140,6 +140,21 @@ func (s *Store) Versions(ctx context.Context, q VersionsQuery) (versions []Store
 	return versions, 0, err
 }
 
+// Past returns every version of every object of these kinds, deletions
+// included, oldest first. They are read at one moment.
+func (s *Store) Past(ctx context.Context, kinds ...rules.Kind) ([]Stored, error) {
+	names := make([]string, len(kinds))
+	for i, kind := range kinds {
+		names[i] = string(kind)
+	}
+	var w where
+	w.among("kind", names)
+	return selectStored(ctx, s.db, `'', '' FROM rules_versions WHERE TRUE`+w.sql+` ORDER BY snapshot`, w.args)
+}
+
+// BuiltIn reports whether the version is one of the defaults that a new store holds.
+func (o Stored) BuiltIn() bool { return o.Snapshot == seeded }
+
 func decode[T any](o rules.Object) (value T, err error) {
 	if o.Body == nil {
 		return value, nil

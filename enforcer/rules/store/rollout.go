@@ -13,8 +13,8 @@ import (
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
-// KindRollout is the kind of a rollout's entries in the audit trail.
-const KindRollout = "rollout"
+// kindRollout is the kind of a rollout's entries in the audit trail.
+const kindRollout = "rollout"
 
 // rulesListed is how many of its rules a rollout names.
 const rulesListed = 100
@@ -142,7 +142,7 @@ func (r *rollout) audit(ctx context.Context, tx *sql.Tx, action Action, opts Opt
 	r.show()
 	after, _ := json.Marshal(r.Stage) // numbers, a string and a time
 	return AddAudit(ctx, tx, AuditEntry{
-		Time: opts.Now, Actor: opts.Actor, Reason: opts.Reason, Action: action, Kind: KindRollout, ID: fmt.Sprint(r.ID), After: after,
+		Time: opts.Now, Actor: opts.Actor, Reason: opts.Reason, Action: action, Kind: kindRollout, ID: fmt.Sprint(r.ID), After: after,
 		serviceBefore: r.Service, serviceAfter: r.Service,
 	})
 }

@@ -119,7 +119,7 @@ func (f *fleet) wantStage(id uint64, state store.RolloutState, wave int) store.R
 func (f *fleet) wantAudited(id uint64, want ...string) {
 	f.Helper()
 	var got []string
-	for _, e := range slices.Backward(f.audit(store.AuditQuery{Kind: store.KindRollout, ID: fmt.Sprint(id)})) {
+	for _, e := range slices.Backward(f.audit(store.AuditQuery{Kind: "rollout", ID: fmt.Sprint(id)})) {
 		got = append(got, e.Actor+" "+string(e.Action))
 	}
 	if !slices.Equal(got, want) {

@@ -22,6 +22,19 @@ func pageSize(asked int) int {
 	return min(asked, maxPage)
 }
 
+// turns is a lock, or several, whose wait ends with a context.
+type turns chan struct{}
+
+func (t turns) do(ctx context.Context, work func() error) error {
+	select {
+	case t <- struct{}{}:
+		defer func() { <-t }()
+		return work()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
 // affects runs a statement, and reports whether it changed any row.
 func affects(ctx context.Context, tx *sql.Tx, statement string, args ...any) (bool, error) {
 	n, err := sqlrows.Changed(tx.ExecContext(ctx, statement, args...))

@@ -93,17 +93,10 @@ func (s *Store) inTurn(ctx context.Context, write func(tx *sql.Tx, head uint64) 
 	})
 }
 
-// Changes returns the current snapshot number, and the objects that take
+// changesSince returns the current snapshot number, and the objects that take
 // snapshot since to it; those with no body were deleted. Since 0 gives every
 // object that exists. A number that the store has not reached, as after a
-// restore from a backup, is [ErrNotFound]: ask again from 0.
-func (s *Store) Changes(ctx context.Context, since uint64) (number uint64, objects []rules.Object, err error) {
-	if number, objects, err = changesSince(ctx, s.db, since); err != nil {
-		return 0, nil, fmt.Errorf("read the configuration's changes: %w", err)
-	}
-	return number, objects, nil
-}
-
+// restore from a backup, is [ErrNotFound].
 func changesSince(ctx context.Context, q sqlrows.Querier, since uint64) (number uint64, objects []rules.Object, err error) {
 	// One statement sees one state of the database, at any isolation level.
 	err = sqlrows.Each(ctx, q, `

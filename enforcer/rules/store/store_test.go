@@ -88,7 +88,7 @@ func (f fixture) wantNotice(got store.Result, want string) {
 }
 
 func (f fixture) changes(since uint64) (uint64, map[string]string) {
-	number, objects, err := f.Changes(f.Context(), since)
+	number, objects, err := store.ChangesSince(f.Context(), f.db, since)
 	return number, bodies(must(objects, err))
 }
 
@@ -146,7 +146,7 @@ func TestApplyChangesOnlyWhatDiffers(t *testing.T) {
 		if got := must(f.Snapshot(f.Context())).Number(); got != 3 {
 			f.Fatalf("another process's change is not seen: snapshot %d", got)
 		}
-		if _, _, err := f.Changes(f.Context(), 4); !errors.Is(err, store.ErrNotFound) {
+		if _, _, err := store.ChangesSince(f.Context(), f.db, 4); !errors.Is(err, store.ErrNotFound) {
 			f.Fatalf("changes since the future: %v", err)
 		}
 	})

@@ -16,9 +16,9 @@ import (
 
 const (
 	maxHeadBytes = 64 << 10 // holds both copies of any registration
-	// maxDamaged keeps a final seal within one Kafka message. Past it, the last
+	// MaxDamaged keeps a final seal within one Kafka message. Past it, the last
 	// range runs to the end of the stream.
-	maxDamaged = 5000
+	MaxDamaged = 5000
 )
 
 // Recover returns the logs of the streams in the spool, oldest first, synced and
@@ -255,7 +255,7 @@ func (s *salvage) sealRest() *schemas.Seal {
 		timeUS = max(timeUS, note.Seal.WatermarkUS)
 	}
 	for _, e := range s.unsealed {
-		if tally.Full() || len(damaged) == maxDamaged-1 {
+		if tally.Full() || len(damaged) == MaxDamaged-1 {
 			break
 		}
 		if e.After.Seq < next || r.Decode(e.Payload) != nil || r.Seq != e.After.Seq || r.Stream != s.stream.ID {

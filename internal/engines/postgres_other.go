@@ -1,0 +1,7 @@
+//go:build !linux
+
+package engines
+
+import "syscall"
+
+func giveUpOnSilence(_, _ string, _ syscall.RawConn) error { return nil }
