@@ -17,6 +17,7 @@ import (
 
 	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/loop"
 )
 
 // What a connection is asked for with.
@@ -40,7 +41,7 @@ var errSilent = fmt.Errorf("the other end has been silent for %v", silence)
 // Conn is either end of a connection. Sending never blocks.
 type Conn struct {
 	stream io.ReadWriteCloser
-	filled chan struct{}
+	filled loop.Signal
 
 	mu      sync.Mutex
 	backlog []byte
@@ -48,7 +49,7 @@ type Conn struct {
 
 // NewConn takes over a stream that speaks frames already.
 func NewConn(stream io.ReadWriteCloser) *Conn {
-	return &Conn{stream: stream, filled: make(chan struct{}, 1)}
+	return &Conn{stream: stream, filled: loop.NewSignal()}
 }
 
 // Dial connects a node to the allocator behind api. ctx bounds only the dialling.
@@ -80,7 +81,7 @@ func Accept(w http.ResponseWriter) (*Conn, error) {
 	}
 	c := NewConn(conn)
 	c.backlog = []byte("HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: " + Protocol + "\r\n\r\n")
-	c.filled <- struct{}{}
+	c.filled.Raise()
 	return c, nil
 }
 
@@ -95,10 +96,7 @@ func (c *Conn) send(kind byte, write func(*coder)) {
 	write(&out)
 	c.backlog = out.buf
 	binary.LittleEndian.PutUint32(c.backlog[start:], uint32(len(c.backlog)-start-4))
-	select {
-	case c.filled <- struct{}{}:
-	default:
-	}
+	c.filled.Raise()
 }
 
 // Call sends a call.

@@ -77,8 +77,7 @@ func (v *survey) read(send sender) {
 	}
 }
 
-// await leaves behind a driver that ignores its context, as ClickHouse's does
-// while it connects, and asks nothing more until that has returned.
+// await leaves behind a driver that ignores its context, and asks nothing more until that has returned.
 func (v *survey) await() answer {
 	ctx, cancel := context.WithTimeout(context.Background(), surveyTimeout)
 	defer cancel()

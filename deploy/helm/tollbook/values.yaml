@@ -28,6 +28,9 @@ podMonitor:
   enabled: false
   labels: {}
 
+# Each pod but the gateways may open 16 connections to PostgreSQL. The six below leave
+# its default max_connections of 100 no room for an upgrade, so raise that.
+#
 # Each role also takes env (a map of more variables), nodeSelector, tolerations and affinity.
 gateway:
   replicas: 2
