@@ -77,6 +77,12 @@ func TestImportAddsOnlyNewLines(t *testing.T) {
 		p.adds(11, grown)
 		p.adds(5, traffic(0, 9005), grown+traffic(9010, 9015), log)
 		p.holds(9016, 9016, 901_600)
+		latin1 := func(yield func(Input, error) bool) { // a name that PostgreSQL cannot store as it is
+			yield(Input{Name: "acc\xe8s.log", Reader: strings.NewReader(grown + traffic(9010, 9020))}, nil)
+		}
+		_, err := p.Import(t.Context(), latin1, ImportOptions{})
+		must(t, err)
+		p.holds(9021, 9021, 902_100)
 		if left, _ := os.ReadDir(p.opts.Dir); len(left) > 0 {
 			t.Errorf("left behind: %v", left)
 		}
