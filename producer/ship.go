@@ -21,7 +21,7 @@ const (
 	minChunkBytes = 64 << 10
 	maxChunkBytes = 4 << 20
 
-	sendRetries  = 5 // by the client, within sendTimeout
+	sendRetries  = 10 // by the client, which takes about 3 s
 	sendTimeout  = 10 * time.Second
 	minSendRetry = 50 * time.Millisecond
 	maxSendRetry = 2 * time.Second

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kfake"
@@ -46,14 +45,7 @@ func TestWhatKeepsRecordsFromKafkaIsNamed(t *testing.T) {
 			p := r.open()
 			defer func() { must(t, p.Close(ended(t))) }()
 			appendMany(t, p, 1)
-			t0, last := time.Now(), ""
-			eventually(t, cause, func() bool {
-				if s := fmt.Sprint(p.Status().Err); s != last {
-					last = s
-					t.Log(time.Since(t0), s)
-				}
-				return strings.Contains(fmt.Sprint(p.Status().Err), cause)
-			})
+			eventually(t, cause, func() bool { return strings.Contains(fmt.Sprint(p.Status().Err), cause) })
 		})
 	}
 }
