@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -270,7 +271,7 @@ func TestRecordsWhoseConsumerDiedAfterItsInsertAreCounted(t *testing.T) {
 	w := r.stream("a")
 	w.addMinutes(20)
 	w.seal(final)
-	check(t, r.insertRecords(r.ctx, w.records))
+	check(t, r.insertRecords(r.ctx, slices.Values([][]schemas.Record{w.records})))
 	r.deliver(w.messages[20:]...)
 	_, err := r.settle(r.ctx)
 	check(t, err)
