@@ -376,3 +376,19 @@ func TestAProfileThatJoinsWithNullsChangesNoProof(t *testing.T) {
 	r.deliver(stranger.messages...)
 	r.wantGaps(may, "b unregistered 1-2")
 }
+
+func TestAControlStoreRestoredToBeforeARollupDoublesNothing(t *testing.T) {
+	onBothStores(t, func(t *testing.T, r *rig) {
+		r.deliver(r.hour("a").messages...)
+		for range 2 {
+			// The control store is as it stood before any rollup, whatever the warehouse holds.
+			for _, statement := range []string{`UPDATE generations SET latest = 0`, `UPDATE quarters SET generation = 0, rolled_changes = 0`} {
+				_, err := r.control.ExecContext(r.ctx, statement)
+				check(t, err)
+			}
+			_, err := r.roll(r.ctx, may, func(quarter) bool { return true })
+			check(t, err)
+			r.wantRequests(60)
+		}
+	})
+}

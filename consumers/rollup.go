@@ -128,8 +128,11 @@ func (b *Books) roll(ctx context.Context, r Range, ready func(quarter) bool) ([]
 // only once the control store names it, so a half-written one is never read,
 // and a change that was marked after quarters was read leaves them stale.
 func (b *Books) writeGeneration(ctx context.Context, quarters []quarter) error {
+	// Numbers keep up with the clock. A control store that was restored from a backup
+	// would otherwise give out one that the warehouse has, and double its rows.
+	const next = `UPDATE generations SET latest = CASE WHEN latest < $1 THEN $1 ELSE latest + 1 END RETURNING latest`
 	var generation uint64
-	if err := b.control.QueryRowContext(ctx, `UPDATE generations SET latest = latest + 1 RETURNING latest`).Scan(&generation); err != nil {
+	if err := b.control.QueryRowContext(ctx, next, b.now().UnixMilli()).Scan(&generation); err != nil {
 		return err
 	}
 	var q bindings

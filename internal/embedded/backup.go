@@ -21,9 +21,8 @@ type Source struct {
 	Dir        string
 	Control    *sql.DB
 	ClickHouse *ClickHouse
-	// Hold stops all that writes to the warehouse or registers or verifies a
-	// stream (consumers, rollups, retention, new imports), waits for work in
-	// flight, and returns a function that lets it go on. Gateways keep serving.
+	// Hold stops the consumers, retention and the verifying of seals, waits for work
+	// in flight, and returns a function that lets it go on. Gateways keep serving.
 	// It may be nil only if none of those is running.
 	//
 	// Without it, the warehouse and the control store would be copied holding
