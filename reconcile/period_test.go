@@ -18,6 +18,7 @@ import (
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/config"
+	"github.com/tollbook/tollbook/internal/engines"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/producer"
 	"github.com/tollbook/tollbook/reconcile"
@@ -428,4 +429,17 @@ func TestRunningMonthRaisesNoAlarm(t *testing.T) {
 			t.Fatal(asJSON(t, report))
 		}
 	}
+}
+
+func TestAProfileThatJoinsOneRowForEachKeyChangesNoReport(t *testing.T) {
+	b := month(newRig(t))
+	b.close(may, "")
+	want := b.reconcile(may, "")
+	warehouse, err := engines.OpenClickHouse(b.set.ClickHouse + "?join_default_strictness=ANY")
+	check(t, err)
+	defer func() { _ = warehouse.Close() }()
+	got, err := reconcile.RunPeriod(t.Context(), warehouse, b.books, b.ledger, may, reconcile.Options{Wait: time.Minute})
+	check(t, err)
+	equal(t, "the verdict", verdict(got), "clean:")
+	equal(t, "the report", got, want)
 }

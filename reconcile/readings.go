@@ -82,7 +82,7 @@ func (a *audit) query(m *moments, waivers []consumers.Waiver, frozen []time.Time
 			UNION ALL
 			SELECT at, ` + columns + `, requests, frozen, true, g.since, g.until
 			FROM (SELECT toUInt32(quarter) AS at, toBool(` + isFrozen + `) AS frozen, generation, requests, ` + columns + ` FROM rollups WHERE ` + during + `) AS r
-			JOIN generations AS g ON r.at = g.start AND r.generation = g.number
+			ALL INNER JOIN generations AS g ON r.at = g.start AND r.generation = g.number
 		) AS u ASOF LEFT JOIN cuts AS c ON u.tenant = c.name AND u.at >= c.cut
 		GROUP BY tenant, stretch, api, raw, rolled, first, last ORDER BY tenant, stretch, api`
 }
