@@ -200,6 +200,14 @@ func exactSettings(replicated bool) clickhouse.Settings {
 		"deduplicate_insert_select": "disable",
 		// The driver would take the extremes for two more rows.
 		"extremes": 0,
+		// In a user's profile these would drop rows from every SELECT, a rollup's included.
+		"limit":  0,
+		"offset": 0,
+		// A cached answer lacks what has arrived since.
+		"use_query_cache": 0,
+		// The totals of no records are one row of zeros.
+		"empty_result_for_aggregation_by_empty_set": 0,
+		"aggregate_functions_null_for_empty":        0,
 	}
 	// A user's profile may have limits. At "break" they give part of an answer, and no error.
 	for _, name := range []string{

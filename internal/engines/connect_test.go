@@ -276,3 +276,26 @@ func TestALimitInClickHousesProfileCutsNoAnswerShort(t *testing.T) {
 		t.Errorf("the count is %v, with the error %v", rows, err)
 	}
 }
+
+func TestASettingInClickHousesProfileChangesNoAnswer(t *testing.T) {
+	dsn := testengines.ClickHouse(t) + "?max_open_conns=1"
+	for setting, c := range map[string]struct{ query, want string }{
+		"limit = 2":  {"SELECT toString(number) AS n FROM numbers(3)", "[{0} {1} {2}]"},
+		"offset = 1": {"SELECT toString(number) AS n FROM numbers(3)", "[{0} {1} {2}]"},
+		// The cache would refuse this query, and give others an answer that is up to a minute old.
+		"use_query_cache = 1":                           {"SELECT toString(currentDatabase() != '') AS n", "[{1}]"},
+		"empty_result_for_aggregation_by_empty_set = 1": {"SELECT toString(sum(number)) AS n FROM numbers(0)", "[{0}]"},
+		"aggregate_functions_null_for_empty = 1":        {"SELECT ifNull(toString(sum(number)), 'NULL') AS n FROM numbers(0)", "[{0}]"},
+	} {
+		conn, err := engines.OpenClickHouse(dsn)
+		must(t, err)
+		must(t, conn.Exec(t.Context(), "SET "+setting))
+		var rows []struct {
+			N string `ch:"n"`
+		}
+		if err := conn.Select(t.Context(), &rows, c.query); err != nil || fmt.Sprint(rows) != c.want {
+			t.Errorf("with %s, the answer is %v, with the error %v", setting, rows, err)
+		}
+		must(t, conn.Close())
+	}
+}
