@@ -16,6 +16,7 @@ const (
 	docketProbes   = 4
 	minDockets     = 1 << 8
 	maxDockets     = 1 << 17 // 42 MB
+	placeBits      = maxDockets - 1
 	// Up to roomyDockets there are routesPerKey for each key, and from there on one.
 	roomyDockets = 1 << 15
 	routesPerKey = 8
@@ -55,18 +56,16 @@ type mark [2]uint64
 
 // dockets are filled in turn, so that those in use share few pages of memory. A new era empties them.
 type dockets struct {
-	all   []docket
-	index []hint // a hash table, at most half full
+	all []docket
+	// The next two only say where to look, and are kept small so that they stay in the cache.
+
+	// index is a hash table of places in all. The bits above a place are those of its hash, and never all 0.
+	index []atomic.Uint32
+	// counters is where each docket's first counter was. A caller's others usually follow it.
+	counters []atomic.Uintptr
+
 	seeds [len(mark{})]maphash.Seed
 	next  atomic.Uint32
-}
-
-// hint is where a docket probably is. Only the docket's mark says whose it is.
-type hint struct {
-	tag   atomic.Uint32 // of the key and the route; 0 if the hint is unused
-	place atomic.Uint32
-	// counters is where the docket's first counter was. A caller's others usually follow it.
-	counters atomic.Uintptr
 }
 
 // sizedFor returns ds, or more of them if that many keys need more.
@@ -74,7 +73,10 @@ type hint struct {
 func (ds *dockets) sizedFor(keys, maxKeys int) *dockets {
 	want := min(max(min(keys*routesPerKey, roomyDockets), keys), maxKeys/(defaultMaxKeys/maxDockets), maxDockets)
 	if n := 1 << bits.Len(uint(max(want, minDockets)-1)); keys > 0 && (ds == nil || n > len(ds.all)) {
-		return &dockets{all: make([]docket, n), index: make([]hint, 2*n), seeds: [...]maphash.Seed{maphash.MakeSeed(), maphash.MakeSeed()}}
+		return &dockets{
+			all: make([]docket, n), index: make([]atomic.Uint32, 2*n), counters: make([]atomic.Uintptr, n),
+			seeds: [...]maphash.Seed{maphash.MakeSeed(), maphash.MakeSeed()},
+		}
 	}
 	return ds
 }
@@ -83,24 +85,24 @@ func (ds *dockets) sizedFor(keys, maxKeys int) *dockets {
 type search struct {
 	mark   mark
 	tag    uint32
-	hint   *hint
-	docket *docket // nil if there is none, and hint is then the one to overwrite
+	entry  *atomic.Uint32
+	docket *docket // a likely one. If it is nil, entry is the one to overwrite
 }
 
 // find also sends for the docket and its counters, so that they arrive together.
 func (ds *dockets) find(key string, endpoint *rules.Endpoint, s *search) {
 	s.mark[0] = maphash.String(ds.seeds[0], key)
 	hash, mask := s.mark[0]+endpoint.ID.Lo, uint64(len(ds.index)-1)
-	s.tag, s.hint = uint32(hash>>32)|1, &ds.index[(hash+hash>>32%docketProbes)&mask]
+	s.tag, s.entry = uint32(hash>>32)&^placeBits|maxDockets, &ds.index[(hash+hash>>32%docketProbes)&mask]
 	for i := range uint64(docketProbes) {
-		h := &ds.index[(hash+i)&mask]
-		if tag := h.tag.Load(); tag == 0 {
-			s.hint = h
+		entry := &ds.index[(hash+i)&mask]
+		if held := entry.Load(); held == 0 {
+			s.entry = entry
 			break
-		} else if tag == s.tag {
-			s.hint, s.docket = h, &ds.all[h.place.Load()]
+		} else if held&^placeBits == s.tag {
+			s.entry, s.docket = entry, &ds.all[held&placeBits]
 			prefetch.Lines(uintptr(unsafe.Pointer(s.docket)), 4, cacheLine)
-			prefetch.Lines(h.counters.Load(), 4, int(unsafe.Sizeof(counter{})))
+			prefetch.Lines(ds.counters[held&placeBits].Load(), 4, int(unsafe.Sizeof(counter{})))
 			break
 		}
 	}
@@ -122,8 +124,7 @@ func (ds *dockets) blank(s *search, endpoint *rules.Endpoint) *docket {
 	if !ds.all[place].mu.TryLock() {
 		return nil
 	}
-	s.hint.place.Store(place)
-	s.hint.tag.Store(s.tag)
+	s.entry.Store(s.tag | place)
 	return &ds.all[place]
 }
 
@@ -174,7 +175,7 @@ func (e *Enforcer) remember(era *era, s *search, d *Decision) {
 		at.quota, at.counter, at.life, at.home = cl.quota, cl.counter, cl.counter.life, uint32(e.home(cl.counter.id))
 	}
 	if len(d.claims) > 0 {
-		s.hint.counters.Store(uintptr(unsafe.Pointer(d.claims[0].counter)))
+		era.dockets.counters[s.entry.Load()&placeBits].Store(uintptr(unsafe.Pointer(d.claims[0].counter)))
 	}
 	dk.mu.Unlock()
 }

@@ -118,6 +118,10 @@ func (e *Enforcer) Decide(req *Request, now time.Time, d *Decision) {
 		e.decideLeased(era, d, locked)
 		return
 	}
+	if recalled && d.endpoint.Capacity == nil && d.admitUsual(nowUS) {
+		e.unlock(locked)
+		return
+	}
 	if d.judge(nowUS); d.endpoint.Capacity != nil && d.Verdict == schemas.Allow {
 		era.services[d.Service].admit(d)
 	}

@@ -25,9 +25,12 @@ type tally struct {
 	zone      *time.Location
 }
 
+// stampOf tells one version of a limit in one quarter hour from the others. It is never 0.
+func stampOf(q *rules.Quota, quarterUS int64) uint64 { return (q.Digest + uint64(quarterUS)) | 1 }
+
 // admit counts the units of an admitted request.
 func (s *shard) admit(c *counter, q *rules.Quota, d *Decision, units uint64, quarterUS int64) {
-	stamp := (q.Digest + uint64(quarterUS)) | 1
+	stamp := stampOf(q, quarterUS)
 	if c.stamp == stamp && units <= uint64(math.MaxUint32-c.pending) {
 		c.pending += uint32(units)
 		return

@@ -48,7 +48,7 @@ type prefixLengths struct {
 // go on as an anonymous tenant. Where no credential has a key, key is ignored:
 // the header it came in is then the upstream's business.
 func (s *Snapshot) Identify(key string, addr netip.Addr) (p *Principal, anonymous bool) {
-	if id, ok := s.KeyID(key); ok {
+	if id, ok := s.keyID(key); ok {
 		return s.Owner(id), false
 	}
 	addr = addr.Unmap()
@@ -66,8 +66,8 @@ func (s *Snapshot) Identify(key string, addr netip.Addr) (p *Principal, anonymou
 // Keys returns how many credentials have a key.
 func (s *Snapshot) Keys() int { return s.keys.size }
 
-// KeyID returns what a key is looked up by, and false if [Snapshot.Identify] would ignore it.
-func (s *Snapshot) KeyID(key string) (ID, bool) {
+// keyID returns what a key is looked up by, and false if [Snapshot.Identify] would ignore it.
+func (s *Snapshot) keyID(key string) (ID, bool) {
 	if key == "" || s.keys.size == 0 {
 		return ID{}, false
 	}
