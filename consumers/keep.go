@@ -15,7 +15,7 @@ const (
 	// rolled up unasked. Until then, queries read its raw records.
 	quietFor = 10 * time.Second
 
-	restPerRound = 8 // times as long as the round took
+	restPerRound = 4 // times as long as the round took
 	maxRest      = time.Second
 )
 

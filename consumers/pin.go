@@ -53,14 +53,7 @@ func (p *Pin) rollups(q *bindings, r Range) string {
 }
 
 // holds is the condition that a record is among those pinned.
-func (p *Pin) holds(q *bindings) string {
-	var streams [][]any
-	for stream, seq := range p.Streams {
-		streams = append(streams, []any{stream, seq})
-	}
-	list := q.table(len(streams), func(i int) []any { return streams[i] }, "id String", "last_seq UInt64")
-	return `seq <= transform(toString(stream), (SELECT groupArray(id) FROM ` + list + `), (SELECT groupArray(last_seq) FROM ` + list + `), toUInt64(0))`
-}
+func (p *Pin) holds(q *bindings) string { return `seq <= ` + q.ofStream(p.Streams, 0) }
 
 // Activity returns the pin's quarter hours as [Books.Activity] would have when it was made.
 func (p *Pin) Activity() Activity {

@@ -19,7 +19,7 @@ import (
 // seals once it has this many of its records.
 const (
 	sealsPerRound   = 256
-	recordsPerRound = 200_000
+	recordsPerRound = 1_000_000
 )
 
 // attempt remembers since when a stream has been waiting at one seal.
@@ -116,11 +116,8 @@ type holding struct {
 }
 
 func (b *Books) heldUnderSeals(ctx context.Context, seals map[string][]*schemas.Seal) (map[sealKey]holding, error) {
-	// Streams are at very different seqs, so each one's are narrowed down by blocks.
-	// No producer writes maxSealRecords between two seals; a message that claims to is never verified.
-	const seqBlock, maxSealRecords = 4096, 100_000_000
-	var spans, blocks [][]any
-	quarters := map[int64]bool{}
+	var spans [][]any
+	firstSeqs, quarters := map[string]uint64{}, map[int64]bool{}
 	lowest, highest := uint64(math.MaxUint64), uint64(0)
 	for stream, list := range seals {
 		for _, seal := range list {
@@ -128,9 +125,7 @@ func (b *Books) heldUnderSeals(ctx context.Context, seals map[string][]*schemas.
 				continue
 			}
 			spans = append(spans, []any{stream, seal.Number, seal.FromSeq, seal.ToSeq})
-			for block := seal.FromSeq / seqBlock; block <= min(seal.ToSeq, seal.FromSeq+maxSealRecords)/seqBlock; block++ {
-				blocks = append(blocks, []any{stream, block})
-			}
+			firstSeqs[stream] = list[0].FromSeq
 			lowest, highest = min(lowest, seal.FromSeq), max(highest, seal.ToSeq)
 			for _, q := range seal.Quarters {
 				quarters[q.QuarterUS] = true
@@ -143,14 +138,14 @@ func (b *Books) heldUnderSeals(ctx context.Context, seals map[string][]*schemas.
 	}
 	var q bindings
 	list := q.table(len(spans), func(i int) []any { return spans[i] }, "stream String", "number UInt64", "from_seq UInt64", "to_seq UInt64")
-	wanted := q.table(len(blocks), func(i int) []any { return blocks[i] }, "stream String", "block UInt64")
 	// This counts what counted_records would. FINAL would merge each whole quarter
-	// hour at every round, where the index on seq leaves DISTINCT only the new parts.
+	// hour at every round, where the index on seq leaves this only the new parts.
+	// No seal has 2^32 records, so within one the low half of a seq tells them apart.
 	err := b.ask(ctx, &q, `
-		SELECT s.stream, s.number, count(), toUInt32(sum(r.fingerprint))
-		FROM (SELECT DISTINCT toString(stream) AS id, seq, fingerprint FROM records
+		SELECT s.stream, s.number, length(groupUniqArray(bitShiftLeft(r.seq, 32) + r.fingerprint) AS once), toUInt32(arraySum(once))
+		FROM (SELECT toString(stream) AS id, seq, fingerprint FROM records
 			WHERE `+q.inQuarters(slices.Collect(maps.Keys(quarters)))+` AND seq BETWEEN `+q.uint(lowest)+` AND `+q.uint(highest)+`
-				AND (stream, intDiv(seq, `+q.uint(seqBlock)+`)) IN `+wanted+`
+				AND seq >= `+q.ofStream(firstSeqs, math.MaxUint64)+`
 				AND (stream, seq, fingerprint) NOT IN (SELECT stream, seq, fingerprint FROM conflicts)) AS r
 		ASOF JOIN `+list+` AS s ON r.id = s.stream AND r.seq >= s.from_seq
 		WHERE r.seq <= s.to_seq

@@ -5,6 +5,8 @@ import (
 	"database/sql"
 	"encoding/hex"
 	"fmt"
+	"maps"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -75,6 +77,16 @@ func (q *bindings) table(rows int, row func(i int) []any, columns ...string) str
 // names is a set of strings, to follow IN.
 func (q *bindings) names(names []string) string {
 	return q.table(len(names), func(i int) []any { return []any{names[i]} }, "name String")
+}
+
+// ofStream is the seq that a record's stream has in a map.
+func (q *bindings) ofStream(seqs map[string]uint64, otherwise uint64) string {
+	ids := slices.Collect(maps.Keys(seqs))
+	list := q.table(len(ids), func(i int) []any { return []any{ids[i], seqs[ids[i]]} }, "name String", "value UInt64")
+	column := func(name string) string {
+		return "(SELECT groupArray(" + name + ") FROM (SELECT * FROM " + list + " ORDER BY name))"
+	}
+	return "transform(stream, " + column("name") + ", " + column("value") + ", " + q.uint(otherwise) + ")"
 }
 
 // quantity is a rollup's amount of a meter. One that the row lacks has the index 0, where an array has its type's zero.

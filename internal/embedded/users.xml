@@ -7,6 +7,8 @@
       <max_bytes_ratio_before_external_group_by>0</max_bytes_ratio_before_external_group_by>
       <max_bytes_ratio_before_external_sort>0</max_bytes_ratio_before_external_sort>
       <min_insert_block_size_bytes>33554432</min_insert_block_size_bytes>
+      <!-- The default, 1 GiB, leaves every query one thread under the server's limit on memory. -->
+      <max_threads_min_free_memory_per_thread>536870912</max_threads_min_free_memory_per_thread>
       <!-- Compiling an expression pages in the whole of LLVM. -->
       <compile_expressions>0</compile_expressions>
       <compile_aggregate_expressions>0</compile_aggregate_expressions>
