@@ -20,9 +20,12 @@ const (
 
 	// A batch is stored when it is this large or this old. Each becomes a part
 	// that ClickHouse must sync and merge, so smaller is not better.
-	batchMessages = 50_000
-	batchBytes    = 20 << 20
+	batchMessages = 100_000
+	batchBytes    = 40 << 20
 	batchAge      = 200 * time.Millisecond
+	// Under load its age starts again each time it gains busyMessages, up to busyAge in all.
+	busyMessages = 500
+	busyAge      = time.Second
 
 	// A member cannot rebalance while it holds a batch. So a run of them takes no
 	// more after runFor, and must be stored within the group's 60 s rebalance timeout.
@@ -112,6 +115,7 @@ func (b *Books) consumeAsMember(ctx context.Context, kafka []kgo.Opt, consuming 
 // gather polls for one batch. It returns none if nothing arrives in time.
 func (b *Books) gather(ctx context.Context, client *kgo.Client, wait time.Duration) ([]*kgo.Record, error) {
 	var messages []*kgo.Record
+	var opened time.Time
 	deadline := time.Now().Add(wait)
 	for size := 0; len(messages) < batchMessages && size < batchBytes; {
 		polling, cancel := context.WithDeadline(ctx, deadline)
@@ -127,12 +131,16 @@ func (b *Books) gather(ctx context.Context, client *kgo.Client, wait time.Durati
 				return nil, fmt.Errorf("reading from Kafka: %w", failed.Err)
 			}
 		}
-		if len(messages) == 0 {
-			deadline = time.Now().Add(batchAge)
-		}
+		before := len(messages)
 		fetches.EachRecord(func(m *kgo.Record) {
 			messages, size = append(messages, m), size+len(m.Value)
 		})
+		if before == 0 {
+			opened = time.Now()
+		}
+		if before == 0 || len(messages)/busyMessages > before/busyMessages {
+			deadline = opened.Add(min(time.Since(opened)+batchAge, busyAge))
+		}
 		if over || len(messages) == 0 {
 			break
 		}
@@ -150,7 +158,8 @@ func (b *Books) storeRun(ctx context.Context, client *kgo.Client, messages []*kg
 	began := time.Now()
 	for current := b.begin(ctx, messages); current != nil; {
 		var next *batch
-		if time.Since(began) < runFor && behind(current.messages) {
+		// A replicated table takes one quorum insert at a time.
+		if b.cluster == "" && time.Since(began) < runFor && current.full() {
 			messages, err := b.gather(ctx, client, batchAge)
 			if err != nil {
 				return err
@@ -167,8 +176,14 @@ func (b *Books) storeRun(ctx context.Context, client *kgo.Client, messages []*kg
 	return nil
 }
 
-// behind reports whether a batch is so large that more must be coming.
-func behind(messages []*kgo.Record) bool { return len(messages) >= batchMessages/10 }
+// full reports whether a batch ended for its size, so that more is likely to be waiting.
+func (in *batch) full() bool {
+	size := 0
+	for _, m := range in.messages {
+		size += len(m.Value)
+	}
+	return len(in.messages) >= batchMessages || size >= batchBytes
+}
 
 func (b *Books) finishAndCommit(ctx context.Context, client *kgo.Client, in *batch, consuming *chore) error {
 	for {

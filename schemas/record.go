@@ -151,7 +151,9 @@ var quantityNames = [quantityFields]string{"seq", "duration_us", "units", "bytes
 // with other text, would be a gap in the books.
 func (r *Record) Clamp() {
 	for _, s := range r.texts() {
-		*s = clampText(*s)
+		if *s != "" && !validText(*s) {
+			*s = clampText(*s)
+		}
 	}
 	for _, n := range r.quantities() {
 		*n = min(*n, MaxQuantity)
@@ -212,6 +214,9 @@ func (r *Record) check() error {
 }
 
 func (r *Record) checkLists() error {
+	if len(r.Shadow)+len(r.Meters) == 0 {
+		return nil
+	}
 	if len(r.Shadow) > MaxListed || len(r.Meters) > MaxListed {
 		return fmt.Errorf("more than %d shadow rules or meters", MaxListed)
 	}

@@ -49,6 +49,11 @@ The books are thrown away afterwards, unless --data names a new directory.`,
 			defer func() { _ = os.RemoveAll(scratch) }()
 			a.data = scratch
 		}
+		// This process may hold every caller's counters, and by default its heap
+		// would grow to twice what is in use.
+		if os.Getenv("GOGC") == "" {
+			defer debug.SetGCPercent(debug.SetGCPercent(50))
+		}
 		return a.sendLogs(cmd.Context(), client.Request{Path: "/v1/replays", Query: map[string]string{"nodes": strconv.Itoa(*nodes)}}, *configPath, args)
 	}
 	return cmd
@@ -84,11 +89,6 @@ func (a *app) sendLogs(ctx context.Context, request client.Request, configPath s
 	total, err := totalSize(paths)
 	if err != nil {
 		return err
-	}
-	// This process may run the whole pipeline flat out, and by default its heap
-	// would grow to twice what is in use.
-	if os.Getenv("GOGC") == "" {
-		defer debug.SetGCPercent(debug.SetGCPercent(50))
 	}
 	return a.withAPI(ctx, nil, func(ctx context.Context, c *client.Client, _ []string) error {
 		bar := newProgress(a.stderr)

@@ -53,7 +53,8 @@ CREATE TABLE IF NOT EXISTS records {{onCluster}} (
 PARTITION BY toYYYYMMDD(quarter)
 PRIMARY KEY (quarter, tenant)
 ORDER BY (quarter, tenant, stream, seq, fingerprint)
-{{settings}};
+-- A wide part has about 80 files to create and sync. By default a full batch would be one.
+{{settings}}, min_bytes_for_wide_part = 67108864;
 
 -- A later content that arrived under an identity already taken.
 CREATE TABLE IF NOT EXISTS conflicts {{onCluster}} (
