@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"runtime/debug"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -123,6 +124,8 @@ func (a *app) serve(ctx context.Context, opts server.Options) error {
 		where = append(where, "envoy", s.Address.Envoy)
 	}
 	opts.Logger.Info("ready", where...)
+	// Reading a large config leaves garbage that an idle process would keep for minutes.
+	debug.FreeOSMemory()
 	select {
 	case <-ctx.Done():
 		opts.Logger.Info("stopping")

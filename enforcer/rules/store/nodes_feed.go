@@ -18,7 +18,7 @@ const (
 	// watchEvery is how often the store is asked for its number while any node
 	// waits. Asking sees every process's commits, on both engines and through a
 	// connection pooler, which LISTEN would not.
-	watchEvery = 100 * time.Millisecond
+	watchEvery = 250 * time.Millisecond
 	// keptMarks is how many snapshots a node may be behind and still get a delta.
 	keptMarks = 100_000
 	// maxShared bounds the deltas that a feed remembers, counted with their objects.
