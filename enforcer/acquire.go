@@ -26,7 +26,7 @@ func (e *Enforcer) acquire(d *Decision, nowUS int64, evict bool) (locked uint64)
 		cl.counter = cl.shard.guess(want.ID)
 	}
 	for i := range claims {
-		if id, cl := d.counters[i].ID, &claims[i]; cl.counter == nil || cl.counter.id != id {
+		if id, cl := d.counters[i].ID, &claims[i]; cl.counter == nil || cl.counter.annex().id != id {
 			if cl.counter = cl.shard.find(id); cl.counter == nil {
 				return e.create(d, nowUS, evict, locked)
 			}

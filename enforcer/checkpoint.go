@@ -21,6 +21,7 @@ import (
 //
 // A counter is id.Hi, id.Lo, whole, part, atUS, size, rate, spanUS and toUS
 // (8 each), then its flags (1). A bucket in debt has that as a negative whole.
+// A ceiling's part is the use of its previous period.
 const (
 	checkpointMagic   = "tollbook counters\n"
 	checkpointVersion = 1
@@ -59,17 +60,17 @@ func (s *shard) appendSpent(buf []byte, nowUS int64, overflow bool) []byte {
 		if c.size == 0 || c.full(nowUS) {
 			continue
 		}
-		whole := c.whole
+		whole, part, toUS := c.whole, c.annex().before, c.toUS()
 		if c.isBucket() {
-			whole -= c.debt
+			whole, part, toUS = whole-c.annex().debt, c.part, 0
 		}
-		for _, n := range [...]uint64{c.id.Hi, c.id.Lo, whole, c.part, uint64(c.atUS), c.size, c.rate, uint64(c.spanUS), uint64(c.toUS)} {
+		for _, n := range [...]uint64{c.annex().id.Hi, c.annex().id.Lo, whole, part, uint64(c.atUS), c.size, c.rate, uint64(c.spanUS), uint64(toUS)} {
 			buf = binary.LittleEndian.AppendUint64(buf, n)
 		}
 		var flags byte
 		if overflow {
 			flags = flagOverflow
-		} else if c.anonymous {
+		} else if c.annex().anonymous {
 			flags = flagAnonymous
 		}
 		buf = append(buf, flags)
@@ -90,14 +91,14 @@ func (e *Enforcer) Load(r io.Reader) error {
 		return err
 	}
 	for saved := range slices.Chunk(body, savedBytes) {
-		c := decodeCounter(saved)
-		s := &e.shards[e.home(c.id)]
+		d := decodeCounter(saved)
+		s := &e.shards[e.home(d.annex.id)]
 		if saved[savedBytes-1] == flagOverflow {
 			s = &e.shards[e.overflow()]
 		}
 		s.mu.Lock()
-		if s.find(c.id) == nil {
-			s.insert(c)
+		if s.find(d.annex.id) == nil {
+			s.insert(d)
 		}
 		s.mu.Unlock()
 	}
@@ -119,26 +120,31 @@ func checkpointBody(data []byte) ([]byte, error) {
 		return nil, errDamaged
 	}
 	for saved := range slices.Chunk(body, savedBytes) {
-		if c := decodeCounter(saved); !c.sound() {
+		if !decodeCounter(saved).sound() {
 			return nil, errDamaged
 		}
 	}
 	return body, nil
 }
 
-func decodeCounter(saved []byte) counter {
+func decodeCounter(saved []byte) draft {
 	n := func(i int) uint64 { return binary.LittleEndian.Uint64(saved[8*i:]) }
 	whole := int64(n(2))
-	return counter{
-		id: rules.ID{Hi: n(0), Lo: n(1)}, whole: uint64(max(whole, 0)), debt: uint64(-min(whole, 0)), part: n(3), atUS: int64(n(4)), savedUS: int64(n(4)),
-		size: n(5), rate: n(6), spanUS: int64(n(7)), toUS: int64(n(8)), anonymous: saved[savedBytes-1] == flagAnonymous,
+	d := draft{
+		counterFields{whole: uint64(max(whole, 0)), part: n(3), atUS: int64(n(4)), size: n(5), rate: n(6), spanUS: int64(n(7))},
+		annex{id: rules.ID{Hi: n(0), Lo: n(1)}, debt: uint64(-min(whole, 0)), savedUS: int64(n(4)), anonymous: saved[savedBytes-1] == flagAnonymous},
 	}
+	if d.counter.rate == 0 {
+		d.annex.before, d.counter.part = n(3), n(8)
+	}
+	return d
 }
 
 // sound reports whether the counter's divisions cannot overflow.
-func (c *counter) sound() bool {
-	if !c.isBucket() {
-		return c.size > 0 && c.debt == 0
+func (d draft) sound() bool {
+	c := &d.counter
+	if c.rate == 0 {
+		return c.size > 0 && d.annex.debt == 0
 	}
 	hi, _ := bits.Mul64(c.size, uint64(c.spanUS))
 	return c.size > 0 && c.whole <= c.size && c.spanUS > 0 && c.part < uint64(c.spanUS) && hi <= c.rate/4 && c.rate <= schemas.MaxQuantity
@@ -168,7 +174,7 @@ func (e *Enforcer) Restore(r *schemas.Record) {
 		if q.Counts == rules.Metered {
 			chargedUS = r.TimeUS
 		}
-		if q.Counts == rules.Slots || chargedUS <= c.savedUS || slices.Contains(r.Shadow, q.Name) {
+		if q.Counts == rules.Slots || chargedUS <= c.annex().savedUS || slices.Contains(r.Shadow, q.Name) {
 			continue
 		}
 		switch c.advance(q, d.standing.Zone, decidedUS); {

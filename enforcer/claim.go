@@ -68,7 +68,7 @@ func (d *Decision) settle(nowUS int64) {
 				cl.shard.tally(c, q, d, quarterUS).refused++
 			}
 		case admitted && q.Counts >= rules.Slots:
-			c.holders++
+			c.annex().holders++
 			cl.held, d.holds = true, true
 		case admitted:
 			if c.take(need, nowUS); cl.tallied() {
@@ -80,7 +80,7 @@ func (d *Decision) settle(nowUS int64) {
 		if cl.left = c.available(nowUS); c.isBucket() {
 			cl.part, cl.atUS, cl.debt = int64(c.part), c.atUS, c.owed()
 		} else {
-			cl.part, cl.atUS = c.toUS-c.spanUS, c.resetUS(need, nowUS)
+			cl.part, cl.atUS = c.toUS()-c.spanUS, c.resetUS(need, nowUS)
 		}
 	}
 }

@@ -27,10 +27,10 @@ const mostSpent = 2 * schemas.MaxQuantity
 // A bucket's level is whole tokens plus a fraction in token-microseconds, so a
 // rate such as 3 per second refills without rounding and never drifts.
 //
-// It fills two cache lines, and most decisions on a bucket read only the first.
+// It fills one cache line, which is all that most decisions read. The rest is in its annex.
 type counter struct {
 	whole  uint64 // tokens in a bucket; units used under a ceiling
-	part   uint64 // a bucket's fraction, below spanUS; units used in a ceiling's previous period
+	part   uint64 // a bucket's fraction, below spanUS; the end of a ceiling's period
 	atUS   int64  // the latest time seen; it never goes back
 	size   uint64 // burst, ceiling or slots; 0 marks a free place
 	rate   uint64 // 0 for a ceiling
@@ -40,9 +40,12 @@ type counter struct {
 	stamp   uint64
 	pending uint32
 	life    uint32 // how often the place has been vacated, so that a docket can tell
+}
 
+// annex is what is seldom read of a counter.
+type annex struct {
 	id      rules.ID
-	toUS    int64    // the end of a ceiling's period
+	before  uint64   // units used in a ceiling's previous period
 	savedUS int64    // atUS in the checkpoint that the counter came from
 	tallies [2]int32 // 1 + its place in the shard's tallies, by the parity of the quarter hour
 	current int32    // the one that pending belongs to
@@ -58,18 +61,30 @@ type counter struct {
 	slot      int32 // its place in the shard
 }
 
-func newCounter(want rules.Counter, zone *time.Location, nowUS int64) counter {
+// draft is a counter that is not in a page yet, and so has none of its methods.
+type draft struct {
+	counter counterFields
+	annex   annex
+}
+
+type counterFields counter
+
+func newCounter(want rules.Counter, zone *time.Location, nowUS int64) draft {
 	q := want.Quota
-	c := counter{id: want.ID, atUS: nowUS, size: q.Size, rate: q.Rate, savedUS: math.MinInt64, anonymous: want.Anonymous}
-	switch {
-	case c.isBucket():
-		c.whole, c.spanUS = q.Size, q.PerUS
-	case q.Counts == rules.Slots:
-		c.slots = true
-	default:
-		c.spanUS, c.toUS = period(q, zone, nowUS)
+	d := draft{
+		counterFields{atUS: nowUS, size: q.Size, rate: q.Rate},
+		annex{id: want.ID, savedUS: math.MinInt64, anonymous: want.Anonymous},
 	}
-	return c
+	switch {
+	case q.Rate != 0:
+		d.counter.whole, d.counter.spanUS = q.Size, q.PerUS
+	case q.Counts == rules.Slots:
+		d.annex.slots = true
+	default:
+		fromUS, toUS := period(q, zone, nowUS)
+		d.counter.spanUS, d.counter.part = fromUS, uint64(toUS)
+	}
+	return d
 }
 
 func period(q *rules.Quota, zone *time.Location, nowUS int64) (fromUS, toUS int64) {
@@ -78,6 +93,9 @@ func period(q *rules.Quota, zone *time.Location, nowUS int64) (fromUS, toUS int6
 }
 
 func (c *counter) isBucket() bool { return c.rate != 0 }
+
+// toUS is the end of a ceiling's period.
+func (c *counter) toUS() int64 { return int64(c.part) }
 
 // advance brings the counter up to now, under the limit q.
 func (c *counter) advance(q *rules.Quota, zone *time.Location, nowUS int64) {
@@ -89,15 +107,15 @@ func (c *counter) advance(q *rules.Quota, zone *time.Location, nowUS int64) {
 		return
 	}
 	c.size, c.atUS = q.Size, max(c.atUS, nowUS)
-	if nowUS < c.toUS || c.slots {
+	if nowUS < c.toUS() || c.annex().slots {
 		return
 	}
 	fromUS, toUS := period(q, zone, nowUS)
-	if fromUS+(toUS-fromUS)/2 < c.toUS {
-		c.toUS = toUS // the tenant moved west: this is still the same day or month
+	if fromUS+(toUS-fromUS)/2 < c.toUS() {
+		c.part = uint64(toUS) // the tenant moved west: this is still the same day or month
 		return
 	}
-	c.whole, c.part, c.spanUS, c.toUS = 0, c.whole, max(fromUS, c.toUS), toUS
+	c.whole, c.annex().before, c.spanUS, c.part = 0, c.whole, max(fromUS, c.toUS()), uint64(toUS)
 }
 
 // reshape moves a bucket to a changed limit, which neither fills nor empties it.
@@ -138,12 +156,12 @@ func (c *counter) owed() uint64 {
 	if c.whole > 0 {
 		return 0
 	}
-	return c.debt
+	return c.annex().debt
 }
 
 func (c *counter) repay(tokens uint64) {
 	if tokens > 0 {
-		c.debt -= tokens
+		c.annex().debt -= tokens
 	}
 }
 
@@ -174,17 +192,17 @@ func (c *counter) resetUS(units uint64, nowUS int64) int64 {
 	if c.late(nowUS) && c.whole+units <= c.size {
 		return c.spanUS
 	}
-	return c.toUS
+	return c.toUS()
 }
 
 func (c *counter) available(nowUS int64) uint64 {
 	switch {
 	case c.isBucket():
 		return c.whole
-	case c.slots:
-		return c.size - min(uint64(c.holders), c.size)
+	case c.annex().slots:
+		return c.size - min(uint64(c.annex().holders), c.size)
 	case c.late(nowUS):
-		return c.size - min(c.part, c.size)
+		return c.size - min(c.annex().before, c.size)
 	default:
 		return c.size - min(c.whole, c.size)
 	}
@@ -195,7 +213,7 @@ func (c *counter) take(units uint64, nowUS int64) {
 	case c.isBucket():
 		c.whole -= min(units, c.whole)
 	case c.late(nowUS):
-		c.part = min(c.part+units, mostSpent)
+		c.annex().before = min(c.annex().before+units, mostSpent)
 	default:
 		c.whole = min(c.whole+units, mostSpent)
 	}
@@ -208,9 +226,9 @@ func (c *counter) charge(n uint64, decidedUS, nowUS int64) {
 	case c.isBucket():
 		c.refill(nowUS)
 		paid := min(n, c.whole)
-		c.whole, c.debt = c.whole-paid, min(c.debt+n-paid, mostSpent)
+		c.whole, c.annex().debt = c.whole-paid, min(c.annex().debt+n-paid, mostSpent)
 	case decidedUS < c.spanUS && nowUS >= c.spanUS-graceUS:
-		c.part = min(c.part+n, mostSpent)
+		c.annex().before = min(c.annex().before+n, mostSpent)
 	default:
 		c.whole = min(c.whole+n, mostSpent)
 	}
@@ -223,5 +241,5 @@ func (c *counter) full(nowUS int64) bool {
 	if c.isBucket() {
 		return c.whole == c.size || nowUS >= c.fullAtUS()
 	}
-	return c.slots || nowUS >= c.toUS+graceUS || (c.whole == 0 && (c.part == 0 || nowUS >= c.spanUS+graceUS))
+	return c.annex().slots || nowUS >= c.toUS()+graceUS || (c.whole == 0 && (c.annex().before == 0 || nowUS >= c.spanUS+graceUS))
 }

@@ -172,7 +172,7 @@ func (e *Enforcer) remember(era *era, s *search, d *Decision) {
 	dk.names = [...]string{d.Tenant, d.Application, d.Credential}
 	for i := range d.claims {
 		at, cl := &dk.counters[i], &d.claims[i]
-		at.quota, at.counter, at.life, at.home = cl.quota, cl.counter, cl.counter.life, uint32(e.home(cl.counter.id))
+		at.quota, at.counter, at.life, at.home = cl.quota, cl.counter, cl.counter.life, uint32(e.home(cl.counter.annex().id))
 	}
 	if len(d.claims) > 0 {
 		era.dockets.counters[s.entry.Load()&placeBits].Store(uintptr(unsafe.Pointer(d.claims[0].counter)))

@@ -61,7 +61,7 @@ func (d *Decision) release(r *schemas.Record) {
 func (d *Decision) letGo(cl *claim, r *schemas.Record) (used uint64) {
 	cl.shard.mu.Lock()
 	defer cl.shard.mu.Unlock()
-	if cl.counter.holders--; r == nil || cl.quota.Counts != rules.Metered {
+	if cl.counter.annex().holders--; r == nil || cl.quota.Counts != rules.Metered {
 		return 0
 	}
 	if used = reading(r, cl.quota.Meter); d.leases == nil {

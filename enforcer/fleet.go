@@ -20,7 +20,7 @@ type leased struct {
 }
 
 func (s *shard) isLeased(c *counter) bool {
-	return int(c.slot) < len(s.leases) && s.leases[c.slot].lease != nil && s.leases[c.slot].lease.Live()
+	return int(c.annex().slot) < len(s.leases) && s.leases[c.annex().slot].lease != nil && s.leases[c.annex().slot].lease.Live()
 }
 
 // Pending reports whether the decision is waiting for an allocator, and has no
@@ -43,7 +43,7 @@ func (e *Enforcer) Resume(now time.Time, d *Decision) {
 	}
 	e.lock(locked)
 	for i := range d.claims {
-		d.claims[i].counter.holders--
+		d.claims[i].counter.annex().holders--
 	}
 	d.decidedUS, d.Verdict = now.UnixMicro(), schemas.Allow
 	e.decideLeased(e.era.Load(), d, locked)
@@ -54,7 +54,7 @@ func (d *Decision) abandon() {
 	d.leases.Abandon(&d.ticket)
 	for _, cl := range d.claims {
 		cl.shard.mu.Lock()
-		cl.counter.holders--
+		cl.counter.annex().holders--
 		cl.shard.mu.Unlock()
 	}
 }
@@ -76,7 +76,7 @@ func (e *Enforcer) decideLeased(era *era, d *Decision, locked uint64) {
 	for i := range d.claims {
 		cl, c := &d.claims[i], &t.Claims[i]
 		if !resumed {
-			cl.shard.leases[cl.counter.slot].lease = c.Lease
+			cl.shard.leases[cl.counter.annex().slot].lease = c.Lease
 		}
 		if cl.refused, cl.held = c.Refused && !t.Pending(), false; cl.refused && c.Mode == allocator.Enforced {
 			d.Verdict = schemas.Deny
@@ -85,7 +85,7 @@ func (e *Enforcer) decideLeased(era *era, d *Decision, locked uint64) {
 	if t.Pending() {
 		d.Verdict = ""
 		for i := range d.claims {
-			d.claims[i].counter.holders++
+			d.claims[i].counter.annex().holders++
 		}
 		e.unlock(locked)
 		return
@@ -100,7 +100,7 @@ func (e *Enforcer) decideLeased(era *era, d *Decision, locked uint64) {
 
 // leaseClaim says what the request needs of a counter's lease, and notes a ceiling's period in cl.
 func (d *Decision) leaseClaim(cl *claim) allocator.Claim {
-	q, s, slot := cl.quota, cl.shard, int(cl.counter.slot)
+	q, s, slot := cl.quota, cl.shard, int(cl.counter.annex().slot)
 	if slot >= len(s.leases) {
 		s.leases = append(s.leases, make([]leased, slot+1-len(s.leases))...)
 	}
@@ -115,7 +115,7 @@ func (d *Decision) leaseClaim(cl *claim) allocator.Claim {
 	case d.snapshot.EnforceOff():
 		c.Mode = allocator.Counted
 	}
-	key := allocator.Key{ID: cl.counter.id}
+	key := allocator.Key{ID: cl.counter.annex().id}
 	cl.part, cl.atUS, cl.debt = 0, d.decidedUS, 0
 	switch {
 	case q.Counts == rules.Slots:
@@ -129,7 +129,7 @@ func (d *Decision) leaseClaim(cl *claim) allocator.Claim {
 		c.Limit.Kind, c.Limit.ExpiresUS = allocator.Ceiling, at.toUS+min(cl.part, maxZoneMoveUS)
 	}
 	if at.lease == nil {
-		subject := allocator.Subject{Policy: q.Name, Meter: q.Meter, Unlisted: cl.counter.anonymous}
+		subject := allocator.Subject{Policy: q.Name, Meter: q.Meter, Unlisted: cl.counter.annex().anonymous}
 		if !cl.shared {
 			subject.Selector = q.Selector(d.principal, d.standing.Terms, d.endpoint)
 		}
@@ -172,7 +172,7 @@ func (d *Decision) settleLeased() {
 				cl.shard.tally(cl.counter, q, d, quarterUS).refused++
 			}
 		case admitted && q.Counts >= rules.Slots:
-			cl.counter.holders++
+			cl.counter.annex().holders++
 			c.Hold, cl.held, d.holds = true, true, true
 		case admitted:
 			if cl.tallied() {

@@ -37,12 +37,12 @@ func (s *shard) admit(c *counter, q *rules.Quota, d *Decision, units uint64, qua
 	}
 	s.flush(c)
 	s.tally(c, q, d, quarterUS).admitted += units
-	c.stamp, c.current = stamp, c.tallies[parity(quarterUS)]
+	c.stamp, c.annex().current = stamp, c.annex().tallies[parity(quarterUS)]
 }
 
 func (s *shard) flush(c *counter) {
 	if c.stamp != 0 {
-		s.tallies[c.current-1].admitted += uint64(c.pending)
+		s.tallies[c.annex().current-1].admitted += uint64(c.pending)
 		c.pending, c.stamp = 0, 0
 	}
 }
@@ -52,7 +52,7 @@ func parity(quarterUS int64) int64 { return quarterUS / schemas.QuarterUS & 1 }
 // tally returns the counter's tally for the quarter hour. A counter remembers
 // two, because requests on both sides of a boundary arrive interleaved.
 func (s *shard) tally(c *counter, q *rules.Quota, d *Decision, quarterUS int64) *tally {
-	place := &c.tallies[parity(quarterUS)]
+	place := &c.annex().tallies[parity(quarterUS)]
 	if *place != 0 {
 		if t := &s.tallies[*place-1]; t.quarterUS == quarterUS && (t.quota == q || t.follow(q)) {
 			return t
@@ -138,7 +138,7 @@ func (s *shard) drain(nowUS int64) []tally {
 	defer s.mu.Unlock()
 	for i := range s.tallies {
 		s.flush(s.tallies[i].counter)
-		s.tallies[i].counter.tallies = [2]int32{}
+		s.tallies[i].counter.annex().tallies = [2]int32{}
 	}
 	drained := slices.Clone(s.tallies)
 	clear(s.tallies)

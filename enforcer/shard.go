@@ -3,6 +3,7 @@ package enforcer
 import (
 	"math"
 	"sync"
+	"unsafe"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
@@ -22,7 +23,7 @@ type shard struct {
 	_       [56]byte // keeps the lock's cache line apart from what is only read
 	index   []entry  // open addressing, at most half full
 	seed    uint64   // odd and secret, so that callers cannot aim at one run of the index
-	pages   []*[pageSize]counter
+	pages   []*page
 	tallies []tally
 	leases  []leased // by slot, in a fleet
 
@@ -34,6 +35,20 @@ type shard struct {
 	// evictedUS is the latest time at which a counter was evicted as full. New
 	// counters start no earlier, or a clock that stepped back would refill twice.
 	evictedUS int64
+}
+
+// page keeps counters apart from their annexes, so that twice as many fit the processor's cache.
+type page struct {
+	counters [pageSize]counter
+	annexes  [pageSize]annex
+}
+
+// This compiles only if the two are of one size, which puts every annex equally far from its counter.
+var _ [unsafe.Sizeof(counter{})]byte = [unsafe.Sizeof(annex{})]byte{}
+
+// annex relies on every counter being in a page.
+func (c *counter) annex() *annex {
+	return (*annex)(unsafe.Add(unsafe.Pointer(c), unsafe.Offsetof(page{}.annexes)))
 }
 
 type entry struct {
@@ -49,7 +64,7 @@ func (s *shard) hash(id rules.ID) uint32 { return uint32(id.Lo * s.seed >> 32) }
 
 func (s *shard) at(slot int32) *counter {
 	i := uint32(slot - 1)
-	return &s.pages[i/pageSize][i%pageSize]
+	return &s.pages[i/pageSize].counters[i%pageSize]
 }
 
 // guess returns the counter that is most likely id's, without reading it.
@@ -69,7 +84,7 @@ func (s *shard) find(id rules.ID) *counter {
 	hash, mask := s.hash(id), uint32(len(s.index)-1)
 	for i := hash & mask; s.index[i].slot != 0; i = (i + 1) & mask {
 		if s.index[i].hash == hash {
-			if c := s.at(s.index[i].slot); c.id == id {
+			if c := s.at(s.index[i].slot); c.annex().id == id {
 				return c
 			}
 		}
@@ -78,7 +93,7 @@ func (s *shard) find(id rules.ID) *counter {
 }
 
 // insert adds a counter that the shard does not have.
-func (s *shard) insert(c counter) *counter {
+func (s *shard) insert(d draft) *counter {
 	var slot int32
 	if n := len(s.free); n > 0 {
 		slot, s.free = s.free[n-1], s.free[:n-1]
@@ -86,19 +101,19 @@ func (s *shard) insert(c counter) *counter {
 		s.grow()
 		slot = s.slots
 	}
-	if c.anonymous {
+	if d.annex.anonymous {
 		s.anonymous++
 	}
-	s.link(entry{s.hash(c.id), slot})
-	stored := s.at(slot)
-	c.life, c.slot = stored.life, slot
-	*stored = c
-	return stored
+	s.link(entry{s.hash(d.annex.id), slot})
+	c := s.at(slot)
+	d.counter.life, d.annex.slot = c.life, slot
+	*c, *c.annex() = counter(d.counter), d.annex
+	return c
 }
 
 func (s *shard) grow() {
 	if s.slots%pageSize == 0 {
-		s.pages = append(s.pages, new([pageSize]counter))
+		s.pages = append(s.pages, new(page))
 	}
 	if s.slots++; int(s.slots)*2 <= len(s.index) {
 		return
@@ -131,7 +146,7 @@ func (s *shard) makeRoom(anonymous bool, nowUS int64) {
 	}
 	for range min(examine, s.slots) {
 		s.hand = s.hand%s.slots + 1
-		if c := s.at(s.hand); c.size != 0 && c.holders == 0 && c.tallies == [2]int32{} && c.full(nowUS) && !s.isLeased(c) {
+		if c := s.at(s.hand); c.size != 0 && c.annex().holders == 0 && c.annex().tallies == [2]int32{} && c.full(nowUS) && !s.isLeased(c) {
 			s.evict(s.hand)
 			s.evictedUS = max(s.evictedUS, nowUS)
 		}
@@ -141,7 +156,7 @@ func (s *shard) makeRoom(anonymous bool, nowUS int64) {
 func (s *shard) evict(slot int32) {
 	c := s.at(slot)
 	mask := uint32(len(s.index) - 1)
-	i := s.hash(c.id) & mask
+	i := s.hash(c.annex().id) & mask
 	for s.index[i].slot != slot {
 		i = (i + 1) & mask
 	}
@@ -152,12 +167,12 @@ func (s *shard) evict(slot int32) {
 		s.index[i] = entry{}
 		s.link(e)
 	}
-	if c.anonymous {
+	if c.annex().anonymous {
 		s.anonymous--
 	}
 	if int(slot) < len(s.leases) {
 		s.leases[slot] = leased{}
 	}
-	*c = counter{life: c.life + 1}
+	*c, *c.annex() = counter{life: c.life + 1}, annex{}
 	s.free = append(s.free, slot)
 }

@@ -26,7 +26,7 @@ func (d *Decision) admitUsual(nowUS int64) bool {
 			if c.refill(nowUS); c.whole <= units {
 				return false
 			}
-		} else if nowUS < c.spanUS || nowUS >= c.toUS || c.whole+units > c.size {
+		} else if nowUS < c.spanUS || nowUS >= c.toUS() || c.whole+units > c.size {
 			return false
 		}
 	}
@@ -41,7 +41,7 @@ func (d *Decision) admitUsual(nowUS int64) bool {
 			l.Reset = micros(c.atUS - nowUS + int64((uint64(c.spanUS)-c.part+c.rate-1)/c.rate))
 		} else {
 			c.whole, c.atUS = c.whole+units, max(c.atUS, nowUS)
-			l.Quota, l.Window, l.Remaining, l.Reset = c.size, micros(c.toUS-c.spanUS), c.size-c.whole, micros(c.toUS-nowUS)
+			l.Quota, l.Window, l.Remaining, l.Reset = c.size, micros(c.toUS()-c.spanUS), c.size-c.whole, micros(c.toUS()-nowUS)
 		}
 	}
 	return true
