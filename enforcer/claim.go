@@ -13,7 +13,6 @@ type claim struct {
 	quota   *rules.Quota
 	shard   *shard
 	counter *counter // to be read only while the shard is locked
-	life    uint32   // the counter's, when a docket saw it
 	shared  bool     // the overflow counter stands in for the caller's own
 	refused bool
 	held    bool // the request is one of the counter's holders

@@ -3,8 +3,10 @@ package enforcer
 import (
 	"hash/maphash"
 	"math/bits"
+	"slices"
 	"sync"
 	"sync/atomic"
+	"unique"
 	"unsafe"
 
 	"github.com/tollbook/tollbook/enforcer/internal/prefetch"
@@ -12,15 +14,16 @@ import (
 )
 
 const (
-	docketCounters = 7 // a request that meets more is looked up every time
+	docketCounters = 9 // a request that meets more is looked up every time
 	docketProbes   = 4
 	minDockets     = 1 << 8
-	maxDockets     = 1 << 17 // 42 MB
+	maxDockets     = 1 << 17 // 17 MB
 	placeBits      = maxDockets - 1
 	// Up to roomyDockets there are routesPerKey for each key, and from there on one.
 	roomyDockets = 1 << 15
 	routesPerKey = 8
 	cacheLine    = 64
+	shardMask    = maxShards - 1
 )
 
 // A docket remembers what one snapshot says of one key on one route, and where
@@ -31,22 +34,25 @@ const (
 // Dockets hold no count, so losing one costs only time. Nobody waits for one
 // either: a request that finds it locked takes the long way.
 //
-// It fills five cache lines, and a request with four counters reads four of them.
+// It fills two cache lines.
 type docket struct {
 	mu        sync.Mutex
-	era       uint64
 	mark      mark
-	endpoint  *rules.Endpoint
+	sheet     unique.Handle[sheet]
 	principal *rules.Principal
 	names     [3]string // the principal's, which would be one more read
-	standing  rules.Standing
-	count     int
-	counters  [docketCounters]struct {
-		quota   *rules.Quota
-		counter *counter
-		life    uint32
-		home    uint32
-	}
+	// lives is the sum of the counters' lives. They only rise, so it changes if any counter is evicted.
+	lives    uint32
+	counters [docketCounters]uint32 // a slot, and in the low shardBits its shard
+}
+
+// A sheet is the part of a docket that is the same for most keys on a plan.
+type sheet struct {
+	era      uint64
+	endpoint *rules.Endpoint
+	standing rules.Standing
+	count    int
+	quotas   [docketCounters]*rules.Quota
 }
 
 // A mark recognises a key that has passed by its SHA-256: two hashes of it, under seeds that
@@ -101,7 +107,7 @@ func (ds *dockets) find(key string, endpoint *rules.Endpoint, s *search) {
 			break
 		} else if held&^placeBits == s.tag {
 			s.entry, s.docket = entry, &ds.all[held&placeBits]
-			prefetch.Lines(uintptr(unsafe.Pointer(s.docket)), 4, cacheLine)
+			prefetch.Lines(uintptr(unsafe.Pointer(s.docket)), 2, cacheLine)
 			prefetch.Lines(ds.counters[held&placeBits].Load(), 4, int(unsafe.Sizeof(counter{})))
 			break
 		}
@@ -115,7 +121,7 @@ func (ds *dockets) blank(s *search, endpoint *rules.Endpoint) *docket {
 		if !dk.mu.TryLock() {
 			return nil
 		}
-		if dk.mark == s.mark && dk.endpoint.ID == endpoint.ID {
+		if dk.mark == s.mark && dk.sheet.Value().endpoint.ID == endpoint.ID {
 			return dk
 		}
 		dk.mu.Unlock()
@@ -134,27 +140,31 @@ func (e *Enforcer) recall(era *era, s *search, nowUS int64, d *Decision) (locked
 	if dk == nil || !dk.mu.TryLock() {
 		return 0, false
 	}
-	if dk.era != era.number || dk.mark != s.mark || dk.endpoint != d.endpoint || !dk.standing.Holds(nowUS) {
+	sh := dk.sheet.Value()
+	if dk.mark != s.mark || sh.era != era.number || sh.endpoint != d.endpoint || !sh.standing.Holds(nowUS) {
 		dk.mu.Unlock()
 		return 0, false
 	}
-	d.principal, d.standing = dk.principal, dk.standing
+	d.principal, d.standing = dk.principal, sh.standing
 	d.Tenant, d.Application, d.Credential = dk.names[0], dk.names[1], dk.names[2]
-	d.Plan, d.Tier = dk.standing.Terms.Plan, dk.standing.Terms.Tier
-	claims := d.makeClaims(dk.count)
-	for i := range claims {
-		at, cl := &dk.counters[i], &claims[i]
-		cl.quota, cl.shard, cl.counter, cl.life, cl.shared = at.quota, &e.shards[at.home], at.counter, at.life, false
-		locked |= 1 << (at.home % 64)
-	}
+	d.Plan, d.Tier = sh.standing.Terms.Plan, sh.standing.Terms.Tier
+	lives, counters := dk.lives, dk.counters
 	dk.mu.Unlock()
 
+	for _, at := range counters[:sh.count] {
+		locked |= 1 << (at & shardMask)
+	}
 	e.lock(locked)
+	claims := d.makeClaims(sh.count)
 	for i := range claims {
-		if claims[i].counter.life != claims[i].life {
-			e.unlock(locked)
-			return 0, false
-		}
+		cl := &claims[i]
+		cl.quota, cl.shard, cl.shared = sh.quotas[i], &e.shards[counters[i]&shardMask], false
+		cl.counter = cl.shard.at(int32(counters[i] >> shardBits))
+		lives -= cl.counter.life
+	}
+	if lives != 0 {
+		e.unlock(locked)
+		return 0, false
 	}
 	return locked, true
 }
@@ -164,18 +174,22 @@ func (e *Enforcer) remember(era *era, s *search, d *Decision) {
 	if len(d.claims) > docketCounters {
 		return
 	}
-	dk := era.dockets.blank(s, d.endpoint)
-	if dk == nil {
-		return
+	sh := sheet{era: era.number, endpoint: d.endpoint, standing: d.standing, count: len(d.claims)}
+	var lives uint32
+	var counters [docketCounters]uint32
+	var first *counter
+	for i, cl := range slices.Backward(d.claims) {
+		a := cl.counter.annex()
+		if cl.shared || a.slot >= 1<<(32-shardBits) {
+			return
+		}
+		sh.quotas[i], counters[i] = cl.quota, uint32(a.slot)<<shardBits|uint32(e.home(a.id))
+		lives, first = lives+cl.counter.life, cl.counter
 	}
-	dk.era, dk.mark, dk.endpoint, dk.principal, dk.standing, dk.count = era.number, s.mark, d.endpoint, d.principal, d.standing, len(d.claims)
-	dk.names = [...]string{d.Tenant, d.Application, d.Credential}
-	for i := range d.claims {
-		at, cl := &dk.counters[i], &d.claims[i]
-		at.quota, at.counter, at.life, at.home = cl.quota, cl.counter, cl.counter.life, uint32(e.home(cl.counter.annex().id))
+	if dk := era.dockets.blank(s, d.endpoint); dk != nil {
+		dk.mark, dk.sheet, dk.principal, dk.lives, dk.counters = s.mark, unique.Make(sh), d.principal, lives, counters
+		dk.names = [...]string{d.Tenant, d.Application, d.Credential}
+		era.dockets.counters[s.entry.Load()&placeBits].Store(uintptr(unsafe.Pointer(first)))
+		dk.mu.Unlock()
 	}
-	if len(d.claims) > 0 {
-		era.dockets.counters[s.entry.Load()&placeBits].Store(uintptr(unsafe.Pointer(d.claims[0].counter)))
-	}
-	dk.mu.Unlock()
 }

@@ -24,7 +24,8 @@ import (
 
 const (
 	defaultMaxKeys = 1 << 20
-	maxShards      = 32 // with the overflow shard, a set of them fits a uint64
+	shardBits      = 5
+	maxShards      = 1 << shardBits // with the overflow shard, a set of them fits a uint64
 	minShardKeys   = 1024
 )
 
@@ -91,7 +92,7 @@ func (e *Enforcer) SetSnapshot(snapshot *rules.Snapshot) {
 func (e *Enforcer) Snapshot() *rules.Snapshot { return e.era.Load().snapshot }
 
 // Decide admits or refuses a request at the time now, and overwrites d with the
-// answer. With a reused d and a caller seen before, it does not allocate.
+// answer. With a reused d and a caller seen before under these rules, it does not allocate.
 // When the request has ended, call [Decision.Finish].
 //
 // In a fleet there may be no answer yet: see [Decision.Pending].

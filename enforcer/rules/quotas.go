@@ -255,16 +255,16 @@ func (q *Quota) counter(owner ID, p *Principal, st *Standing) Counter {
 func (s *Snapshot) AppendCounters(dst []Counter, p *Principal, st *Standing, e *Endpoint) []Counter {
 	start := len(dst)
 	for _, q := range st.Terms.quotas {
-		if q.appliesTo(e) && !q.replacedBy(st.tenant.override) {
+		if q.appliesTo(e) && !q.replacedBy(*st.override) {
 			dst = append(dst, q.counter(p.ids[bits.OnesCount8(uint8(q.by))-1], p, st))
 		}
 	}
-	for _, q := range st.tenant.override {
+	for _, q := range *st.override {
 		if q.appliesTo(e) {
 			dst = append(dst, q.counter(p.ids[bits.OnesCount8(uint8(q.by))-1], p, st))
 		}
 	}
-	if len(st.tenant.override) > 0 {
+	if len(*st.override) > 0 {
 		slices.SortStableFunc(dst[start:], func(a, b Counter) int { return cmp.Compare(b.Quota.by, a.Quota.by) })
 	}
 

@@ -16,9 +16,12 @@ type Standing struct {
 	Active bool // known, started and not ended
 
 	unlisted     bool // no configuration bounds the number of such tenants
-	tenant       *tenant
+	override     *[]*Quota
 	fromUS, toUS int64
 }
+
+// noOverride lets tenants on the same terms have equal standings.
+var noOverride []*Quota
 
 // Standing returns the plan and state of the principal's tenant at a Unix time
 // in microseconds. A tenant that is not configured has the identity's default plan, if there is one.
@@ -34,7 +37,10 @@ func (s *Snapshot) Standing(p *Principal, nowUS int64) Standing {
 	if t == nil {
 		return Standing{}
 	}
-	st := Standing{Zone: t.zone, unlisted: unlisted, tenant: t, fromUS: math.MinInt64, toUS: math.MaxInt64}
+	st := Standing{Zone: t.zone, unlisted: unlisted, override: &noOverride, fromUS: math.MinInt64, toUS: math.MaxInt64}
+	if len(t.override) > 0 {
+		st.override = &t.override
+	}
 	plan := t.plan
 	for _, change := range t.later {
 		if st.passed(change.fromUS, nowUS) {
@@ -61,8 +67,8 @@ func (st *Standing) passed(atUS, nowUS int64) bool {
 // Quotas returns the limits of a known tenant's plan with its override, from the
 // narrowest scope to the widest. The caller must not change them.
 func (st *Standing) Quotas() []*Quota {
-	kept := slices.DeleteFunc(slices.Clone(st.Terms.quotas), func(q *Quota) bool { return q.replacedBy(st.tenant.override) })
-	return slices.SortedStableFunc(slices.Values(append(kept, st.tenant.override...)), func(a, b *Quota) int { return cmp.Compare(b.by, a.by) })
+	kept := slices.DeleteFunc(slices.Clone(st.Terms.quotas), func(q *Quota) bool { return q.replacedBy(*st.override) })
+	return slices.SortedStableFunc(slices.Values(append(kept, *st.override...)), func(a, b *Quota) int { return cmp.Compare(b.by, a.by) })
 }
 
 // Terms is a compiled plan.
