@@ -120,6 +120,11 @@ func sendBlocks[Row any](ctx context.Context, warehouse driver.Conn, table strin
 		names[i] = f.name
 	}
 	var batch driver.Batch
+	defer func() {
+		if batch != nil {
+			_ = batch.Abort() // Close would store what was flushed
+		}
+	}()
 	for rows := range blocks {
 		if batch == nil {
 			batch, err = warehouse.PrepareBatch(clickhouse.Context(ctx, clickhouse.WithSettings(insertSettings)),
@@ -127,7 +132,6 @@ func sendBlocks[Row any](ctx context.Context, warehouse driver.Conn, table strin
 			if err != nil {
 				return err
 			}
-			defer func() { _ = batch.Abort() }() // Close would store what was flushed
 		}
 		for i, into := range batch.Columns() {
 			if err := fields[i].fill(into, rows); err != nil {
