@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"crypto/tls"
 	"encoding/json"
 	"fmt"
@@ -110,6 +111,7 @@ func TestOperations(t *testing.T) {
 	config := configFile(t, "tenant: {rate: 150, per: 1h}", 1)
 	text, err := os.ReadFile(config)
 	check(t, err)
+	text = bytes.Replace(text, []byte("plan: team"), []byte("plan: team\n  starts: 2015-05-01"), 1)
 	check(t, os.WriteFile(config, append(text, `trusted_proxies: [127.0.0.1/32]
 services:
   main: {routes: [{api: /}, {api: /costly, cost: 200}, {api: /free, exempt: true}]}

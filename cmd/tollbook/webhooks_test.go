@@ -47,6 +47,7 @@ func TestWebhooks(t *testing.T) {
 	text, err := os.ReadFile(config)
 	check(t, err)
 	priced := strings.Replace(string(text), "tier: paid", `price: {currency: USD, base: "5"}`, 1) + "services: {s: {routes: [{api: /, cost: 4}]}}\n"
+	priced = strings.Replace(priced, "plan: team", "plan: team\n  starts: 2015-05-01", 1)
 	check(t, os.WriteFile(config, []byte(priced), 0o600))
 
 	onBothSizes(t, config, func(t *testing.T, s *site) {

@@ -111,6 +111,8 @@ func closeAndExplain(s *site, b tab) {
 }
 
 func followACorrection(s *site, b tab) {
+	// Books that began years later would refuse to close May.
+	s.importLog(b.T, logLines(1, "192.0.2.65", "/v1/orders", 200, time.Date(2015, 5, 2, 10, 0, 0, 0, time.UTC), time.Minute))
 	s.call(b.T, "POST /v1/periods/2015-05/close?tenant=contoso", "")
 	s.importLog(b.T, logLines(30, "192.0.2.1", "/v1/orders", 200, time.Date(2015, 5, 17, 10, 0, 0, 0, time.UTC), time.Minute))
 	s.call(b.T, "POST /v1/periods/2015-06/close?tenant=contoso", "")
