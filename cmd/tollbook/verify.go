@@ -108,7 +108,7 @@ func (p page) gaps(gaps []consumers.Gap) {
 	}
 	mayBeLate := []consumers.Cause{consumers.Silent, consumers.Missing, consumers.MissingSeal}
 	if slices.ContainsFunc(gaps, func(g consumers.Gap) bool { return slices.Contains(mayBeLate, g.Cause) }) {
-		p.line("Check that Kafka, a consumer and the node all run, so that its spool is delivered; or run an unfinished import again.")
+		p.line("Check that Kafka, a consumer and the node all run and have room on disk, so that its spool is delivered; or run an unfinished import again.")
 	}
 	if slices.ContainsFunc(gaps, func(g consumers.Gap) bool { return g.Stream != "" }) {
 		p.line("To accept a loss: tollbook streams waive STREAM --reason \"...\"")
