@@ -154,7 +154,8 @@ func (d draft) sound() bool {
 // that do not hold it yet: those that were saved before its decision (for a
 // meter, its end), or not at all. Call it after [Enforcer.Load] and before deciding, once for each record
 // that ended since a little before the checkpoint, in the order written. Older ones
-// do no harm. It ignores refusals, and adds nothing to a report.
+// do no harm. It ignores refusals, and adds nothing to a report. It charges the limits that
+// are in force, so first set the snapshot that decided the record.
 func (e *Enforcer) Restore(r *schemas.Record) {
 	if r.Verdict != schemas.Allow {
 		return

@@ -75,6 +75,34 @@ func TestRequestsAndCeilingsOutliveRestarts(t *testing.T) {
 	})
 }
 
+func TestAKillChargesNoRequestToLimitsThatItNeverMet(t *testing.T) {
+	s := oneMachine(t)
+	apply := func(limits string) {
+		config := configFile(t, limits, 1)
+		text, err := os.ReadFile(config)
+		check(t, err)
+		check(t, os.WriteFile(config, append(text, "shadow_for: 0s\n"...), 0o600))
+		if out, code := tollbook(t, s.args("apply", config)...); code != 0 {
+			t.Fatalf("apply exited %d:\n%s", code, out)
+		}
+		testengines.Eventually(t, "the node has the change", func() bool {
+			list := ask[api.NodeList](t, s.args("nodes")...)
+			return len(list.Nodes) == 1 && list.Nodes[0].Snapshot == list.Snapshot
+		})
+	}
+	apply("tenant: {ceiling: 3, per: month}")
+	s.want(200, 200)
+	apply("")
+	s.want(200, 200, 200)
+	apply("credential: {rate: 2, per: 30d}")
+	s.want(200)
+	s.gateway.kill()
+	s.gateway.start()
+	s.want(200, 429)
+	apply("tenant: {ceiling: 3, per: month}")
+	s.want(200, 429)
+}
+
 func TestCommandDeliversWhatAKilledServerLeft(t *testing.T) {
 	s := oneMachine(t)
 	answers := s.want(200, 200, 200)

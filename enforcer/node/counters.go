@@ -1,6 +1,7 @@
 package node
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -11,18 +12,27 @@ import (
 	"github.com/google/renameio/v2"
 
 	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/internal/nodewire"
 	"github.com/tollbook/tollbook/producer"
+	"github.com/tollbook/tollbook/schemas"
 )
 
 // countAlone starts from the checkpoint and the records in the spool. They add up to
 // all that was spent, as long as no record leaves the spool before a checkpoint holds it.
-func (n *Node) countAlone(recording producer.Options) (err error) {
+func (n *Node) countAlone(ctx context.Context, recording producer.Options, host nodewire.Host) (err error) {
 	n.enforcer = enforcer.New(n.follower.snapshot, enforcer.Options{})
 	if err := n.loadCounters(); err != nil {
 		return err
 	}
-	recording.Recovered, recording.BeforeFree = n.enforcer.Restore, n.saveCounters
+	past := &hindsight{follower: n.follower, recall: host.Recall, snapshot: n.follower.snapshot, version: n.follower.standing.version}
+	recording.BeforeFree, recording.Recovered = n.saveCounters, func(r *schemas.Record) {
+		if snapshot := past.at(ctx, r.Snapshot); snapshot != n.enforcer.Snapshot() {
+			n.enforcer.SetSnapshot(snapshot)
+		}
+		n.enforcer.Restore(r)
+	}
 	n.producer, err = producer.Open(recording)
+	n.enforcer.SetSnapshot(n.follower.snapshot)
 	return err
 }
 

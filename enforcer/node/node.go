@@ -132,7 +132,7 @@ func (n *Node) start(ctx context.Context, host nodewire.Host) (err error) {
 		MaxBytes: opts.SpoolBytes, WhenFull: opts.WhenFull, Replicated: host.Replicated, Logger: opts.Logger,
 	}
 	if n.publishedUS = time.Now().UnixMicro(); host.Alone {
-		err = n.countAlone(recording)
+		err = n.countAlone(ctx, recording, host)
 	} else {
 		err = n.countInFleet(recording, host)
 	}

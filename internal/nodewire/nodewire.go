@@ -58,6 +58,8 @@ type Host struct {
 	Unlisted bool
 	// Alone is for the only node that there can be. It counts by itself, exactly.
 	Alone bool
+	// Recall gives a lone node the update that leads to an earlier snapshot. It may be nil.
+	Recall func(ctx context.Context, ask Ask, number uint64, take func(Update) error) error
 	// Allocator connects to the allocator in this process, if there is one. The others take AllocatorToken.
 	Allocator      func(ctx context.Context, node, region string) (io.ReadWriteCloser, error)
 	AllocatorToken string

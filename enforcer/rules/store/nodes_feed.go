@@ -32,6 +32,7 @@ const (
 // It has no goroutine: one of the waiting callers watches for all of them.
 type Feed struct {
 	db                           *sql.DB
+	lastTurn                     func() *turn
 	watching, looking, longReads turns
 
 	mu      sync.Mutex
@@ -58,7 +59,7 @@ type sharedDelta struct {
 // Feed returns a new feed, which all the nodes that a process serves should share.
 func (s *Store) Feed() *Feed {
 	return &Feed{
-		db: s.db, watching: make(turns, 1), looking: make(turns, 1), longReads: make(turns, maxLongReads),
+		db: s.db, lastTurn: s.lastTurn.Load, watching: make(turns, 1), looking: make(turns, 1), longReads: make(turns, maxLongReads),
 		changed: make(chan struct{}), deltas: map[deltaKey]*sharedDelta{},
 	}
 }
@@ -74,6 +75,19 @@ func (f *Feed) Next(ctx context.Context, ask nodewire.Ask, take func(nodewire.Up
 	if head == ask.Seen {
 		return nil
 	}
+	return f.give(ctx, ask, head, take)
+}
+
+// Recall is like [Feed.Next], but its update leads to a snapshot that some node has had, however long ago.
+func (f *Feed) Recall(ctx context.Context, ask nodewire.Ask, number uint64, take func(nodewire.Update) error) error {
+	to := nodewire.Version{Number: number}
+	if err := f.db.QueryRowContext(ctx, `SELECT mark FROM rules_marks WHERE snapshot = $1`, int64(number)).Scan(&to.Mark); err != nil {
+		return fmt.Errorf("find snapshot %d: %w", number, err)
+	}
+	return f.give(ctx, ask, to, take)
+}
+
+func (f *Feed) give(ctx context.Context, ask nodewire.Ask, head nodewire.Version, take func(nodewire.Update) error) error {
 	delta, err := f.delta(ctx, ask, head)
 	if err != nil {
 		return fmt.Errorf("read the changes since snapshot %d: %w", ask.Since.Number, err)
@@ -123,11 +137,16 @@ func (f *Feed) await(ctx context.Context, seen nodewire.Version, wait time.Durat
 func (f *Feed) watch(ctx context.Context, changed <-chan struct{}, over <-chan time.Time) error {
 	for {
 		_, readAt, _ := f.latest()
+		due, last := readAt.Add(watchEvery), f.lastTurn()
+		if last.ended.After(readAt) {
+			due = last.ended
+		}
 		select {
-		case <-time.After(time.Until(readAt.Add(watchEvery))):
-			if err := f.look(ctx, time.Now().Add(-watchEvery)); err != nil {
+		case <-time.After(time.Until(due)):
+			if err := f.look(ctx, due); err != nil {
 				return err
 			}
+		case <-last.next:
 		case <-changed:
 			return nil
 		case <-over:

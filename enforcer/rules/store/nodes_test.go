@@ -35,7 +35,11 @@ type replica struct {
 
 // pull calls during, if it is not nil, after the first object.
 func (r *replica) pull(ctx context.Context, feed *store.Feed, wait time.Duration, during func()) error {
-	return feed.Next(ctx, nodewire.Ask{Since: r.version, Seen: r.version, Services: r.services, Region: r.region, Wait: wait}, func(u nodewire.Update) (err error) {
+	return feed.Next(ctx, nodewire.Ask{Since: r.version, Seen: r.version, Services: r.services, Region: r.region, Wait: wait}, r.take(during))
+}
+
+func (r *replica) take(during func()) func(nodewire.Update) error {
+	return func(u nodewire.Update) (err error) {
 		if u.Whole {
 			r.objects, r.snapshot = map[string]string{}, nil
 			r.wholes++
@@ -56,7 +60,7 @@ func (r *replica) pull(ctx context.Context, feed *store.Feed, wait time.Duration
 		r.version, r.received = u.Version, len(objects)
 		r.snapshot, err = r.snapshot.Apply(u.Number, objects)
 		return err
-	})
+	}
 }
 
 func (f fixture) pulled(r *replica, feed *store.Feed) *replica {
@@ -126,6 +130,26 @@ func inCluster(cfg *rules.Config, o rules.Object, services []string) bool {
 		})
 	}
 	return true
+}
+
+func TestRecallLeadsFromAnySnapshotToAnyOther(t *testing.T) {
+	onBothEngines(t, func(f fixture) {
+		random, feed := rand.New(rand.NewPCG(5, 5)), f.Feed()
+		for _, r := range []*replica{{}, {services: []string{"b", "c"}}} {
+			var had []replica
+			for range 15 {
+				must(f.Apply(f.Context(), randomServices(random), verbatim))
+				had = append(had, replica{version: f.pulled(r, feed).version, objects: maps.Clone(r.objects)})
+			}
+			for range 40 {
+				want := had[random.IntN(len(had))]
+				err := feed.Recall(f.Context(), nodewire.Ask{Since: r.version, Services: r.services}, want.version.Number, r.take(nil))
+				if err != nil || r.version != want.version || !maps.Equal(r.objects, want.objects) || r.wholes != 1 {
+					f.Fatalf("snapshot %v came as %+v: %v", want, r, err)
+				}
+			}
+		}
+	})
 }
 
 func TestAWholeSnapshotIgnoresChangesMadeWhileItIsRead(t *testing.T) {

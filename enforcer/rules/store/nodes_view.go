@@ -130,19 +130,19 @@ func (v *view) each(ctx context.Context, kind rules.Kind, visit func(rules.Objec
 	}
 }
 
-// since returns what takes an earlier version to this one, or says that the node needs it whole.
+// since returns what takes another version to this one, or says that the node needs it whole.
 func (v *view) since(ctx context.Context, from nodewire.Version) (objects []rules.Object, whole bool, err error) {
-	if known, err := v.knows(ctx, from); err != nil || !known || from.Number > v.at.Number {
+	if known, err := v.knows(ctx, from); err != nil || !known {
 		return nil, true, err
 	}
 	var changes []Change
 	// The order makes PostgreSQL use the index, though the limit tempts it to scan. What
 	// rollouts have moved is read first, so that a rule edited in between is not missed by both.
-	for _, changed := range []string{`o.moved > 0 AND o.moved > $1 AND o.snapshot <= $1 ORDER BY o.moved`, `o.snapshot > $1 ORDER BY o.snapshot`} {
+	for _, changed := range []string{`o.moved > 0 AND o.moved > $5 AND o.snapshot <= $5 ORDER BY o.moved`, `o.snapshot > $5 ORDER BY o.snapshot`} {
 		err = sqlrows.Each(ctx, v.db, `
 			SELECT o.kind, o.id, CASE WHEN o.kind = 'rule' THEN `+bodyIn("$4", "$1")+` END, `+bodyIn("$4", "$2")+`
 			FROM rules_objects o WHERE `+changed+` LIMIT $3`,
-			[]any{int64(from.Number), int64(v.at.Number), maxDeltaObjects + 1, v.region}, func(rows *sql.Rows) error {
+			[]any{int64(from.Number), int64(v.at.Number), maxDeltaObjects + 1, v.region, int64(min(from.Number, v.at.Number))}, func(rows *sql.Rows) error {
 				var c Change
 				err := rows.Scan(&c.Kind, &c.ID, (*[]byte)(&c.Before), (*[]byte)(&c.After))
 				changes = append(changes, c)

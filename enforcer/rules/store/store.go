@@ -40,6 +40,14 @@ type Store struct {
 	writing turns
 	// cached is some committed snapshot, so that the next costs only its changes.
 	cached atomic.Pointer[rules.Snapshot]
+	// lastTurn lets this process's feeds see its changes without waiting for their next look.
+	lastTurn atomic.Pointer[turn]
+}
+
+// turn is the end of one writer's turn.
+type turn struct {
+	ended time.Time
+	next  chan struct{} // closed when another has ended
 }
 
 // Open creates or upgrades the tables in db, which stays the caller's to close.
@@ -48,6 +56,7 @@ func Open(ctx context.Context, db *sql.DB) (*Store, error) {
 		return nil, err
 	}
 	s := &Store{db: db, writing: make(turns, 1)}
+	s.lastTurn.Store(&turn{next: make(chan struct{})})
 	if err := s.seed(ctx); err != nil {
 		return nil, fmt.Errorf("store the default configuration: %w", err)
 	}
@@ -79,6 +88,7 @@ const seeded = 1
 // the current snapshot number. Unless write commits, nothing is changed.
 func (s *Store) inTurn(ctx context.Context, write func(tx *sql.Tx, head uint64) error) error {
 	return s.writing.do(ctx, func() error {
+		defer func() { close(s.lastTurn.Swap(&turn{time.Now(), make(chan struct{})}).next) }()
 		tx, err := s.db.BeginTx(ctx, nil)
 		if err != nil {
 			return err
