@@ -165,7 +165,8 @@ func TestEnvoyAlwaysAsks(t *testing.T) {
 	t.Run("on a route with descriptors of its own", func(t *testing.T) { r.send(t, 401, "GET /v1/users", "") })
 	t.Run("on a Unix socket", func(t *testing.T) {
 		transport := &http.Transport{Dial: func(_, _ string) (net.Conn, error) { return net.Dial("unix", socket) }, DisableKeepAlives: true}
-		res := must((&http.Client{Transport: transport}).Get("http://api.test/v1/users"))
+		res, err := (&http.Client{Transport: transport}).Get("http://api.test/v1/users")
+		check(t, err)
 		if check(t, res.Body.Close()); res.StatusCode != 401 {
 			t.Errorf("status %d, want 401", res.StatusCode)
 		}
