@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os/exec"
+	"slices"
 	"sync"
 	"testing"
 
@@ -72,10 +73,13 @@ func (c *noClient) WriteHeader(status int)    { c.status = status }
 // BenchmarkMiddleware decides, sets the headers and writes the record, while the
 // spool is synced and shipped to the embedded broker. Nothing consumes.
 func BenchmarkMiddleware(b *testing.B) {
-	cfg, _, err := config.Parse("tollbook.yaml", fourLimits())
-	check(b, err)
-	snapshot, err := rules.Compile(1, cfg)
-	check(b, err)
+	var snapshot *rules.Snapshot
+	for keys := range slices.Chunk(everyKey(), 10_000) { // a file may have only 8 MiB
+		cfg, _, err := config.Parse("tollbook.yaml", fourLimits(keys))
+		check(b, err)
+		snapshot, err = snapshot.Apply(1, cfg.Objects())
+		check(b, err)
+	}
 	spool, err := producer.Open(producer.Options{
 		Dir: b.TempDir(), Node: "gw-1", Kafka: testengines.Broker(b).ClientOptions(), Registry: newWarehouse(b).books,
 		MaxBytes: 64 << 30, ResendAfter: never, Logger: slog.New(slog.DiscardHandler),

@@ -74,7 +74,7 @@ func serve(b *testing.B) *served {
 	dir, admin := b.TempDir(), freeAddress(b)
 	s := &served{binary: filepath.Join(dir, "tollbook"), data: filepath.Join(dir, "data"), gateway: freeAddress(b)}
 	run(b, "go", "-C", "../../..", "build", "-o", s.binary, "./cmd/tollbook")
-	cmd := exec.Command(s.binary, "serve", "--data", s.data, "--config", writeFile(b, "tollbook.yaml", fourLimits()),
+	cmd := exec.Command(s.binary, "serve", "--data", s.data, "--config", writeFile(b, "tollbook.yaml", fourLimits(everyKey())),
 		"--listen", s.gateway, "--admin", admin, "--upstream", "http://"+upstream(b))
 	start(b, s.gateway, cmd)
 	request, err := http.NewRequest(http.MethodGet, "http://"+s.gateway+"/v1/users", nil)

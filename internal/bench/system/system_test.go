@@ -36,16 +36,18 @@ func check(b *testing.B, err error) {
 // shuffledKeys is the order in which every side gets its keys.
 func shuffledKeys() []string {
 	keys := make([]string, *keyCount)
-	for i, k := range rand.New(rand.NewPCG(1, 2)).Perm(len(keys)) {
+	for i, k := range everyKey() {
 		keys[i] = key(k)
 	}
 	return keys
 }
 
+func everyKey() []int { return rand.New(rand.NewPCG(1, 2)).Perm(*keyCount) }
+
 func key(i int) string { return fmt.Sprintf("key_%028d", i) }
 
-// fourLimits is a config file in which GET /v1/users meets four limits that never refuse.
-func fourLimits() []byte {
+// fourLimits is a config file in which GET /v1/users meets four limits that never refuse, for some of the keys.
+func fourLimits(keys []int) []byte {
 	const limit = "{rate: 1000000, per: 1s}"
 	text := fmt.Appendf(nil, `shadow_for: 0s
 plans: {team: {tier: paid, limits: {credential: %[1]s, application: %[1]s, tenant: %[1]s}}}
@@ -53,7 +55,7 @@ services: {users: {routes: [{api: GET /v1/users}, {api: /}]}}
 rules: {users: {scope: {api: GET /v1/users, tenant: "*"}, limit: %[1]s, mode: ENFORCE}}
 tenants:
 `, limit)
-	for i := range *keyCount {
+	for _, i := range keys {
 		text = fmt.Appendf(text, " tenant-%d: {plan: team, applications: {web: {credentials: {key-%[1]d: {key_sha256: %x}}}}}\n", i, sha256.Sum256([]byte(key(i))))
 	}
 	return text
