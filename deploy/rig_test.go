@@ -185,7 +185,7 @@ func upstream(w http.ResponseWriter, req *http.Request) {
 }
 
 func newRig(t *testing.T) *rig {
-	r := &rig{dir: t.TempDir(), front: freeAddr(t)}
+	r := &rig{dir: t.TempDir(), front: testengines.FreeAddr(t)}
 	logFile := must(os.Create(filepath.Join(r.dir, "tollbook.log")))
 	t.Cleanup(func() { check(t, logFile.Close()) })
 	r.node = newNode(t, slog.New(slog.NewTextHandler(logFile, &slog.HandlerOptions{Level: slog.LevelDebug})))
@@ -218,13 +218,6 @@ func newRig(t *testing.T) *rig {
 		"/etc/nginx", r.dir, "/etc/traefik", r.dir,
 	)
 	return r
-}
-
-// freeAddr returns a loopback address that nothing listens on.
-func freeAddr(t *testing.T) string {
-	listener := must(net.Listen("tcp", "127.0.0.1:0"))
-	check(t, listener.Close())
-	return listener.Addr().String()
 }
 
 // configure gives both nodes these settings until the test ends.

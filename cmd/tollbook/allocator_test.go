@@ -31,7 +31,7 @@ func newSharing(t testing.TB, config string, allocators, gateways int) *sharing 
 		s.allocators = append(s.allocators, newServer(t, append([]string{"--roles", "allocator", "--node", fmt.Sprint("allocator-", i)}, s.stores...)...).start())
 	}
 	for i := 1; i < gateways; i++ {
-		listen := freeAddress(t)
+		listen := testengines.FreeAddr(t)
 		s.gateways = append(s.gateways, newServer(t, "--roles", "gateway", "--data", t.TempDir(), "--node", fmt.Sprint("gw-", i+1), "--listen", listen,
 			"--upstream", upstream(t), "--kafka", s.kafka.Proxy.Addr(), "--control", s.control.admin).start())
 		s.urls = append(s.urls, "http://"+listen)

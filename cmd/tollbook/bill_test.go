@@ -152,7 +152,7 @@ func TestAServerDropsRecordsOnceTheirRetentionHasPassed(t *testing.T) {
 	ask[struct{}](t, "import", writeFile(t, "access.log", log), "--config", writeFile(t, "tollbook.yaml", config), "--data", dir)
 	ask[struct{}](t, "bill", "close", "--period", "2015-05", "--data", dir)
 	time.Sleep(time.Second) // SQLite's clock counts whole seconds, and retention looks once an hour
-	server := newServer(t, "--data", dir, "--listen", freeAddress(t), "--upstream", upstream(t)).start()
+	server := newServer(t, "--data", dir, "--listen", testengines.FreeAddr(t), "--upstream", upstream(t)).start()
 	testengines.Eventually(t, "retention has run", func() bool { return strings.Contains(server.output(), "retention dropped raw records") })
 
 	history := ask[struct{ Records []struct{ Seq int } }](t, "history", "--data", dir)

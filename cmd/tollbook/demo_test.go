@@ -69,7 +69,7 @@ func TestTheDemoShedsItsFreeTenantAndCleansUp(t *testing.T) {
 func TestTheReadmeProtectsAnAPI(t *testing.T) {
 	t.Parallel()
 	testengines.Need(t, "curl")
-	dir, gateway, admin := t.TempDir(), freeAddress(t), freeAddress(t)
+	dir, gateway, admin := t.TempDir(), testengines.FreeAddr(t), testengines.FreeAddr(t)
 	deploy, err := filepath.Abs("../../deploy")
 	check(t, err)
 	check(t, os.Symlink(deploy, filepath.Join(dir, "deploy")))

@@ -23,6 +23,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/node"
 	"github.com/tollbook/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/reconcile"
 )
 
@@ -170,7 +171,7 @@ func fiveHundredNodes(b *testing.B, deliver bool) {
 	b.Cleanup(func() { check(b, os.RemoveAll(memory)) })
 	broker := s.kafka.Proxy.Addr()
 	if !deliver {
-		broker = freeAddress(b)
+		broker = testengines.FreeAddr(b)
 	}
 	dirs := make([]string, nodes)
 	for i := range dirs {

@@ -24,7 +24,7 @@ func TestAGatewayWaitsForItsFirstSnapshotAndThenOutlastsControl(t *testing.T) {
 	broker, err := kfake.NewCluster(kfake.NumBrokers(1))
 	check(t, err)
 	t.Cleanup(broker.Close)
-	kafka, listen := broker.ListenAddrs()[0], freeAddress(t)
+	kafka, listen := broker.ListenAddrs()[0], testengines.FreeAddr(t)
 	control := newServer(t, "--roles", "consumer,control", "--data", t.TempDir(), "--kafka", kafka, "--config", configFile(t, "", 1))
 	flags := []string{"--roles", "gateway", "--kafka", kafka, "--control", control.admin, "--upstream", upstream(t)}
 	gateway := newServer(t, append(flags, "--data", t.TempDir(), "--listen", listen, "--node", "gw-1", "--services", "default")...)

@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"net/url"
@@ -55,31 +54,11 @@ func newProcess(t testing.TB, args ...string) *process {
 
 // newServer is a `serve` that keeps its admin address from one start to the next.
 func newServer(t testing.TB, args ...string) *process {
-	admin := freeAddress(t)
+	admin := testengines.FreeAddr(t)
 	p := newProcess(t, slices.Concat([]string{"serve"}, args, []string{"--admin", admin})...)
 	p.admin = "http://" + admin
 	return p
 }
-
-// freeAddress is on an address of its own where loopback has many, so that no
-// outgoing connection takes its port while its server is down.
-func freeAddress(t testing.TB) string {
-	listener, err := net.Listen("tcp", "127.0.0.2:0")
-	if err != nil {
-		listener, err = net.Listen("tcp", "127.0.0.1:0")
-	}
-	check(t, err)
-	t.Cleanup(func() { _ = listener.Close() })
-	if slices.Contains(addressesGiven, listener.Addr().String()) {
-		defer func() { _ = listener.Close() }()
-		return freeAddress(t)
-	}
-	addressesGiven = append(addressesGiven, listener.Addr().String())
-	check(t, listener.Close())
-	return listener.Addr().String()
-}
-
-var addressesGiven []string
 
 func command(args ...string) *exec.Cmd {
 	cmd := exec.Command("tollbook", args...)
@@ -274,7 +253,7 @@ func (s *site) wantComplete() consumers.Proof {
 
 // oneMachine is `serve` on embedded engines.
 func oneMachine(t testing.TB, flags ...string) *site {
-	listen, books := freeAddress(t), []string{"--data", filepath.Join(t.TempDir(), "data")}
+	listen, books := testengines.FreeAddr(t), []string{"--data", filepath.Join(t.TempDir(), "data")}
 	gateway := newServer(t, slices.Concat(books, []string{"--listen", listen, "--upstream", upstream(t)}, flags)...)
 	return &site{t, "http://" + listen, books, gateway.start()}
 }
@@ -325,7 +304,7 @@ func newFleet(t testing.TB, config string, gatewayFlags ...string) *fleet {
 	for _, p := range append([]*process{f.control}, f.consumers...) {
 		p.awaitReady()
 	}
-	listen := freeAddress(t)
+	listen := testengines.FreeAddr(t)
 	f.site = site{t: t, url: "http://" + listen, books: []string{"--server", f.control.admin}}
 	if _, code := tollbook(t, f.args("apply", config)...); code != 0 {
 		t.Fatal("the config was refused")

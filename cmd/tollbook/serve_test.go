@@ -28,7 +28,7 @@ func TestServeWithNoConfig(t *testing.T) {
 	if rows := ask[api.UsagePage](t, s.args("usage")...).Rows; len(rows) != 1 || !strings.HasPrefix(rows[0].Get("tenant"), "ip:127.0.0.") || rows[0].Billable.Bytes != 10 {
 		t.Errorf("usage is %+v", rows)
 	}
-	if _, code := tollbook(t, s.args("serve", "--listen", freeAddress(t), "--admin", freeAddress(t))...); code != exitFailed {
+	if _, code := tollbook(t, s.args("serve", "--listen", testengines.FreeAddr(t), "--admin", testengines.FreeAddr(t))...); code != exitFailed {
 		t.Errorf("a second server on the directory exited %d", code)
 	}
 	if got, err := call(http.DefaultClient, s.gateway.admin+"/v1/backups", ""); err != nil || got.status != http.StatusUnauthorized {

@@ -63,7 +63,7 @@ func startShared(c command) error {
 }
 
 var containerClickHouse = sync.OnceValues(func() (dsn string, err error) {
-	addr, err := freeAddr()
+	addr, err := sharedAddr()
 	if err != nil {
 		return "", err
 	}

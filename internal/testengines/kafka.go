@@ -43,7 +43,7 @@ func Kafka(t testing.TB) *KafkaServer {
 
 var containerKafka = sync.OnceValues(func() (k *KafkaServer, err error) {
 	k = &KafkaServer{wipe: func() error { return nil }} // each container has a new disk
-	if k.URL, err = freeAddr(); err != nil {
+	if k.URL, err = sharedAddr(); err != nil {
 		return nil, err
 	}
 	k.command, err = containerCommand("kafka", k.URL, "", k.ready)

@@ -111,10 +111,8 @@ func (k *KafkaProcess) configure(dir string) (err error) {
 	for name, addr := range map[string]*string{
 		"client": &k.URL, "secure": &k.SecureAddr, "mutual": &k.MutualAddr, "proxied": &proxied, "controller": &controller,
 	} {
-		for *addr == "" || strings.Contains(properties, *addr) {
-			if *addr, err = freeAddr(); err != nil {
-				return err
-			}
+		if *addr, err = sharedAddr(); err != nil {
+			return err
 		}
 		properties = strings.ReplaceAll(properties, "{{"+name+"}}", *addr)
 	}

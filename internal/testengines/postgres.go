@@ -70,7 +70,7 @@ func (s *postgresServer) dsn(database string) string {
 
 var sharedPostgres = sync.OnceValues(func() (s *postgresServer, err error) {
 	s = &postgresServer{password: rand.Text()}
-	if s.addr, err = freeAddr(); err != nil {
+	if s.addr, err = sharedAddr(); err != nil {
 		return nil, err
 	}
 	if s.admin, err = engines.OpenPostgres(s.dsn("postgres")); err != nil {

@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math/rand/v2"
-	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -85,18 +83,6 @@ func (p *process) await(ready func(context.Context) error) error {
 func (p *process) kill() {
 	_ = p.stdin.Close()
 	<-p.exited
-}
-
-// freeAddr returns a loopback address that nothing listens on. Its port is below
-// those of outgoing connections, so it is still free after a restart.
-func freeAddr() (addr string, err error) {
-	for range 100 {
-		var listener net.Listener
-		if listener, err = net.Listen("tcp", fmt.Sprintf("127.0.0.1:%d", 10000+rand.IntN(10000))); err == nil {
-			return listener.Addr().String(), listener.Close()
-		}
-	}
-	return "", err
 }
 
 // Need skips the test by name if a program is missing, and fails it if CI is set.

@@ -110,7 +110,7 @@ func BenchmarkMiddleware(b *testing.B) {
 // expiry, no script, no persistence, and a client that only writes prepared bytes.
 func BenchmarkRedis(b *testing.B) {
 	testengines.Need(b, "redis-server")
-	address := freeAddress(b)
+	address := testengines.FreeAddr(b)
 	host, port, _ := net.SplitHostPort(address)
 	start(b, address, exec.Command("redis-server", "--bind", host, "--port", port, "--dir", b.TempDir(), "--save", "", "--appendonly", "no"))
 	commands := make([][]byte, *keyCount)
@@ -142,9 +142,9 @@ func BenchmarkRedis(b *testing.B) {
 // owns every key and so forwards nothing. The requests are encoded beforehand.
 func BenchmarkGubernator(b *testing.B) {
 	testengines.Need(b, "gubernator")
-	address, members, server := freeAddress(b), freeAddress(b), exec.Command("gubernator")
+	address, members, server := testengines.FreeAddr(b), testengines.FreeAddr(b), exec.Command("gubernator")
 	server.Env = []string{
-		"GUBER_GRPC_ADDRESS=" + address, "GUBER_HTTP_ADDRESS=" + freeAddress(b),
+		"GUBER_GRPC_ADDRESS=" + address, "GUBER_HTTP_ADDRESS=" + testengines.FreeAddr(b),
 		"GUBER_MEMBERLIST_ADDRESS=" + members, "GUBER_MEMBERLIST_BIND_ADDRESS=" + members, "GUBER_MEMBERLIST_KNOWN_NODES=" + members,
 		fmt.Sprint("GUBER_CACHE_SIZE=", 4*len(scopes)**keyCount), "GOGC=400",
 		"OTEL_TRACES_EXPORTER=none", "OTEL_TRACES_SAMPLER=always_off",

@@ -71,8 +71,8 @@ type served struct {
 
 func serve(b *testing.B) *served {
 	testengines.Need(b, "pgrep")
-	dir, admin := b.TempDir(), freeAddress(b)
-	s := &served{binary: filepath.Join(dir, "tollbook"), data: filepath.Join(dir, "data"), gateway: freeAddress(b)}
+	dir, admin := b.TempDir(), testengines.FreeAddr(b)
+	s := &served{binary: filepath.Join(dir, "tollbook"), data: filepath.Join(dir, "data"), gateway: testengines.FreeAddr(b)}
 	run(b, "go", "-C", "../../..", "build", "-o", s.binary, "./cmd/tollbook")
 	cmd := exec.Command(s.binary, "serve", "--data", s.data, "--config", writeFile(b, "tollbook.yaml", fourLimits(everyKey())),
 		"--listen", s.gateway, "--admin", admin, "--upstream", "http://"+upstream(b))
@@ -132,7 +132,7 @@ func BenchmarkBareProxy(b *testing.B) {
 	testengines.Need(b, "wrk")
 	self, err := os.Executable()
 	check(b, err)
-	address, cmd := freeAddress(b), exec.Command(self)
+	address, cmd := testengines.FreeAddr(b), exec.Command(self)
 	cmd.Env = []string{bareVariable + "=" + address + " " + upstream(b), "GOGC=1000"}
 	start(b, address, cmd)
 	requests := load(b, address)
@@ -171,7 +171,7 @@ func BenchmarkNginx(b *testing.B) {
 	for _, module := range []string{"client_body", "proxy", "fastcgi", "uwsgi", "scgi"} {
 		paths += module + "_temp_path tmp;\n"
 	}
-	address := freeAddress(b)
+	address := testengines.FreeAddr(b)
 	conf := writeFile(b, "nginx.conf", fmt.Appendf(nil, `
 daemon off; pid nginx.pid; worker_processes %d; events {}
 http {

@@ -67,13 +67,6 @@ func writeFile(b *testing.B, name string, content []byte) (path string) {
 	return path
 }
 
-func freeAddress(b *testing.B) string {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	check(b, err)
-	check(b, listener.Close())
-	return listener.Addr().String()
-}
-
 // start runs a server until the benchmark ends, and waits until it listens.
 func start(b *testing.B, address string, cmd *exec.Cmd) {
 	var output strings.Builder
