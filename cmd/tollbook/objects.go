@@ -109,15 +109,17 @@ A file that came from "get --format json" replaces only the version that it was 
 
 // readObject reads just past the API's limit, so that the server says what that is.
 func (a *app) readObject(path string) (body []byte, err error) {
+	const mark = "\uFEFF" // a byte-order mark would hide the version that the file was read at
+	const most = api.MaxObjectBytes + 1 + int64(len(mark))
 	if path == "-" {
-		body, err = io.ReadAll(io.LimitReader(a.stdin, api.MaxObjectBytes+1))
+		body, err = io.ReadAll(io.LimitReader(a.stdin, most))
 	} else {
-		body, err = readStart(path, api.MaxObjectBytes+1)
+		body, err = readStart(path, most)
 	}
 	if err != nil {
 		return nil, usageError("%w", err)
 	}
-	return bytes.TrimPrefix(body, []byte("\uFEFF")), nil // a byte-order mark would hide the version that the file was read at
+	return bytes.TrimPrefix(body, []byte(mark)), nil
 }
 
 func (o objectCommands[V]) delete() *cobra.Command {

@@ -47,7 +47,7 @@ type AuditPage struct {
 
 func (r *router) mountConfig() {
 	apply := operation("POST /v1/apply", "Write a config file to the control store")
-	apply.MaxBodyBytes, apply.BodyReadTimeout = config.MaxBytes+1, time.Minute
+	apply.MaxBodyBytes, apply.BodyReadTimeout = config.MaxBytes, time.Minute
 	handle(r, apply, r.apply)
 	handle(r, operation("GET /v1/audit", "List who changed what", Owner), r.audit)
 }

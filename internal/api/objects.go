@@ -138,7 +138,7 @@ func mountKind[V any, P view[V]](r *router, k kind) {
 // mountWrite serves a conditional change, and answers a stale one with the object as it is.
 func mountWrite[In, V any, P view[V]](o objects[V, P], pattern, summary string, write func(context.Context, *In) (*written, error)) {
 	op := addressed(pattern, summary, o.writers...)
-	op.MaxBodyBytes = MaxObjectBytes + 1
+	op.MaxBodyBytes = MaxObjectBytes
 	register(o.router, op, func(ctx context.Context, in *In) (*written, error) {
 		out, err := write(ctx, in)
 		if stale, ok := errors.AsType[*store.StaleError](err); ok {

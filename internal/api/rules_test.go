@@ -164,11 +164,13 @@ func TestEveryKindIsConditionalVersionedAndPaged(t *testing.T) {
 			{400, "r", `{"scope"`, create}, {422, "r", `null`, create}, {422, "r", `{"limti":{}}`, create},
 			{422, "r", `{"limit":{"rate":"1"}}`, create}, {422, "r", ruleOn("nowhere", 1), create},
 			{400, "r", ruleOn("mail", 1), "If-Match: 1"}, {400, "%00", ruleOn("mail", 1), create}, {400, "r?reason=%FF", ruleOn("mail", 1), create},
-			{422, strings.Repeat("r", 257), ruleOn("mail", 1), create}, {413, "r", strings.Repeat(" ", api.MaxObjectBytes) + "{}", create},
+			{422, strings.Repeat("r", 257), ruleOn("mail", 1), create}, {413, "r", strings.Repeat(" ", api.MaxObjectBytes-1) + "{}", create},
 		} {
 			u.want(bad.status, "PUT /v1/rules/"+bad.id, bad.body, bad.condition)
 		}
 		u.want(422, "GET /v1/rules?limit=1001", "")
+		rule := ruleOn("mail", 1)
+		u.want(201, "PUT /v1/rules/largest", rule+strings.Repeat(" ", api.MaxObjectBytes-len(rule)), create)
 	})
 }
 

@@ -65,7 +65,7 @@ type secret[T any] struct {
 
 func creation(pattern, summary string) huma.Operation {
 	op := operation(pattern, summary)
-	op.DefaultStatus, op.MaxBodyBytes = http.StatusCreated, maxSecretRequestBytes+1
+	op.DefaultStatus, op.MaxBodyBytes = http.StatusCreated, maxSecretRequestBytes
 	return op
 }
 
