@@ -28,7 +28,7 @@ var (
 	// ErrClosed is returned by a producer or a backfill that has ended.
 	ErrClosed = errors.New("the producer is closed")
 	// ErrFull is returned for what the spool has no room for.
-	ErrFull = errors.New("the spool is full; check that Kafka and the warehouse are up, or give it more room")
+	ErrFull = errors.New("the spool is full; check that its disk has room and that Kafka and the warehouse are up, or raise its size")
 )
 
 const (
