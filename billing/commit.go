@@ -34,7 +34,7 @@ func (l *Ledger) commit(ctx context.Context, tx *sql.Tx, h *head, d *draft, proo
 	if d.others != nil {
 		w.stamp(d.others.Anonymous)
 		w.stamp(d.others.Named)
-		w.exec(ctx, `INSERT INTO billing_others VALUES ($1, $2)`, string(d.period), encode(d.others))
+		w.exec(ctx, `INSERT INTO billing_others (period, body) VALUES ($1, $2)`, string(d.period), encode(d.others))
 	}
 	for _, t := range d.tallies {
 		account, invoices, err := d.bill(t)
@@ -97,7 +97,7 @@ func (w *writer) exec(ctx context.Context, statement string, args ...any) {
 func (w *writer) pin(ctx context.Context, p Period, usage *consumers.Pin) int64 {
 	w.head.pins++
 	pin := Pin{formatVersion, w.head.pins, p, w.at, w.actor, w.draft.config.snapshot, usage}
-	w.exec(ctx, `INSERT INTO billing_pins VALUES ($1, $2, $3, $4, $5, $6)`,
+	w.exec(ctx, `INSERT INTO billing_pins (id, period, from_us, to_us, settled, body) VALUES ($1, $2, $3, $4, $5, $6)`,
 		pin.ID, string(p), usage.FromUS, usage.ToUS, int64(usage.Activity().In(usage.Range)), encode(pin))
 	return pin.ID
 }
@@ -126,7 +126,8 @@ func (w *writer) stamp(a *Account) {
 }
 
 func (w *writer) account(ctx context.Context, a *Account) {
-	w.exec(ctx, `INSERT INTO billing_accounts VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (period, tenant) DO UPDATE SET body = excluded.body`,
+	w.exec(ctx, `INSERT INTO billing_accounts (period, tenant, from_us, to_us, closed_us, body) VALUES ($1, $2, $3, $4, $5, $6)
+		ON CONFLICT (period, tenant) DO UPDATE SET body = excluded.body`,
 		string(a.Period), a.Tenant, a.From.UnixMicro(), a.To.UnixMicro(), a.ClosedAt.UnixMicro(), encode(a))
 }
 
@@ -139,10 +140,11 @@ func (w *writer) invoice(ctx context.Context, inv *Invoice) {
 	seq := w.head.invoices
 	inv.issue(seq, w.summary.Pin, w.at)
 
-	w.exec(ctx, `INSERT INTO billing_invoices VALUES ($1, $2, $3, $4, $5, $6)`, seq, string(inv.Period), inv.Tenant, inv.Currency, inv.body(), inv.Digest)
+	w.exec(ctx, `INSERT INTO billing_invoices (seq, period, tenant, currency, body, digest) VALUES ($1, $2, $3, $4, $5, $6)`,
+		seq, string(inv.Period), inv.Tenant, inv.Currency, inv.body(), inv.Digest)
 	for _, l := range inv.Lines {
 		if l.Corrects != "" {
-			w.exec(ctx, `INSERT INTO billing_corrections VALUES ($1, $2)`, string(l.Corrects), seq)
+			w.exec(ctx, `INSERT INTO billing_corrections (corrects, invoice) VALUES ($1, $2)`, string(l.Corrects), seq)
 		}
 	}
 	if w.err == nil && w.issued != nil {

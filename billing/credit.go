@@ -101,7 +101,7 @@ func (n *CreditNote) issue(ctx context.Context, tx *sql.Tx, h *head, leftMinor i
 	}
 	h.credits++
 	n.Number = numbered(creditPrefix, h.credits)
-	if _, err := tx.ExecContext(ctx, `INSERT INTO billing_credits VALUES ($1, $2, $3, $4)`, h.credits, n.ID, invoice, encode(n)); err != nil {
+	if _, err := tx.ExecContext(ctx, `INSERT INTO billing_credits (seq, id, invoice, body) VALUES ($1, $2, $3, $4)`, h.credits, n.ID, invoice, encode(n)); err != nil {
 		return fmt.Errorf("storing the credit note: %w", err)
 	}
 	return store.AddAudit(ctx, tx, store.AuditEntry{

@@ -121,7 +121,7 @@ func (b *Books) MigrateWarehouse(ctx context.Context) error {
 		if err := apply(version); err != nil {
 			return err
 		}
-		if err := b.warehouse.Exec(ctx, `INSERT INTO schema_versions SELECT ?`, version); err != nil {
+		if err := b.warehouse.Exec(ctx, `INSERT INTO schema_versions (version) SELECT ?`, version); err != nil {
 			return fmt.Errorf("recording warehouse version %d: %w", version, err)
 		}
 	}

@@ -216,7 +216,7 @@ func (b *Books) setAsideConflicts(ctx context.Context, stream string, seqs schem
 		return false, err
 	}
 	b.log.Warn("an identity arrived with two contents; only the first is counted", "stream", stream)
-	if err := b.tell(ctx, &q, `INSERT INTO conflicts `+later); err != nil {
+	if err := b.tell(ctx, &q, `INSERT INTO conflicts (stream, seq, fingerprint, quarter, kept_quarter) `+later); err != nil {
 		return false, fmt.Errorf("setting aside conflicting records: %w", err)
 	}
 	return true, b.invalidate(ctx, quarters)

@@ -163,7 +163,7 @@ func (b *Books) Waive(ctx context.Context, stream, actor, reason string, audit f
 			}
 			w.ThroughSeal, w.ThroughSeq = s.Verified.Seal, max(w.ThroughSeq, s.Verified.Seq)
 		}
-		_, err = tx.ExecContext(ctx, `INSERT INTO waivers VALUES ($1, $2, $3, $4, $5, $6)`,
+		_, err = tx.ExecContext(ctx, `INSERT INTO waivers (stream, time_us, actor, reason, through_seal, through_seq) VALUES ($1, $2, $3, $4, $5, $6)`,
 			w.Stream, w.TimeUS, w.Actor, w.Reason, w.ThroughSeal, w.ThroughSeq)
 		if err != nil {
 			return err

@@ -137,7 +137,8 @@ func (b *Books) writeGeneration(ctx context.Context, quarters []quarter) error {
 	}
 	var q bindings
 	statement := `
-		INSERT INTO rollups
+		INSERT INTO rollups (quarter, generation, tenant, application, credential, plan, tier, service, api, verdict, scope, policy, status, billable,
+			requests, units, bytes, hash, meter_names, meter_values)
 		SELECT quarter, ` + q.uint(generation) + `, tenant, application, credential, plan, tier, service, api, verdict, scope, policy, status, billable,
 			count(), sum(units), sum(bytes), sum(hash), sumMap(meter_names, meter_values).1, sumMap(meter_names, meter_values).2
 		FROM counted_records WHERE ` + q.inQuarters(starts(quarters)) + `

@@ -27,7 +27,7 @@ func storeSeals(ctx context.Context, tx *sql.Tx, notes []schemas.Note) error {
 func storeSeal(ctx context.Context, tx *sql.Tx, n *schemas.Note) error {
 	body := string(n.AppendJSON(nil))
 	queued, err := tx.ExecContext(ctx, `
-		INSERT INTO pending_seals SELECT CAST($1 AS TEXT), CAST($2 AS BIGINT), CAST($3 AS TEXT)
+		INSERT INTO pending_seals (stream, number, body) SELECT CAST($1 AS TEXT), CAST($2 AS BIGINT), CAST($3 AS TEXT)
 		WHERE NOT EXISTS (SELECT 1 FROM streams WHERE id = $1 AND (verified_seal >= $2 OR ended))
 		ON CONFLICT DO NOTHING`, n.Stream, n.Seal.Number, body)
 	if err != nil {
@@ -160,7 +160,8 @@ func (b *Books) accept(ctx context.Context, tx *sql.Tx, s *StreamState, seals []
 		return err
 	}
 	for _, l := range losses {
-		_, err := tx.ExecContext(ctx, `INSERT INTO losses VALUES ($1, $2, $3, $4, $5, $6, $7, $8)`,
+		_, err := tx.ExecContext(ctx, `INSERT INTO losses (stream, seal, cause, from_seq, to_seq, requests, from_us, to_us)
+			VALUES ($1, $2, $3, $4, $5, $6, $7, $8)`,
 			l.stream, l.seal, l.cause, l.FromSeq, l.ToSeq, l.requests, l.when.FromUS, l.when.ToUS)
 		if err != nil {
 			return err
@@ -193,7 +194,8 @@ func (b *Books) addCells(ctx context.Context, tx *sql.Tx, stream string, cells m
 		}
 		c = stored[key].plus(c)
 		_, err := tx.ExecContext(ctx, `
-			INSERT INTO sealed_quarters VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
+			INSERT INTO sealed_quarters (quarter_us, stream, from_seq, to_seq, records, units, bytes, hash)
+			VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
 			ON CONFLICT (quarter_us, stream) DO UPDATE SET from_seq = $3, to_seq = $4, records = $5, units = $6, bytes = $7, hash = $8`,
 			key.quarterUS, stream, c.FromSeq, c.ToSeq, int64(c.Count), int64(c.Units), int64(c.Bytes), int64(c.Hash))
 		if err != nil {

@@ -43,7 +43,7 @@ func Open(ctx context.Context, control *sql.DB, now func() time.Time) (*Outbox, 
 // Enable makes every process on the store keep events from now on, even one that
 // has no endpoint, such as a command that starts a server of its own.
 func (o *Outbox) Enable(ctx context.Context) error {
-	if _, err := o.db.ExecContext(ctx, `INSERT INTO webhook_state VALUES (1, 0, 0) ON CONFLICT DO NOTHING`); err != nil {
+	if _, err := o.db.ExecContext(ctx, `INSERT INTO webhook_state (id, scan_due_us, scanned_us) VALUES (1, 0, 0) ON CONFLICT DO NOTHING`); err != nil {
 		return fmt.Errorf("turning webhooks on: %w", err)
 	}
 	return nil

@@ -63,7 +63,7 @@ func (s *Store) Follow(ctx context.Context, cfg *rules.Config, opts Options) (Re
 			return Result{}, err
 		}
 		for key, digest := range digests {
-			if _, err := tx.ExecContext(ctx, `INSERT INTO rules_followed VALUES ($1, $2, $3)`, string(key.kind), key.id, digest); err != nil {
+			if _, err := tx.ExecContext(ctx, `INSERT INTO rules_followed (kind, id, digest) VALUES ($1, $2, $3)`, string(key.kind), key.id, digest); err != nil {
 				return Result{}, err
 			}
 		}
