@@ -23,6 +23,14 @@ type Request struct {
 	Host   string
 	Method string
 	Path   string // escaped, as on the wire; a query is ignored
+	// DefaultUpstream names what serves all the services that have no upstream of their own.
+	// Leave it empty if each has a different one. See [rules.Snapshot.RouteBehind].
+	DefaultUpstream string
+}
+
+// Route returns the request's endpoint in a snapshot.
+func (r *Request) Route(snapshot *rules.Snapshot) *rules.Endpoint {
+	return snapshot.RouteBehind(r.DefaultUpstream, r.Host, r.Method, r.Path)
 }
 
 // The policies of a refusal with scope auth.
@@ -112,7 +120,7 @@ func (d *Decision) Fill(r *schemas.Record, status int) {
 	}
 	r.RetryAfterMS = uint64((d.RetryAfter + time.Millisecond - 1) / time.Millisecond)
 	r.Status, r.Snapshot, r.Degraded = uint64(max(status, 0)), d.Snapshot, d.Degraded
-	r.Unbilled = d.Verdict == schemas.Allow && (d.Exempt || !d.standing.Active || !d.standing.Terms.Bills(status))
+	r.Unbilled = d.Verdict == schemas.Allow && (d.Exempt || !d.standing.Active || !d.snapshot.Bills(d.standing.Terms, status))
 }
 
 // NeedsResponse says why a gateway that never sees the response cannot serve this

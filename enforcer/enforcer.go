@@ -98,7 +98,7 @@ func (e *Enforcer) Snapshot() *rules.Snapshot { return e.era.Load().snapshot }
 // In a fleet there may be no answer yet: see [Decision.Pending].
 func (e *Enforcer) Decide(req *Request, now time.Time, d *Decision) {
 	era, nowUS := e.era.Load(), now.UnixMicro()
-	d.begin(era.snapshot, era.snapshot.Route(req.Host, req.Method, req.Path))
+	d.begin(era.snapshot, req.Route(era.snapshot))
 	var s search
 	keyed := req.Key != "" && era.snapshot.Keys() > 0 && !vouched(era.snapshot, req) && !d.Exempt
 	if keyed {

@@ -15,7 +15,7 @@ import (
 // counter. The verdict is deny only for scope auth.
 func (e *Enforcer) Resolve(req *Request, now time.Time, d *Decision) {
 	snapshot := e.Snapshot()
-	d.begin(snapshot, snapshot.Route(req.Host, req.Method, req.Path))
+	d.begin(snapshot, req.Route(snapshot))
 	e.identify(req, now.UnixMicro(), d)
 }
 

@@ -76,7 +76,7 @@ func centsFromLog(t *testing.T, log string) map[string]int {
 		}
 		u := web[tenant]
 		switch size, _ := strconv.Atoi(m[5]); { // "-" is 0
-		case m[4] >= "500":
+		case m[4] >= "500", m[4] == "401", m[4] == "403":
 		case tenant == "office" && !when.Before(planChange):
 			flatRequests++
 		case strings.HasPrefix(m[3]+"/", "/presentations/"): // the route takes the path with no slash too

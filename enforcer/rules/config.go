@@ -75,7 +75,8 @@ type Plan struct {
 	Tier   schemas.Tier `json:"tier,omitempty"` // free if empty
 	Limits Limits       `json:"limits,omitzero"`
 	Price  List[Price]  `json:"price,omitempty"`
-	// Billable narrows the statuses that are billed: classes such as 2xx, or codes such as 404.
+	// Billable lists the statuses that are billed: classes such as 2xx, or codes such as 404.
+	// With no list, all below 500 are, except 401, 403 and 429. The class 4xx includes those three.
 	Billable List[string] `json:"billable,omitempty"`
 }
 

@@ -24,6 +24,7 @@ type Endpoint struct {
 	slots            *Quota
 	serviceID, apiID ID
 	depth            int       // slashes in the pattern
+	segments         []string  // of the pattern, with "" for a wildcard
 	subtree          bool      // the pattern ends in "/" or "{name...}"
 	counted          *Endpoint // an exempt route's stand-in, for paths that only resolve to it
 }
@@ -73,6 +74,11 @@ func RecordedEndpoint(r *schemas.Record) *Endpoint {
 }
 
 func (e *Endpoint) takesTheRest() bool { return e.subtree && e.depth == 1 }
+
+// narrows reports whether other is a subtree, and e a more exact route than it.
+func (e *Endpoint) narrows(other *Endpoint) bool {
+	return other.subtree && (!e.subtree || e.depth > other.depth)
+}
 
 // exact reports whether e matches p with nothing left over for a subtree.
 func (e *Endpoint) exact(p string) bool {

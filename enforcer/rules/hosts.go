@@ -1,20 +1,23 @@
 package rules
 
-import "strings"
+import (
+	"cmp"
+	"strings"
+)
 
 // hosts finds the services that may take a request.
 type hosts struct {
-	byName map[string]*service
+	byName map[string][]*service // one each
 	// others take every other host: the services that list none or, if all list
 	// some, all of them, so that leaving out the host leaves no limit behind.
 	others []*service
 }
 
 func newHosts(services []*service) hosts {
-	h := hosts{byName: map[string]*service{}}
+	h := hosts{byName: map[string][]*service{}}
 	for _, svc := range services {
 		for _, host := range svc.source.Hosts {
-			h.byName[hostName(host)] = svc
+			h.byName[hostName(host)] = []*service{svc}
 		}
 		if len(svc.source.Hosts) == 0 {
 			h.others = append(h.others, svc)
@@ -48,20 +51,69 @@ func appendHostName(dst []byte, host string) []byte {
 //
 // Where the host leaves several services, one with a route for the path goes
 // before one that takes the rest, then the costlier route, then the first name.
+// A path that is a pricier route in another case, or without its ;parameters or its
+// suffix, gets that route.
 func (s *Snapshot) Route(host, method, path string) *Endpoint {
-	if len(s.hosts.byName) > 0 {
-		var name [maxNameBytes + 1]byte
-		if svc := s.hosts.byName[string(appendHostName(name[:0], host))]; svc != nil {
-			return svc.route(method, path)
+	return s.RouteBehind("", host, method, path)
+}
+
+// RouteBehind is [Snapshot.Route] for a gateway that sends all services with no upstream of
+// their own to defaultUpstream. If that is empty, each of them is taken to have its own.
+//
+// A client chooses its host. So where the host's service has only a subtree for the path,
+// a pricier and more exact route of another service with the same upstream goes first.
+func (s *Snapshot) RouteBehind(defaultUpstream, host, method, path string) *Endpoint {
+	candidates := s.hosts.servicesOf(host)
+	best, owner := candidates[0].route(method, path), candidates[0]
+	for _, svc := range candidates[1:] {
+		if e := svc.route(method, path); e.outranks(best) {
+			best, owner = e, svc
 		}
 	}
-	best := s.hosts.others[0].route(method, path)
-	for _, svc := range s.hosts.others[1:] {
-		if e := svc.route(method, path); e.outranks(best) {
-			best = e
+	if s.firstRelease {
+		return best
+	}
+	strict := best
+	for _, svc := range candidates {
+		if e := svc.respell(method, path, strict); e != strict {
+			best = pricier(best, e)
+		}
+	}
+	if best.subtree && len(candidates) < len(s.services) {
+		return s.pricierOnUpstream(owner, defaultUpstream, method, path, best)
+	}
+	return best
+}
+
+func (h *hosts) servicesOf(host string) []*service {
+	if len(h.byName) > 0 {
+		var name [maxNameBytes + 1]byte
+		if only := h.byName[string(appendHostName(name[:0], host))]; only != nil {
+			return only
+		}
+	}
+	return h.others
+}
+
+// pricierOnUpstream returns the priciest route that narrows subtree among the
+// services that have the owner's upstream, or else subtree.
+func (s *Snapshot) pricierOnUpstream(owner *service, defaultUpstream, method, path string, subtree *Endpoint) *Endpoint {
+	best, upstream := subtree, owner.upstream(defaultUpstream)
+	if upstream == "" {
+		return best
+	}
+	for _, svc := range s.services {
+		if svc != owner && strings.EqualFold(svc.upstream(defaultUpstream), upstream) {
+			if e := svc.respell(method, path, svc.route(method, path)); e.narrows(subtree) {
+				best = pricier(best, e)
+			}
 		}
 	}
 	return best
+}
+
+func (svc *service) upstream(byDefault string) string {
+	return strings.TrimSuffix(cmp.Or(svc.source.Upstream, byDefault), "/")
 }
 
 func (e *Endpoint) outranks(other *Endpoint) bool {

@@ -43,6 +43,7 @@ type router struct {
 	anyMethod node
 	unmatched *Endpoint
 	subtrees  bool // some subtree lies below "/", or some pattern ends in {$}
+	capitals  bool // some pattern is not all in lower case
 	// literal has the trees' answers for the paths that routes spell out, which spares most requests the walk.
 	literal map[string][]answer
 }
@@ -54,6 +55,7 @@ type answer struct {
 
 type node struct {
 	literals edges
+	folded   map[string][]*node // the literals again, by their labels in lower case
 	wildcard *node
 	here     *Endpoint
 	below    *Endpoint
@@ -111,12 +113,27 @@ func (r *router) add(e *Endpoint) {
 			if n.wildcard == nil {
 				n.wildcard = &node{}
 			}
-			n = n.wildcard
+			n, e.segments = n.wildcard, append(e.segments, "")
 		default:
-			n = n.literals.findOrAdd(unescape(segment))
+			label := unescape(segment)
+			n, e.segments = r.addLiteral(n, label), append(e.segments, label)
 		}
 	}
 	n.here, e.subtree = e, false
+}
+
+// addLiteral returns the parent's child with this label, which it makes if there is none.
+func (r *router) addLiteral(parent *node, label string) *node {
+	if child := parent.literals.find(label); child != nil {
+		return child
+	}
+	if parent.folded == nil {
+		parent.folded = map[string][]*node{}
+	}
+	child, folded := parent.literals.findOrAdd(label), string(appendFolded(nil, label))
+	parent.folded[folded] = append(parent.folded[folded], child)
+	r.capitals = r.capitals || folded != label
+	return child
 }
 
 // answerLiterals follows the last add.
@@ -237,7 +254,19 @@ func isSimple(target string) bool {
 	return last != '/' && target != "" && target[0] == '/'
 }
 
-// route takes a request target in any form that the wire or a log has.
+// pathOfTarget takes a request target in any form that the wire or a log has.
+func pathOfTarget(target string) string {
+	p, _, _ := strings.Cut(target, "?")
+	if !strings.HasPrefix(p, "/") {
+		if _, authority, absolute := strings.Cut(p, "://"); absolute {
+			_, p, _ = strings.Cut(authority, "/")
+		}
+		p = "/" + p
+	}
+	return p
+}
+
+// route returns the route of a target as it is written. [router.respell] tries other spellings.
 func (r *router) route(method, target string) *Endpoint {
 	for _, a := range r.literal[target] {
 		if a.method == method {
@@ -247,13 +276,7 @@ func (r *router) route(method, target string) *Endpoint {
 	if isSimple(target) {
 		return r.lookup(method, spelling{path: target})
 	}
-	p, _, _ := strings.Cut(target, "?")
-	if !strings.HasPrefix(p, "/") {
-		if _, authority, absolute := strings.Cut(p, "://"); absolute {
-			_, p, _ = strings.Cut(authority, "/")
-		}
-		p = "/" + p
-	}
+	p := pathOfTarget(target)
 	s := spelling{path: p, escaped: strings.IndexByte(p, '%') >= 0}
 	plain := isClean(p)
 	if !plain {

@@ -13,6 +13,8 @@ type Snapshot struct {
 	services  []*service // by name
 	hosts     hosts
 
+	firstRelease bool // see [Snapshot.AsFirstReleased]
+
 	plans       table[*Terms]
 	tenants     table[*tenant]
 	credentials table[*credential]
@@ -41,6 +43,15 @@ type service struct {
 
 // Number returns the number that the snapshot was given.
 func (s *Snapshot) Number() uint64 { return s.number }
+
+// AsFirstReleased returns the snapshot as tollbook's first release read it: a route has one
+// spelling and one host, and by default every status below 500 is billable. An import
+// which that release began must be finished so, because it has to repeat its records exactly.
+func (s *Snapshot) AsFirstReleased() *Snapshot {
+	old := *s
+	old.firstRelease = true
+	return &old
+}
 
 // Settings returns the snapshot's settings, which the caller must not change.
 func (s *Snapshot) Settings() Settings { return s.settings.Settings }

@@ -3,6 +3,7 @@ package rules
 import (
 	"cmp"
 	"math"
+	"net/http"
 	"slices"
 	"time"
 
@@ -84,11 +85,17 @@ type Terms struct {
 	links
 }
 
-// Bills reports whether the plan's billable list, if it has one, takes the status.
-// It takes 0, a response that was never seen.
+// Bills reports whether a plan charges for a response with this status. A status of 500 or
+// more is never billable, whatever the answer.
+func (s *Snapshot) Bills(plan *Terms, status int) bool {
+	return plan.Bills(status) || s.firstRelease && len(plan.billable) == 0
+}
+
+// Bills reports whether the plan's billable list takes the status. A plan with no list takes
+// all but the upstream's own refusals. Every plan takes 0, a response that was never seen.
 func (t *Terms) Bills(status int) bool {
 	if len(t.billable) == 0 || status == 0 {
-		return true
+		return status != http.StatusUnauthorized && status != http.StatusForbidden && status != http.StatusTooManyRequests
 	}
 	return slices.ContainsFunc(t.billable, func(b string) bool {
 		return int(b[0]-'0') == status/100 && (b[1] > '9' || int(b[1]-'0')*10+int(b[2]-'0') == status%100)

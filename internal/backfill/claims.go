@@ -16,8 +16,9 @@ import (
 
 const (
 	// claimVersion must rise if the same lines and snapshot would ever give other
-	// records, since a resumed claim has to repeat them exactly.
-	claimVersion = 1
+	// records, since a resumed claim has to repeat them exactly. Version 1 billed
+	// 401 and 403, and knew one spelling of each route.
+	claimVersion = 2
 	chunkPrints  = 8192
 	printBytes   = 8
 )

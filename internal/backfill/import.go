@@ -164,12 +164,12 @@ func (run *importRun) record(ctx context.Context, claims []*claim, streams uint6
 
 // write appends the claim's records that the warehouse is not known to hold.
 func (run *importRun) write(ctx context.Context, c *claim) (_ *producer.Backfill, err error) {
-	if run.importer == nil || run.importer.configured.Snapshot().Number() != c.snapshot {
+	if run.importer == nil || run.importer.configured.Snapshot().Number() != c.snapshot || run.importer.version != c.version {
 		snapshot, err := run.opts.Rules.SnapshotAt(ctx, c.snapshot)
 		if err != nil {
 			return nil, err
 		}
-		if run.importer, err = newImporter(snapshot); err != nil {
+		if run.importer, err = newImporter(snapshot, c.version); err != nil {
 			return nil, err
 		}
 	}

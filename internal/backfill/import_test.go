@@ -142,7 +142,7 @@ func TestImportRealLogInRotatedParts(t *testing.T) {
 	if _, err := p.Import(t.Context(), files(log), ImportOptions{}); !is[*OverlapError](err) {
 		t.Errorf("the whole log after its parts: %v", err)
 	}
-	p.holds(9997, 9997, 2_747_282_114)
+	p.holds(9995, 9995, 2_747_281_133)
 }
 
 func is[E error](err error) bool {

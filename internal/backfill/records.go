@@ -51,18 +51,22 @@ const (
 // importer makes the records of an import. They depend on nothing but the
 // request and the snapshot; see claimVersion.
 type importer struct {
+	version    uint64 // of the claims that it makes records for
 	configured *enforcer.Enforcer
 	// open takes every caller as anonymous, which gives a stranger its name.
 	open           *enforcer.Enforcer
 	decision, name enforcer.Decision
 }
 
-func newImporter(snapshot *rules.Snapshot) (*importer, error) {
+func newImporter(snapshot *rules.Snapshot, version uint64) (*importer, error) {
+	if version == 1 {
+		snapshot = snapshot.AsFirstReleased()
+	}
 	defaults, err := new(rules.Snapshot).Apply(1, rules.Default().Objects())
 	if err != nil {
 		return nil, err
 	}
-	return &importer{configured: enforcer.New(snapshot, enforcer.Options{}), open: enforcer.New(defaults, enforcer.Options{})}, nil
+	return &importer{version: version, configured: enforcer.New(snapshot, enforcer.Options{}), open: enforcer.New(defaults, enforcer.Options{})}, nil
 }
 
 // resolve overwrites r with the request's record, less its id.

@@ -35,7 +35,7 @@ func TestReplayRealLogWithNoLimits(t *testing.T) {
 	t.Parallel()
 	log := realLog(t)
 	r := start(t).replay(noLimits, log)
-	if r.Lines != 10_000 || r.Verdicts.Allow != 10_000 || r.Tenants != 1753 || r.Billable != (Billable{9997, 9997, 2_747_282_114}) {
+	if r.Lines != 10_000 || r.Verdicts.Allow != 10_000 || r.Tenants != 1753 || r.Billable != (Billable{9995, 9995, 2_747_281_133}) {
 		t.Errorf("%+v", r)
 	}
 }
