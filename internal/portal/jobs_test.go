@@ -64,7 +64,8 @@ func promoteARule(s *site, b tab) {
 	b.check("rule-stale", "The rule has changed since you read its impact")
 	b.press("Rules")
 	b.press("search-trial")
-	b.enter("reason", "Only the crawler is over")
+	b.enterDoesNothing("reason", "Only the crawler is over")
+	b.press("Promote version 2")
 	b.check("rule-promoted", "Promoted.", "search-trial enforced")
 	if rule := decoded[api.RuleView](s.call(b.T, "GET /v1/rules/search-trial", "")); rule.Mode != rules.Enforce {
 		b.Errorf("the rule is %+v", rule)
@@ -84,6 +85,7 @@ func closeAndExplain(s *site, b tab) {
 	// 49.00, and 110 calls past the free ones at 0.10.
 	b.check("period-open", "Proof complete", "exactly the 130 records", "Contoso Ltd Not issued 2 60.00 USD")
 	run(b, chromedp.Evaluate[bool](`document.querySelector("[name=sure]").checked = true`))
+	b.enterDoesNothing("sure", "on")
 	b.press("Close " + month)
 	b.check("period", "The period is closed", "Contoso Ltd INV-000002 2 60.00 USD")
 	period := run(b, chromedp.Location())
@@ -183,8 +185,10 @@ func steerARollout(s *site, b tab) {
 	b.signIn(s.Address.Admin, s.token(b.T, `{"role":"owner","services":["orders"]}`))
 	b.want("Wave 1 of")
 	b.press("Rollouts")
+	b.enterDoesNothing("reason", "Looks wrong")
 	b.press("Pause")
 	b.check("rollouts", "Paused.", "paused", "staged")
+	b.enterDoesNothing("reason", "It refuses too much")
 	b.press("Roll back")
 	b.want("Rolled back.")
 	if rules := s.call(b.T, "GET /v1/rules", ""); strings.Contains(rules, "staged") {
