@@ -61,7 +61,8 @@ func spanFlags(cmd *cobra.Command) query {
 	q.flag(cmd, "to", "a UTC date or an RFC 3339 `time`, exclusive")
 	q.flag(cmd, "period", "a UTC `month` such as 2026-11, in place of --from and --to")
 	cmd.PreRunE = func(*cobra.Command, []string) error {
-		_, err := api.Span{From: *q["from"], To: *q["to"], Period: *q["period"]}.Range()
+		given := q.values()
+		_, err := api.Span{From: given["from"], To: given["to"], Period: given["period"]}.RangeIn(given["zone"])
 		return err
 	}
 	return q

@@ -22,7 +22,10 @@ func (a *app) usageCommand() *cobra.Command {
 		Args: cobra.NoArgs,
 	}
 	q := filterFlags(cmd)
-	q.flag(cmd, "zone", "the IANA time `zone` of hours, days and months (default UTC)")
+	q.flag(cmd, "zone", "the IANA time `zone` of --period, of dates, and of hours, days and months (default UTC)")
+	for _, name := range []string{"from", "to", "period"} {
+		cmd.Flag(name).Usage = strings.Replace(cmd.Flag(name).Usage, "UTC ", "", 1) // --zone says where they are
+	}
 	by := cmd.Flags().StringSlice("by", []string{"tenant"},
 		"what to group by: tenant, application, credential, plan, tier, service, api, scope, policy, status, hour, day, month")
 	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {

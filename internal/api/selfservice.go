@@ -62,7 +62,7 @@ func (r *router) episodes(ctx context.Context, in *episodesRequest) (page Episod
 	if _, err := r.standing(ctx, in.id); err != nil {
 		return page, err
 	}
-	filter, err := (&Filters{in.RecordFilters, in.id}).filter(callerOf(ctx))
+	filter, err := (&Filters{in.RecordFilters, in.id}).filter(callerOf(ctx), "UTC")
 	if err != nil {
 		return page, err
 	}

@@ -25,12 +25,12 @@ type RecordFilters struct {
 	Policy      string `query:"policy" maxLength:"1024"`
 }
 
-func (f *Filters) filter(c caller) (consumers.Filter, error) {
+func (f *Filters) filter(c caller, zone string) (consumers.Filter, error) {
 	services, err := c.narrow(f.Service)
 	if err != nil {
 		return consumers.Filter{}, err
 	}
-	r, err := f.Range()
+	r, err := f.RangeIn(zone)
 	return consumers.Filter{
 		Range: r, Tenant: f.Tenant, Application: f.Application, Credential: f.Credential,
 		Services: services, API: f.API, Verdict: f.Verdict, Scope: f.Scope, Policy: f.Policy,
@@ -45,7 +45,7 @@ type usageRequest struct {
 // Totals says how records are totalled.
 type Totals struct {
 	By    []string `query:"by" default:"tenant" doc:"What to group by."`
-	Zone  string   `query:"zone" doc:"The IANA time zone of hours, days and months; UTC by default."`
+	Zone  string   `query:"zone" doc:"The IANA time zone of the period, of dates in from and to, and of the hours, days and months in the result; UTC by default."`
 	Limit int      `query:"limit" default:"100000" minimum:"1" maximum:"100000"`
 	After int      `query:"after" minimum:"0" doc:"The next of the page before."`
 }
@@ -78,7 +78,7 @@ func (r *router) mountUsage() {
 }
 
 func (r *router) usage(ctx context.Context, in *usageRequest) (page UsagePage, err error) {
-	filter, err := in.filter(callerOf(ctx))
+	filter, err := in.filter(callerOf(ctx), in.Zone)
 	if err != nil {
 		return page, err
 	}
@@ -91,7 +91,7 @@ func (r *router) usage(ctx context.Context, in *usageRequest) (page UsagePage, e
 }
 
 func (r *router) history(ctx context.Context, in *historyRequest) (consumers.HistoryPage, error) {
-	filter, err := in.filter(callerOf(ctx))
+	filter, err := in.filter(callerOf(ctx), "UTC")
 	if err != nil {
 		return consumers.HistoryPage{}, err
 	}
