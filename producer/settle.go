@@ -102,8 +102,13 @@ func (s *settler) ask(ctx context.Context, d *delivery) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err == nil {
-		d.verified = verified
 		d.resend.observe(time.Now(), verified.Seal, d.shipped)
+		// A control store that was restored may lack the stream, and then verifies
+		// none of it. Registering again is harmless if the cause is another.
+		if verified.Seal == 0 && (d.verified.Seal > 0 || d.resend.sending) {
+			d.registered = false
+		}
+		d.verified = verified
 	} else {
 		err = fmt.Errorf("stream %s: %w", id, err)
 	}
