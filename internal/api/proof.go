@@ -57,7 +57,7 @@ type Redriven struct {
 }
 
 func (r *router) mountProof() {
-	handle(r, operation("GET /v1/verify", "Prove that a range's records are complete", Finance), r.verify)
+	handle(r, operation("GET /v1/verify", "Prove that a range's records are complete; a period's in every tenant's time zone", Finance), r.verify)
 	handle(r, operation("GET /v1/reconcile", "Set the records beside the invoices, counters and limits", Finance), r.reconcile)
 	handle(r, operation("GET /v1/streams", "List the streams", Finance), func(ctx context.Context, _ *struct{}) (StreamList, error) {
 		streams, err := r.Books.Streams(ctx)
@@ -86,6 +86,11 @@ func (r *router) verify(ctx context.Context, in *ProofRequest) (consumers.Proof,
 	span, err := in.Range()
 	if err != nil {
 		return consumers.Proof{}, err
+	}
+	if period, notBillable := billing.ParsePeriod(in.Period); notBillable == nil {
+		if span, err = r.Ledger.Span(ctx, period); err != nil {
+			return consumers.Proof{}, err
+		}
 	}
 	return r.Books.Prove(ctx, span, r.waitLeft(ctx, in.WaitMS))
 }
