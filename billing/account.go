@@ -10,7 +10,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
-// Part is a run of days on one plan at one price. Each is priced on its own.
+// Part is a run of days on one plan at one price.
 type Part struct {
 	Plan string    `json:"plan"`
 	From time.Time `json:"from"`
@@ -39,6 +39,9 @@ type Account struct {
 	// Billed is the period's lines as of BilledPin: those of its invoices, with every correction so far.
 	Billed    []Line `json:"billed"`
 	BilledPin int64  `json:"billed_pin"`
+
+	// amended is the terms that the next close would put in their place, or nil. See amend.go.
+	amended *Account
 }
 
 // Range returns the account's bounds.
@@ -50,21 +53,34 @@ func (a *Account) Cuts() []int64 {
 	for _, p := range a.Parts {
 		cuts = append(cuts, p.From.UnixMicro(), p.To.UnixMicro())
 	}
-	return slices.Compact(append(cuts, a.To.UnixMicro()))
+	if a.amended != nil {
+		cuts = append(cuts, a.amended.Cuts()...)
+	}
+	cuts = append(cuts, a.To.UnixMicro())
+	slices.Sort(cuts)
+	return slices.Compact(cuts)
 }
 
 func (a *Account) priced() bool {
 	return slices.ContainsFunc(a.Parts, func(p Part) bool { return p.Price != nil })
 }
 
-// Price prices the period from the given usage, with the account's prices. No
+// Price prices the period from the given usage, on the terms that it was last billed on. No
 // row may reach across one of [Account.Cuts]; one outside every part costs nothing.
-func (a *Account) Price(usage []consumers.Metered) ([]Line, error) {
+func (a *Account) Price(usage []consumers.Metered) ([]Line, error) { return a.tally(usage).lines() }
+
+// Due is like [Account.Price], but gives the lines that the next close would correct the period to.
+func (a *Account) Due(usage []consumers.Metered) ([]Line, error) {
+	_, lines, err := a.tally(usage).due()
+	return lines, err
+}
+
+func (a *Account) tally(usage []consumers.Metered) *tally {
 	t := newTally(a)
 	for _, u := range usage {
 		t.add(u)
 	}
-	return t.lines()
+	return t
 }
 
 // tally gathers an account's usage into a quantity for each charge of each part.
@@ -73,6 +89,7 @@ type tally struct {
 	quantities [][]uint64
 	// called says that the tenant has a record in the period, and seen that one is in an IfSeen part.
 	called, seen bool
+	amendment    *tally // of the amended terms, if there are any
 }
 
 func newTally(a *Account) *tally {
@@ -82,10 +99,16 @@ func newTally(a *Account) *tally {
 			t.quantities[i] = make([]uint64, len(p.Price.Charges))
 		}
 	}
+	if a.amended != nil {
+		t.amendment = newTally(a.amended)
+	}
 	return t
 }
 
 func (t *tally) add(u consumers.Metered) {
+	if t.amendment != nil {
+		t.amendment.add(u)
+	}
 	t.called = t.called || t.From.UnixMicro() <= u.FromUS && u.FromUS < t.To.UnixMicro()
 	for i, p := range t.Parts {
 		if u.FromUS < p.From.UnixMicro() || u.FromUS >= p.To.UnixMicro() {
@@ -101,16 +124,28 @@ func (t *tally) add(u consumers.Metered) {
 }
 
 func (t *tally) lines() (lines []Line, err error) {
+	var charged []Part
+	var parts []price.Part
 	for i, p := range t.Parts {
 		if p.Price == nil || p.IfSeen && !t.seen {
 			continue
 		}
-		priced, _, err := price.Lines(p.Price, p.Share, t.quantities[i])
+		n := len(charged) - 1
+		continues := n >= 0 && charged[n].Plan == p.Plan && charged[n].To.Equal(p.From)
+		charged, parts = append(charged, p), append(parts, price.Part{Price: p.Price, Days: p.Days, Quantities: t.quantities[i], Continues: continues})
+	}
+	together := len(parts)
+	if t.V == partsApartVersion {
+		together = 1
+	}
+	for i := 0; i < len(parts); i += together {
+		priced, err := price.Month(parts[i:i+together], charged[i].Of)
 		if err != nil {
-			return nil, fmt.Errorf("pricing %s for tenant %q on plan %q: %w", t.Period, t.Tenant, p.Plan, err)
+			return nil, fmt.Errorf("pricing %s for tenant %q: %w", t.Period, t.Tenant, err)
 		}
 		for _, l := range priced {
-			lines = append(lines, Line{Line: l, Plan: p.Plan, From: p.From, To: p.To, Currency: p.Price.Currency})
+			first, last := charged[i+l.First], charged[i+l.Last]
+			lines = append(lines, Line{Line: l.Line, Plan: last.Plan, From: first.From, To: last.To, Currency: l.Currency})
 		}
 	}
 	return lines, nil

@@ -36,21 +36,13 @@ func (l *Ledger) Close(ctx context.Context, req CloseRequest) (Result, error) {
 		result, err = l.tryClose(ctx, req, deadline)
 	}
 	if err == nil && !req.OmitInvoices {
-		result.Invoices, err = l.intactInvoices(ctx, Query{Period: req.Period, Tenant: req.Tenant})
+		result.Invoices, err = l.Invoices(ctx, Query{Period: req.Period, Tenant: req.Tenant})
 	}
 	if err != nil {
 		return Result{}, fmt.Errorf("closing %s: %w", req.Period, err)
 	}
 	slices.SortFunc(result.Tenants, func(a, b Outcome) int { return cmp.Compare(a.Tenant, b.Tenant) })
 	return result, nil
-}
-
-func (l *Ledger) intactInvoices(ctx context.Context, q Query) ([]Invoice, error) {
-	invoices, err := l.Invoices(ctx, q)
-	for i := 0; i < len(invoices) && err == nil; i++ {
-		err = invoices[i].Check()
-	}
-	return invoices, err
 }
 
 // correctionWait bounds how long an earlier period's streams can hold up a close.

@@ -33,7 +33,7 @@ func refused(r *schemas.Record) {
 }
 
 // B1 and B2.
-func TestEachPartOfAMonthIsPricedOnItsOwn(t *testing.T) {
+func TestEachDayIsPricedOnItsPlan(t *testing.T) {
 	onBothStores(t, func(t *testing.T, r *rig) {
 		r.apply(plans + `
 anonymous: {plan: base}
@@ -43,7 +43,7 @@ tenants:
   b1: {plan: [{plan: one}, {plan: two, from: 2015-05-15}]}
   b2: {plan: yen, starts: 2015-05-26, name: Six days, external_id: cus_2}
   both: {plan: [{plan: base}, {plan: yen, from: 2015-05-11}]}
-  idle: {plan: base}
+  idle: {plan: base, starts: 2015-01-01}
   later: {plan: base, starts: 2015-06-01}
   unpriced: {plan: free}
   "'; DROP": {plan: one, timezone: Asia/Tokyo}`)
@@ -82,9 +82,9 @@ func TestARecordIsInExactlyOnePeriod(t *testing.T) {
 	r := onSQLite(t)
 	r.apply(plans + `
 tenants:
-  copenhagen: {plan: one, timezone: Europe/Copenhagen}
+  copenhagen: {plan: one, timezone: Europe/Copenhagen, starts: 2015-01-01}
   kathmandu: {plan: one, timezone: Asia/Kathmandu}
-  london: {plan: one, timezone: Europe/London}`)
+  london: {plan: one, timezone: Europe/London, starts: 2015-01-01}`)
 	r.record(call("copenhagen", "2015-06-30T22:30:00Z", 1), call("london", "2015-06-30T22:30:00Z", 1),
 		call("kathmandu", "2015-06-30T18:14:59.999999Z", 1), call("kathmandu", "2015-06-30T18:15:00Z", 10), call("kathmandu", "2015-06-30T18:15:00.000001Z", 100))
 	r.want(r.close("2015-06").Invoices, "copenhagen 0.00 USD", "kathmandu 1.00 USD", "london 1.00 USD")
@@ -148,7 +148,7 @@ func TestTenantsCloseAsTheirMonthsEndAndAreProven(t *testing.T) {
 // B4.
 func TestClosesAtOnceGiveEachNumberOnce(t *testing.T) {
 	onBothStores(t, func(t *testing.T, r *rig) {
-		r.apply(plans + `tenants: {a: {plan: base}, b: {plan: base}, c: {plan: base}}`)
+		r.apply(plans + `tenants: {a: &a {plan: base, starts: 2015-01-01}, b: *a, c: *a}`)
 		r.record(call("a", "2015-05-10", 1))
 		other, _ := r.open(r.dsn, r.db)
 		results, errs := make([]Result, 6), make([]error, 6)

@@ -12,7 +12,7 @@ import (
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
-// revision is an earlier period, priced again because its records have changed.
+// revision is an earlier period, priced again because its records have changed or its terms are amended.
 type revision struct {
 	period Period
 	pins   []pinState
@@ -35,7 +35,7 @@ type pinState struct {
 	id     int64
 	period Period
 	consumers.Range
-	settled uint64
+	settled int64 // negative if the period is to be priced again whatever its records
 }
 
 // revise prices again each earlier period that has changed since it last owed
@@ -50,6 +50,10 @@ func (l *Ledger) revise(ctx context.Context, d *draft, proven bool, wait time.Du
 	if err != nil {
 		return nil, err
 	}
+	backdated, err := l.backdated(ctx, d)
+	if err != nil {
+		return nil, err
+	}
 	byPeriod := map[Period][]pinState{}
 	for _, p := range pins {
 		byPeriod[p.period] = append(byPeriod[p.period], p)
@@ -57,7 +61,7 @@ func (l *Ledger) revise(ctx context.Context, d *draft, proven bool, wait time.Du
 	deadline := time.Now().Add(wait)
 	for _, period := range slices.Sorted(maps.Keys(byPeriod)) {
 		r := &revision{period: period, pins: byPeriod[period], unsettled: d.tenant != ""}
-		if !slices.ContainsFunc(r.pins, func(p pinState) bool { return activity.In(p.Range) != p.settled }) {
+		if !backdated[period] && !slices.ContainsFunc(r.pins, func(p pinState) bool { return int64(activity.In(p.Range)) != p.settled }) {
 			continue
 		}
 		if err := l.reprice(ctx, d, r, proven, time.Until(deadline)); err != nil {
@@ -71,6 +75,9 @@ func (l *Ledger) revise(ctx context.Context, d *draft, proven bool, wait time.Du
 func (l *Ledger) reprice(ctx context.Context, d *draft, r *revision, proven bool, wait time.Duration) error {
 	m, err := l.month(ctx, r.period, d.tenant, true)
 	if err != nil {
+		return err
+	}
+	if err := l.amendOverpriced(ctx, d.config, m); err != nil {
 		return err
 	}
 	who := roster{accounts: slices.Collect(maps.Values(m.accounts)), others: m.others, apart: func(tenant string) bool {
@@ -96,41 +103,16 @@ func (l *Ledger) reprice(ctx context.Context, d *draft, r *revision, proven bool
 		return err
 	}
 	for _, t := range tallies {
-		lines, err := t.lines()
+		terms, lines, err := t.due()
 		if err != nil {
 			return err
 		}
 		if differences := t.correct(lines); len(differences) > 0 {
-			t.Billed = lines
-			r.corrections = append(r.corrections, correction{t.Account, differences})
+			terms.Billed = lines
+			r.corrections = append(r.corrections, correction{terms, differences})
 		}
 	}
 	return nil
-}
-
-// newcomers returns accounts for tenants that were listed only after a period
-// closed, where that close pinned no plan for them. They matter if a backfill
-// has brought them records.
-func (h *history) newcomers(m *month, amongOthers func(string) bool) (accounts []*Account, err error) {
-	if m.others == nil || len(m.others.Named.Parts) > 0 {
-		return nil, nil
-	}
-	for tenant := range h.tenants {
-		if m.has(tenant) || !amongOthers(tenant) {
-			continue
-		}
-		c, err := h.calendar(m.period, tenant)
-		if err != nil {
-			return nil, err
-		}
-		a := m.others.account(tenant)
-		a.Timezone, a.Parts = c.zone, h.parts(tenant, c.within(a.Range()))
-		for i := range a.Parts {
-			a.Parts[i].IfSeen = true
-		}
-		accounts = append(accounts, a)
-	}
-	return accounts, nil
 }
 
 // correct returns a line for each currency in which the period now costs other than was invoiced.

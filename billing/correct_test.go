@@ -17,7 +17,7 @@ func TestLateRecordsAreCorrectedOnceUpOrDown(t *testing.T) {
 	onBothStores(t, func(t *testing.T, r *rig) {
 		r.apply(plans + `
 anonymous: {plan: two}
-tenants: {down: {plan: volume}, same: {plan: one}, up: {plan: one}}`)
+tenants: {down: {plan: volume}, same: &one {plan: one, starts: 2015-01-01}, up: *one}`)
 		r.record(call("down", "2015-05-10", 100), call("up", "2015-05-10", 10), call("same", "2015-05-10", 1))
 		may := r.close("2015-05")
 		r.want(may.Invoices, "down 300.00 USD", "same 1.00 USD", "up 10.00 USD")
@@ -31,7 +31,7 @@ plans:
   two: {}
   volume: {}
 anonymous: {plan: two}
-tenants: {down: {plan: volume}, same: {plan: one}, up: {plan: one}}`)
+tenants: {down: {plan: volume}, same: &one {plan: one, starts: 2015-01-01}, up: *one}`)
 		if again := r.close("2015-05"); !reflect.DeepEqual(again.Invoices, may.Invoices) {
 			t.Fatalf("May is now %+v", again.Invoices)
 		}
@@ -54,7 +54,7 @@ tenants: {down: {plan: volume}, same: {plan: one}, up: {plan: one}}`)
 
 func TestACorrectionWaitsForItsProofAndItsTenant(t *testing.T) {
 	r := onSQLite(t)
-	r.apply(plans + `tenants: {a: {plan: one}, b: {plan: one}}`)
+	r.apply(plans + `tenants: {a: &a {plan: one, starts: 2015-01-01}, b: *a}`)
 	r.close("2015-05")
 	late := r.stream(call("a", "2015-05-10", 1), call("b", "2015-05-10", 2))
 	r.deliver(late[0])
@@ -72,7 +72,7 @@ func TestACorrectionWaitsForItsProofAndItsTenant(t *testing.T) {
 // R9.
 func TestAnInsertByAConsumerThatLostItsPartitionChangesNothing(t *testing.T) {
 	r := onSQLite(t)
-	r.apply(plans + `tenants: {a: {plan: one}}`)
+	r.apply(plans + `tenants: {a: {plan: one, starts: 2015-01-01}}`)
 	messages := r.stream(call("a", "2015-05-10", 1), call("a", "2015-05-11", 2))
 	r.deliver(messages...)
 	may := r.close("2015-05")
@@ -135,7 +135,7 @@ tenants:`
 
 func TestCreditNotes(t *testing.T) {
 	onBothStores(t, func(t *testing.T, r *rig) {
-		r.apply(plans + `tenants: {a: {plan: base}, b: {plan: yen}}`)
+		r.apply(plans + `tenants: {a: {plan: base, starts: 2015-01-01}, b: {plan: yen, starts: 2015-01-01}}`)
 		may := r.close("2015-05")
 		for _, c := range []struct {
 			id, invoice, amount, reason string

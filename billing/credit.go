@@ -53,9 +53,6 @@ func (l *Ledger) Credit(ctx context.Context, req CreditRequest) (CreditNote, err
 		return CreditNote{}, fmt.Errorf("%w: a credit needs a reason, of at most %d bytes of text", ErrInvalid, maxReasonBytes)
 	}
 	inv, err := l.Invoice(ctx, req.Invoice)
-	if err == nil {
-		err = inv.Check()
-	}
 	if err != nil {
 		return CreditNote{}, err
 	}

@@ -95,7 +95,10 @@ func (d *draft) enrol(before, after *month) error {
 	if err != nil {
 		return err
 	}
-	d.others = &others{V: formatVersion, Anonymous: d.config.account(rules.AnonymousPrefix, c), Named: d.config.account("", c), Except: map[string]bool{}}
+	d.others = &others{
+		V: accountVersion, Anonymous: d.config.account(rules.AnonymousPrefix, c), Named: d.config.account("", c),
+		Except: map[string]bool{}, Snapshot: d.config.snapshot,
+	}
 	return nil
 }
 

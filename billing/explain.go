@@ -102,9 +102,7 @@ func (l *Ledger) findLine(ctx context.Context, q ExplainQuery, e *Explanation) (
 		basis.Meter = rules.MeterRequests
 	default:
 		line.Pin = inv.Pin
-		if k := slices.IndexFunc(inv.Parts, func(p Part) bool { return p.From.Equal(line.From) && p.To.Equal(line.To) }); k >= 0 {
-			e.Part = &inv.Parts[k]
-		}
+		e.Part = inv.partFor(&line)
 	}
 	pin, err := l.Pin(ctx, line.Pin)
 	basis.Pin = pin.Usage
@@ -113,4 +111,18 @@ func (l *Ledger) findLine(ctx context.Context, q ExplainQuery, e *Explanation) (
 		basis.Since = pin.Usage
 	}
 	return basis, err
+}
+
+// partFor returns the parts that a line is for as one, with the last one's price.
+func (inv *Invoice) partFor(l *Line) (joined *Part) {
+	for _, p := range inv.Parts {
+		if p.From.Before(l.From) || p.To.After(l.To) {
+			continue
+		}
+		if joined != nil {
+			p.From, p.Days = joined.From, joined.Days+p.Days
+		}
+		joined = &p
+	}
+	return joined
 }

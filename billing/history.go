@@ -15,6 +15,7 @@ import (
 // version is an object from the moment that it was stored. A deletion has no value.
 type version[T any] struct {
 	storedUS int64
+	snapshot uint64
 	value    *T
 }
 
@@ -42,16 +43,19 @@ func (t timeline[T]) deletedBefore(timeUS int64) bool {
 	return len(t) > 0 && t[len(t)-1].value == nil && t[len(t)-1].storedUS < timeUS
 }
 
-// on returns the version that a day ended with. Days of the month in which the
-// object was first stored have that of its first day, and earlier months the latest.
-func (t timeline[T]) on(c *calendar, day int) *T {
+// through returns the versions up to the one that a day ended with. Days of the month in which
+// the object was first stored have that of its first day, and earlier months the latest.
+func (t timeline[T]) through(c *calendar, day int) timeline[T] {
 	for _, endUS := range c.startsUS[day+1:] {
-		if v := t.before(endUS).latest(); v != nil {
-			return v
+		if stored := t.before(endUS); stored.latest() != nil {
+			return stored
 		}
 	}
-	return t.latest()
+	return t
 }
+
+// on returns the version that a day ended with. See [timeline.through].
+func (t timeline[T]) on(c *calendar, day int) *T { return t.through(c, day).latest() }
 
 // history is every version of the configuration that bears on an invoice.
 //
@@ -69,6 +73,7 @@ type history struct {
 	anonymous, named timeline[string]
 
 	calendars map[[2]string]*calendar
+	stored    []store.Stored // what it was made from, by snapshot
 }
 
 func (l *Ledger) history(ctx context.Context) (*history, error) {
@@ -76,9 +81,19 @@ func (l *Ledger) history(ctx context.Context) (*history, error) {
 	if err != nil {
 		return nil, err
 	}
-	h := &history{
+	return newHistory(past)
+}
+
+// asOf returns the history as it was at a snapshot.
+func (h *history) asOf(snapshot uint64) (*history, error) {
+	n, _ := slices.BinarySearchFunc(h.stored, snapshot+1, func(o store.Stored, s uint64) int { return cmp.Compare(o.Snapshot, s) })
+	return newHistory(h.stored[:n])
+}
+
+func newHistory(past []store.Stored) (h *history, err error) {
+	h = &history{
 		sinceUS: math.MaxInt64, plans: map[string]timeline[rules.Plan]{}, tenants: map[string]timeline[rules.Tenant]{},
-		calendars: map[[2]string]*calendar{},
+		calendars: map[[2]string]*calendar{}, stored: past,
 	}
 	for _, o := range past {
 		h.snapshot = o.Snapshot
@@ -99,10 +114,10 @@ func (l *Ledger) history(ctx context.Context) (*history, error) {
 	}
 	for _, v := range h.settings {
 		if s := v.value; s != nil && s.Anonymous != nil {
-			h.anonymous = append(h.anonymous, version[string]{v.storedUS, &s.Anonymous.Plan})
+			h.anonymous = append(h.anonymous, version[string]{v.storedUS, v.snapshot, &s.Anonymous.Plan})
 		}
 		if namesTenants(v.value) {
-			h.named = append(h.named, version[string]{v.storedUS, &v.value.Identity.DefaultPlan})
+			h.named = append(h.named, version[string]{v.storedUS, v.snapshot, &v.value.Identity.DefaultPlan})
 		}
 	}
 	return h, nil
@@ -113,7 +128,7 @@ func namesTenants(s *rules.Settings) bool {
 }
 
 func extend[T any](t timeline[T], o store.Stored) (timeline[T], error) {
-	v := version[T]{storedUS: o.Time.UnixMicro()}
+	v := version[T]{storedUS: o.Time.UnixMicro(), snapshot: o.Snapshot}
 	if o.Body != nil {
 		if err := json.Unmarshal(o.Body, &v.value); err != nil {
 			return nil, err

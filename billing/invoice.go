@@ -13,8 +13,6 @@ import (
 
 // Invoice is what one tenant owes in one currency at the close of one period.
 // Its total is negative if corrections outweigh the rest.
-//
-// The digest covers its JSON, so a field that is added later must be left out when empty.
 type Invoice struct {
 	V          int    `json:"v"`
 	Number     string `json:"number"` // empty in a preview
@@ -35,9 +33,12 @@ type Invoice struct {
 	Provisional bool      `json:"provisional,omitempty"`
 	IssuedAt    time.Time `json:"issued_at,omitzero"`
 	// Parts holds the prices that it was made from, and Pin names the usage.
-	Parts  []Part `json:"parts"`
-	Pin    int64  `json:"pin,omitempty"`
+	Parts []Part `json:"parts"`
+	Pin   int64  `json:"pin,omitempty"`
+	// Digest is the SHA-256 of the bytes that were stored at issue.
 	Digest string `json:"digest,omitempty"`
+	// Altered says that the stored bytes no longer have it. Only [Ledger.Standing] returns such an invoice.
+	Altered bool `json:"-"`
 }
 
 // Line is one amount on an invoice.
@@ -67,24 +68,13 @@ type Change struct {
 	WasAmountMinor int64     `json:"was_amount_minor"`
 }
 
-// body is the invoice as it is stored, and as its digest covers it.
+// body is the invoice as it is stored.
 func (inv Invoice) body() string {
 	inv.Digest = ""
 	return encode(inv)
 }
 
-func (inv *Invoice) digest() string { return fmt.Sprintf("%x", sha256.Sum256([]byte(inv.body()))) }
-
-// Intact reports whether the invoice still has the SHA-256 that was stored when it was issued.
-func (inv *Invoice) Intact() bool { return inv.Digest == inv.digest() }
-
-// Check returns an error that says what to do if the invoice is not [Invoice.Intact].
-func (inv *Invoice) Check() error {
-	if inv.Intact() {
-		return nil
-	}
-	return fmt.Errorf("%s no longer has the digest that it was issued with; run `tollbook reconcile --period %s`", inv.Number, inv.Period)
-}
+func digestOf(body string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(body))) }
 
 const (
 	invoicePrefix = "INV-"
@@ -111,7 +101,7 @@ func (inv *Invoice) issue(seq, pin int64, at time.Time) {
 			l.Changes[j].ID = fmt.Sprintf("%s.%d", l.ID, j+1)
 		}
 	}
-	inv.Digest = inv.digest()
+	inv.Digest = digestOf(inv.body())
 }
 
 func currencies(lines []Line) (codes []string) {

@@ -3,7 +3,9 @@ package billing
 import (
 	"cmp"
 	"context"
+	"database/sql"
 	"fmt"
+	"slices"
 	"strconv"
 	"time"
 
@@ -52,24 +54,55 @@ func (q Query) page(columns string) (sql string, args []any, err error) {
 	return sql, args, nil
 }
 
-func invoiceColumns(inv *Invoice) []any { return []any{body[Invoice]{inv, &inv.V}, &inv.Digest} }
+// selectInvoices runs a query for bodies and digests. A digest is checked against
+// the stored bytes, and so holds whatever fields [Invoice] has gained since.
+func (l *Ledger) selectInvoices(ctx context.Context, query string, args ...any) ([]Invoice, error) {
+	invoices := []Invoice{}
+	err := sqlrows.Each(ctx, l.db, query, args, func(rows *sql.Rows) error {
+		var inv Invoice
+		var stored, digest string
+		if err := rows.Scan(&stored, &digest); err != nil {
+			return err
+		}
+		err := body[Invoice]{&inv, &inv.V}.Scan(stored)
+		inv.Digest, inv.Altered = digest, digest != digestOf(stored)
+		invoices = append(invoices, inv)
+		return err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("control store: %w", err)
+	}
+	return invoices, nil
+}
 
-// Invoices lists invoices as they are stored, by number. [Invoice.Intact] checks each.
+// intact fails if an invoice has been altered.
+func intact(invoices []Invoice, err error) ([]Invoice, error) {
+	if i := slices.IndexFunc(invoices, func(inv Invoice) bool { return inv.Altered }); i >= 0 {
+		return nil, fmt.Errorf("%s no longer has the digest that it was issued with; run `tollbook reconcile --period %s`", invoices[i].Number, invoices[i].Period)
+	}
+	return invoices, err
+}
+
+// Invoices lists invoices by number. It fails if one is not as it was issued.
 func (l *Ledger) Invoices(ctx context.Context, q Query) ([]Invoice, error) {
+	return intact(l.storedInvoices(ctx, q))
+}
+
+func (l *Ledger) storedInvoices(ctx context.Context, q Query) ([]Invoice, error) {
 	sql, args, err := q.page(`body, digest`)
 	if err != nil {
 		return nil, err
 	}
-	return sqlrows.Collect(ctx, l.db, invoiceColumns, sql, args...)
+	return l.selectInvoices(ctx, sql, args...)
 }
 
-// Invoice returns the invoice of a number, or [ErrNotFound].
+// Invoice returns the invoice of a number, or [ErrNotFound]. It fails if that is not as it was issued.
 func (l *Ledger) Invoice(ctx context.Context, number string) (Invoice, error) {
 	seq, err := invoiceSeq(number)
 	if err != nil {
 		return Invoice{}, err
 	}
-	found, err := sqlrows.Collect(ctx, l.db, invoiceColumns, `SELECT body, digest FROM billing_invoices WHERE seq = $1`, seq)
+	found, err := intact(l.selectInvoices(ctx, `SELECT body, digest FROM billing_invoices WHERE seq = $1`, seq))
 	if len(found) == 0 {
 		return Invoice{}, cmp.Or(err, fmt.Errorf("invoice %s: %w", numbered(invoicePrefix, seq), ErrNotFound))
 	}

@@ -160,8 +160,8 @@ func (r *rig) want(invoices []Invoice, want ...string) {
 				text += fmt.Sprintf(" (%s for %s)", l.Amount, l.Corrects)
 			}
 		}
-		if sum != inv.TotalMinor || !inv.Provisional && !inv.Intact() {
-			r.t.Errorf("%s: its lines sum to %d, and intact is %v", text, sum, inv.Intact())
+		if sum != inv.TotalMinor || inv.Altered {
+			r.t.Errorf("%s: its lines sum to %d, and altered is %v", text, sum, inv.Altered)
 		}
 		got = append(got, text)
 	}

@@ -77,6 +77,8 @@ type others struct {
 	Named     *Account `json:"named"`
 	// Except is the tenants with accounts of their own that were left open.
 	Except map[string]bool `json:"except"`
+	// Snapshot is the last version of the configuration that the close knew of. Version 1 has none.
+	Snapshot uint64 `json:"snapshot,omitempty"`
 }
 
 func (o *others) account(tenant string) *Account {
@@ -84,6 +86,6 @@ func (o *others) account(tenant string) *Account {
 	if strings.HasPrefix(tenant, rules.AnonymousPrefix) {
 		a = *o.Anonymous
 	}
-	a.Tenant = tenant
+	a.V, a.Tenant = accountVersion, tenant // it has not been billed, so an earlier version's arithmetic is no concern
 	return &a
 }

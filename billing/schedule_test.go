@@ -53,11 +53,11 @@ func TestAMonthIsNotDueForTheEdgeOfAnother(t *testing.T) {
 		call("york", "2015-09-01T10:00:00Z", 8), call("tokyo", "2015-12-31T17:00:00Z", 16))
 	r.set("2016-01-02")
 	result := r.closeDue()
-	r.want(result.Invoices, "tokyo 31.00 USD", "york 37.00 USD", "tokyo 31.00 USD", "york 39.00 USD")
+	r.want(result.Invoices, "york 37.00 USD", "york 39.00 USD")
 	if fmt.Sprint(result.Skipped) != "[2015-04]" || !result.Complete {
 		t.Errorf("it skipped %s, and complete is %v", result.Skipped, result.Complete)
 	}
-	r.want(r.close("2015-04").Invoices, "tokyo 31.00 USD", "york 32.00 USD")
+	r.want(r.close("2015-04").Invoices, "york 32.00 USD")
 	if skipped := r.closeDue().Skipped; len(skipped) > 0 {
 		t.Errorf("%s is still skipped", skipped)
 	}
@@ -72,8 +72,8 @@ func TestAMonthFromLongBeforeTheBooksIsNotClosed(t *testing.T) {
 			t.Errorf("%+v gives %v", req, err)
 		}
 	}
-	if result := r.close("2015-04"); len(result.Invoices) != 1 || result.Invoices[0].Number != "INV-000001" {
-		t.Errorf("the month before the first has %+v", result.Invoices)
+	if result := r.close("2015-04"); !result.Complete || len(result.Invoices) > 0 {
+		t.Errorf("the month before the first gives %+v", result)
 	}
 	r.apply(plans + `tenants: {a: {plan: base, starts: 2014-01-22}}`)
 	r.want(r.close("2014-01").Invoices, "a 10.00 USD")
@@ -95,7 +95,7 @@ func TestAnEditWithNoDateHoldsFromItsDay(t *testing.T) {
 
 func TestRetentionDropsOnlyDaysThatAreClosedForAll(t *testing.T) {
 	onBothStores(t, func(t *testing.T, r *rig) {
-		const config = plans + "tenants: {tokyo: {plan: one, timezone: Asia/Tokyo}, utc: {plan: one}}\n"
+		const config = plans + "tenants: {tokyo: {plan: one, timezone: Asia/Tokyo, starts: 2015-01-01}, utc: {plan: one, starts: 2015-01-01}}\n"
 		r.apply(config)
 		messages := r.stream(call("utc", "2015-05-10", 1), call("utc", "2015-05-31T10:00:00Z", 2), call("tokyo", "2015-05-31T20:00:00Z", 4), call("utc", "2015-06-10", 8))
 		r.deliver(messages...)

@@ -90,12 +90,20 @@ func (l *Ledger) standing(ctx context.Context, p Period, tenant string) (*Standi
 	if err != nil {
 		return nil, err
 	}
+	if err := l.amendOverpriced(ctx, config, m); err != nil {
+		return nil, err
+	}
 	s := &Standing{Range: p.utc(), Accounts: slices.AppendSeq(d.accounts, maps.Values(m.accounts)), others: m.others}
-	slices.SortFunc(s.Accounts, byTenant)
 	s.newcomers, err = config.newcomers(m, func(name string) bool { return !m.others.Except[name] && (tenant == "" || name == tenant) })
 	if err != nil {
 		return nil, err
 	}
+	for _, a := range s.newcomers {
+		if a.amended != nil {
+			s.Accounts = append(s.Accounts, a) // it owes whether or not it called
+		}
+	}
+	slices.SortFunc(s.Accounts, byTenant)
 	slices.SortFunc(s.newcomers, byTenant)
 	if s.others == nil {
 		s.others = d.others
@@ -109,7 +117,7 @@ func (l *Ledger) standing(ctx context.Context, p Period, tenant string) (*Standi
 	s.Ended = d.span().ToUS <= d.now.UnixMicro()
 
 	for _, q := range []Query{{Period: p, Tenant: tenant}, {Corrects: p, Tenant: tenant}} {
-		invoices, err := l.Invoices(ctx, q)
+		invoices, err := l.storedInvoices(ctx, q)
 		if err != nil {
 			return nil, err
 		}

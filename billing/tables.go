@@ -7,8 +7,14 @@ import (
 	"fmt"
 )
 
-// formatVersion is that of every JSON body in the tables.
-const formatVersion = 1
+// The versions of the JSON bodies in the tables.
+const (
+	formatVersion = 1
+	// accountVersion is that of accounts. Those of partsApartVersion were invoiced with each
+	// part of the month priced on its own, which could double flat fees and shrink allowances.
+	accountVersion    = 2
+	partsApartVersion = 1
+)
 
 // body scans a JSON column into a value, whose version field is v.
 type body[T any] struct {
@@ -22,7 +28,12 @@ func (b body[T]) Scan(value any) error {
 		return err
 	}
 	err := json.Unmarshal([]byte(text.String), b.into)
-	if *b.v > formatVersion {
+	newest := formatVersion
+	switch any(b.into).(type) {
+	case *Account, *others:
+		newest = accountVersion
+	}
+	if *b.v > newest {
 		return fmt.Errorf("it has version %d, newer than this binary's; upgrade tollbook", *b.v)
 	}
 	return err

@@ -122,10 +122,11 @@ func (r *Report) ledgerExceptions(faults map[Kind]*offenders, lost int64, pendin
 	for _, a := range pending {
 		amounts = append(amounts, a.Amount+" "+a.Currency)
 	}
-	r.note(len(pending) > 0, Late,
-		fmt.Sprintf("Late usage is not invoiced yet: %s after the close, worth %s.",
-			human.Count(b.CutOff.Records-min(b.CutOff.Corrected, b.CutOff.Records), "record"), strings.Join(amounts, " and ")),
-		"The next close adds the corrections. Accrue them if they are material.")
+	detail = "The period was overcharged, or a tenant has been dated back into it. That is not invoiced yet, and is worth "
+	if late := b.CutOff.Records - min(b.CutOff.Corrected, b.CutOff.Records); late > 0 {
+		detail = "Late usage is not invoiced yet: " + human.Count(late, "record") + " after the close, worth "
+	}
+	r.note(len(pending) > 0, Late, detail+strings.Join(amounts, " and ")+".", "The next close adds the corrections. Accrue them if they are material.")
 }
 
 // conclude adds the exceptions of the proof and the counters, and gives the verdict.

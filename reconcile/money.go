@@ -74,7 +74,7 @@ func (r *AccountRow) alter(number string, found bool) {
 // rows prices the raw records and sets the tenant's papers against them. It returns at least one row.
 func (t *tenantAudit) rows() ([]*AccountRow, error) {
 	a := t.account
-	lines, err := a.Price(t.now.usage())
+	lines, err := a.Due(t.now.usage())
 	if err != nil {
 		return nil, err
 	}
@@ -87,10 +87,8 @@ func (t *tenantAudit) rows() ([]*AccountRow, error) {
 	}
 	if a.Pin == 0 {
 		lines = nil
-	} else if !t.billed.equal(t.now) {
-		if lines, err = a.Price(t.billed.usage()); err != nil {
-			return nil, err
-		}
+	} else if lines, err = a.Price(t.billed.usage()); err != nil {
+		return nil, err
 	}
 	for _, l := range lines {
 		t.row(l.Currency).sums.pending -= l.AmountMinor
@@ -133,7 +131,7 @@ func (t *tenantAudit) addInvoice(inv *billing.Invoice, recomputed []billing.Line
 			row.sums.invoiced, own = row.sums.invoiced+l.AmountMinor, append(own, l)
 		}
 	}
-	row.alter(inv.Number, !inv.Intact() || total != inv.TotalMinor || inv.Total != price.Format(total, inv.Currency))
+	row.alter(inv.Number, inv.Altered || total != inv.TotalMinor || inv.Total != price.Format(total, inv.Currency))
 	if inv.Period != a.Period {
 		return
 	}

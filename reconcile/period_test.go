@@ -39,8 +39,8 @@ plans:
     tier: enterprise
     price: {currency: JPY, charges: [{name: Tokens, meter: tokens, model: graduated, tiers: [{up_to: 10, unit: "0"}, {unit: "5"}]}]}
 tenants:
-  acme: {plan: team}
-  idle: {plan: team}
+  acme: {plan: team, starts: 2015-01-01}
+  idle: {plan: team, starts: 2015-01-01}
   tokyo: {plan: yen, timezone: Asia/Tokyo}
 services:
   api:
@@ -228,6 +228,19 @@ func followPeriod(t *testing.T, b *books) {
 
 	b.exec("ALTER TABLE rollups UPDATE api = '/' WHERE tenant = 'acme' SETTINGS mutations_sync = 1")
 	equal(t, "a frozen rollup that was edited", verdict(b.reconcile(may, "")), "failed: misstated")
+}
+
+func TestWhatATenantOwesFromBeforeItWasListedIsPendingUntilItIsInvoiced(t *testing.T) {
+	const team = "plans: {team: {price: {currency: USD, base: '31'}}}\ntenants: {acme: {plan: team}"
+	b := newBooks(newRig(t), team+"}")
+	b.record(calls(1, "acme", "05-25 12:00"))
+	b.close(may, "")
+	b.apply(team+", signed: {plan: team, starts: 2015-05-22}}", time.Now())
+	report := b.reconcile(may, "")
+	equal(t, "before the next close", verdict(report)+" "+money(report), "review: late USD invoiced=31.00 recomputed=41.00 difference=-10.00 pending=10.00 net=31.00")
+	b.close(june, "")
+	report = b.reconcile(may, "")
+	equal(t, "after it", verdict(report)+" "+money(report), "clean: USD invoiced=31.00 corrections=10.00 recomputed=41.00 net=31.00")
 }
 
 func TestWhatTiesOutButLooksWrongIsPutToTheSigner(t *testing.T) {

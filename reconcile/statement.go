@@ -153,7 +153,7 @@ func (s *statement) addClosed(t *tenantAudit) {
 	s.Control.split(t.account, t.pinned)
 }
 
-// lapses reports whether a plan had a price and then none, as it does when its only price is given a later date.
+// lapses reports whether a plan had a price and then none, as it does when its price is removed or postponed.
 func lapses(a *billing.Account) bool {
 	for i := 1; i < len(a.Parts); i++ {
 		if before, p := a.Parts[i-1], a.Parts[i]; before.Plan == p.Plan && before.Price != nil && p.Price == nil {

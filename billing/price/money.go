@@ -72,14 +72,18 @@ func (a *arithmetic) minor(x *apd.Decimal, decimals int) int64 {
 	return d.Coeff.Int64()
 }
 
+// prorated returns the whole number nearest to unitDays over the days of the month.
+func (a *arithmetic) prorated(unitDays *apd.Decimal, monthDays int) uint64 {
+	return a.round(a.over(unitDays, uint64(monthDays)), 0).Coeff.Uint64()
+}
+
 // plain writes a number with no exponent and no trailing zeros.
 func plain(x *apd.Decimal) string {
 	reduced, _ := new(apd.Decimal).Reduce(x)
 	return reduced.Text('f')
 }
 
-// MaxMinor is the most minor units that a month's share may cost. It leaves an
-// int64 room for the sum of a month's shares.
+// MaxMinor is the most minor units that a month may cost. It leaves an int64 room for corrections.
 const MaxMinor = 1e17
 
 func decimalsOf(currency string) (int, error) {

@@ -37,10 +37,10 @@ func ExampleLines() {
 	// 36.50
 }
 
-func TestSharedCases(t *testing.T) {
-	content, err := os.ReadFile("../../../shared/cases/pricing.json")
+func TestCasesFromAFile(t *testing.T) {
+	content, err := os.ReadFile("testdata/pricing.json")
 	if err != nil {
-		t.Skipf("pricing.json is absent: %v", err)
+		t.Fatal(err)
 	}
 	var cases []struct {
 		Name, Total string

@@ -53,7 +53,7 @@ with --due, only if that tenant's month has ended. An invoice cannot be withdraw
 	return cmd
 }
 
-// invoicesOf fetches the invoices of a close's periods, and fails at one that was altered.
+// invoicesOf fetches the invoices of a close's periods.
 func invoicesOf(ctx context.Context, c *client.Client, result billing.Result, tenant string) invoicePages {
 	periods := map[billing.Period]bool{}
 	for _, o := range result.Tenants {
@@ -62,9 +62,6 @@ func invoicesOf(ctx context.Context, c *client.Client, result billing.Result, te
 	return func(yield func(api.InvoicePage, error) bool) {
 		for _, period := range slices.Sorted(maps.Keys(periods)) {
 			for page, err := range listInvoices(ctx, c, string(period), tenant) {
-				for i := 0; i < len(page.Invoices) && err == nil; i++ {
-					err = page.Invoices[i].Check()
-				}
 				if !yield(api.InvoicePage{Invoices: page.Invoices}, err) {
 					return
 				}

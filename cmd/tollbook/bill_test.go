@@ -53,7 +53,7 @@ tenants:
     plan: [{plan: web}, {plan: flat, from: 2015-05-19}]
     timezone: Asia/Kathmandu
     applications: {web: {credentials: {lan: {cidr: 198.18.1.0/24}}}}
-  idle: {plan: flat}
+  idle: {plan: flat, starts: 2015-01-01}
 services:
   site: {routes: [{api: /presentations/}, {api: /}]}
 `

@@ -74,9 +74,6 @@ func (r *router) export(ctx context.Context, in *exportRequest) (*exportedFile, 
 	}
 	for i := range statements {
 		s := &statements[i]
-		if err := s.Check(); err != nil {
-			return nil, err
-		}
 		if in.Format == "stripe" {
 			if s.Customer, err = r.customerOf(ctx, &s.Invoice); err != nil {
 				return nil, err

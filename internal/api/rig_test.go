@@ -36,6 +36,7 @@ plans:
 tenants:
   contoso:
     plan: team
+    starts: 2015-01-01
     override: {tenant: {name: monthly, ceiling: 2000, per: month}, application: {rate: 5000, per: 1h}}
     applications: {web: {credentials: {web-1: {key_sha256: %x}}}}
   fabrikam: {plan: free, applications: {web: {credentials: {web-1: {key_sha256: %x}}}}}

@@ -56,18 +56,20 @@ func partsOf(l price.Line, currency string) ([]part, error) {
 			parts = append(parts, part{label: p.label + ", flat fee", quantity: 1, unitPrice: t.Flat, flat: true})
 		}
 	}
-	if err := spread(parts, currency); err != nil {
+	if err := spread(parts, l.AmountMinor, currency); err != nil {
 		return nil, fmt.Errorf("the line %q: %w", l.Name, err)
 	}
 	return parts, nil
 }
 
 // spread prices the parts. It rounds their running total and not each of them,
-// so they sum to the line, which was rounded once.
-func spread(parts []part, currency string) error {
+// so they sum to the line, which was rounded once. A line that was rounded
+// together with others of its charge may be a minor unit off, which its dearest part takes.
+func spread(parts []part, lineMinor int64, currency string) error {
 	decimals, _ := rules.MinorUnits(currency)
-	var total, rounded apd.Decimal
+	var total, rounded, most apd.Decimal
 	var billed int64
+	var dearest int
 	math := apd.MakeErrDecimal(exact)
 	for i := range parts {
 		p := &parts[i]
@@ -80,7 +82,12 @@ func spread(parts []part, currency string) error {
 		math.Reduce(cost, cost)
 		p.cost, p.billedMinor = cost.Text('f'), rounded.Coeff.Int64()-billed
 		billed += p.billedMinor
+		if cost.Cmp(&most) >= 0 {
+			dearest = i
+			most.Set(cost)
+		}
 	}
+	parts[dearest].billedMinor += lineMinor - billed
 	return math.Err()
 }
 

@@ -1,0 +1,148 @@
+package billing
+
+import (
+	"context"
+	"slices"
+
+	"github.com/tollbook/tollbook/internal/sqlrows"
+)
+
+// A close fixes a period's terms for good, with two exceptions. Each gives the
+// account amended terms, and the next close invoices the difference as a correction:
+//
+//   - An account of partsApartVersion may have been overcharged. It takes today's
+//     reading of the same configuration if that costs less, and never if it costs more.
+//   - A tenant that was listed after the close, with a date within the period, owes from that date.
+
+// due returns the terms on which the period is owed, and their lines.
+func (t *tally) due() (*Account, []Line, error) {
+	lines, err := t.lines()
+	if err != nil || t.amendment == nil {
+		return t.Account, lines, err
+	}
+	amended, err := t.amendment.lines()
+	overcharged := slices.ContainsFunc(currencies(lines), func(currency string) bool {
+		_, was := inCurrency(lines, currency)
+		_, is := inCurrency(amended, currency)
+		return is < was
+	})
+	if t.V == partsApartVersion && !overcharged {
+		return t.Account, lines, err
+	}
+	return t.amended, amended, err
+}
+
+// amendOverpriced gives amended terms to a fully loaded month's accounts of partsApartVersion.
+func (l *Ledger) amendOverpriced(ctx context.Context, config *history, m *month) error {
+	atClose := map[int64]*history{} // by pin
+	for _, a := range m.accounts {
+		if a.V != partsApartVersion {
+			continue
+		}
+		amended := *a
+		amended.V, a.amended = accountVersion, &amended
+		if !a.owed() {
+			continue // the close knew no terms for the tenant but those that it stored
+		}
+		if atClose[a.Pin] == nil {
+			pin, err := l.Pin(ctx, a.Pin)
+			if err != nil {
+				return err
+			}
+			if atClose[a.Pin], err = config.asOf(pin.Snapshot); err != nil {
+				return err
+			}
+		}
+		c, err := config.calendarIn(m.period, a.Timezone)
+		if err != nil {
+			return err
+		}
+		amended.Parts = atClose[a.Pin].parts(a.Tenant, c.within(a.Range()))
+	}
+	return nil
+}
+
+// owed reports whether the account has priced days that are charged even if the tenant never called.
+func (a *Account) owed() bool {
+	return slices.ContainsFunc(a.Parts, func(p Part) bool { return p.Price != nil && !p.IfSeen })
+}
+
+// newcomers returns accounts for the tenants that were listed only after a period
+// closed. They matter if a backfill has brought them records, or they are dated back into it.
+func (h *history) newcomers(m *month, amongOthers func(string) bool) (accounts []*Account, err error) {
+	if m.others == nil {
+		return nil, nil
+	}
+	for tenant := range h.tenants {
+		if m.has(tenant) || !amongOthers(tenant) {
+			continue
+		}
+		a, err := h.newcomer(m.others, tenant)
+		if err != nil {
+			return nil, err
+		}
+		// Otherwise the close pinned a plan for all who were not listed.
+		if a.amended != nil || len(m.others.Named.Parts) == 0 {
+			accounts = append(accounts, a)
+		}
+	}
+	return accounts, nil
+}
+
+func (h *history) newcomer(o *others, tenant string) (*Account, error) {
+	a := o.account(tenant)
+	c, err := h.calendar(a.Period, tenant)
+	if err != nil {
+		return nil, err
+	}
+	a.Timezone, a.Parts = c.zone, h.parts(tenant, c.within(a.Range()))
+	if amended := *a; h.listedSince(o, tenant) && a.owed() {
+		a.Parts, a.amended = nil, &amended
+	}
+	for i := range a.Parts {
+		a.Parts[i].IfSeen = true
+	}
+	return a, nil
+}
+
+// listedSince reports whether a tenant was first listed after the close of o.
+func (h *history) listedSince(o *others, tenant string) bool {
+	return o.Snapshot > 0 && h.tenants[tenant][0].snapshot > o.Snapshot
+}
+
+// backdated returns the closed periods for which a newcomer owes a fee that it has not been invoiced.
+func (l *Ledger) backdated(ctx context.Context, d *draft) (map[Period]bool, error) {
+	closed, err := sqlrows.Collect(ctx, l.db, func(o *others) []any { return []any{body[others]{o, &o.V}} },
+		`SELECT body FROM billing_others WHERE period < $1`, string(d.period))
+	if err != nil {
+		return nil, err
+	}
+	periods := map[Period]bool{}
+	for tenant, versions := range d.config.tenants {
+		t := versions.latest()
+		if d.tenant != "" && tenant != d.tenant || t == nil || t.Starts.IsZero() && t.Plan[len(t.Plan)-1].From.IsZero() {
+			continue
+		}
+		for i := range closed {
+			if o := &closed[i]; !periods[o.Named.Period] && d.config.listedSince(o, tenant) {
+				if periods[o.Named.Period], err = l.owesUninvoiced(ctx, d.config, o, tenant); err != nil {
+					return nil, err
+				}
+			}
+		}
+	}
+	return periods, nil
+}
+
+func (l *Ledger) owesUninvoiced(ctx context.Context, config *history, o *others, tenant string) (bool, error) {
+	a, err := config.newcomer(o, tenant)
+	if err != nil {
+		return false, err
+	}
+	lines, err := a.Due(nil)
+	if err != nil || len(a.correct(lines)) == 0 {
+		return false, err
+	}
+	m, err := l.month(ctx, a.Period, tenant, false)
+	return err == nil && !m.has(tenant), err
+}
