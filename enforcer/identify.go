@@ -20,7 +20,7 @@ func (e *Enforcer) Resolve(req *Request, now time.Time, d *Decision) {
 }
 
 func vouched(snapshot *rules.Snapshot, req *Request) bool {
-	return req.Tenant != "" && snapshot.Settings().Identity != nil
+	return req.Tenant != "" && snapshot.TenantHeader() != ""
 }
 
 // identify finds the caller and its standing, and refuses one that has none.

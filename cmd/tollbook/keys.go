@@ -49,6 +49,7 @@ func (a *app) createKeyCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		a.sayNotices(made.Notices)
 		return showSecret(a, made, "key", made.ID, made.Key)
 	})
 	return cmd

@@ -85,19 +85,20 @@ func (c *cache) read(file *os.File) (*rules.Snapshot, nodewire.Version, error) {
 		return nil, whole.Version, err
 	}
 	c.wholeBytes = in.Offset()
-	objects, version, end, err := readDeltas(in, whole.Version)
+	objects, last, end, err := readDeltas(in, whole)
 	// A crash during an append leaves part of a delta, which was never reported.
 	if c.size = end; errors.Is(err, nodewire.ErrCutShort) {
 		err = file.Truncate(end)
 	}
 	if err == nil {
-		snapshot, err = snapshot.Apply(version.Number, objects)
+		snapshot, err = snapshot.Apply(last.Number, objects)
 	}
-	return snapshot, version, err
+	return snapshot.CheckingKeys(last.HadKeys), last.Version, err
 }
 
-// readDeltas joins the deltas into one. After an error, the results are those of the sound ones before it.
-func readDeltas(in *nodewire.Reader, from nodewire.Version) (objects []rules.Object, to nodewire.Version, end int64, err error) {
+// readDeltas joins the deltas into one, and returns the last of them as to, or from if there is none.
+// After an error, the results are those of the sound ones before it.
+func readDeltas(in *nodewire.Reader, from nodewire.Update) (objects []rules.Object, to nodewire.Update, end int64, err error) {
 	for to = from; ; {
 		end = in.Offset()
 		delta, err := in.Next()
@@ -111,7 +112,7 @@ func readDeltas(in *nodewire.Reader, from nodewire.Version) (objects []rules.Obj
 		if err != nil {
 			return objects, to, end, err
 		}
-		objects, to = more, delta.Version
+		objects, to = more, delta
 	}
 }
 
@@ -278,7 +279,7 @@ func (c *cache) fold(ctx context.Context, whole, deltas io.Reader) *draft {
 	if err != nil {
 		return &draft{err: err}
 	}
-	changes, version, _, err := readDeltas(nodewire.NewReader(deltas), old.Version)
+	changes, last, _, err := readDeltas(nodewire.NewReader(deltas), old)
 	if err != nil {
 		return &draft{err: err}
 	}
@@ -293,7 +294,7 @@ func (c *cache) fold(ctx context.Context, whole, deltas io.Reader) *draft {
 	changes = slices.DeleteFunc(slices.Collect(maps.Values(latest)), func(o rules.Object) bool { return o.Body == nil })
 	slices.SortFunc(changes, func(a, b rules.Object) int { return nodewire.Rank(a.Kind) - nodewire.Rank(b.Kind) })
 
-	d := c.newDraft(nodewire.Update{Version: version, Whole: true})
+	d := c.newDraft(nodewire.Update{Version: last.Version, Whole: true, HadKeys: last.HadKeys})
 	for o, err := range old.Objects {
 		if d.err = errors.Join(d.err, err, ctx.Err()); d.err != nil {
 			return d

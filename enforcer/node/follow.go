@@ -77,7 +77,11 @@ func (f *follower) start(ctx context.Context, waiting func(error)) error {
 	if f.cache != nil {
 		if snapshot, version := f.cache.load(); snapshot != nil {
 			f.snapshot = snapshot
-			f.accept(version)
+			if f.accept(version); !snapshot.ChecksKeys() {
+				// An older release's cache does not say whether there were keys once. Any update does, even
+				// an empty one, and the control plane sends one to a node that has seen a mark which no snapshot has.
+				f.seen.Mark = "NONE"
+			}
 		}
 	}
 	for said := ""; ; {
@@ -188,9 +192,9 @@ func (f *follower) takeDelta(u nodewire.Update) error {
 	if err != nil {
 		return err
 	}
-	f.snapshot = next
-	if f.install(next); f.cache != nil {
-		u.Objects = nodewire.Listed(objects)
+	f.snapshot = next.CheckingKeys(u.HadKeys)
+	if f.install(f.snapshot); f.cache != nil {
+		u.Objects, u.HadKeys = nodewire.Listed(objects), f.snapshot.ChecksKeys()
 		f.cache.append(u)
 	}
 	return nil
@@ -290,5 +294,5 @@ func compileWhole(u nodewire.Update, seen func(rules.Object)) (*rules.Snapshot, 
 		}
 	}
 	compile()
-	return snapshot, problems
+	return snapshot.CheckingKeys(u.HadKeys), problems
 }

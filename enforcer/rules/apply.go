@@ -75,7 +75,7 @@ func newBuilder(from *Snapshot) *builder {
 	if from != nil {
 		*s = *from
 	}
-	s.settings = cmp.Or(s.settings, &settings{})
+	s.settings = cmp.Or(s.settings, newSettings(Settings{}, links{}))
 	s.services = slices.Clone(s.services)
 	s.plans.disown()
 	s.tenants.disown()
@@ -95,7 +95,7 @@ func (b *builder) remove(kind Kind, names []string) {
 	var old links
 	switch kind {
 	case KindSettings:
-		old, b.settings, b.anonymous, b.vouched = b.settings.links, &settings{}, nil, nil
+		old, b.settings, b.anonymous, b.vouched = b.settings.links, newSettings(Settings{}, links{}), nil, nil
 	case KindPlan:
 		if t := b.plans.get(id); t != nil {
 			old = t.links
@@ -204,7 +204,7 @@ func (b *builder) addSettings(p place, l links, s *Settings) {
 		b.usePlan(&l, p.at("identity", "default_plan"), s.Identity.DefaultPlan)
 		b.vouched = newTenant(&Tenant{Plan: PlanList{{Plan: s.Identity.DefaultPlan}}})
 	}
-	b.settings = &settings{*s, l}
+	b.settings = newSettings(*s, l)
 }
 
 func (b *builder) addPlan(p place, l links, name string, plan *Plan) {
@@ -257,6 +257,7 @@ func (b *builder) setCredential(c, to *credential, change int32) {
 	b.credentials.set(c.ids[2], to)
 	if c.bits < 0 {
 		b.keys.set(c.lookup, to)
+		b.checksKeys = true
 		return
 	}
 	b.networks.set(c.lookup, to)

@@ -54,9 +54,12 @@ type Settings struct {
 	EnforceOff bool `json:"enforce_off,omitempty" file:"-"`
 }
 
-// Identity says that a trusted proxy has authenticated the caller already.
+// Identity says where a request names its caller.
 type Identity struct {
-	TenantHeader string `json:"tenant_header"`
+	// KeyHeaders are the headers that keys are read from, in order. Empty means [DefaultKeyHeaders].
+	KeyHeaders List[string] `json:"key_headers,omitempty"`
+	// TenantHeader is where a trusted proxy names the tenant that it has authenticated.
+	TenantHeader string `json:"tenant_header,omitempty"`
 	DefaultPlan  string `json:"default_plan,omitempty"` // for tenants that are not configured
 }
 

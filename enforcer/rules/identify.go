@@ -45,7 +45,7 @@ type prefixLengths struct {
 
 // Identify returns the owner of the key or, with no key, of the narrowest
 // network that holds addr. Failing both, anonymous says whether the caller may
-// go on as an anonymous tenant. Where no credential has a key, key is ignored:
+// go on as an anonymous tenant. Unless [Snapshot.ChecksKeys], key is ignored:
 // the header it came in is then the upstream's business.
 func (s *Snapshot) Identify(key string, addr netip.Addr) (p *Principal, anonymous bool) {
 	if id, ok := s.keyID(key); ok {
@@ -66,9 +66,24 @@ func (s *Snapshot) Identify(key string, addr netip.Addr) (p *Principal, anonymou
 // Keys returns how many credentials have a key.
 func (s *Snapshot) Keys() int { return s.keys.size }
 
+// ChecksKeys reports whether a key that belongs to no credential is refused. That starts with
+// the first key and never ends, or revoking the last key would make its holder an anonymous caller.
+func (s *Snapshot) ChecksKeys() bool { return s.checksKeys }
+
+// CheckingKeys returns the snapshot with [Snapshot.ChecksKeys] set, if hadKeys says that some
+// earlier configuration had a key. Objects cannot tell that: they may have come and gone unseen.
+func (s *Snapshot) CheckingKeys(hadKeys bool) *Snapshot {
+	if s == nil || s.checksKeys || !hadKeys {
+		return s
+	}
+	checking := *s
+	checking.checksKeys = true
+	return &checking
+}
+
 // keyID returns what a key is looked up by, and false if [Snapshot.Identify] would ignore it.
 func (s *Snapshot) keyID(key string) (ID, bool) {
-	if key == "" || s.keys.size == 0 {
+	if key == "" || !s.checksKeys {
 		return ID{}, false
 	}
 	// Converting a string of over 32 bytes would allocate. Sum256 only reads.

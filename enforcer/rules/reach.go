@@ -29,7 +29,7 @@ func (s *Snapshot) checkReach(p place, r Rule) {
 
 func (s *Snapshot) checkCaller(p place, scope RuleScope) {
 	tenant, application, credential := scope.Tenant, scope.Application, scope.Credential
-	builtIn := application == AnonymousName && isAnonymous(tenant) || application == VouchedName && s.settings.Identity != nil
+	builtIn := application == AnonymousName && isAnonymous(tenant) || application == VouchedName && s.TenantHeader() != ""
 	switch {
 	case !builtIn && s.symbols.get(symbolOf(KindApplication, tenant, application)).defined == 0:
 		p.at("application").failf("tenant %q has no application %q; name one of its applications", tenant, application)

@@ -13,6 +13,7 @@ type Snapshot struct {
 	services  []*service // by name
 	hosts     hosts
 
+	checksKeys   bool // see [Snapshot.ChecksKeys]
 	firstRelease bool // see [Snapshot.AsFirstReleased]
 
 	plans       table[*Terms]
@@ -31,6 +32,7 @@ type Snapshot struct {
 type settings struct {
 	Settings
 	links
+	keyHeaders []string
 }
 
 type service struct {

@@ -26,10 +26,7 @@ const (
 
 func (s *Settings) check(p place) {
 	if s.Identity != nil {
-		p.at("identity", "tenant_header").header(s.Identity.TenantHeader)
-		if len(s.TrustedProxies) == 0 {
-			p.at("identity").failf("only a trusted proxy may name the tenant; list yours in trusted_proxies")
-		}
+		s.Identity.check(p.at("identity"), len(s.TrustedProxies) > 0)
 	}
 	if s.Rollout != nil {
 		s.Rollout.check(p.at("rollout"))

@@ -32,6 +32,7 @@ type KeyRequest struct {
 type NewKey struct {
 	Key string `json:"key"`
 	State
+	Notices []string `json:"notices,omitempty"`
 }
 
 // Revocation is the answer to the revocation of a key.
@@ -116,5 +117,5 @@ func (r *router) createKey(ctx context.Context, in *keyRequest) (*secret[NewKey]
 	} else if err != nil {
 		return nil, err
 	}
-	return &secret[NewKey]{"no-store", NewKey{key, outcome(result).Body.State}}, nil
+	return &secret[NewKey]{"no-store", NewKey{key, outcome(result).Body.State, result.Notices}}, nil
 }

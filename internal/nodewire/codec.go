@@ -16,7 +16,7 @@ import (
 // An update has one form, over HTTP and in a node's cache. It is lines of JSON,
 // so that neither end has to hold a whole snapshot:
 //
-//	{"v":1,"snapshot":812,"mark":"…","whole":true,"services":["directory"],"region":"eu"}
+//	{"v":1,"snapshot":812,"mark":"…","whole":true,"had_keys":true,"services":["directory"],"region":"eu"}
 //	{"kind":"plan","id":"team","body":{…}}      one line for each object
 //	{"crc32c":1234567890}                       of the lines before, newlines included
 const (
@@ -43,6 +43,7 @@ type header struct {
 	V int `json:"v"`
 	Version
 	Whole    bool     `json:"whole,omitempty"`
+	HadKeys  bool     `json:"had_keys,omitempty"`
 	Services []string `json:"services,omitempty"`
 	Region   string   `json:"region,omitempty"`
 }
@@ -61,7 +62,7 @@ func NewWriter(out io.Writer, u Update) *Writer {
 	if u.Whole {
 		w.out = bufio.NewWriterSize(out, bufferBytes)
 	}
-	w.write(json.Append(nil, header{formatVersion, u.Version, u.Whole, u.Services, u.Region}, 0))
+	w.write(json.Append(nil, header{formatVersion, u.Version, u.Whole, u.HadKeys, u.Services, u.Region}, 0))
 	return w
 }
 
@@ -154,7 +155,7 @@ func (r *Reader) Next() (Update, error) {
 		return Update{}, fmt.Errorf("%w: it has no header", errDamaged)
 	}
 	r.sum = crc32.Checksum(line, castagnoli)
-	return Update{h.Version, h.Whole, h.Services, h.Region, r.objects}, nil
+	return Update{h.Version, h.Whole, h.HadKeys, h.Services, h.Region, r.objects}, nil
 }
 
 func (r *Reader) objects(yield func(rules.Object, error) bool) {

@@ -116,7 +116,9 @@ type Update struct {
 	Version
 	// Whole says that the objects replace all that the node has. They then come
 	// in the order of [Rank], so that every prefix is a valid snapshot.
-	Whole    bool
+	Whole bool
+	// HadKeys says that some credential has had a key, in this version or an earlier one.
+	HadKeys  bool
 	Services []string
 	Region   string
 	// Objects may be ranged over once, and ends at its first error.

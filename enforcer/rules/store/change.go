@@ -130,8 +130,11 @@ func (s *Store) write(ctx context.Context, opts Options, plan func(tx *sql.Tx, h
 		}
 		opts.noShadow = opts.noShadow || result.inForce
 		next, err := vet(ctx, tx, current, result.Changes, opts)
-		if err != nil || opts.DryRun {
+		if err != nil {
 			return err
+		}
+		if result.Notices = append(result.Notices, firstKeyNotices(current, next)...); opts.DryRun {
+			return nil
 		}
 		if err := writeVersions(ctx, tx, head+1, opts, result.Changes); err != nil {
 			return err

@@ -135,3 +135,26 @@ func guardRevoked(ctx context.Context, tx *sql.Tx, objects []rules.Object) error
 	}
 	return err
 }
+
+// hadKeys reports whether any credential has had a key, up to a snapshot. No version is ever
+// forgotten, so this holds for keys that were revoked, deleted or pruned, by any release.
+func hadKeys(ctx context.Context, q sqlrows.Querier, snapshot uint64) (had bool, err error) {
+	// The first two conditions are spelled as in the index rules_versions_with_keys, so that it is used.
+	err = sqlrows.Each(ctx, q, `SELECT snapshot FROM rules_versions
+		WHERE kind = 'credential' AND body LIKE '%"key_sha256"%' AND snapshot <= $1 ORDER BY snapshot LIMIT 1`,
+		[]any{int64(snapshot)}, func(*sql.Rows) error {
+			had = true
+			return nil
+		})
+	return had, err
+}
+
+// firstKeyNotices warn that bearer tokens which were meant for the upstream will be taken for keys.
+func firstKeyNotices(current, next *rules.Snapshot) []string {
+	identity := next.Settings().Identity
+	if current.ChecksKeys() || !next.ChecksKeys() || identity != nil && len(identity.KeyHeaders) > 0 {
+		return nil
+	}
+	return []string{"this is the first API key: from now on a request gets 401 if its X-Api-Key, or else its Authorization: Bearer, " +
+		"is not one of tollbook's keys; if callers send bearer tokens meant for the upstream, set identity.key_headers to [X-Api-Key]"}
+}

@@ -53,6 +53,7 @@ type sharedDelta struct {
 	reading turns
 	read    bool
 	whole   bool // there is no such delta, or it is too large
+	hadKeys bool
 	objects []rules.Object
 }
 
@@ -92,7 +93,7 @@ func (f *Feed) give(ctx context.Context, ask nodewire.Ask, head nodewire.Version
 	if err != nil {
 		return fmt.Errorf("read the changes since snapshot %d: %w", ask.Since.Number, err)
 	}
-	update := nodewire.Update{Version: head, Whole: delta.whole, Services: ask.Services, Region: ask.Region, Objects: nodewire.Listed(delta.objects)}
+	update := nodewire.Update{Version: head, Whole: delta.whole, HadKeys: delta.hadKeys, Services: ask.Services, Region: ask.Region, Objects: nodewire.Listed(delta.objects)}
 	if delta.whole {
 		update.Objects = f.view(head, ask).whole(ctx)
 	}
@@ -220,6 +221,9 @@ func (f *Feed) delta(ctx context.Context, ask nodewire.Ask, head nodewire.Versio
 			return nil
 		}
 		if d.objects, d.whole, err = f.view(head, ask).since(ctx, ask.Since); err != nil {
+			return err
+		}
+		if d.hadKeys, err = hadKeys(ctx, f.db, head.Number); err != nil {
 			return err
 		}
 		f.mu.Lock()

@@ -155,6 +155,11 @@ func (s *Store) current(ctx context.Context, q sqlrows.Querier) (*rules.Snapshot
 		return base, err
 	}
 	next, err := compileStored(base, number, objects)
+	if err == nil && !next.ChecksKeys() {
+		var had bool
+		had, err = hadKeys(ctx, q, number)
+		next = next.CheckingKeys(had)
+	}
 	if err == nil {
 		s.cached.CompareAndSwap(cached, next)
 	}
