@@ -19,9 +19,10 @@ var limitHeaders = []string{"RateLimit-Policy", "RateLimit", "X-RateLimit-Limit"
 // contract is what holds behind every proxy, with the little in which they differ.
 type contract struct {
 	*rig
-	refusalsOnly bool // it cannot add headers to an allowed response
-	resolvesDots bool // it cleans the path before it asks
-	whenDown     int
+	refusalsOnly     bool // it cannot add headers to an allowed response
+	resolvesDots     bool // it cleans the path before it asks
+	passesAllHeaders bool
+	whenDown         int
 }
 
 // run leaves the spool full and tollbook down.
@@ -35,6 +36,8 @@ func (c contract) run(t *testing.T) {
 	t.Run("E12 forged headers change nothing", c.forgedHeaders)
 	t.Run("E12 no spelling escapes its route", c.spellings)
 	t.Run("a plan with slots is refused", c.slots)
+	t.Run("keys are read from the key headers", c.keyHeaders)
+	t.Run("another service's host makes no route cheaper", c.otherHost)
 	t.Run("an untrusted proxy is refused", c.untrusted)
 	t.Run("a full spool is 503", c.fullSpool)
 	t.Run("it fails closed", c.down)
@@ -122,8 +125,36 @@ func (c contract) exempt(t *testing.T) {
 			t.Errorf("%s is %q", name, values)
 		}
 	}
-	c.send(t, 200, "GET /v1/users", "", "Host: other.test:8000") // where every route is exempt
+	c.send(t, 200, "GET /about", "", "Host: other.test:8000") // where every route is exempt
 	c.records(t, 0)
+}
+
+func (c contract) otherHost(t *testing.T) {
+	c.same(t, 401, "GET /v1/users", "", "Host: other.test")
+}
+
+func (c contract) keyHeaders(t *testing.T) {
+	c.configure(t, trusting+"identity: {key_headers: [X-Api-Key]}\nanonymous: {plan: roomy}\n")
+	c.send(t, 200, "GET /v1/users", "", "Authorization: Bearer for-the-upstream")
+	c.records(t, 1)
+	c.same(t, 401, "GET /v1/users", "", "X-Api-Key: wrong")
+
+	c.configure(t, trusting+"identity: {key_headers: [X-Customer-Key]}\nanonymous: {plan: roomy}\n")
+	if c.passesAllHeaders {
+		c.customerKey(t)
+	} else {
+		c.wantProblem(t, c.send(t, 500, "GET /v1/users", "", "X-Customer-Key: secret-roomy"), "X-Customer-Key")
+	}
+}
+
+// customerKey needs a proxy that passes on X-Customer-Key.
+func (r *rig) customerKey(t *testing.T) {
+	r.configure(t, trusting+"identity: {key_headers: [X-Customer-Key]}\nanonymous: {plan: roomy}\n")
+	r.send(t, 200, "GET /v1/users", "", "X-Customer-Key: secret-roomy")
+	r.send(t, 200, "GET /v1/users", "")
+	if got := r.records(t, 2); got[0].Tenant != "roomy" || got[1].Tenant != "ip:"+clientIP {
+		t.Errorf("the records are %+v", got)
+	}
 }
 
 func (c contract) oddNames(t *testing.T) {
@@ -183,7 +214,8 @@ func (c contract) forgedHeaders(t *testing.T) {
 }
 
 func (c contract) spellings(t *testing.T) {
-	lines := []string{"GET /v1//users", "GET /v1/./users", "GET /v1/%75sers", "HEAD /v1/users", "GET http://api.test/v1/users"}
+	lines := []string{"GET /v1//users", "GET /v1/./users", "GET /v1/%75sers", "HEAD /v1/users", "GET http://api.test/v1/users",
+		"GET /v1%2Fusers", "GET /V1/Users", "GET /v1/users;x=1", "GET /v1/users.csv"}
 	for _, line := range []string{"GET /healthz/../v1/users", "GET /healthz/%2e%2e/v1/users"} {
 		if c.resolvesDots {
 			lines = append(lines, line)
@@ -229,7 +261,7 @@ func (c contract) fullSpool(t *testing.T) {
 
 func (c contract) down(t *testing.T) {
 	c.stop()
-	if a := c.send(t, c.whenDown, "GET /v1/users", "", bearer("roomy"), "X-Api-Key: secret-roomy"); a.Header["Upstream-Saw"] != nil {
+	if a := c.send(t, c.whenDown, "GET /v1/users", "", bearer("roomy"), "X-Api-Key: secret-roomy", "X-Customer-Key: secret-roomy"); a.Header["Upstream-Saw"] != nil {
 		t.Error("the upstream was reached")
 	}
 }

@@ -5,8 +5,10 @@ package deploy_test
 import (
 	"crypto/rand"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/http"
+	"net/http/httptest"
 	"os"
 	"regexp"
 	"strings"
@@ -118,7 +120,7 @@ func TestCaddy(t *testing.T) {
 		t.Fatal("the Caddyfile has no block of global options")
 	}
 	r.start(t, "caddy", "run", "--config", r.write(t, "Caddyfile", text))
-	contract{rig: r, whenDown: 502}.run(t)
+	contract{rig: r, passesAllHeaders: true, whenDown: 502}.run(t)
 }
 
 func TestTraefik(t *testing.T) {
@@ -171,4 +173,44 @@ func TestEnvoyAlwaysAsks(t *testing.T) {
 			t.Errorf("status %d, want 401", res.StatusCode)
 		}
 	})
+}
+
+func TestSnippetsTakeAnotherKeyHeaderAsTheirCommentsSay(t *testing.T) {
+	edit := strings.NewReplacer(
+		"Authorization,X-Api-Key", "Authorization,X-Api-Key,X-Customer-Key",
+		"proxy_set_header X-Api-Key", "proxy_set_header X-Customer-Key $http_x_customer_key; proxy_set_header X-Api-Key",
+		"[Authorization, X-Api-Key]", "[Authorization, X-Api-Key, X-Customer-Key]",
+		"# - request_headers", "- request_headers",
+	).Replace
+	t.Run("nginx", func(t *testing.T) { startNginx(t, "", edit).customerKey(t) })
+	t.Run("Envoy", func(t *testing.T) { startEnvoy(t, edit).customerKey(t) })
+	t.Run("Traefik", func(t *testing.T) {
+		testengines.Need(t, "traefik")
+		t.Parallel()
+		r := newRig(t)
+		r.write(t, "tollbook.yml", edit(string(must(os.ReadFile("traefik/tollbook.yml")))))
+		r.start(t, "traefik", "--configFile", r.install(t, "traefik/traefik.yml"))
+		r.customerKey(t)
+	})
+}
+
+func TestOnlyTheNodeThatNginxWaitedForBills(t *testing.T) {
+	testengines.Need(t, "nginx")
+	t.Parallel()
+	r, frozen := newRig(t), newNode(t, slog.New(slog.DiscardHandler))
+	// The kernel takes connections for this server before it starts, as it does for a frozen process.
+	late := httptest.NewUnstartedServer(nil)
+	late.Config = frozen.gateway.NewServer(frozen.gateway.ForwardAuth())
+	t.Cleanup(late.Close)
+	r.write(t, "tollbook.conf", strings.Replace(string(must(os.ReadFile("nginx/tollbook.conf"))), "proxy_read_timeout 2s", "proxy_read_timeout 1s", 1))
+	r.write(t, "site.conf", strings.Replace(string(must(os.ReadFile("nginx/site.conf"))),
+		"server 127.0.0.1:8082;", "server "+late.Listener.Addr().String()+" max_fails=0; server 127.0.0.1:8082 backup;", 1))
+	r.start(t, "nginx", "-e", "stderr", "-p", r.dir, "-c", r.write(t, "nginx.conf", nginxMain))
+
+	r.send(t, 200, "GET /v1/users", "", bearer("roomy"))
+	late.Start()
+	testengines.Eventually(t, "the frozen node has caught up", func() bool { return frozen.producer.Status().Written.Seq > 0 })
+	if first, second := frozen.records(t, 1)[0], r.records(t, 1)[0]; first.Billable() || !second.Billable() {
+		t.Errorf("the frozen node has %+v, and the other %+v", first, second)
+	}
 }

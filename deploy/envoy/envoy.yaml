@@ -21,7 +21,6 @@ static_resources:
                 route_config:
                   virtual_hosts:
                     - name: api
-                      # If tollbook tells services apart by hosts, list only this one's here.
                       domains: ["*"]
                       routes:
                         - match: {prefix: /}
@@ -43,6 +42,11 @@ static_resources:
                             - request_headers: {header_name: ":authority", descriptor_key: host, skip_if_absent: true}
                             - request_headers: {header_name: x-api-key, descriptor_key: key, skip_if_absent: true}
                             - request_headers: {header_name: authorization, descriptor_key: authorization, skip_if_absent: true}
+                            # If identity.key_headers names another header, add it to key_headers, and add an action such as:
+                            # - request_headers: {header_name: x-customer-key, descriptor_key: "header:x-customer-key", skip_if_absent: true}
+                            - generic_key: {descriptor_key: key_headers, descriptor_value: "Authorization,X-Api-Key"}
+                            # Remove this if each service's hosts have a virtual host of their own.
+                            - generic_key: {descriptor_key: any_host, descriptor_value: "true"}
                         - actions: [remote_address: {}]
                         # If an earlier filter authenticates tenants, add a descriptor with the entry tenant, from its metadata.
                 http_filters:

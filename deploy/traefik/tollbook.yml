@@ -3,11 +3,13 @@ http:
   middlewares:
     tollbook:
       forwardAuth:
-        address: http://127.0.0.1:8082/
+        # Remove &any_host if each service's hosts have a router of their own.
+        address: http://127.0.0.1:8082/?key_headers=Authorization,X-Api-Key&any_host
         # Traefik sets X-Forwarded-For, -Host, -Method and -Uri from the request itself.
         trustForwardHeader: false
         # Of the client's words, only its key gets through. If an earlier middleware
         # overwrites identity.tenant_header on every request, add that header here.
+        # If identity.key_headers names another header, add it here and to key_headers above.
         authRequestHeaders: [Authorization, X-Api-Key]
         # These go to the upstream, which may copy them to its response. Traefik cannot.
         authResponseHeaders:
@@ -19,7 +21,6 @@ http:
           - X-RateLimit-Reset
   routers:
     api:
-      # This takes any Host. If tollbook tells services apart by hosts, serve only this one's here.
       rule: PathPrefix(`/`)
       middlewares: [tollbook]
       service: api

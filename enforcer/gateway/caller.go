@@ -10,7 +10,10 @@ import (
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
-const forwardedFor = "X-Forwarded-For"
+const (
+	forwardedFor  = "X-Forwarded-For"
+	authorization = "Authorization"
+)
 
 // trusts reports whether peer is one of the snapshot's trusted proxies.
 func trusts(snapshot *rules.Snapshot, peer netip.Addr) bool {
@@ -27,14 +30,14 @@ func trusts(snapshot *rules.Snapshot, peer netip.Addr) bool {
 // header h, whose keys are canonical, over a connection from peer. X-Forwarded-For
 // and the tenant header are believed only from a trusted peer.
 func callerOf(snapshot *rules.Snapshot, peer netip.Addr, h http.Header) enforcer.Request {
-	caller := enforcer.Request{Key: keyOf(h), Addr: peer}
+	caller := enforcer.Request{Key: keyOf(snapshot, h), Addr: peer}
 	if !trusts(snapshot, peer) {
 		return caller
 	}
 	caller.Addr = clientBehind(snapshot, peer, h[forwardedFor])
-	if identity := snapshot.Settings().Identity; identity != nil {
+	if name := snapshot.TenantHeader(); name != "" {
 		// A proxy that adds its line to a client's, and does not replace it, adds it last.
-		if lines := h.Values(identity.TenantHeader); len(lines) > 0 {
+		if lines := h.Values(name); len(lines) > 0 {
 			caller.Tenant = strings.Trim(lines[len(lines)-1], " \t")
 		}
 	}
@@ -76,15 +79,27 @@ func parseHop(hop string) netip.Addr {
 	return addr.Unmap().WithZone("")
 }
 
-// keyOf prefers X-Api-Key, since a client that sends both keeps Authorization for the upstream.
-func keyOf(h http.Header) string {
-	if keys := h["X-Api-Key"]; len(keys) > 0 && keys[0] != "" {
-		return keys[0]
-	}
-	if values := h["Authorization"]; len(values) > 0 {
-		if scheme, key, _ := strings.Cut(values[0], " "); strings.EqualFold(scheme, "Bearer") {
-			return strings.TrimLeft(key, " ")
+// keyOf returns the key in the first of the snapshot's key headers that has one.
+func keyOf(snapshot *rules.Snapshot, h http.Header) string {
+	for _, name := range snapshot.KeyHeaders() {
+		if key := keyIn(h, name); key != "" {
+			return key
 		}
+	}
+	return ""
+}
+
+// keyIn returns the value of a header or, of Authorization, its bearer token.
+func keyIn(h http.Header, name string) string {
+	values := h[name]
+	if len(values) == 0 {
+		return ""
+	}
+	if name != authorization {
+		return values[0]
+	}
+	if scheme, key, _ := strings.Cut(values[0], " "); strings.EqualFold(scheme, "Bearer") {
+		return strings.TrimLeft(key, " ")
 	}
 	return ""
 }

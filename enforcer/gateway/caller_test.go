@@ -57,3 +57,34 @@ func TestE12OnlyATrustedProxyNamesTheCaller(t *testing.T) {
 		t.Errorf("a handler sees %s", a.body)
 	}
 }
+
+func TestKeysAreReadOnlyFromTheKeyHeaders(t *testing.T) {
+	echo := func(w http.ResponseWriter, req *http.Request) { _, _ = fmt.Fprint(w, req.Header.Get("Authorization")) }
+	for _, serve := range []func(*rig, http.HandlerFunc) *rig{(*rig).wrap, (*rig).proxy} {
+		r := serve(newRig(t, "identity: {key_headers: [X-Api-Key]}\nanonymous: {plan: team}\n"+roomy), echo)
+		if a := r.raw("GET", "/", "Authorization: Bearer theirs"); a.body != "Bearer theirs" {
+			t.Errorf("got %d %s", a.StatusCode, a.body)
+		}
+		r.want(r.raw("GET", "/", "Authorization: Bearer theirs", "X-Api-Key: secret"), 200)
+		r.wantProblem(r.raw("GET", "/", "X-Api-Key: wrong"), 401, `WWW-Authenticate: ApiKey header="X-Api-Key"`)
+		if records := r.all(); records[0].Tenant != "ip:127.0.0.1" || records[1].Tenant != "contoso" {
+			t.Errorf("recorded %+v", records)
+		}
+	}
+	r := newRig(t, "identity: {key_headers: [x-one, x-two]}\n"+roomy).wrap(hello)
+	r.want(r.raw("GET", "/", "X-Two: secret"), 200)
+	if p := r.wantProblem(r.get("/"), 401); p.Detail != "Send an API key in X-One, or in X-Two." {
+		t.Errorf("the client is told: %s", p.Detail)
+	}
+}
+
+func TestAClientsHostDoesNotMakeARouteCheaper(t *testing.T) {
+	const services = "services: {api: {hosts: [costly.test], routes: [{api: /v1/exports, cost: 10}]}, site: {hosts: [api.test]}}"
+	for _, serve := range []func(*rig, http.HandlerFunc) *rig{(*rig).wrap, (*rig).proxy} {
+		r := serve(newRig(t, roomy+services), hello)
+		r.raw("GET", "/v1/exports", "X-Api-Key: secret")
+		if record := r.onlyRecord(200); record.Service != "api" || record.Units != 10 {
+			t.Errorf("recorded %+v", record)
+		}
+	}
+}

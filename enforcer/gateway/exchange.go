@@ -25,12 +25,12 @@ type exchange struct {
 }
 
 // decide fills in the headers, and returns the problem to answer with if the request is refused.
-func (x *exchange) decide(req *http.Request, headers *ownHeaders) (refusal problem, refused bool) {
+func (x *exchange) decide(req *http.Request, defaultUpstream string, headers *ownHeaders) (refusal problem, refused bool) {
 	g, d := x.gateway, &x.decision
 	snapshot, peer := g.enforcer.Snapshot(), addressOf(req)
 	asked := callerOf(snapshot, peer, req.Header)
 	x.forwarding = vet(snapshot, peer, asked.Tenant, req.Header)
-	asked.Host, asked.Method, asked.Path = req.Host, req.Method, req.URL.EscapedPath()
+	asked.Host, asked.Method, asked.Path, asked.DefaultUpstream = req.Host, req.Method, req.URL.EscapedPath(), defaultUpstream
 	x.owed, x.lost, x.forgone, x.meters = false, false, false, nil
 	// A target such as x:http://host/costly has no path to decide on, and yet a proxy would send on its tail.
 	if req.URL.Opaque != "" {
@@ -38,7 +38,7 @@ func (x *exchange) decide(req *http.Request, headers *ownHeaders) (refusal probl
 		return plainProblem(http.StatusBadRequest, "The request's target is malformed; send a path that starts with a slash."), true
 	}
 	// The route is looked up first because an exempt one needs no room in the spool.
-	if !snapshot.Route(asked.Host, asked.Method, asked.Path).Exempt && !x.admit(snapshot, &asked) {
+	if !asked.Route(snapshot).Exempt && !x.admit(snapshot, &asked) {
 		x.format(headers, nil)
 		refusal = plainProblem(http.StatusServiceUnavailable, "The gateway cannot record requests just now, so it serves none. This one used no quota.")
 		refusal.RetryAfterMS = fullRetryAfterMS
@@ -66,7 +66,7 @@ func (x *exchange) decide(req *http.Request, headers *ownHeaders) (refusal probl
 		x.owed = false
 		g.recorder.CountUnknown()
 	}
-	return unauthorized(d), true
+	return unauthorized(d, snapshot.KeyHeaders()), true
 }
 
 // await waits until a pending decision can go on, which is then the time of the decision.
@@ -91,15 +91,17 @@ func (x *exchange) answered(status int, h http.Header) {
 
 // record writes the request's record, if one is still owed, and reports whether
 // the client may have its response. Every ending of a request comes through here,
-// so this is also where its slots are released.
-func (x *exchange) record(status int, bytes int64) bool {
+// so this is also where its slots are released. A request that was not delivered to the service is not billable.
+func (x *exchange) record(status int, bytes int64, delivered bool) bool {
 	if !x.owed {
 		return !x.lost
 	}
 	x.owed = false
 	x.entry = schemas.Record{Bytes: uint64(bytes), RequestID: x.requestID, Meters: x.meters.close()}
 	defer x.finish()
-	x.decision.Fill(&x.entry, status)
+	if x.decision.Fill(&x.entry, status); !delivered && x.entry.Billable() {
+		x.entry.Unbilled = true
+	}
 	if x.forgone {
 		return true
 	}

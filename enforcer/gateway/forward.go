@@ -1,17 +1,20 @@
 package gateway
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/http"
 	"net/netip"
 	"net/url"
+	"slices"
 	"strings"
 	"time"
 
 	"golang.org/x/time/rate"
 
 	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
 const complaintInterval = 10 * time.Second
@@ -20,16 +23,23 @@ const complaintInterval = 10 * time.Second
 type Question struct {
 	// Peer is the address of the proxy that asks.
 	Peer netip.Addr
-	// Header has the client's Authorization and X-Api-Key, and the proxy's
-	// X-Forwarded-For, under canonical keys. Nothing else in it is read.
+	// Header has the client's key headers and the proxy's X-Forwarded-For, under
+	// canonical keys. Nothing else in it is read.
 	Header http.Header
+	// KeyHeaders lists the client's headers that the proxy passes on, or is nil if it passes on all.
+	// If keys are read from another, the question is refused: its caller could be anybody.
+	KeyHeaders []string
 	// Tenant is the tenant that the proxy has authenticated, if any. It counts only
-	// where the configuration has an identity.
+	// where the configuration has a tenant_header.
 	Tenant string
 
 	Host   string
 	Method string
 	Target string // the path and query, as on the wire
+	// AnyHost says that the proxy sends the request to the same upstream whatever its Host.
+	AnyHost bool
+	// GaveUp, if not nil, reports whether the proxy has stopped waiting for the answer.
+	GaveUp func() bool
 
 	// Weighted says that the proxy wants this counted as other than one request.
 	// That is refused, since a request costs what its route does.
@@ -45,6 +55,8 @@ type Answer struct {
 	Body   []byte
 	// Tightest is the limit that X-RateLimit-Limit describes, or nil if none applies.
 	Tightest *enforcer.LimitState
+
+	late bool // the proxy had given up
 }
 
 // Checker decides for proxies that serve requests themselves. It is safe for concurrent use.
@@ -63,7 +75,8 @@ func (g *Gateway) NewChecker() *Checker {
 	}
 }
 
-// Check decides a request, and records it with status 0 before it returns.
+// Check decides a request, and records it with status 0 before it returns. If the proxy has
+// given up by then, and so will not serve it, the record has status 499 and is not billable.
 //
 // It spends and records nothing if the peer is not a trusted proxy (403), the
 // path is ambiguous (400), the question is incomplete or the request could not be
@@ -78,16 +91,20 @@ func (c *Checker) Check(q Question) Answer {
 
 	var out answerWriter
 	out.answer.Header = http.Header{}
-	r := &response{w: &out, x: x}
+	r := &response{w: &out, x: x, work: context.Background()}
 	req, refusal := c.request(x, &q)
 	refused := req == nil
 	if refused {
 		x.format(&r.headers, nil)
 	} else {
-		refusal, refused = x.decide(req, &r.headers)
+		refusal, refused = x.decide(req, q.defaultUpstream(), &r.headers)
+		status := 0
+		if out.answer.late = !refused && x.owed && q.GaveUp != nil && q.GaveUp(); out.answer.late {
+			status, refusal, refused = statusClientLeft, plainProblem(http.StatusServiceUnavailable, "The proxy stopped waiting for the gateway's answer."), true
+		}
 		// The request ends here as far as anyone will ever tell us. So a slot, which it can have
 		// only if enforcement is off or the rules changed since it was resolved, goes back at once.
-		if !x.record(0, 0) {
+		if !x.record(status, 0, !out.answer.late) {
 			x.lost = false // this refusal may be sent
 			refusal, refused = plainProblem(http.StatusServiceUnavailable, "The gateway could not record this request, so it was not served."), true
 			refusal.RetryAfterMS = fullRetryAfterMS
@@ -131,19 +148,48 @@ func (c *Checker) request(x *exchange, q *Question) (*http.Request, problem) {
 	}
 	req := &http.Request{
 		Method: q.Method, Host: q.Host, URL: target, RemoteAddr: netip.AddrPortFrom(q.Peer, 0).String(),
-		Header: http.Header{"Authorization": q.Header["Authorization"], "X-Api-Key": q.Header["X-Api-Key"], forwardedFor: q.Header[forwardedFor]},
+		Header: http.Header{forwardedFor: q.Header[forwardedFor]},
 	}
-	if identity := snapshot.Settings().Identity; identity != nil {
-		req.Header.Set(identity.TenantHeader, q.Tenant)
+	for _, name := range snapshot.KeyHeaders() {
+		req.Header[name] = q.Header[name]
+	}
+	if name := snapshot.TenantHeader(); name != "" {
+		req.Header.Set(name, q.Tenant)
 	}
 	asked := callerOf(snapshot, q.Peer, req.Header)
-	asked.Host, asked.Method, asked.Path = q.Host, q.Method, target.EscapedPath()
+	asked.Host, asked.Method, asked.Path, asked.DefaultUpstream = q.Host, q.Method, target.EscapedPath(), q.defaultUpstream()
 	g.enforcer.Resolve(&asked, g.now(), &x.decision)
+	if name := q.missingKeyHeader(snapshot); name != "" && asked.Tenant == "" && !x.decision.Exempt {
+		return nil, c.fault(fmt.Sprintf("Keys are read from %s (identity.key_headers), but the proxy does not pass that header on. Add it where the comment in the proxy's snippet says.", name))
+	}
 	// Switching enforcement off must end the outage that a limit on slots has caused here.
 	if err := x.decision.NeedsResponse(); err != nil && !snapshot.Settings().EnforceOff {
 		return nil, c.fault(fmt.Sprintf("The gateway is misconfigured: %v.", err))
 	}
 	return req, problem{}
+}
+
+func (q *Question) defaultUpstream() string {
+	if q.AnyHost {
+		return sameUpstream
+	}
+	return ""
+}
+
+// missingKeyHeader returns a header in which the client may have sent a key that the proxy has dropped, or "".
+func (q *Question) missingKeyHeader(snapshot *rules.Snapshot) string {
+	if q.KeyHeaders == nil || !snapshot.ChecksKeys() {
+		return ""
+	}
+	for _, name := range snapshot.KeyHeaders() {
+		if keyIn(q.Header, name) != "" {
+			break
+		}
+		if !slices.ContainsFunc(q.KeyHeaders, func(passed string) bool { return strings.EqualFold(strings.TrimSpace(passed), name) }) {
+			return name
+		}
+	}
+	return ""
 }
 
 // fault is a refusal that only an operator can mend. The detail must hold nothing that a client sent.

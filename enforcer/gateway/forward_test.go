@@ -1,6 +1,7 @@
 package gateway_test
 
 import (
+	"context"
 	"crypto/sha256"
 	"fmt"
 	"net/http"
@@ -212,5 +213,42 @@ services: {s: {capacity: {rate: 100, per: 1s}}}`, forwardTrust, sha256.Sum256([]
 	}
 	if refused != shed || shed < 1500 || shed > 2200 {
 		t.Errorf("%d were shed and %d recorded so; want about 2,000 of each", refused, shed)
+	}
+}
+
+func TestForwardAuthDoesNotBillForAProxyThatGaveUp(t *testing.T) {
+	r := newRig(t, forwardTrust+roomy)
+	h := r.gateway.ForwardAuth()
+	gone, giveUp := context.WithCancel(t.Context())
+	giveUp()
+	if w := forwardAnswer(h, forwardRequest("/nginx", "X-Nginx-Request-Id: 1").WithContext(gone)); w.Code == 200 {
+		t.Error("a request that is not billed was allowed")
+	}
+	if w := forwardAnswer(h, forwardRequest("/nginx", "X-Nginx-Request-Id: 1")); w.Code != 200 {
+		t.Errorf("the next try got %d", w.Code)
+	}
+	if records := r.all(); len(records) != 2 || records[0].Status != 499 || records[0].Billable() || !records[1].Billable() {
+		t.Errorf("recorded %+v", records)
+	}
+}
+
+func TestForwardAuthReadsAnotherKeyHeaderOrSaysThatItIsNotPassedOn(t *testing.T) {
+	r := newRig(t, forwardTrust+"identity: {key_headers: [x-customer-key]}\nanonymous: {plan: team}\n"+roomy)
+	h := r.gateway.ForwardAuth()
+	for _, c := range []struct{ path, key, tenant string }{
+		{"/", "secret", "contoso"},
+		{"/", "", "ip:192.0.2.1"},
+		{"/nginx?key_headers=X-Customer-Key", "", "ip:192.0.2.1"},
+		{"/nginx", "", ""},
+		{"/?key_headers=Authorization,X-Api-Key", "", ""},
+	} {
+		w := forwardAnswer(h, forwardRequest(c.path, "X-Customer-Key: "+c.key))
+		if c.tenant == "" {
+			if w.Code == 200 || !strings.Contains(w.Body.String()+w.Header().Get("Tollbook-Problem"), "X-Customer-Key") {
+				t.Errorf("%+v: got %d %v %s", c, w.Code, w.Header(), w.Body)
+			}
+		} else if records := r.all(); w.Code != 200 || records[len(records)-1].Tenant != c.tenant {
+			t.Errorf("%+v: got %d, and the records %+v", c, w.Code, records)
+		}
 	}
 }

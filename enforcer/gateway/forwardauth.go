@@ -12,6 +12,8 @@ import (
 	"sync"
 
 	"github.com/segmentio/encoding/json"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
 const (
@@ -28,12 +30,14 @@ const (
 
 // ForwardAuth returns the handler that other proxies ask before they serve a
 // request, as [Checker.Check] describes. The request is given in X-Forwarded-Method,
-// -Uri, -Host and -For. The path says how to answer, and the query is never read,
-// because Caddy passes on the client's.
+// -Uri, -Host and -For. The path says how to answer.
 //
 //	/        200 with the limit headers, or else the response for the client
 //	/caddy   the same, but the tenant header is ignored
 //	/nginx   a refusal is 403, with Tollbook-Status and Tollbook-Problem
+//
+// The query describes the proxy: key_headers=A,B and any_host set those fields of the
+// [Question]. A client whose own query gets here, as Caddy's may, gains nothing by either.
 //
 // A question that nginx repeats with the same X-Nginx-Request-Id gets the same
 // answer, and is decided and recorded once.
@@ -53,12 +57,18 @@ func (f *forwardAuth) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 		Peer: addressOf(req), Header: h,
 		Host: h.Get("X-Forwarded-Host"), Method: h.Get("X-Forwarded-Method"), Target: h.Get("X-Forwarded-Uri"),
 	}
-	q.Tenant = callerOf(snapshot, q.Peer, h).Tenant
+	q.Tenant, q.GaveUp = callerOf(snapshot, q.Peer, h).Tenant, func() bool { return hasLeft(req.Context()) }
+	query := req.URL.Query()
+	if q.AnyHost = query.Has("any_host"); query.Has("key_headers") {
+		q.KeyHeaders = strings.Split(query.Get("key_headers"), ",")
+	} else if req.URL.Path == "/nginx" {
+		q.KeyHeaders = rules.DefaultKeyHeaders()
+	}
 
 	var a Answer
 	switch path := req.URL.Path; {
 	case path == "/nginx" && h.Get(nginxRequestID) != "" && trusts(snapshot, q.Peer):
-		a = f.recent.once(fingerprint(h.Get(nginxRequestID), &q), func() Answer { return forNginx(f.checker.Check(q)) })
+		a = f.recent.once(fingerprint(h.Get(nginxRequestID), keyOf(snapshot, h), &q), func() Answer { return forNginx(f.checker.Check(q)) })
 	case path == "/nginx":
 		a = forNginx(f.checker.Check(q))
 	case path == "/caddy":
@@ -106,9 +116,9 @@ func forNginx(a Answer) Answer {
 // fingerprint identifies one of nginx's requests. It covers the caller and the
 // target, so that a reused id can never borrow another's answer, and leaves out the
 // method, which error_page changes to GET. It is a hash so that no key is kept.
-func fingerprint(id string, q *Question) [sha256.Size]byte {
+func fingerprint(id, key string, q *Question) [sha256.Size]byte {
 	return sha256.Sum256(fmt.Appendf(nil, "%q", []string{
-		id, q.Peer.String(), keyOf(q.Header), q.Header.Get(forwardedFor), q.Tenant, q.Host, q.Target,
+		id, q.Peer.String(), key, q.Header.Get(forwardedFor), q.Tenant, q.Host, q.Target,
 	}))
 }
 
@@ -119,6 +129,7 @@ type recentAnswers struct {
 }
 
 // once returns the answer remembered under key, waiting for it if need be, or else calls answer.
+// An answer that came too late is forgotten, so that nginx's next try is decided.
 func (r *recentAnswers) once(key [sha256.Size]byte, answer func() Answer) Answer {
 	r.mu.Lock()
 	known := r.newer[key]
@@ -133,5 +144,12 @@ func (r *recentAnswers) once(key [sha256.Size]byte, answer func() Answer) Answer
 		r.newer[key] = known
 	}
 	r.mu.Unlock()
-	return known()
+	a := known()
+	if a.late {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		delete(r.newer, key)
+		delete(r.older, key)
+	}
+	return a
 }

@@ -54,6 +54,9 @@ type Options struct {
 	// UnknownPerSecond is how many refusals of unknown callers are recorded each
 	// second, so that a flood of them cannot fill the spool. It is 100 if 0.
 	UnknownPerSecond int
+	// MeterWait is how long a request on a route with meters goes on after its client has
+	// left, so that its usage can still be reported. It is five minutes if 0.
+	MeterWait time.Duration
 }
 
 // Gateway decides and records requests. It is safe for concurrent use.
@@ -65,6 +68,11 @@ type Gateway struct {
 	log      *slog.Logger
 	unknown  *rate.Limiter
 
+	meterWait time.Duration
+	// cutOff is done once Shutdown's grace period has run out.
+	cutOff      context.Context
+	beginCutOff context.CancelFunc
+
 	idPrefix  string
 	lastID    atomic.Uint64
 	exchanges sync.Pool
@@ -73,7 +81,6 @@ type Gateway struct {
 	inFlight      atomic.Int64
 	tunnels       sync.Map // of *tunnel, to nil
 	transports    sync.Map // of each proxy's *http.Transport, to nil
-	cuttingOff    atomic.Bool
 	failureLogged rate.Sometimes
 	garbageLogged rate.Sometimes
 }
@@ -86,10 +93,12 @@ func New(e *enforcer.Enforcer, recorder Recorder, opts Options) *Gateway {
 	g := &Gateway{
 		enforcer: e, recorder: recorder, now: opts.Now, log: cmp.Or(opts.Log, slog.Default()),
 		unknown:       rate.NewLimiter(rate.Limit(perSecond), perSecond),
+		meterWait:     cmp.Or(opts.MeterWait, defaultMeterWait),
 		idPrefix:      hex.EncodeToString(prefix[:]) + "-",
 		failureLogged: rate.Sometimes{Interval: time.Second},
 		garbageLogged: rate.Sometimes{Interval: time.Minute},
 	}
+	g.cutOff, g.beginCutOff = context.WithCancel(context.Background())
 	g.reserve, _ = recorder.(Reserve)
 	if g.now == nil {
 		g.now = time.Now
@@ -102,28 +111,45 @@ func New(e *enforcer.Enforcer, recorder Recorder, opts Options) *Gateway {
 // exempt, with X-Request-Id set in their header, and refuses the others. The
 // tenant header is removed unless it named the caller.
 //
+// On a route with meters, a client's leaving neither cancels the request's context nor
+// fails a write until [Options.MeterWait] has passed, so that next can still report the usage.
+//
 // The response's limit headers are keyed as their specification spells them,
 // such as "RateLimit", so [http.Header.Get] finds them only on the client's side.
 func (g *Gateway) Wrap(next http.Handler) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) { g.serve(w, req, next) })
+	return g.guard(sameUpstream, http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		w.(*response).delivered.Store(true)
+		next.ServeHTTP(w, req)
+	}))
 }
 
-func (g *Gateway) serve(w http.ResponseWriter, req *http.Request, next http.Handler) {
-	g.inFlight.Add(1)
-	x := g.exchanges.Get().(*exchange)
-	r := &response{w: w, x: x, head: req.Method == http.MethodHead, unreadBody: req.ContentLength != 0, abortStatus: http.StatusInternalServerError}
-	returned := false
-	defer func() { r.end(req.Context(), returned, recover()) }()
+// sameUpstream is the DefaultUpstream of an [enforcer.Request] where one handler or server has no URL of its own.
+const sameUpstream = "default"
 
-	refusal, refused := x.decide(req, &r.headers)
-	if refused {
-		r.refuse(refusal)
-	} else {
-		req.Header[requestIDHeader] = r.headers.requestID()
-		if x.meters != nil {
-			req = req.WithContext(context.WithValue(req.Context(), readingsKey{}, x.meters))
+// guard calls next with a *response, which next must mark as delivered once the service has the request.
+func (g *Gateway) guard(defaultUpstream string, next http.Handler) http.HandlerFunc {
+	return func(w http.ResponseWriter, req *http.Request) {
+		g.inFlight.Add(1)
+		x := g.exchanges.Get().(*exchange)
+		r := &response{
+			w: w, x: x, client: req.Context(), work: req.Context(),
+			head: req.Method == http.MethodHead, unreadBody: req.ContentLength != 0, abortStatus: http.StatusInternalServerError,
 		}
-		next.ServeHTTP(r, req)
+		returned := false
+		defer func() { r.end(returned, recover()) }()
+
+		switch refusal, refused := x.decide(req, defaultUpstream, &r.headers); {
+		case refused:
+			r.refuse(refusal)
+		case x.owed && hasLeft(r.client):
+			r.broken = true
+		default:
+			req.Header[requestIDHeader] = r.headers.requestID()
+			if x.meters != nil {
+				req = req.WithContext(context.WithValue(r.waitForMeters(), readingsKey{}, x.meters))
+			}
+			next.ServeHTTP(r, req)
+		}
+		returned = true
 	}
-	returned = true
 }

@@ -91,13 +91,16 @@ func newEnforcer(text string) *enforcer.Enforcer {
 	return enforcer.New(must(rules.Compile(0, must(cfg, err))), enforcer.Options{})
 }
 
-func newRig(t *testing.T, text string) *rig {
+func newRig(t *testing.T, text string) *rig { return newRigWaiting(t, text, 0) }
+
+func newRigWaiting(t *testing.T, text string, meterWait time.Duration) *rig {
 	r := &rig{T: t, book: new(book)}
 	start := time.Date(2026, 3, 1, 12, 0, 0, 0, time.UTC)
 	r.gateway = gateway.New(newEnforcer(text), r.book, gateway.Options{
 		Now:              func() time.Time { return start.Add(time.Duration(r.elapsed.Load())) },
 		Log:              slog.New(slog.DiscardHandler),
 		UnknownPerSecond: 3,
+		MeterWait:        meterWait,
 	})
 	return r
 }

@@ -3,7 +3,9 @@ package gateway
 import (
 	"fmt"
 	"net/http"
+	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/segmentio/encoding/json"
@@ -38,6 +40,7 @@ func plainProblem(status int, detail string) problem {
 }
 
 func (r *response) refuse(p problem) {
+	r.ownProblem = true
 	p.RequestID = r.headers.requestID()[0]
 	body, _ := json.Append(make([]byte, 0, 512), &p, json.EscapeHTML) // strings and integers cannot fail
 	body = append(body, '\n')
@@ -90,17 +93,25 @@ func overloaded(d *enforcer.Decision) problem {
 	}
 }
 
-func unauthorized(d *enforcer.Decision) problem {
+func unauthorized(d *enforcer.Decision, keyHeaders []string) problem {
 	p := plainProblem(http.StatusUnauthorized, "The API key is not valid.")
 	p.Scope, p.challenge = schemas.ScopeAuth, `Bearer error="invalid_token"`
 	switch d.Policy {
 	case enforcer.PolicyNoCredential:
 		// RFC 6750 wants no error code where no credential was offered.
-		p.Detail, p.challenge = "Send an API key in Authorization: Bearer, or in X-Api-Key.", "Bearer"
+		places := slices.Sorted(slices.Values(keyHeaders))
+		if i := slices.Index(places, authorization); i >= 0 {
+			places[i] += ": Bearer"
+		}
+		p.Detail, p.challenge = "Send an API key in "+strings.Join(places, ", or in ")+".", "Bearer"
 	case enforcer.PolicyUnknownTenant:
 		p.Detail = "The account is not known here."
 	case enforcer.PolicyInactiveTenant:
 		p.Detail = "The account has not started yet, or has ended."
+	}
+	if !slices.Contains(keyHeaders, authorization) {
+		// A Bearer challenge would have the client renew a token that is the upstream's, and not at fault.
+		p.challenge = fmt.Sprintf("ApiKey header=%q", keyHeaders[0])
 	}
 	return p
 }

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"net/http/httptrace"
 	"net/http/httputil"
 	"net/url"
 	"sync"
@@ -86,7 +87,7 @@ func (g *Gateway) Proxy(opts ProxyOptions) (http.Handler, error) {
 		ErrorLog:   slog.NewLogLogger(g.log.Handler(), slog.LevelWarn),
 	}
 	g.transports.Store(p.reverse.Transport, nil)
-	return g.Wrap(p), nil
+	return g.guard(cmp.Or(opts.Upstream, sameUpstream), p), nil
 }
 
 var errLoop = errors.New("the upstream is the gateway's own address; name the server that is behind it")
@@ -115,7 +116,8 @@ func (p *proxy) ServeHTTP(w http.ResponseWriter, in *http.Request) {
 	defer t.body.excuse()
 	reverse := p.reverse
 	reverse.Rewrite, reverse.ModifyResponse, reverse.ErrorHandler = t.rewrite, t.answered, t.failed
-	reverse.ServeHTTP(r, in)
+	sending := &httptrace.ClientTrace{WroteHeaders: func() { r.delivered.Store(true) }}
+	reverse.ServeHTTP(r, in.WithContext(httptrace.WithClientTrace(in.Context(), sending)))
 	t.leave()
 }
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net/http"
 	"strconv"
+	"sync/atomic"
 	"time"
 )
 
@@ -13,10 +14,6 @@ import (
 // net/http sends none of it, but derives Content-Type from its start and, if it
 // all fits a buffer of at most 4 KiB, Content-Length from its size.
 const headKept = 4<<10 + 1
-
-// statusClientLeft is nginx's, so that live records agree with imported ones.
-// It is below 500, and so billable: hanging up must not make work free.
-const statusClientLeft = 499
 
 var (
 	errUnrecorded = errors.New("gateway: the request could not be recorded, so its response is aborted")
@@ -37,6 +34,15 @@ type response struct {
 	w       http.ResponseWriter
 	x       *exchange // nil once the handler has returned
 	headers ownHeaders
+
+	// client is the request's context, and work the handler's. They differ only if there is a wait.
+	client, work context.Context
+	wait         *meterWait  // nil unless the route has meters
+	delivered    atomic.Bool // the service has been given the request
+	discarded    int64       // of the bytes written, those that came after the client had left
+	ownProblem   bool        // the gateway itself is answering
+	// failedByHangUp says that the handler's 5xx came after its context was canceled.
+	failedByHangUp bool
 
 	status     int    // 0 until the final header is written
 	length     int64  // of the body that the client expects, or -1 if it cannot tell
@@ -74,6 +80,7 @@ func (r *response) WriteHeader(status int) {
 	}
 	r.w.WriteHeader(status)
 	r.status, r.length = status, -1
+	r.failedByHangUp = status >= http.StatusInternalServerError && !r.ownProblem && isCanceled(r.work)
 	switch declared := h["Content-Length"]; {
 	case status == http.StatusSwitchingProtocols:
 	case r.head || status == http.StatusNoContent || status == http.StatusNotModified:
@@ -110,18 +117,28 @@ func (r *response) Write(p []byte) (int, error) {
 	if n, err := r.pass(p[:len(p)-1]); err != nil {
 		return n, err
 	}
+	if r.discards() {
+		n, err := r.discard(1)
+		return len(p) - 1 + n, err
+	}
 	r.held = append(r.last[:0], p[len(p)-1])
 	r.written++
 	return len(p), nil
 }
 
 func (r *response) pass(p []byte) (int, error) {
+	if r.discards() {
+		return r.discard(len(p))
+	}
 	if r.mayStall(len(p)) {
 		defer r.limitWrite()()
 	}
 	n, err := r.w.Write(p)
 	r.written += int64(n)
-	r.broken = r.broken || err != nil
+	if r.broken = r.broken || err != nil; err != nil && r.discards() {
+		rest, err := r.discard(len(p) - n)
+		return n + rest, err
+	}
 	return n, err
 }
 
@@ -139,8 +156,11 @@ func (r *response) FlushError() error {
 	case r.status == 0:
 		r.WriteHeader(http.StatusOK)
 	}
+	if r.discards() {
+		return r.work.Err()
+	}
 	if r.written == r.length {
-		if err := r.complete(r.status); err != nil {
+		if err := r.complete(r.endingStatus(true, nil)); err != nil {
 			return err
 		}
 	}
@@ -148,7 +168,9 @@ func (r *response) FlushError() error {
 		defer r.limitWrite()()
 	}
 	err := http.NewResponseController(r.w).Flush()
-	r.broken = r.broken || err != nil && !errors.Is(err, http.ErrNotSupported)
+	if r.broken = r.broken || err != nil && !errors.Is(err, http.ErrNotSupported); r.discards() {
+		return r.work.Err()
+	}
 	return err
 }
 
@@ -158,7 +180,7 @@ func (r *response) complete(status int) error {
 	if r.upstream != nil && r.length > 0 {
 		r.x.readMeters(r.upstream.Trailer)
 	}
-	if !r.x.record(status, r.written) {
+	if !r.record(status) {
 		return errUnrecorded
 	}
 	if len(r.held) > 0 {
@@ -168,18 +190,22 @@ func (r *response) complete(status int) error {
 	return nil
 }
 
+func (r *response) record(status int) bool {
+	return r.x.record(status, r.written-r.discarded, r.delivered.Load())
+}
+
 // end records the request, unless a hijacked connection carries it on, and
 // passes on the panic with which the handler ended, if it did.
-func (r *response) end(ctx context.Context, returned bool, panicked any) {
+func (r *response) end(returned bool, panicked any) {
 	x, g, t := r.x, r.x.gateway, r.tunnel
-	status := r.endingStatus(ctx, returned, panicked)
+	status := r.endingStatus(returned, panicked)
 	switch {
 	case t != nil && !returned:
 		_ = t.end(status) // the panic is the news
 	case t != nil:
 	case !returned:
 		x.readMeters(r.Header())
-		x.record(status, r.written)
+		r.record(status)
 	default:
 		if r.status == 0 {
 			r.WriteHeader(status)
@@ -187,6 +213,9 @@ func (r *response) end(ctx context.Context, returned bool, panicked any) {
 		if r.complete(status) != nil {
 			panicked = http.ErrAbortHandler
 		}
+	}
+	if r.wait != nil {
+		r.wait.end()
 	}
 	r.x = nil
 	if t == nil {
@@ -200,14 +229,18 @@ func (r *response) end(ctx context.Context, returned bool, panicked any) {
 
 // endingStatus is the status for the record, which says whose fault it was if
 // the client has no whole response.
-func (r *response) endingStatus(ctx context.Context, returned bool, panicked any) int {
-	cuttingOff := r.x.gateway.cuttingOff.Load()
+func (r *response) endingStatus(returned bool, panicked any) int {
+	// A shutdown that only ends the wait for meters has cut no client off.
+	cuttingOff := r.x.gateway.cutOff.Err() != nil && (r.wait == nil || !r.wait.clientLeft.Load())
+	if r.failedByHangUp && !cuttingOff {
+		return statusClientLeft // or hanging up would make the work free
+	}
 	if returned && r.status != 0 && !cuttingOff {
 		return r.status
 	}
 	cause, _ := panicked.(error)
 	aborted := errors.Is(cause, http.ErrAbortHandler)
-	left := r.broken || errors.Is(ctx.Err(), context.Canceled)
+	left := r.broken || isCanceled(r.client)
 	switch {
 	case !returned && !aborted:
 		return http.StatusInternalServerError

@@ -21,13 +21,15 @@ const (
 
 // NewServer returns a server fit to face the public. A request's header must
 // arrive within 10 seconds and 64 KiB, and an idle connection is closed after
-// two minutes. Bodies have no deadline, so that they can stream.
+// two minutes. Bodies have no deadline, so that they can stream. With this server the
+// gateway can tell that a client hung up before its request was read.
 func (g *Gateway) NewServer(handler http.Handler) *http.Server {
 	return &http.Server{
 		Handler:           handler,
 		ReadHeaderTimeout: headerTimeout,
 		IdleTimeout:       idleTimeout,
 		MaxHeaderBytes:    maxHeaderBytes,
+		ConnContext:       withSocket,
 		ErrorLog:          slog.NewLogLogger(g.log.Handler(), slog.LevelWarn),
 	}
 }
@@ -46,7 +48,7 @@ func (g *Gateway) Shutdown(ctx context.Context, servers ...*http.Server) error {
 	}
 	g.drain(ctx, func() {})
 
-	g.cuttingOff.Store(true)
+	g.beginCutOff()
 	for _, s := range servers {
 		_ = s.Close() // it reports only on listeners, which are closed already
 	}

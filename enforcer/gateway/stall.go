@@ -4,6 +4,7 @@ package gateway
 // connection. Setting a deadline fails only on a writer that has no connection.
 
 import (
+	"context"
 	"errors"
 	"io"
 	"net/http"
@@ -48,6 +49,11 @@ type watchedBody struct {
 
 	mu sync.Mutex
 	w  http.ResponseWriter // nil once the body is excused
+	// wait, if set, delays the news of a failed read until held is done. The transport would
+	// drop the upstream's connection at that news, and the meters that are still to come with it.
+	wait    *meterWait
+	held    context.Context
+	release context.CancelFunc
 }
 
 func (b *watchedBody) watch(body io.ReadCloser, w http.ResponseWriter, stall time.Duration) {
@@ -80,7 +86,38 @@ func (b *watchedBody) abandon(w http.ResponseWriter) {
 	}
 }
 
+// holdFailures keeps a body that breaks off from ending a metered response that has started.
+func (b *watchedBody) holdFailures(wait *meterWait) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.wait = wait
+	b.held, b.release = context.WithCancel(wait.ctx)
+}
+
+func (b *watchedBody) Close() error {
+	b.mu.Lock()
+	if b.wait != nil {
+		b.release()
+	}
+	b.mu.Unlock()
+	return b.ReadCloser.Close()
+}
+
 func (b *watchedBody) Read(p []byte) (int, error) {
+	n, err := b.readInTime(p)
+	if b.failed.Load() {
+		b.mu.Lock()
+		wait, held := b.wait, b.held
+		b.mu.Unlock()
+		if wait != nil {
+			wait.start()
+			<-held.Done()
+		}
+	}
+	return n, err
+}
+
+func (b *watchedBody) readInTime(p []byte) (int, error) {
 	b.reading.Lock()
 	defer b.reading.Unlock()
 	b.timer.Reset(b.stall)

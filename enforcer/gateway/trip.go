@@ -1,7 +1,6 @@
 package gateway
 
 import (
-	"context"
 	"errors"
 	"net"
 	"net/http"
@@ -36,6 +35,7 @@ func (t *trip) rewrite(pr *httputil.ProxyRequest) {
 }
 
 func (t *trip) answered(res *http.Response) error {
+	t.response.delivered.Store(true)
 	t.body.excuse()
 	if res.StatusCode == http.StatusSwitchingProtocols {
 		// This header is added to ours after the hijack, out of the writer's sight.
@@ -43,7 +43,9 @@ func (t *trip) answered(res *http.Response) error {
 		t.response.x.readMeters(res.Header)
 		return nil
 	}
-	t.response.upstream = res
+	if t.response.upstream = res; t.response.wait != nil && t.body.ReadCloser != nil {
+		t.body.holdFailures(t.response.wait)
+	}
 	if _, typed := res.Header["Content-Type"]; !typed {
 		t.response.Header()["Content-Type"] = nil // or net/http would guess one
 	}
@@ -75,7 +77,7 @@ func (t *trip) failed(_ http.ResponseWriter, _ *http.Request, err error) {
 	case t.body.stalled.Load():
 		r.refuse(plainProblem(http.StatusRequestTimeout, "The rest of the request's body did not come in time."))
 		return
-	case errors.Is(t.in.Context().Err(), context.Canceled):
+	case isCanceled(r.work), isCanceled(r.client) && t.body.failed.Load():
 		// The client has left, which is no fault of the upstream. The middleware picks the status.
 		return
 	case t.body.failed.Load():

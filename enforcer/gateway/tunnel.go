@@ -82,7 +82,7 @@ func (t *tunnel) Close() error { return t.end(t.status) }
 func (t *tunnel) end(status int) error {
 	t.ended.Do(func() {
 		g := t.x.gateway
-		t.x.record(status, t.written.Load())
+		t.x.record(status, t.written.Load(), true)
 		g.tunnels.Delete(t)
 		g.inFlight.Add(-1)
 	})

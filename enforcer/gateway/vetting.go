@@ -18,9 +18,8 @@ type forwarding struct {
 // vet leaves in h no tenant header but the one that named the caller, so that the
 // service never acts for another tenant than the one that is charged.
 func vet(snapshot *rules.Snapshot, peer netip.Addr, tenant string, h http.Header) forwarding {
-	f := forwarding{trusted: trusts(snapshot, peer), tenant: tenant}
-	if identity := snapshot.Settings().Identity; identity != nil {
-		f.tenantHeader = identity.TenantHeader
+	f := forwarding{trusted: trusts(snapshot, peer), tenantHeader: snapshot.TenantHeader(), tenant: tenant}
+	if f.tenantHeader != "" {
 		for name := range h {
 			if len(name) == len(f.tenantHeader) && strings.EqualFold(dashed(name), dashed(f.tenantHeader)) {
 				delete(h, name)

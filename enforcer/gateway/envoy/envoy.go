@@ -7,6 +7,9 @@
 //
 //	method, path, host  :method, :path and :authority
 //	key, authorization  X-Api-Key and Authorization
+//	header:NAME         another header that keys are read from
+//	key_headers         the key headers that Envoy sends, with commas; by default those two
+//	any_host            present if every host goes to the same upstream
 //	remote_address      the client's address
 //	tenant              a tenant that Envoy has authenticated
 //
@@ -37,6 +40,7 @@ import (
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/tollbook/tollbook/enforcer/gateway"
+	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
 const (
@@ -71,6 +75,7 @@ type service struct {
 
 func (s *service) ShouldRateLimit(ctx context.Context, req *rls.RateLimitRequest) (*rls.RateLimitResponse, error) {
 	q := question(req)
+	q.GaveUp = func() bool { return ctx.Err() != nil }
 	if p, ok := peer.FromContext(ctx); ok {
 		from, _ := netip.ParseAddrPort(p.Addr.String()) // a Unix socket has no address, and so no trust
 		q.Peer = from.Addr()
@@ -80,7 +85,7 @@ func (s *service) ShouldRateLimit(ctx context.Context, req *rls.RateLimitRequest
 
 func question(req *rls.RateLimitRequest) gateway.Question {
 	// In the request, though not in a descriptor, 0 stands for 1.
-	q := gateway.Question{Header: http.Header{}, Weighted: req.GetHitsAddend() > 1}
+	q := gateway.Question{Header: http.Header{}, KeyHeaders: rules.DefaultKeyHeaders(), Weighted: req.GetHitsAddend() > 1}
 	for _, descriptor := range req.GetDescriptors() {
 		if hits := descriptor.GetHitsAddend(); hits != nil && hits.GetValue() != 1 || descriptor.GetIsNegativeHits() {
 			q.Weighted = true
@@ -101,6 +106,14 @@ func question(req *rls.RateLimitRequest) gateway.Question {
 				q.Header.Set("Authorization", value)
 			case "remote_address":
 				q.Header.Set("X-Forwarded-For", value)
+			case "key_headers":
+				q.KeyHeaders = strings.Split(value, ",")
+			case "any_host":
+				q.AnyHost = true
+			default:
+				if name, ok := strings.CutPrefix(entry.GetKey(), "header:"); ok {
+					q.Header.Set(name, value)
+				}
 			}
 		}
 	}
