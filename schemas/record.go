@@ -107,8 +107,8 @@ type Record struct {
 	Status       uint64            `json:"status"` // 0 when the gateway never saw the response
 	Bytes        uint64            `json:"bytes"`  // of the response body
 	RetryAfterMS uint64            `json:"retry_after_ms,omitempty"`
-	// Unbilled marks a status that the plan's `billable` list leaves out, so
-	// that no reader needs the plan to know what is billable.
+	// Unbilled marks a status that the plan does not bill, or a request that never
+	// reached the service, so that no reader needs the plan to know what is billable.
 	Unbilled bool `json:"unbilled,omitempty"`
 
 	Node      string `json:"node"`
