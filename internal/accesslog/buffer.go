@@ -26,7 +26,14 @@ type File struct {
 	Summary
 	// FromUS and ToUS bound the requests' TimeUS. ToUS is exclusive.
 	FromUS, ToUS int64
+	// Flags has every flag that any of its requests has.
+	Flags Flags
+	// HasForwarded says that a request has forwarded addresses.
+	HasForwarded bool
+	// Whole is the log that the requests came from: the file itself, unless [File.Filter] made it.
+	Whole *File
 
+	buffer *Buffer
 	digest uint64 // of the prints, in order
 	extent extent
 	// marks are the offsets of requests markEvery, 2 × markEvery and so on. A file
@@ -57,40 +64,81 @@ func (b *Buffer) Close() error { return b.scratch.close() }
 // It calls progress now and then with the number of lines read from it.
 func (b *Buffer) Add(ctx context.Context, name string, src io.Reader, progress func(lines uint64)) (*File, error) {
 	r := NewReader(ctx, name, src)
-	f := &File{Name: name}
-	w := b.scratch.writer()
-	digest := xxh3.New()
-	var encoded []byte
+	w := b.newFile(name)
 	for r.Next() {
-		e := r.Entry()
-		if r.sum.Requests == 1 {
-			f.FromUS = e.TimeUS
-		}
-		f.FromUS, f.ToUS = min(f.FromUS, e.TimeUS), max(f.ToUS, e.TimeUS+1)
-		encoded = e.appendTo(encoded[:0])
-		_, _ = digest.Write(encoded[8:16]) // never fails
-		if err := add(w, encoded); err != nil {
+		if err := w.add(r.Entry()); err != nil {
 			return nil, err
 		}
 		if r.sum.Requests%markEvery == 0 {
-			if err := w.flush(); err != nil {
-				return nil, err
-			}
-			f.marks = append(f.marks, b.scratch.size)
 			progress(r.sum.Lines())
 		}
 	}
 	if err := r.Err(); err != nil {
 		return nil, err
 	}
-	var err error
-	if f.extent, err = w.finish(); err != nil {
+	f, err := w.finish()
+	if err != nil {
 		return nil, err
 	}
-	f.Summary, f.digest = r.Summary(), digest.Sum64()
+	f.Summary, f.Whole = r.Summary(), f
 	progress(f.Lines())
 	b.files = append(b.files, f)
 	return f, nil
+}
+
+// Filter returns the requests that keep accepts as a file of their own, in the
+// same buffer. [Buffer.ByTime] does not repeat them.
+func (f *File) Filter(ctx context.Context, keep func(*Entry) bool) (*File, error) {
+	w := f.buffer.newFile(f.Name)
+	keptLast := false
+	for e, err := range f.Entries(ctx, 0, f.Requests) {
+		if err != nil {
+			return nil, err
+		}
+		if keptLast = keep(e); keptLast {
+			if err := w.add(e); err != nil {
+				return nil, err
+			}
+		}
+	}
+	w.file.Whole, w.file.OpenEnded = f.Whole, f.OpenEnded && keptLast
+	return w.finish()
+}
+
+// fileWriter appends one file's requests to a buffer.
+type fileWriter struct {
+	file    *File
+	blocks  *blockWriter
+	digest  *xxh3.Hasher
+	encoded []byte
+}
+
+func (b *Buffer) newFile(name string) *fileWriter {
+	return &fileWriter{file: &File{Name: name, buffer: b}, blocks: b.scratch.writer(), digest: xxh3.New()}
+}
+
+func (w *fileWriter) add(e *Entry) error {
+	f := w.file
+	if f.Requests++; f.Requests == 1 {
+		f.FromUS = e.TimeUS
+	}
+	f.FromUS, f.ToUS = min(f.FromUS, e.TimeUS), max(f.ToUS, e.TimeUS+1)
+	f.Flags |= e.Flags
+	f.HasForwarded = f.HasForwarded || e.Forwarded != ""
+	w.encoded = e.appendTo(w.encoded[:0])
+	_, _ = w.digest.Write(w.encoded[8:16]) // never fails
+	if err := add(w.blocks, w.encoded); err != nil || f.Requests%markEvery != 0 {
+		return err
+	}
+	err := w.blocks.flush()
+	f.marks = append(f.marks, w.blocks.scratch.size)
+	return err
+}
+
+func (w *fileWriter) finish() (_ *File, err error) {
+	w.file.digest = w.digest.Sum64()
+	w.file.extent, err = w.blocks.finish()
+	return w.file, err
 }
 
 // Entries yields n of the file's requests in the order of its lines, after
@@ -123,10 +171,10 @@ func (f *File) Entries(ctx context.Context, skip, n uint64) iter.Seq2[*Entry, er
 func (e *Entry) appendTo(b []byte) []byte {
 	b = binary.LittleEndian.AppendUint64(b, uint64(e.TimeUS))
 	b = binary.LittleEndian.AppendUint64(b, uint64(e.Print))
-	for _, n := range [...]uint64{e.Line, uint64(e.EndUS - e.TimeUS), e.DurationUS, e.Status, e.Bytes} {
+	for _, n := range [...]uint64{e.Line, uint64(e.EndUS - e.TimeUS), e.DurationUS, e.Status, e.Bytes, uint64(e.Flags)} {
 		b = binary.AppendUvarint(b, n)
 	}
-	for _, s := range [...]string{e.Client, e.Host, e.Method, e.Path} {
+	for _, s := range [...]string{e.Client, e.Forwarded, e.Host, e.Method, e.Path} {
 		b = append(binary.AppendUvarint(b, uint64(len(s))), s...)
 	}
 	return b
@@ -134,14 +182,17 @@ func (e *Entry) appendTo(b []byte) []byte {
 
 func (e *Entry) decode(s string) {
 	e.TimeUS, e.Print = timeOf(s), Print(binary.LittleEndian.Uint64([]byte(s[8:16])))
-	var untilEnd uint64
+	var untilEnd, flags uint64
 	e.Line, s = cutUvarint(s[16:])
 	untilEnd, s = cutUvarint(s)
 	e.EndUS = e.TimeUS + int64(untilEnd)
 	e.DurationUS, s = cutUvarint(s)
 	e.Status, s = cutUvarint(s)
 	e.Bytes, s = cutUvarint(s)
+	flags, s = cutUvarint(s)
+	e.Flags = Flags(flags)
 	e.Client, s = cutCounted(s)
+	e.Forwarded, s = cutCounted(s)
 	e.Host, s = cutCounted(s)
 	e.Method, s = cutCounted(s)
 	e.Path, _ = cutCounted(s)

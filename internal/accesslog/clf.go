@@ -40,18 +40,14 @@ func (p *commonParser) parse(line string, ended bool, e *Entry) cause {
 		return why
 	}
 	e.EndUS = e.TimeUS
-	host, client := splitCaller(who)
-	if client == "" {
-		return causeNoClient
-	}
-	if e.Client, ok = clientOf(client); !ok {
-		return causeClient
+	if why = e.setCaller(who); why != readable {
+		return why
 	}
 	request, status, rest, ok := cutRequest(rest)
 	if !ok {
 		return causeNoStatus
 	}
-	e.Host, e.Status, e.Print = host, status, printOf(line, len(line)-len(rest))
+	e.Status, e.Print = status, printOf(line, len(line)-len(rest))
 	size, rest := cutField(rest)
 	// An open last line that ends at its size may lack digits. That shows only
 	// in a file whose lines always go on.
@@ -60,6 +56,15 @@ func (p *commonParser) parse(line string, ended bool, e *Entry) cause {
 	}
 	if e.Bytes, ok = wholeNumber(size, schemas.MaxQuantity); !ok && size != "-" {
 		return causeBytes
+	}
+	if !ended && rest == "" && size != "-" {
+		e.Flags |= OpenSize
+	}
+	if e.Flags&ClientList == 0 {
+		var found bool
+		if e.Forwarded, found = forwardedField(rest); !found && !ended {
+			e.Flags |= OpenForwarded
+		}
 	}
 	e.setRequestLine(request)
 	e.Path = unescape(e.Path)
@@ -102,29 +107,55 @@ func holdsRequest(s string) bool {
 	return ok
 }
 
+// setCaller reads the host and the client, or a list of hops, from the fields before the time.
+func (e *Entry) setCaller(who string) cause {
+	host, client, rest := splitCaller(who)
+	if client == "" {
+		return causeNoClient
+	}
+	e.Host = host
+	if fields := who[:len(who)-len(rest)]; strings.IndexByte(fields, ',') >= 0 {
+		if _, valid := clientOf(client); !valid {
+			e.Flags |= Recovered // version 1 read the last field alone
+		}
+		var before string
+		if before, client = cutHops(strings.TrimRight(fields, " \t")); host == "" && before != "" && !strings.ContainsAny(before, " \t") {
+			e.Host = before
+			e.Flags |= recoveredHost
+		} else if before == "" {
+			e.Host = ""
+		}
+	}
+	if !e.setClient(client) {
+		return causeClient
+	}
+	return readable
+}
+
 // splitCaller finds the client among the fields before the time. Their number
 // says nothing, since a virtual host may lead and a user name may hold spaces.
 // But the ident field is nearly always "-", and the client comes just before it.
-func splitCaller(who string) (host, client string) {
-	first, rest := cutField(who)
-	second, afterSecond := cutField(rest)
+// After is what follows the client.
+func splitCaller(who string) (host, client, after string) {
+	first, afterFirst := cutField(who)
+	second, afterSecond := cutField(afterFirst)
 	if second == "-" {
-		return "", first
+		return "", first, afterFirst
 	}
 	for previous, rest, n := second, afterSecond, 2; rest != ""; n++ {
-		var field string
-		if field, rest = cutField(rest); field == "-" && rest != "" {
+		field, next := cutField(rest)
+		if field == "-" && next != "" {
 			if n == 2 && !strings.HasSuffix(first, ",") {
 				host = first
 			}
-			return host, previous
+			return host, previous, rest
 		}
-		previous = field
+		previous, rest = field, next
 	}
 	if _, err := netip.ParseAddr(second); err == nil {
-		return first, second
+		return first, second, afterSecond
 	}
-	return "", first
+	return "", first, afterFirst
 }
 
 // cutRequest splits s at the first unescaped quote that a status follows.
@@ -135,18 +166,22 @@ func cutRequest(s string) (request string, status uint64, rest string, ok bool) 
 			return "", 0, "", false
 		}
 		request, from = s[:from+i], from+i+1
-		escaped := false
-		for j := len(request) - 1; j >= 0 && request[j] == '\\'; j-- {
-			escaped = !escaped
-		}
 		rest = skipBlanks(s[from:])
-		if escaped || len(rest) == len(s)-from || len(rest) < 3 || len(rest) > 3 && !isBlank(rest[3]) {
+		if endsInEscape(request) || len(rest) == len(s)-from || len(rest) < 3 || len(rest) > 3 && !isBlank(rest[3]) {
 			continue
 		}
 		if status, ok = wholeNumber(rest[:3], 999); ok {
 			return request, status, rest[3:], true
 		}
 	}
+}
+
+// endsInEscape reports whether a quote that follows s is escaped.
+func endsInEscape(s string) (escaped bool) {
+	for i := len(s) - 1; i >= 0 && s[i] == '\\'; i-- {
+		escaped = !escaped
+	}
+	return escaped
 }
 
 // unescape undoes the \xhh, \" and \\ that Apache and nginx write.

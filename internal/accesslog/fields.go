@@ -19,7 +19,7 @@ func (e *Entry) setRequestLine(request string) {
 		target = target[:i]
 	}
 	e.Method = method
-	e.setTarget(trim(target))
+	e.setTarget(trim(target), false)
 }
 
 func isMethod(s string) bool {
@@ -31,22 +31,50 @@ func isMethod(s string) bool {
 	return s != "" && isLetter(s[0])
 }
 
-// setTarget keeps a request target's path, and its host if it is a whole URL.
-func (e *Entry) setTarget(target string) {
+// setTarget keeps a request target's path, and its host if it has one. isURL says
+// that the log calls it a URL, so that it starts with a host unless it starts with a slash.
+func (e *Entry) setTarget(target string, isURL bool) {
 	target, _, _ = cutByte(target, '?')
 	if strings.HasPrefix(target, "/") {
 		e.Path = target
 		return
 	}
 	if _, rest, ok := strings.Cut(target, "://"); ok {
-		authority, _, _ := cutByte(rest, '/')
-		if e.Host == "" {
-			e.Host = authority[strings.LastIndexByte(authority, '@')+1:]
-		}
-		if e.Path = rest[len(authority):]; e.Path == "" {
-			e.Path = "/"
-		}
+		e.setHostAndPath(rest)
+		return
 	}
+	first, _, hasPath := cutByte(target, '/')
+	switch {
+	case target == "" || target == "*" || e.Method == "CONNECT": // these have no path
+		return
+	case isURL || first == e.Host || looksLikeHost(first):
+		if e.Host == "" {
+			e.Flags |= recoveredHost
+		}
+		e.setHostAndPath(target)
+	case hasPath && isLetter(first[0]): // a path without its first slash
+		e.Path = "/" + target
+	default:
+		return
+	}
+	e.Flags |= recoveredPath
+}
+
+// setHostAndPath reads a URL from after its scheme. A host that the line gives elsewhere wins.
+func (e *Entry) setHostAndPath(url string) {
+	authority, _, _ := cutByte(url, '/')
+	if e.Host == "" {
+		e.Host = authority[strings.LastIndexByte(authority, '@')+1:]
+	}
+	if e.Path = url[len(authority):]; e.Path == "" {
+		e.Path = "/"
+	}
+}
+
+// looksLikeHost tells api.example.com and api:8080 from the first segment of a path.
+func looksLikeHost(s string) bool {
+	_, valid := clientOf(s)
+	return valid && s[0] != '.' && (strings.ContainsAny(s, ".:") || s == "localhost")
 }
 
 // clientOf strips a port and brackets from a logged client, and reports whether

@@ -1,6 +1,7 @@
 package accesslog
 
 import (
+	"net/http"
 	"strings"
 	"time"
 
@@ -12,7 +13,7 @@ import (
 const (
 	causeJSON         cause = "not one whole JSON object (nginx needs escape=json in its log_format)"
 	causeJSONNoTime   cause = "no time: expected msec, time_iso8601, time_local, ts or start_time"
-	causeJSONNoClient cause = "no client: expected remote_addr, request.client_ip or downstream_remote_address (forwarding headers are not trusted)"
+	causeJSONNoClient cause = "no client: expected remote_addr, request.client_ip or downstream_remote_address (a forwarding header alone is not trusted)"
 	causeJSONNoPath   cause = "no request: expected request, request_uri, request.uri or path"
 	causeJSONNoMethod cause = "no method: expected request, request_method, request.method or method"
 	causeJSONStatus   cause = "no status from 0 to 999: expected status or response_code"
@@ -25,6 +26,7 @@ type slot uint8
 const (
 	slotTime slot = iota
 	slotClient
+	slotForwarded
 	slotHost
 	slotRequestLine
 	slotMethod
@@ -58,6 +60,7 @@ var (
 	topKeys = ranked(map[slot][]string{
 		slotTime:        {"start_time", "msec", "ts", "time_iso8601", "time_local", "@timestamp", "timestamp", "time"},
 		slotClient:      {"remote_addr", "downstream_remote_address", "downstream_remote_address_without_port", "downstream_direct_remote_address", "remote_ip", "client_ip"},
+		slotForwarded:   {"http_x_forwarded_for", "x_forwarded_for", "x-forwarded-for", "X-Forwarded-For"},
 		slotHost:        {"host", "authority", "http_host", "server_name", "vhost"},
 		slotRequestLine: {"request"},
 		slotMethod:      {"request_method", "method"},
@@ -90,8 +93,7 @@ type jsonParser struct {
 	ranks  [slots]int
 	named  [slots]bool // a key was there, even if it had no value
 	caddy  bool        // "request" is an object
-	// unsized says that the last request gave no size.
-	unsized bool
+	noBody bool        // a size was "-", which is how the common format writes 0
 }
 
 func (p *jsonParser) parse(line string, e *Entry) cause {
@@ -112,10 +114,16 @@ func (p *jsonParser) parse(line string, e *Entry) cause {
 	if v[slotClient] == "" {
 		return causeJSONNoClient
 	}
-	var ok bool
-	if e.Client, ok = clientOf(v[slotClient]); !ok {
+	if !e.setClient(v[slotClient]) {
 		return causeClient
 	}
+	if strings.IndexByte(v[slotClient], ',') >= 0 {
+		e.Flags |= Recovered
+	}
+	if e.Flags&ClientList == 0 {
+		e.Forwarded = v[slotForwarded]
+	}
+	var ok bool
 	if e.Status, ok = jsonCount(v[slotStatus], 999); !ok {
 		return causeJSONStatus
 	}
@@ -129,8 +137,14 @@ func (p *jsonParser) parse(line string, e *Entry) cause {
 	if p.timedBy("start_time") {
 		e.EndUS += int64(e.DurationUS)
 	}
-	e.Print, p.unsized = printOf(line, len(line)), v[slotBytes] == ""
+	if e.Print = printOf(line, len(line)); v[slotBytes] == "" && !p.noBody && e.mayHaveBody() {
+		e.Flags |= Unsized
+	}
 	return readable
+}
+
+func (e *Entry) mayHaveBody() bool {
+	return e.Method != http.MethodHead && e.Status != http.StatusNoContent && e.Status != http.StatusNotModified
 }
 
 func (p *jsonParser) timedBy(name string) bool { return p.ranks[slotTime] == topKeys[name].rank }
@@ -159,14 +173,19 @@ func (p *jsonParser) request(e *Entry) cause {
 		target = v[slotRequestLine] // some formats put only the target there
 	}
 	e.Method = v[slotMethod]
-	e.setTarget(target)
+	e.setTarget(target, p.ranks[slotTarget] == topKeys["url"].rank)
 	switch {
 	case !p.named[slotRequestLine] && !p.named[slotTarget]:
 		return causeJSONNoPath
-	case e.Path != "" && !p.named[slotMethod]:
+	case e.Flags&recoveredPath != 0 && e.Method == "" && v[slotTarget] == "":
+		e.Host, e.Path = v[slotHost], "" // the request line is noise, such as SSH-2.0-Go
+		e.Flags &^= recoveredHost | recoveredPath
+	case e.Path != "" && e.Flags&recoveredPath == 0 && !p.named[slotMethod]:
 		return causeJSONNoMethod
 	case target == "" && e.Method == "" && e.Status == 0:
 		return causeJSONNotHTTP
+	case e.Path != "" && e.Method == "" && e.Status < http.StatusBadRequest:
+		e.Flags |= NoMethod
 	}
 	return readable
 }
@@ -211,12 +230,13 @@ func jsonCount(s string, limit uint64) (uint64, bool) {
 
 // scan fills the slots, and reports whether the line is one whole object.
 func (p *jsonParser) scan(line string) bool {
-	p.values, p.ranks, p.named, p.caddy = [slots]string{}, [slots]int{}, [slots]bool{}, false
+	p.values, p.ranks, p.named, p.caddy, p.noBody = [slots]string{}, [slots]int{}, [slots]bool{}, false, false
 	p.raw = append(p.raw[:0], line...)
 	t := &p.tokens
 	t.Reset(p.raw)
 	var current key // rank 0: the next value is of no interest
-	inRequest := false
+	// Caddy's X-Forwarded-For is a list of strings in request.headers.
+	inRequest, inForwarded := false, false
 	for t.Next() {
 		switch {
 		case t.Delim == '}' && t.Depth == 0:
@@ -227,9 +247,13 @@ func (p *jsonParser) scan(line string) bool {
 		case t.Delim != 0:
 			current = key{}
 		case t.IsKey && t.Depth == 1:
-			current, inRequest = topKeys[string(t.String())], false
+			current, inRequest, inForwarded = topKeys[string(t.String())], false, false
 		case t.IsKey && t.Depth == 2 && inRequest:
-			current = caddyKeys[string(t.String())]
+			current, inForwarded = caddyKeys[string(t.String())], false
+		case t.IsKey && t.Depth == 3 && inRequest:
+			inForwarded = string(t.Value) == `"X-Forwarded-For"`
+		case inForwarded && t.Value.String():
+			p.values[slotForwarded] = strings.TrimPrefix(p.values[slotForwarded]+","+string(t.String()), ",")
 		case current.rank != 0:
 			p.take(current, line)
 		}
@@ -253,5 +277,7 @@ func (p *jsonParser) take(k key, line string) {
 	}
 	if value = trim(value); value != "" && value != "-" {
 		p.values[k.slot], p.ranks[k.slot] = value, k.rank
+	} else if value == "-" && k.slot == slotBytes {
+		p.noBody = true
 	}
 }

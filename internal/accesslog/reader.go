@@ -6,8 +6,8 @@
 // the file. Every line that is not blank is accounted for: it is a request, one
 // of Caddy's own messages, or skipped with a cause.
 //
-// It keeps no query string, user name, referrer or header, and no cause quotes
-// the log. It does not believe forwarding headers, and does not guess time zones.
+// It keeps no query string, user name or referrer, and no cause quotes the log.
+// It reports forwarded addresses without judging them, and does not guess time zones.
 package accesslog
 
 import (
@@ -46,12 +46,53 @@ type Entry struct {
 	DurationUS uint64
 
 	Client string // an address or a host name, without a port
+	// Forwarded lists the hops before Client, as X-Forwarded-For does. Whether to
+	// believe it depends on whether Client is a trusted proxy.
+	Forwarded string
+
 	Host   string // empty where the log has none
 	Method string // empty, like Path, where the server could not read the request
 	Path   string // as the client spelled it, without the query
 
 	Status uint64
 	Bytes  uint64
+
+	Flags Flags
+}
+
+// Flags say what is unusual about a line.
+type Flags uint8
+
+const (
+	// ClientList marks a list of addresses where the client should be. Client is
+	// the last of them, and Forwarded the rest.
+	ClientList Flags = 1 << iota
+	// Unsized marks a response that may have had a body, but whose size is not logged.
+	Unsized
+	// OpenSize marks a last line that ends in its size with no line ending, so
+	// that digits may be missing.
+	OpenSize
+	// OpenForwarded marks a last line with no line ending that stops before the
+	// end of the field where the common format may have X-Forwarded-For.
+	OpenForwarded
+	// NoMethod marks a request that was served, and is logged with a path but no method.
+	NoMethod
+	// Recovered marks a request that version 1 of the reader skipped. Stored imports
+	// number a file's requests, so they must be compared without these.
+	Recovered
+	recoveredHost // version 1 did not find Host
+	recoveredPath // version 1 did not find Path
+)
+
+// AsVersion1 removes what version 1 of the reader did not find in the line.
+func (e *Entry) AsVersion1() {
+	e.Forwarded = ""
+	if e.Flags&recoveredHost != 0 {
+		e.Host = ""
+	}
+	if e.Flags&recoveredPath != 0 {
+		e.Path = ""
+	}
 }
 
 // Print is a fingerprint of a line's text. Its high half covers the line only
@@ -81,7 +122,7 @@ type Summary struct {
 	Other    uint64 // Caddy's messages that are not access lines
 	Skipped  uint64
 	Samples  []Skip // the first maxSamples skipped lines
-	Unsized  uint64 // requests whose JSON does not give the response's size
+	Unsized  uint64 // requests that are marked [Unsized]
 	// OpenEnded says that the last request is on a last line with no line
 	// ending, which its server may still have been writing.
 	OpenEnded bool
@@ -131,9 +172,12 @@ type Reader struct {
 	pending string // read but not yet split; one allocation serves all its lines
 	newline byte
 	eof     bool
-	wasted  int // bytes that were no use, or are still to be parsed
-	sawNUL  bool
+	wasted  int  // bytes that were no use, or are still to be parsed
+	sawNUL  bool // in an unreadable line before the first request
 	line    uint64
+
+	holeBudget int64   // how many more bytes of holes may be dropped
+	pieces     []piece // what is left of a line that has holes
 
 	common commonParser
 	json   jsonParser
@@ -144,7 +188,7 @@ type Reader struct {
 // NewReader returns a reader of src. The name appears in errors. Once ctx is
 // done, Next stops before it reads more.
 func NewReader(ctx context.Context, name string, src io.Reader) *Reader {
-	return &Reader{ctx: ctx, name: name, src: watchedReader{src: src}, newline: '\n'}
+	return &Reader{ctx: ctx, name: name, src: watchedReader{src: src}, newline: '\n', holeBudget: maxHoleBytes}
 }
 
 // Entry returns the request that Next found. Next overwrites it, but a copy
@@ -158,28 +202,28 @@ func (r *Reader) Summary() Summary { return r.sum }
 func (r *Reader) Err() error { return r.err }
 
 // Next advances to the next request. It returns false at the end or on an error.
+// A file with no request is an error only if it has lines that cannot be read.
 func (r *Reader) Next() bool {
 	for r.err == nil {
-		line, ended, ok := r.nextLine()
+		p, ok := r.nextPiece()
 		if !ok {
-			if r.err == nil && r.sum.Requests == 0 {
+			if r.err == nil && r.sum.Requests == 0 && r.sum.Skipped > 0 {
 				r.err = r.unreadable("it has no readable line")
 			}
 			break
 		}
-		if line = trim(line); line == "" {
-			continue
-		}
-		switch why := r.parse(line, ended); why {
+		switch why := r.parse(p.text, p.ended); why {
 		case readable:
+			p.mark(&r.entry)
 			r.sum.Requests++
-			r.wasted -= len(line)
-			r.sum.OpenEnded = !ended
+			r.wasted -= len(p.text)
+			r.sum.OpenEnded = !p.ended
 			return true
 		case notAccess:
 			r.sum.Other++
-			r.wasted -= len(line)
+			r.wasted -= len(p.text)
 		default:
+			r.sawNUL = r.sawNUL || r.sum.Requests == 0 && strings.IndexByte(p.text, 0) >= 0
 			r.skip(why)
 		}
 	}
@@ -202,7 +246,7 @@ func (r *Reader) parse(line string, ended bool) cause {
 		return why
 	case e.TimeUS <= 0 || e.EndUS >= schemas.MaxTimeUS:
 		return causeBounds
-	case line[0] == '{' && r.json.unsized:
+	case e.Flags&Unsized != 0:
 		r.sum.Unsized++
 	case line[0] != '{' && r.common.joined:
 		r.skip(causeJoined)
@@ -229,14 +273,36 @@ func trim(line string) string {
 	return strings.TrimPrefix(line, "\ufeff")
 }
 
-// nextLine returns the next line within the limit, and whether it had an ending.
-func (r *Reader) nextLine() (line string, ended, ok bool) {
-	tooLong := false
+// nextPiece returns the next text that may be a request, which is nearly always a whole line.
+func (r *Reader) nextPiece() (piece, bool) {
+	for len(r.pieces) == 0 {
+		line, ok := r.nextLine()
+		if !ok {
+			return piece{}, false
+		}
+		if line.text = trim(line.text); strings.Contains(line.text, hole) {
+			r.pieces = line.splitAtHoles()
+		} else if line.text != "" {
+			return line, true
+		}
+	}
+	next := r.pieces[0]
+	r.pieces = r.pieces[1:]
+	return next, true
+}
+
+// nextLine returns the next line that is within the limit, not counting its holes.
+func (r *Reader) nextLine() (piece, bool) {
+	tooLong, shortened := false, false
 	for r.err == nil {
 		line, rest, ended := cutByte(r.pending, r.newline)
 		if !ended && !r.eof {
 			if len(line) > maxLineBytes+1 {
-				tooLong, r.pending = true, ""
+				r.pending, shortened = r.shortenHoles(line), true
+				// A nearly full buffer would get through a hole a few bytes at a time.
+				if len(r.pending) > maxLineBytes+1 || len(r.pending) > maxLineBytes/2 && strings.HasSuffix(r.pending, hole) {
+					tooLong, r.pending = true, ""
+				}
 			}
 			r.err = r.fill()
 			continue
@@ -246,13 +312,16 @@ func (r *Reader) nextLine() (line string, ended, ok bool) {
 		}
 		r.pending = rest
 		r.line++
-		if !tooLong && len(strings.TrimSuffix(line, "\r")) <= maxLineBytes {
-			return line, ended, true
+		if line = strings.TrimSuffix(line, "\r"); len(line) > maxLineBytes {
+			line, shortened = r.shortenHoles(line), true
+		}
+		if !tooLong && len(line) <= maxLineBytes {
+			return piece{text: line, ended: ended, recovered: shortened}, true
 		}
 		r.skip(causeTooLong)
-		tooLong = false
+		tooLong, shortened = false, false
 	}
-	return "", false, false
+	return piece{}, false
 }
 
 // fill reads on from the unfinished line in pending.
@@ -267,6 +336,9 @@ func (r *Reader) fill() error {
 	}
 	if r.sum.Requests == 0 && (r.sawNUL || r.wasted > maxPreamble) {
 		return r.unreadable(fmt.Sprintf("its first %d MiB have no readable line", maxPreamble>>20))
+	}
+	if r.holeBudget < 0 {
+		return &FileError{Name: r.name, Cause: fmt.Sprintf("it has over %d GiB of NUL bytes; if it is a log, remove them with tr -d '\\000'", maxHoleBytes>>30)}
 	}
 	if r.wasted > maxPreamble && r.wasted/maxInflation > r.src.bytes {
 		return &FileError{Name: r.name, Cause: fmt.Sprintf("it unpacks to over %d times its size in text that is no log, as a gzip bomb does; "+
@@ -290,9 +362,7 @@ func (r *Reader) fill() error {
 	if first && bytes.IndexByte(block, '\n') < 0 && bytes.IndexByte(block, '\r') >= 0 {
 		r.newline = '\r'
 	}
-	if r.wasted += n - kept; r.sum.Requests == 0 {
-		r.sawNUL = bytes.IndexByte(block, 0) >= 0
-	}
+	r.wasted += n - kept
 	r.pending = string(block)
 	return nil
 }
@@ -305,8 +375,6 @@ func (r *Reader) unreadable(what string) error {
 		what += fmt.Sprintf(" (line %d: %s)", r.sum.Samples[0].Line, r.sum.Samples[0].Cause)
 	case r.sum.Other > 0:
 		what += ", only Caddy's own messages; its log directive turns access lines on"
-	case r.eof:
-		what = "it is empty; leave it out"
 	}
 	return &FileError{Name: r.name, Cause: what + ".\n" + expectedFormats}
 }

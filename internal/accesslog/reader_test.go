@@ -53,6 +53,14 @@ func gzipped(s string) string {
 func later(us int64) func(*Entry) { return func(e *Entry) { e.TimeUS += us; e.EndUS += us } }
 func noRequest(e *Entry)          { e.Method, e.Path = "", "" }
 
+func forwarded(hops string, flags Flags) func(*Entry) {
+	return func(e *Entry) { e.Forwarded, e.Flags = hops, flags }
+}
+
+func schemeless(host string) func(*Entry) {
+	return func(e *Entry) { e.Host, e.Flags = host, recoveredHost|recoveredPath }
+}
+
 // Each line is the same request, but for what its function changes.
 var readableLines = []struct {
 	name, line string
@@ -61,14 +69,29 @@ var readableLines = []struct {
 	{"common", common, nil},
 	{"combined", combined, nil},
 	{"no closing quote", combined[:len(combined)-1], nil},
-	{"trailing fields", combined + ` "203.0.113.9" rt=0.003`, nil},
+	{"trailing fields", combined + ` "203.0.113.9" rt=0.003`, forwarded("203.0.113.9", 0)},
+	{"forwarded hops after an escaped quote", swap(combined, "curl", `a\" \"b`) + ` "203.0.113.9, 2001:db8::1"`, forwarded("203.0.113.9, 2001:db8::1", 0)},
+	{"an upstream after the agent", combined + ` "10.0.0.5:8080"`, nil},
 	{"tabs and spaces", "  " + swap(common, " - - ", "\t-\t-\t", `] "`, "]\t\"", `" 200 `, "\"  200\t") + " ", nil},
 	{"virtual host", "api.example.com:443 " + combined, func(e *Entry) { e.Host = "api.example.com:443" }},
 	{"virtual host and user", "198.51.100.1 " + swap(common, "- -", "- Jo Bloggs"), func(e *Entry) { e.Host = "198.51.100.1" }},
 	{"user with spaces and stray bytes", swap(common, "- -", "- J\xf8 - [x] \\\"B\\\""), nil},
 	{"empty user", swap(common, "- -", `- ""`), nil},
 	{"ident", swap(common, "- -", "jo -"), nil},
-	{"forwarded list", "203.0.113.9, " + common, nil},
+	{"forwarded list", "203.0.113.9, " + common, forwarded("203.0.113.9", ClientList)},
+	{"list with no spaces", "203.0.113.8,203.0.113.9," + common, forwarded("203.0.113.8,203.0.113.9", ClientList|Recovered)},
+	{"quoted list", swap(common, "192.0.2.7", `"203.0.113.9, 192.0.2.7"`), forwarded("203.0.113.9", ClientList|Recovered)},
+	{"list after a virtual host", "api.example.com 203.0.113.9, " + common, func(e *Entry) {
+		e.Host, e.Forwarded, e.Flags = "api.example.com", "203.0.113.9", ClientList|recoveredHost
+	}},
+	{"list with no header", "-, " + common, nil},
+	{"user with a comma", swap(common, "- -", "- Bloggs, Jo"), nil},
+	{"URL with no scheme", swap(common, "/v1", "api.example.com/v1"), schemeless("api.example.com")},
+	{"path with no slash", swap(common, "/v1", "v1"), func(e *Entry) { e.Flags = recoveredPath }},
+	{"CONNECT", swap(common, "GET /v1/users", "CONNECT example.com:443"), func(e *Entry) { e.Method, e.Path = "CONNECT", "" }},
+	{"JSON noise", `{"ts":1779012303,` + swap(nginx, "GET /v1/users?key=SECRET HTTP/1.1", "SSH-2.0-Go"), noRequest},
+	{"JSON list", `{"ts":1779012303,` + swap(nginx, "192.0.2.7", "203.0.113.9, 192.0.2.7"), forwarded("203.0.113.9", ClientList|Recovered)},
+	{"JSON URL with no scheme", `{"ts":1779012303,"remote_addr":"192.0.2.7","method":"GET","url":"api/v1/users?a","status":200,"bytes":512}`, schemeless("api")},
 	{"host name", swap(common, "192.0.2.7", "crawl-1.example.net"), func(e *Entry) { e.Client = "crawl-1.example.net" }},
 	{"IPv6", swap(common, "192.0.2.7", "2001:db8::1"), func(e *Entry) { e.Client = "2001:db8::1" }},
 	{"offset", swap(common, "10:05:03 +0000", "15:50:03 +0545"), nil},
@@ -82,7 +105,7 @@ var readableLines = []struct {
 	{"empty request", `192.0.2.7 - - ` + when + ` "" 200 512`, noRequest},
 	{"TLS handshake", `192.0.2.7 - - ` + when + ` "\x16\x03 /\x01" 200 512`, noRequest},
 
-	{"nginx iso8601", `{"time_iso8601":"2026-05-17T12:05:03+02:00","http_x_forwarded_for":"203.0.113.9",` + nginx, nil},
+	{"nginx iso8601", `{"time_iso8601":"2026-05-17T12:05:03+02:00","http_x_forwarded_for":"203.0.113.9",` + nginx, forwarded("203.0.113.9", 0)},
 	{"nginx time_local", `{"time_local":"17/May/2026:10:05:03 +0000","uri":"/index.php","remote_user":"J` + "\xf8" + `",` + nginx, nil},
 	{"nginx msec", `{"time_local":"17/May/2026:10:05:03 +0000","msec":"1779012303.001",` + nginx, later(1000)},
 	{"nginx request_time", `{"msec":"1779012303.000","request_time":"0.250",` + nginx, func(e *Entry) { e.DurationUS = 250_000 }},
@@ -116,6 +139,9 @@ func TestReadableLines(t *testing.T) {
 	for i, c := range readableLines {
 		want := Entry{Line: uint64(i + 1), Print: entries[i].Print, TimeUS: whenUS, EndUS: whenUS,
 			Client: "192.0.2.7", Method: "GET", Path: "/v1/users", Status: 200, Bytes: 512}
+		if strings.HasPrefix(c.name, "Caddy") {
+			want.Forwarded = "203.0.113.9"
+		}
 		if c.differs != nil {
 			c.differs(&want)
 		}
@@ -242,11 +268,9 @@ func (e *endless) Read(p []byte) (int, error) {
 func TestFilesThatAreNotLogs(t *testing.T) {
 	whole := gzipped(strings.Repeat(combined+"\n", 5000))
 	for content, want := range map[string]string{
-		"":                          "it is empty",
 		"date,client\n":             "line 1: neither a JSON object",
 		swap(common, " +0000", ""):  "ambiguous",
 		"a\x00b\x00":                "binary",
-		`{"ts":1,"msg":"hello"}`:    "only Caddy's own messages",
 		"\x28\xb5\x2f\xfd" + common: "zstd",
 		"PK\x03\x04\n" + common:     "zip",
 		gzipped(strings.Repeat("x", 257) + "ustar\x00\n" + common): "tar",
@@ -261,7 +285,7 @@ func TestFilesThatAreNotLogs(t *testing.T) {
 			t.Errorf("%.30q: %v; want %q", content, err, want)
 		}
 	}
-	for b, limit := range map[byte]int{0: 1 << 20, 'x': maxPreamble + 1<<20} {
+	for b, limit := range map[byte]int{'x': maxPreamble + 1<<20} {
 		src := &endless{b: b}
 		if _, _, err := readAll(src); err == nil || !strings.Contains(err.Error(), expectedFormats) || src.read > limit {
 			t.Errorf("endless %q: read %d bytes, then %v", b, src.read, err)
@@ -349,7 +373,7 @@ func FuzzReader(f *testing.F) {
 	f.Add([]byte(gzipped(combined + "\r\n" + common)))
 	f.Fuzz(func(t *testing.T, content []byte) {
 		entries, sum, err := readAll(bytes.NewReader(content))
-		if _, ok := errors.AsType[*FileError](err); err != nil && !ok || err == nil && len(entries) == 0 || sum.Requests != uint64(len(entries)) {
+		if _, ok := errors.AsType[*FileError](err); err != nil && !ok || err == nil && len(entries) == 0 && sum.Skipped > 0 || sum.Requests != uint64(len(entries)) {
 			t.Fatalf("%d entries, %+v, %v", len(entries), sum, err)
 		}
 		for _, e := range entries {

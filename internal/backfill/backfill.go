@@ -7,7 +7,8 @@
 // replay is not, and belongs in books of its own.
 //
 // Errors that the input caused are an [*accesslog.FileError], an
-// [*OverlapError], a [*FrozenError], an [*UnfinishedError] or [ErrNoFiles].
+// [*AmbiguousError], an [*OverlapError], a [*FrozenError], an
+// [*UnfinishedError] or [ErrNoFiles].
 package backfill
 
 import (
@@ -21,6 +22,7 @@ import (
 	"iter"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -167,10 +169,23 @@ func (l *logs) add(ctx context.Context, inputs Inputs, progress Progress) error 
 		}
 		l.files, lines = append(l.files, f), lines+f.Lines()
 	}
-	if len(l.files) == 0 {
+	switch {
+	case len(l.files) == 0:
 		return ErrNoFiles
+	case slices.ContainsFunc(l.files, func(f *accesslog.File) bool { return f.Requests > 0 }):
+		return nil
+	case len(l.files) == 1:
+		return &accesslog.FileError{Name: l.files[0].Name, Cause: "it " + whyNoRequest(l.files[0])}
 	}
-	return nil
+	return &accesslog.FileError{Name: l.files[0].Name, Cause: "it " + whyNoRequest(l.files[0]) + ", and no other file has a request"}
+}
+
+// whyNoRequest describes a file that has neither requests nor unreadable lines.
+func whyNoRequest(f *accesslog.File) string {
+	if f.Other > 0 {
+		return "has only Caddy's own messages (its log directive turns access lines on)"
+	}
+	return "is empty"
 }
 
 // printable makes a file's name fit for a terminal and for PostgreSQL's text.

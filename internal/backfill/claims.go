@@ -17,7 +17,8 @@ import (
 const (
 	// claimVersion must rise if the same lines and snapshot would ever give other
 	// records, since a resumed claim has to repeat them exactly. Version 1 billed
-	// 401 and 403, and knew one spelling of each route.
+	// 401 and 403, and knew one spelling of each route. It read no forwarded
+	// address, no URL without a scheme, and no line after a long hole.
 	claimVersion = 2
 	chunkPrints  = 8192
 	printBytes   = 8

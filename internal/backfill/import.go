@@ -51,6 +51,12 @@ func (r *Runner) Import(ctx context.Context, inputs Inputs, opts ImportOptions) 
 	}
 	for i, f := range l.files {
 		run.Files[i].New, run.Files[i].AlreadyImported = run.added[f], f.Requests-run.added[f]
+		if line, ok := p.heldBack[f]; ok {
+			run.Files[i].AlreadyImported--
+			run.Files[i].SkippedLines++
+			run.SkippedLines++
+			run.Skipped = append(run.Skipped, line)
+		}
 		if run.added[f] > 0 && f.ToUS > r.opts.Now().Add(clockSlack).UnixMicro() {
 			run.warnf("%s has requests as late as %s, which is still to come; check the clock and the time zone of the server that wrote it", f.Name, formatUS(f.ToUS-1))
 		}
@@ -72,7 +78,7 @@ func (r *Runner) claimNewLines(ctx context.Context, files []*accesslog.File, opt
 		return nil, err
 	}
 	for {
-		p, err := r.makePlan(ctx, files, snapshot.Number(), opts.Progress)
+		p, err := r.makePlan(ctx, files, snapshot, opts.Progress)
 		if err != nil {
 			return nil, err
 		}
@@ -202,6 +208,9 @@ func (run *importRun) write(ctx context.Context, c *claim) (_ *producer.Backfill
 		if n++; n == c.requests {
 			e.Bytes = c.lastBytes
 		}
+		if c.version == 1 { // a resumed claim must repeat the records that it has sent
+			e.AsVersion1()
+		}
 		// An exempt request takes no seq, so only resolving every line again
 		// finds the one where the verified records end.
 		outcome := run.importer.resolve(e, &record)
@@ -212,7 +221,7 @@ func (run *importRun) write(ctx context.Context, c *claim) (_ *producer.Backfill
 		if held {
 			continue
 		}
-		run.added[c.source]++
+		run.added[c.source.Whole]++
 		switch outcome {
 		case exempt:
 			run.Exempt++

@@ -55,7 +55,9 @@ func (p *pipeline) planned(logs ...string) *plan {
 	l, err := p.read(p.t.Context(), files(logs...), nil)
 	must(p.t, err)
 	defer l.close()
-	plan, err := p.makePlan(p.t.Context(), l.files, 1, nil)
+	snapshot, err := p.opts.Rules.Snapshot(p.t.Context())
+	must(p.t, err)
+	plan, err := p.makePlan(p.t.Context(), l.files, snapshot, nil)
 	must(p.t, err)
 	return plan
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/zeebo/xxh3"
 
 	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/accesslog"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -41,21 +42,26 @@ func (e *UnfinishedError) Error() string {
 // plan is what an import will do, given the claims that it saw.
 type plan struct {
 	*Runner
-	snapshot uint64
+	snapshot *rules.Snapshot
+	importer *importer // of the snapshot
 	streams  []consumers.StreamState
 
 	claims   []*claim // those stored, and then this run's
 	fresh    []*claim
 	overlaps []Overlap
 	warnings []string
-	span     consumers.Range // of every request in the files
+	heldBack map[*accesslog.File]SkippedLine // last lines that wait until they are whole
+	span     consumers.Range                 // of every request in the files
 }
 
 // makePlan sets each file against the claims so far, and drafts a claim for the
 // lines that are new. It stores nothing.
-func (r *Runner) makePlan(ctx context.Context, files []*accesslog.File, snapshot uint64, progress Progress) (*plan, error) {
-	p := &plan{Runner: r, snapshot: snapshot}
+func (r *Runner) makePlan(ctx context.Context, files []*accesslog.File, snapshot *rules.Snapshot, progress Progress) (*plan, error) {
+	p := &plan{Runner: r, snapshot: snapshot, heldBack: map[*accesslog.File]SkippedLine{}}
 	var err error
+	if p.importer, err = newImporter(snapshot, claimVersion); err != nil {
+		return nil, err
+	}
 	if p.claims, err = loadClaims(ctx, r.opts.Control); err != nil {
 		return nil, fmt.Errorf("reading the earlier imports: %w", err)
 	}
@@ -63,7 +69,13 @@ func (r *Runner) makePlan(ctx context.Context, files []*accesslog.File, snapshot
 		return nil, fmt.Errorf("listing the streams: %w", err)
 	}
 	// The longest goes first, so that its shorter copies find their lines taken.
-	files = slices.SortedStableFunc(slices.Values(files), func(a, b *accesslog.File) int { return cmp.Compare(b.Requests, a.Requests) })
+	length := func(f *accesslog.File) uint64 { // in half lines
+		if f.OpenEnded {
+			return 2*f.Requests - 1
+		}
+		return 2 * f.Requests
+	}
+	files = slices.SortedStableFunc(slices.Values(files), func(a, b *accesslog.File) int { return cmp.Compare(length(b), length(a)) })
 	for i, f := range files {
 		progress.tell(Checking, uint64(i), uint64(len(files)))
 		if err := p.place(ctx, f); err != nil {
@@ -73,7 +85,7 @@ func (r *Runner) makePlan(ctx context.Context, files []*accesslog.File, snapshot
 	return p, nil
 }
 
-// place follows a file down the tree of claims as far as its lines match.
+// place finds the claims that hold a file's lines, and drafts claims for the rest.
 func (p *plan) place(ctx context.Context, f *accesslog.File) error {
 	for e, err := range f.Entries(ctx, 0, f.Requests) {
 		if err != nil {
@@ -81,27 +93,40 @@ func (p *plan) place(ctx context.Context, f *accesslog.File) error {
 		}
 		p.span = including(p.span, e.EndUS)
 	}
-	var chain []*claim
-	for parent := new(claim); parent.first+parent.requests < f.Requests; {
-		child, err := p.follow(ctx, f, parent)
+	rest, own, err := p.placeRecovered(ctx, f)
+	if err == nil {
+		_, err = p.placeUnder(ctx, rest, new(claim), own)
+	}
+	return err
+}
+
+// placeUnder follows a file down the tree of claims as far as its lines match, and
+// drafts a claim for the rest. Own holds the claims that are known to come from
+// the same log. It returns own with the file's claims added.
+func (p *plan) placeUnder(ctx context.Context, f *accesslog.File, parent *claim, own []*claim) ([]*claim, error) {
+	for parent.first+parent.requests < f.Requests {
+		child, err := p.follow(ctx, f, parent, claimVersion)
 		switch {
 		case err != nil:
-			return fmt.Errorf("comparing %s with earlier imports: %w", f.Name, err)
+			return nil, fmt.Errorf("comparing %s with earlier imports: %w", f.Name, err)
 		case child == nil:
-			return p.draft(ctx, f, parent, chain)
+			drafted := len(p.fresh)
+			err := p.draft(ctx, f, parent, own)
+			return append(own, p.fresh[drafted:]...), err
 		case child.first+child.requests <= f.Requests:
 			child.source = cmp.Or(child.source, f)
 		case !child.done && child.source == nil:
-			return &UnfinishedError{File: f.Name, Longer: child.fileName}
+			return nil, &UnfinishedError{File: f.Name, Longer: child.fileName}
 		}
-		parent, chain = child, append(chain, child)
+		parent, own = child, append(own, child)
 	}
-	return nil
+	return own, nil
 }
 
 // follow returns the child of parent that the file's next lines match, either to
-// the child's end or to the file's, or nil if there is none.
-func (p *plan) follow(ctx context.Context, f *accesslog.File, parent *claim) (*claim, error) {
+// the child's end or to the file's, or nil if there is none. It ignores claims
+// that are newer than maxVersion.
+func (p *plan) follow(ctx context.Context, f *accesslog.File, parent *claim, maxVersion uint64) (*claim, error) {
 	first := parent.first + parent.requests
 	var head uint32
 	for e, err := range f.Entries(ctx, first, 1) {
@@ -111,7 +136,7 @@ func (p *plan) follow(ctx context.Context, f *accesslog.File, parent *claim) (*c
 		head = e.Print.Stem()
 	}
 	for _, c := range p.claims {
-		if c.parent != parent.stream || c.head != head {
+		if c.parent != parent.stream || c.head != head || c.version > maxVersion {
 			continue
 		}
 		if same, err := p.matches(ctx, f, c); same || err != nil {
@@ -153,15 +178,19 @@ func (p *plan) matches(ctx context.Context, f *accesslog.File, c *claim) (bool, 
 
 // draft claims the rest of a file, after the chain of claims that ends in parent.
 func (p *plan) draft(ctx context.Context, f *accesslog.File, parent *claim, chain []*claim) error {
+	end, err := p.claimable(ctx, f)
+	if err != nil || end == parent.first+parent.requests {
+		return err
+	}
 	c := &claim{
 		number: uint64(len(p.claims)) + 1, version: claimVersion, stream: schemas.NewStreamID(), parent: parent.stream,
-		first: parent.first + parent.requests, openEnded: f.OpenEnded, fileName: f.Name, source: f,
-		snapshot: p.snapshot, node: cmp.Or(p.opts.Producer.Node, string(schemas.Import)), region: p.opts.Producer.Region,
+		first: parent.first + parent.requests, openEnded: f.OpenEnded && end == f.Requests, fileName: f.Name, source: f,
+		snapshot: p.snapshot.Number(), node: cmp.Or(p.opts.Producer.Node, string(schemas.Import)), region: p.opts.Producer.Region,
 	}
 	running := xxh3.New()
 	_, _ = running.WriteString(parent.digest) // a hash's writes never fail
 	packed := make([]byte, printBytes)
-	for e, err := range f.Entries(ctx, c.first, f.Requests-c.first) {
+	for e, err := range f.Entries(ctx, c.first, end-c.first) {
 		if err != nil {
 			return err
 		}
@@ -175,6 +204,12 @@ func (p *plan) draft(ctx context.Context, f *accesslog.File, parent *claim, chai
 	digest := running.Sum128().Bytes()
 	c.digest = hex.EncodeToString(digest[:])
 
+	if !p.snapshot.KnowsAddresses() {
+		return &AmbiguousError{File: f.Name, Cause: causeNoCallers}
+	}
+	if err := p.importer.checkLines(ctx, f, c.first, c.requests); err != nil {
+		return err
+	}
 	if err := p.checkFrozen(ctx, c); err != nil {
 		return err
 	}

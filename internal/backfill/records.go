@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/enforcer/gateway"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/accesslog"
 	"github.com/tollbook/tollbook/schemas"
@@ -17,10 +18,13 @@ import (
 // limit refused, so the record has no scope.
 const loggedPolicy = "logged"
 
-func requestOf(e *accesslog.Entry) enforcer.Request {
-	request := enforcer.Request{Host: e.Host, Method: e.Method, Path: e.Path}
+// requestOf finds the caller behind trusted proxies as a gateway does.
+func requestOf(e *accesslog.Entry, snapshot *rules.Snapshot) enforcer.Request {
+	request := enforcer.Request{Host: e.Host, Method: strings.ToUpper(e.Method), Path: e.Path}
 	if addr, err := netip.ParseAddr(e.Client); err == nil {
-		request.Addr = addr.WithZone("")
+		if request.Addr = addr.WithZone(""); e.Forwarded != "" {
+			request.Addr = gateway.ClientAddress(snapshot, request.Addr, e.Forwarded)
+		}
 	} else if e.Client != "-" {
 		request.Client = strings.ToLower(e.Client)
 	}
@@ -72,7 +76,10 @@ func newImporter(snapshot *rules.Snapshot, version uint64) (*importer, error) {
 // resolve overwrites r with the request's record, less its id.
 func (m *importer) resolve(e *accesslog.Entry, r *schemas.Record) outcome {
 	// The plan is that of the moment the record is filed under, as its price will be.
-	request, at, d, result := requestOf(e), time.UnixMicro(e.EndUS), &m.decision, recorded
+	request, at, d, result := requestOf(e, m.configured.Snapshot()), time.UnixMicro(e.EndUS), &m.decision, recorded
+	if m.version == 1 {
+		request.Method = e.Method // it did not take "post" for POST
+	}
 	if m.configured.Resolve(&request, at, d); d.Exempt {
 		return exempt
 	}

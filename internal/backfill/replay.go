@@ -38,8 +38,18 @@ func (r *Runner) Replay(ctx context.Context, inputs Inputs, snapshot *rules.Snap
 		return nil, err
 	}
 	defer l.close()
-	run := &replayRun{tally: newTally(l), progress: progress, nodes: nodes}
+	run := &replayRun{tally: newTally(l), progress: progress, nodes: nodes, snapshot: snapshot}
+	checker, err := newImporter(snapshot, claimVersion)
+	if err != nil {
+		return nil, err
+	}
 	for i, f := range l.files {
+		if f.Requests == 0 {
+			continue
+		}
+		if err := checker.checkLines(ctx, f, 0, f.Requests); err != nil {
+			return nil, err
+		}
 		run.cover(f.FromUS, f.ToUS)
 		run.Files[i].New = f.Requests
 		run.total += f.Requests
@@ -72,6 +82,7 @@ func (r *Runner) Replay(ctx context.Context, inputs Inputs, snapshot *rules.Snap
 
 type replayRun struct {
 	*tally
+	snapshot *rules.Snapshot
 	// Either the enforcer or the fleet decides.
 	enforcer *enforcer.Enforcer
 	fleet    *simulate.Fleet
@@ -146,7 +157,7 @@ func (run *replayRun) report(toUS int64) error {
 }
 
 func (run *replayRun) decide(ctx context.Context, e *accesslog.Entry) error {
-	request := requestOf(e)
+	request := requestOf(e, run.snapshot)
 	if run.fleet == nil {
 		if err := run.advance(e.TimeUS); err != nil {
 			return err

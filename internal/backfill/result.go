@@ -105,6 +105,9 @@ func newTally(l *logs) *tally {
 		for _, s := range f.Samples {
 			t.Skipped = append(t.Skipped, SkippedLine{File: f.Name, Line: s.Line, Cause: s.Cause})
 		}
+		if f.Requests == 0 {
+			t.warnf("%s %s", f.Name, whyNoRequest(f))
+		}
 		if f.Unsized > 0 {
 			t.warnf("%s gives no response size for %d of its requests (expected body_bytes_sent, size or bytes_sent), so they count 0 bytes", f.Name, f.Unsized)
 		}
