@@ -14,6 +14,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sourcegraph/conc"
+
 	"github.com/tollbook/tollbook/internal/testengines"
 )
 
@@ -212,5 +214,24 @@ func TestOnlyTheNodeThatNginxWaitedForBills(t *testing.T) {
 	testengines.Eventually(t, "the frozen node has caught up", func() bool { return frozen.producer.Status().Written.Seq > 0 })
 	if first, second := frozen.records(t, 1)[0], r.records(t, 1)[0]; first.Billable() || !second.Billable() {
 		t.Errorf("the frozen node has %+v, and the other %+v", first, second)
+	}
+}
+
+func TestCallsThatEnvoyGaveUpOnAreNotBilled(t *testing.T) {
+	r := startEnvoy(t, strings.NewReplacer("timeout: 2s", "timeout: 1s").Replace)
+	r.frozen.Lock()
+	var clients conc.WaitGroup
+	for range 100 {
+		clients.Go(func() { r.send(t, 503, "GET /v1/users", "", bearer("roomy")) })
+	}
+	clients.Wait()
+	r.frozen.Unlock()
+	r.send(t, 200, "POST /v1/exports", "", bearer("roomy"))
+	r.stop()
+	// gRPC drops a call that is canceled before its message is read, so not all have a record.
+	for _, record := range r.records(t, int(r.producer.Status().Written.Seq)) {
+		if record.Billable() != (record.API == "POST /v1/exports") {
+			t.Fatalf("recorded %+v", record)
+		}
 	}
 }

@@ -20,6 +20,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -166,7 +167,8 @@ type rig struct {
 	front, own string // their addresses
 	dir        string
 	addresses  *strings.Replacer
-	stop       func() // takes tollbook down
+	frozen     sync.RWMutex // while it is locked, tollbook reads nothing from Envoy
+	stop       func()       // takes tollbook down
 }
 
 // upstream echoes the body and the request id, and has limit headers of its own at /v1/users.
@@ -201,7 +203,7 @@ func newRig(t *testing.T) *rig {
 
 	rateLimit, listener := envoy.NewServer(r.gateway), must(net.Listen("tcp", "127.0.0.1:0"))
 	var serving conc.WaitGroup
-	serving.Go(func() { _ = rateLimit.Serve(listener) })
+	serving.Go(func() { _ = rateLimit.Serve(freezable{listener, &r.frozen}) })
 	r.stop = func() { forwardAuth.Close(); rateLimit.Stop(); serving.Wait() }
 	t.Cleanup(r.stop)
 
@@ -218,6 +220,28 @@ func newRig(t *testing.T) *rig {
 		"/etc/nginx", r.dir, "/etc/traefik", r.dir,
 	)
 	return r
+}
+
+type freezable struct {
+	net.Listener
+	frozen *sync.RWMutex
+}
+
+func (l freezable) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	return freezableConn{conn, l.frozen}, err
+}
+
+type freezableConn struct {
+	net.Conn
+	frozen *sync.RWMutex
+}
+
+func (c freezableConn) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	c.frozen.RLock()
+	defer c.frozen.RUnlock()
+	return n, err
 }
 
 // configure gives both nodes these settings until the test ends.

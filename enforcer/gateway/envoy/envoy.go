@@ -62,6 +62,7 @@ func NewServer(g *gateway.Gateway) *grpc.Server {
 		// By default gRPC hangs up on pings under 5 minutes apart, which is any connection_keepalive of Envoy's.
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Millisecond, PermitWithoutStream: true}),
 		grpc.WaitForHandlers(true),
+		grpc.Creds(newBacklogCredentials()),
 		grpc.ForceServerCodec(codec{}),
 	)
 	rls.RegisterRateLimitServiceServer(server, &service{checker: g.NewChecker()})
@@ -79,6 +80,7 @@ func (s *service) ShouldRateLimit(ctx context.Context, req *rls.RateLimitRequest
 	if p, ok := peer.FromContext(ctx); ok {
 		from, _ := netip.ParseAddrPort(p.Addr.String()) // a Unix socket has no address, and so no trust
 		q.Peer = from.Addr()
+		awaitBacklog(ctx, p)
 	}
 	return response(s.checker.Check(q), len(req.GetDescriptors())), nil
 }
