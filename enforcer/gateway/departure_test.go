@@ -54,7 +54,7 @@ func eachWay(t *testing.T, text string, meterWait time.Duration, test func(t *te
 // hangUpAtLastEvent does as the stock OpenAI client does, and returns once the gateway knows.
 func (r watched) hangUpAtLastEvent(body io.Reader) {
 	ctx, hangUp := context.WithCancel(r.Context())
-	res := must(r.server.Client().Do(r.request("POST", "/", body).WithContext(ctx)))
+	res := must(r.server.Client().Do(r.request("POST", "/", body).WithContext(ctx))) //nolint:bodyclose // closed below, after the hang-up
 	must(io.ReadFull(res.Body, make([]byte, len(lastEvent))))
 	hangUp()
 	if open, ok := body.(io.Closer); ok {
