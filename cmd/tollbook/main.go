@@ -36,6 +36,7 @@ const (
 
 func main() {
 	embedded.RunChild()
+	abortOnCrash()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // a second signal ends the process at once
 	// Output to a closed pipe must not end the process before it has stopped its engines.

@@ -132,12 +132,14 @@ services:
 
   prometheus:
     image: prom/prometheus:v3.5.0
+    restart: unless-stopped
     profiles: [monitoring]
     ports: ["127.0.0.1:9090:9090"]
     volumes: ["../prometheus:/etc/prometheus:ro"]
 
   grafana:
     image: grafana/grafana:12.1.0
+    restart: unless-stopped
     profiles: [monitoring]
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true" # to view
