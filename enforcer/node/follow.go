@@ -96,10 +96,14 @@ func (f *follower) start(ctx context.Context, waiting func(error)) error {
 			return nil
 		}
 		f.standing.failure = err
+		public := err
+		if f.standing.rejection != nil { // it may name tenants, and /readyz needs no token
+			public = errors.Join(err, fmt.Errorf("snapshot %d is rejected, and the log says why", f.standing.rejected))
+		}
 		if err = errors.Join(err, f.standing.rejection); f.cache == nil {
 			return err
 		}
-		if waiting(err); fmt.Sprint(err) != said {
+		if waiting(public); fmt.Sprint(err) != said {
 			said = fmt.Sprint(err)
 			f.log.Warn("the node has no snapshot to start from, and waits for one", "error", err)
 		}

@@ -123,6 +123,23 @@ func TestABadSnapshotIsRejectedUntilAGoodOneFollows(t *testing.T) {
 	}
 }
 
+func TestTheCauseThatReadyzShowsNamesNoTenant(t *testing.T) {
+	p := newPlane(t)
+	p.apply(withKeys("a"))
+	p.writeAsNewerRelease("tenant", "tailspin", `{"colour":"red"}`)
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	var shown string
+	opts := p.options(t.TempDir())
+	opts.Host = &nodewire.Host{Waiting: func(cause error) { shown = cause.Error(); cancel() }}
+	if _, err := node.Open(ctx, opts); err == nil || !strings.Contains(err.Error(), "tailspin") {
+		t.Fatalf("Open gave %v, want the whole cause", err)
+	}
+	if !strings.Contains(shown, "is rejected") || strings.Contains(shown, "tailspin") {
+		t.Errorf("anyone can read %q", shown)
+	}
+}
+
 // writeAsNewerRelease commits an object that this release would not have let in.
 func (p *plane) writeAsNewerRelease(kind, id, body string) (snapshot uint64) {
 	tx := must(p.db.Begin())
