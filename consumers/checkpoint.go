@@ -52,10 +52,10 @@ func (b *Books) rawParts(ctx context.Context, r Range) (map[int64]string, error)
 }
 
 // audit makes sure that the rollups of r's days still stand on their records.
-// It rereads only days whose parts have changed since their checkpoint, at most
-// maxDays of them, and makes stale each quarter hour that no longer adds up. It
-// returns the digests that it saw.
-func (b *Books) audit(ctx context.Context, r Range, maxDays int) (map[int64]string, error) {
+// It rereads only days whose parts have changed since their checkpoint, and
+// makes stale each quarter hour that no longer adds up. It returns the digests
+// that it saw.
+func (b *Books) audit(ctx context.Context, r Range) (map[int64]string, error) {
 	parts, err := b.rawParts(ctx, r)
 	if err != nil {
 		return nil, err
@@ -69,7 +69,7 @@ func (b *Books) audit(ctx context.Context, r Range, maxDays int) (map[int64]stri
 	changed := slices.DeleteFunc(slices.Compact(all), func(start int64) bool {
 		return days[start].frozenProof != "" || days[start].auditedParts == parts[start]
 	})
-	for _, run := range byDays(changed[:min(len(changed), maxDays)], func(start int64) int64 { return start }) {
+	for _, run := range byDays(changed, func(start int64) int64 { return start }) {
 		differing, err := b.differingQuarters(ctx, run)
 		if err != nil {
 			return nil, err

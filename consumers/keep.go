@@ -10,7 +10,6 @@ import (
 const (
 	settleEvery = 500 * time.Millisecond
 	rollEvery   = 5 * time.Second
-	auditEvery  = time.Minute
 	// quietFor is how long an ended quarter hour must go unchanged before it is
 	// rolled up unasked. Until then, queries read its raw records.
 	quietFor = 10 * time.Second
@@ -19,17 +18,15 @@ const (
 	maxRest      = time.Second
 )
 
-// Keep verifies seals, rolls up quarter hours that have gone quiet and
-// checkpoints past days, until ctx ends. At least one process must run it, or
-// no spool is ever freed. It outlasts failures of either store.
+// Keep verifies seals and rolls up quarter hours that have gone quiet, until ctx
+// ends. At least one process must run it, or no spool is ever freed. It outlasts
+// failures of either store.
 func (b *Books) Keep(ctx context.Context) {
 	settling := newChore(b, "verifying seals")
 	rolling := newChore(b, "rolling up")
-	auditing := newChore(b, "checkpointing")
-	settle, roll, audit := time.NewTicker(settleEvery), time.NewTicker(rollEvery), time.NewTicker(auditEvery)
+	settle, roll := time.NewTicker(settleEvery), time.NewTicker(rollEvery)
 	defer settle.Stop()
 	defer roll.Stop()
-	defer audit.Stop()
 	for {
 		select {
 		case <-ctx.Done():
@@ -47,9 +44,6 @@ func (b *Books) Keep(ctx context.Context) {
 			pause(ctx, min(restPerRound*time.Since(began), maxRest))
 		case <-roll.C:
 			rolling.report(ctx, b.rollQuiet(ctx))
-		case <-audit.C:
-			_, err := b.audit(ctx, Range{0, dayOf(b.now().UnixMicro())}, 1)
-			auditing.report(ctx, err)
 		}
 	}
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"maps"
-	"math"
 	"slices"
 	"time"
 
@@ -97,7 +96,7 @@ func (b *Books) prove(ctx context.Context, r, due Range) (Proof, error) {
 	if err != nil {
 		return p, err
 	}
-	parts, err := b.audit(ctx, r, math.MaxInt)
+	parts, err := b.audit(ctx, r)
 	if err != nil {
 		return p, err
 	}

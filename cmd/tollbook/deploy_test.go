@@ -201,6 +201,7 @@ func TestDeployCompose(t *testing.T) {
 	check(t, os.WriteFile(secrets, []byte("TOLLBOOK_ADMIN_TOKEN=a\nTOLLBOOK_NODE_TOKEN=b\nDB_PASSWORD=c\n"), 0o600))
 	var project struct {
 		Services map[string]struct {
+			Restart     string
 			Environment map[string]string
 			Volumes     []struct{ Type, Source, Target string }
 		}
@@ -214,6 +215,9 @@ func TestDeployCompose(t *testing.T) {
 				t.Errorf("%s: %v", name, err)
 			}
 		}
+		if service.Restart != "unless-stopped" {
+			t.Errorf("%s has the restart policy %q, and would stay down after some crashes", name, service.Restart)
+		}
 		role := service.Environment["TOLLBOOK_ROLES"]
 		if role == "" {
 			continue
@@ -224,6 +228,9 @@ func TestDeployCompose(t *testing.T) {
 				t.Fatalf("%s has no volume of its own for its spool: %v", name, v)
 			}
 			spools[service.Volumes[0].Source] = true
+			if !strings.Contains(readText(t, deployDir+"prometheus/prometheus.yml"), `"`+name+`:8081"`) {
+				t.Errorf("%s is no static target of Prometheus", name)
+			}
 		}
 	}
 	if got := slices.Sorted(maps.Keys(roles)); !slices.Equal(got, everyRole) {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto/tls"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -26,6 +27,8 @@ import (
 	"github.com/tollbook/tollbook/internal/address"
 	"github.com/tollbook/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/doctor"
+	"github.com/tollbook/tollbook/internal/embedded"
+	"github.com/tollbook/tollbook/internal/engines"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
 
@@ -220,11 +223,15 @@ services:
 		testengines.Eventually(t, "every engine answers in time", func() bool {
 			_, body := fetch(c, at.Admin+"/metrics")
 			metrics = scraped(body)
-			return metrics.value(`hot_tenant_share{tenant="contoso"}`) > 0 && metrics.value(`consumer_lag_messages{topic="tollbook.access.v1"}`) == 0 &&
+			return metrics.value(`hot_tenant_share{rank="1"}`) > 0 && metrics.value("days_with_lost_records") == 0 &&
+				metrics.value(`consumer_lag_messages{topic="tollbook.access.v1"}`) == 0 &&
 				!slices.ContainsFunc(strings.Split(body, "\n"), func(line string) bool {
 					return strings.HasPrefix(line, "tollbook_task_failing") && strings.HasSuffix(line, " 1")
 				})
 		})
+		if strings.Contains(string(metrics), "contoso") {
+			t.Error("/metrics needs no token, and names a tenant")
+		}
 		const decided = `decisions_total{scope=%q,tier=%q,verdict=%q}`
 		shed, denied := metrics.value(fmt.Sprintf(decided, "overload", "paid", "shed")), metrics.value(fmt.Sprintf(decided, "tenant", "paid", "deny"))
 		if allowed < 100 || shed < 1 || denied < 1 || allowed+shed+denied+1 != recorded {
@@ -291,6 +298,28 @@ services:
 			}
 		}
 	})
+}
+
+func TestMetricsShowRecordsThatAreLostAfterTheyWereVerified(t *testing.T) {
+	data := filepath.Join(t.TempDir(), "data")
+	if _, code := tollbook(t, "import", deployDir+"example/access.log", "--data", data); code != 0 {
+		t.Fatalf("the import exited %d", code)
+	}
+	clickhouse, err := embedded.StartClickHouse(t.Context(), embedded.Options{Dir: data})
+	check(t, err)
+	t.Cleanup(func() { _ = clickhouse.Close() })
+	warehouse, err := engines.OpenClickHouse(clickhouse.DSN())
+	check(t, err)
+	check(t, errors.Join(warehouse.Exec(t.Context(), `DELETE FROM records WHERE seq = 7`), warehouse.Close(), clickhouse.Close()))
+
+	p := newServer(t, "--data", data, "--listen", "127.0.0.1:0").start()
+	testengines.Eventually(t, "the loss shows, with nobody asking for a proof", func() bool {
+		_, body := fetch(http.DefaultClient, p.admin+"/metrics")
+		return scraped(body).value("days_with_lost_records") == 1
+	})
+	if !strings.Contains(p.output(), "day=2026-03-10 cause=missing") {
+		t.Error("the log does not name the day")
+	}
 }
 
 func wantRefusal(t *testing.T, code int, saying string, args ...string) {

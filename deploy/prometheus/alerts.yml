@@ -2,12 +2,22 @@
 groups:
   - name: tollbook
     rules:
+      # A target that leaves DNS or Kubernetes discovery has no `up` at all. It counts as down
+      # while its job has fewer targets than it had for 10 minutes of the last hour, so the
+      # pods that a rolling update has replaced do not.
       - alert: TollbookDown
-        expr: up{job=~".*tollbook.*"} == 0
+        expr: |
+          up{job=~".*tollbook.*"} == 0
+          or (
+            last_over_time(up{job=~".*tollbook.*"}[1h])
+            unless up{job=~".*tollbook.*"}
+            unless on (job) count by (job) (up{job=~".*tollbook.*"})
+              >= max_over_time(min_over_time(count by (job) (up{job=~".*tollbook.*"})[10m:1m])[1h:1m])
+          )
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} does not answer"
+          summary: "{{ $labels.instance }} does not answer, or is gone"
           runbook: docs/operations.md#tollbookdown
 
       - alert: TollbookNoControl
@@ -79,6 +89,16 @@ groups:
         annotations:
           summary: "Nothing can be proven for the last {{ $value | humanizeDuration }}"
           runbook: docs/operations.md#tollbookproofbehind
+
+      # The series is absent while a control process that has just started audits every day.
+      - alert: TollbookRecordsLost
+        expr: max(tollbook_days_with_lost_records) > 0
+        for: 5m
+        keep_firing_for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "The warehouse has lost or altered verified records of {{ $value }} days"
+          runbook: docs/operations.md#tollbookrecordslost
 
       - alert: TollbookDeadLetters
         expr: max by (cause) (delta(tollbook_dead_letters[1h])) > 0

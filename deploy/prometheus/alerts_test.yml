@@ -24,6 +24,7 @@ tests:
       - {series: 'tollbook_consumer_lag_messages{topic="t", instance="b"}', values: 0x5 4000x85}
       - {series: tollbook_consumed_messages_total, values: 0+6000x20 stale}
       - {series: tollbook_proof_lag_seconds, values: 3x20 60+60x70}
+      - {series: tollbook_days_with_lost_records, values: 0x9 1 0x9 1x64 stale} # a rollup that is recomputed is no loss, and a restart no cure
       - {series: 'tollbook_dead_letters{cause="quarantined"}', values: 5x50 6x40}
       - {series: 'tollbook_snapshot_age_seconds{instance="a"}', values: 10x20 60+60x70}
       - {series: 'tollbook_snapshot_rejected{instance="a"}', values: 0x90}
@@ -58,6 +59,7 @@ tests:
           - {labels: '{alertname="TollbookRequestsUnrecorded"}', value: 1}
           - {labels: '{alertname="TollbookConsumersBehind"}', value: 1}
           - {labels: '{alertname="TollbookProofBehind"}', value: 1}
+          - {labels: '{alertname="TollbookRecordsLost"}', value: 1}
           - {labels: '{alertname="TollbookDeadLetters"}', value: 1}
           - {labels: '{alertname="TollbookSnapshotStale"}', value: 1}
           - {labels: '{alertname="TollbookSnapshotRejected"}', value: 1}
@@ -68,3 +70,34 @@ tests:
           - {labels: '{alertname="TollbookCloseFailing"}', value: 1}
           - {labels: '{alertname="TollbookCloseOverdue"}', value: 1}
           - {labels: '{alertname="TollbookCertificateExpiring"}', value: 1}
+
+  - name: a target that leaves discovery is down, unless another has replaced it
+    interval: 1m
+    input_series:
+      # One of two vanishes, with no failed scrape first.
+      - {series: 'up{job="tollbook-dns", instance="stays"}', values: 1x60}
+      - {series: 'up{job="tollbook-dns", instance="vanishes"}', values: 1x20 stale}
+      # The only one fails a scrape, and then vanishes.
+      - {series: 'up{job="tollbook-alone", instance="last"}', values: 1x20 0 stale}
+      # A rolling update runs the new pod beside the old one for a while.
+      - {series: 'up{job="tollbook-rolled", instance="old"}', values: 1x20 stale}
+      - {series: 'up{job="tollbook-rolled", instance="new"}', values: _x17 1x43}
+      # A pod comes back under another address.
+      - {series: 'up{job="tollbook-moved", instance="before"}', values: 1x20 stale}
+      - {series: 'up{job="tollbook-moved", instance="after"}', values: _x30 1x30}
+      - {series: 'up{job="other", instance="stranger"}', values: 1x20 stale}
+    promql_expr_test:
+      - expr: max_over_time(ALERTS{alertname="TollbookDown"}[20m])
+        eval_time: 20m
+        exp_samples: []
+      - expr: count by (instance) (ALERTS{alertname="TollbookDown", alertstate="firing"})
+        eval_time: 23m
+        exp_samples:
+          - {labels: '{instance="vanishes"}', value: 1}
+          - {labels: '{instance="last"}', value: 1}
+          - {labels: '{instance="before"}', value: 1}
+      - expr: count by (instance) (ALERTS{alertname="TollbookDown", alertstate="firing"})
+        eval_time: 60m
+        exp_samples:
+          - {labels: '{instance="vanishes"}', value: 1}
+          - {labels: '{instance="last"}', value: 1}

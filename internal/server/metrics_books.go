@@ -9,6 +9,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/engines"
@@ -60,13 +61,27 @@ func (s *Server) watchBooks(backend *api.Backend) {
 	})
 	s.watch("the hot tenants", func(ctx context.Context, send sender) error {
 		hot, err := backend.HotTenants(ctx)
-		for _, t := range hot { // at most 33 can have over 3%
-			send(gauge, "hot_tenant_share", "A tenant's share of the last minute's requests, if over 3%.", t.Share, labels{"tenant": t.Tenant})
+		// /metrics needs no token, so it names no tenant. At most 33 can have over 3%.
+		for i, t := range hot {
+			send(gauge, "hot_tenant_share", "A tenant's share of the last minute's requests, if over 3%. The busiest has rank 1.", t.Share, labels{"rank": strconv.Itoa(i + 1)})
 		}
 		return err
 	})
 	s.watch("the nodes", s.surveyNodes)
 	s.watchCloses(backend)
+	if !s.opts.Temporary {
+		s.watchLosses()
+	}
+}
+
+func (s *Server) watchLosses() {
+	auditor := consumers.NewAuditor(s.books)
+	s.onceMigrated(auditor.Run)
+	s.metrics.MustRegister(readings(func(send sender) {
+		if days, known := auditor.DaysWithLosses(); known {
+			send(gauge, "days_with_lost_records", "UTC days in which the warehouse has lost or altered records that were verified.", float64(days), nil)
+		}
+	}))
 }
 
 func (s *Server) surveyNodes(ctx context.Context, send sender) error {
