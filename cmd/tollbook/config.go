@@ -2,8 +2,11 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"net/http"
+	"os"
+	"path/filepath"
 	"strconv"
 
 	"github.com/spf13/cobra"
@@ -21,19 +24,50 @@ func (a *app) readConfig(path string) ([]byte, *rules.Config, error) {
 		return nil, nil, usageError("%w", err)
 	}
 	cfg, warnings, err := config.Parse(path, content)
-	for _, warning := range warnings {
-		a.say("warning: %s", warning)
-	}
+	a.sayWarnings(warnings)
 	return content, cfg, err
 }
 
+// readConfigPart is readConfig for a file that may refer to what only the store has.
+func (a *app) readConfigPart(path string) ([]byte, error) {
+	content, err := readStart(path, config.MaxBytes+1)
+	if err != nil {
+		return nil, usageError("%w", err)
+	}
+	part, err := config.ParsePart(path, content)
+	if err != nil {
+		return nil, err
+	}
+	a.sayWarnings(part.Warnings)
+	return content, nil
+}
+
+func (a *app) sayWarnings(warnings []config.Problem) {
+	for _, warning := range warnings {
+		a.say("warning: %s", warning)
+	}
+}
+
+// configName returns the name by which the store knows a config file. It leaves out
+// the directory, which differs from one checkout to the next. Standard input and pipes have no name.
+func configName(path string) string {
+	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() || path == "/dev/stdin" {
+		return ""
+	}
+	return filepath.Base(path)
+}
+
 func (a *app) applyCommand() *cobra.Command {
-	var path string
+	var path, name string
 	var reason *string
-	var dryRun, prune, force bool
+	var dryRun, prune, force, forceConflicts, overwrite bool
 	cmd := &cobra.Command{
-		Use:     "apply [FILE]",
-		Short:   "Write a config file to the control store",
+		Use:   "apply [FILE]",
+		Short: "Write a config file to the control store",
+		Long: `Write a config file to the control store.
+
+A file owns only what it says. What it has changed or dropped since it was last applied is
+changed or removed, and what came from the API or from other files stays.`,
 		Example: `  tollbook apply tollbook.yaml --dry-run`,
 		Args:    cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -43,16 +77,21 @@ func (a *app) applyCommand() *cobra.Command {
 			if path == "" {
 				return usageError("name the config file to apply")
 			}
-			file, _, err := a.readConfig(path)
+			file, err := a.readConfigPart(path)
 			if err != nil {
 				return err
 			}
 			return a.withAPI(cmd.Context(), nil, func(ctx context.Context, c *client.Client, _ []string) error {
 				result, err := client.Call[store.Result](ctx, c, client.Request{
 					Method: http.MethodPost, Path: "/v1/apply", Body: bytes.NewReader(file), Header: map[string]string{"Content-Type": "application/yaml"},
-					Query: map[string]string{"dry_run": strconv.FormatBool(dryRun), "prune": strconv.FormatBool(prune), "force": strconv.FormatBool(force), "reason": *reason},
+					Query: map[string]string{
+						"name": cmp.Or(name, configName(path)), "dry_run": strconv.FormatBool(dryRun), "prune": strconv.FormatBool(prune),
+						"force_conflicts": strconv.FormatBool(forceConflicts), "overwrite": strconv.FormatBool(overwrite), "force": strconv.FormatBool(force), "reason": *reason,
+					},
 				})
-				if err != nil {
+				if answered(err, http.StatusConflict) {
+					return exitError{exitUsage, err}
+				} else if err != nil {
 					return err
 				}
 				return a.showChanges(result, dryRun)
@@ -61,7 +100,10 @@ func (a *app) applyCommand() *cobra.Command {
 	}
 	cmd.Flags().StringVar(&path, "config", "", "the config `file`, in place of the argument")
 	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "show the changes, and make none")
-	cmd.Flags().BoolVar(&prune, "prune", false, "delete what the file lacks")
+	cmd.Flags().BoolVar(&prune, "prune", false, "delete what the file made and now lacks")
+	cmd.Flags().StringVar(&name, "name", "", "the `name` by which the store knows the file (default its own, without the directory)")
+	cmd.Flags().BoolVar(&forceConflicts, "force-conflicts", false, "take the file's value where the file and the API have both changed a field")
+	cmd.Flags().BoolVar(&overwrite, "overwrite", false, "put back all that the file says, undoing the API's changes to it")
 	cmd.Flags().BoolVar(&force, "force", false, forceUsage)
 	reason = reasonFlag(cmd)
 	return cmd

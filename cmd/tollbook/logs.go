@@ -97,7 +97,7 @@ func (a *app) sendLogs(ctx context.Context, request client.Request, configPath s
 		defer func() { _ = body.Close() }()
 		parts := multipart.NewWriter(upload)
 		// Nothing waits for this, since it may be stuck on standard input after the server has refused.
-		go func() { upload.CloseWithError(a.writeParts(parts, configFile, paths, bar)) }()
+		go func() { upload.CloseWithError(a.writeParts(parts, configName(configPath), configFile, paths, bar)) }()
 
 		request.Method, request.Body, request.Header = http.MethodPost, body, map[string]string{"Content-Type": parts.FormDataContentType()}
 		summary, err := awaitSummary(ctx, c, request, bar)
@@ -132,9 +132,13 @@ func totalSize(paths []string) (total uint64, err error) {
 	return total, nil
 }
 
-func (a *app) writeParts(parts *multipart.Writer, configFile []byte, paths []string, progress io.Writer) error {
+func (a *app) writeParts(parts *multipart.Writer, name string, configFile []byte, paths []string, progress io.Writer) error {
 	if configFile != nil {
-		if err := parts.WriteField(api.ConfigPart, string(configFile)); err != nil {
+		part, err := parts.CreateFormFile(api.ConfigPart, name)
+		if err == nil {
+			_, err = part.Write(configFile)
+		}
+		if err != nil {
 			return err
 		}
 	}

@@ -147,7 +147,7 @@ func exitCode(err error) int {
 	if answered(err, http.StatusBadRequest, http.StatusUnprocessableEntity) {
 		return exitUsage
 	}
-	if is[*config.Error](err) || is[rules.Problems](err) || is[store.Refusal](err) || errors.Is(err, server.ErrOptions) ||
+	if is[*config.Error](err) || is[rules.Problems](err) || is[store.Refusal](err) || is[store.Conflicts](err) || errors.Is(err, server.ErrOptions) ||
 		errors.Is(err, consumers.ErrBadQuery) || errors.Is(err, billing.ErrInvalid) {
 		return exitUsage
 	}

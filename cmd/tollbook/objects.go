@@ -181,7 +181,7 @@ type write struct {
 	reason  *string
 }
 
-const forceUsage = "tighten an enforced rule with no time in shadow; takes an admin and --reason"
+const forceUsage = "tighten an enforced rule with no time in shadow, or add what a forward-auth node cannot serve; takes an admin and --reason"
 
 func (a *app) writeFlags(cmd *cobra.Command, forcible bool) *write {
 	w := &write{app: a, reason: reasonFlag(cmd)}

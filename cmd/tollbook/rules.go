@@ -22,7 +22,7 @@ func (a *app) rulesCommand() *cobra.Command {
 		Use: "promote ID", Short: "Enforce a rule that has been in shadow for long enough", Args: namesOnly(1),
 		Example: `  tollbook rules promote exports-per-tenant`,
 	}
-	w := a.writeFlags(promote, false)
+	w := a.writeFlags(promote, true)
 	promote.RunE = a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
 		return w.send(ctx, c, o.path(args[0]), client.Request{Method: http.MethodPost, Path: "/promote"}, false)
 	})

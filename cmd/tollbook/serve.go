@@ -38,6 +38,7 @@ func (a *app) withServerFlags(work func(context.Context, server.Options) error, 
 	cmd.Args = cobra.NoArgs
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
 		if configPath != "" {
+			opts.ConfigName = configName(configPath)
 			if _, opts.Config, err = a.readConfig(configPath); err != nil {
 				return err
 			}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/google/renameio/v2"
 
+	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/loop"
 	"github.com/tollbook/tollbook/internal/nodewire"
 	"github.com/tollbook/tollbook/schemas"
@@ -27,6 +29,9 @@ type reporter struct {
 	*Node
 	replaces string // until the control plane has heard of it
 	failing  bool
+
+	checked  *rules.Snapshot // the last one that unservable has read
+	refusing error           // what it found there
 }
 
 // newReporter notes the node's stream in its directory. Names may repeat, so
@@ -67,13 +72,17 @@ func (r *reporter) send(ctx context.Context, timeout time.Duration, stopped bool
 	if cache := r.follower.cache; cache != nil {
 		problems = append(problems, cache.err())
 	}
+	forwardAuth := r.opts.Host != nil && r.opts.Host.ForwardAuth
+	if forwardAuth {
+		problems = append(problems, r.unservable())
+	}
 	if r.lessee != nil && !stopped {
 		problems = append(problems, r.lessee.problem())
 	}
 	report := nodewire.Report{
 		Stream: spool.Stream, Name: cut(r.opts.Name, nodewire.MaxNameBytes), Region: r.follower.region,
 		Services: r.follower.services, Version: standing.version, Rejected: standing.rejected, RejectedRules: standing.faulty,
-		SpoolUsedBytes: spool.UsedBytes, SpoolMaxBytes: spool.MaxBytes, Replaces: r.replaces, Stopped: stopped,
+		SpoolUsedBytes: spool.UsedBytes, SpoolMaxBytes: spool.MaxBytes, Replaces: r.replaces, Stopped: stopped, ForwardAuth: forwardAuth,
 	}
 	if problem := errors.Join(problems...); problem != nil {
 		report.Problem = cut(strings.ReplaceAll(problem.Error(), "\n", "; "), nodewire.MaxProblemBytes)
@@ -87,6 +96,25 @@ func (r *reporter) send(ctx context.Context, timeout time.Duration, stopped bool
 		r.opts.Logger.Warn("the node's report does not reach the control plane", "error", err)
 	}
 	r.failing = err != nil
+}
+
+// unservable says which requests from another proxy get 500 under the node's snapshot. The
+// control plane refuses new causes, but the node may have started on a snapshot that has some.
+func (r *reporter) unservable() error {
+	snapshot := r.enforcer.Snapshot()
+	if snapshot == r.checked {
+		return r.refusing
+	}
+	was := r.refusing
+	r.checked, r.refusing = snapshot, nil
+	if causes := snapshot.ResponseNeeds(time.Now()); len(causes) > 0 {
+		r.refusing = fmt.Errorf("some requests by forward-auth or Envoy get 500, since the node never sees their responses: %s",
+			cut(strings.Join(causes, "; "), nodewire.MaxProblemBytes))
+		if was == nil || was.Error() != r.refusing.Error() {
+			r.opts.Logger.Error("the configuration needs responses; change it, or serve those requests by the reverse proxy", "cause", r.refusing)
+		}
+	}
+	return r.refusing
 }
 
 func cut(text string, bytes int) string {

@@ -311,15 +311,15 @@ func (b *builder) addRule(p place, id string, source *Rule) {
 		route = symbolOf(kindRoute, scope.Service, scope.API)
 	}
 	if isNamed(scope.Service) && !b.use(&r.links, symbolOf(KindService, scope.Service)) {
-		p.at("scope", "service").failf("there is no service %q; name one from services", scope.Service)
+		p.at("scope", "service").missingf("there is no service %q; name one from services", scope.Service)
 	} else if isNamed(scope.API) && !b.use(&r.links, route) {
-		p.at("scope", "api").failf(noRoute, scope.API)
+		p.at("scope", "api").missingf(noRoute, scope.API)
 	}
 	if isNamed(scope.Plan) {
 		b.usePlan(&r.links, p.at("scope", "plan"), scope.Plan)
 	}
 	if isNamed(scope.Tenant) && !isAnonymous(scope.Tenant) && !b.use(&r.links, symbolOf(KindTenant, scope.Tenant)) {
-		p.at("scope", "tenant").failf("there is no tenant %q; name one from tenants, or an anonymous one such as ip:198.18.0.1", scope.Tenant)
+		p.at("scope", "tenant").missingf("there is no tenant %q; name one from tenants, or an anonymous one such as ip:198.18.0.1", scope.Tenant)
 	}
 	if b.symbols.get(symbolOf(kindLimit, id)).defined > 0 {
 		p.failf("%q is the name of a plan's or tenant's limit; choose another id", id)

@@ -44,7 +44,7 @@ func (id *Identity) check(p place, hasTrustedProxies bool) {
 	if id.TenantHeader != "" || id.DefaultPlan != "" || len(id.KeyHeaders) == 0 {
 		p.at("tenant_header").header(id.TenantHeader)
 		if !hasTrustedProxies {
-			p.failf("only a trusted proxy may name the tenant; list yours in trusted_proxies")
+			p.missingf("only a trusted proxy may name the tenant; list yours in trusted_proxies")
 		}
 	}
 	if len(id.KeyHeaders) > maxKeyHeaders {

@@ -16,6 +16,8 @@ type Problem struct {
 	// even where a [List] was written as one element, and may end in a missing key.
 	Path    []string `json:"path"`
 	Message string   `json:"message"`
+	// Missing says that something is absent which another file, or the API, could supply.
+	Missing bool `json:"-"`
 }
 
 // String writes the path, with dots, and the message.
@@ -59,7 +61,14 @@ func (p place) index(i int) place { return p.at(strconv.Itoa(i)) }
 
 func (p place) failf(format string, args ...any) {
 	if len(*p.problems) < maxProblems {
-		*p.problems = append(*p.problems, Problem{p.path, fmt.Sprintf(format, args...)})
+		*p.problems = append(*p.problems, Problem{Path: p.path, Message: fmt.Sprintf(format, args...)})
+	}
+}
+
+// missingf is failf for a [Problem] that is Missing.
+func (p place) missingf(format string, args ...any) {
+	if len(*p.problems) < maxProblems {
+		*p.problems = append(*p.problems, Problem{p.path, fmt.Sprintf(format, args...), true})
 	}
 }
 

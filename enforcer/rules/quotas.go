@@ -173,6 +173,8 @@ type rule struct {
 	Quota
 	named fields // those set to one value
 	group ID
+	// responseScope is the rule's scope if it cannot be enforced without the response, and otherwise nil.
+	responseScope *RuleScope
 	links
 }
 
@@ -202,6 +204,9 @@ func newRule(id string, r *Rule) *rule {
 	c.id = by.salt(c.id.and(id))
 	c.perCaller = each&byPrincipal != 0
 	c.Shadow, c.Static, c.Rivals, c.Priority = r.Mode != Enforce, r.FailMode == FailStatic, uint8(set)+1, r.Priority
+	if c.needsResponse() {
+		c.responseScope = new(r.Scope)
+	}
 	return c
 }
 

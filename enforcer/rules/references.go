@@ -48,7 +48,7 @@ func (b *builder) use(l *links, id ID) bool {
 
 func (b *builder) usePlan(l *links, p place, name string) {
 	if !b.use(l, symbolOf(KindPlan, name)) {
-		p.failf("there is no plan %.60q; name one from plans", name)
+		p.missingf("there is no plan %.60q; name one from plans", name)
 	}
 }
 
@@ -81,6 +81,49 @@ func (b *builder) checkWithdrawn() {
 			last = w.at.path
 		}
 	}
+}
+
+// Unreferenced divides objects that are to be deleted, along with some other changes,
+// into those that can go and those that something which stays refers or belongs to.
+// Both come in the order of their kinds. Whether the changes are valid is for [Snapshot.Apply] to say.
+func (s *Snapshot) Unreferenced(changes, deletions []Object) (free, needed []Object) {
+	b := newBuilder(s)
+	for _, o := range latest(changes) {
+		if names := o.names(); names != nil {
+			b.remove(o.Kind, names)
+			b.addAll([]Object{o})
+			b.problems = nil
+		}
+	}
+	// Each kind refers only to those before it, so an object's referrers are settled before it is.
+	for _, o := range slices.Backward(latest(deletions)) {
+		if names := o.names(); names == nil || b.referred(o.Kind, names) {
+			needed = append(needed, o)
+		} else {
+			b.remove(o.Kind, names)
+			free = append(free, o)
+		}
+	}
+	slices.Reverse(free)
+	slices.Reverse(needed)
+	return free, needed
+}
+
+// referred reports whether an object defines a name that is in use, and that no other object defines.
+func (b *builder) referred(kind Kind, names []string) bool {
+	own := map[ID]int32{symbolOf(kind, names...): 1}
+	if i, found := b.findService(names[0]); found && kind == KindService {
+		clear(own)
+		for _, id := range b.services[i].defines {
+			own[id]++
+		}
+	}
+	for id, times := range own {
+		if s := b.symbols.get(id); s.used > 0 && s.defined <= times {
+			return true
+		}
+	}
+	return false
 }
 
 func referrers(n int32) string {

@@ -1,6 +1,7 @@
 package rules
 
 import (
+	"iter"
 	"slices"
 
 	"github.com/zeebo/xxh3"
@@ -52,6 +53,20 @@ func (t *table[V]) get(id ID) (value V) {
 		return part[probe(part, id)].value
 	}
 	return value
+}
+
+// values yields every value, in no particular order.
+func (t *table[V]) values() iter.Seq[V] {
+	return func(yield func(V) bool) {
+		var absent V
+		for _, part := range &t.parts {
+			for _, s := range part {
+				if s.value != absent && !yield(s.value) {
+					return
+				}
+			}
+		}
+	}
 }
 
 // probe returns where id is, or the empty slot where it would go.

@@ -180,7 +180,7 @@ func (t *Tenant) check(p place, name string) {
 		p.failf("names that start with %q belong to anonymous callers; choose another, and give it a cidr credential", AnonymousPrefix)
 	}
 	if len(t.Plan) == 0 {
-		p.at("plan").failf("a tenant needs a plan; name one from plans")
+		p.at("plan").missingf("a tenant needs a plan; name one from plans")
 	}
 	for i := 1; i < len(t.Plan); i++ {
 		if !t.Plan[i-1].From.before(t.Plan[i].From) {

@@ -23,7 +23,7 @@ type Because struct {
 // Forcible is a change that may tighten what is enforced.
 type Forcible struct {
 	Because
-	Force bool `query:"force" doc:"Tighten an enforced rule with no time in shadow. It takes an admin and a reason."`
+	Force bool `query:"force" doc:"Tighten an enforced rule with no time in shadow, or add what a forward-auth node cannot serve. It takes an admin and a reason."`
 }
 
 // Conditional is the precondition of a change to one object.

@@ -1,8 +1,10 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,9 +19,12 @@ import (
 
 type applyRequest struct {
 	Forcible
-	DryRun  bool   `query:"dry_run"`
-	Prune   bool   `query:"prune" doc:"Delete what the file lacks."`
-	RawBody []byte `contentType:"application/yaml"`
+	DryRun         bool   `query:"dry_run"`
+	Name           string `query:"name" maxLength:"256" doc:"The file's name, by which what it drops is told from what other files say."`
+	Prune          bool   `query:"prune" doc:"Delete what the file made and now lacks."`
+	ForceConflicts bool   `query:"force_conflicts" doc:"Take the file's value where the file and the API have both changed a field."`
+	Overwrite      bool   `query:"overwrite" doc:"Give every field that the file says the file's value, undoing the API's changes to it."`
+	RawBody        []byte `contentType:"application/yaml"`
 }
 
 // Resolve refuses dry_run with nothing after its =, which huma takes for false: that is an unset variable more often than not.
@@ -52,29 +57,36 @@ func (r *router) mountConfig() {
 	handle(r, operation("GET /v1/audit", "List who changed what", Owner), r.audit)
 }
 
-func parseConfig(file []byte) (*rules.Config, error) {
-	name := "config"
-	if json.Valid(file) {
-		name += ".json"
+// configName returns what messages call a file. The parser takes a name that ends in .json to mean JSON.
+func configName(name string, file []byte) string {
+	if name == "" && json.Valid(file) {
+		return "config.json"
 	}
-	cfg, _, err := config.Parse(name, file)
-	if err != nil {
-		return nil, huma.Error422UnprocessableEntity(err.Error())
-	}
-	return cfg, nil
+	return cmp.Or(name, "config")
 }
 
 func (r *router) apply(ctx context.Context, in *applyRequest) (store.Result, error) {
-	cfg, err := parseConfig(in.RawBody)
+	file, err := config.ParsePart(configName(in.Name, in.RawBody), in.RawBody)
 	if err != nil {
-		return store.Result{}, err
+		return store.Result{}, huma.Error422UnprocessableEntity(err.Error())
 	}
 	opts, err := r.forcibleChange(ctx, in.Forcible)
 	if err != nil {
 		return store.Result{}, err
 	}
-	opts.DryRun, opts.Prune = in.DryRun, in.Prune
-	return r.Rules.Apply(ctx, cfg, opts)
+	opts.File, opts.DryRun, opts.Prune = in.Name, in.DryRun, in.Prune
+	if in.Overwrite {
+		opts.Resolution = store.Overwrite
+	} else if in.ForceConflicts || in.Force {
+		opts.Resolution = store.ForceConflicts
+	}
+	result, err := r.Rules.Apply(ctx, file.Config, opts)
+	if problems, invalid := errors.AsType[rules.Problems](err); invalid {
+		if located := file.Locate(problems); located != nil {
+			return result, huma.Error422UnprocessableEntity(located.Error())
+		}
+	}
+	return result, err
 }
 
 func (r *router) audit(ctx context.Context, in *auditRequest) (page AuditPage, err error) {

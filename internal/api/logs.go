@@ -166,7 +166,7 @@ func (r *router) logs(ctx context.Context, u *Upload, asWritten bool) (logs back
 	}, applied, nil
 }
 
-func (r *router) applyPart(ctx context.Context, part io.Reader, asWritten bool) (store.Result, error) {
+func (r *router) applyPart(ctx context.Context, part *multipart.Part, asWritten bool) (store.Result, error) {
 	if r.Fleet {
 		return store.Result{}, huma.Error400BadRequest("a fleet does not take --config; use `tollbook apply`")
 	}
@@ -174,12 +174,12 @@ func (r *router) applyPart(ctx context.Context, part io.Reader, asWritten bool) 
 	if err != nil {
 		return store.Result{}, huma.Error400BadRequest("reading the upload: " + err.Error())
 	}
-	cfg, err := parseConfig(file)
+	cfg, _, err := config.Parse(configName(part.FileName(), file), file)
 	if err != nil {
-		return store.Result{}, err
+		return store.Result{}, huma.Error422UnprocessableEntity(err.Error())
 	}
 	opts := r.change(ctx, Because{"--config"})
-	opts.AsWritten = asWritten
+	opts.File, opts.AsWritten = part.FileName(), asWritten
 	return r.Rules.Follow(ctx, cfg, opts)
 }
 

@@ -31,7 +31,7 @@ func (r *router) problem(ctx context.Context, err error) huma.StatusError {
 		status = http.StatusNotFound
 	case is[rules.Problems](err), is[store.Refusal](err), is[*accesslog.FileError](err), is[*backfill.AmbiguousError](err):
 		status = http.StatusUnprocessableEntity
-	case errors.Is(err, store.ErrTooEarly), errors.Is(err, store.ErrNameTaken), errors.Is(err, billing.ErrConflict), errors.Is(err, store.ErrRolloutEnded),
+	case errors.Is(err, store.ErrTooEarly), errors.Is(err, store.ErrNameTaken), errors.Is(err, billing.ErrConflict), errors.Is(err, store.ErrRolloutEnded), is[store.Conflicts](err),
 		is[*backfill.OverlapError](err), is[*backfill.FrozenError](err), is[*backfill.UnfinishedError](err):
 		status = http.StatusConflict
 	case ctx.Err() == nil:

@@ -13,12 +13,6 @@ import (
 // clockSlack is how far a node's clock may be behind the control plane's and its records still be found.
 const clockSlack = time.Minute
 
-type promoteRequest struct {
-	Address
-	Conditional
-	Because
-}
-
 type impactRequest struct {
 	Address
 	Span
@@ -37,8 +31,8 @@ type ImpactReport struct {
 
 func (r *router) mountRules() {
 	o := objects[RuleView, *RuleView]{r, ruleKind}
-	mountWrite(o, "POST /v1/rules/{id}/promote", "Enforce a shadow rule", func(ctx context.Context, in *promoteRequest) (*written, error) {
-		return o.write(ctx, &Write{in.Address, in.Conditional, Forcible{Because: in.Because}}, func(id string, opts store.Options) (store.Result, error) {
+	mountWrite(o, "POST /v1/rules/{id}/promote", "Enforce a shadow rule", func(ctx context.Context, in *Write) (*written, error) {
+		return o.write(ctx, in, func(id string, opts store.Options) (store.Result, error) {
 			return r.Rules.Promote(ctx, id, opts)
 		})
 	})

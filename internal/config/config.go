@@ -71,15 +71,48 @@ func (e *Error) Error() string {
 // is allowed but may not do what was meant. Its error is an [*Error]. Messages
 // call the file name; if that ends in .json, data must be JSON.
 func Parse(name string, data []byte) (cfg *rules.Config, warnings []Problem, err error) {
+	file, err := parse(name, data, false)
+	if err != nil {
+		return nil, nil, err
+	}
+	return file.Config, file.Warnings, nil
+}
+
+// Part is a file that may be only part of a configuration.
+type Part struct {
+	Config   *rules.Config
+	Warnings []Problem
+
+	name    string
+	places  locator
+	missing rules.Problems
+}
+
+// ParsePart is [Parse] for a file that is to be merged into a store. The
+// file may name plans, tenants, services and routes that it does not have.
+func ParsePart(name string, data []byte) (*Part, error) { return parse(name, data, true) }
+
+// Locate returns the store's problems with their lines, as an [*Error], if they are all
+// things that the file names and the store lacks too. Otherwise it returns nil.
+func (p *Part) Locate(problems rules.Problems) error {
+	for _, problem := range problems {
+		if !slices.ContainsFunc(p.missing, func(m rules.Problem) bool { return m.String() == problem.String() }) {
+			return nil
+		}
+	}
+	return newError(p.name, p.places.place(problems))
+}
+
+func parse(name string, data []byte, partial bool) (*Part, error) {
 	root, problem := parseDocument(name, data)
 	if problem != nil {
-		return nil, nil, newError(name, []Problem{*problem})
+		return nil, newError(name, []Problem{*problem})
 	}
-	cfg = new(rules.Config)
+	cfg := new(rules.Config)
 	var d decoder
 	d.decode(root, reflect.ValueOf(cfg).Elem(), nil)
 	if d.stopped {
-		return nil, nil, newError(name, d.problems)
+		return nil, newError(name, d.problems)
 	}
 	lowerHashes(cfg)
 
@@ -94,10 +127,26 @@ func Parse(name string, data []byte) (cfg *rules.Config, warnings []Problem, err
 			return slices.Equal(skipped[:shared], p.Path[:shared])
 		})
 	})
-	if problems := slices.Concat(d.problems, places.place(invalid)); len(problems) > 0 {
-		return nil, nil, newError(name, problems)
+	file := &Part{Config: cfg, name: name, places: places}
+	if partial {
+		file.missing = slices.DeleteFunc(slices.Clone(invalid), func(p rules.Problem) bool { return !p.Missing })
+		invalid = slices.DeleteFunc(invalid, func(p rules.Problem) bool { return p.Missing })
 	}
-	return cfg, inOrder(name, places.place(warn(cfg))), nil
+	if problems := slices.Concat(d.problems, places.place(invalid)); len(problems) > 0 {
+		return nil, newError(name, problems)
+	}
+	warnings := warn(cfg)
+	if partial {
+		warnings = slices.DeleteFunc(warnings, func(p rules.Problem) bool { return suppliedElsewhere(cfg, p) })
+	}
+	file.Warnings = inOrder(name, places.place(warnings))
+	return file, nil
+}
+
+// suppliedElsewhere reports whether a warning is of something that the store may well have:
+// a way in for callers, or a route's meter when the file has no routes.
+func suppliedElsewhere(cfg *rules.Config, warning rules.Problem) bool {
+	return len(warning.Path) == 0 || len(cfg.Services) == 0 && warning.Path[len(warning.Path)-1] == "meter"
 }
 
 func newError(file string, problems []Problem) *Error {

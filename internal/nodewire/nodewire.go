@@ -56,6 +56,8 @@ type Host struct {
 	Replicated bool
 	// Unlisted is for a node that only delivers a spool. It sends no reports.
 	Unlisted bool
+	// ForwardAuth is for a node that will answer another proxy, so that its first report says so.
+	ForwardAuth bool
 	// Alone is for the only node that there can be. It counts by itself, exactly.
 	Alone bool
 	// Recall gives a lone node the update that leads to an earlier snapshot. It may be nil.
@@ -162,6 +164,7 @@ type Report struct {
 	SpoolMaxBytes  int64    `json:"spool_max_bytes" minimum:"0" required:"false"`
 	Replaces       string   `json:"replaces,omitempty" maxLength:"64" doc:"The stream that last ran in the node's directory."`
 	Stopped        bool     `json:"stopped,omitempty"`
+	ForwardAuth    bool     `json:"forward_auth,omitempty" doc:"The node answers another proxy, and never sees the responses."`
 }
 
 // Cluster returns the names of services as an [Ask] has them: trimmed, sorted and each once.

@@ -13,6 +13,7 @@ import (
 	"github.com/tollbook/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/backfill"
 	"github.com/tollbook/tollbook/internal/embedded"
+	"github.com/tollbook/tollbook/internal/nodewire"
 	"github.com/tollbook/tollbook/internal/webhook"
 	"github.com/tollbook/tollbook/producer"
 )
@@ -25,12 +26,8 @@ func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err e
 		return err
 	}
 	if s.opts.Config != nil {
-		applied, err := s.rules.Follow(ctx, s.opts.Config, store.Options{Actor: "serve", Reason: "--config", Now: time.Now()})
-		if err != nil {
+		if err := s.applyConfig(ctx); err != nil {
 			return err
-		}
-		for _, notice := range applied.Notices {
-			s.opts.Logger.Warn(notice)
 		}
 	}
 	logs, err := backfill.Open(ctx, backfill.Options{
@@ -69,6 +66,22 @@ func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err e
 		s.driveRollouts()
 	}
 	return nil
+}
+
+func (s *Server) applyConfig(ctx context.Context) error {
+	opts := store.Options{Actor: "serve", Reason: "--config", Now: time.Now(), File: s.opts.ConfigName, Serving: true}
+	if s.opts.answersProxies() {
+		services, err := nodewire.Cluster(s.opts.Services)
+		if err != nil {
+			return err
+		}
+		opts.ForwardAuth = []store.ForwardAuthNode{{Name: s.opts.Node, Services: services}}
+	}
+	applied, err := s.rules.Follow(ctx, s.opts.Config, opts)
+	for _, notice := range applied.Notices {
+		s.opts.Logger.Warn(notice)
+	}
+	return err
 }
 
 // backup returns an archive that is gone from the disk once it is closed.

@@ -36,6 +36,11 @@ func (s *Server) openDoors() (d doors, err error) {
 	return d, err
 }
 
+// answersProxies reports whether the process decides requests whose responses it never sees.
+func (o *Options) answersProxies() bool {
+	return o.has(Gateway) && (o.ForwardAuth != "" || o.Envoy != "")
+}
+
 // ownControl is the control plane of a node in the same process.
 type ownControl struct {
 	producer.Registry
@@ -50,8 +55,9 @@ func (c ownControl) Report(ctx context.Context, report nodewire.Report) error {
 func (s *Server) openNode(ctx context.Context) (*node.Node, error) {
 	host := &nodewire.Host{
 		Kafka: s.broker.options, Replicated: s.broker.replicated, Unlisted: !s.opts.has(Gateway), Alone: s.opts.alone(),
-		Leasing: func(leases *allocator.Node) { s.metrics.MustRegister(leaseMetrics(leases)) },
-		Waiting: func(cause error) { s.unready.Store(new(fmt.Sprint("waiting for the first snapshot: ", cause))) },
+		ForwardAuth: s.opts.answersProxies(),
+		Leasing:     func(leases *allocator.Node) { s.metrics.MustRegister(leaseMetrics(leases)) },
+		Waiting:     func(cause error) { s.unready.Store(new(fmt.Sprint("waiting for the first snapshot: ", cause))) },
 	}
 	if s.opts.Control == "" {
 		host.Control, host.Recall = ownControl{s.books, s.rules.Feed(), s.rules}, s.rules.Feed().Recall

@@ -41,6 +41,8 @@ type Options struct {
 
 	// Config is applied at the start if it has changed. It may be nil.
 	Config *rules.Config
+	// ConfigName is the name by which the store knows that file.
+	ConfigName string
 
 	Listen, Admin string
 	// ForwardAuth and Envoy are where other proxies ask for decisions, if anywhere.

@@ -2,18 +2,21 @@ package store
 
 import (
 	"bytes"
+	"cmp"
 	"context"
-	"crypto/sha256"
 	"database/sql"
-	"encoding/hex"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
-	"math"
+	"reflect"
 	"slices"
 	"strings"
+	"unicode"
+	"unicode/utf8"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
-	"github.com/tollbook/tollbook/internal/sqlrows"
+	"github.com/tollbook/tollbook/internal/nodewire"
 )
 
 const (
@@ -21,155 +24,331 @@ const (
 	namedInNotice = 5
 	// countedInNotice is how far it counts, so that a small file costs little in a large store.
 	countedInNotice = 1000
+	maxFileName     = 256
 )
 
-// Apply makes the store hold cfg, in one snapshot or, if nothing differs, none.
-// If the outcome would not be valid, the error wraps [rules.Problems].
+// Apply merges a file into the store, in one snapshot or, if nothing differs, none.
+//
+// The store remembers what a file last said of each object. A field that cfg has
+// changed or dropped since then is changed or removed, and every other field stays
+// as it is stored. If the API has changed the same field, the error wraps
+// [Conflicts]. If the outcome would not be valid, it wraps [rules.Problems].
 //
 // Objects that cfg lacks stay, unless opts.Prune is set or they are the
 // defaults of a new store. Unless shadow_for is 0 or opts.AsWritten is set, a
 // rule is enforced only through [Store.Promote], and tightened only by force.
-// Once enforced it stays so, until its mode in cfg is changed to SHADOW.
 // Credentials whose keys are revoked are left out, and enforcement stays on or off.
 func (s *Store) Apply(ctx context.Context, cfg *rules.Config, opts Options) (Result, error) {
-	return s.writeFile(ctx, cfg, opts, func(tx *sql.Tx, head uint64) (Result, error) {
-		return planApply(ctx, tx, cfg, opts, pruning{all: opts.Prune || head == seeded})
-	})
+	return s.applyFile(ctx, &fileMerge{cfg: cfg, opts: opts})
 }
 
-// Follow is [Store.Apply] for a file that is given at every start. While the
-// file stays the same it does nothing, so a restart undoes no change that was
-// made by other means. When the file has changed it is applied, and what was
-// taken out of it is deleted.
+// Follow is [Store.Apply] for a file that is given at every start. What was taken
+// out of the file is pruned. What has stayed the same in it is left alone, so a
+// restart undoes no change, not even one that another file made.
 func (s *Store) Follow(ctx context.Context, cfg *rules.Config, opts Options) (Result, error) {
-	digests := map[objectKey]string{}
-	for _, o := range cfg.Objects() {
-		sum := sha256.Sum256(o.Body)
-		digests[objectKey{o.Kind, o.ID}] = hex.EncodeToString(sum[:])
-	}
-	return s.writeFile(ctx, cfg, opts, func(tx *sql.Tx, head uint64) (Result, error) {
-		before := map[objectKey]string{}
-		err := sqlrows.Each(ctx, tx, `SELECT kind, id, digest FROM rules_followed`, nil, func(rows *sql.Rows) error {
-			var key objectKey
-			var digest string
-			err := rows.Scan(&key.kind, &key.id, &digest)
-			before[key] = digest
-			return err
-		})
-		if err != nil || maps.Equal(before, digests) {
-			return Result{}, err
-		}
-		if _, err := tx.ExecContext(ctx, `DELETE FROM rules_followed`); err != nil {
-			return Result{}, err
-		}
-		for key, digest := range digests {
-			if _, err := tx.ExecContext(ctx, `INSERT INTO rules_followed (kind, id, digest) VALUES ($1, $2, $3)`, string(key.kind), key.id, digest); err != nil {
-				return Result{}, err
-			}
-		}
-		return planApply(ctx, tx, cfg, opts, pruning{all: head == seeded, only: before})
-	})
+	return s.applyFile(ctx, &fileMerge{cfg: cfg, opts: opts, following: true})
 }
 
-func (s *Store) writeFile(ctx context.Context, cfg *rules.Config, opts Options, plan func(tx *sql.Tx, head uint64) (Result, error)) (Result, error) {
-	opts.noShadow = opts.AsWritten || shadowFor(cfg.Settings) == 0
-	result, err := s.write(ctx, opts, plan)
+func (s *Store) applyFile(ctx context.Context, m *fileMerge) (Result, error) {
+	if name := m.opts.File; len(name) > maxFileName || !utf8.ValidString(name) || strings.ContainsFunc(name, unicode.IsControl) {
+		return Result{}, refusef("%.40q cannot be a file's name; use up to %d bytes of printable text", name, maxFileName)
+	}
+	result, err := s.write(ctx, m.opts, func(tx *sql.Tx, head uint64) (Result, error) {
+		m.store, m.tx, m.head = s, tx, head
+		return m.plan(ctx)
+	})
+	if _, invalid := errors.AsType[rules.Problems](err); invalid && len(m.differing) > 0 {
+		err = fmt.Errorf("%w\nThe API has changed or deleted %s; --overwrite puts back what the file says", err, named(m.differing, true))
+	}
 	if err != nil {
 		return Result{}, fmt.Errorf("apply the configuration: %w", err)
 	}
 	return result, nil
 }
 
-// pruning says which of the objects that a file lacks are deleted.
-type pruning struct {
-	all  bool
-	only map[objectKey]string // by key; the values do not matter
+// fileMerge works out the changes of one file, within the write's transaction.
+// Its maps hold objects and, in place of the settings object, each setting.
+type fileMerge struct {
+	store     *Store
+	tx        *sql.Tx
+	head      uint64
+	cfg       *rules.Config
+	opts      Options
+	following bool
+
+	written  map[objectKey]json.RawMessage // what the file says
+	filed    map[objectKey]filed           // what files said before
+	stored   map[objectKey]Stored
+	settings Stored
+
+	wanted   map[objectKey]json.RawMessage // the outcome; nil deletes
+	remember map[objectKey]filed
+
+	conflicts Conflicts
+	notices   []string
+	// differing are the objects that stay unlike the file, because the API changed them.
+	differing []objectKey
 }
 
-// planApply lists the changes that make the store hold cfg.
-func planApply(ctx context.Context, tx *sql.Tx, cfg *rules.Config, opts Options, prune pruning) (result Result, err error) {
-	keys := slices.Collect(maps.Keys(prune.only))
-	for _, o := range cfg.Objects() {
-		keys = append(keys, objectKey{o.Kind, o.ID})
+func (m *fileMerge) plan(ctx context.Context) (result Result, err error) {
+	m.wanted, m.remember = map[objectKey]json.RawMessage{}, map[objectKey]filed{}
+	if err := m.read(ctx); err != nil {
+		return result, err
 	}
-	stored, whole, err := readAtLeast(ctx, tx, keys, prune.all)
+	lacking, all, err := m.readLacking(ctx)
 	if err != nil {
 		return result, err
 	}
-	wanted, notices, err := settle(ctx, tx, cfg, stored, opts)
+	settings, err := m.mergeSettings(lacking)
 	if err != nil {
 		return result, err
 	}
-	var differing []rules.Object
-	for _, o := range wanted.Objects() {
-		if key := (objectKey{o.Kind, o.ID}); bytes.Equal(stored[key].Body, o.Body) {
-			delete(stored, key)
+	if err := m.mergeObjects(ctx, shadowFor(settings)); err != nil {
+		return result, err
+	}
+	if len(m.conflicts) > 0 {
+		return result, m.conflicts
+	}
+	if result.Changes, err = m.changes(); err != nil {
+		return result, err
+	}
+	deletions, err := m.prune(ctx, result.Changes, lacking, all)
+	if err != nil {
+		return result, err
+	}
+	result.Changes = append(result.Changes, deletions...)
+	if len(m.differing) > 0 {
+		m.notef("changed or deleted through the API, and left so: %s; --overwrite puts back what the file says", named(m.differing, true))
+	}
+	result.Notices, result.skipsShadow = m.notices, m.opts.AsWritten || shadowFor(settings) == 0
+	maps.DeleteFunc(m.remember, func(key objectKey, f filed) bool { return f.equal(m.filed[key]) })
+	// The ids are checked first, since one that is too long would not fit the table's index.
+	if err := guardIDs(result.Changes); err != nil {
+		return result, err
+	}
+	return result, saveFiled(ctx, m.tx, m.remember)
+}
+
+func (m *fileMerge) notef(format string, args ...any) {
+	m.notices = append(m.notices, fmt.Sprintf(format, args...))
+}
+
+// read fetches what the store holds and remembers of the file's objects, and of all settings.
+func (m *fileMerge) read(ctx context.Context) (err error) {
+	m.written, m.filed, m.stored = map[objectKey]json.RawMessage{}, map[objectKey]filed{}, map[objectKey]Stored{}
+	var keys []objectKey
+	for _, o := range m.cfg.Objects() {
+		if key := (objectKey{o.Kind, o.ID}); key == settingsKey {
+			maps.Copy(m.written, splitSettings(o.Body))
 		} else {
-			differing = append(differing, o)
+			keys, m.written[key] = append(keys, key), o.Body
 		}
 	}
-	revoked, err := revokedAmong(ctx, tx, differing)
-	if err != nil {
-		return result, err
+	if m.settings, err = latest(ctx, m.tx, settingsKey); err != nil {
+		return err
 	}
-	var leftOut, kept []objectKey
-	for _, o := range differing {
-		key := objectKey{o.Kind, o.ID}
-		if old := stored[key]; o.Kind == rules.KindCredential && revoked[o.ID] {
+	for key, value := range splitSettings(m.settings.Body) {
+		m.stored[key] = Stored{Object: rules.Object{Body: value}}
+	}
+	err = inBatches(keys, func(w where) error { return selectFiled(ctx, m.tx, m.filed, "TRUE"+w.sql, w.args...) })
+	if err == nil {
+		err = m.readStored(ctx, keys)
+	}
+	if err == nil {
+		err = m.succeed(ctx, keys)
+	}
+	if err == nil {
+		err = selectFiled(ctx, m.tx, m.filed, "kind = $1", string(kindSetting))
+	}
+	return err
+}
+
+func (m *fileMerge) readStored(ctx context.Context, keys []objectKey) error {
+	for _, key := range keys {
+		m.stored[key] = Stored{Object: rules.Object{Kind: key.kind, ID: key.id}}
+	}
+	return inBatches(keys, func(w where) error {
+		found, err := selectStored(ctx, m.tx, `'', '' FROM rules_objects WHERE TRUE`+w.sql, w.args)
+		for _, o := range found {
+			m.stored[objectKey{o.Kind, o.ID}] = o
+		}
+		return err
+	})
+}
+
+// succeed makes this file the successor of those whose objects it now writes. So a
+// file that was renamed or copied can prune what it has dropped, while files that
+// have no object in common never prune each other's.
+func (m *fileMerge) succeed(ctx context.Context, keys []objectKey) error {
+	earlier := map[string]bool{}
+	for _, key := range keys {
+		if f := m.filed[key]; f.body != nil && f.file != m.opts.File && f.file != builtInFile && !m.passesOver(key) {
+			earlier[f.file] = true
+		}
+	}
+	for file := range earlier {
+		if _, err := m.tx.ExecContext(ctx, `UPDATE rules_filed SET successor = $1 WHERE file = $2 OR successor = $2`, m.opts.File, file); err != nil {
+			return err
+		}
+	}
+	for key, f := range m.filed {
+		if earlier[f.file] || earlier[f.successor] {
+			f.successor = m.opts.File
+			m.filed[key] = f
+		}
+	}
+	return nil
+}
+
+// passesOver reports whether the file leaves an object to another file that wrote it last.
+// It does if it only names an object or repeats a setting, or if it is followed and has not changed it.
+func (m *fileMerge) passesOver(key objectKey) bool {
+	f, body := m.filed[key], m.written[key]
+	if f.body == nil || f.file == m.opts.File || f.file == builtInFile {
+		return false
+	}
+	if m.following && f.followed != "" {
+		// What came from a file with no name becomes this file's, if they agree.
+		return f.followed == digestOf(string(body)) && (f.file != "" || !sameJSON(f.body, body))
+	}
+	if key.kind == kindSetting {
+		return f.file != "" && bytes.Equal(f.body, body) && m.opts.Resolution != Overwrite
+	}
+	return len(fieldsOf(body)) == 0 && m.stored[key].Body != nil && (key.kind == rules.KindTenant || !m.opts.Prune)
+}
+
+// sidesOf returns the three versions of something that the file says.
+func (m *fileMerge) sidesOf(key objectKey) (s sides, err error) {
+	f := m.filed[key]
+	s = sides{f.body, m.written[key], m.stored[key].Body}
+	if key.kind != kindSetting {
+		var saidErr error
+		s.said, saidErr = canonical(key.kind, s.said)
+		s.stored, err = canonical(key.kind, s.stored)
+		err = cmp.Or(saidErr, err)
+	}
+	if f.file == builtInFile && !bytes.Equal(s.said, s.stored) {
+		s.said = nil // a default that the API has replaced counts as the API's own
+	}
+	return s, err
+}
+
+// merge returns what an object or a setting is to be, and notes where that is not what the file says.
+func (m *fileMerge) merge(key objectKey, s sides) json.RawMessage {
+	merged, conflicts := mergeObject(key, s, m.opts.Resolution)
+	m.conflicts = append(m.conflicts, conflicts...)
+	if !bytes.Equal(merged, s.file) {
+		overwritten, _ := mergeObject(key, s, Overwrite)
+		if !sameJSON(merged, overwritten) {
+			m.differing = append(m.differing, key)
+		}
+	}
+	return merged
+}
+
+// sameJSON reports whether two values differ in nothing but the order of their fields.
+func sameJSON(a, b json.RawMessage) bool {
+	var x, y any
+	_, _ = json.Unmarshal(a, &x), json.Unmarshal(b, &y) // an absent value stays nil
+	return reflect.DeepEqual(x, y)
+}
+
+// note remembers what the file said of an object or a setting.
+func (m *fileMerge) note(key objectKey, said json.RawMessage, made uint64) {
+	f := m.filed[key]
+	if !m.passesOver(key) {
+		if m.following || f.followed != "" && f.file == m.opts.File {
+			f.followed = digestOf(string(m.written[key]))
+		}
+		f.body, f.file, f.successor, f.made = said, m.opts.File, m.opts.File, made
+	}
+	f.served = f.served || m.opts.Serving
+	m.remember[key] = f
+}
+
+// mergeObjects merges all but the settings. wait is the time that a rule must spend in shadow.
+func (m *fileMerge) mergeObjects(ctx context.Context, wait rules.Duration) error {
+	revokedNow, revokedBefore, err := m.revoked(ctx)
+	if err != nil {
+		return err
+	}
+	var leftOut, onlyNamed []objectKey
+	for _, key := range slices.SortedFunc(maps.Keys(m.written), objectKey.compare) {
+		if key.kind == kindSetting {
+			continue
+		}
+		old, f := m.stored[key], m.filed[key]
+		if m.passesOver(key) {
+			if !m.following && key.kind != rules.KindTenant && len(fieldsOf(f.body)) > 0 {
+				onlyNamed = append(onlyNamed, key)
+			}
+			m.note(key, nil, 0)
+			continue
+		}
+		s, err := m.sidesOf(key)
+		if err != nil {
+			return err
+		}
+		said := s.file
+		switch isCredential := key.kind == rules.KindCredential; {
+		case isCredential && revokedNow[key.id]:
 			leftOut = append(leftOut, key)
-		} else {
-			old.Kind, old.ID = o.Kind, o.ID
-			result.Changes = append(result.Changes, old.change(o.Body))
+		case key.kind == rules.KindRule:
+			m.wanted[key], said = m.mergeRule(key, s, wait)
+		case isCredential && revokedBefore[key.id] && s.stored == nil:
+			m.wanted[key] = s.file // a new key in place of a revoked one is no conflict
+		default:
+			m.wanted[key] = m.merge(key, s)
 		}
-		delete(stored, key)
+		if old.Body == nil && m.wanted[key] != nil {
+			f.made = old.Version + 1
+		} else if f.file == builtInFile && !old.BuiltIn() {
+			f.made = 0
+		}
+		m.note(key, said, f.made)
 	}
-	maps.DeleteFunc(stored, func(_ objectKey, o Stored) bool { return o.Body == nil })
-	for _, key := range slices.SortedFunc(maps.Keys(stored), objectKey.compare) {
-		if _, listed := prune.only[key]; listed || prune.all {
-			result.Changes = append(result.Changes, stored[key].change(nil))
-		} else {
-			kept = append(kept, key)
-		}
+	if len(onlyNamed) > 0 {
+		m.notef("empty in this file, and so left as another file wrote them: %s", named(onlyNamed, true))
 	}
 	if len(leftOut) > 0 {
-		notices = append(notices, "left out because the key has been revoked, which is final: "+named(leftOut, true)+"; take it out of the file")
+		m.notef("left out because the key has been revoked, which is final: %s; take it out of the file", named(leftOut, true))
 	}
-	if len(kept) > 0 {
-		notices = append(notices, "not in the file but still in force: "+named(kept, whole)+"; apply with --prune to delete what the file lacks")
-	}
-	result.Notices = notices
-	return result, nil
+	return nil
 }
 
-// settle returns cfg with what a file cannot decide: the rules' modes, and whether enforcement is on.
-func settle(ctx context.Context, tx *sql.Tx, cfg *rules.Config, stored map[objectKey]Stored, opts Options) (wanted rules.Config, notices []string, err error) {
-	wanted = *cfg
-	filedInShadow, err := swapFiledModes(ctx, tx, cfg)
-	if err == nil && !opts.AsWritten {
-		wanted.Rules, notices, err = settleModes(cfg, stored, filedInShadow)
+// revoked returns the ids of the credentials whose keys are revoked, as the file has them now and as it had them before.
+func (m *fileMerge) revoked(ctx context.Context) (now, before map[string]bool, err error) {
+	var written, said []rules.Object
+	for key, body := range m.written {
+		if key.kind == rules.KindCredential && !bytes.Equal(body, m.stored[key].Body) {
+			written = append(written, rules.Object{Kind: key.kind, ID: key.id, Body: body})
+			said = append(said, rules.Object{Kind: key.kind, ID: key.id, Body: m.filed[key].body})
+		}
 	}
-	if err != nil {
-		return wanted, nil, err
+	if now, err = revokedAmong(ctx, m.tx, written); err == nil {
+		before, err = revokedAmong(ctx, m.tx, said)
 	}
-	settings, err := decode[rules.Settings](stored[settingsKey].Object)
-	if wanted.EnforceOff = settings.EnforceOff; wanted.EnforceOff {
-		notices = append(notices, "enforcement is off, and stays so until: tollbook enforce on")
-	}
-	if dropped := droppedSettings(settings, cfg.Settings); dropped != "" && stored[settingsKey].Snapshot > seeded {
-		notices = append(notices, "settings are replaced as a whole, so this file removes: "+dropped)
-	}
-	return wanted, notices, err
+	return now, before, err
 }
 
-// droppedSettings names those whose loss can turn callers away.
-func droppedSettings(was, is rules.Settings) string {
-	lost := map[string]bool{
-		"anonymous":       was.Anonymous != nil && is.Anonymous == nil,
-		"identity":        was.Identity != nil && is.Identity == nil,
-		"trusted_proxies": len(was.TrustedProxies) > 0 && len(is.TrustedProxies) == 0,
+// changes lists the objects whose merged bodies are not the stored ones, in the order of their kinds.
+func (m *fileMerge) changes() (changes []Change, err error) {
+	m.stored[settingsKey] = m.settings
+	for _, key := range slices.SortedFunc(maps.Keys(m.wanted), objectKey.compare) {
+		old := m.stored[key]
+		if key.kind == kindSetting || bytes.Equal(old.Body, m.wanted[key]) {
+			continue
+		}
+		was, wasErr := canonical(key.kind, old.Body)
+		is, err := canonical(key.kind, m.wanted[key])
+		if err = cmp.Or(wasErr, err); err != nil {
+			return nil, err
+		}
+		if !bytes.Equal(was, is) {
+			changes = append(changes, old.change(is))
+		}
 	}
-	maps.DeleteFunc(lost, func(_ string, gone bool) bool { return !gone })
-	return strings.Join(slices.Sorted(maps.Keys(lost)), ", ")
+	return changes, nil
 }
 
 type objectKey struct {
@@ -177,31 +356,9 @@ type objectKey struct {
 	id   string
 }
 
+// compare puts each kind after those that it refers to.
 func (k objectKey) compare(other objectKey) int {
-	if k.kind != other.kind {
-		return strings.Compare(string(k.kind), string(other.kind))
-	}
-	return strings.Compare(k.id, other.id)
-}
-
-// readAtLeast returns the latest versions of the objects with these keys and of
-// some others or, if asked, of all. whole says that the store has no more.
-func readAtLeast(ctx context.Context, tx *sql.Tx, keys []objectKey, all bool) (stored map[objectKey]Stored, whole bool, err error) {
-	limit := int64(len(keys) + countedInNotice)
-	if all {
-		limit = math.MaxInt64
-	}
-	found, err := selectStored(ctx, tx, `'', '' FROM rules_objects ORDER BY kind, id LIMIT $1`, []any{limit})
-	stored, whole = make(map[objectKey]Stored, len(found)), int64(len(found)) < limit
-	for _, o := range found {
-		stored[objectKey{o.Kind, o.ID}] = o
-	}
-	for _, key := range keys {
-		if _, read := stored[key]; err == nil && !read && !whole {
-			stored[key], err = latest(ctx, tx, key)
-		}
-	}
-	return stored, whole, err
+	return cmp.Or(nodewire.Rank(k.kind)-nodewire.Rank(other.kind), strings.Compare(k.id, other.id))
 }
 
 // named lists the first few objects. all says that keys has every one there is.

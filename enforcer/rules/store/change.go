@@ -35,11 +35,19 @@ type Options struct {
 	Now    time.Time // required
 	// DryRun validates and reports the change, and stores nothing.
 	DryRun bool
-	// Prune makes Apply delete the objects that the configuration lacks.
+	// File is the name by which the store knows a config file from one apply to the next. It may be empty.
+	File string
+	// Prune makes Apply delete the objects that the file made and now lacks, unless others refer to them.
 	Prune bool
+	// Resolution says what Apply does with the fields that the API has changed.
+	Resolution Resolution
+	// Serving is for the file of a server that is starting, and is the store's only node. Follow then
+	// prunes what that server's last file had, under any name, and ForwardAuth stands in for the nodes' reports.
+	Serving     bool
+	ForwardAuth []ForwardAuthNode
 	// AsWritten makes Apply give each rule the mode written, with no time in shadow.
 	AsWritten bool
-	// Force lets a change tighten what is enforced. It needs a Reason.
+	// Force lets a change tighten what is enforced, or need a response that some node never sees. It needs a Reason.
 	Force bool
 	// If is for a change to one object. If it does not hold, the error is a [StaleError].
 	If Condition
@@ -98,8 +106,8 @@ type Result struct {
 	// Stage is the rollout that the write began, if it did.
 	Stage *Stage `json:"stage,omitempty"`
 
-	// inForce says that some region runs the new rules already, so they need no time in shadow.
-	inForce bool
+	// skipsShadow says that the new rules need no time in shadow: the settings ask for none, or some region runs them already.
+	skipsShadow bool
 }
 
 // write is the one way in which the configuration changes: plan says what is to
@@ -128,7 +136,7 @@ func (s *Store) write(ctx context.Context, opts Options, plan func(tx *sql.Tx, h
 		if err != nil {
 			return err
 		}
-		opts.noShadow = opts.noShadow || result.inForce
+		opts.noShadow = result.skipsShadow
 		next, err := vet(ctx, tx, current, result.Changes, opts)
 		if err != nil {
 			return err
@@ -157,6 +165,14 @@ func (s *Store) write(ctx context.Context, opts Options, plan func(tx *sql.Tx, h
 		return Result{}, err
 	}
 	return result, nil
+}
+
+func objectsOf(changes []Change) []rules.Object {
+	objects := make([]rules.Object, len(changes))
+	for i, c := range changes {
+		objects[i] = c.after()
+	}
+	return objects
 }
 
 func entriesOf(entry AuditEntry, changes []Change) []AuditEntry {

@@ -153,7 +153,7 @@ func (s *Store) Delete(ctx context.Context, kind rules.Kind, id string, opts Opt
 			return result, Refusal("the settings can be emptied but not deleted")
 		}
 		if keyID(old.Object) != "" {
-			result.Notices = []string{"its key is not revoked, so an apply or a roll back can bring it back; `tollbook keys revoke` is final"}
+			result.Notices = []string{"its key is not revoked, so a roll back or `apply --overwrite` can bring it back; `tollbook keys revoke` is final"}
 		}
 		return result, nil
 	})

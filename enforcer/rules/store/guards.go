@@ -11,9 +11,9 @@ import (
 
 // vet returns the snapshot that the changes make, or why they may not be made.
 func vet(ctx context.Context, tx *sql.Tx, current *rules.Snapshot, changes []Change, opts Options) (*rules.Snapshot, error) {
-	objects := make([]rules.Object, len(changes))
-	for i, c := range changes {
-		if objects[i] = c.after(); opts.Permit != nil {
+	objects := objectsOf(changes)
+	for _, c := range changes {
+		if opts.Permit != nil {
 			if err := opts.Permit(c); err != nil {
 				return nil, err
 			}
@@ -34,6 +34,9 @@ func vet(ctx context.Context, tx *sql.Tx, current *rules.Snapshot, changes []Cha
 	}
 	if err == nil && !opts.noShadow {
 		err = guardEnforced(ctx, tx, changes, opts.Force)
+	}
+	if err == nil {
+		err = guardResponses(ctx, tx, current, next, changes, opts)
 	}
 	return next, err
 }

@@ -93,8 +93,8 @@ func TestFollowUndoesNothingThatWasDoneByOtherMeans(t *testing.T) {
 		f.wantChanges(follow(keyed+"rules: {filed: {limit: {rate: 1, per: 1s}}} # the same"), 6)
 
 		changed := follow(keyed + "shadow_for: 1m")
-		f.wantChanges(changed, 7, "update plan team v3", "update settings settings v4", "delete rule filed v2")
-		for _, notice := range []string{`revoked, which is final: credential "contoso/web/office"`, "enforcement is off", `still in force: plan "extra"`} {
+		f.wantChanges(changed, 7, "update settings settings v4", "delete rule filed v2")
+		for _, notice := range []string{`revoked, which is final: credential "contoso/web/office"`, "enforcement is off", `left so: plan "team"`} {
 			f.wantNotice(changed, notice)
 		}
 		must(f.RollBack(f.Context(), rules.KindSettings, rules.SettingsID, 2, ada))

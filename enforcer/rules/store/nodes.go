@@ -40,6 +40,8 @@ type Node struct {
 	Region   string    `json:"region"`
 	Stream   string    `json:"stream"`
 	Services []string  `json:"services"` // empty for all
+	// ForwardAuth says that the node answers another proxy, by forward-auth or as Envoy's rate limit service.
+	ForwardAuth bool `json:"forward_auth"`
 	// Snapshot is 0 if the node runs one that this store does not know.
 	Snapshot uint64 `json:"snapshot"`
 	// Rejected is a later snapshot that the node could not use, or 0.
@@ -79,14 +81,14 @@ func (s *Store) noteNode(ctx context.Context, r nodewire.Report, now time.Time) 
 	}
 	// A number from another history must not pass for this store's.
 	_, err = s.db.ExecContext(ctx, `
-		INSERT INTO nodes (stream, name, region, services, snapshot, rejected, problem, spool_used_bytes, spool_max_bytes, stopped, seen_us, rejected_rules)
-		VALUES ($1, $2, $3, $4, COALESCE((SELECT snapshot FROM rules_marks WHERE snapshot = $5 AND mark = $6), 0), $7, $8, $9, $10, $11, $12, $13)
+		INSERT INTO nodes (stream, name, region, services, snapshot, rejected, problem, spool_used_bytes, spool_max_bytes, stopped, seen_us, rejected_rules, forward_auth)
+		VALUES ($1, $2, $3, $4, COALESCE((SELECT snapshot FROM rules_marks WHERE snapshot = $5 AND mark = $6), 0), $7, $8, $9, $10, $11, $12, $13, $14)
 		ON CONFLICT (stream) DO UPDATE
 		SET snapshot = excluded.snapshot, rejected = excluded.rejected, rejected_rules = excluded.rejected_rules, problem = excluded.problem,
-			spool_used_bytes = excluded.spool_used_bytes, stopped = excluded.stopped, seen_us = excluded.seen_us
+			spool_used_bytes = excluded.spool_used_bytes, stopped = excluded.stopped, seen_us = excluded.seen_us, forward_auth = excluded.forward_auth
 		WHERE NOT nodes.stopped`,
 		r.Stream, sqlrows.Text(r.Name), sqlrows.Text(r.Region), string(services), int64(r.Number), sqlrows.Text(r.Mark), int64(r.Rejected),
-		sqlrows.Text(r.Problem), r.SpoolUsedBytes, r.SpoolMaxBytes, r.Stopped, now.UnixMicro(), string(rejectedRules))
+		sqlrows.Text(r.Problem), r.SpoolUsedBytes, r.SpoolMaxBytes, r.Stopped, now.UnixMicro(), string(rejectedRules), r.ForwardAuth)
 	return err
 }
 
@@ -120,12 +122,12 @@ func (s *Store) Nodes(ctx context.Context, now time.Time) (snapshot uint64, node
 	}
 	nodes = []Node{}
 	err = sqlrows.Each(ctx, s.db, `
-		SELECT stream, name, region, services, snapshot, rejected, problem, spool_used_bytes, spool_max_bytes, stopped, seen_us
+		SELECT stream, name, region, services, snapshot, rejected, problem, spool_used_bytes, spool_max_bytes, stopped, seen_us, forward_auth
 		FROM nodes WHERE seen_us >= $1 ORDER BY name, stream`, []any{now.Add(-keepNodesFor).UnixMicro()}, func(rows *sql.Rows) error {
 		var n Node
 		var services []byte
 		var stopped bool
-		err := rows.Scan(&n.Stream, &n.Name, &n.Region, &services, &n.Snapshot, &n.Rejected, &n.Problem, &n.SpoolUsedBytes, &n.SpoolMaxBytes, &stopped, &n.SeenUS)
+		err := rows.Scan(&n.Stream, &n.Name, &n.Region, &services, &n.Snapshot, &n.Rejected, &n.Problem, &n.SpoolUsedBytes, &n.SpoolMaxBytes, &stopped, &n.SeenUS, &n.ForwardAuth)
 		if err == nil {
 			err = json.Unmarshal(services, &n.Services)
 		}

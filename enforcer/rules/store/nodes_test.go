@@ -259,7 +259,7 @@ func TestTheTableOfNodesIsBounded(t *testing.T) {
 		s := must(store.Open(t.Context(), db))
 		must(db.Exec(`
 			WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 10000)
-			INSERT INTO nodes SELECT 'n' || i, '', '', '[]', 0, 0, '', 0, 0, FALSE, CAST($1 AS BIGINT), '' FROM n`, noon.UnixMicro()))
+			INSERT INTO nodes (stream, name, region, services, snapshot, rejected, problem, spool_used_bytes, spool_max_bytes, stopped, seen_us, rejected_rules) SELECT 'n' || i, '', '', '[]', 0, 0, '', 0, 0, FALSE, CAST($1 AS BIGINT), '' FROM n`, noon.UnixMicro()))
 		if err := s.NoteNode(t.Context(), nodewire.Report{Stream: "late"}, noon); !errors.Is(err, store.ErrTooManyNodes) {
 			t.Fatalf("with 10,000 live nodes: %v", err)
 		}

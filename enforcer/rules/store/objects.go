@@ -165,7 +165,7 @@ func decode[T any](o rules.Object) (value T, err error) {
 	return value, nil
 }
 
-func encode[T rules.Rule | rules.Settings | rules.Credential | Token](value T) json.RawMessage {
+func encode[T rules.Rule | rules.Settings | rules.Credential | rules.Mode | Token | jsonFields | []json.RawMessage](value T) json.RawMessage {
 	body, _ := json.Marshal(value) // none of these types can fail
 	return body
 }

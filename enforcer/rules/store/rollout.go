@@ -306,7 +306,7 @@ func (s *Store) RollBackRollout(ctx context.Context, id uint64, opts Options) (R
 		if len(result.Changes) == 0 {
 			return result, fmt.Errorf("%w: %d is %s, and each of its rules has a later version; see `tollbook rules rollback`", ErrRolloutEnded, id, r.State)
 		}
-		r.State, result.inForce = Reverted, r.Wave < r.Waves
+		r.State, result.skipsShadow = Reverted, r.Wave < r.Waves
 		if _, err := r.save(ctx, tx, 0); err != nil {
 			return result, err
 		}

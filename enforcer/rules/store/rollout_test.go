@@ -312,7 +312,9 @@ func TestARolloutKeepsTheWavesThatItBeganWith(t *testing.T) {
 		f.after(waveEvery)
 		f.wantRates("cap", 2, 2, 1, 1)
 		f.wantRates("other", 0, 0, 7, 0)
-		if result := f.apply(withRule(3, "ENFORCE"), f.by()); result.Stage != nil {
+		whole := f.by()
+		whole.Prune, whole.Resolution = true, store.ForceConflicts
+		if result := f.apply(withRule(3, "ENFORCE"), whole); result.Stage != nil {
 			f.Fatalf("with no waves, there is the rollout %+v", result.Stage)
 		}
 		f.wantRates("cap", 3, 3, 3, 3)
@@ -368,6 +370,7 @@ func TestEveryRegionCompilesAndEndsWithTheLatestRules(t *testing.T) {
 		}
 		for range 50 {
 			opts.Now = f.now
+			opts.Resolution = store.Overwrite
 			must(f.Apply(f.Context(), randomReferences(random), opts))
 			for _, r := range list() {
 				switch random.IntN(12) {

@@ -1,12 +1,12 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
+	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
@@ -24,48 +24,50 @@ func shadowFor(settings rules.Settings) rules.Duration {
 	return *settings.ShadowFor
 }
 
-// settleModes returns cfg's rules with the modes that they are to have, and a
-// notice for each mode that is not the one written.
-func settleModes(cfg *rules.Config, stored map[objectKey]Stored, filedInShadow map[string]bool) (settled map[string]rules.Rule, notices []string, err error) {
-	settled, wait := maps.Clone(cfg.Rules), shadowFor(cfg.Settings)
-	for _, id := range slices.Sorted(maps.Keys(settled)) {
-		old, err := decode[rules.Rule](stored[objectKey{rules.KindRule, id}].Object)
-		if err != nil {
-			return nil, nil, err
+// mergeRule merges a rule of a file, and returns what to remember of it. Its mode is
+// merged apart from its other fields, since only a promotion may enforce it.
+func (m *fileMerge) mergeRule(key objectKey, s sides, wait rules.Duration) (merged, said json.RawMessage) {
+	written, filed, stored := m.cfg.Rules[key.id].Mode, modeOf(s.said), modeOf(s.stored)
+	merged = m.merge(key, sides{withMode(s.said, ""), withMode(s.file, ""), withMode(s.stored, "")})
+	mode, remembered := cmp.Or(written, rules.Shadow), written
+	switch {
+	case merged == nil, m.opts.AsWritten, written == stored:
+	case stored != "" && written == "":
+		mode = stored
+	case stored != "" && written == filed && m.opts.Resolution != Overwrite:
+		if mode = stored; stored == rules.Enforce {
+			m.notef("rule %q is written as SHADOW but has been promoted since, and stays enforced; write ENFORCE in the file", key.id)
+		} else {
+			m.notef("rule %q is written as ENFORCE but has been put back in SHADOW since, and stays there until it is promoted", key.id)
 		}
-		rule, enforced := settled[id], old.Mode == rules.Enforce
-		switch {
-		case rule.Mode == rules.Enforce && !enforced && wait > 0:
-			rule.Mode = rules.Shadow
-			notices = append(notices, fmt.Sprintf(
-				"rule %q is written as ENFORCE but is in SHADOW, and refuses nothing; once it has been unchanged for %v, run: tollbook rules promote %[1]q", id, wait))
-		case rule.Mode == "" && enforced:
-			rule.Mode = rules.Enforce
-		case rule.Mode == rules.Shadow && enforced && filedInShadow[id]:
-			rule.Mode = rules.Enforce
-			notices = append(notices, fmt.Sprintf("rule %q is written as SHADOW but has been promoted since, and stays enforced; write ENFORCE in the file", id))
-		}
-		settled[id] = rule
+	case written == rules.Enforce && wait > 0:
+		// The mode has not taken effect, so it is not remembered, and counts as new at the next apply.
+		mode, remembered = rules.Shadow, ""
+		m.notef("rule %q is written as ENFORCE but is in SHADOW, and refuses nothing; once it has been unchanged for %v, run: tollbook rules promote %[1]q", key.id, wait)
+	case stored == rules.Enforce && s.said == nil && m.opts.Resolution == RefuseConflicts:
+		m.conflicts = append(m.conflicts, Conflict{key.kind, key.id, "mode", encode(written), encode(stored)})
 	}
-	return settled, notices, nil
+	if merged != nil {
+		merged = withMode(merged, mode)
+	}
+	return merged, withMode(s.file, remembered)
 }
 
-// swapFiledModes notes which of cfg's rules are written as SHADOW, and returns
-// those of them that also were when they were last applied.
-func swapFiledModes(ctx context.Context, tx *sql.Tx, cfg *rules.Config) (map[string]bool, error) {
-	filed := map[string]bool{}
-	for id, rule := range cfg.Rules {
-		statement := `DELETE FROM rules_filed_in_shadow WHERE id = $1`
-		if rule.Mode == rules.Shadow {
-			statement = `INSERT INTO rules_filed_in_shadow (id) VALUES ($1) ON CONFLICT DO NOTHING`
-		}
-		changed, err := affects(ctx, tx, statement, id)
-		if err != nil {
-			return nil, err
-		}
-		filed[id] = rule.Mode == rules.Shadow && !changed
+func modeOf(rule json.RawMessage) (mode rules.Mode) {
+	_ = json.Unmarshal(fieldsOf(rule)["mode"], &mode) // it fails only if there is no mode
+	return mode
+}
+
+// withMode returns a rule's body with this mode, or with none for "". An absent rule stays absent if it gets none.
+func withMode(rule json.RawMessage, mode rules.Mode) json.RawMessage {
+	if rule == nil && mode == "" {
+		return nil
 	}
-	return filed, nil
+	fields := fieldsOf(rule)
+	if delete(fields, "mode"); mode != "" {
+		fields["mode"] = encode(mode)
+	}
+	return encode(fields)
 }
 
 // Promote enforces a rule whose present version has been in shadow for

@@ -60,6 +60,9 @@ func Open(ctx context.Context, db *sql.DB) (*Store, error) {
 	if err := s.seed(ctx); err != nil {
 		return nil, fmt.Errorf("store the default configuration: %w", err)
 	}
+	if err := s.deriveFiled(ctx); err != nil {
+		return nil, fmt.Errorf("find what config files have written: %w", err)
+	}
 	return s, nil
 }
 

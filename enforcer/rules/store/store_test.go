@@ -119,7 +119,9 @@ func TestANewStoreHoldsTheDefaultsUntilTheFirstApply(t *testing.T) {
 		if number, objects := f.reopened().changes(0); number != 1 || !maps.Equal(objects, bodies(rules.Default().Objects())) {
 			f.Fatalf("snapshot %d holds %v", number, objects)
 		}
-		f.wantChanges(must(f.Apply(f.Context(), rules.Default(), ada)), 1)
+		dry := ada
+		dry.DryRun = true
+		f.wantChanges(must(f.Apply(f.Context(), rules.Default(), dry)), 1)
 		f.wantChanges(f.apply(base, ada), 2, "create plan team v1", "update settings settings v2", "create tenant contoso v1",
 			"create application contoso/web v1", "create credential contoso/web/office v1", "delete plan default v2")
 		if _, objects := f.changes(0); !maps.Equal(objects, bodies(parse(base).Objects())) {
@@ -149,13 +151,6 @@ func TestApplyChangesOnlyWhatDiffers(t *testing.T) {
 		if _, _, err := store.ChangesSince(f.Context(), f.db, 4); !errors.Is(err, store.ErrNotFound) {
 			f.Fatalf("changes since the future: %v", err)
 		}
-	})
-}
-
-func TestApplySaysWhichSettingsAFileRemoves(t *testing.T) {
-	onBothEngines(t, func(f fixture) {
-		f.apply("trusted_proxies: 10.0.0.0/8\nanonymous: {plan: p}\nplans: {p: {}}", ada)
-		f.wantNotice(f.apply("plans: {q: {}}", ada), "this file removes: anonymous, trusted_proxies")
 	})
 }
 
@@ -250,7 +245,7 @@ func TestShadowCanBeSkipped(t *testing.T) {
 		f.wantNotice(f.apply(withRule(1, "ENFORCE")+"shadow_for: 0s", ada), "")
 		f.wantMode(rules.Enforce)
 		asWritten := ada
-		asWritten.AsWritten = true
+		asWritten.AsWritten, asWritten.Prune = true, true
 		f.apply(withRule(1, ""), asWritten)
 		f.wantMode(rules.Shadow)
 		f.wantNotice(f.apply(withRule(1, "ENFORCE"), asWritten), "")

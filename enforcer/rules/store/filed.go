@@ -1,0 +1,112 @@
+package store
+
+// The store's memory of what config files have said, in the table rules_filed.
+
+import (
+	"context"
+	"database/sql"
+	"encoding/json"
+	"slices"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/sqlrows"
+)
+
+const (
+	// kindSetting is the kind of one top-level setting. The settings are stored as
+	// one object, but remembered one by one, since each may come from another file.
+	kindSetting rules.Kind = "setting"
+	// builtInFile stands for the file of a new store's defaults. No file's name has a control character.
+	builtInFile = "\tbuilt in"
+	// keysPerQuery is well below both engines' limits on parameters.
+	keysPerQuery = 500
+)
+
+// filed is what a file last said of an object or a setting. The migration describes its columns.
+type filed struct {
+	body            json.RawMessage
+	file, successor string
+	made            uint64
+	followed        string
+	served          bool
+}
+
+func (f filed) equal(other filed) bool {
+	return string(f.body) == string(other.body) && f.file == other.file && f.successor == other.successor &&
+		f.made == other.made && f.followed == other.followed && f.served == other.served
+}
+
+// splitSettings returns each setting that a file may have.
+func splitSettings(body json.RawMessage) map[objectKey]json.RawMessage {
+	settings := map[objectKey]json.RawMessage{}
+	for name, value := range fieldsOf(body) {
+		if name != "enforce_off" {
+			settings[objectKey{kindSetting, name}] = value
+		}
+	}
+	return settings
+}
+
+// selectFiled adds to into the rows that meet a condition, which may end in ORDER BY and LIMIT.
+func selectFiled(ctx context.Context, tx *sql.Tx, into map[objectKey]filed, condition string, args ...any) error {
+	return sqlrows.Each(ctx, tx, `SELECT kind, id, body, file, successor, made, followed, served FROM rules_filed WHERE `+condition, args, func(rows *sql.Rows) error {
+		var key objectKey
+		var f filed
+		err := rows.Scan(&key.kind, &key.id, (*[]byte)(&f.body), &f.file, &f.successor, &f.made, &f.followed, &f.served)
+		into[key] = f
+		return err
+	})
+}
+
+// inBatches calls query with conditions that together pick the rows with these keys.
+func inBatches(keys []objectKey, query func(w where) error) error {
+	ids := map[rules.Kind][]string{}
+	for _, key := range keys {
+		ids[key.kind] = append(ids[key.kind], key.id)
+	}
+	for kind, all := range ids {
+		for some := range slices.Chunk(all, keysPerQuery) {
+			var w where
+			w.and("kind =", string(kind))
+			w.among("id", some)
+			if err := query(w); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// saveFiled stores rows, and deletes those that have no body.
+func saveFiled(ctx context.Context, tx *sql.Tx, rows map[objectKey]filed) error {
+	upsert, err := tx.PrepareContext(ctx, `
+		INSERT INTO rules_filed (kind, id, body, file, successor, made, followed, served) VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
+		ON CONFLICT (kind, id) DO UPDATE SET body = excluded.body, file = excluded.file, successor = excluded.successor,
+			made = excluded.made, followed = excluded.followed, served = excluded.served`)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = upsert.Close() }() // the transaction's end closes it too
+	var forgotten []objectKey
+	for key, f := range rows {
+		if f.body == nil {
+			forgotten = append(forgotten, key)
+		} else if _, err := upsert.ExecContext(ctx, string(key.kind), key.id, string(f.body), f.file, f.successor, int64(f.made), f.followed, f.served); err != nil {
+			return err
+		}
+	}
+	return inBatches(forgotten, func(w where) error {
+		_, err := tx.ExecContext(ctx, `DELETE FROM rules_filed WHERE TRUE`+w.sql, w.args...)
+		return err
+	})
+}
+
+// madeByFile reports whether the stored object is the one that a file created,
+// and not one that the API made, before that or after deleting it.
+func madeByFile(ctx context.Context, tx *sql.Tx, f filed, o Stored) (bool, error) {
+	if f.made == 0 || f.made == o.Version || f.file == builtInFile {
+		return f.made == o.Version, nil
+	}
+	deletion, err := first(ctx, tx, "rules_versions", objectKey{o.Kind, o.ID}, "body IS NULL AND version > $3", int64(f.made))
+	return deletion.Version == 0, err
+}

@@ -1,0 +1,160 @@
+package store
+
+// Fills rules_filed, once, for a new store or one from before that table.
+
+import (
+	"context"
+	"database/sql"
+	"encoding/json"
+	"maps"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/sqlrows"
+)
+
+// fileVersions selects the versions that certainly came from a file, or from the
+// defaults: those of --config, and those of a write of several objects that was
+// neither a new key with its application nor the roll back of a rollout.
+//
+// An apply that changed one object looks like a PUT, and is taken for one. That
+// errs on the safe side: the change is neither undone nor pruned.
+const fileVersions = `'', '' FROM rules_versions
+	WHERE reason = '--config' OR snapshot IN (
+		SELECT snapshot FROM rules_versions GROUP BY snapshot
+		HAVING count(*) > 2 OR count(*) = 2 AND NOT (min(kind) = 'application' AND max(kind) = 'credential' AND count(body) = 2)
+		EXCEPT SELECT snapshot FROM audit WHERE action IN ('rollback', 'force-rollback'))
+	ORDER BY snapshot`
+
+func (s *Store) deriveFiled(ctx context.Context) error {
+	return s.inTurn(ctx, func(tx *sql.Tx, _ uint64) error {
+		if due, err := affects(ctx, tx, `UPDATE rules_head SET filed = TRUE WHERE NOT filed`); err != nil || !due {
+			return err
+		}
+		rows := map[objectKey]filed{}
+		for _, derive := range []func(context.Context, *sql.Tx, map[objectKey]filed) error{filedFromVersions, filedFromFollowed, filedFromModes, saveFiled} {
+			if err := derive(ctx, tx, rows); err != nil {
+				return err
+			}
+		}
+		for _, table := range []string{"rules_followed", "rules_filed_in_shadow"} {
+			if _, err := tx.ExecContext(ctx, `DROP TABLE `+table); err != nil {
+				return err
+			}
+		}
+		return tx.Commit()
+	})
+}
+
+func filedFromVersions(ctx context.Context, tx *sql.Tx, rows map[objectKey]filed) error {
+	versions, err := selectStored(ctx, tx, fileVersions, nil)
+	if err != nil {
+		return err
+	}
+	for _, v := range versions {
+		key := objectKey{v.Kind, v.ID}
+		f := filed{body: v.Body, made: rows[key].made}
+		if v.BuiltIn() {
+			f.file, f.successor = builtInFile, builtInFile
+		}
+		switch {
+		case v.Kind == rules.KindSettings:
+			fileSettings(rows, v.Body, f)
+			continue
+		case v.Body == nil:
+			delete(rows, key)
+			continue
+		case v.Version == 1:
+			f.made = 1
+		default:
+			before, err := first(ctx, tx, "rules_versions", key, "version = $3", int64(v.Version-1))
+			if err != nil {
+				return err
+			} else if before.Body == nil {
+				f.made = v.Version
+			}
+		}
+		rows[key] = f
+	}
+	return nil
+}
+
+// fileSettings replaces the settings among rows, as each file then replaced them all.
+func fileSettings(rows map[objectKey]filed, body json.RawMessage, f filed) {
+	maps.DeleteFunc(rows, func(key objectKey, _ filed) bool { return key.kind == kindSetting })
+	for key, value := range splitSettings(body) {
+		f.body = value
+		rows[key] = f
+	}
+}
+
+// filedFromFollowed carries over the digests of the last --config file, so that a restart on it changes nothing.
+func filedFromFollowed(ctx context.Context, tx *sql.Tx, rows map[objectKey]filed) error {
+	digests := map[objectKey]string{}
+	err := sqlrows.Each(ctx, tx, `SELECT kind, id, digest FROM rules_followed`, nil, func(rows *sql.Rows) error {
+		var key objectKey
+		var digest string
+		err := rows.Scan(&key.kind, &key.id, &digest)
+		digests[key] = digest
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	for key, digest := range digests {
+		f := rows[key]
+		if f.followed, f.served = digest, true; f.body == nil || f.file == builtInFile || key == settingsKey {
+			// A file that matched the store made no version of its own.
+			body, err := bodyWithDigest(ctx, tx, key, digest)
+			if err != nil {
+				return err
+			}
+			f.body, f.file, f.successor = body, "", ""
+		}
+		if key != settingsKey {
+			rows[key] = f
+			continue
+		}
+		for key, value := range splitSettings(f.body) {
+			setting := filed{body: value, followed: digestOf(string(value)), served: true}
+			if later := rows[key]; later.body != nil && later.file != builtInFile {
+				setting.body = later.body
+			}
+			rows[key] = setting
+		}
+	}
+	return nil
+}
+
+// bodyWithDigest returns the version of an object that a file wrote, or nil.
+func bodyWithDigest(ctx context.Context, tx *sql.Tx, key objectKey, digest string) (json.RawMessage, error) {
+	versions, err := selectStored(ctx, tx, `'', '' FROM rules_versions WHERE kind = $1 AND id = $2 AND body IS NOT NULL`, []any{string(key.kind), key.id})
+	for _, v := range versions {
+		if key == settingsKey {
+			settings, _ := decode[rules.Settings](v.Object) // one that cannot be read matches no digest
+			settings.EnforceOff = false
+			v.Body = encode(settings)
+		}
+		if digestOf(string(v.Body)) == digest {
+			return v.Body, nil
+		}
+	}
+	return nil, err
+}
+
+// filedFromModes gives each rule the mode that its file wrote, where that is known.
+func filedFromModes(ctx context.Context, tx *sql.Tx, rows map[objectKey]filed) error {
+	for key, f := range rows {
+		if key.kind == rules.KindRule && modeOf(f.body) == rules.Shadow {
+			f.body = withMode(f.body, "") // a rule is stored in shadow whatever was written
+			rows[key] = f
+		}
+	}
+	ids, err := sqlrows.Collect(ctx, tx, func(id *string) []any { return []any{id} }, `SELECT id FROM rules_filed_in_shadow`)
+	for _, id := range ids {
+		key := objectKey{rules.KindRule, id}
+		f := rows[key]
+		f.body = withMode(f.body, rules.Shadow)
+		rows[key] = f
+	}
+	return err
+}
