@@ -2,8 +2,9 @@
 //
 // An invoice is made only from rollups that were proven complete, and is never
 // changed: what arrives later is a correction on a later invoice. Numbers have
-// no gaps. A close is one transaction, so any number of processes may run,
-// repeat or abandon one. Tax and payment are left to whoever takes the invoices.
+// no gaps, and none is given twice, even after a restore. A close is one
+// transaction, so any number of processes may run, repeat or abandon one.
+// Tax and payment are left to whoever takes the invoices.
 //
 // A close drafts the period (who is open, between which bounds and at what prices),
 // proves its records, tallies the pinned rollups into a quantity for each charge,
@@ -50,6 +51,8 @@ type Ledger struct {
 	books *consumers.Books
 	rules *store.Store
 	opts  Options
+	// identity tells the control store from a restored one.
+	identity storeIdentity
 }
 
 // Open creates or upgrades the tables in control, the database that books and config use.
@@ -61,7 +64,11 @@ func Open(ctx context.Context, control *sql.DB, books *consumers.Books, config *
 	if err := migrate.Up(ctx, control, "billing", migrations); err != nil {
 		return nil, err
 	}
-	return &Ledger{control, books, config, opts}, nil
+	l := &Ledger{db: control, books: books, rules: config, opts: opts}
+	if err := l.adoptStore(ctx); err != nil {
+		return nil, err
+	}
+	return l, nil
 }
 
 // now is the earlier of this process's clock and the control store's, so that

@@ -17,6 +17,9 @@ type CloseRequest struct {
 	Period Period
 	Tenant string // all if empty
 	Actor  string // for the audit trail
+	// Preview, if set, is the ID of a [Preview] of the same period and tenant. If the
+	// amounts are no longer the same, the close is [ErrNotApproved] and issues nothing.
+	Preview string
 	// Wait is how long streams get to deliver what they have written.
 	Wait time.Duration
 	// OmitInvoices leaves [Result.Invoices] empty, for a caller that reads them a page at a time from [Ledger.Invoices].
@@ -27,8 +30,12 @@ var errClosedMeanwhile = errors.New("another close has committed")
 
 // Close invoices each tenant whose period has ended and whose records are
 // proven. It commits all of them or none, and leaves the rest open. A
-// month from long before the books began is [ErrInvalid].
+// month from long before the books began is [ErrInvalid], and any close
+// after a restore is [ErrRestored] until the last numbers are confirmed.
 func (l *Ledger) Close(ctx context.Context, req CloseRequest) (Result, error) {
+	if err := l.checkConfirmed(ctx); err != nil {
+		return Result{}, fmt.Errorf("closing %s: %w", req.Period, err)
+	}
 	deadline := time.Now().Add(req.Wait)
 	result, err := l.tryClose(ctx, req, deadline)
 	// Either error means that someone else got something done, so this cannot spin.
@@ -59,8 +66,11 @@ func (l *Ledger) tryClose(ctx context.Context, req CloseRequest, deadline time.T
 	result.note(d.leaveUnended()...)
 
 	proofs, err := l.prove(ctx, d, &result, time.Until(deadline))
-	if err != nil || d.empty() {
+	if err != nil {
 		return result, err
+	}
+	if d.empty() {
+		return result, l.checkApproved(ctx, d, req.Preview, &result)
 	}
 	if err := l.checkBegun(ctx, d); err != nil {
 		return result, err
@@ -68,7 +78,10 @@ func (l *Ledger) tryClose(ctx context.Context, req CloseRequest, deadline time.T
 	if err := l.tally(ctx, d, consumers.PinOf(proofs...), min(time.Until(deadline), correctionWait)); err != nil {
 		return result, err
 	}
-	err = l.inTurn(ctx, func(tx *sql.Tx, h *head) error { return l.commit(ctx, tx, h, d, proofs, req.Actor) })
+	if err := l.checkApproved(ctx, d, req.Preview, &result); err != nil {
+		return result, err
+	}
+	err = l.issuing(ctx, func(tx *sql.Tx, h *head) error { return l.commit(ctx, tx, h, d, proofs, req.Actor) })
 	result.noteClosed(d)
 	return result, err
 }

@@ -8,6 +8,7 @@ import (
 	"encoding/hex"
 	"fmt"
 	"hash"
+	"strconv"
 	"time"
 
 	"github.com/tollbook/tollbook/consumers"
@@ -138,6 +139,8 @@ func (w *writer) invoice(ctx context.Context, inv *Invoice) {
 	}
 	w.head.invoices++
 	seq := w.head.invoices
+	// When the books were first configured tells two ledgers apart, and outlasts a restore.
+	inv.Key = shortDigest(strconv.FormatInt(w.draft.config.sinceUS, 10), inv.fingerprint())
 	inv.issue(seq, w.summary.Pin, w.at)
 
 	w.exec(ctx, `INSERT INTO billing_invoices (seq, period, tenant, currency, body, digest) VALUES ($1, $2, $3, $4, $5, $6)`,

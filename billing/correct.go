@@ -16,7 +16,7 @@ import (
 type revision struct {
 	period Period
 	pins   []pinState
-	// proof and usage are unset in a preview. If the proof failed, nothing was priced.
+	// proof and usage are unset in an estimate. If the proof failed, nothing was priced.
 	proof       consumers.Proof
 	usage       *consumers.Pin
 	corrections []correction

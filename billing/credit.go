@@ -1,6 +1,7 @@
 package billing
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"fmt"
@@ -29,6 +30,8 @@ type CreditNote struct {
 	Reason      string    `json:"reason"`
 	Actor       string    `json:"actor,omitempty"`
 	IssuedAt    time.Time `json:"issued_at"`
+	// Key is like [Invoice.Key].
+	Key string `json:"key,omitempty"`
 }
 
 // CreditRequest asks for a credit note. ID is the caller's own, and makes a retry safe.
@@ -52,6 +55,9 @@ func (l *Ledger) Credit(ctx context.Context, req CreditRequest) (CreditNote, err
 	case strings.TrimSpace(req.Reason) == "" || len(req.Reason) > maxReasonBytes || !utf8.ValidString(req.Reason) || strings.ContainsRune(req.Reason, 0):
 		return CreditNote{}, fmt.Errorf("%w: a credit needs a reason, of at most %d bytes of text", ErrInvalid, maxReasonBytes)
 	}
+	if err := l.checkConfirmed(ctx); err != nil {
+		return CreditNote{}, err
+	}
 	inv, err := l.Invoice(ctx, req.Invoice)
 	if err != nil {
 		return CreditNote{}, err
@@ -67,7 +73,8 @@ func (l *Ledger) Credit(ctx context.Context, req CreditRequest) (CreditNote, err
 		V: formatVersion, ID: req.ID, Invoice: inv.Number, Tenant: inv.Tenant, Period: inv.Period, Currency: inv.Currency,
 		Amount: price.Format(minor, inv.Currency), AmountMinor: minor, Reason: req.Reason, Actor: req.Actor, IssuedAt: instant(l.opts.Now().UnixMicro()),
 	}
-	if err := l.inTurn(ctx, func(tx *sql.Tx, h *head) error { return note.issue(ctx, tx, h, inv.TotalMinor) }); err != nil {
+	note.Key = shortDigest(cmp.Or(inv.Key, inv.Digest), note.ID, note.Amount)
+	if err := l.issuing(ctx, func(tx *sql.Tx, h *head) error { return note.issue(ctx, tx, h, inv.TotalMinor) }); err != nil {
 		return CreditNote{}, err
 	}
 	return note, nil

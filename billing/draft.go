@@ -22,6 +22,8 @@ type draft struct {
 	lastPin int64
 	// roster is who is still open. A close narrows it to those who can close.
 	roster
+	// provenCorrections makes a preview leave out the corrections that a close would defer.
+	provenCorrections bool
 
 	// What [Ledger.tally] adds.
 	tallies     []*tally // in the order of tenants
@@ -177,7 +179,7 @@ func (l *Ledger) tally(ctx context.Context, d *draft, pin *consumers.Pin, wait t
 	if err != nil {
 		return err
 	}
-	if d.revisions, err = l.revise(ctx, d, pin != nil, wait); err != nil {
+	if d.revisions, err = l.revise(ctx, d, pin != nil || d.provenCorrections, wait); err != nil {
 		return err
 	}
 	d.takeCorrections(tallies)

@@ -32,6 +32,9 @@ type Invoice struct {
 
 	Provisional bool      `json:"provisional,omitempty"`
 	IssuedAt    time.Time `json:"issued_at,omitzero"`
+	// Key stays the same if the same amounts are invoiced again after a restore, under
+	// another number. Exports make their idempotency keys from it.
+	Key string `json:"key,omitempty"`
 	// Parts holds the prices that it was made from, and Pin names the usage.
 	Parts []Part `json:"parts"`
 	Pin   int64  `json:"pin,omitempty"`

@@ -10,6 +10,8 @@ import (
 
 // Preview is a period's invoices as they would be if it closed now.
 type Preview struct {
+	// ID stands for the amounts of the tenants whose period has ended, issued or not. See [CloseRequest.Preview].
+	ID string `json:"id"`
 	// Provisional says that some tenant is still open. Each such invoice says so too.
 	Provisional bool      `json:"provisional"`
 	Invoices    []Invoice `json:"invoices"`
@@ -28,6 +30,7 @@ func (l *Ledger) Preview(ctx context.Context, p Period, tenant string, wait time
 	if err != nil {
 		return out, err
 	}
+	deadline := time.Now().Add(wait)
 	if !d.empty() {
 		span := d.span()
 		proof, err := l.books.Prove(ctx, span, wait)
@@ -36,31 +39,32 @@ func (l *Ledger) Preview(ctx context.Context, p Period, tenant string, wait time
 		}
 		out = Preview{Provisional: true, Ended: span.ToUS <= d.now.UnixMicro(), Complete: proof.Complete, Gaps: proof.Gaps}
 	}
-	out.Invoices, err = l.soFar(ctx, d)
+	d.provenCorrections = true
+	out.Invoices, err = l.soFar(ctx, d, min(time.Until(deadline), correctionWait))
+	out.ID = amountsAt(d.now).add(out.Invoices).id()
 	return out, err
 }
 
-// Estimate returns the invoices of [Ledger.Preview] without its proof, which reads every tenant's usage.
+// Estimate returns the invoices of [Ledger.Preview] without its proofs, which read every tenant's usage.
 func (l *Ledger) Estimate(ctx context.Context, p Period, tenant string) ([]Invoice, error) {
 	d, err := l.draftNow(ctx, p, tenant)
 	if err != nil {
 		return nil, err
 	}
-	return l.soFar(ctx, d)
+	return l.soFar(ctx, d, 0)
 }
 
 // soFar returns the closed tenants' real invoices, and provisional ones for the others.
-func (l *Ledger) soFar(ctx context.Context, d *draft) ([]Invoice, error) {
+func (l *Ledger) soFar(ctx context.Context, d *draft, wait time.Duration) ([]Invoice, error) {
 	if !d.empty() {
-		if err := l.tally(ctx, d, nil, 0); err != nil {
+		if err := l.tally(ctx, d, nil, wait); err != nil {
 			return nil, err
 		}
 	}
-	all, err := l.Invoices(ctx, Query{Period: d.period, Tenant: d.tenant})
+	all, err := l.issuedBefore(ctx, d)
 	if err != nil {
 		return nil, err
 	}
-	all = slices.DeleteFunc(all, func(inv Invoice) bool { return !d.done.has(inv.Tenant) }) // closed since the draft was made
 	for _, t := range d.tallies {
 		_, invoices, err := d.bill(t)
 		if err != nil {
@@ -69,4 +73,10 @@ func (l *Ledger) soFar(ctx context.Context, d *draft) ([]Invoice, error) {
 		all = append(all, invoices...)
 	}
 	return all, nil
+}
+
+// issuedBefore returns the period's invoices, without any that were issued since the draft was made.
+func (l *Ledger) issuedBefore(ctx context.Context, d *draft) ([]Invoice, error) {
+	issued, err := l.Invoices(ctx, Query{Period: d.period, Tenant: d.tenant})
+	return slices.DeleteFunc(issued, func(inv Invoice) bool { return !d.done.has(inv.Tenant) }), err
 }

@@ -9,10 +9,13 @@ import (
 
 const retireEvery = time.Hour
 
-// Keep runs [Ledger.Retire] at once and then every hour, until ctx ends. It
-// outlasts failures of either store, and any number of processes may run it.
+// Keep looks for a restore and runs [Ledger.Retire], at once and then every hour, until
+// ctx ends. It outlasts failures of either store, and any number of processes may run it.
 func (l *Ledger) Keep(ctx context.Context) {
 	for {
+		if err := l.watchStores(ctx); err != nil && ctx.Err() == nil {
+			l.opts.Logger.Warn("looking for a restore failed, and will be tried again in an hour", "error", err)
+		}
 		days, err := l.Retire(ctx)
 		if len(days) > 0 {
 			l.opts.Logger.Info("retention dropped raw records", "days", len(days),

@@ -18,6 +18,12 @@ import (
 // the import of one old log must not bill a base for every month since. Nor is it
 // due for the few hours that another month's traffic has in it, in some time zone.
 func (l *Ledger) CloseDue(ctx context.Context, req CloseRequest) (Result, error) {
+	if req.Preview != "" {
+		return Result{}, fmt.Errorf("%w: a preview is of one period, so name that period to close it", ErrInvalid)
+	}
+	if err := l.checkConfirmed(ctx); err != nil {
+		return Result{}, err
+	}
 	all, deadline := newResult(), time.Now().Add(req.Wait)
 	periods, skipped, err := l.due(ctx, req.Tenant)
 	if err != nil {

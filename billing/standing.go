@@ -25,6 +25,7 @@ type Standing struct {
 	Invoices []Invoice
 	Credits  []CreditNote
 	// Lost counts the numbers, of any period, that were given and whose invoice or credit note is gone.
+	// It leaves out those that a [Restore] accounts for.
 	Lost int64
 
 	others *others
@@ -70,6 +71,7 @@ func (l *Ledger) numbers(ctx context.Context) (pins, lost int64, err error) {
 		SELECT pins, invoices + credits
 			- (SELECT count(*) FROM billing_invoices WHERE seq <= billing_head.invoices)
 			- (SELECT count(*) FROM billing_credits WHERE seq <= billing_head.credits)
+			- (SELECT CAST(coalesce(sum(last_invoices - held_invoices + last_credits - held_credits), 0) AS BIGINT) FROM billing_restores)
 		FROM billing_head`).Scan(&pins, &lost)
 	if err != nil {
 		return 0, 0, fmt.Errorf("control store: %w", err)

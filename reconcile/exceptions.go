@@ -37,6 +37,7 @@ const (
 	NotClosed   Kind = "not_closed"
 	Empty       Kind = "empty"
 	Lapsed      Kind = "lapsed"
+	Restored    Kind = "restored"
 	Late        Kind = "late"
 	Waived      Kind = "waived"
 	Unclean     Kind = "unclean"

@@ -75,6 +75,11 @@ func RunPeriod(ctx context.Context, warehouse driver.Conn, books *consumers.Book
 	if err := a.fill(ctx, &report); err != nil {
 		return Report{}, fmt.Errorf("comparing records with invoices: %w", err)
 	}
+	numbering, err := ledger.Numbering(ctx)
+	if err != nil {
+		return Report{}, fmt.Errorf("looking for restores: %w", err)
+	}
+	report.restoreExceptions(numbering, standing.FromUS)
 	report.conclude()
 	return report, nil
 }

@@ -79,7 +79,7 @@ func (a *app) restoreCommand() *cobra.Command {
 			if err := embedded.Restore(cmd.Context(), args[0], embedded.Options{Dir: a.data, Progress: a.stderr, Logger: a.logger(slog.LevelWarn)}); err != nil {
 				return err
 			}
-			return a.showArchive(archive{args[0], info.Size()}, fmt.Sprintf("Restored %s into %s.", args[0], a.data))
+			return a.showArchive(archive{args[0], info.Size()}, fmt.Sprintf("Restored %s into %s.\nBefore anything more is invoiced, confirm the last numbers that were issued: see `tollbook bill confirm --help`.", args[0], a.data))
 		},
 	}
 }

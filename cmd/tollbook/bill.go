@@ -15,7 +15,8 @@ import (
 
 func (a *app) billCommand() *cobra.Command {
 	return group("bill", "Close periods into invoices, and explain them",
-		a.quoteCommand(), a.previewCommand(), a.closeCommand(), a.invoicesCommand(), a.explainCommand(), a.creditCommand(), a.exportCommand())
+		a.quoteCommand(), a.previewCommand(), a.closeCommand(), a.invoicesCommand(), a.explainCommand(), a.creditCommand(), a.exportCommand(),
+		a.numbersCommand(), a.confirmCommand())
 }
 
 // periodFlags adds --period and --tenant, and checks the period before any engine starts.
@@ -88,6 +89,9 @@ func (p page) previewed(preview billing.Preview, period string) {
 	default:
 		p.line("PROVISIONAL: %s has ended and its records are complete, so it can be closed.", period)
 	}
+	if preview.Provisional {
+		p.line("To close only at these amounts, give `bill close` the flag --preview %s", preview.ID)
+	}
 	p.line("")
 }
 
@@ -125,7 +129,7 @@ func (a *app) creditCommand() *cobra.Command {
 				Method: http.MethodPost, Path: client.Path("/v1/invoices/%s/credits", invoice), Body: client.JSON(credit),
 			})
 			if err != nil {
-				return err
+				return incompleteIfRestored(err)
 			}
 			t := creditTable([]billing.CreditNote{note})
 			return show(a, note, t, func(p page) { p.table(t) })

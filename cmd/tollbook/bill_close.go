@@ -23,27 +23,32 @@ func (a *app) closeCommand() *cobra.Command {
 		Long: `Invoice each tenant whose period has ended and is proven complete.
 
 It is safe to retry, to kill, and to run twice at once. It exits 3 while a tenant is left open;
-with --due, only if that tenant's month has ended. An invoice cannot be withdrawn, so preview first.`,
-		Example: `  tollbook bill close --period 2026-11
+with --due, only if that tenant's month has ended. An invoice cannot be withdrawn, so preview first,
+and give the preview's id to --preview.`,
+		Example: `  tollbook bill close --period 2026-11 --preview 5f0c1e9a7b3d42c68e1f0a9b7c5d3e21
   tollbook bill close --due --wait 30m`,
 		Args: cobra.NoArgs,
 	}
 	period, tenant := periodFlags(cmd)
 	waitMS := waitFlag(cmd)
 	due := cmd.Flags().Bool("due", false, "close every period that has ended, oldest first")
+	preview := cmd.Flags().String("preview", "", "the `id` of a preview; if the amounts differ from it, nothing is issued")
 	closePeriod := a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
 		result, err := client.Call[billing.Result](ctx, c, client.Request{
 			Method: http.MethodPost, Path: client.Path("/v1/periods/%s/close", *period),
-			Query: map[string]string{"tenant": *tenant, "wait_ms": waitMS(), "omit_invoices": "true"},
+			Query: map[string]string{"tenant": *tenant, "wait_ms": waitMS(), "omit_invoices": "true", "preview": *preview},
 		})
 		if err != nil {
-			return err
+			return incompleteIfRestored(err)
 		}
 		return a.showClose(result, invoicesOf(ctx, c, result, *tenant), *tenant != "")
 	})
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if *due == (*period != "") {
 			return usageError("give either --period, such as --period 2026-11, or --due")
+		}
+		if cmd.Flags().Changed("preview") && (*preview == "" || *due) {
+			return usageError("--preview takes the id that `bill preview` printed, and goes with that --period")
 		}
 		if *due {
 			*period = api.Due

@@ -21,6 +21,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
 
+	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/enforcer"
 	"github.com/tollbook/tollbook/enforcer/node"
 	"github.com/tollbook/tollbook/enforcer/rules"
@@ -206,6 +207,12 @@ func TestAReleasedBackupRestores(t *testing.T) {
 		t.Fatalf("restore exited %d", code)
 	}
 	s := r.serve("restored")
+	out, code := tollbook(t, s.args("bill", "numbers", "--format", "json")...)
+	var numbering billing.Numbering
+	if check(t, json.Unmarshal([]byte(out), &numbering)); code != exitIncomplete {
+		t.Errorf("the restore was not noticed: %s", out)
+	}
+	ask[billing.Numbering](t, s.args("bill", "confirm", "--last-invoice", numbering.Last.Invoice, "--last-credit-note", numbering.Last.CreditNote)...)
 	r.wantTranscript(s, "backup.txtar")
 	r.wantRefusals(s)
 	wantProven(s, 2, func() { r.wantKeys(s.url) })

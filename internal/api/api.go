@@ -60,6 +60,7 @@ func Mount(mux *http.ServeMux, b *Backend) huma.API {
 	r.mountUsage()
 	r.mountProof()
 	r.mountBilling()
+	r.mountNumbering()
 	r.mountExports()
 	r.mountWebhooks()
 	r.mountLogs()

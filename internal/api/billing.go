@@ -3,12 +3,31 @@ package api
 import (
 	"context"
 	"errors"
+	"net/http"
+
+	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/tollbook/tollbook/billing"
 )
 
 // Due stands in a close's path for every period that has ended.
 const Due = "due"
+
+// The types of the refusals to issue that a client acts on. Both have the status 409.
+const (
+	ProblemNotApproved = "urn:tollbook:amounts-changed"
+	ProblemRestored    = "urn:tollbook:restored"
+)
+
+// typedRefusal gives those refusals their types, and returns any other error as it is.
+func typedRefusal(err error) error {
+	for problemType, refusal := range map[string]error{ProblemNotApproved: billing.ErrNotApproved, ProblemRestored: billing.ErrRestored} {
+		if errors.Is(err, refusal) {
+			return &huma.ErrorModel{Type: problemType, Title: http.StatusText(http.StatusConflict), Status: http.StatusConflict, Detail: err.Error()}
+		}
+	}
+	return err
+}
 
 // MaxInvoices is the most invoices in a page, as [InvoiceListing] declares it.
 const MaxInvoices = 1000
@@ -22,7 +41,16 @@ type PeriodScope struct {
 type closeRequest struct {
 	Period string `path:"period" doc:"A month such as 2026-11, in each tenant's time zone; or due, for all that have ended."`
 	PeriodScope
-	OmitInvoices bool `query:"omit_invoices" doc:"Answer with no invoices, for a caller that pages through GET /v1/invoices."`
+	OmitInvoices bool   `query:"omit_invoices" doc:"Answer with no invoices, for a caller that pages through GET /v1/invoices."`
+	Preview      string `query:"preview" maxLength:"64" doc:"The id of a preview of the same period and tenant. If the amounts differ from it, the answer is 409 and nothing is issued."`
+}
+
+// Resolve keeps a script whose variable is unset from closing with no approval.
+func (in *closeRequest) Resolve(ctx huma.Context) []error {
+	if u := ctx.URL(); in.Preview == "" && u.Query().Has("preview") {
+		return []error{&huma.ErrorDetail{Location: "query.preview", Message: "it is empty; give a preview's id, or leave it out"}}
+	}
+	return nil
 }
 
 type previewRequest struct {
@@ -96,9 +124,10 @@ func (r *router) mountBilling() {
 		})
 	handle(r, operation("POST /v1/invoices/{number}/credits", "Issue a credit note, once for each id", Finance),
 		func(ctx context.Context, in *creditRequest) (billing.CreditNote, error) {
-			return r.Ledger.Credit(ctx, billing.CreditRequest{
+			note, err := r.Ledger.Credit(ctx, billing.CreditRequest{
 				ID: in.Body.ID, Invoice: in.Number, Amount: in.Body.Amount, Reason: in.Body.Reason, Actor: callerOf(ctx).name,
 			})
+			return note, typedRefusal(err)
 		})
 	handle(r, operation("GET /v1/lines/{line}", "Show the usage behind an invoice's line", Finance),
 		func(ctx context.Context, in *LineListing) (billing.Explanation, error) {
@@ -114,7 +143,7 @@ func (r *router) mountBilling() {
 }
 
 func (r *router) closePeriod(ctx context.Context, in *closeRequest) (result billing.Result, err error) {
-	req, closePeriods := billing.CloseRequest{Tenant: in.Tenant, Actor: callerOf(ctx).name, OmitInvoices: in.OmitInvoices}, r.Ledger.CloseDue
+	req, closePeriods := billing.CloseRequest{Tenant: in.Tenant, Actor: callerOf(ctx).name, Preview: in.Preview, OmitInvoices: in.OmitInvoices}, r.Ledger.CloseDue
 	if in.Period != Due {
 		if req.Period, err = billing.ParsePeriod(in.Period); err != nil {
 			return result, err
@@ -123,10 +152,10 @@ func (r *router) closePeriod(ctx context.Context, in *closeRequest) (result bill
 	}
 	req.Wait = r.waitLeft(ctx, in.WaitMS)
 	result, err = closePeriods(ctx, req)
-	if r.Closed != nil && !errors.Is(err, billing.ErrInvalid) && !errors.Is(err, billing.ErrNotFound) {
+	if r.Closed != nil && !errors.Is(err, billing.ErrInvalid) && !errors.Is(err, billing.ErrNotFound) && !errors.Is(err, billing.ErrNotApproved) {
 		r.Closed(result, err)
 	}
-	return result, err
+	return result, typedRefusal(err)
 }
 
 func (r *router) preview(ctx context.Context, in *previewRequest) (billing.Preview, error) {

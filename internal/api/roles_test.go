@@ -113,6 +113,8 @@ var routeRoles = map[string]string{
 
 	"POST /v1/periods/{period}/close":    "finance",
 	"GET /v1/periods/{period}/preview":   "finance",
+	"GET /v1/numbering":                  "finance",
+	"POST /v1/numbering/confirm":         "finance",
 	"GET /v1/invoices":                   "finance",
 	"GET /v1/invoices/{number}":          "finance",
 	"POST /v1/invoices/{number}/credits": "finance",

@@ -64,6 +64,7 @@ func (t Transport) New(server, token string) (*Client, error) {
 
 // Problem is a server's refusal.
 type Problem struct {
+	Type   string `json:"type"`
 	Status int    `json:"status"`
 	Detail string `json:"detail"`
 	Errors []struct {
@@ -84,6 +85,12 @@ func (p *Problem) Error() string {
 		return p.Detail
 	}
 	return strings.Join(causes, "; ")
+}
+
+// HasType reports whether err is a [Problem] of this type.
+func HasType(err error, problemType string) bool {
+	p, ok := errors.AsType[*Problem](err)
+	return ok && p.Type == problemType
 }
 
 // Request is one call. Query values that are empty are left out.

@@ -51,7 +51,7 @@ func restore(ctx context.Context, archive string, options Options) error {
 	if existing, err = contents(options.Dir); err != nil || len(existing) > len([]string{lockFile, layoutFile}) {
 		return errors.Join(errors.New("something else wrote to the directory meanwhile; name a new one"), err)
 	}
-	if err = fill(ctx, body, options); err == nil {
+	if err = fill(ctx, archive, body, options); err == nil {
 		return nil
 	}
 	written, listErr := contents(options.Dir)
@@ -70,7 +70,7 @@ func contents(dir string) ([]fs.DirEntry, error) {
 	return slices.DeleteFunc(entries, func(e fs.DirEntry) bool { return e.Name() == "lost+found" }), err
 }
 
-func fill(ctx context.Context, body io.Reader, options Options) error {
+func fill(ctx context.Context, archive string, body io.Reader, options Options) error {
 	layout := filepath.Join(options.Dir, layoutFile)
 	if err := replaceFile(layout, []byte(restoring)); err != nil {
 		return err
@@ -95,6 +95,9 @@ func fill(ctx context.Context, body io.Reader, options Options) error {
 		}
 	}
 	if err := os.RemoveAll(filepath.Join(stage, warehouseEntry)); err != nil {
+		return err
+	}
+	if err := markRestored(options.Dir, archive); err != nil {
 		return err
 	}
 	if err := syncTree(options.Dir); err != nil {

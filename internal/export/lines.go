@@ -17,16 +17,17 @@ type entry struct {
 	billing.Line
 	of       *Statement
 	number   string
+	key      string // the document's
 	issuedAt time.Time
 }
 
 func (s *Statement) entries() (entries []entry) {
 	for _, l := range s.lines() {
-		entries = append(entries, entry{l, s, s.Number, s.IssuedAt})
+		entries = append(entries, entry{l, s, s.Number, s.Key, s.IssuedAt})
 	}
 	for _, n := range s.Credits {
 		line := billing.Line{ID: n.Number, Line: price.Fixed(credit, describeCredit(n), -n.AmountMinor, n.Currency), Currency: n.Currency, From: s.From, To: s.To}
-		entries = append(entries, entry{line, s, n.Number, n.IssuedAt})
+		entries = append(entries, entry{line, s, n.Number, n.Key, n.IssuedAt})
 	}
 	return entries
 }

@@ -125,8 +125,7 @@ func (e entry) stripeItem(amount int64) StripeItem {
 		description = fmt.Sprintf("%s (%s %s)", e.Name, human.Number(e.Quantity), e.Meter)
 	}
 	return StripeItem{
-		// The digest keeps apart two ledgers that feed one Stripe account.
-		IdempotencyKey: fmt.Sprintf("tollbook-%s-%.16s", e.ID, e.of.Digest),
+		IdempotencyKey: e.idempotencyKey(),
 		Params: stripeParams{
 			Customer: e.of.Customer, Currency: strings.ToLower(e.Currency), Amount: amount, Description: human.Shorten(description, stripeMaxDescription),
 			Period: stripePeriod{e.From.Unix(), max(e.From.Unix(), e.To.Add(-time.Second).Unix())},
@@ -135,4 +134,13 @@ func (e entry) stripeItem(amount int64) StripeItem {
 			},
 		},
 	}
+}
+
+// idempotencyKey does not depend on a document's number or time of issue, which
+// differ if it is issued again after a restore.
+func (e entry) idempotencyKey() string {
+	if e.key == "" { // issued before documents had keys, and perhaps sent under this one
+		return fmt.Sprintf("tollbook-%s-%.16s", e.ID, e.of.Digest)
+	}
+	return "tollbook-" + e.key + strings.TrimPrefix(e.ID, e.number)
 }

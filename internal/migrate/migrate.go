@@ -73,25 +73,34 @@ func up(ctx context.Context, db *sql.DB, name string, migrations fs.FS) error {
 	return nil
 }
 
-// identify asks the database what it is, since naming a driver would link it.
 func identify(ctx context.Context, db *sql.DB) (goose.Dialect, lock.SessionLocker, error) {
+	path, err := SQLiteFile(ctx, db)
+	if path == "" {
+		return goose.DialectPostgres, advisoryLock{}, err
+	}
+	return goose.DialectSQLite3, fileLock{flock.New(path + "-migrate")}, nil
+}
+
+// SQLiteFile returns the path of a SQLite store, or "" for PostgreSQL. It asks
+// the database what it is, since naming a driver would link it.
+func SQLiteFile(ctx context.Context, db *sql.DB) (string, error) {
 	if err := db.PingContext(ctx); err != nil {
-		return "", nil, err
+		return "", err
 	}
 	// PostgreSQL goes first: a failed statement would show in its server's log.
 	var schema sql.NullString
 	postgresErr := db.QueryRowContext(ctx, `SELECT current_schema()`).Scan(&schema)
 	if postgresErr == nil {
-		return goose.DialectPostgres, advisoryLock{}, nil
+		return "", nil
 	}
 	var path string
 	if err := db.QueryRowContext(ctx, `SELECT file FROM pragma_database_list WHERE name = 'main'`).Scan(&path); err != nil {
-		return "", nil, fmt.Errorf("the store answers neither as PostgreSQL (%w) nor as SQLite (%w)", postgresErr, err)
+		return "", fmt.Errorf("the store answers neither as PostgreSQL (%w) nor as SQLite (%w)", postgresErr, err)
 	}
 	if path == "" {
-		return "", nil, errors.New("the SQLite store must be a file")
+		return "", errors.New("the SQLite store must be a file")
 	}
-	return goose.DialectSQLite3, fileLock{flock.New(path + "-migrate")}, nil
+	return path, nil
 }
 
 // advisoryLock waits in PostgreSQL's own queue. The locker that comes with goose

@@ -2,6 +2,7 @@ package portal
 
 import (
 	"bytes"
+	"cmp"
 	"maps"
 	"net/http"
 	"slices"
@@ -69,9 +70,10 @@ func periodsPage(v *visit) error {
 
 type periodData struct {
 	*visit
-	Period  billing.Period
-	Proof   consumers.Proof
-	Preview billing.Preview
+	Period    billing.Period
+	Proof     consumers.Proof
+	Preview   billing.Preview
+	Numbering billing.Numbering
 	// Totals has an amount for each currency.
 	Totals map[string]string
 	Issued int
@@ -88,6 +90,9 @@ func periodPage(v *visit) (err error) {
 		return err
 	}
 	if data.Preview, err = get[billing.Preview](v, "/v1/periods/"+string(data.Period)+"/preview", params{"wait_ms": "0"}); err != nil {
+		return err
+	}
+	if data.Numbering, err = get[billing.Numbering](v, "/v1/numbering", nil); err != nil {
 		return err
 	}
 	invoices, minor := data.Preview.Invoices, map[string]int64{}
@@ -115,14 +120,20 @@ func closePeriod(v *visit) error {
 	if v.r.PostFormValue("sure") == "" {
 		return trouble{http.StatusBadRequest, "Tick the box to confirm that the period is to be closed."}
 	}
+	// A form that names no preview has approved no amounts, so it is refused like one whose amounts have changed.
+	approved := cmp.Or(v.r.PostFormValue("preview"), "none")
 	result, err := client.Call[billing.Result](v.ctx, v.site.calls, client.Request{
-		Method: http.MethodPost, Path: "/v1/periods/" + string(period) + "/close", Query: params{"omit_invoices": "true"},
+		Method: http.MethodPost, Path: "/v1/periods/" + string(period) + "/close", Query: params{"omit_invoices": "true", "preview": approved},
 	})
-	if err != nil {
-		return err
-	}
 	done := "close"
-	if !result.Complete {
+	switch {
+	case client.HasType(err, api.ProblemNotApproved):
+		done = "changed"
+	case client.HasType(err, api.ProblemRestored):
+		return v.redirect(v.To("numbering"))
+	case err != nil:
+		return err
+	case !result.Complete:
 		done = "part"
 	}
 	return v.redirect(v.To("period", "period", string(period), "done", done))

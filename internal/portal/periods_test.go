@@ -2,6 +2,9 @@ package portal_test
 
 import (
 	"fmt"
+	"net/http"
+	"net/url"
+	"regexp"
 	"testing"
 	"time"
 
@@ -12,7 +15,7 @@ import (
 
 const newYorkConfig = `
 plans: {team: {price: {currency: USD, base: "4905.50"}}}
-tenants: {contoso: {plan: team, timezone: America/New_York}}
+tenants: {contoso: {plan: team, starts: 2015-04-01, timezone: America/New_York}}
 `
 
 // booksIn starts a server with no gateway on a data directory.
@@ -42,5 +45,31 @@ func TestAPeriodsProofCoversEachTenantsOwnMonth(t *testing.T) {
 		if to := time.UnixMicro(proof.ToUS).UTC().Format(time.DateTime); proof.Complete != c.complete || to != c.to {
 			t.Errorf("%s: complete is %v up to %s, want %v up to %s", c.query, proof.Complete, to, c.complete, c.to)
 		}
+	}
+}
+
+// closeForm returns the form of May's page, filled in.
+func closeForm(finance visitor, total string) url.Values {
+	page := finance.get(200, "period?period=2015-05", total).body
+	preview := regexp.MustCompile(`name="preview" value="(\w+)"`).FindStringSubmatch(page)[1]
+	return url.Values{"csrf": {finance.csrf()}, "period": {"2015-05"}, "sure": {"on"}, "preview": {preview}}
+}
+
+func TestThePortalClosesOnlyAtTheAmountsThatItShowed(t *testing.T) {
+	s := booksIn(t, t.TempDir())
+	finance := withToken(t, s.Address.Admin, s.token(t, `{"role":"finance"}`))
+	stale := closeForm(finance, "4,905.50")
+	plan := fetch(http.DefaultClient, http.MethodGet, s.Address.Admin+"/v1/plans/team", "", "Authorization: Bearer "+s.Token)
+	s.call(t, "PUT /v1/plans/team", `{"price":{"currency":"USD","base":"49005.50"}}`, "If-Match: "+plan.header.Get("ETag"))
+	finance.post(200, "close", stale, "Your close issued nothing", "49,005.50", "Not issued")
+	stale.Del("preview")
+	finance.post(200, "close", stale, "Your close issued nothing", "Not issued")
+	if got := fetch(http.DefaultClient, http.MethodPost, s.Address.Admin+"/v1/periods/2015-05/close?preview=", "", "Authorization: Bearer "+s.Token); got.status != 422 {
+		t.Errorf("an empty preview got %d: %s", got.status, got.body)
+	}
+
+	fresh := closeForm(finance, "49,005.50")
+	for range 2 {
+		finance.post(200, "close", fresh, "The period is closed", "INV-000001", "49,005.50")
 	}
 }

@@ -107,6 +107,8 @@ func (s *site) mount(mux *http.ServeMux) {
 		get("periods", "periods", periodsPage)
 		get("period", "periods", periodPage)
 		post("close", "periods", closePeriod)
+		get("numbering", "periods", numberingPage)
+		post("confirm", "periods", confirmNumbers)
 		get("report", "periods", reportDocument)
 		get("export", "periods", periodExport)
 		get("fleet", "fleet", fleetPage)

@@ -76,7 +76,7 @@ func (d *Document) checkMoney() Check {
 	case !b.Closed:
 		c.Outcome, c.Answer = Untested, "Not closed; "+human.Count(b.Invoices, "invoice")+" so far"
 	default:
-		c.Outcome, c.Answer = d.outcome(reconcile.Lapsed), human.Count(b.Invoices, "invoice")+" recomputed; nothing unexplained"
+		c.Outcome, c.Answer = d.outcome(reconcile.Lapsed, reconcile.Restored), human.Count(b.Invoices, "invoice")+" recomputed; nothing unexplained"
 		if n := len(d.Coverage.Frozen); n > 0 {
 			c.Answer += "; " + human.Count(n, "day") + " from rollups"
 		}

@@ -115,6 +115,9 @@ func (s *Server) start(ctx context.Context) (err error) {
 	}
 	routes := s.healthRoutes()
 	if s.opts.has(Control) {
+		if err := s.recordRestore(ctx); err != nil {
+			return err
+		}
 		if err := s.startControl(ctx, routes); err != nil {
 			return err
 		}

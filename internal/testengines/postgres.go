@@ -98,12 +98,8 @@ func (s *postgresServer) initLocal() (c command, err error) {
 	if err := os.WriteFile(passwordFile, []byte(s.password), 0o600); err != nil {
 		return c, err
 	}
-	if os.Geteuid() == 0 { // PostgreSQL refuses to run as root
-		const nobody = 65534
-		c.user = &syscall.Credential{Uid: nobody, Gid: nobody}
-		if err := errors.Join(os.Chown(c.dir, nobody, nobody), os.Chown(passwordFile, nobody, nobody)); err != nil {
-			return c, err
-		}
+	if err := c.dropRoot(passwordFile); err != nil {
+		return c, err
 	}
 	initdb := exec.Command(postgresProgram("initdb"), "--pgdata=data", "--no-sync",
 		"--username=tollbook", "--pwfile=password", "--auth=scram-sha-256", "--encoding=UTF8", "--locale=C")
@@ -112,10 +108,26 @@ func (s *postgresServer) initLocal() (c command, err error) {
 		return c, fmt.Errorf("initdb: %w\n%s", err, output)
 	}
 	host, port, err := net.SplitHostPort(s.addr)
-	c.args = []string{
+	c.args, c.signal, c.ready = postgresArgs(host, port), "QUIT", s.admin.PingContext
+	return c, err
+}
+
+func postgresArgs(host, port string) []string {
+	return []string{
 		postgresProgram("postgres"), "-D", "data", "-h", host, "-p", port, "-k", "",
 		"-c", "fsync=off", "-c", "max_connections=300", "-c", "shared_buffers=32MB",
 	}
-	c.signal, c.ready = "QUIT", s.admin.PingContext
-	return c, err
+}
+
+// dropRoot gives the command, its directory and some files to nobody, since PostgreSQL refuses to run as root.
+func (c *command) dropRoot(files ...string) (err error) {
+	if os.Geteuid() != 0 {
+		return nil
+	}
+	const nobody = 65534
+	c.user = &syscall.Credential{Uid: nobody, Gid: nobody}
+	for _, path := range append(files, c.dir) {
+		err = errors.Join(err, os.Chown(path, nobody, nobody))
+	}
+	return err
 }

@@ -1,0 +1,212 @@
+package billing
+
+import (
+	"context"
+	"database/sql"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/enforcer/rules/store"
+	"github.com/tollbook/tollbook/internal/sqlrows"
+)
+
+// NoNumber is the last number of a series in which nothing has been issued.
+const NoNumber = "none"
+
+// maxSeq leaves a series room to go on, whatever is confirmed.
+const maxSeq = 999_999_999_999
+
+// The audit trail's name for the numbering.
+const auditKind, auditID = "ledger", "numbering"
+
+// LastNumbers is the last number of each series.
+type LastNumbers struct {
+	Invoice    string `json:"invoice" doc:"Such as INV-000012, or none."`
+	CreditNote string `json:"credit_note" doc:"Such as CN-000003, or none."`
+}
+
+func lastNumbers(n consumers.Numbers) LastNumbers {
+	name := func(prefix string, seq int64) string {
+		if seq == 0 {
+			return NoNumber
+		}
+		return numbered(prefix, seq)
+	}
+	return LastNumbers{name(invoicePrefix, n.Invoices), name(creditPrefix, n.Credits)}
+}
+
+func (n LastNumbers) parse() (seqs consumers.Numbers, err error) {
+	if seqs.Invoices, err = parseLast("invoice", invoicePrefix, n.Invoice); err == nil {
+		seqs.Credits, err = parseLast("credit note", creditPrefix, n.CreditNote)
+	}
+	return seqs, err
+}
+
+func parseLast(series, prefix, number string) (int64, error) {
+	if number == NoNumber {
+		return 0, nil
+	}
+	digits, prefixed := strings.CutPrefix(number, prefix)
+	seq, err := strconv.ParseUint(digits, 10, 64)
+	if !prefixed || err != nil || seq > maxSeq {
+		return 0, fmt.Errorf("%w: the last %s must be a number such as %s, or %s; it is %.40q", ErrInvalid, series, numbered(prefix, 12), NoNumber, number)
+	}
+	return int64(seq), nil
+}
+
+// Numbering is how far the two series of numbers have got, and what restores have done to them.
+type Numbering struct {
+	// Confirmed is false from a restore until the last numbers are confirmed. Nothing is issued meanwhile.
+	Confirmed bool `json:"confirmed"`
+	// Last is what the ledger would go on from.
+	Last LastNumbers `json:"last"`
+	// Witnessed is the least that can be confirmed: Last, or later numbers that the warehouse saw issued.
+	Witnessed LastNumbers `json:"witnessed"`
+	// Restores is oldest first.
+	Restores []Restore `json:"restores"`
+}
+
+// Restore is a moment at which the ledger may have gone back to before numbers that were issued.
+type Restore struct {
+	// Time is when the restore was made or, if tollbook did not make it, noticed.
+	Time        time.Time `json:"time"`
+	Cause       string    `json:"cause"`
+	ConfirmedAt time.Time `json:"confirmed_at,omitzero"`
+	ConfirmedBy string    `json:"confirmed_by,omitempty"`
+	// Lost is the numbers that were confirmed as issued, and whose documents the ledger no longer holds.
+	Lost []NumberRange `json:"lost"`
+}
+
+// NumberRange is consecutive numbers of one series.
+type NumberRange struct {
+	First string `json:"first"`
+	Last  string `json:"last"`
+}
+
+// String says when the restore was, and what happened.
+func (r Restore) String() string {
+	return fmt.Sprintf("%s (%s UTC)", r.Cause, r.Time.Format("2006-01-02 15:04"))
+}
+
+// LostNumbers lists Lost in words, or is empty.
+func (r Restore) LostNumbers() string {
+	var ranges []string
+	for _, lost := range r.Lost {
+		if ranges = append(ranges, lost.First); lost.Last != lost.First {
+			ranges[len(ranges)-1] += " to " + lost.Last
+		}
+	}
+	return strings.Join(ranges, " and ")
+}
+
+func (r Restore) refusal() error {
+	return fmt.Errorf("%s, so %w before another is given. Look them up in the system that takes your invoices, "+
+		"and run: tollbook bill confirm --last-invoice NUMBER --last-credit-note NUMBER", r, ErrRestored)
+}
+
+func loadRestores(ctx context.Context, db sqlrows.Querier) ([]Restore, error) {
+	restores := []Restore{}
+	err := sqlrows.Each(ctx, db, `
+		SELECT time_us, cause, held_invoices, held_credits, last_invoices, last_credits, confirmed_us, confirmed_by
+		FROM billing_restores ORDER BY seq`, nil, func(rows *sql.Rows) error {
+		r := Restore{Lost: []NumberRange{}}
+		var timeUS, confirmedUS int64
+		var held, last consumers.Numbers
+		if err := rows.Scan(&timeUS, &r.Cause, &held.Invoices, &held.Credits, &last.Invoices, &last.Credits, &confirmedUS, &r.ConfirmedBy); err != nil {
+			return err
+		}
+		if r.Time = instant(timeUS); confirmedUS != 0 {
+			r.ConfirmedAt = instant(confirmedUS)
+		}
+		if last.Invoices > held.Invoices {
+			r.Lost = append(r.Lost, NumberRange{numbered(invoicePrefix, held.Invoices+1), numbered(invoicePrefix, last.Invoices)})
+		}
+		if last.Credits > held.Credits {
+			r.Lost = append(r.Lost, NumberRange{numbered(creditPrefix, held.Credits+1), numbered(creditPrefix, last.Credits)})
+		}
+		restores = append(restores, r)
+		return nil
+	})
+	if err != nil {
+		return nil, fmt.Errorf("control store: %w", err)
+	}
+	return restores, nil
+}
+
+// Numbering looks for a restore, and returns the state of the numbers. It waits for other writers only if it finds one.
+func (l *Ledger) Numbering(ctx context.Context) (Numbering, error) {
+	e, err := l.gather(ctx, l.db)
+	if err == nil && (e.replaced || e.newRestore() != "") {
+		err = l.watchStores(ctx)
+	}
+	if err != nil {
+		return Numbering{}, err
+	}
+	restores, err := loadRestores(ctx, l.db)
+	return Numbering{
+		Confirmed: len(restores) == 0 || !restores[len(restores)-1].ConfirmedAt.IsZero(),
+		Last:      lastNumbers(e.held), Witnessed: lastNumbers(e.held.Max(e.witness.Issued)), Restores: restores,
+	}, err
+}
+
+// checkConfirmed gives [ErrRestored] before any work is done, or any other error hides it.
+func (l *Ledger) checkConfirmed(ctx context.Context) error {
+	n, err := l.Numbering(ctx)
+	if err != nil || n.Confirmed {
+		return err
+	}
+	return n.Restores[len(n.Restores)-1].refusal()
+}
+
+// ConfirmNumbers takes the last numbers that were issued before a restore, and lets
+// numbering go on after them. It also serves for a restore that went unnoticed.
+// Numbers before those known to be issued are [ErrConflict].
+func (l *Ledger) ConfirmNumbers(ctx context.Context, last LastNumbers, actor string) (Numbering, error) {
+	seqs, err := last.parse()
+	if err != nil {
+		return Numbering{}, err
+	}
+	if _, err := l.Numbering(ctx); err != nil { // a restore that this finds is kept, even if the numbers are refused
+		return Numbering{}, err
+	}
+	err = l.witnessed(ctx, func(tx *sql.Tx, h *head, e evidence) error {
+		if known := e.held.Max(e.witness.Issued); known.After(seqs) {
+			least := lastNumbers(known)
+			return fmt.Errorf("%w: the last invoice is known to be at least %s, and the last credit note %s; confirm those or later ones", ErrConflict, least.Invoice, least.CreditNote)
+		}
+		if !e.unconfirmed {
+			if seqs == e.held {
+				return nil // a retry
+			}
+			if err := addRestore(ctx, tx, h, causeDeclared, l.opts.Now()); err != nil {
+				return err
+			}
+		}
+		return confirm(ctx, tx, h, seqs, actor, l.opts.Now())
+	})
+	if err != nil {
+		return Numbering{}, err
+	}
+	return l.Numbering(ctx)
+}
+
+// confirm moves the head on to seqs. The numbers that it passes over count as lost in the latest restore.
+func confirm(ctx context.Context, tx *sql.Tx, h *head, seqs consumers.Numbers, actor string, at time.Time) error {
+	_, err := tx.ExecContext(ctx, `
+		UPDATE billing_restores SET held_invoices = $1, held_credits = $2, last_invoices = $3, last_credits = $4
+		WHERE seq = (SELECT max(seq) FROM billing_restores)`, h.invoices, h.credits, seqs.Invoices, seqs.Credits)
+	if err == nil {
+		_, err = tx.ExecContext(ctx, `UPDATE billing_restores SET confirmed_us = $1, confirmed_by = $2 WHERE confirmed_us = 0`, at.UnixMicro(), actor)
+	}
+	if err != nil {
+		return fmt.Errorf("storing the confirmed numbers: %w", err)
+	}
+	before := lastNumbers(h.numbers())
+	h.invoices, h.credits = seqs.Invoices, seqs.Credits
+	return store.AddAudit(ctx, tx, store.AuditEntry{
+		Time: at, Actor: actor, Action: "confirm", Kind: auditKind, ID: auditID, Before: []byte(encode(before)), After: []byte(encode(lastNumbers(seqs))),
+	})
+}
