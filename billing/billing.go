@@ -23,6 +23,7 @@ import (
 
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/enforcer/rules/store"
+	"github.com/tollbook/tollbook/internal/clock"
 	"github.com/tollbook/tollbook/internal/migrate"
 )
 
@@ -58,7 +59,7 @@ type Ledger struct {
 // Open creates or upgrades the tables in control, the database that books and config use.
 func Open(ctx context.Context, control *sql.DB, books *consumers.Books, config *store.Store, opts Options) (*Ledger, error) {
 	if opts.Now == nil {
-		opts.Now = time.Now
+		opts.Now = clock.Now
 	}
 	opts.Logger = cmp.Or(opts.Logger, slog.Default())
 	if err := migrate.Up(ctx, control, "billing", migrations); err != nil {

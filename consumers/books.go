@@ -23,6 +23,7 @@ import (
 
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
 
+	"github.com/tollbook/tollbook/internal/clock"
 	"github.com/tollbook/tollbook/internal/migrate"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -72,7 +73,7 @@ func Open(ctx context.Context, warehouse driver.Conn, control *sql.DB, opts Opti
 		arrived: make(chan struct{}, 1), stuck: map[string]attempt{}, failing: map[string]bool{},
 	}
 	if b.now == nil {
-		b.now = time.Now
+		b.now = clock.Now
 	}
 	if b.log == nil {
 		b.log = slog.Default()

@@ -37,6 +37,7 @@ func (r *Reason) fields() []any {
 type Episode struct {
 	Reason
 	Requests uint64 `json:"requests"`
+	Counted  uint64 `json:"counted,omitempty" doc:"Those of the requests that came in a flood, and have no single records."`
 	FirstUS  int64  `json:"first_us"`
 	LastUS   int64  `json:"last_us"`
 	// Rounded says that a time is the bound of its quarter hour.
@@ -51,7 +52,7 @@ func (b *Books) Episodes(ctx context.Context, e EpisodeQuery) (episodes []Episod
 		return nil, false, fmt.Errorf("%w: episodes need a tenant, and a limit of at least 1", ErrBadQuery)
 	}
 	var q bindings
-	source, err := b.usageSource(ctx, &q, e.Filter)
+	source, err := b.requestSource(ctx, &q, e.Filter)
 	if err != nil {
 		return nil, false, err
 	}
@@ -59,14 +60,14 @@ func (b *Books) Episodes(ctx context.Context, e EpisodeQuery) (episodes []Episod
 	episodes = []Episode{}
 	// Along an unbroken run, a quarter hour's number less its rank stays the same.
 	err = b.ask(ctx, &q, `
-		SELECT `+reason+`, sum(refused), min(start_us), max(start_us) AS latest FROM (
+		SELECT `+reason+`, sum(refused), sum(unlisted), min(start_us), max(start_us) AS latest FROM (
 			SELECT *, intDiv(start_us, `+q.int(schemas.QuarterUS)+`) - row_number() OVER (PARTITION BY `+reason+` ORDER BY start_us) AS run FROM (
-				SELECT `+reasonColumns+`, `+quarterUS+` AS start_us, sum(requests) AS refused
+				SELECT `+reasonColumns+`, `+quarterUS+` AS start_us, sum(requests) AS refused, sumIf(requests, counted) AS unlisted
 				FROM (`+source+`) WHERE verdict != 'allow' GROUP BY `+reason+`, start_us))
 		GROUP BY `+reason+`, run ORDER BY latest DESC, `+reason+`
 		LIMIT `+q.int(int64(e.Limit)+1)+` OFFSET `+q.int(int64(e.Offset)), func(row driver.Rows) error {
 		var one Episode
-		err := row.Scan(append(one.fields(), &one.Requests, &one.FirstUS, &one.LastUS)...)
+		err := row.Scan(append(one.fields(), &one.Requests, &one.Counted, &one.FirstUS, &one.LastUS)...)
 		episodes = append(episodes, one)
 		return err
 	})
@@ -91,10 +92,17 @@ func (b *Books) timeEpisodes(ctx context.Context, f Filter, episodes []Episode) 
 	}
 	var q bindings
 	times := map[end][2]int64{}
+	counts, err := b.countedTable(ctx, &q, f)
+	if err != nil {
+		return err
+	}
+	const columns = `quarter, verdict, scope, policy, service, tier`
 	// A redelivery has its first copy's time, so this need not pay for counted_records.
-	err := b.ask(ctx, &q, `
-		SELECT `+reasonColumns+`, `+quarterUS+` AS start_us, min(time_us), max(time_us) FROM records
-		WHERE `+q.inQuarters(quartersUS)+` AND `+q.between(f.Range)+` AND verdict != 'allow'`+f.conditions(&q)+`
+	err = b.ask(ctx, &q, `
+		SELECT `+reasonColumns+`, `+quarterUS+` AS start_us, min(first_us), max(last_us) FROM (
+			SELECT `+columns+`, time_us AS first_us, time_us AS last_us FROM records
+			WHERE `+q.inQuarters(quartersUS)+` AND `+q.between(f.Range)+` AND verdict != 'allow'`+f.conditions(&q)+`
+			UNION ALL SELECT `+columns+`, first_us, last_us FROM `+counts+`)
 		GROUP BY verdict, scope, policy, shed_service, shed_tier, start_us`, func(row driver.Rows) error {
 		var at end
 		var firstAndLast [2]int64

@@ -57,7 +57,7 @@ func (b *Books) loadLedger(ctx context.Context, r, due Range) (*ledger, error) {
 		// Seals that are not verified yet still say what the warehouse should hold.
 		for _, seal := range unbroken(s.Verified, pending[s.ID]) {
 			if s.owes(r, due) {
-				losses = append(losses, s.pass(seal, l.cells)...)
+				losses = append(losses, s.pass(seal, l.cells, b.now().UnixMicro())...)
 			}
 		}
 		if s.owes(r, due) {
@@ -87,7 +87,7 @@ func unfinished(s *StreamState, pending []*schemas.Seal) Gap {
 		g.Cause = Forked
 		g.Detail = fmt.Sprintf("two different seals arrived as number %d, and the first was kept; its spool may have lost its end in a power cut", s.forkedSeal)
 	case s.Kind == schemas.Live:
-		g.Detail = "nothing has been heard of it since " + formatUS(s.WatermarkUS)
+		g.Detail = "nothing has been heard of it since " + formatUS(s.WatermarkUS) + ", or its clock is wrong"
 	default:
 		g.Detail = fmt.Sprintf("this %s of %s to %s has not finished", s.Kind, formatUS(s.FromUS), formatUS(s.ToUS))
 	}

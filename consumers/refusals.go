@@ -36,10 +36,18 @@ func (b *Books) Refusals(ctx context.Context, rule string, scope rules.RuleScope
 		}
 	}
 	regions := map[string]store.Refusals{}
-	err := b.ask(ctx, &q, `
-		SELECT region, count(), countIf(verdict = 'deny' AND policy = `+q.text(rule)+`) FROM counted_records
-		WHERE `+q.between(Range{within.FromUS, within.ToUS})+` AND snapshot >= `+q.uint(within.FromSnapshot)+` AND snapshot < `+q.uint(within.ToSnapshot)+`
-			AND scope != 'auth'`+equalities(&q, named)+`
+	// A count has no snapshot, so it is taken if it overlaps the window's time.
+	counts, err := b.countedTable(ctx, &q, Filter{Range: Range{within.FromUS, within.ToUS}.Quarters()})
+	if err != nil {
+		return nil, err
+	}
+	inScope := ` AND scope != 'auth'` + equalities(&q, named)
+	err = b.ask(ctx, &q, `
+		SELECT region, sum(requests), sumIf(requests, verdict = 'deny' AND policy = `+q.text(rule)+`) FROM (
+			SELECT region, verdict, policy, toUInt64(1) AS requests FROM counted_records
+			WHERE `+q.between(Range{within.FromUS, within.ToUS})+` AND snapshot >= `+q.uint(within.FromSnapshot)+` AND snapshot < `+q.uint(within.ToSnapshot)+inScope+`
+			UNION ALL SELECT region, verdict, policy, requests FROM `+counts+`
+			WHERE last_us >= `+q.int(within.FromUS)+` AND first_us < `+q.int(within.ToUS)+inScope+`)
 		GROUP BY region`, func(row driver.Rows) error {
 		var region string
 		var count store.Refusals

@@ -38,7 +38,9 @@ type StreamState struct {
 	PendingSeals uint64 `json:"pending_seals"`
 	Waived       bool   `json:"waived"`
 
-	forkedSeal uint64 // a number under which two different seals arrived, or 0
+	forkedSeal    uint64 // a number under which two different seals arrived, or 0
+	intact        bool   // see [schemas.Seal]
+	rewoundFromUS int64  // the latest time that its clock was set back from, or 0
 }
 
 // span is the time in which the stream has, or may yet have, records.
@@ -47,7 +49,7 @@ func (s *StreamState) span() Range {
 	case s.ToUS != 0:
 		return Range{s.FromUS, s.ToUS}
 	case s.Ended:
-		return Range{s.FromUS, s.WatermarkUS + 1}
+		return Range{s.FromUS, max(s.WatermarkUS, s.rewoundFromUS) + 1}
 	}
 	return Range{s.FromUS, schemas.MaxTimeUS}
 }
@@ -65,6 +67,9 @@ func (b *Books) Register(ctx context.Context, s schemas.Stream) error {
 		return fmt.Errorf("%w: its id is not 1 to 64 letters, digits, hyphens and underscores", ErrBadStream)
 	case s.FromUS < 0 || s.ToUS != 0 && s.ToUS <= s.FromUS:
 		return fmt.Errorf("%w: it starts at %d and ends at %d", ErrBadStream, s.FromUS, s.ToUS)
+	}
+	if nowUS := b.now().UnixMicro(); s.Kind == schemas.Live && s.FromUS > nowUS+schemas.MaxSkewUS {
+		s.FromUS = nowUS // its node's clock is ahead, and it is serving now
 	}
 	_, err := b.control.ExecContext(ctx, `
 		INSERT INTO streams (id, kind, node, region, from_us, to_us, watermark_us) VALUES ($1, $2, $3, $4, $5, $6, $5)
@@ -106,9 +111,9 @@ func (b *Books) Awaited(ctx context.Context) (watermarksUS []int64, err error) {
 func loadStreams(ctx context.Context, db sqlrows.Querier, where string, args ...any) ([]StreamState, error) {
 	return sqlrows.Collect(ctx, db, func(s *StreamState) []any {
 		return []any{&s.ID, &s.Kind, &s.Node, &s.Region, &s.FromUS, &s.ToUS, &s.Verified.Seal, &s.Verified.Seq, &s.WatermarkUS,
-			&s.Ended, &s.Unclean, &s.Torn, &s.Unrecorded, &s.Refused, &s.Unknown, &s.forkedSeal, &s.PendingSeals, &s.Waived}
+			&s.Ended, &s.Unclean, &s.Torn, &s.Unrecorded, &s.Refused, &s.Unknown, &s.forkedSeal, &s.intact, &s.rewoundFromUS, &s.PendingSeals, &s.Waived}
 	}, `SELECT id, kind, node, region, from_us, to_us, verified_seal, verified_seq, watermark_us,
-			ended, unclean, torn, unrecorded, refused, unknown, forked_seal,
+			ended, unclean, torn, unrecorded, refused, unknown, forked_seal, intact, rewound_from_us,
 			(SELECT count(*) FROM pending_seals WHERE stream = id AND number > verified_seal),
 			EXISTS (SELECT 1 FROM waivers WHERE stream = id)
 		FROM streams WHERE `+where+` ORDER BY from_us, id`, args...)

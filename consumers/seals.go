@@ -106,10 +106,31 @@ type loss struct {
 	when     Range
 }
 
+// moveWatermark takes a seal's watermark, as far as the books' own clock lets it be believed.
+func (s *StreamState) moveWatermark(seal *schemas.Seal, nowUS int64) {
+	watermarkUS := seal.WatermarkUS
+	if aheadUS := watermarkUS - nowUS; s.Kind == schemas.Live && !seal.Final && aheadUS > schemas.MaxSkewUS {
+		// The node's clock is wrong, and its next records may carry the right time. Staying as far behind
+		// as it is ahead allows for the seal's delay, and lets a period close under a clock that is minutes fast.
+		watermarkUS = nowUS - aheadUS
+	}
+	if seal.RewoundFromUS == 0 {
+		s.WatermarkUS = max(s.WatermarkUS, watermarkUS)
+		return
+	}
+	s.WatermarkUS, s.FromUS, s.rewoundFromUS = max(watermarkUS, 0), min(s.FromUS, seal.WatermarkUS), max(s.rewoundFromUS, seal.RewoundFromUS)
+	for _, q := range seal.Quarters {
+		s.FromUS = min(s.FromUS, q.QuarterUS)
+	}
+}
+
 // pass moves the stream's position over one seal, adds its totals to cells,
 // and returns the losses that it declares.
-func (s *StreamState) pass(seal *schemas.Seal, cells map[cellKey]cell) []loss {
+func (s *StreamState) pass(seal *schemas.Seal, cells map[cellKey]cell, nowUS int64) []loss {
 	when := Range{s.WatermarkUS, max(s.WatermarkUS, seal.WatermarkUS) + 1}
+	if seal.RewoundFromUS != 0 {
+		when.FromUS = min(when.FromUS, seal.WatermarkUS)
+	}
 	if s.ToUS != 0 {
 		when = s.span()
 	}
@@ -118,8 +139,8 @@ func (s *StreamState) pass(seal *schemas.Seal, cells map[cellKey]cell) []loss {
 		cells[key] = cells[key].plus(cell{q.SeqRange, q.Totals})
 	}
 	s.Verified = schemas.Verified{Seal: seal.Number, Seq: seal.ToSeq}
-	s.WatermarkUS = max(s.WatermarkUS, seal.WatermarkUS)
-	s.Ended, s.Unclean, s.Torn = seal.Final, seal.Unclean, seal.Torn
+	s.moveWatermark(seal, nowUS)
+	s.Ended, s.Unclean, s.Torn, s.intact = seal.Final, seal.Unclean, seal.Torn, seal.Intact
 	s.Unrecorded += seal.Unrecorded
 	s.Refused += seal.Refused
 	s.Unknown += seal.Unknown
@@ -140,16 +161,18 @@ func (b *Books) accept(ctx context.Context, tx *sql.Tx, s *StreamState, seals []
 	before := s.Verified.Seal
 	cells := map[cellKey]cell{}
 	var losses []loss
+	var refusals []schemas.RefusalCount
 	for _, seal := range seals {
 		if !s.Ended {
-			losses = append(losses, s.pass(seal, cells)...)
+			losses, refusals = append(losses, s.pass(seal, cells, b.now().UnixMicro())...), append(refusals, seal.Refusals...)
 		}
 	}
 	moved, err := tx.ExecContext(ctx, `
 		UPDATE streams SET verified_seal = $3, verified_seq = $4, watermark_us = $5, ended = $6, unclean = $7, torn = $8,
-			unrecorded = $9, refused = $10, unknown = $11
+			unrecorded = $9, refused = $10, unknown = $11, intact = $12, from_us = $13, rewound_from_us = $14
 		WHERE id = $1 AND verified_seal = $2`,
-		s.ID, before, s.Verified.Seal, s.Verified.Seq, s.WatermarkUS, s.Ended, s.Unclean, s.Torn, s.Unrecorded, s.Refused, s.Unknown)
+		s.ID, before, s.Verified.Seal, s.Verified.Seq, s.WatermarkUS, s.Ended, s.Unclean, s.Torn, s.Unrecorded, s.Refused, s.Unknown,
+		s.intact, s.FromUS, s.rewoundFromUS)
 	if err != nil {
 		return err
 	}
@@ -166,6 +189,9 @@ func (b *Books) accept(ctx context.Context, tx *sql.Tx, s *StreamState, seals []
 		if err != nil {
 			return err
 		}
+	}
+	if err := addCounted(ctx, tx, s.ID, refusals); err != nil {
+		return err
 	}
 	return b.addCells(ctx, tx, s.ID, cells)
 }

@@ -9,11 +9,16 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// Whole reports whether a stream has ended, and the warehouse has a record of
-// every request that it served. A stream that was waived never is.
+// Whole reports whether a stream has ended, and [Books.Spent] finds every request that it answered.
+// That is not proven of one that was waived, served requests unrecorded or had its clock set back,
+// nor of one that crashed, unless recovery found it intact.
 func (b *Books) Whole(ctx context.Context, stream string) (bool, error) {
 	streams, err := loadStreams(ctx, b.control, `id = $1`, stream)
-	return len(streams) == 1 && streams[0].Ended && !streams[0].Waived && streams[0].Unrecorded == 0, err
+	if len(streams) != 1 {
+		return false, err
+	}
+	s := &streams[0]
+	return s.Ended && (!s.Unclean || s.intact) && !s.Waived && s.Unrecorded == 0 && s.rewoundFromUS == 0, err
 }
 
 // Spent totals a meter of a stream's allowed records from a time on. The empty meter is units.

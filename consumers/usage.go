@@ -133,9 +133,10 @@ type UsageRow struct {
 	Deny     uint64   `json:"deny"`
 	Shed     uint64   `json:"shed"`
 	Billable Billable `json:"billable"`
+	Counted  Counted  `json:"counted,omitzero" doc:"The part of deny and shed that came in a flood, and has no single records."`
 }
 
-// Usage totals the records that have arrived. It reads rollups where they are
+// Usage totals the records and counted refusals that have arrived. It reads rollups where they are
 // current, and raw records for the rest and for part of a quarter hour.
 func (b *Books) Usage(ctx context.Context, u UsageQuery) ([]UsageRow, error) {
 	zone := cmp.Or(u.Zone, "UTC")
@@ -154,12 +155,13 @@ func (b *Books) Usage(ctx context.Context, u UsageQuery) ([]UsageRow, error) {
 		}
 	}
 	var q bindings
-	source, err := b.usageSource(ctx, &q, u.Filter)
+	source, err := b.requestSource(ctx, &q, u.Filter)
 	if err != nil {
 		return nil, err
 	}
 	query := `WITH toTimeZone(quarter, ` + q.text(zone) + `) AS local SELECT ` + strings.Join(append(keys, `
 			sumIf(requests, verdict = 'allow'), sumIf(requests, verdict = 'deny') AS denied, sumIf(requests, verdict = 'shed') AS shed,
+			sumIf(requests, counted AND verdict = 'deny'), sumIf(requests, counted AND verdict = 'shed'),
 			sumIf(requests, billable), sumIf(units, billable), sumIf(bytes, billable),
 			sumMapIf(meter_names, meter_values, billable).1, sumMapIf(meter_names, meter_values, billable).2`), ", ") + `
 		FROM (` + source + `)`
@@ -188,7 +190,7 @@ func (b *Books) Usage(ctx context.Context, u UsageQuery) ([]UsageRow, error) {
 		}
 		var names []string
 		var values []uint64
-		err := row.Scan(append(into, &r.Allow, &r.Deny, &r.Shed, &r.Billable.Requests, &r.Billable.Units, &r.Billable.Bytes, &names, &values)...)
+		err := row.Scan(append(into, &r.Allow, &r.Deny, &r.Shed, &r.Counted.Deny, &r.Counted.Shed, &r.Billable.Requests, &r.Billable.Units, &r.Billable.Bytes, &names, &values)...)
 		r.Billable.Meters = meterMap(names, values)
 		rows = append(rows, r)
 		return err

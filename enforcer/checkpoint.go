@@ -92,6 +92,7 @@ func (e *Enforcer) Load(r io.Reader) error {
 	}
 	for saved := range slices.Chunk(body, savedBytes) {
 		d := decodeCounter(saved)
+		e.savedUS = max(e.savedUS, d.counter.atUS)
 		s := &e.shards[e.home(d.annex.id)]
 		if saved[savedBytes-1] == flagOverflow {
 			s = &e.shards[e.overflow()]
@@ -171,9 +172,15 @@ func (e *Enforcer) Restore(r *schemas.Record) {
 	defer e.unlock(e.acquire(&d, decidedUS, false))
 	for _, cl := range d.claims {
 		c, q := cl.counter, cl.quota
-		chargedUS := decidedUS
+		chargedUS, cost := decidedUS, d.need(q)
 		if q.Counts == rules.Metered {
-			chargedUS = r.TimeUS
+			chargedUS, cost = r.TimeUS, reading(r, q.Meter)
+		}
+		if !c.isBucket() && q.Counts != rules.Slots {
+			if e.restored == nil {
+				e.restored = map[*counter]uint64{}
+			}
+			e.restored[c] = max(e.restored[c], cost)
 		}
 		if q.Counts == rules.Slots || chargedUS <= c.annex().savedUS || slices.Contains(r.Shadow, q.Name) {
 			continue
@@ -181,10 +188,32 @@ func (e *Enforcer) Restore(r *schemas.Record) {
 		switch c.advance(q, d.standing.Zone, decidedUS); {
 		case q.Counts == rules.Metered:
 			if c.isBucket() || r.TimeUS >= c.spanUS-graceUS {
-				c.charge(reading(r, q.Meter), decidedUS, r.TimeUS)
+				c.charge(cost, decidedUS, r.TimeUS)
 			}
 		case c.isBucket() || decidedUS >= c.spanUS-graceUS:
-			c.take(d.need(q), decidedUS)
+			c.take(cost, decidedUS)
 		}
 	}
+}
+
+// RestoreLost accounts for records that were written before a time and cannot be read, unless
+// the checkpoint holds them. Whose they were is unknown, so each ceiling that [Enforcer.Restore]
+// has met is charged for all of them, at the cost of its dearest request.
+func (e *Enforcer) RestoreLost(records uint64, beforeUS int64) {
+	if beforeUS <= e.savedUS {
+		return
+	}
+	for c, cost := range e.restored {
+		if hi, lost := bits.Mul64(records, cost); hi > 0 || lost > mostSpent {
+			c.whole = mostSpent
+		} else {
+			c.whole = min(c.whole+lost, mostSpent)
+		}
+	}
+}
+
+// Restored ends a restart at the time now, and rewinds the counters that a wrong clock left in the future.
+func (e *Enforcer) Restored(now time.Time) {
+	e.restored = nil
+	e.Rewind(now)
 }

@@ -31,7 +31,7 @@ const mostSpent = 2 * schemas.MaxQuantity
 type counter struct {
 	whole  uint64 // tokens in a bucket; units used under a ceiling
 	part   uint64 // a bucket's fraction, below spanUS; the end of a ceiling's period
-	atUS   int64  // the latest time seen; it never goes back
+	atUS   int64  // the latest time seen; only Rewind takes it back
 	size   uint64 // burst, ceiling or slots; 0 marks a free place
 	rate   uint64 // 0 for a ceiling
 	spanUS int64  // a bucket's period; the start of a ceiling's
@@ -54,6 +54,7 @@ type annex struct {
 	// is not evicted meanwhile. For slots it is the count itself.
 	holders uint32
 	// debt is what a meter took from an empty bucket. Refills pay it first.
+	// A ceiling has no debt, and keeps here the end of its previous period, or 0 if that is unknown.
 	debt uint64
 
 	anonymous bool
@@ -106,6 +107,9 @@ func (c *counter) advance(q *rules.Quota, zone *time.Location, nowUS int64) {
 		c.refill(nowUS)
 		return
 	}
+	if c.rewound(nowUS) && !c.annex().slots {
+		c.returnTo(period(q, zone, c.atUS))
+	}
 	c.size, c.atUS = q.Size, max(c.atUS, nowUS)
 	if nowUS < c.toUS() || c.annex().slots {
 		return
@@ -115,6 +119,7 @@ func (c *counter) advance(q *rules.Quota, zone *time.Location, nowUS int64) {
 		c.part = uint64(toUS) // the tenant moved west: this is still the same day or month
 		return
 	}
+	c.annex().debt = c.part
 	c.whole, c.annex().before, c.spanUS, c.part = 0, c.whole, max(fromUS, c.toUS()), uint64(toUS)
 }
 

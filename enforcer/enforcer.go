@@ -50,6 +50,11 @@ type Enforcer struct {
 	callers callers
 	maxKeys int
 	leases  *allocator.Node // nil if it counts alone
+
+	// These serve a restart, before the first decision:
+
+	savedUS  int64               // the latest time in the checkpoint
+	restored map[*counter]uint64 // the most that one restored request cost each ceiling
 }
 
 // era is the time for which one snapshot is in force.

@@ -41,7 +41,7 @@ type Backfill struct {
 // OpenBackfill starts a stream after resume, which is zero or what the registry
 // says is verified: the first record appended gets resume.Seq+1. It discards
 // what an earlier backfill left in opts.Dir, which must not be a gateway's spool.
-// It ignores the options Node, Region, WhenFull, Recovered, SealEvery and Now.
+// It ignores the options Node, Region, WhenFull, Recovered, Crashed, SealEvery and Now.
 func OpenBackfill(opts Options, stream schemas.Stream, resume schemas.Verified) (*Backfill, error) {
 	switch {
 	case !schemas.ValidStreamID(stream.ID):

@@ -10,6 +10,8 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kgo"
 
+	"github.com/tollbook/tollbook/internal/clock"
+	"github.com/tollbook/tollbook/producer/internal/spool"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -33,6 +35,9 @@ const (
 	Serve
 )
 
+// Crash says what is missing from the records of a stream that did not end cleanly.
+type Crash = spool.Crash
+
 // DefaultMaxBytes is the size of a spool unless [Options] says otherwise.
 const DefaultMaxBytes = 1 << 30
 
@@ -42,6 +47,8 @@ const (
 	// overdraftBytes is how far past MaxBytes the spool may go for what it must
 	// not drop: the records of admitted requests, and seals that count a gap.
 	overdraftBytes = 16 << 20
+	// maxCountBytes keeps a seal with counts of refusals within one Kafka message.
+	maxCountBytes = 192 << 10
 )
 
 // Options configures a [Producer] or a [Backfill]. Dir, Kafka and Registry are required.
@@ -64,6 +71,8 @@ type Options struct {
 	// Recovered is called during [Open] for each readable record that is still
 	// in the spool, oldest first.
 	Recovered func(*schemas.Record)
+	// Crashed is called during [Open] for each stream that recovery has to end, after its records.
+	Crashed func(Crash)
 	// BeforeFree is called before records are deleted from the spool, which
 	// they are not if it fails. Calls come one at a time, after Open has
 	// returned, and at least 10 s apart unless space is short, the producer is
@@ -75,8 +84,8 @@ type Options struct {
 	ResendAfter time.Duration
 	// SealEvery is the time between a live stream's seals. The default is 2 s.
 	SealEvery time.Duration
-	// Now gives records and watermarks their time. The default is [time.Now],
-	// which timers use in any case.
+	// Now gives records and watermarks their time. The default is the system's clock,
+	// whose sudden steps are followed only once they have lasted. Timers do not use it.
 	Now func() time.Time
 	// Logger is [slog.Default] if nil.
 	Logger *slog.Logger
@@ -89,7 +98,7 @@ func (o *Options) complete() error {
 	o.SealEvery = cmp.Or(o.SealEvery, 2*time.Second)
 	o.Logger = cmp.Or(o.Logger, slog.Default())
 	if o.Now == nil {
-		o.Now = time.Now
+		o.Now = clock.Now
 	}
 	switch {
 	case o.Dir == "" || len(o.Kafka) == 0 || o.Registry == nil:
@@ -107,19 +116,29 @@ func (o *Options) complete() error {
 	return nil
 }
 
-// limits divides MaxBytes. All but segment are levels of [spool.Spool.Used].
+// limits divides MaxBytes.
 type limits struct {
-	segment int64
-	short   int64 // warn, free without delay, and have nothing to spare
-	pressed int64 // free what a replicated Kafka has acknowledged
-	full    int64 // stop admitting
-	brim    int64 // stop writing reports and idle seals
-	hard    int64 // stop writing records
+	segment      int64
+	refusalBytes int64 // the most that tenants' refusals may add to a spool that is backed up
+	countBytes   int   // the most that their counts may add to a seal
+
+	// Levels of [spool.Spool.Used]:
+
+	backedUp int64 // only count floods of refusals
+	short    int64 // warn, free without delay, stop writing reports, and have nothing to spare
+	pressed  int64 // free what a replicated Kafka has acknowledged
+	paidOnly int64 // keep the rest from the free tier
+	full     int64 // stop admitting
+	brim     int64 // stop writing idle seals
+	hard     int64 // stop writing records
 }
 
 func limitsFor(maxBytes int64) limits {
 	segment := min(maxBytes/16, maxSegmentBytes)
 	brim := maxBytes - segment - segment/4 // unused preallocation, at its most during a rotation
 	full := brim - maxBytes/16
-	return limits{segment: segment, short: full / 2, pressed: full / 4 * 3, full: full, brim: brim, hard: maxBytes + overdraftBytes}
+	return limits{
+		segment: segment, refusalBytes: full / 8, countBytes: int(min(maxBytes/64, maxCountBytes)),
+		backedUp: full / 4, short: full / 2, pressed: full / 4 * 3, paidOnly: full / 5 * 4, full: full, brim: brim, hard: maxBytes + overdraftBytes,
+	}
 }

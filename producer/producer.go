@@ -19,6 +19,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/tollbook/tollbook/internal/clock"
 	"github.com/tollbook/tollbook/internal/loop"
 	"github.com/tollbook/tollbook/producer/internal/spool"
 	"github.com/tollbook/tollbook/schemas"
@@ -53,7 +54,8 @@ type Producer struct {
 	closed             atomic.Bool
 
 	// Requests without a record, since Open.
-	refused, unrecorded, unknown atomic.Uint64
+	refused, unrecorded, unknown, counted atomic.Uint64
+	savedCounts                           uint64 // counted, when the counts were last saved; belongs to maintain
 
 	reporting sync.Mutex // taken before mu
 	reports   uint64
@@ -63,7 +65,12 @@ type Producer struct {
 	tally   spool.Tally
 	floorUS int64 // no record may be earlier
 	pending bool  // a record or a report awaits its seal
-	sealed  struct{ refused, unrecorded, unknown uint64 }
+	sealed  struct{ refused, unrecorded, unknown, counted uint64 }
+
+	rewoundFromUS int64 // for the next seal
+	flood         floodWatch
+	counts        refusalCounts
+	countsSeal    uint64 // the last seal that carried counts
 }
 
 // Open locks the spool, recovers the streams in it and starts a new one. It does
@@ -78,6 +85,7 @@ func Open(opts Options) (_ *Producer, err error) {
 			err = errors.Join(fmt.Errorf("opening the spool in %s: %w", opts.Dir, err), c.lock.Close())
 		}
 	}()
+	c.spool.Boot, c.spool.Crashed = clock.BootID(), opts.Crashed
 	earlier, err := c.spool.Recover(opts.Recovered)
 	if err != nil {
 		return nil, err
@@ -88,6 +96,7 @@ func Open(opts Options) (_ *Producer, err error) {
 	p := &Producer{
 		courier: c, opts: opts, opened: time.Now(), floorUS: origin.TimeUS, unsynced: loop.NewSignal(), rotation: loop.NewSignal(),
 		stream: schemas.Stream{ID: schemas.NewStreamID(), Kind: schemas.Live, Node: origin.Node, Region: origin.Region, FromUS: origin.TimeUS},
+		counts: refusalCounts{maxBytes: c.limits.countBytes},
 	}
 	if p.log, err = c.spool.Create(p.stream, spool.Position{}); err != nil {
 		return nil, err
@@ -117,20 +126,31 @@ func (p *Producer) Admit() bool {
 // A gateway keeps the other half for its tenants.
 func (p *Producer) Spare() int64 { return max(p.courier.limits.short-p.courier.spool.Used(), 0) }
 
+// PaidOnly reports whether the spool is so nearly full that a gateway keeps the rest from its free tier.
+func (p *Producer) PaidOnly() bool { return p.courier.spool.Used() >= p.courier.limits.paidOnly }
+
 // Forgo stands in for Admit and Append where a request is to get no record. It
 // counts the request as a full spool would, and reports whether it may be served.
 func (p *Producer) Forgo() bool {
 	if p.opts.WhenFull == Serve {
-		p.unrecorded.Add(1)
+		p.countUnrecorded()
 		return true
 	}
 	p.refused.Add(1)
 	return false
 }
 
+func (p *Producer) countUnrecorded() {
+	p.log.MarkIncomplete() // a crash would lose the count
+	p.unrecorded.Add(1)
+}
+
 // Append records a request that has just ended and was decided at the given
 // time. It sets r's version, stream, seq, time, duration, node and region, clamps
 // r to the format's bounds, and does not keep it.
+//
+// While the spool is backed up, a tenant's flood of refusals is only counted, by
+// tenant and cause, and r then gets no seq.
 //
 // A request that cannot be recorded is counted in the next seal. That is an
 // error, unless the spool is full under [Serve].
@@ -144,7 +164,7 @@ func (p *Producer) Append(r *schemas.Record, decided time.Time) error {
 	if err == nil {
 		return nil
 	}
-	p.unrecorded.Add(1)
+	p.countUnrecorded()
 	if p.opts.WhenFull == Serve && p.log.Err() == nil {
 		return nil
 	}
@@ -153,6 +173,19 @@ func (p *Producer) Append(r *schemas.Record, decided time.Time) error {
 
 func (p *Producer) record(r *schemas.Record, decidedUS int64) error {
 	c := p.courier
+	r.V, r.Stream, r.Seq, r.Node, r.Region = schemas.Version, p.stream.ID, 0, p.stream.Node, p.stream.Region
+	r.TimeUS = p.now()
+	if decidedUS <= r.TimeUS+schemas.MaxSkewUS { // or else the clock was set back during the request
+		r.TimeUS = max(r.TimeUS, decidedUS)
+	}
+	r.DurationUS = uint64(max(r.TimeUS-decidedUS, 0))
+	r.Clamp()
+	refusal := r.Tenant != "" && (r.Verdict == schemas.Deny || r.Verdict == schemas.Shed)
+	if refusal && p.countsOnly(r) {
+		p.counts.add(r)
+		p.counted.Add(1)
+		return nil
+	}
 	if p.opts.WhenFull == Serve && c.full() || c.spool.Used() >= c.limits.hard {
 		return ErrFull
 	}
@@ -160,19 +193,31 @@ func (p *Producer) record(r *schemas.Record, decidedUS int64) error {
 		if err := p.seal(false); err != nil {
 			return err
 		}
+		r.TimeUS = max(r.TimeUS, p.floorUS)
 	}
-	r.V, r.Stream, r.Node, r.Region = schemas.Version, p.stream.ID, p.stream.Node, p.stream.Region
 	r.Seq = p.batch.Position().Seq + 1
-	r.TimeUS = max(p.opts.Now().UnixMicro(), p.floorUS, decidedUS)
-	r.DurationUS = uint64(r.TimeUS - decidedUS)
-	r.Clamp()
 	p.batch.AddRecord(r)
+	size := int64(p.batch.Len())
 	if err := p.write(); err != nil {
 		return err
+	}
+	if refusal && !anonymous(r.Tenant) { // a gateway bounds anonymous callers by itself
+		p.flood.recordedBytes += size
 	}
 	p.tally.Add(r)
 	p.floorUS, p.pending = r.TimeUS, true
 	return nil
+}
+
+// now returns the time for a record or a watermark. It stands still through a small step
+// back of the clock. It follows a large one, which the next seal declares. The caller holds mu.
+func (p *Producer) now() int64 {
+	nowUS := min(max(p.opts.Now().UnixMicro(), 1), schemas.MaxTimeUS-1)
+	if nowUS < p.floorUS-schemas.MaxSkewUS {
+		p.log.MarkIncomplete() // a crash would lose the declaration
+		p.rewoundFromUS, p.floorUS, p.pending = max(p.rewoundFromUS, p.floorUS), nowUS, true
+	}
+	return max(nowUS, p.floorUS)
 }
 
 // write writes the batch, or drops it so that its seq or seal number is used again.
@@ -211,8 +256,8 @@ func (p *Producer) Report(fromUS, toUS int64, counts []schemas.Count) error {
 	if p.closed.Load() {
 		return ErrClosed
 	}
-	// What room a failing disk has left is for admitted requests.
-	if c := p.courier; c.spool.Used()+size >= c.limits.brim || c.disk.failing() {
+	// The second half of the spool, and what room a failing disk has left, are for records.
+	if c := p.courier; c.spool.Used()+size >= c.limits.short || c.disk.failing() {
 		return ErrFull
 	}
 	defer p.batch.Shrink()
@@ -230,16 +275,23 @@ func (p *Producer) Report(fromUS, toUS int64, counts []schemas.Count) error {
 // seal writes the next seal. The caller holds mu.
 func (p *Producer) seal(final bool) error {
 	refused, unrecorded, unknown := p.refused.Load(), p.unrecorded.Load(), p.unknown.Load()
-	p.floorUS = min(max(p.opts.Now().UnixMicro(), p.floorUS), schemas.MaxTimeUS-1)
+	p.floorUS = p.now()
 	seal := p.tally.Seal(p.batch.Position())
-	seal.WatermarkUS, seal.Final = p.floorUS, final
+	seal.WatermarkUS, seal.RewoundFromUS, seal.Final, seal.Counted = p.floorUS, p.rewoundFromUS, final, p.sealed.counted
+	if final || p.countsMayGo() {
+		seal.Refusals, seal.Counted = p.counts.counts, p.counted.Load()
+	}
 	seal.Refused, seal.Unrecorded, seal.Unknown = refused-p.sealed.refused, unrecorded-p.sealed.unrecorded, unknown-p.sealed.unknown
 	p.batch.AddSeal(p.stream.ID, seal)
 	if err := p.write(); err != nil {
 		return err
 	}
 	p.tally.Reset()
-	p.pending = false
+	p.pending, p.rewoundFromUS = false, 0
+	if len(seal.Refusals) > 0 {
+		p.counts.reset()
+		p.countsSeal, p.sealed.counted = seal.Number, seal.Counted
+	}
 	p.sealed.refused, p.sealed.unrecorded, p.sealed.unknown = refused, unrecorded, unknown
 	return nil
 }
@@ -282,6 +334,7 @@ func (p *Producer) maintain(ctx context.Context) {
 			p.sealOnTime()
 			p.noteSeal()
 			_ = p.sync() // likewise
+			p.saveCounts()
 		case <-retryDue:
 			retryDue = nil
 			p.rotation.Raise()
@@ -318,6 +371,18 @@ func (p *Producer) rotate() bool {
 // Drain seals the stream, and waits until that seal and all earlier streams in
 // the spool are verified. Recording goes on meanwhile.
 func (p *Producer) Drain(ctx context.Context) error {
+	counted := p.counted.Load()
+	err := p.sealAndDrain(ctx)
+	p.mu.Lock()
+	heldBack := p.sealed.counted < counted
+	p.mu.Unlock()
+	if err == nil && heldBack { // those counts were waiting for a seal that is now verified
+		err = p.sealAndDrain(ctx)
+	}
+	return err
+}
+
+func (p *Producer) sealAndDrain(ctx context.Context) error {
 	p.mu.Lock()
 	err := ErrClosed
 	if !p.closed.Load() {

@@ -22,7 +22,7 @@ type Status struct {
 	// EarlierStreams counts those in the spool that are not verified to their end.
 	EarlierStreams int
 	// Requests without a record since Open, as in [schemas.Seal].
-	Refused, Unrecorded, Unknown uint64
+	Refused, Unrecorded, Unknown, Counted uint64
 	// Err is what is wrong with the disk, Kafka, the registry or freeing, if anything.
 	Err error
 	// Failing says, by the name that the log gives each of those tasks, whether it is at fault.
@@ -36,7 +36,7 @@ func (p *Producer) Status() Status {
 	s := Status{
 		Stream: p.stream.ID, UsedBytes: c.spool.Used(), MaxBytes: p.opts.MaxBytes, Full: c.full(),
 		Written: schemas.Verified{Seal: written.Seal, Seq: written.Seq},
-		Refused: p.refused.Load(), Unrecorded: p.unrecorded.Load(), Unknown: p.unknown.Load(), Err: c.troubles(),
+		Refused: p.refused.Load(), Unrecorded: p.unrecorded.Load(), Unknown: p.unknown.Load(), Counted: p.counted.Load(), Err: c.troubles(),
 		DiskFailed: c.disk.failing(), FullBytes: c.limits.full, Failing: map[string]bool{},
 	}
 	for _, t := range []*trouble{&c.disk, &c.kafka, &c.registry, &c.freeing} {

@@ -157,8 +157,9 @@ func (r *Report) total(ctx context.Context, books *consumers.Books, span consume
 
 func totalsOf(u consumers.UsageRow) Totals {
 	return Totals{
-		Records:  u.Allow + u.Deny + u.Shed,
-		Billable: u.Billable.Requests, NotBillable: u.Allow - u.Billable.Requests, Denied: u.Deny, Shed: u.Shed,
+		Records:  u.Allow + u.Deny + u.Shed - u.Counted.Deny - u.Counted.Shed,
+		Billable: u.Billable.Requests, NotBillable: u.Allow - u.Billable.Requests, Denied: u.Deny - u.Counted.Deny, Shed: u.Shed - u.Counted.Shed,
+		CountedDenied: u.Counted.Deny, CountedShed: u.Counted.Shed,
 	}
 }
 

@@ -49,17 +49,28 @@ type Report struct {
 // neither has a period that is still open.
 func (r *Report) TiesOut() bool { return r.Complete && r.Unexplained == 0 && r.Verdict != Failed }
 
-// Totals splits the records by what became of them. Records is the sum of the rest.
+// Totals splits the records by what became of them. Records is the sum of the next four.
 type Totals struct {
 	Records     uint64 `json:"records"`
 	Billable    uint64 `json:"billable"`
 	NotBillable uint64 `json:"not_billable"` // allowed all the same
 	Denied      uint64 `json:"denied"`
 	Shed        uint64 `json:"shed"`
+	// These refusals came in floods and have no records, so they are in none of the above.
+	CountedDenied uint64 `json:"counted_denied,omitempty"`
+	CountedShed   uint64 `json:"counted_shed,omitempty"`
+}
+
+// ShedShare is the part of all requests, recorded or only counted, that was shed.
+func (t Totals) ShedShare() float64 {
+	return float64(t.Shed+t.CountedShed) / float64(max(t.Records+t.CountedDenied+t.CountedShed, 1))
 }
 
 func (t *Totals) add(more Totals) {
-	*t = Totals{t.Records + more.Records, t.Billable + more.Billable, t.NotBillable + more.NotBillable, t.Denied + more.Denied, t.Shed + more.Shed}
+	*t = Totals{
+		t.Records + more.Records, t.Billable + more.Billable, t.NotBillable + more.NotBillable, t.Denied + more.Denied, t.Shed + more.Shed,
+		t.CountedDenied + more.CountedDenied, t.CountedShed + more.CountedShed,
+	}
 }
 
 // DayTotals is the records of one UTC day, such as 2026-11-30.

@@ -61,6 +61,10 @@ type Note struct {
 // touched this many quarter hours seals early.
 const MaxSealQuarters = 2000
 
+// MaxSkewUS is how far a stream's clock may be from the truth. A watermark that is further
+// ahead is not believed, and a stream whose clock goes further back withdraws its watermark.
+const MaxSkewUS = 60_000_000
+
 // Seal is a stream's own account of the records it wrote since its last seal.
 type Seal struct {
 	Number uint64 `json:"number"` // from 1, without gaps
@@ -69,10 +73,16 @@ type Seal struct {
 	Quarters []SealedQuarter `json:"quarters,omitempty"`
 	// WatermarkUS promises that no later record of the stream is before it.
 	WatermarkUS int64 `json:"watermark_us"`
+	// RewoundFromUS withdraws the promises of earlier seals: since the last one, the
+	// stream's clock has been set back from this time.
+	RewoundFromUS int64 `json:"rewound_from_us,omitempty"`
 	// Final ends the stream, and so covers all later time.
 	Final bool `json:"final,omitempty"`
 	// Unclean marks a final seal that recovery wrote after a crash.
 	Unclean bool `json:"unclean,omitempty"`
+	// Intact says of an unclean ending that every request which was answered has
+	// its record: only the process died, and its spool was read whole.
+	Intact bool `json:"intact,omitempty"`
 	// Torn says that recovery found part of a record after ToSeq.
 	Torn bool `json:"torn,omitempty"`
 	// Damaged lists seqs in the range that recovery could not read. Quarters leaves them out.
@@ -83,6 +93,11 @@ type Seal struct {
 	Unrecorded uint64 `json:"unrecorded,omitempty"` // served while the spool was full: a gap
 	Refused    uint64 `json:"refused,omitempty"`    // answered 503 because the spool was full
 	Unknown    uint64 `json:"unknown,omitempty"`    // unknown callers refused past the recording rate
+
+	// Refusals are tenants' refusals that were only counted, and are in no earlier seal. They are no gap.
+	Refusals []RefusalCount `json:"refusals,omitempty"`
+	// Counted totals the Refusals of this seal and all before it.
+	Counted uint64 `json:"counted,omitempty"`
 }
 
 // SealedQuarter totals a seal's records in one quarter hour. Its range spans
@@ -114,6 +129,11 @@ func (s *Seal) check() error {
 	for _, q := range s.Quarters {
 		if !validQuarter(q.QuarterUS) || q.FromSeq < s.FromSeq || q.ToSeq > s.ToSeq {
 			return fmt.Errorf("seal %d: quarter_us %d is no quarter hour, or its seqs are outside the seal", s.Number, q.QuarterUS)
+		}
+	}
+	for i := range s.Refusals {
+		if err := s.Refusals[i].check(); err != nil {
+			return fmt.Errorf("seal %d: %w", s.Number, err)
 		}
 	}
 	return nil

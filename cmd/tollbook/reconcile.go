@@ -142,6 +142,9 @@ func (p page) reconciliation(r *reconcile.Report) {
 	t := r.Totals
 	p.line("Records:   %s = %s billable + %s not billable + %s denied + %s shed; %s unexplained",
 		number(t.Records), number(t.Billable), number(t.NotBillable), number(t.Denied), number(t.Shed), number(r.Unexplained))
+	if t.CountedDenied+t.CountedShed > 0 {
+		p.line("Floods:    %s more denied and %s more shed, counted with no record", number(t.CountedDenied), number(t.CountedShed))
+	}
 	drift := "unknown, since no counter reported on these records"
 	if r.Drift != nil {
 		drift = fmt.Sprintf("%s between counters and records, over %s", human.Count(*r.Drift, "unit"), human.Count(r.Coverage.Reported, "request"))

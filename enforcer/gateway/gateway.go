@@ -25,6 +25,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/internal/clock"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -47,7 +48,8 @@ type Recorder interface {
 
 // Options configure a [Gateway]. The zero value is fit for use.
 type Options struct {
-	// Now is the clock, which must be the recorder's too. It is time.Now if nil.
+	// Now is the clock, which must be the recorder's too. If it is nil, both use the system's,
+	// whose sudden steps are followed only once they have lasted.
 	Now func() time.Time
 	// Log is slog.Default() if nil.
 	Log *slog.Logger
@@ -101,7 +103,7 @@ func New(e *enforcer.Enforcer, recorder Recorder, opts Options) *Gateway {
 	g.cutOff, g.beginCutOff = context.WithCancel(context.Background())
 	g.reserve, _ = recorder.(Reserve)
 	if g.now == nil {
-		g.now = time.Now
+		g.now = clock.Now
 	}
 	g.exchanges.New = func() any { return &exchange{gateway: g} }
 	return g

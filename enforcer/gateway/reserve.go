@@ -5,6 +5,7 @@ import (
 
 	"github.com/tollbook/tollbook/enforcer"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/schemas"
 )
 
 // Reserve is a [Recorder] that keeps some of its room for tenants, so that anonymous and
@@ -13,9 +14,18 @@ type Reserve interface {
 	Recorder
 	// Spare is how many bytes are left for callers that are not tenants.
 	Spare() int64
-	// Forgo is called in place of Admit and Append for an anonymous caller, while
+	// Forgo is called in place of Admit and Append for a caller for whom
 	// nothing is spare. It counts the request, and reports whether it may be served.
 	Forgo() bool
+}
+
+// paidReserve is a [Reserve] that keeps the last of its room from the free tier too. A *producer.Producer is one.
+type paidReserve interface{ PaidOnly() bool }
+
+// paidOnly reports whether all the room that is left is for paid and enterprise plans.
+func (g *Gateway) paidOnly(snapshot *rules.Snapshot) bool {
+	reserve, ok := g.reserve.(paidReserve)
+	return ok && reserve.PaidOnly() && snapshot.HasPaidPlans()
 }
 
 // reserved reports whether all the room that is left is the tenants'.
@@ -29,7 +39,8 @@ func (x *exchange) admit(snapshot *rules.Snapshot, asked *enforcer.Request) bool
 	g := x.gateway
 	if g.reserved(snapshot) {
 		g.enforcer.Resolve(asked, g.now(), &x.decision)
-		if x.forgone = strings.HasPrefix(x.decision.Tenant, rules.AnonymousPrefix); x.forgone {
+		x.forgone = strings.HasPrefix(x.decision.Tenant, rules.AnonymousPrefix) || x.decision.Tier == schemas.Free && g.paidOnly(snapshot)
+		if x.forgone {
 			return g.reserve.Forgo()
 		}
 	}

@@ -53,6 +53,7 @@ type lessee struct {
 	own      func(ctx context.Context, node, region string) (io.ReadWriteCloser, error)
 	stateDir string
 	log      *slog.Logger
+	now      func() time.Time
 
 	routes  [allocator.Shards]atomic.Pointer[route]
 	dialers conc.WaitGroup
@@ -90,7 +91,7 @@ func (n *Node) countInFleet(recording producer.Options, host nodewire.Host) (err
 	n.lessee = &lessee{
 		Node: allocator.NewNode(stream, budget), stream: stream, region: n.opts.Region, own: host.Allocator,
 		control: strings.TrimSpace(n.opts.URL), token: cmp.Or(host.AllocatorToken, strings.TrimSpace(n.opts.Token)),
-		via: n.via, stateDir: filepath.Join(n.opts.Dir, stateDir), log: n.opts.Logger, peers: map[string]*peer{},
+		via: n.via, stateDir: filepath.Join(n.opts.Dir, stateDir), log: n.opts.Logger, now: n.clock.Now, peers: map[string]*peer{},
 	}
 	n.enforcer = enforcer.New(n.follower.snapshot, enforcer.Options{Leases: n.lessee.Node})
 	if host.Leasing != nil {
@@ -119,7 +120,7 @@ func (l *lessee) run(ctx context.Context) {
 		case <-l.Kicks():
 		case <-timer.C:
 		}
-		nowUS := time.Now().UnixMicro()
+		nowUS := l.now().UnixMicro()
 		timer.Reset(time.Duration(min(l.Step(nowUS, l.send)-nowUS, time.Second.Microseconds())) * time.Microsecond)
 	}
 }
@@ -147,7 +148,7 @@ func (l *lessee) keep(ctx context.Context, url string, p *peer) {
 		conn, err := l.dial(ctx, url)
 		if err == nil {
 			err = conn.Run(ctx, leasewire.Handlers{
-				Reply:  func(r *allocator.Reply) { l.Hear(r, time.Now().UnixMicro()) },
+				Reply:  func(r *allocator.Reply) { l.Hear(r, l.now().UnixMicro()) },
 				Notice: func(n *allocator.Notice) { wait = 0; l.heed(ctx, p, conn, n) },
 			})
 			l.heed(ctx, p, conn, nil)
@@ -197,7 +198,7 @@ func (l *lessee) heed(ctx context.Context, p *peer, conn *leasewire.Conn, notice
 	if p.connected = notice != nil; !p.connected {
 		notice = new(allocator.Notice)
 	}
-	nowUS := time.Now().UnixMicro()
+	nowUS := l.now().UnixMicro()
 	for shard := range allocator.ShardID(allocator.Shards) {
 		switch fence, r := notice.Fences[shard], l.routes[shard].Load(); {
 		case fence != 0 && (r == nil || fence > r.fence || r.conn == conn):
@@ -229,7 +230,7 @@ func (l *lessee) notePeers() {
 	}
 }
 
-func (l *lessee) status() allocator.Status { return l.Status(time.Now().UnixMicro()) }
+func (l *lessee) status() allocator.Status { return l.Status(l.now().UnixMicro()) }
 
 // problem says why some limits are decided by their fail mode, if any are.
 func (l *lessee) problem() error {
@@ -263,7 +264,7 @@ func (l *lessee) awaitOwners(ctx context.Context) {
 
 // leave gives back what the node holds.
 func (l *lessee) leave(ctx context.Context) {
-	l.Leave(time.Now().UnixMicro())
+	l.Leave(l.now().UnixMicro())
 	poll(ctx, returnWait, func() bool { return l.status().Owing == 0 })
 }
 

@@ -20,6 +20,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/gofrs/flock"
@@ -28,6 +29,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/gateway"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/clock"
 	"github.com/tollbook/tollbook/internal/loop"
 	"github.com/tollbook/tollbook/internal/nodewire"
 	"github.com/tollbook/tollbook/producer"
@@ -41,6 +43,7 @@ const (
 	lockFile     = "lock"
 	cacheFile    = "snapshot"
 	streamFile   = "stream"
+	clockFile    = "clock"
 	peersFile    = "allocators"
 	tempDir      = "tmp"
 )
@@ -59,6 +62,10 @@ type Node struct {
 	lessee   *lessee   // nil if the node counts alone
 	enforcer *enforcer.Enforcer
 	producer *producer.Producer
+
+	clock   *clock.Clock
+	rewinds atomic.Uint64 // those of the clock that the counters have followed
+	saving  sync.Mutex    // held while the counters are saved
 
 	stopLoops func()
 	closing   sync.Once
@@ -94,7 +101,7 @@ func Open(ctx context.Context, opts Options) (_ *Node, err error) {
 			services: services, region: region, log: opts.Logger, overgrown: loop.NewSignal(),
 		}
 	}
-	n := &Node{opts: opts, via: via, follower: f}
+	n := &Node{opts: opts, via: via, follower: f, clock: cmp.Or(opts.clock, clock.System)}
 	if n.lock, err = lockState(state); err != nil {
 		return nil, err
 	}
@@ -127,11 +134,14 @@ func (n *Node) start(ctx context.Context, host nodewire.Host) (err error) {
 	if err := f.start(ctx, host.Waiting); err != nil {
 		return err
 	}
+	if !host.Unlisted { // a node that lives for one command could never see a step last
+		n.resumeClock()
+	}
 	recording := producer.Options{
 		Dir: filepath.Join(opts.Dir, spoolDir), Node: opts.Name, Region: opts.Region, Kafka: host.Kafka, Registry: host.Control,
-		MaxBytes: opts.SpoolBytes, WhenFull: opts.WhenFull, Replicated: host.Replicated, Logger: opts.Logger,
+		MaxBytes: opts.SpoolBytes, WhenFull: opts.WhenFull, Replicated: host.Replicated, Now: n.clock.Now, Logger: opts.Logger,
 	}
-	if n.publishedUS = time.Now().UnixMicro(); host.Alone {
+	if n.publishedUS = n.clock.Now().UnixMicro(); host.Alone {
 		err = n.countAlone(ctx, recording, host)
 	} else {
 		err = n.countInFleet(recording, host)
@@ -140,13 +150,16 @@ func (n *Node) start(ctx context.Context, host nodewire.Host) (err error) {
 		return err
 	}
 	f.install = n.enforcer.SetSnapshot
-	n.Gateway = gateway.New(n.enforcer, n.producer, gateway.Options{Log: opts.Logger})
+	n.Gateway = gateway.New(n.enforcer, n.producer, gateway.Options{Now: n.clock.Now, Log: opts.Logger})
 	stopLeasing := func() {}
 	if n.lessee != nil {
 		stopLeasing = loop.Start(n.lessee.run)
 		n.lessee.awaitOwners(ctx)
 	}
 	loops := []func(context.Context){f.run, n.publishOnTime}
+	if host.Alone {
+		loops = append(loops, n.saveCountersOnTime)
+	}
 	if f.cache != nil {
 		loops = append(loops, f.cache.compactWhenDue)
 	}
@@ -155,7 +168,7 @@ func (n *Node) start(ctx context.Context, host nodewire.Host) (err error) {
 		n.reporter = n.newReporter()
 		<-f.changed
 		n.reporter.send(ctx, reportBudget, false)
-		loops = append(loops, n.reporter.run)
+		loops = append(loops, n.reporter.run, n.watchClock)
 	}
 	stop := loop.Start(loops...)
 	n.stopLoops = func() {
@@ -202,6 +215,9 @@ func (n *Node) Close(ctx context.Context) (err error) {
 			n.reporter.send(context.WithoutCancel(ctx), reportBudget, true)
 		}
 		n.publishCounts()
+		if n.lessee == nil {
+			n.checkpoint()
+		}
 		err = errors.Join(err, n.producer.Close(ctx), n.release())
 	})
 	return err

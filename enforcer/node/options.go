@@ -10,6 +10,7 @@ import (
 
 	"github.com/tollbook/tollbook/internal/address"
 	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/clock"
 	"github.com/tollbook/tollbook/internal/nodewire"
 	"github.com/tollbook/tollbook/producer"
 )
@@ -48,6 +49,8 @@ type Options struct {
 	// Host is for the tollbook command, whose engines have no address. Other
 	// programs leave it nil.
 	Host *nodewire.Host
+
+	clock *clock.Clock // clock.System if nil; only tests set it
 }
 
 // connect returns the node's surroundings. It makes no connection yet.

@@ -22,8 +22,11 @@ const (
 func (n *Node) publishCounts() {
 	n.publishing.Lock()
 	defer n.publishing.Unlock()
-	now := time.Now()
+	now := n.clock.Now()
 	fromUS := n.publishedUS
+	if fromUS > now.UnixMicro()+schemas.MaxSkewUS { // the clock was set back
+		fromUS = now.UnixMicro()
+	}
 	n.publishedUS = max(fromUS, now.UnixMicro())
 	counts := n.enforcer.Report(now)
 	err := n.checkAnonymous(counts)

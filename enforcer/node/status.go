@@ -23,6 +23,6 @@ func (n *Node) Status() Status {
 	standing := n.follower.currentStanding()
 	return Status{
 		Spool: n.producer.Status(), Snapshot: standing.version.Number, Rejected: standing.rejected,
-		Confirmed: *n.follower.confirmed.Load(), ShedLevels: n.enforcer.ShedLevels(time.Now()),
+		Confirmed: *n.follower.confirmed.Load(), ShedLevels: n.enforcer.ShedLevels(n.clock.Now()),
 	}
 }

@@ -1,5 +1,7 @@
 package rules
 
+import "github.com/tollbook/tollbook/schemas"
+
 // Snapshot is a compiled configuration. It never changes, so any number of
 // goroutines may read it. The zero Snapshot is only for calling Apply on.
 //
@@ -63,6 +65,18 @@ func (s *Snapshot) EnforceOff() bool { return s.settings.EnforceOff }
 
 // HasTenants reports whether any caller can be other than anonymous or unknown.
 func (s *Snapshot) HasTenants() bool { return s.tenants.size > 0 || s.vouched != nil }
+
+// HasPaidPlans reports whether any plan's tier is above free.
+func (s *Snapshot) HasPaidPlans() bool {
+	for _, part := range s.plans.parts {
+		for _, plan := range part {
+			if plan.value != nil && plan.value.Tier != schemas.Free {
+				return true
+			}
+		}
+	}
+	return false
+}
 
 // Services returns the services by name. The caller must not change what they point to.
 func (s *Snapshot) Services() map[string]Service {

@@ -90,7 +90,7 @@ func overshoots(o *reconcile.Overshoot) *barChart {
 
 func shedShares(r *reconcile.Report) *barChart {
 	c := &barChart{Title: "The share of each tier's requests that was shed"}
-	share := func(t reconcile.TierTotals) float64 { return float64(t.Shed) / float64(max(t.Records, 1)) }
+	share := reconcile.TierTotals.ShedShare
 	var most float64
 	for _, t := range r.Tiers {
 		most = max(most, share(t))

@@ -81,6 +81,9 @@ func control(r *reconcile.Report) *Table {
 		line(column("billed", "Billed"), count(c.Billed))
 	}
 	line(total("unexplained", "Unexplained"), count(c.Unexplained).mustBeZero())
+	if counted := r.Totals.CountedDenied + r.Totals.CountedShed; counted > 0 {
+		line(column("counted", "Also refused in floods, and counted with no record"), count(counted))
+	}
 	return t
 }
 
@@ -179,7 +182,7 @@ func sheds(r *reconcile.Report) *Table {
 	}
 	for _, tier := range r.Tiers {
 		name := Cell{Kind: Text, Exact: tier.Tier, Shown: cmp.Or(tier.Tier, "(unknown caller)")}
-		t.add(name, count(tier.Records), count(tier.Shed), fraction(float64(tier.Shed)/float64(max(tier.Records, 1))))
+		t.add(name, count(tier.Records), count(tier.Shed+tier.CountedShed), fraction(tier.ShedShare()))
 	}
 	return t
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/backfill"
+	"github.com/tollbook/tollbook/internal/clock"
 	"github.com/tollbook/tollbook/internal/embedded"
 	"github.com/tollbook/tollbook/internal/nodewire"
 	"github.com/tollbook/tollbook/internal/webhook"
@@ -47,7 +48,7 @@ func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err e
 	}
 	backend := &api.Backend{
 		Books: s.books, Warehouse: s.warehouse, Control: s.control, Rules: s.rules, Logs: logs, Ledger: ledger, Outbox: outbox, Issuer: s.opts.Issuer,
-		AdminToken: s.Token, NodeToken: s.opts.NodeToken, Fleet: s.opts.fleet(), Now: time.Now, Logger: s.opts.Logger,
+		AdminToken: s.Token, NodeToken: s.opts.NodeToken, Fleet: s.opts.fleet(), Now: clock.Now, Logger: s.opts.Logger,
 	}
 	if s.opts.has(Gateway) {
 		backend.Drain = func(ctx context.Context) error { return s.node.Drain(ctx) }

@@ -32,8 +32,8 @@ func spoolMetrics(send sender, s producer.Status) {
 	send(gauge, "spool_earlier_streams", "Streams of earlier runs that are not verified to their end.", float64(s.EarlierStreams), nil)
 	send(counter, "records_written_total", "Records written to the spool.", float64(s.Written.Seq), nil)
 	send(counter, "records_verified_total", "Those that the warehouse is known to hold.", float64(s.Verified.Seq), nil)
-	for cause, count := range map[string]uint64{"refused": s.Refused, "unrecorded": s.Unrecorded, "unknown": s.Unknown} {
-		send(counter, "requests_without_record_total", "Refused by a full spool, served unrecorded, or from a flood of unknown callers.", float64(count), labels{"cause": cause})
+	for cause, count := range map[string]uint64{"refused": s.Refused, "unrecorded": s.Unrecorded, "unknown": s.Unknown, "counted": s.Counted} {
+		send(counter, "requests_without_record_total", "Refused by a full spool, served unrecorded, from a flood of unknown callers, or counted in a tenant's flood of refusals.", float64(count), labels{"cause": cause})
 	}
 	for name, failing := range s.Failing {
 		send.task(name, failing)

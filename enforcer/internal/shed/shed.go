@@ -31,6 +31,8 @@ const (
 	minBurst = 10 // requests that a rate takes at once, however slow it is
 	// levelUS is the time in which the level forgets all but 1/e of the past.
 	levelUS = secondUS / 2
+	// rewindUS is more than concurrent requests are ever out of order.
+	rewindUS = 60 * secondUS
 )
 
 // Capacity is the load above which requests are shed. A field of 0 sets no bound.
@@ -114,6 +116,9 @@ func (c *Controller) Ask(t Tier, fleetHasRoom bool, nowUS int64) (retryAfter tim
 }
 
 func (c *Controller) advance(nowUS int64) {
+	if nowUS < c.atUS-rewindUS { // the clock was set back, and waiting for it to catch up would drain no backlog
+		c.atUS, c.queue.window = nowUS, window{}
+	}
 	if nowUS <= c.atUS {
 		return
 	}

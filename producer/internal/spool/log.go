@@ -19,6 +19,10 @@ type Spool struct {
 	// Scratch skips syncing and preallocation, for a spool that a crash discards.
 	Scratch bool
 	Logger  *slog.Logger
+	// Boot identifies the machine's present boot. It is empty if that is unknown.
+	Boot string
+	// Crashed, unless nil, is called by Recover for each stream that it has to end, after its records.
+	Crashed func(Crash)
 
 	used atomic.Int64
 }
@@ -53,6 +57,8 @@ type Log struct {
 	syncing sync.Mutex // held throughout Sync, Rotate and Close
 	mark    *os.File   // see publish
 
+	incomplete sync.Once
+
 	mu       sync.Mutex
 	file     *os.File   // the last segment; nil once closed
 	segments []*segment // empty only once removed
@@ -82,7 +88,7 @@ func (s *Spool) Create(stream schemas.Stream, at Position) (_ *Log, err error) {
 		if l.mark, err = os.OpenFile(filepath.Join(l.dir, markName), os.O_WRONLY|os.O_CREATE, 0o600); err != nil {
 			return nil, err
 		}
-		if err := syncDir(s.Dir); err != nil {
+		if err := errors.Join(l.noteBoot(), syncDir(s.Dir)); err != nil {
 			return nil, err
 		}
 	}
@@ -181,6 +187,7 @@ func (l *Log) fsync(file *os.File, seg *segment) error {
 	if err == nil {
 		return nil
 	}
+	l.MarkIncomplete()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.err = fmt.Errorf("syncing %s: %w; nothing more can be recorded, so check the disk and restart",

@@ -112,7 +112,12 @@ func registration(head []byte) (stream schemas.Stream, ok bool) {
 }
 
 func (l *Log) recover(visit func(*schemas.Record)) error {
-	s := salvage{stream: l.stream, visit: visit, report: l.logDamage}
+	s := salvage{stream: l.stream, visit: visit}
+	s.report = func(d damage) {
+		if l.logDamage(d); d.to.Seq > d.from.Seq {
+			s.lost = append(s.lost, Loss{Records: d.to.Seq - d.from.Seq, BeforeUS: schemas.MaxTimeUS})
+		}
+	}
 	for _, seg := range l.segments {
 		path := segmentPath(l.dir, seg.number)
 		data, err := os.ReadFile(path)
@@ -130,8 +135,16 @@ func (l *Log) recover(visit func(*schemas.Record)) error {
 	seal := s.finish(synced.After)
 	l.stream, l.written = s.stream, s.trail.at
 	if seal != nil {
+		tailKnown := l.writtenInThisBoot() && !s.trail.broken
+		seal.Intact = tailKnown && len(seal.Damaged) == 0
+		if s.lastSealIsLatest {
+			l.addSavedCounts(seal)
+		}
 		if err := l.writeFinal(seal); err != nil {
 			return err
+		}
+		if l.spool.Crashed != nil {
+			l.spool.Crashed(Crash{EndUS: seal.WatermarkUS, Lost: s.lost, TailUnknown: !tailKnown})
 		}
 		l.spool.Logger.Warn("a stream did not end cleanly, and is now sealed",
 			"stream", l.stream.ID, "last_seq", seal.ToSeq, "torn", seal.Torn, "damaged_ranges", len(seal.Damaged))
@@ -166,6 +179,9 @@ type salvage struct {
 	unsealed []Entry // the readable records that share the last one's seal number
 	lastSeal []byte
 	torn     bool // whether what broke the trail may be part of a record
+	lost     []Loss
+	// lastSealIsLatest says that no later seal than lastSeal was written.
+	lastSealIsLatest bool
 
 	// Where the last good frame ends.
 	segment uint64
@@ -207,6 +223,9 @@ func (s *salvage) take(e Entry) {
 	r := new(schemas.Record)
 	if r.Decode(bytes.Clone(e.Payload)) != nil { // a copy, because visit may keep its strings
 		return
+	}
+	for i := len(s.lost) - 1; i >= 0 && s.lost[i].BeforeUS == schemas.MaxTimeUS; i-- {
+		s.lost[i].BeforeUS = r.TimeUS
 	}
 	if s.stream.FromUS == 0 {
 		s.stream.Node, s.stream.Region, s.stream.FromUS = r.Node, r.Region, r.TimeUS
@@ -250,10 +269,12 @@ func (s *salvage) sealRest() *schemas.Seal {
 		damaged []schemas.SeqRange
 		r       schemas.Record
 		note    schemas.Note
+		last    schemas.Seal
 	)
 	if note.Decode(s.lastSeal) == nil && note.Seal != nil {
-		timeUS = max(timeUS, note.Seal.WatermarkUS)
+		last = *note.Seal
 	}
+	timeUS, s.lastSealIsLatest = max(timeUS, last.WatermarkUS), last.Number == at.Seal
 	for _, e := range s.unsealed {
 		if tally.Full() || len(damaged) == MaxDamaged-1 {
 			break
@@ -271,6 +292,6 @@ func (s *salvage) sealRest() *schemas.Seal {
 		damaged = append(damaged, schemas.SeqRange{FromSeq: next, ToSeq: at.Seq})
 	}
 	seal := tally.Seal(at)
-	seal.Damaged, seal.WatermarkUS = damaged, timeUS
+	seal.Damaged, seal.WatermarkUS, seal.Counted = damaged, timeUS, last.Counted
 	return seal
 }
