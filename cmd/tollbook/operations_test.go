@@ -223,7 +223,7 @@ services:
 		testengines.Eventually(t, "every engine answers in time", func() bool {
 			_, body := fetch(c, at.Admin+"/metrics")
 			metrics = scraped(body)
-			return metrics.value(`hot_tenant_share{rank="1"}`) > 0 && metrics.value("days_with_lost_records") == 0 &&
+			return metrics.value(`hot_tenant_share{rank="1"}`) > 0 && metrics.value("dates_with_lost_records") == 0 &&
 				metrics.value(`consumer_lag_messages{topic="tollbook.access.v1"}`) == 0 &&
 				!slices.ContainsFunc(strings.Split(body, "\n"), func(line string) bool {
 					return strings.HasPrefix(line, "tollbook_task_failing") && strings.HasSuffix(line, " 1")
@@ -315,7 +315,7 @@ func TestMetricsShowRecordsThatAreLostAfterTheyWereVerified(t *testing.T) {
 	p := newServer(t, "--data", data, "--listen", "127.0.0.1:0").start()
 	testengines.Eventually(t, "the loss shows, with nobody asking for a proof", func() bool {
 		_, body := fetch(http.DefaultClient, p.admin+"/metrics")
-		return scraped(body).value("days_with_lost_records") == 1
+		return scraped(body).value("dates_with_lost_records") == 1
 	})
 	if !strings.Contains(p.output(), "day=2026-03-10 cause=missing") {
 		t.Error("the log does not name the day")

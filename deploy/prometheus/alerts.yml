@@ -92,7 +92,7 @@ groups:
 
       # The series is absent while a control process that has just started audits every day.
       - alert: TollbookRecordsLost
-        expr: max(tollbook_days_with_lost_records) > 0
+        expr: max(tollbook_dates_with_lost_records) > 0
         for: 5m
         keep_firing_for: 10m
         labels: {severity: critical}

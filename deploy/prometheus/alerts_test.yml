@@ -24,7 +24,7 @@ tests:
       - {series: 'tollbook_consumer_lag_messages{topic="t", instance="b"}', values: 0x5 4000x85}
       - {series: tollbook_consumed_messages_total, values: 0+6000x20 stale}
       - {series: tollbook_proof_lag_seconds, values: 3x20 60+60x70}
-      - {series: tollbook_days_with_lost_records, values: 0x9 1 0x9 1x64 stale} # a rollup that is recomputed is no loss, and a restart no cure
+      - {series: tollbook_dates_with_lost_records, values: 0x9 1 0x9 1x64 stale} # a rollup that is recomputed is no loss, and a restart no cure
       - {series: 'tollbook_dead_letters{cause="quarantined"}', values: 5x50 6x40}
       - {series: 'tollbook_snapshot_age_seconds{instance="a"}', values: 10x20 60+60x70}
       - {series: 'tollbook_snapshot_rejected{instance="a"}', values: 0x90}

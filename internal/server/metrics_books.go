@@ -79,7 +79,7 @@ func (s *Server) watchLosses() {
 	s.onceMigrated(auditor.Run)
 	s.metrics.MustRegister(readings(func(send sender) {
 		if days, known := auditor.DaysWithLosses(); known {
-			send(gauge, "days_with_lost_records", "UTC days in which the warehouse has lost or altered records that were verified.", float64(days), nil)
+			send(gauge, "dates_with_lost_records", "UTC days in which the warehouse has lost or altered records that were verified.", float64(days), nil)
 		}
 	}))
 }
