@@ -68,12 +68,16 @@ type Checker struct {
 
 // NewChecker returns a checker that shares the gateway's counters and recorder.
 func (g *Gateway) NewChecker() *Checker {
+	g.checks.Store(true)
 	return &Checker{
 		gateway:        g,
 		strangerLogged: rate.Sometimes{Interval: complaintInterval},
 		faultLogged:    rate.Sometimes{Interval: complaintInterval},
 	}
 }
+
+// AnswersProxies reports whether the gateway has a [Checker], and so decides requests whose responses it never sees.
+func (g *Gateway) AnswersProxies() bool { return g.checks.Load() }
 
 // Check decides a request, and records it with status 0 before it returns. If the proxy has
 // given up by then, and so will not serve it, the record has status 499 and is not billable.

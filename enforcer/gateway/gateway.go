@@ -85,6 +85,8 @@ type Gateway struct {
 	transports    sync.Map // of each proxy's *http.Transport, to nil
 	failureLogged rate.Sometimes
 	garbageLogged rate.Sometimes
+
+	checks atomic.Bool // a Checker has been made
 }
 
 // New returns a gateway that decides with e and records with recorder.

@@ -72,7 +72,7 @@ func (r *reporter) send(ctx context.Context, timeout time.Duration, stopped bool
 	if cache := r.follower.cache; cache != nil {
 		problems = append(problems, cache.err())
 	}
-	forwardAuth := r.opts.Host != nil && r.opts.Host.ForwardAuth
+	forwardAuth := r.AnswersProxies() || r.opts.Host != nil && r.opts.Host.ForwardAuth
 	if forwardAuth {
 		problems = append(problems, r.unservable())
 	}
