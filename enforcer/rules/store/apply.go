@@ -23,7 +23,7 @@ const (
 	// namedInNotice is how many objects a notice names before it only counts.
 	namedInNotice = 5
 	// countedInNotice is how far it counts, so that a small file costs little in a large store.
-	countedInNotice = 1000
+	countedInNotice = 250
 	maxFileName     = 256
 )
 
@@ -99,7 +99,7 @@ func (m *fileMerge) plan(ctx context.Context) (result Result, err error) {
 	if err != nil {
 		return result, err
 	}
-	settings, err := m.mergeSettings(lacking)
+	settings, err := m.mergeSettings(all && len(lacking) == 0)
 	if err != nil {
 		return result, err
 	}

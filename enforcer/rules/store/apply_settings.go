@@ -15,8 +15,8 @@ var (
 )
 
 // mergeSettings merges each setting, and returns them all as they are to be.
-// lacking are the objects that the file used to have.
-func (m *fileMerge) mergeSettings(lacking []objectKey) (rules.Settings, error) {
+// whole says that the file has all the objects that it used to have.
+func (m *fileMerge) mergeSettings(whole bool) (rules.Settings, error) {
 	var written, dropped, left []objectKey
 	for key := range m.written {
 		if key.kind == kindSetting {
@@ -28,7 +28,7 @@ func (m *fileMerge) mergeSettings(lacking []objectKey) (rules.Settings, error) {
 		case key.kind != kindSetting || m.written[key] != nil:
 		case m.stored[key].Body == nil, f.file == builtInFile && !m.hasDefaultSettings():
 			m.remember[key] = filed{}
-		case m.dropsSetting(f, len(written) > 0, len(lacking) == 0):
+		case m.dropsSetting(f, len(written) > 0, whole):
 			dropped = append(dropped, key)
 		case m.owns(f) && !m.following:
 			left = append(left, key)
@@ -54,7 +54,7 @@ func (m *fileMerge) mergeSettings(lacking []objectKey) (rules.Settings, error) {
 		if err != nil {
 			return rules.Settings{}, err
 		}
-		if f := m.filed[key]; s.file != nil && settingShapes[key.id] != nil && f.file != m.opts.File && !m.dropsSetting(f, true, len(lacking) == 0) {
+		if f := m.filed[key]; s.file != nil && settingShapes[key.id] != nil && f.file != m.opts.File && !m.dropsSetting(f, true, whole) {
 			// Another file wrote the setting, so this one drops none of its fields.
 			s.said = fieldsOf(s.said).take(slices.Collect(maps.Keys(fieldsOf(s.file))))
 		}
