@@ -50,6 +50,10 @@ type Tier struct {
 	Amount    string `json:"amount"` // not rounded
 }
 
+// TierIsBounded reports whether Tiers[i] ends at its UpTo, as all but a charge's top tier
+// do. UpTo alone does not tell, since a small bound can be prorated down to 0.
+func (l Line) TierIsBounded(i int) bool { return l.Tiers[i].UpTo > 0 || i < len(l.Tiers)-1 }
+
 // Share is the days of a month that a price was in force for.
 type Share struct {
 	Days int `json:"days"`

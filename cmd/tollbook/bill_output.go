@@ -53,7 +53,7 @@ func (t lineTable) addLine(id, days string, l price.Line) {
 		switch {
 		case tier.Size > 0:
 			detail("packages of "+human.Number(tier.Size), tier.Quantity, tier.UnitPrice)
-		case tier.UpTo > 0 || i < len(l.Tiers)-1:
+		case l.TierIsBounded(i):
 			detail("tier up to "+human.Number(tier.UpTo), tier.Quantity, tier.UnitPrice)
 		default:
 			detail("last tier", tier.Quantity, tier.UnitPrice)

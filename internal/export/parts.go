@@ -46,8 +46,8 @@ func partsOf(l price.Line, currency string) ([]part, error) {
 		parts = append(parts, p)
 	}
 	var below uint64
-	for _, t := range l.Tiers {
-		p := part{label: tierLabel(l.Model, t, below), quantity: t.Quantity, consumed: t.Quantity, unitPrice: t.UnitPrice, size: t.Size}
+	for i, t := range l.Tiers {
+		p := part{label: tierLabel(l.Model, t, below, l.TierIsBounded(i)), quantity: t.Quantity, consumed: t.Quantity, unitPrice: t.UnitPrice, size: t.Size}
 		if t.Size > 0 {
 			p.consumed = due
 		}
@@ -96,15 +96,15 @@ func isZero(amount string) bool {
 	return err != nil || d.IsZero()
 }
 
-func tierLabel(model rules.Model, t price.Tier, below uint64) string {
+func tierLabel(model rules.Model, t price.Tier, below uint64, bounded bool) string {
 	switch {
 	case t.Size > 0:
 		return "Packages of " + human.Number(t.Size)
-	case model == rules.ModelVolume && t.UpTo == 0:
+	case model == rules.ModelVolume && !bounded:
 		return "All at the top volume tier"
 	case model == rules.ModelVolume:
 		return "All at the volume tier up to " + human.Number(t.UpTo)
-	case t.UpTo == 0:
+	case !bounded:
 		return "Above " + human.Number(below)
 	case below == 0:
 		return "First " + human.Number(t.UpTo)
