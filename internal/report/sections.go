@@ -33,7 +33,7 @@ func money(r *reconcile.Report) *Table {
 		column("currency", "Currency"),
 		column("invoiced", "Invoiced for the period"), column("corrections", "Plus corrections on later invoices"),
 		column("recomputed", "Less recomputed from the records"), total("difference", "Difference"),
-		column("pending", "Plus late usage, due on the next invoice"), total("unexplained", "Unexplained"),
+		column("pending", "Plus corrections due on the next invoice"), total("unexplained", "Unexplained"),
 		optional("carried", "Earlier periods' corrections on these invoices"), column("credits", "Credit notes"),
 		total("net", "Invoice totals, less credit notes"), optional("open", "Not yet invoiced (provisional)"),
 	}}
@@ -163,7 +163,7 @@ func tenants(b *reconcile.Billing) *Table {
 		Name: "tenants", Title: "Tenants", Note: "Those with faults first, then the largest in each currency.", IfEmpty: "None with a price.", Keys: 2, Of: b.TotalRows,
 		Columns: []Column{
 			column("tenant", "Tenant"), column("currency", "Currency"), optional("invoice", "Invoice"), column("invoiced", "Invoiced"),
-			optional("corrections", "Corrections"), column("recomputed", "Recomputed"), optional("pending", "Late usage"), column("unexplained", "Unexplained"),
+			optional("corrections", "Corrections"), column("recomputed", "Recomputed"), optional("pending", "Pending"), column("unexplained", "Unexplained"),
 			optional("carried", "Earlier periods"), optional("credits", "Credit notes"), optional("open", "Not yet invoiced"), optional("faults", "Faults"),
 		},
 	}
