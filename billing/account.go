@@ -42,6 +42,8 @@ type Account struct {
 
 	// amended is the terms that the next close would put in their place, or nil. See amend.go.
 	amended *Account
+	// credits is the credit notes on the period's invoices. It is loaded only where the period may have been overcharged.
+	credits []CreditNote
 }
 
 // Range returns the account's bounds.

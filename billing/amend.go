@@ -12,6 +12,7 @@ import (
 //
 //   - An account of partsApartVersion may have been overcharged. It takes today's
 //     reading of the same configuration if that costs less, and never if it costs more.
+//     It stays as it is if a credit note has refunded the overcharge already.
 //   - A tenant that was listed after the close, with a date within the period, owes from that date.
 
 // due returns the terms on which the period is owed, and their lines.
@@ -24,7 +25,7 @@ func (t *tally) due() (*Account, []Line, error) {
 	overcharged := slices.ContainsFunc(currencies(lines), func(currency string) bool {
 		_, was := inCurrency(lines, currency)
 		_, is := inCurrency(amended, currency)
-		return is < was
+		return is < was && !t.refunded(currency, was, was-is)
 	})
 	if t.V == partsApartVersion && !overcharged {
 		return t.Account, lines, err
@@ -32,15 +33,39 @@ func (t *tally) due() (*Account, []Line, error) {
 	return t.amended, amended, err
 }
 
+// refunded reports whether credit notes have given back an overcharge: one is for
+// exactly that amount, or together they are for the period's whole total. Any
+// other note is taken to be for something else, such as an outage.
+func (a *Account) refunded(currency string, totalMinor, overchargeMinor int64) bool {
+	var creditedMinor int64
+	for _, n := range a.credits {
+		if n.Currency != currency {
+			continue
+		}
+		if creditedMinor += n.AmountMinor; n.AmountMinor == overchargeMinor || creditedMinor >= totalMinor {
+			return true
+		}
+	}
+	return false
+}
+
 // amendOverpriced gives amended terms to a fully loaded month's accounts of partsApartVersion.
 func (l *Ledger) amendOverpriced(ctx context.Context, config *history, m *month) error {
+	notes, err := l.CreditNotes(ctx, Query{Period: m.period})
+	if err != nil {
+		return err
+	}
+	credits := map[string][]CreditNote{} // by tenant
+	for _, n := range notes {
+		credits[n.Tenant] = append(credits[n.Tenant], n)
+	}
 	atClose := map[int64]*history{} // by pin
 	for _, a := range m.accounts {
 		if a.V != partsApartVersion {
 			continue
 		}
 		amended := *a
-		amended.V, a.amended = accountVersion, &amended
+		amended.V, a.amended, a.credits = accountVersion, &amended, credits[a.Tenant]
 		if !a.owed() {
 			continue // the close knew no terms for the tenant but those that it stored
 		}

@@ -64,3 +64,31 @@ func TestTheNextCloseCreditsUnowedBasesOnceAndClaimsNothingBack(t *testing.T) {
 		t.Errorf("afterwards April is %+v", money)
 	}
 }
+
+func TestAnOverchargeThatACreditNoteRefundedIsNotCreditedAgain(t *testing.T) {
+	s := unpackReleased(t, "unowed.tar.gz").serve("data")
+	var april struct{ Invoices []billing.Invoice }
+	out, _ := tollbook(t, s.args("bill", "export", "--period", "2025-04")...)
+	check(t, json.Unmarshal([]byte(out), &april))
+	notes := map[string][]string{
+		"listed-later": {"10.00", "20.00"}, // the whole invoice
+		"plan-on-21st": {"20.00"},          // exactly the overcharge
+		"plan-in-june": {"5.00"},           // for something else
+	}
+	for _, inv := range april.Invoices {
+		for _, amount := range notes[inv.Tenant] {
+			if out, code := tollbook(t, s.args("bill", "credit", "--invoice", inv.Number, "--amount", amount, "--reason", "By hand", "--id", inv.Tenant+amount)...); code != 0 {
+				t.Fatalf("crediting %s exits %d: %s", inv.Number, code, out)
+			}
+		}
+	}
+	if money := dollarsOf(s, "2025-04"); money.Pending != "-30.00" {
+		t.Errorf("before the next close April is %+v", money)
+	}
+	if got, want := closeCorrections(s, "2025-05"), []string{"plan-in-june -30.00 for 2025-04"}; !slices.Equal(got, want) {
+		t.Errorf("May's corrections are %q, want %q", got, want)
+	}
+	if money := dollarsOf(s, "2025-04"); money.Corrections != "-30.00" || money.Pending != "0.00" {
+		t.Errorf("afterwards April is %+v", money)
+	}
+}
