@@ -82,7 +82,11 @@ func (l *Ledger) amendOverpriced(ctx context.Context, config *history, m *month)
 		if err != nil {
 			return err
 		}
-		amended.Parts = atClose[a.Pin].parts(a.Tenant, c.within(a.Range()))
+		days := c.within(a.Range())
+		amended.Parts = atClose[a.Pin].parts(a.Tenant, days)
+		if !amended.owed() && config.account(a.Tenant, days).owed() {
+			amended.Parts = a.Parts // a date given since the close confirms that the tenant owed the month
+		}
 	}
 	return nil
 }

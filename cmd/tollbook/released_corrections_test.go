@@ -3,6 +3,8 @@ package main
 import (
 	"encoding/json"
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"testing"
 
@@ -89,6 +91,22 @@ func TestAnOverchargeThatACreditNoteRefundedIsNotCreditedAgain(t *testing.T) {
 		t.Errorf("May's corrections are %q, want %q", got, want)
 	}
 	if money := dollarsOf(s, "2025-04"); money.Corrections != "-30.00" || money.Pending != "0.00" {
+		t.Errorf("afterwards April is %+v", money)
+	}
+}
+
+func TestAStartDateGivenOnUpgradingKeepsAClosedMonthsBase(t *testing.T) {
+	s := unpackReleased(t, "unowed.tar.gz").serve("data")
+	file := filepath.Join(t.TempDir(), "tenant.json")
+	check(t, os.WriteFile(file, []byte(`{"plan": "team", "starts": "2025-01-01"}`), 0o600))
+	if out, code := tollbook(t, s.args("tenants", "put", "listed-later", file)...); code != 0 {
+		t.Fatalf("giving a start date exits %d: %s", code, out)
+	}
+	want := []string{"plan-in-june -30.00 for 2025-04", "plan-on-21st -20.00 for 2025-04"}
+	if got := closeCorrections(s, "2025-05"); !slices.Equal(got, want) {
+		t.Errorf("May's corrections are %q, want %q", got, want)
+	}
+	if money := dollarsOf(s, "2025-04"); money.Corrections != "-50.00" || money.Pending != "0.00" {
 		t.Errorf("afterwards April is %+v", money)
 	}
 }
