@@ -30,12 +30,12 @@ tasks:
     cmd: |
       keys=$((10000 * {{.SCALE}})) records=$((1000000 * {{.SCALE}}))
       {
-        go -C internal/bench {{.TEST}} . -bench . -keys $keys || true
-        go -C internal/bench {{.TEST}} ./system -bench 'Middleware|Redis|Gubernator' -keys $keys || true
-        go -C internal/bench {{.TEST}} ./system -bench 'Proxy|Nginx|Idle|Consume|KafkaEngine|BareInsert' -benchtime 1x \
+        go -C bench {{.TEST}} . -bench . -keys $keys || true
+        go -C bench {{.TEST}} ./system -bench 'Middleware|Redis|Gubernator' -keys $keys || true
+        go -C bench {{.TEST}} ./system -bench 'Proxy|Nginx|Idle|Consume|KafkaEngine|BareInsert' -benchtime 1x \
           -load $((10 * {{.SCALE}}))s -records $records || true
-        go {{.TEST}} ./cmd/tollbook -bench Import -benchtime 1x -lines $records || true
-      } | go -C internal/bench run ./ratios
+        go {{.TEST}} ./cmd/tollbook/e2e -bench Import -benchtime 1x -lines $records || true
+      } | go -C bench run ./ratios
 
   fuzz:
     desc: Run each fuzz target for TIME (10m)
@@ -53,10 +53,10 @@ tasks:
     vars:
       KILLS: '{{.KILLS | default "200"}}'
       SEED: '{{.SEED | default "1"}}'
-    cmd: go test ./cmd/tollbook -v -count 1 -timeout 2h -run 'TestCrashes|TestOutage' -kills {{.KILLS}} -seed {{.SEED}} -outage 60s
+    cmd: go test ./cmd/tollbook/e2e -v -count 1 -timeout 2h -run 'TestCrashes|TestOutage' -kills {{.KILLS}} -seed {{.SEED}} -outage 60s
 
   soak:
     desc: Hold 70% of the top rate for TIME (30m), and fail unless what it uses stays flat
     vars:
       TIME: '{{.TIME | default "30m"}}'
-    cmd: go test ./cmd/tollbook -run '^$' -bench '^BenchmarkSoak$' -benchtime 1x -timeout 0 -soak {{.TIME}}
+    cmd: go test ./cmd/tollbook/e2e -run '^$' -bench '^BenchmarkSoak$' -benchtime 1x -timeout 0 -soak {{.TIME}}

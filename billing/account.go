@@ -5,9 +5,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tollbook/tollbook/billing/price"
 	"github.com/tollbook/tollbook/consumers"
-	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/price"
 )
 
 // Part is a run of days on one plan at one price.
@@ -16,7 +15,7 @@ type Part struct {
 	From time.Time `json:"from"`
 	To   time.Time `json:"to"`
 	price.Share
-	Price *rules.Price `json:"price,omitempty"` // nil if the plan had none
+	Price *price.Price `json:"price,omitempty"` // nil if the plan had none
 	// IfSeen marks days on which the tenant was not listed. They cost nothing,
 	// not even a base, unless it has a record on one of them.
 	IfSeen bool `json:"if_seen,omitempty"`

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/tollbook/tollbook/billing/price"
+	"github.com/tollbook/tollbook/internal/price"
 )
 
 // ErrNotApproved means that a close would not issue the amounts of the preview that it names.

@@ -12,7 +12,7 @@ import (
 	"github.com/sourcegraph/conc"
 
 	"github.com/tollbook/tollbook/consumers"
-	"github.com/tollbook/tollbook/enforcer/rules/store"
+	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/schemas"
 )

@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/consumers"
-	"github.com/tollbook/tollbook/enforcer/rules/store"
+	"github.com/tollbook/tollbook/enforcer/control/store"
 )
 
 // commit prices and numbers the draft's invoices, and stores them with all that they were made from.

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tollbook/tollbook/billing/price"
 	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 

@@ -9,9 +9,9 @@ import (
 	"time"
 	"unicode/utf8"
 
-	"github.com/tollbook/tollbook/billing/price"
+	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
-	"github.com/tollbook/tollbook/enforcer/rules/store"
+	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 

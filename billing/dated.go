@@ -5,35 +5,37 @@ import (
 	"slices"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/civil"
+	"github.com/tollbook/tollbook/internal/price"
 )
 
 // datedList describes a list whose entries each hold from a date: a plan's prices, or a tenant's plans.
 type datedList[T, E any] struct {
 	of   func(*T) []E
-	from func(*E) rules.Date
+	from func(*E) civil.Date
 	// same reports whether two entries differ only in their dates.
 	same func(a, b *E) bool
 }
 
 var (
-	priceList = datedList[rules.Plan, rules.Price]{
-		of:   func(p *rules.Plan) []rules.Price { return p.Price },
-		from: func(p *rules.Price) rules.Date { return p.From },
+	priceList = datedList[rules.Plan, price.Price]{
+		of:   func(p *rules.Plan) []price.Price { return p.Price },
+		from: func(p *price.Price) civil.Date { return p.From },
 		same: samePrice,
 	}
 	planList = datedList[rules.Tenant, rules.DatedPlan]{
 		of:   func(t *rules.Tenant) []rules.DatedPlan { return t.Plan },
-		from: func(p *rules.DatedPlan) rules.Date { return p.From },
+		from: func(p *rules.DatedPlan) civil.Date { return p.From },
 		same: func(a, b *rules.DatedPlan) bool { return a.Plan == b.Plan },
 	}
 )
 
-func reached(date, today rules.Date) bool {
+func reached(date, today civil.Date) bool {
 	return cmp.Or(cmp.Compare(date.Year, today.Year), cmp.Compare(date.Month, today.Month), cmp.Compare(date.Day, today.Day)) <= 0
 }
 
 // inForce returns the last entry whose date has come, or nil.
-func (d datedList[T, E]) inForce(entries []E, today rules.Date) *E {
+func (d datedList[T, E]) inForce(entries []E, today civil.Date) *E {
 	for i := range slices.Backward(entries) {
 		if reached(d.from(&entries[i]), today) {
 			return &entries[i]
@@ -43,7 +45,7 @@ func (d datedList[T, E]) inForce(entries []E, today rules.Date) *E {
 }
 
 // instructed returns the entry that the latest version gives a day by a date, or nil.
-func (d datedList[T, E]) instructed(t timeline[T], today rules.Date) *E {
+func (d datedList[T, E]) instructed(t timeline[T], today civil.Date) *E {
 	if e := d.inForce(d.of(t.latest()), today); e != nil && !d.from(e).IsZero() {
 		return e
 	}
@@ -82,7 +84,7 @@ func (d datedList[T, E]) on(t timeline[T], c *calendar, day int) *E {
 }
 
 // postponed reports whether a list has an entry like e only after today.
-func (d datedList[T, E]) postponed(e *E, list []E, today rules.Date) bool {
+func (d datedList[T, E]) postponed(e *E, list []E, today civil.Date) bool {
 	i := slices.IndexFunc(list, func(other E) bool { return d.same(e, &other) })
 	return i >= 0 && !reached(d.from(&list[i]), today)
 }

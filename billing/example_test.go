@@ -9,7 +9,7 @@ import (
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/consumers"
-	"github.com/tollbook/tollbook/enforcer/rules/store"
+	"github.com/tollbook/tollbook/enforcer/control/store"
 )
 
 func ExampleLedger_Close() {

@@ -8,9 +8,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/tollbook/tollbook/billing/price"
 	"github.com/tollbook/tollbook/consumers"
-	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -99,7 +98,7 @@ func (l *Ledger) findLine(ctx context.Context, q ExplainQuery, e *Explanation) (
 	case q.ID != line.ID:
 		return basis, noLine
 	case line.Kind == price.Correction:
-		basis.Meter = rules.MeterRequests
+		basis.Meter = schemas.MeterRequests
 	default:
 		line.Pin = inv.Pin
 		e.Part = inv.partFor(&line)

@@ -8,8 +8,8 @@ import (
 	"math"
 	"slices"
 
+	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
-	"github.com/tollbook/tollbook/enforcer/rules/store"
 )
 
 // version is an object from the moment that it was stored. A deletion has no value.

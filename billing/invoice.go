@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/tollbook/tollbook/billing/price"
+	"github.com/tollbook/tollbook/internal/price"
 )
 
 // Invoice is what one tenant owes in one currency at the close of one period.

@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/consumers"
-	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/civil"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -59,7 +59,7 @@ func (p Period) narrowest() consumers.Range {
 type calendar struct {
 	period Period
 	zone   string
-	dates  []rules.Date
+	dates  []civil.Date
 	// startsUS has the start of each day, and then the end of the last.
 	startsUS []int64
 }
@@ -71,7 +71,7 @@ func newCalendar(p Period, zone string) (*calendar, error) {
 	}
 	c := &calendar{period: p, zone: location.String()}
 	for day, end := p.Start(), p.plus(1).Start(); !day.After(end); day = day.AddDate(0, 0, 1) {
-		date := rules.Date{Year: day.Year(), Month: day.Month(), Day: day.Day()}
+		date := civil.Date{Year: day.Year(), Month: day.Month(), Day: day.Day()}
 		// A few zones had other offsets than whole quarter hours until the 1990s.
 		c.startsUS = append(c.startsUS, schemas.QuarterOf(max(date.Midnight(location).UnixMicro(), 0)))
 		if day.Before(end) {

@@ -16,7 +16,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/consumers"
-	"github.com/tollbook/tollbook/enforcer/rules/store"
+	"github.com/tollbook/tollbook/enforcer/control/store"
 )
 
 // ErrRestored means that nothing can be issued until [Ledger.ConfirmNumbers] has been called.

@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/tollbook/tollbook/consumers"
-	"github.com/tollbook/tollbook/enforcer/rules/store"
+	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/internal/engines"
 	"github.com/tollbook/tollbook/internal/testengines"
 )

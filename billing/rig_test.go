@@ -15,8 +15,8 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/tollbook/tollbook/consumers"
-	"github.com/tollbook/tollbook/enforcer/rules/store"
-	"github.com/tollbook/tollbook/internal/config"
+	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/rules/config"
 	"github.com/tollbook/tollbook/internal/engines"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/schemas"

@@ -6,8 +6,9 @@ import (
 	"reflect"
 	"strings"
 
-	"github.com/tollbook/tollbook/billing/price"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/civil"
+	"github.com/tollbook/tollbook/internal/price"
 )
 
 // calendar returns a tenant's days, in the zone that it had when the month ended.
@@ -32,7 +33,7 @@ func (h *history) calendarIn(p Period, zone string) (c *calendar, err error) {
 }
 
 // PriceOn returns the price that a plan gives for a date, or nil if it gives none.
-func PriceOn(plan *rules.Plan, date rules.Date) *rules.Price {
+func PriceOn(plan *rules.Plan, date civil.Date) *price.Price {
 	return priceList.inForce(plan.Price, date)
 }
 
@@ -92,7 +93,7 @@ func (h *history) parts(tenant string, c *calendar) []Part {
 }
 
 // samePrice keeps an edit of a plan's limits from cutting the month.
-func samePrice(a, b *rules.Price) bool {
+func samePrice(a, b *price.Price) bool {
 	if a == nil || b == nil || a == b {
 		return a == b
 	}

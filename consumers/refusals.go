@@ -5,8 +5,8 @@ import (
 
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
 
+	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
-	"github.com/tollbook/tollbook/enforcer/rules/store"
 )
 
 // Refusing returns the names of the limits that have refused any request between two times.

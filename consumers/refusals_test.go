@@ -7,9 +7,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
-	"github.com/tollbook/tollbook/enforcer/rules/store"
-	"github.com/tollbook/tollbook/internal/config"
+	"github.com/tollbook/tollbook/enforcer/rules/config"
 	"github.com/tollbook/tollbook/schemas"
 )
 

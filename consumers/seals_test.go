@@ -4,8 +4,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
-	"github.com/tollbook/tollbook/enforcer/rules/store"
 	"github.com/tollbook/tollbook/schemas"
 )
 

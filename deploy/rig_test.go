@@ -32,7 +32,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/gateway"
 	"github.com/tollbook/tollbook/enforcer/gateway/envoy"
 	"github.com/tollbook/tollbook/enforcer/rules"
-	"github.com/tollbook/tollbook/internal/config"
+	"github.com/tollbook/tollbook/enforcer/rules/config"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/producer"
 	"github.com/tollbook/tollbook/schemas"

@@ -82,7 +82,7 @@ func (d *Decision) endUS(r *schemas.Record) int64 {
 }
 
 func reading(r *schemas.Record, meter string) uint64 {
-	if meter == rules.MeterBytes {
+	if meter == schemas.MeterBytes {
 		return min(r.Bytes, schemas.MaxQuantity)
 	}
 	return min(r.Meters[meter], schemas.MaxQuantity)

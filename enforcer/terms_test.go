@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
-	"github.com/tollbook/tollbook/internal/config"
+	"github.com/tollbook/tollbook/enforcer/rules/config"
 	"github.com/tollbook/tollbook/schemas"
 )
 

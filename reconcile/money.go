@@ -4,7 +4,7 @@ import (
 	"slices"
 
 	"github.com/tollbook/tollbook/billing"
-	"github.com/tollbook/tollbook/billing/price"
+	"github.com/tollbook/tollbook/internal/price"
 )
 
 // sums is [Money] in minor units.

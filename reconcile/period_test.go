@@ -16,8 +16,8 @@ import (
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/consumers"
-	"github.com/tollbook/tollbook/enforcer/rules/store"
-	"github.com/tollbook/tollbook/internal/config"
+	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/rules/config"
 	"github.com/tollbook/tollbook/internal/engines"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/producer"

@@ -8,9 +8,9 @@ import (
 	"strings"
 
 	"github.com/tollbook/tollbook/billing"
-	"github.com/tollbook/tollbook/billing/price"
 	"github.com/tollbook/tollbook/consumers"
-	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/price"
+	"github.com/tollbook/tollbook/schemas"
 )
 
 // split sorts the billable requests that an account was invoiced for into
@@ -55,7 +55,7 @@ func charged(l *price.Line) uint64 {
 	}
 	n := l.Quantity - min(l.Included, l.Quantity)
 	for _, t := range l.Tiers {
-		if zero(t.Amount) && l.Model == rules.ModelPackage {
+		if zero(t.Amount) && l.Model == price.ModelPackage {
 			return 0
 		} else if zero(t.Amount) {
 			n -= min(t.Quantity, n)
@@ -101,7 +101,7 @@ func withoutExcess(usage []consumers.Metered, row *OvershootRow) []consumers.Met
 	var all uint64
 	for _, u := range usage {
 		if counts(u) {
-			all += u.Of(cmp.Or(row.Limit.Meter, rules.MeterUnits))
+			all += u.Of(cmp.Or(row.Limit.Meter, schemas.MeterUnits))
 		}
 	}
 	// Rounding a running sum takes exactly the excess, over however many routes.
@@ -114,7 +114,7 @@ func withoutExcess(usage []consumers.Metered, row *OvershootRow) []consumers.Met
 	without := slices.Clone(usage)
 	for i, u := range usage {
 		if w := &without[i]; all > 0 && counts(u) {
-			w.Requests, w.Units, w.Bytes = less(rules.MeterRequests, u.Requests), less(rules.MeterUnits, u.Units), less(rules.MeterBytes, u.Bytes)
+			w.Requests, w.Units, w.Bytes = less(schemas.MeterRequests, u.Requests), less(schemas.MeterUnits, u.Units), less(schemas.MeterBytes, u.Bytes)
 			w.Meters = maps.Clone(u.Meters)
 			for name, n := range u.Meters {
 				w.Meters[name] = less(name, n)

@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/tollbook/tollbook/billing"
-	"github.com/tollbook/tollbook/billing/price"
+	"github.com/tollbook/tollbook/internal/price"
 )
 
 // papers is what the ledger has issued to one tenant.

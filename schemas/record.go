@@ -232,3 +232,10 @@ func (r *Record) checkLists() error {
 	}
 	return nil
 }
+
+// The meters that every route has.
+const (
+	MeterRequests = "requests"
+	MeterUnits    = "units"
+	MeterBytes    = "bytes"
+)

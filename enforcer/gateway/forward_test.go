@@ -15,7 +15,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer"
 	"github.com/tollbook/tollbook/enforcer/gateway"
 	"github.com/tollbook/tollbook/enforcer/rules"
-	"github.com/tollbook/tollbook/internal/config"
+	"github.com/tollbook/tollbook/enforcer/rules/config"
 	"github.com/tollbook/tollbook/schemas"
 )
 

@@ -8,6 +8,7 @@ import (
 
 	"github.com/tollbook/tollbook/enforcer"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/schemas"
 )
 
 const (
@@ -114,7 +115,7 @@ func appendPolicy(b []byte, l *enforcer.LimitState) []byte {
 	switch {
 	case l.Counts == rules.Slots:
 		return append(b, `;qu="concurrent-requests"`...)
-	case l.Meter == rules.MeterBytes:
+	case l.Meter == schemas.MeterBytes:
 		b = append(b, `;qu="content-bytes"`...)
 	}
 	return appendParameter(b, ";w=", window)

@@ -12,8 +12,8 @@ import (
 	"github.com/google/renameio/v2"
 
 	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/enforcer/control/nodewire"
 	"github.com/tollbook/tollbook/internal/loop"
-	"github.com/tollbook/tollbook/internal/nodewire"
 	"github.com/tollbook/tollbook/producer"
 	"github.com/tollbook/tollbook/schemas"
 )

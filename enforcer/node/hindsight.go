@@ -4,8 +4,8 @@ import (
 	"context"
 	"time"
 
+	"github.com/tollbook/tollbook/enforcer/control/nodewire"
 	"github.com/tollbook/tollbook/enforcer/rules"
-	"github.com/tollbook/tollbook/internal/nodewire"
 )
 
 // hindsightBudget bounds how long reading old snapshots may delay a start.

@@ -23,10 +23,10 @@ import (
 
 	"github.com/tollbook/tollbook/enforcer"
 	"github.com/tollbook/tollbook/enforcer/allocator"
+	"github.com/tollbook/tollbook/enforcer/allocator/leasewire"
+	"github.com/tollbook/tollbook/enforcer/control/nodewire"
 	"github.com/tollbook/tollbook/internal/client"
-	"github.com/tollbook/tollbook/internal/leasewire"
 	"github.com/tollbook/tollbook/internal/loop"
-	"github.com/tollbook/tollbook/internal/nodewire"
 	"github.com/tollbook/tollbook/producer"
 )
 

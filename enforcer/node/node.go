@@ -26,12 +26,12 @@ import (
 	"github.com/gofrs/flock"
 
 	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/enforcer/control/nodewire"
 	"github.com/tollbook/tollbook/enforcer/gateway"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/clock"
 	"github.com/tollbook/tollbook/internal/loop"
-	"github.com/tollbook/tollbook/internal/nodewire"
 	"github.com/tollbook/tollbook/producer"
 )
 

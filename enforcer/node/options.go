@@ -8,10 +8,10 @@ import (
 	"strings"
 	"time"
 
+	"github.com/tollbook/tollbook/enforcer/control/nodewire"
 	"github.com/tollbook/tollbook/internal/address"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/clock"
-	"github.com/tollbook/tollbook/internal/nodewire"
 	"github.com/tollbook/tollbook/producer"
 )
 

@@ -11,8 +11,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/tollbook/tollbook/enforcer/control/nodewire"
 	"github.com/tollbook/tollbook/internal/client"
-	"github.com/tollbook/tollbook/internal/nodewire"
 	"github.com/tollbook/tollbook/schemas"
 )
 

@@ -12,9 +12,9 @@ import (
 
 	"github.com/google/renameio/v2"
 
+	"github.com/tollbook/tollbook/enforcer/control/nodewire"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/loop"
-	"github.com/tollbook/tollbook/internal/nodewire"
 	"github.com/tollbook/tollbook/schemas"
 )
 

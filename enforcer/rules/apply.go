@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/tollbook/tollbook/internal/strictjson"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -187,7 +188,7 @@ func (b *builder) add(o Object, names []string) {
 // decode returns an object's value, and whether it is valid taken alone.
 func decode[T any](p place, o Object, check func(*T, place)) (*T, bool) {
 	value, before := new(T), len(*p.problems)
-	if err := decodeStrictly(o.Body, value); err != nil {
+	if err := strictjson.Decode(o.Body, value); err != nil {
 		p.failf("not a valid %s: %v", o.Kind, err)
 	} else {
 		check(value, p)

@@ -11,9 +11,9 @@
 package rules
 
 import (
-	"cmp"
-	"slices"
-
+	"github.com/tollbook/tollbook/internal/civil"
+	"github.com/tollbook/tollbook/internal/price"
+	"github.com/tollbook/tollbook/internal/strictjson"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -41,9 +41,9 @@ func Default() *Config {
 // Settings are the keys that belong to no plan, tenant, service or rule.
 type Settings struct {
 	// ShadowFor is how long a new rule must stay in shadow. Nil means 10 minutes.
-	ShadowFor      *Duration  `json:"shadow_for,omitempty"`
-	TrustedProxies List[CIDR] `json:"trusted_proxies,omitempty"`
-	Identity       *Identity  `json:"identity,omitempty"`
+	ShadowFor      *Duration             `json:"shadow_for,omitempty"`
+	TrustedProxies strictjson.List[CIDR] `json:"trusted_proxies,omitempty"`
+	Identity       *Identity             `json:"identity,omitempty"`
 	// Anonymous admits callers with no credential. Nil refuses them.
 	Anonymous *Anonymous `json:"anonymous,omitempty"`
 	Retention *Retention `json:"retention,omitempty"`
@@ -57,7 +57,7 @@ type Settings struct {
 // Identity says where a request names its caller.
 type Identity struct {
 	// KeyHeaders are the headers that keys are read from, in order. Empty means [DefaultKeyHeaders].
-	KeyHeaders List[string] `json:"key_headers,omitempty"`
+	KeyHeaders strictjson.List[string] `json:"key_headers,omitempty"`
 	// TenantHeader is where a trusted proxy names the tenant that it has authenticated.
 	TenantHeader string `json:"tenant_header,omitempty"`
 	DefaultPlan  string `json:"default_plan,omitempty"` // for tenants that are not configured
@@ -75,19 +75,19 @@ type Retention struct {
 
 // Plan is a tier, limits and prices that tenants share.
 type Plan struct {
-	Tier   schemas.Tier `json:"tier,omitempty"` // free if empty
-	Limits Limits       `json:"limits,omitzero"`
-	Price  List[Price]  `json:"price,omitempty"`
+	Tier   schemas.Tier                 `json:"tier,omitempty"` // free if empty
+	Limits Limits                       `json:"limits,omitzero"`
+	Price  strictjson.List[price.Price] `json:"price,omitempty"`
 	// Billable lists the statuses that are billed: classes such as 2xx, or codes such as 404.
 	// With no list, all below 500 are, except 401, 403 and 429. The class 4xx includes those three.
-	Billable List[string] `json:"billable,omitempty"`
+	Billable strictjson.List[string] `json:"billable,omitempty"`
 }
 
 // Limits are the limits of a plan, or a tenant's changes to them, by scope.
 type Limits struct {
-	Credential  List[Limit] `json:"credential,omitempty"`
-	Application List[Limit] `json:"application,omitempty"`
-	Tenant      List[Limit] `json:"tenant,omitempty"`
+	Credential  strictjson.List[Limit] `json:"credential,omitempty"`
+	Application strictjson.List[Limit] `json:"application,omitempty"`
+	Tenant      strictjson.List[Limit] `json:"tenant,omitempty"`
 }
 
 // Limit is a token bucket (Rate), a calendar ceiling (Ceiling) or a number of
@@ -103,55 +103,14 @@ type Limit struct {
 	FailMode    FailMode `json:"failMode,omitempty"`
 }
 
-// Price is what a plan costs from a date on.
-type Price struct {
-	From     Date     `json:"from,omitzero"`
-	Currency string   `json:"currency"`
-	Base     Decimal  `json:"base,omitempty"`
-	Minimum  Decimal  `json:"minimum,omitempty"`
-	Charges  []Charge `json:"charges,omitempty"`
-}
-
-// Charge prices one meter, on some routes or on all.
-type Charge struct {
-	Name     string       `json:"name"`
-	Code     string       `json:"code,omitempty"`
-	API      List[string] `json:"api,omitempty"`
-	Meter    string       `json:"meter,omitempty"` // units if empty
-	Model    Model        `json:"model,omitempty"` // unit if empty
-	Unit     Decimal      `json:"unit,omitempty"`
-	Included int64        `json:"included,omitempty"`
-	Tiers    []PriceTier  `json:"tiers,omitempty"`
-	Size     int64        `json:"size,omitempty"`
-	Amount   Decimal      `json:"amount,omitempty"`
-}
-
-// Model is how a charge turns a quantity into money.
-type Model string
-
-// The models.
-const (
-	ModelUnit      Model = "unit"
-	ModelGraduated Model = "graduated"
-	ModelVolume    Model = "volume"
-	ModelPackage   Model = "package"
-)
-
-// PriceTier is one step of a graduated or volume charge. The last has no UpTo.
-type PriceTier struct {
-	UpTo int64   `json:"up_to,omitempty"`
-	Unit Decimal `json:"unit,omitempty"`
-	Flat Decimal `json:"flat,omitempty"`
-}
-
 // Tenant is a customer.
 type Tenant struct {
-	Plan       PlanList `json:"plan"`
-	Timezone   string   `json:"timezone,omitempty"` // an IANA name; UTC if empty
-	Starts     Date     `json:"starts,omitzero"`    // the first day served
-	Ends       Date     `json:"ends,omitzero"`      // the first day no longer served
-	Name       string   `json:"name,omitempty"`
-	ExternalID string   `json:"external_id,omitempty"`
+	Plan       PlanList   `json:"plan"`
+	Timezone   string     `json:"timezone,omitempty"` // an IANA name; UTC if empty
+	Starts     civil.Date `json:"starts,omitzero"`    // the first day served
+	Ends       civil.Date `json:"ends,omitzero"`      // the first day no longer served
+	Name       string     `json:"name,omitempty"`
+	ExternalID string     `json:"external_id,omitempty"`
 	// Override replaces the plan's limits of the same names, and adds the others.
 	Override     Limits                 `json:"override,omitzero"`
 	Applications map[string]Application `json:"applications,omitempty"`
@@ -159,8 +118,8 @@ type Tenant struct {
 
 // DatedPlan is a plan that a tenant has from local midnight on a date.
 type DatedPlan struct {
-	Plan string `json:"plan"`
-	From Date   `json:"from,omitzero"`
+	Plan string     `json:"plan"`
+	From civil.Date `json:"from,omitzero"`
 }
 
 // Application groups a tenant's credentials.
@@ -176,10 +135,10 @@ type Credential struct {
 
 // Service is an API behind the gateway.
 type Service struct {
-	Hosts    List[string] `json:"hosts,omitempty"`
-	Upstream string       `json:"upstream,omitempty"`
-	Capacity *Capacity    `json:"capacity,omitempty"`
-	Routes   []Route      `json:"routes,omitempty"`
+	Hosts    strictjson.List[string] `json:"hosts,omitempty"`
+	Upstream string                  `json:"upstream,omitempty"`
+	Capacity *Capacity               `json:"capacity,omitempty"`
+	Routes   []Route                 `json:"routes,omitempty"`
 }
 
 // Capacity is the load above which a service sheds requests.
@@ -255,9 +214,3 @@ const (
 	FailOpen   FailMode = "OPEN"
 	FailStatic FailMode = "STATIC"
 )
-
-// Counts returns the charge's meter.
-func (c *Charge) Counts() string { return cmp.Or(c.Meter, MeterUnits) }
-
-// Covers reports whether the charge prices requests to a route.
-func (c *Charge) Covers(api string) bool { return len(c.API) == 0 || slices.Contains(c.API, api) }

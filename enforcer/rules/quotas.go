@@ -36,15 +36,8 @@ const (
 	Metered                 // a quantity that the response gives
 )
 
-// The meters that every route has.
-const (
-	MeterRequests = "requests"
-	MeterUnits    = "units"
-	MeterBytes    = "bytes"
-)
-
 func isBuiltIn(meter string) bool {
-	return meter == MeterRequests || meter == MeterUnits || meter == MeterBytes
+	return meter == schemas.MeterRequests || meter == schemas.MeterUnits || meter == schemas.MeterBytes
 }
 
 // routeSlots is the name of the limit that a route's concurrency sets.
@@ -52,7 +45,7 @@ const routeSlots = "route-concurrency"
 
 // meter returns the limit's meter, which for units is none.
 func (l *Limit) meter() string {
-	if l.Meter == MeterUnits {
+	if l.Meter == schemas.MeterUnits {
 		return ""
 	}
 	return l.Meter
@@ -64,7 +57,7 @@ func (l *Limit) measure() Measure {
 		return Slots
 	case l.meter() == "":
 		return Units
-	case l.Meter == MeterRequests:
+	case l.Meter == schemas.MeterRequests:
 		return Requests
 	}
 	return Metered
@@ -139,7 +132,7 @@ func (ls *Limits) compile() []*Quota {
 
 // appliesTo is false for a limit on a meter that the route does not have.
 func (q *Quota) appliesTo(e *Endpoint) bool {
-	return q.Counts != Metered || q.Meter == MeterBytes || e.hasMeter(q.Meter)
+	return q.Counts != Metered || q.Meter == schemas.MeterBytes || e.hasMeter(q.Meter)
 }
 
 // Overflow returns the identity and the name of the one counter that callers

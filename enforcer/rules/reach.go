@@ -3,6 +3,9 @@ package rules
 import (
 	"maps"
 	"slices"
+
+	"github.com/tollbook/tollbook/internal/price"
+	"github.com/tollbook/tollbook/schemas"
 )
 
 // EmptyScope is what is wrong with a field of a [RuleScope] that is given as "".
@@ -22,7 +25,7 @@ func (s *Snapshot) checkReach(p place, r Rule) {
 	if isNamed(r.Scope.Tenant) && isNamed(r.Scope.Application) {
 		s.checkCaller(p.at("scope"), r.Scope)
 	}
-	if meter := r.Limit.Meter; r.Limit.measure() == Metered && meter != MeterBytes && !s.hasMeter(r.Scope, meter) {
+	if meter := r.Limit.Meter; r.Limit.measure() == Metered && meter != schemas.MeterBytes && !s.hasMeter(r.Scope, meter) {
 		p.at("limit", "meter").failf("no route in this rule's scope has the meter %.60q; use requests, units or bytes, or list it in a route's meters", meter)
 	}
 }
@@ -96,7 +99,7 @@ func (s *Snapshot) checkCharges(p place, plan Plan) {
 	}
 }
 
-func (s *Snapshot) measures(c *Charge) bool {
+func (s *Snapshot) measures(c *price.Charge) bool {
 	meter := c.Counts()
 	return isBuiltIn(meter) || slices.ContainsFunc(s.services, func(svc *service) bool {
 		return slices.ContainsFunc(svc.source.Routes, func(r Route) bool {

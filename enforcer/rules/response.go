@@ -3,6 +3,8 @@ package rules
 import (
 	"fmt"
 	"slices"
+
+	"github.com/tollbook/tollbook/schemas"
 )
 
 // NeedsResponse says why a gateway that never sees the response cannot serve a
@@ -34,9 +36,9 @@ func (s *Snapshot) NeedsResponse(p *Principal, st *Standing, e *Endpoint) error 
 func (pl *Plan) byteCharges() (apis []string) {
 	for _, price := range pl.Price {
 		for _, c := range price.Charges {
-			if c.Meter == MeterBytes && len(c.API) == 0 {
+			if c.Meter == schemas.MeterBytes && len(c.API) == 0 {
 				apis = append(apis, "")
-			} else if c.Meter == MeterBytes {
+			} else if c.Meter == schemas.MeterBytes {
 				apis = append(apis, c.API...)
 			}
 		}

@@ -8,6 +8,8 @@ import (
 	"math"
 	"slices"
 	"time"
+
+	"github.com/tollbook/tollbook/schemas"
 )
 
 // need is a set of requests that cannot be decided without their responses.
@@ -29,7 +31,7 @@ func (n need) covers(other need) bool {
 
 // needsResponse is false for a limit on a route's own meter, since that route needs the response already.
 func (q *Quota) needsResponse() bool {
-	return !q.Shadow && (q.Counts == Slots || q.Meter == MeterBytes)
+	return !q.Shadow && (q.Counts == Slots || q.Meter == schemas.MeterBytes)
 }
 
 func (q *Quota) need(of string) need {

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"slices"
 	"time"
+
+	"github.com/tollbook/tollbook/internal/strictjson"
 )
 
 const (
@@ -17,7 +19,7 @@ const (
 // Rollout makes a change to a rule reach the regions in waves.
 type Rollout struct {
 	// Waves lists regions in the order that they get a change.
-	Waves []List[string] `json:"waves"`
+	Waves []strictjson.List[string] `json:"waves"`
 	// Duration is the time from the first wave to the last. Nil means 30 minutes.
 	Duration *Duration `json:"duration,omitempty"`
 	// RefusalJumpPercent is how many more of every 100 requests in its scope a

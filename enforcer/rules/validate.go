@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -47,8 +48,8 @@ func (pl *Plan) check(p place) {
 		}
 	}
 	for i := range pl.Price {
-		pl.Price[i].check(p.at("price").index(i))
-		if i > 0 && !pl.Price[i-1].From.before(pl.Price[i].From) {
+		checkPrice(&pl.Price[i], p.at("price").index(i))
+		if i > 0 && !pl.Price[i-1].From.Before(pl.Price[i].From) {
 			p.at("price").index(i).at("from").failf("each price after the first needs a from date later than the one before")
 		}
 	}
@@ -126,16 +127,16 @@ func (l *Limit) check(p place) {
 	}
 }
 
-func (pr *Price) check(p place) {
-	if _, ok := MinorUnits(pr.Currency); !ok {
+func checkPrice(pr *price.Price, p place) {
+	if _, ok := price.MinorUnits(pr.Currency); !ok {
 		p.at("currency").failf("%.40q is not a currency; use an ISO 4217 code, such as USD", pr.Currency)
 	}
 	for i := range pr.Charges {
-		pr.Charges[i].check(p.at("charges").index(i))
+		checkCharge(&pr.Charges[i], p.at("charges").index(i))
 	}
 }
 
-func (c *Charge) check(p place) {
+func checkCharge(c *price.Charge, p place) {
 	if c.Name == "" {
 		p.at("name").failf("a charge needs a name, which is its line on the invoice; add one such as name: API calls")
 	} else {
@@ -146,18 +147,18 @@ func (c *Charge) check(p place) {
 	}
 	p.at("included").amount(c.Included)
 	p.at("size").amount(c.Size)
-	oneOf(p.at("model"), c.Model, ModelUnit, ModelGraduated, ModelVolume, ModelPackage)
+	oneOf(p.at("model"), c.Model, price.ModelUnit, price.ModelGraduated, price.ModelVolume, price.ModelPackage)
 	unit, tiered, packaged := c.Unit != "", len(c.Tiers) > 0, c.Size != 0 || c.Amount != ""
-	switch cmp.Or(c.Model, ModelUnit) {
-	case ModelUnit:
+	switch cmp.Or(c.Model, price.ModelUnit) {
+	case price.ModelUnit:
 		if !unit || tiered || packaged {
 			p.failf("the unit model takes unit, and no tiers, size or amount")
 		}
-	case ModelGraduated, ModelVolume:
+	case price.ModelGraduated, price.ModelVolume:
 		if unit || !tiered || packaged {
 			p.failf("the %s model takes tiers, and no unit, size or amount", c.Model)
 		}
-	case ModelPackage:
+	case price.ModelPackage:
 		if unit || tiered || c.Size == 0 || c.Amount == "" {
 			p.failf("the package model takes size and amount, and no unit or tiers")
 		}
@@ -183,14 +184,14 @@ func (t *Tenant) check(p place, name string) {
 		p.at("plan").missingf("a tenant needs a plan; name one from plans")
 	}
 	for i := 1; i < len(t.Plan); i++ {
-		if !t.Plan[i-1].From.before(t.Plan[i].From) {
+		if !t.Plan[i-1].From.Before(t.Plan[i].From) {
 			p.at("plan").index(i).at("from").failf("each plan after the first needs a from date later than the one before")
 		}
 	}
 	if loadZone(t.Timezone) == nil {
 		p.at("timezone").failf("%.60q is not a time zone; use an IANA name, such as Europe/Copenhagen or UTC", t.Timezone)
 	}
-	if !t.Ends.IsZero() && !t.Starts.before(t.Ends) {
+	if !t.Ends.IsZero() && !t.Starts.Before(t.Ends) {
 		p.at("ends").failf("ends is the first day no longer served, so it must be after starts")
 	}
 	if t.Name != "" {

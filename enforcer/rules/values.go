@@ -3,15 +3,15 @@ package rules
 import (
 	"bytes"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"math"
 	"net/netip"
-	"regexp"
 	"strconv"
 	"strings"
 	"time"
-	_ "time/tzdata" // ceilings must turn over on machines with no zone files
+
+	"github.com/tollbook/tollbook/internal/civil"
+	"github.com/tollbook/tollbook/internal/strictjson"
 )
 
 const day = 24 * time.Hour
@@ -91,72 +91,11 @@ func (p Per) Bounds(t time.Time, zone *time.Location) (from, to time.Time) {
 		from = t.Add(-time.Duration(t.Minute()*60+t.Second())*time.Second - time.Duration(t.Nanosecond()))
 		return from, from.Add(time.Hour)
 	case Day:
-		return Date{y, m, d}.Midnight(zone), Date{y, m, d + 1}.Midnight(zone)
+		return civil.Date{Year: y, Month: m, Day: d}.Midnight(zone), civil.Date{Year: y, Month: m, Day: d + 1}.Midnight(zone)
 	default:
-		return Date{y, m, 1}.Midnight(zone), Date{y, m + 1, 1}.Midnight(zone)
+		return civil.Date{Year: y, Month: m, Day: 1}.Midnight(zone), civil.Date{Year: y, Month: m + 1, Day: 1}.Midnight(zone)
 	}
 }
-
-// Date is a day of the calendar, in no time zone. The zero Date is no date.
-type Date struct {
-	Year  int
-	Month time.Month
-	Day   int
-}
-
-// UnmarshalText implements [encoding.TextUnmarshaler].
-func (d *Date) UnmarshalText(text []byte) error {
-	t, err := time.Parse(time.DateOnly, string(text))
-	if err != nil {
-		return fmt.Errorf("%.40q is not a date; write year, month and day, such as 2026-03-15", text)
-	}
-	d.Year, d.Month, d.Day = t.Date()
-	return nil
-}
-
-// MarshalText implements [encoding.TextMarshaler].
-func (d Date) MarshalText() ([]byte, error) { return []byte(d.String()), nil }
-
-// String writes the date as 2026-03-15.
-func (d Date) String() string { return fmt.Sprintf("%04d-%02d-%02d", d.Year, d.Month, d.Day) }
-
-// IsZero reports whether there is no date.
-func (d Date) IsZero() bool { return d == Date{} }
-
-func (d Date) before(e Date) bool { return d.Midnight(time.UTC).Before(e.Midnight(time.UTC)) }
-
-// Midnight returns the first instant of the day in zone, also where a change
-// of clocks skips midnight or repeats it.
-func (d Date) Midnight(zone *time.Location) time.Time {
-	t := time.Date(d.Year, d.Month, d.Day, 0, 0, 0, 0, zone)
-	start, end := t.ZoneBounds()
-	if t.Hour() > 12 { // skipped, and time.Date chose the evening before
-		return end
-	}
-	if before := start.Add(-time.Second); !start.IsZero() && t.Sub(start) < day && before.Day() == t.Day() {
-		_, earlier := before.Zone()
-		_, later := t.Zone()
-		return t.Add(time.Duration(later-earlier) * time.Second) // repeated, and time.Date chose the second
-	}
-	return t
-}
-
-// Decimal is an amount of money as text, so that it never passes through a float.
-type Decimal string
-
-var decimalText = regexp.MustCompile(`^[0-9]{1,18}(\.[0-9]{1,18})?$`)
-
-// UnmarshalText implements [encoding.TextUnmarshaler].
-func (d *Decimal) UnmarshalText(text []byte) error {
-	if !decimalText.Match(text) {
-		return fmt.Errorf(`%.40q is not an amount; write up to 18 digits on each side of a point, such as "49.00"`, text)
-	}
-	*d = Decimal(text)
-	return nil
-}
-
-// MarshalText implements [encoding.TextMarshaler].
-func (d Decimal) MarshalText() ([]byte, error) { return []byte(d), nil }
 
 // CIDR is a network. Its text may be one address, which stands for itself.
 type CIDR struct{ netip.Prefix }
@@ -180,18 +119,6 @@ func (c *CIDR) UnmarshalText(text []byte) error {
 	return nil
 }
 
-// List is a list that may be written as its only element.
-type List[T any] []T
-
-// UnmarshalJSON implements [json.Unmarshaler].
-func (l *List[T]) UnmarshalJSON(data []byte) error {
-	if bytes.HasPrefix(data, []byte("[")) || string(data) == "null" {
-		return decodeStrictly(data, (*[]T)(l))
-	}
-	*l = make(List[T], 1)
-	return decodeStrictly(data, &(*l)[0])
-}
-
 // PlanList is a tenant's plans, oldest first. One plan may be written as its name.
 type PlanList []DatedPlan
 
@@ -201,19 +128,5 @@ func (l *PlanList) UnmarshalJSON(data []byte) error {
 		*l = make(PlanList, 1)
 		return json.Unmarshal(data, &(*l)[0].Plan)
 	}
-	return (*List[DatedPlan])(l).UnmarshalJSON(data)
-}
-
-// decodeStrictly refuses unknown keys: one from a newer version may be a limit
-// that would otherwise go unenforced without a word.
-func decodeStrictly[T any](data []byte, into *T) error {
-	dec := json.NewDecoder(bytes.NewReader(data))
-	dec.DisallowUnknownFields()
-	if err := dec.Decode(into); err != nil {
-		return err
-	}
-	if len(bytes.TrimSpace(data[dec.InputOffset():])) > 0 {
-		return errors.New("text follows the JSON value")
-	}
-	return nil
+	return (*strictjson.List[DatedPlan])(l).UnmarshalJSON(data)
 }

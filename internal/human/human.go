@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/price"
 )
 
 // Integer is a type that counts things.
@@ -36,7 +36,7 @@ func Money(amount string) string { return strings.Replace(Grouped(amount), "-", 
 
 // Price is [Money] with at least the currency's decimals.
 func Price(amount, currency string) string {
-	decimals, _ := rules.MinorUnits(currency)
+	decimals, _ := price.MinorUnits(currency)
 	whole, fraction, _ := strings.Cut(amount, ".")
 	fraction += strings.Repeat("0", max(decimals-len(fraction), 0))
 	return Money(strings.TrimSuffix(whole+"."+fraction, "."))

@@ -1,0 +1,169 @@
+package export
+
+import (
+	"cmp"
+	"io"
+	"strconv"
+	"strings"
+
+	"github.com/tollbook/tollbook/internal/price"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// charge is a row of FOCUS 1.2. The specification has unit price times quantity
+// equal the list cost, so a line of several prices becomes a row for each.
+type charge struct {
+	entry
+	issuer, description        string
+	category, class, frequency string
+	billed, list               string
+	// These are null for corrections and credits.
+	quantity, unit, unitPrice, sku, skuPrice, skuMeter, pricingCategory string
+	// These are null for all but usage.
+	consumed, consumedUnit string
+}
+
+func (e entry) charges(issuer string) ([]charge, error) {
+	c := charge{entry: e, issuer: issuer, description: e.Name, billed: e.Amount, list: e.Amount}
+	switch e.Kind {
+	case credit:
+		c.category, c.class, c.frequency = "Credit", "Correction", "One-Time"
+		return []charge{c}, nil
+	case price.Correction:
+		return c.corrections(), nil
+	}
+	c.category, c.frequency, c.pricingCategory = "Purchase", "Recurring", "Standard"
+	if e.Kind != price.Usage {
+		c.quantity, c.unit, c.sku, c.skuMeter = "1", "Units", string(e.Kind), "Fee"
+		return []charge{c.at(e.UnitPrice)}, nil
+	}
+	c.sku, c.skuMeter = cmp.Or(e.Code, e.Name), e.Meter
+	parts, err := partsOf(e.Line.Line, e.Currency)
+	charges := make([]charge, len(parts))
+	for i, p := range parts {
+		charges[i] = c.forPart(p)
+	}
+	return charges, err
+}
+
+// corrections has a row for each line of the earlier period that changed.
+func (c charge) corrections() (charges []charge) {
+	for _, change := range c.Changes {
+		row := c
+		row.ID, row.From, row.To, row.description = change.ID, change.From, change.To, c.Name+": "+change.Name
+		row.category, row.class, row.frequency = "Purchase", "Correction", "Recurring"
+		row.billed = price.Format(change.AmountMinor-change.WasAmountMinor, c.Currency)
+		row.list = row.billed
+		if change.Kind == price.Usage {
+			row.category, row.frequency = "Usage", "Usage-Based"
+			row.consumed, row.consumedUnit = strconv.FormatInt(int64(change.Quantity-change.WasQuantity), 10), unitOf(change.Meter)
+		}
+		charges = append(charges, row)
+	}
+	return charges
+}
+
+func (c charge) forPart(p part) charge {
+	c.billed, c.list, c.quantity, c.unit = price.Format(p.billedMinor, c.Currency), p.cost, whole(p.quantity), "Units"
+	if p.label != "" {
+		c.description += ": " + p.label
+	}
+	if !p.flat {
+		c.category, c.frequency = "Usage", "Usage-Based"
+		c.consumed, c.consumedUnit, c.unit = whole(p.consumed), unitOf(c.Meter), unitOf(c.Meter)
+	}
+	if p.size > 0 {
+		c.unit = whole(p.size) + " " + c.unit
+	}
+	return c.at(p.unitPrice)
+}
+
+// at names the price by what it is, so that its id is the same for every tenant and in every month.
+func (c charge) at(unitPrice string) charge {
+	c.unitPrice, c.skuPrice = unitPrice, c.sku+" at "+unitPrice+" "+c.Currency+"/"+c.unit
+	return c
+}
+
+// unitOf writes a meter in FOCUS's unit format: output_tokens is Output Tokens.
+func unitOf(meter string) string {
+	if meter == schemas.MeterBytes {
+		return "B"
+	}
+	words := strings.FieldsFunc(meter, func(r rune) bool { return r == '_' || r == '-' || r == ' ' })
+	for i, word := range words {
+		letters := []rune(word)
+		words[i] = strings.ToUpper(string(letters[0])) + string(letters[1:])
+	}
+	return cmp.Or(strings.Join(words, " "), "Units")
+}
+
+// decimal writes 5 as 5.0, or a reader that infers types would take the column for integers.
+func decimal(name string, value func(charge) string) column[charge] {
+	return figure(name, func(c charge) string {
+		number := value(c)
+		if number != "" && !strings.Contains(number, ".") {
+			number += ".0"
+		}
+		return number
+	})
+}
+
+func always(value string) func(charge) string { return func(charge) string { return value } }
+
+var focusColumns = []column[charge]{
+	decimal("BilledCost", func(c charge) string { return c.billed }),
+	text("BillingAccountId", func(c charge) string { return c.of.Tenant }),
+	text("BillingAccountName", func(c charge) string { return cmp.Or(c.of.Name, c.of.Tenant) }),
+	text("BillingCurrency", func(c charge) string { return c.Currency }),
+	text("BillingPeriodEnd", func(c charge) string { return stamp(c.of.To) }),
+	text("BillingPeriodStart", func(c charge) string { return stamp(c.of.From) }),
+	text("ChargeCategory", func(c charge) string { return c.category }),
+	text("ChargeClass", func(c charge) string { return c.class }),
+	text("ChargeDescription", func(c charge) string { return c.description }),
+	text("ChargeFrequency", func(c charge) string { return c.frequency }),
+	text("ChargePeriodEnd", func(c charge) string { return stamp(c.To) }),
+	text("ChargePeriodStart", func(c charge) string { return stamp(c.From) }),
+	text("CommitmentDiscountStatus", always("")), // the rules for ConsumedQuantity read it
+	decimal("ConsumedQuantity", func(c charge) string { return c.consumed }),
+	text("ConsumedUnit", func(c charge) string { return c.consumedUnit }),
+	decimal("ContractedCost", func(c charge) string { return c.list }),
+	decimal("ContractedUnitPrice", func(c charge) string { return c.unitPrice }),
+	decimal("EffectiveCost", func(c charge) string { return c.billed }),
+	text("InvoiceId", func(c charge) string { return c.number }),
+	text("InvoiceIssuerName", func(c charge) string { return c.issuer }),
+	decimal("ListCost", func(c charge) string { return c.list }),
+	decimal("ListUnitPrice", func(c charge) string { return c.unitPrice }),
+	text("PricingCategory", func(c charge) string { return c.pricingCategory }),
+	text("PricingCurrency", func(c charge) string { return c.Currency }),
+	decimal("PricingCurrencyContractedUnitPrice", func(c charge) string { return c.unitPrice }),
+	decimal("PricingCurrencyEffectiveCost", func(c charge) string { return c.billed }),
+	decimal("PricingCurrencyListUnitPrice", func(c charge) string { return c.unitPrice }),
+	decimal("PricingQuantity", func(c charge) string { return c.quantity }),
+	text("PricingUnit", func(c charge) string { return c.unit }),
+	text("ProviderName", func(c charge) string { return c.issuer }),
+	text("PublisherName", func(c charge) string { return c.issuer }),
+	text("ServiceCategory", always("Other")),
+	text("ServiceName", always("API")),
+	text("ServiceSubcategory", always("Other (Other)")),
+	text("SkuId", func(c charge) string { return c.sku }),
+	text("SkuMeter", func(c charge) string { return c.skuMeter }),
+	text("SkuPriceDetails", always("")),
+	text("SkuPriceId", func(c charge) string { return c.skuPrice }),
+	text("x_ExternalId", func(c charge) string { return c.of.ExternalID }),
+	text("x_LineId", func(c charge) string { return c.ID }),
+	text("x_Plan", func(c charge) string { return c.Plan }),
+}
+
+func writeFOCUS(w io.Writer, b Batch) error {
+	issuer, _ := b.issuer()
+	return writeTable(w, focusColumns, b, func(s *Statement) (all []charge, err error) {
+		for _, e := range s.entries() {
+			charges, err := e.charges(cmp.Or(issuer, "tollbook")) // FOCUS allows no null here
+			if err != nil {
+				return nil, err
+			}
+			all = append(all, charges...)
+		}
+		return all, nil
+	})
+}

@@ -1,0 +1,98 @@
+package export
+
+import (
+	_ "embed"
+	"fmt"
+	"html/template"
+	"io"
+	"time"
+
+	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/internal/human"
+	"github.com/tollbook/tollbook/internal/price"
+)
+
+//go:embed invoice.html
+var pageSource string
+
+var pages = template.Must(template.New("").Funcs(template.FuncMap{
+	"number": human.Number[uint64], "money": human.Money, "price": human.Price,
+	"month": func(p billing.Period) string { return p.Start().Format("January 2006") },
+}).Parse(pageSource))
+
+// sheet is a statement as the template reads it.
+type sheet struct {
+	*Statement
+	Issuer, Address string
+	zone            *time.Location
+}
+
+// detail is a small row under a line.
+type detail struct{ Label, Quantity, UnitPrice, Amount string }
+
+func writeHTML(w io.Writer, b Batch) error {
+	sheets, zones := make([]sheet, len(b.Statements)), map[string]*time.Location{}
+	issuer, address := b.issuer()
+	for i := range b.Statements {
+		s := &b.Statements[i]
+		if zones[s.Timezone] == nil {
+			zone, err := time.LoadLocation(s.Timezone)
+			if err != nil {
+				return fmt.Errorf("%s: %w", s.Number, err)
+			}
+			zones[s.Timezone] = zone
+		}
+		sheets[i] = sheet{s, issuer, address, zones[s.Timezone]}
+	}
+	return pages.Execute(w, sheets)
+}
+
+// Day is the tenant's date at a time.
+func (s sheet) Day(t time.Time) string { return t.In(s.zone).Format("2 January 2006") }
+
+// Days is the tenant's first and last days in a range that excludes its end.
+func (s sheet) Days(from, to time.Time) string {
+	first, last := from.In(s.zone), to.Add(-time.Second).In(s.zone)
+	switch {
+	case s.Day(first) == s.Day(last):
+		return s.Day(last)
+	case first.Month() == last.Month():
+		return fmt.Sprintf("%d–%s", first.Day(), s.Day(last))
+	}
+	return s.Day(first) + " – " + s.Day(last)
+}
+
+// Heading names the plan and the days of the lines from the ith on, if they differ from those before.
+func (s sheet) Heading(i int) string {
+	heading := func(l billing.Line) string {
+		if l.Kind == price.Correction {
+			return "Corrections to earlier periods"
+		}
+		return "Plan " + l.Plan + ", " + s.Days(l.From, l.To)
+	}
+	if i > 0 && heading(s.Lines[i]) == heading(s.Lines[i-1]) {
+		return ""
+	}
+	return heading(s.Lines[i])
+}
+
+// Details explains a line that is more than one quantity at one price.
+func (s sheet) Details(l billing.Line) (details []detail, err error) {
+	for _, c := range l.Changes {
+		d := detail{Label: fmt.Sprintf("%s: now %s, was %s", c.Name, human.Money(c.Amount), human.Money(c.WasAmount)), Amount: human.Money(price.Format(c.AmountMinor-c.WasAmountMinor, l.Currency))}
+		if c.Kind == price.Usage {
+			d.Label = fmt.Sprintf("%s: now %s for %s %s, was %s for %s", c.Name, human.Money(c.Amount), human.Number(c.Quantity), c.Meter, human.Money(c.WasAmount), human.Number(c.WasQuantity))
+		}
+		details = append(details, d)
+	}
+	if l.Kind != price.Usage {
+		return details, nil
+	}
+	parts, err := partsOf(l.Line, l.Currency)
+	for _, p := range parts {
+		if p.label != "" {
+			details = append(details, detail{p.label, human.Number(p.quantity), human.Price(p.unitPrice, s.Currency), human.Price(p.cost, s.Currency)})
+		}
+	}
+	return details, err
+}

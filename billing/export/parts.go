@@ -1,0 +1,112 @@
+package export
+
+import (
+	"fmt"
+
+	"github.com/cockroachdb/apd/v3"
+
+	"github.com/tollbook/tollbook/internal/human"
+	"github.com/tollbook/tollbook/internal/price"
+)
+
+// part is a piece of a usage line that has one price: its included units, a
+// tier, a tier's flat fee or its packages.
+type part struct {
+	label     string // empty where the line needs no explaining
+	quantity  uint64
+	unitPrice string
+	size      uint64 // of a package
+	flat      bool
+	// consumed is the part's share of the line's quantity.
+	consumed uint64
+	// cost is quantity times unitPrice, not rounded. billedMinor sums to the line's amount.
+	cost        string
+	billedMinor int64
+}
+
+// exact has room for any price times any quantity.
+var exact = func() *apd.Context {
+	c := apd.BaseContext.WithPrecision(100)
+	c.Rounding = apd.RoundHalfUp
+	return c
+}()
+
+func partsOf(l price.Line, currency string) ([]part, error) {
+	var parts []part
+	due := l.Quantity - l.Included
+	if l.Included > 0 {
+		parts = append(parts, part{label: "Included", quantity: l.Included, consumed: l.Included, unitPrice: "0"})
+	}
+	if len(l.Tiers) == 0 && (due > 0 || l.Included == 0) {
+		p := part{quantity: due, consumed: due, unitPrice: l.UnitPrice}
+		if l.Included > 0 {
+			p.label = "Beyond those included"
+		}
+		parts = append(parts, p)
+	}
+	var below uint64
+	for i, t := range l.Tiers {
+		p := part{label: tierLabel(l.Model, t, below, l.TierIsBounded(i)), quantity: t.Quantity, consumed: t.Quantity, unitPrice: t.UnitPrice, size: t.Size}
+		if t.Size > 0 {
+			p.consumed = due
+		}
+		parts, below = append(parts, p), t.UpTo
+		if !isZero(t.Flat) {
+			parts = append(parts, part{label: p.label + ", flat fee", quantity: 1, unitPrice: t.Flat, flat: true})
+		}
+	}
+	if err := spread(parts, l.AmountMinor, currency); err != nil {
+		return nil, fmt.Errorf("the line %q: %w", l.Name, err)
+	}
+	return parts, nil
+}
+
+// spread prices the parts. It rounds their running total and not each of them,
+// so they sum to the line, which was rounded once. A line that was rounded
+// together with others of its charge may be a minor unit off, which its dearest part takes.
+func spread(parts []part, lineMinor int64, currency string) error {
+	decimals, _ := price.MinorUnits(currency)
+	var total, rounded, most apd.Decimal
+	var billed int64
+	var dearest int
+	math := apd.MakeErrDecimal(exact)
+	for i := range parts {
+		p := &parts[i]
+		cost, _, err := apd.NewFromString(p.unitPrice)
+		if err != nil {
+			return err
+		}
+		math.Mul(cost, cost, apd.NewWithBigInt(new(apd.BigInt).SetUint64(p.quantity), 0))
+		math.Quantize(&rounded, math.Add(&total, &total, cost), int32(-decimals))
+		math.Reduce(cost, cost)
+		p.cost, p.billedMinor = cost.Text('f'), rounded.Coeff.Int64()-billed
+		billed += p.billedMinor
+		if cost.Cmp(&most) >= 0 {
+			dearest = i
+			most.Set(cost)
+		}
+	}
+	parts[dearest].billedMinor += lineMinor - billed
+	return math.Err()
+}
+
+func isZero(amount string) bool {
+	d, _, err := apd.NewFromString(amount)
+	return err != nil || d.IsZero()
+}
+
+func tierLabel(model price.Model, t price.Tier, below uint64, bounded bool) string {
+	switch {
+	case t.Size > 0:
+		return "Packages of " + human.Number(t.Size)
+	case model == price.ModelVolume && !bounded:
+		return "All at the top volume tier"
+	case model == price.ModelVolume:
+		return "All at the volume tier up to " + human.Number(t.UpTo)
+	case !bounded:
+		return "Above " + human.Number(below)
+	case below == 0:
+		return "First " + human.Number(t.UpTo)
+	}
+	return "Above " + human.Number(below) + ", up to " + human.Number(t.UpTo)
+}

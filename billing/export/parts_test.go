@@ -1,0 +1,29 @@
+package export
+
+import (
+	"slices"
+	"testing"
+
+	"github.com/tollbook/tollbook/internal/price"
+)
+
+func TestATierProratedDownToNothingIsNotNamedAsTheTopTier(t *testing.T) {
+	p := &price.Price{Currency: "USD", Charges: []price.Charge{
+		{Name: "Calls", Model: price.ModelGraduated, Tiers: []price.PriceTier{{UpTo: 10, Flat: "30"}, {Unit: "1"}}},
+	}}
+	lines, err := price.Month([]price.Part{{Price: p, Days: 1, Quantities: []uint64{5}}}, 30)
+	if err != nil {
+		t.Fatal(err)
+	}
+	parts, err := partsOf(lines[0].Line, "USD")
+	if err != nil {
+		t.Fatal(err)
+	}
+	var labels []string
+	for _, p := range parts {
+		labels = append(labels, p.label)
+	}
+	if want := []string{"First 0", "First 0, flat fee", "Above 0"}; !slices.Equal(labels, want) {
+		t.Errorf("the rows are %q, want %q", labels, want)
+	}
+}

@@ -1,0 +1,145 @@
+package export
+
+import (
+	"fmt"
+	"io"
+	"strings"
+	"time"
+
+	"github.com/tollbook/tollbook/internal/human"
+	"github.com/tollbook/tollbook/internal/price"
+)
+
+// Stripe's limits.
+const (
+	stripeMaxItems       = 250 // on one invoice
+	stripeMaxDescription = 500 // characters
+	stripeMaxAmount      = 999_999_999_999
+)
+
+// StripeFile is the Stripe export. tollbook never calls Stripe itself.
+type StripeFile struct {
+	V     int          `json:"v"`
+	Items []StripeItem `json:"items"`
+	// Skipped is the invoices that Stripe could not take. None of their items is in Items.
+	Skipped []Skipped `json:"skipped"`
+}
+
+// StripeItem is one POST to /v1/invoiceitems.
+type StripeItem struct {
+	IdempotencyKey string       `json:"idempotency_key"`
+	Params         stripeParams `json:"params"`
+}
+
+type stripeParams struct {
+	Customer    string            `json:"customer"`
+	Currency    string            `json:"currency"`
+	Amount      int64             `json:"amount"`
+	Description string            `json:"description"`
+	Period      stripePeriod      `json:"period"`
+	Metadata    map[string]string `json:"metadata"`
+}
+
+// stripePeriod includes its end.
+type stripePeriod struct {
+	Start int64 `json:"start"`
+	End   int64 `json:"end"`
+}
+
+// Skipped is an invoice that an export leaves out, with its credit notes.
+type Skipped struct {
+	Invoice string `json:"invoice"`
+	Tenant  string `json:"tenant"`
+	Reason  string `json:"reason"`
+}
+
+func writeStripe(w io.Writer, b Batch) error {
+	out := StripeFile{V: 1, Items: []StripeItem{}, Skipped: []Skipped{}}
+	for i := range b.Statements {
+		s := &b.Statements[i]
+		if items, whyNot := stripeItems(s); whyNot != "" {
+			out.Skipped = append(out.Skipped, Skipped{s.Number, s.Tenant, whyNot})
+		} else {
+			out.Items = append(out.Items, items...)
+		}
+	}
+	return encode(w, out)
+}
+
+// stripeUnit says how Stripe counts a currency: ISO 4217's minor units are
+// rounded to a multiple of step, and each step is worth so many of Stripe's units.
+func stripeUnit(currency string) (step, worth int64, ok bool) {
+	switch currency {
+	case "ISK", "UGX": // no decimals, but written with two
+		return 1, 100, true
+	case "MGA": // two decimals in ISO 4217, and none at Stripe
+		return 100, 1, true
+	case "BHD", "JOD", "KWD", "OMR", "TND": // the third decimal must be 0
+		return 10, 10, true
+	}
+	decimals, _ := price.MinorUnits(currency)
+	return 1, 1, decimals <= 2 && currency != "UYI"
+}
+
+// steps divides, rounding half away from zero.
+func steps(minor, step int64) int64 {
+	if minor < 0 {
+		return -steps(-minor, step)
+	}
+	return (minor + step/2) / step
+}
+
+func stripeItems(s *Statement) (items []StripeItem, whyNot string) {
+	step, worth, known := stripeUnit(s.Currency)
+	var totalMinor int64
+	var number string
+	for _, e := range s.entries() {
+		if e.number != number {
+			number, totalMinor = e.number, 0
+		}
+		// Rounding each document's running total keeps its items within half a step of it.
+		n := steps(totalMinor+e.AmountMinor, step) - steps(totalMinor, step)
+		totalMinor += e.AmountMinor
+		switch {
+		case n == 0:
+			continue
+		case !known:
+			return nil, "Stripe does not take " + s.Currency
+		case s.Customer == "":
+			return nil, "the tenant has no external_id; set it to its Stripe customer, and export this invoice again"
+		case max(n, -n) > stripeMaxAmount/worth:
+			return nil, fmt.Sprintf("%s is %s %s, which has more digits than Stripe takes", e.ID, e.Amount, e.Currency)
+		}
+		items = append(items, e.stripeItem(n*worth))
+	}
+	if len(items) > stripeMaxItems {
+		return nil, fmt.Sprintf("it has %d items, and a Stripe invoice takes %d", len(items), stripeMaxItems)
+	}
+	return items, ""
+}
+
+func (e entry) stripeItem(amount int64) StripeItem {
+	description := e.Name
+	if e.Kind == price.Usage {
+		description = fmt.Sprintf("%s (%s %s)", e.Name, human.Number(e.Quantity), e.Meter)
+	}
+	return StripeItem{
+		IdempotencyKey: e.idempotencyKey(),
+		Params: stripeParams{
+			Customer: e.of.Customer, Currency: strings.ToLower(e.Currency), Amount: amount, Description: human.Shorten(description, stripeMaxDescription),
+			Period: stripePeriod{e.From.Unix(), max(e.From.Unix(), e.To.Add(-time.Second).Unix())},
+			Metadata: map[string]string{
+				"tollbook_invoice": e.of.Number, "tollbook_line": e.ID, "tollbook_tenant": e.of.Tenant, "tollbook_amount": e.Amount,
+			},
+		},
+	}
+}
+
+// idempotencyKey does not depend on a document's number or time of issue, which
+// differ if it is issued again after a restore.
+func (e entry) idempotencyKey() string {
+	if e.key == "" { // issued before documents had keys, and perhaps sent under this one
+		return fmt.Sprintf("tollbook-%s-%.16s", e.ID, e.of.Digest)
+	}
+	return "tollbook-" + e.key + strings.TrimPrefix(e.ID, e.number)
+}

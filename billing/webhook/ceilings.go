@@ -1,0 +1,254 @@
+package webhook
+
+import (
+	"cmp"
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+const (
+	// Scans are scanEvery apart, or restFactor times as long as the last one took, which bounds their share of the warehouse.
+	scanEvery  = 10 * time.Second
+	restFactor = 20
+	// scanFor bounds a scan, and so how long a dead process keeps the turn.
+	scanFor = 2 * time.Minute
+	// lookBack is the age past which a record is no news, so an old log's import is silent.
+	lookBack = 24 * time.Hour
+	// overlap allows for the consumers' clocks, and for commits that were under way.
+	overlap = time.Minute
+)
+
+// Watch adds an event when the records show a plan's ceiling 80% used, and when
+// they show it used up, until ctx ends. The processes on a store take turns.
+func (o *Outbox) Watch(ctx context.Context, books *consumers.Books, config *store.Store, log *slog.Logger) {
+	var last error
+	repeat(ctx, log, "watching the ceilings", func() error {
+		if scanned, err := o.takeTurn(ctx, books, config); scanned || err != nil {
+			last = err
+		}
+		return last
+	})
+}
+
+func (o *Outbox) takeTurn(ctx context.Context, books *consumers.Books, config *store.Store) (scanned bool, err error) {
+	began := o.now()
+	var dueUS, sinceUS int64
+	if err := o.db.QueryRowContext(ctx, `SELECT scan_due_us, scanned_us FROM webhook_state`).Scan(&dueUS, &sinceUS); err != nil {
+		return false, fmt.Errorf("control store: %w", err)
+	}
+	// A turn that is further off than any rest was set by a clock that was wrong.
+	if wait := instant(dueUS).Sub(began); wait > 0 && wait <= restFactor*scanFor {
+		return false, nil
+	}
+	claimUS := began.Add(scanFor).UnixMicro()
+	if claimed, err := changed(o.db.ExecContext(ctx, `UPDATE webhook_state SET scan_due_us = $2 WHERE scan_due_us = $1`, dueUS, claimUS)); claimed == 0 {
+		return false, err
+	}
+	limited, cancel := context.WithTimeout(ctx, scanFor)
+	defer cancel()
+	s := scan{books: books, config: config, now: began, periods: map[consumers.Range]map[string][]ceiling{}}
+	events, err := s.run(limited, min(sinceUS, began.UnixMicro())-overlap.Microseconds())
+	rest := max(scanEvery, o.now().Sub(began))
+	if err == nil {
+		if err = o.addAll(limited, events); err == nil {
+			sinceUS, rest = began.UnixMicro(), max(rest, restFactor*o.now().Sub(began))
+		}
+	}
+	ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), 3*time.Second)
+	defer cancel()
+	_, released := changed(o.db.ExecContext(ctx, `UPDATE webhook_state SET scan_due_us = $2, scanned_us = $3 WHERE scan_due_us = $1`,
+		claimUS, o.now().Add(rest).UnixMicro(), sinceUS))
+	return true, cmp.Or(err, released, o.prune(ctx))
+}
+
+// addAll commits a little at a time, since SQLite has one writer and the escrow needs it too.
+func (o *Outbox) addAll(ctx context.Context, events []event) error {
+	slices.SortFunc(events, func(a, b event) int { return cmp.Compare(a.id, b.id) }) // so that two writers cannot deadlock
+	for some := range slices.Chunk(events, 200) {
+		err := o.transact(ctx, func(tx *sql.Tx) error {
+			for _, e := range some {
+				if err := e.add(ctx, tx); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// scan is one look at the tenants that have called since the last.
+type scan struct {
+	books  *consumers.Books
+	config *store.Store
+	now    time.Time
+	// periods has the ceilings to look at, by period and then by tenant.
+	periods  map[consumers.Range]map[string][]ceiling
+	lockouts map[lockout]uint64 // the latest snapshot of each
+}
+
+type ceiling struct {
+	*rules.Quota
+	plan string
+}
+
+// holder is who has a count of their own under a ceiling. The names that its scope lacks are empty.
+type holder struct {
+	Tenant      string `json:"tenant"`
+	Application string `json:"application,omitempty"`
+	Credential  string `json:"credential,omitempty"`
+}
+
+func (h holder) in(scope schemas.Scope) holder {
+	switch scope {
+	case schemas.ScopeTenant:
+		return holder{Tenant: h.Tenant}
+	case schemas.ScopeApplication:
+		return holder{Tenant: h.Tenant, Application: h.Application}
+	}
+	return h
+}
+
+type lockout struct {
+	holder
+	plan, policy string
+	untilUS      int64
+}
+
+func (s *scan) run(ctx context.Context, sinceUS int64) (events []event, err error) {
+	recent := consumers.Range{FromUS: s.now.Add(-lookBack).UnixMicro(), ToUS: s.now.UnixMicro() + 1}
+	callers, lockouts, err := s.books.Callers(ctx, recent, sinceUS, rules.AnonymousPrefix)
+	if err != nil || len(callers) == 0 {
+		return nil, err
+	}
+	snapshot, err := s.config.Snapshot(ctx)
+	if err != nil {
+		return nil, err
+	}
+	for _, c := range callers {
+		s.note(snapshot, c)
+	}
+	s.lockouts = map[lockout]uint64{}
+	for _, l := range lockouts {
+		key := lockout{holder{l.Tenant, l.Application, l.Credential}.in(l.Scope), l.Plan, l.Policy, l.UntilUS}
+		s.lockouts[key] = max(s.lockouts[key], l.Snapshot)
+	}
+	for period, ceilings := range s.periods {
+		found, err := s.measure(ctx, period, ceilings)
+		if err != nil {
+			return nil, err
+		}
+		events = append(events, found...)
+	}
+	return events, nil
+}
+
+// note adds the ceilings whose periods a tenant has called in, as they are now or were at the period's end.
+func (s *scan) note(snapshot *rules.Snapshot, c consumers.Caller) {
+	principal := rules.NamedPrincipal(c.Tenant, "", "")
+	zone := snapshot.Standing(principal, s.now.UnixMicro()).Zone
+	if zone == nil {
+		return
+	}
+	seen := map[consumers.Range]bool{}
+	for _, per := range []rules.Per{rules.Hour, rules.Day, rules.Month} {
+		for _, quarterUS := range c.QuartersUS {
+			from, to := per.Bounds(time.UnixMicro(quarterUS), zone)
+			period := consumers.Range{FromUS: from.UnixMicro(), ToUS: to.UnixMicro()}
+			if seen[period] {
+				continue
+			}
+			seen[period] = true
+			st := snapshot.Standing(principal, min(s.now.UnixMicro(), period.ToUS-1))
+			for _, q := range st.Quotas() {
+				if q.Per != per {
+					continue
+				}
+				if s.periods[period] == nil {
+					s.periods[period] = map[string][]ceiling{}
+				}
+				s.periods[period][c.Tenant] = append(s.periods[period][c.Tenant], ceiling{q, st.Terms.Plan})
+			}
+		}
+	}
+}
+
+type ceilingData struct {
+	holder
+	Plan    string        `json:"plan"`
+	Scope   schemas.Scope `json:"scope"`
+	Policy  string        `json:"policy"`
+	Meter   string        `json:"meter"`
+	Per     rules.Per     `json:"per"`
+	From    time.Time     `json:"from"`
+	Resets  time.Time     `json:"resets"`
+	Ceiling uint64        `json:"ceiling"`
+	Used    uint64        `json:"used"`
+	Percent int           `json:"percent"`
+}
+
+func (s *scan) measure(ctx context.Context, period consumers.Range, ceilings map[string][]ceiling) (events []event, err error) {
+	type counter struct {
+		holder
+		ceiling
+	}
+	used := map[counter]uint64{}
+	err = s.books.Allowed(ctx, period, slices.Collect(maps.Keys(ceilings)), func(a consumers.Allowed) {
+		for _, c := range ceilings[a.Tenant] {
+			used[counter{holder{a.Tenant, a.Application, a.Credential}.in(c.Each()), c}] += a.Totals.Of(cmp.Or(c.Meter, schemas.MeterUnits))
+		}
+	})
+	if err != nil {
+		return nil, err
+	}
+	for c, n := range used {
+		data := ceilingData{c.holder, c.plan, c.Each(), c.Name, cmp.Or(c.Meter, schemas.MeterUnits), c.Per, instant(period.FromUS), instant(period.ToUS), c.Size, n, 0}
+		reached := n >= c.Size
+		// A costly route, or tokens lost with a node, can end a ceiling short of its number.
+		if snapshot, refused := s.lockouts[lockout{c.holder, c.plan, c.Name, period.ToUS}]; refused && !reached {
+			if reached, err = s.unchangedSince(ctx, snapshot, c.Tenant, c.plan); err != nil {
+				return nil, err
+			}
+		}
+		if n >= c.Size-c.Size/5 {
+			events = append(events, data.event(ceilingApproached, 80, s.now))
+		}
+		if reached {
+			events = append(events, data.event(ceilingReached, 100, s.now))
+		}
+	}
+	return events, nil
+}
+
+// unchangedSince keeps a refusal by an old ceiling from counting against one that was raised.
+func (s *scan) unchangedSince(ctx context.Context, snapshot uint64, tenant, plan string) (bool, error) {
+	for kind, id := range map[rules.Kind]string{rules.KindTenant: tenant, rules.KindPlan: plan} {
+		stored, err := s.config.Get(ctx, kind, id)
+		if err != nil && !errors.Is(err, store.ErrNotFound) || stored.Snapshot > snapshot {
+			return false, err
+		}
+	}
+	return true, nil
+}
+
+// event leaves the names of the plan and the limit out of the id, as the enforcer does out of a counter's.
+func (d ceilingData) event(kind string, percent int, at time.Time) event {
+	d.Percent = percent
+	return newEvent(kind, d.Tenant, instant(at.UnixMicro()), d,
+		d.Tenant, d.Application, d.Credential, string(d.Scope), d.Meter, string(d.Per), d.From.Format(time.RFC3339), strconv.FormatUint(d.Ceiling, 10))
+}

@@ -1,0 +1,160 @@
+package e2e
+
+import (
+	"bytes"
+	"fmt"
+	"net/http"
+	"os/exec"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/santhosh-tekuri/jsonschema/v6"
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/testengines"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+func (f *fleet) kafkaClient() *kgo.Client {
+	c, err := kgo.NewClient(f.kafka.ClientOptions()...)
+	check(f.t, err)
+	f.t.Cleanup(c.Close)
+	return c
+}
+
+// wantNamed waits until verify exits 3 and says this, then waives the stream.
+func (f *fleet) wantNamed(stream, cause, seqs string) {
+	f.t.Helper()
+	var out string
+	testengines.Eventually(f.t, "verify names "+cause, func() bool {
+		var code int
+		out, code = tollbook(f.t, f.args("verify", "--wait", "1s")...)
+		return code == exitIncomplete && slices.ContainsFunc(strings.Split(out, "\n"), func(line string) bool {
+			return strings.HasPrefix(line, "  "+cause+": stream "+stream) && strings.Contains(line, seqs+":")
+		})
+	})
+	ask[consumers.Waiver](f.t, f.args("streams", "waive", stream, "--reason", "it was "+cause)...)
+	if out, code := tollbook(f.t, f.args("verify")...); code != 0 || !strings.Contains(out, "it was "+cause) {
+		f.t.Fatalf("after the waiver, verify exited %d:\n%s", code, out)
+	}
+}
+
+func TestTheProofCanFail(t *testing.T) {
+	f := newFleet(t, configFile(t, "", 1))
+	// Each fault gets a stream of its own, proven first, so that no waiver covers the next.
+	provenStream := func() string {
+		id := ask[consumers.HistoryPage](t, f.args("history", "--request-id", f.wantRecorded(5))...).Records[0].Stream
+		f.gateway.stop()
+		f.wantComplete()
+		f.gateway.start()
+		return id
+	}
+	for _, fault := range []struct{ cause, seqs, statement string }{
+		{"missing", "seq 2", `DELETE FROM records WHERE stream = ? AND seq = 2`},
+		{"altered", "seq 3", `ALTER TABLE records UPDATE bytes = 0 WHERE stream = ? AND seq = 3 SETTINGS mutations_sync = 1`},
+		{"unsealed", "seq 6", `INSERT INTO records SELECT * REPLACE (6 AS seq) FROM (SELECT * FROM records WHERE stream = ? AND seq = 5)`},
+	} {
+		stream := provenStream()
+		check(t, f.warehouse.Exec(t.Context(), fault.statement, stream))
+		f.wantNamed(stream, fault.cause, fault.seqs)
+	}
+
+	// A stream whose first seal never arrives.
+	node, err := client.New(f.control.admin, nodeToken)
+	check(t, err)
+	stream := schemas.Stream{ID: "sealless", Kind: schemas.Live, FromUS: time.Now().UnixMicro()}
+	_, err = client.Call[schemas.Stream](t.Context(), node, client.Request{Method: http.MethodPut, Path: "/v1/streams/sealless", Body: client.JSON(stream)})
+	check(t, err)
+	second := schemas.Note{V: 1, Stream: stream.ID, Seal: &schemas.Seal{Number: 2, SeqRange: schemas.SeqRange{FromSeq: 10, ToSeq: 9}, Final: true}}
+	check(t, f.kafkaClient().ProduceSync(t.Context(), &kgo.Record{Topic: schemas.NotesTopic, Value: second.AppendJSON(nil)}).FirstErr())
+	f.wantNamed(stream.ID, "missing_seal", "seq 1 to 9")
+
+	silenced := ask[consumers.HistoryPage](t, f.args("history", "--request-id", f.wantRecorded(5))...).Records[0].Stream
+	f.wantComplete()
+	f.gateway.kill()
+	f.wantNamed(silenced, "silent", "(node gw-1), from seq 6")
+
+	if entries := ask[api.AuditPage](t, f.args("audit", "--kind", "stream")...).Entries; len(entries) != 5 || entries[0].Reason != "it was silent" {
+		t.Errorf("the audit trail has %+v", entries)
+	}
+}
+
+// wantRecorded sends n requests, waits until they are proven, and returns the last one's id.
+func (f *fleet) wantRecorded(n int) string {
+	answers := f.want(slices.Repeat([]int{200}, n)...)
+	f.wantComplete()
+	return answers[n-1].requestID
+}
+
+func TestKcatReadsMessagesThatFitTheSchema(t *testing.T) {
+	testengines.Need(t, "kcat")
+	kafka := testengines.LocalKafka(t)
+	s := oneMachine(t, "--config", configFile(t, "tenant: {rate: 2, per: 1h}", 1), "--kafka", kafka.SecureURL("scram-sha-512"))
+	answers := s.want(200, 200, 429)
+	s.wantComplete()
+	if strings.Contains(s.gateway.output(), kafka.Password) {
+		t.Error("the log has Kafka's password")
+	}
+
+	out, err := exec.Command("kcat", "-C", "-b", kafka.URL, "-t", schemas.AccessTopic, "-e", "-q").Output()
+	check(t, err)
+	schema, err := jsonschema.NewCompiler().Compile("../../../schemas/access.v1.schema.json")
+	check(t, err)
+	for line := range bytes.Lines(out) {
+		message, err := jsonschema.UnmarshalJSON(bytes.NewReader(line))
+		check(t, err)
+		check(t, schema.Validate(message))
+	}
+	for _, a := range answers {
+		if !bytes.Contains(out, fmt.Appendf(nil, `"request_id":%q`, a.requestID)) {
+			t.Errorf("kcat did not read request %s in:\n%s", a.requestID, out)
+		}
+	}
+}
+
+func TestR7WhatKafkaLosesIsResent(t *testing.T) {
+	f := newFleet(t, configFile(t, "", 1))
+	answers := f.want(200)
+	f.wantComplete()
+	admin := kadm.NewClient(f.kafkaClient())
+	produce := func() kadm.ListedOffsets {
+		answers = append(answers, f.want(200, 200)...)
+		var ends kadm.ListedOffsets
+		testengines.Eventually(t, "Kafka has the records", func() bool {
+			var total int64
+			ends, _ = admin.ListEndOffsets(t.Context(), schemas.AccessTopic)
+			ends.Each(func(o kadm.ListedOffset) { total += o.Offset })
+			return total >= int64(len(answers))
+		})
+		return ends
+	}
+
+	// Retention runs before the consumers do.
+	for _, consumer := range f.consumers {
+		consumer.stop()
+	}
+	deleted, err := admin.DeleteRecords(t.Context(), produce().Offsets())
+	check(t, err)
+	check(t, deleted.Error())
+	f.consumers[0].start()
+	f.wantComplete()
+	f.wantHistory(answers)
+
+	// The broker loses its disk, topics and offsets included, under running clients.
+	f.toClickHouse.Refuse()
+	produce()
+	check(t, f.kafka.Wipe())
+	f.consumers[0].kill()
+	f.toClickHouse.Resume()
+	f.consumers[0].start()
+	check(t, f.kafka.Start())
+	answers = append(answers, f.want(200)...)
+	f.wantComplete()
+	f.wantHistory(answers)
+}

@@ -1,0 +1,148 @@
+package e2e
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"strconv"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/sourcegraph/conc"
+
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+const (
+	callers = 4
+	// A load stops by itself at whichever of these comes first.
+	mostAttempts = 1_000_000 // by each caller
+	longestLoad  = time.Hour
+)
+
+// attempt is one request that may have reached the gateway.
+type attempt struct {
+	sent, ended time.Time
+	whole       bool
+	answer
+}
+
+// load is callers that each have their own key and send one request at a time.
+type load struct {
+	*site
+	attempts [callers][]attempt
+	// flatOut drops the pause between requests.
+	flatOut atomic.Bool
+	// served and turnedAway count whole responses, and those of a full spool.
+	served, turnedAway atomic.Int64
+	stop               func()
+}
+
+func (s *site) startLoad() *load {
+	l := &load{site: s}
+	ctx, cancel := context.WithTimeout(s.t.Context(), longestLoad)
+	var running conc.WaitGroup
+	for i := range callers {
+		running.Go(func() { l.caller(ctx, i) })
+	}
+	l.stop = func() {
+		cancel()
+		running.Wait()
+	}
+	s.t.Cleanup(l.stop)
+	return l
+}
+
+func (l *load) caller(ctx context.Context, i int) {
+	c := &http.Client{Transport: &http.Transport{}, Timeout: time.Minute}
+	defer c.CloseIdleConnections()
+	for n := 0; n < mostAttempts && ctx.Err() == nil; n++ {
+		sent := time.Now()
+		got, err := call(c, l.url+[]string{"/", "/large"}[n%2], fmt.Sprint("k", i))
+		switch {
+		case errors.Is(err, syscall.ECONNREFUSED):
+		case err == nil && got.status == http.StatusServiceUnavailable:
+			l.turnedAway.Add(1)
+		default:
+			l.attempts[i] = append(l.attempts[i], attempt{sent, time.Now(), err == nil, got})
+			if err == nil {
+				l.served.Add(1)
+			}
+		}
+		if err != nil || got.status == http.StatusServiceUnavailable || !l.flatOut.Load() {
+			time.Sleep(5 * time.Millisecond)
+		}
+	}
+}
+
+// tie is how a load's requests and the records pair up.
+type tie struct {
+	whole, cut int // responses
+	records    int
+	ofCut      int // records of requests whose response was cut
+}
+
+// tieOut stops the load and holds the books against it: one record for each
+// whole response, and for any other record a request that was cut off.
+func (l *load) tieOut() (tie, consumers.Proof) {
+	l.t.Helper()
+	l.stop()
+	proof := l.wantComplete()
+	var total tie
+	for i, attempts := range l.attempts {
+		records := map[string]schemas.Record{}
+		for _, r := range ask[consumers.HistoryPage](l.t, l.args("history", "--credential", fmt.Sprint("k", i), "--limit", strconv.Itoa(2*mostAttempts))...).Records {
+			if _, twice := records[r.RequestID]; twice {
+				l.t.Fatalf("request %s has two records", r.RequestID)
+			}
+			records[r.RequestID] = r
+		}
+		total.records += len(records)
+		var cut []attempt
+		for _, a := range attempts {
+			if !a.whole {
+				cut = append(cut, a)
+				continue
+			}
+			if r, ok := records[a.requestID]; !ok || int(r.Status) != a.status {
+				l.t.Fatalf("request %s got a whole %d at %s, and its record is %+v", a.requestID, a.status, a.ended, r)
+			}
+			delete(records, a.requestID)
+			total.whole++
+		}
+		total.cut += len(cut)
+		for _, r := range records {
+			decidedUS := r.TimeUS - int64(r.DurationUS)
+			at := slices.IndexFunc(cut, func(a attempt) bool { return a.sent.UnixMicro() <= decidedUS && decidedUS <= a.ended.UnixMicro() })
+			if at < 0 {
+				l.t.Fatalf("no request explains the record %+v", r)
+			}
+			cut = slices.Delete(cut, at, at+1)
+			total.ofCut++
+		}
+	}
+	if total.whole == 0 || proof.Records != uint64(total.records) {
+		l.t.Fatalf("the proof has %d records, and the callers %+v", proof.Records, total)
+	}
+	return total, proof
+}
+
+// latency returns quantiles of the requests that were sent between two moments.
+func (l *load) latency(from, to time.Time) string {
+	var took []time.Duration
+	for _, a := range slices.Concat(l.attempts[:]...) {
+		if a.sent.After(from) && a.sent.Before(to) {
+			took = append(took, a.ended.Sub(a.sent))
+		}
+	}
+	return fmt.Sprintf("%d requests, p50 %s, p99 %s, max %s", len(took), quantile(took, 0.5), quantile(took, 0.99), quantile(took, 1))
+}
+
+func quantile(durations []time.Duration, q float64) time.Duration {
+	slices.Sort(durations)
+	return durations[min(len(durations)-1, int(q*float64(len(durations))))].Round(time.Microsecond)
+}

@@ -1,0 +1,322 @@
+package e2e
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"net/url"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/internal/embedded"
+	"github.com/tollbook/tollbook/internal/engines"
+	"github.com/tollbook/tollbook/internal/testengines"
+)
+
+const adminToken, nodeToken = "admin-secret", "node-secret"
+
+// process is a tollbook that a test can stop and start again.
+type process struct {
+	t      testing.TB
+	args   []string
+	admin  string // empty unless it serves
+	log    string
+	cmd    *exec.Cmd
+	exited chan struct{}
+}
+
+func newProcess(t testing.TB, args ...string) *process {
+	p := &process{t: t, args: args, log: filepath.Join(t.TempDir(), "log")}
+	t.Cleanup(func() {
+		if p.cmd != nil {
+			p.kill()
+		}
+		if log := p.output(); t.Failed() {
+			t.Logf("the last output of tollbook %s:\n%s", strings.Join(args[:min(3, len(args))], " "), log[max(0, len(log)-6000):])
+		}
+	})
+	return p
+}
+
+// newServer is a `serve` that keeps its admin address from one start to the next.
+func newServer(t testing.TB, args ...string) *process {
+	admin := testengines.FreeAddr(t)
+	p := newProcess(t, slices.Concat([]string{"serve"}, args, []string{"--admin", admin})...)
+	p.admin = "http://" + admin
+	return p
+}
+
+func command(args ...string) *exec.Cmd {
+	cmd := exec.Command("tollbook", args...)
+	cmd.Env = append(os.Environ(), "TOLLBOOK_ADMIN_TOKEN="+adminToken, "TOLLBOOK_NODE_TOKEN="+nodeToken)
+	return cmd
+}
+
+func (p *process) launch() *process {
+	log, err := os.OpenFile(p.log, os.O_CREATE|os.O_APPEND|os.O_WRONLY, 0o600)
+	check(p.t, err)
+	cmd, exited := command(p.args...), make(chan struct{})
+	cmd.Stdout, cmd.Stderr = log, log
+	check(p.t, cmd.Start())
+	check(p.t, log.Close())
+	p.cmd, p.exited = cmd, exited
+	go func() {
+		_ = cmd.Wait() // ProcessState has the outcome
+		close(exited)
+	}()
+	return p
+}
+
+func (p *process) running() bool {
+	select {
+	case <-p.exited:
+		return false
+	default:
+		return true
+	}
+}
+
+func (p *process) awaitReady() *process {
+	p.t.Helper()
+	testengines.Eventually(p.t, "tollbook is ready", func() bool {
+		if !p.running() {
+			p.t.Fatalf("tollbook ended by itself: %s", p.cmd.ProcessState)
+		}
+		response, err := (&http.Client{Timeout: time.Second}).Get(p.admin + "/readyz")
+		return err == nil && response.Body.Close() == nil && response.StatusCode == http.StatusOK
+	})
+	return p
+}
+
+func (p *process) start() *process { return p.launch().awaitReady() }
+
+func (p *process) kill() {
+	_ = p.cmd.Process.Kill() // it may have ended
+	<-p.exited
+}
+
+func (p *process) stop() {
+	p.t.Helper()
+	check(p.t, p.cmd.Process.Signal(syscall.SIGTERM))
+	if <-p.exited; !p.cmd.ProcessState.Success() {
+		p.t.Fatalf("after SIGTERM: %s", p.cmd.ProcessState)
+	}
+}
+
+func (p *process) output() string {
+	text, _ := os.ReadFile(p.log)
+	return string(text)
+}
+
+// children returns the processes that p started, which is its ClickHouse if it has one.
+func (p *process) children() (pids []int) {
+	listed, _ := exec.Command("pgrep", "-P", strconv.Itoa(p.cmd.Process.Pid)).Output() // it exits 1 for none
+	for field := range strings.FieldsSeq(string(listed)) {
+		pid, err := strconv.Atoi(field)
+		check(p.t, err)
+		pids = append(pids, pid)
+	}
+	return pids
+}
+
+// tollbook runs a command to its end.
+func tollbook(t testing.TB, args ...string) (stdout string, code int) {
+	t.Helper()
+	var out, log bytes.Buffer
+	cmd := command(args...)
+	cmd.Stdout, cmd.Stderr = &out, &log
+	if err := cmd.Run(); cmd.ProcessState == nil {
+		t.Fatal(err)
+	}
+	if code = cmd.ProcessState.ExitCode(); code != 0 {
+		t.Logf("tollbook %s: %s", args[0], &log)
+	}
+	return out.String(), code
+}
+
+// ask runs a command that must succeed, and decodes its JSON.
+func ask[T any](t testing.TB, args ...string) (result T) {
+	t.Helper()
+	out, code := tollbook(t, append(args, "--format", "json")...)
+	if code != 0 {
+		t.Fatalf("tollbook %s exited %d:\n%.4000s", args[0], code, out)
+	}
+	check(t, json.Unmarshal([]byte(out), &result))
+	return result
+}
+
+func upstream(t testing.TB) string {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		// Longer than the server's buffers, so that the client can have it all before the handler returns.
+		size := 5
+		if r.URL.Path == "/large" {
+			size = 20_000
+		}
+		w.Header().Set("Content-Length", strconv.Itoa(size))
+		_, _ = w.Write(make([]byte, size))
+	}))
+	t.Cleanup(server.Close)
+	return server.URL
+}
+
+// configFile has one tenant, contoso, with these limits and with keys named k0, k1 and so on.
+func configFile(t testing.TB, limits string, keys int) string {
+	text := fmt.Sprintf("plans: {team: {tier: paid, limits: {%s}}}\ntenants:\n contoso:\n  plan: team\n  applications:\n   web:\n    credentials:\n", limits)
+	for i := range keys {
+		text += fmt.Sprintf("     k%d: {key_sha256: %x}\n", i, sha256.Sum256(fmt.Append(nil, "k", i)))
+	}
+	path := filepath.Join(t.TempDir(), "tollbook.yaml")
+	check(t, os.WriteFile(path, []byte(text), 0o600))
+	return path
+}
+
+// answer is a response that a client received whole.
+type answer struct {
+	status    int
+	requestID string
+}
+
+// call uses POST, which a client never sends twice by itself.
+func call(c *http.Client, url, key string) (answer, error) {
+	request, err := http.NewRequest(http.MethodPost, url, nil)
+	if err != nil {
+		return answer{}, err
+	}
+	request.Header.Set("X-Api-Key", key)
+	response, err := c.Do(request)
+	if err != nil {
+		return answer{}, err
+	}
+	defer func() { _ = response.Body.Close() }()
+	_, err = io.Copy(io.Discard, response.Body)
+	return answer{response.StatusCode, response.Header.Get("X-Request-Id")}, err
+}
+
+// site is a running installation.
+type site struct {
+	t       testing.TB
+	url     string   // the gateway's
+	books   []string // the flags that point a command at it
+	gateway *process
+}
+
+func (s *site) args(args ...string) []string { return slices.Concat(args, s.books) }
+
+// want sends requests one at a time, and checks their statuses.
+func (s *site) want(statuses ...int) (answers []answer) {
+	s.t.Helper()
+	c := &http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
+	for i, status := range statuses {
+		got, err := call(c, s.url, "k0")
+		if err != nil || got.status != status {
+			s.t.Fatalf("request %d got %d (%v), want %d", i+1, got.status, err, status)
+		}
+		answers = append(answers, got)
+	}
+	return answers
+}
+
+// wantHistory waits until the books show exactly these answers.
+func (s *site) wantHistory(want []answer) {
+	s.t.Helper()
+	var got []answer
+	testengines.Eventually(s.t, "the history has every request", func() bool {
+		got = nil
+		for _, r := range slices.Backward(ask[consumers.HistoryPage](s.t, s.args("history")...).Records) {
+			got = append(got, answer{int(r.Status), r.RequestID})
+		}
+		return len(got) >= len(want)
+	})
+	if !slices.Equal(got, want) {
+		s.t.Fatalf("history has %v, want %v", got, want)
+	}
+}
+
+func (s *site) wantComplete() consumers.Proof {
+	s.t.Helper()
+	return ask[consumers.Proof](s.t, s.args("verify", "--wait", "3m")...)
+}
+
+// oneMachine is `serve` on embedded engines.
+func oneMachine(t testing.TB, flags ...string) *site {
+	listen, books := testengines.FreeAddr(t), []string{"--data", filepath.Join(t.TempDir(), "data")}
+	gateway := newServer(t, slices.Concat(books, []string{"--listen", listen, "--upstream", upstream(t)}, flags)...)
+	return &site{t, "http://" + listen, books, gateway.start()}
+}
+
+// fleet is each role in a process of its own, on Apache Kafka, PostgreSQL and
+// ClickHouse. Every connection between them can be cut.
+type fleet struct {
+	site
+	control   *process
+	consumers []*process
+	stores    []string // the flags that name the engines
+
+	kafka      *testengines.KafkaProcess
+	clickhouse *embedded.ClickHouse
+	warehouse  driver.Conn
+
+	toClickHouse, toPostgres, toControl *testengines.Proxy
+}
+
+func throughProxy(t testing.TB, dsn string) (string, *testengines.Proxy) {
+	u, err := url.Parse(dsn)
+	check(t, err)
+	proxy := testengines.NewProxy(t, u.Host)
+	u.Host = proxy.Addr()
+	return u.String(), proxy
+}
+
+func newFleet(t testing.TB, config string, gatewayFlags ...string) *fleet {
+	f := &fleet{kafka: testengines.LocalKafka(t)}
+	var err error
+	f.clickhouse, err = embedded.StartClickHouse(t.Context(), embedded.Options{Dir: t.TempDir()})
+	check(t, err)
+	t.Cleanup(func() { _ = f.clickhouse.Close() })
+	f.warehouse, err = engines.OpenClickHouse(f.clickhouse.DSN())
+	check(t, err)
+	t.Cleanup(func() { _ = f.warehouse.Close() })
+
+	var clickhouse, postgres, control string
+	clickhouse, f.toClickHouse = throughProxy(t, f.clickhouse.DSN())
+	postgres, f.toPostgres = throughProxy(t, testengines.Postgres(t))
+	f.stores = []string{"--kafka", f.kafka.Proxy.Addr(), "--clickhouse", clickhouse, "--postgres", postgres}
+
+	// All three start at once, on empty stores, and race to migrate them.
+	f.control = newServer(t, append([]string{"--roles", "control", "--data", t.TempDir()}, f.stores...)...).launch()
+	for range 2 {
+		f.consumers = append(f.consumers, newServer(t, append([]string{"--roles", "consumer"}, f.stores...)...).launch())
+	}
+	for _, p := range append([]*process{f.control}, f.consumers...) {
+		p.awaitReady()
+	}
+	listen := testengines.FreeAddr(t)
+	f.site = site{t: t, url: "http://" + listen, books: []string{"--server", f.control.admin}}
+	if _, code := tollbook(t, f.args("apply", config)...); code != 0 {
+		t.Fatal("the config was refused")
+	}
+	control, f.toControl = throughProxy(t, f.control.admin)
+	f.gateway = newServer(t, append([]string{"--roles", "gateway", "--data", t.TempDir(), "--node", "gw-1", "--listen", listen,
+		"--upstream", upstream(t), "--kafka", f.kafka.Proxy.Addr(), "--control", control}, gatewayFlags...)...).start()
+	return f
+}
+
+// onBothSizes is the contract suite: the same test on one machine and on a fleet.
+func onBothSizes(t *testing.T, config string, test func(*testing.T, *site)) {
+	t.Run("embedded", func(t *testing.T) { test(t, oneMachine(t, "--config", config)) })
+	t.Run("external", func(t *testing.T) { test(t, &newFleet(t, config).site) })
+}

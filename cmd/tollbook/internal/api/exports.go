@@ -1,0 +1,165 @@
+package api
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/danielgtaylor/huma/v2"
+
+	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/billing/export"
+	"github.com/tollbook/tollbook/enforcer/rules"
+)
+
+// ExportChoice says which documents to export, and how.
+type ExportChoice struct {
+	Period string `query:"period" doc:"A month such as 2026-11: its invoices, and the credit notes against them."`
+	Number string `query:"number" pattern:"^(INV|CN)-[0-9]{6,18}$" patternDescription:"a number such as INV-000012 or CN-000003" doc:"In place of period: an invoice with its credit notes, or one credit note."`
+	Format string `query:"format" enum:"json,csv,focus,html,stripe" default:"json"`
+}
+
+type exportRequest struct {
+	ExportChoice
+	Tenant string `query:"tenant" maxLength:"1024"`
+	Issuer string `query:"issuer" maxLength:"1000" doc:"The seller's name, and on further lines its address. The default is the server's --issuer."`
+}
+
+type tenantExportRequest struct {
+	Address
+	ExportChoice
+}
+
+type exportedFile struct {
+	ContentType string `header:"Content-Type"`
+	Length      string `header:"Content-Length"`
+	Disposition string `header:"Content-Disposition"`
+	Sniffing    string `header:"X-Content-Type-Options"`
+	Body        []byte
+}
+
+func (r *router) mountExports() {
+	file := func(op huma.Operation) huma.Operation {
+		content := map[string]*huma.MediaType{}
+		for _, f := range export.Formats {
+			content[f.MediaType] = &huma.MediaType{Schema: &huma.Schema{Description: "As the format says."}}
+		}
+		op.Responses = map[string]*huma.Response{"200": {Description: "The file.", Content: content}}
+		return op
+	}
+	register(r, file(operation("GET /v1/exports", "Export invoices and credit notes", Finance)), r.export)
+	register(r, file(addressed("GET /v1/tenants/{id}/exports", "Export a tenant's invoices and credit notes", Finance, Tenant)),
+		func(ctx context.Context, in *tenantExportRequest) (*exportedFile, error) {
+			return r.export(ctx, &exportRequest{ExportChoice: in.ExportChoice, Tenant: in.id})
+		})
+}
+
+// export makes the whole file before it answers, so that a failure is never a short file.
+func (r *router) export(ctx context.Context, in *exportRequest) (*exportedFile, error) {
+	if (in.Period == "") == (in.Number == "") {
+		return nil, huma.Error400BadRequest("give either a period, such as 2026-11, or a number, such as INV-000012")
+	}
+	find := r.statementsOfPeriod
+	if in.Number != "" {
+		find = r.statementOfNumber
+	}
+	statements, err := find(ctx, in)
+	if err != nil {
+		return nil, err
+	}
+	for i := range statements {
+		s := &statements[i]
+		if in.Format == "stripe" {
+			if s.Customer, err = r.customerOf(ctx, &s.Invoice); err != nil {
+				return nil, err
+			}
+		}
+		if callerOf(ctx).role == Tenant {
+			for j := range s.Credits {
+				s.Credits[j].Actor = "" // the names of the operator's tokens are not a tenant's to know
+			}
+		}
+	}
+	var body bytes.Buffer
+	format := export.Formats[in.Format]
+	if err := format.Write(&body, export.Batch{Issuer: cmp.Or(in.Issuer, r.Issuer), Statements: statements}); err != nil {
+		return nil, err
+	}
+	// The name has only what was checked above, and never a tenant's.
+	name := cmp.Or(in.Number, "invoices-"+in.Period) + format.Extension
+	return &exportedFile{format.MediaType, strconv.Itoa(body.Len()), `attachment; filename="` + name + `"`, "nosniff", body.Bytes()}, nil
+}
+
+func (r *router) statementsOfPeriod(ctx context.Context, in *exportRequest) ([]export.Statement, error) {
+	period, err := billing.ParsePeriod(in.Period)
+	if err != nil {
+		return nil, err
+	}
+	q := billing.Query{Period: period, Tenant: in.Tenant}
+	invoices, err := r.Ledger.Invoices(ctx, q)
+	if err != nil {
+		return nil, err
+	}
+	if len(invoices) == 0 {
+		return nil, r.wantClosed(ctx, q)
+	}
+	notes, err := r.Ledger.CreditNotes(ctx, q)
+	against := map[string][]billing.CreditNote{}
+	for _, n := range notes {
+		against[n.Invoice] = append(against[n.Invoice], n)
+	}
+	statements := make([]export.Statement, len(invoices))
+	for i, inv := range invoices {
+		statements[i] = export.Statement{Invoice: inv, Credits: against[inv.Number]}
+	}
+	return statements, err
+}
+
+// wantClosed keeps an open period, or a misspelt tenant, from passing for a month in which nothing was owed.
+func (r *router) wantClosed(ctx context.Context, q billing.Query) error {
+	if q.Tenant != "" {
+		if _, err := r.tenantInvoices(ctx, &tenantInvoicesRequest{Address{q.Tenant}, InvoiceListing{Limit: 1}}); err != nil {
+			return err
+		}
+	}
+	if closed, err := r.Ledger.IsClosed(ctx, q.Period, q.Tenant); err != nil || closed {
+		return err
+	}
+	return huma.Error409Conflict(fmt.Sprintf("%s is not closed, so it has no invoices yet; see `tollbook bill close`", q.Period))
+}
+
+func (r *router) statementOfNumber(ctx context.Context, in *exportRequest) ([]export.Statement, error) {
+	// This is also the answer about another tenant's document.
+	missing := huma.Error404NotFound("there is no such invoice or credit note")
+	number, s := in.Number, export.Statement{CreditsOnly: strings.HasPrefix(in.Number, "CN-")}
+	notes, err := r.Ledger.CreditNotes(ctx, billing.Query{Tenant: in.Tenant})
+	if err != nil {
+		return nil, err
+	}
+	s.Credits = slices.DeleteFunc(notes, func(n billing.CreditNote) bool { return n.Number != number && n.Invoice != number })
+	if s.CreditsOnly {
+		if len(s.Credits) == 0 {
+			return nil, missing
+		}
+		number = s.Credits[0].Invoice
+	}
+	s.Invoice, err = r.Ledger.Invoice(ctx, number)
+	if errors.Is(err, billing.ErrNotFound) || err == nil && (s.Number != number || in.Tenant != "" && s.Tenant != in.Tenant) {
+		return nil, missing
+	}
+	return []export.Statement{s}, err
+}
+
+// customerOf falls back on the tenant's external_id of today, since an invoice that was issued with none never gets one.
+func (r *router) customerOf(ctx context.Context, inv *billing.Invoice) (string, error) {
+	if inv.ExternalID != "" || strings.HasPrefix(inv.Tenant, rules.AnonymousPrefix) {
+		return inv.ExternalID, nil
+	}
+	tenant, err := r.listed(ctx, inv.Tenant)
+	return tenant.ExternalID, err
+}

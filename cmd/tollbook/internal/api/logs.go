@@ -1,0 +1,235 @@
+package api
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"mime"
+	"mime/multipart"
+	"net/http"
+	"reflect"
+	"time"
+
+	"github.com/danielgtaylor/huma/v2"
+
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs"
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/rules/config"
+	"github.com/tollbook/tollbook/reconcile"
+)
+
+// The parts of an upload: at most one config, first, and then the logs.
+const (
+	ConfigPart = "config"
+	LogPart    = "log"
+)
+
+const (
+	// summaryRows is how many tenants and limits a summary names.
+	summaryRows = 10
+	// otherStreamsWait is for live streams that share an import's last quarter hour.
+	otherStreamsWait = 10 * time.Second
+)
+
+// Summary is the outcome of a replay or an import.
+type Summary struct {
+	logs.Result
+	// Complete says that the proof holds for the time that the logs cover.
+	Complete bool            `json:"complete"`
+	Gaps     []consumers.Gap `json:"gaps"`
+	// A replay also says who was refused most, and reconciles.
+	MostRefused    []consumers.UsageRow `json:"most_refused,omitempty"`
+	Reconciliation *reconcile.Report    `json:"reconciliation,omitempty"`
+}
+
+// Event is one line of the response to an upload. Progress comes any number of
+// times, and then a result or an error.
+type Event struct {
+	Progress *Progress        `json:"progress,omitempty"`
+	Result   *Summary         `json:"result,omitempty"`
+	Error    *huma.ErrorModel `json:"error,omitempty"`
+}
+
+// Progress is how far a phase of the work has got. Total is 0 where it is not known.
+type Progress struct {
+	Phase logs.Phase `json:"phase"`
+	Done  uint64     `json:"done"`
+	Total uint64     `json:"total"`
+}
+
+// Upload gives a handler the request's parts as a stream, since logs can be larger than memory.
+type Upload struct{ parts *multipart.Reader }
+
+// Resolve is called by huma before the handler.
+func (u *Upload) Resolve(ctx huma.Context) []error {
+	kind, params, err := mime.ParseMediaType(ctx.Header("Content-Type"))
+	if err != nil || kind != "multipart/form-data" {
+		return []error{huma.Error415UnsupportedMediaType("send multipart/form-data, with each file in a part named log")}
+	}
+	_ = ctx.SetReadDeadline(time.Time{}) // logs take as long as they take; this fails only where there is no connection
+	u.parts = multipart.NewReader(ctx.BodyReader(), params["boundary"])
+	return nil
+}
+
+type replayRequest struct {
+	Upload
+	Nodes int `query:"nodes" default:"1" minimum:"1" maximum:"2000" doc:"The size of a simulated fleet."`
+}
+
+type importRequest struct {
+	Upload
+	AllowOverlap bool `query:"allow_overlap"`
+}
+
+func (r *router) mountLogs() {
+	huma.Register(r.api, r.uploadOperation("POST /v1/replays", "Decide the requests of access logs again, in empty books"),
+		func(ctx context.Context, in *replayRequest) (*huma.StreamResponse, error) {
+			return r.withEvents(ctx, func(progress logs.Progress) (*Summary, error) { return r.replay(ctx, in, progress) }), nil
+		})
+	huma.Register(r.api, r.uploadOperation("POST /v1/imports", "Record the requests of access logs as they were served"),
+		func(ctx context.Context, in *importRequest) (*huma.StreamResponse, error) {
+			return r.withEvents(ctx, func(progress logs.Progress) (*Summary, error) { return r.importLogs(ctx, in, progress) }), nil
+		})
+}
+
+func (r *router) uploadOperation(pattern, summary string) huma.Operation {
+	op := operation(pattern, summary)
+	op.Description = "Send multipart/form-data: an optional part named config, then one named log for each file."
+	event := r.api.OpenAPI().Components.Schemas.Schema(reflect.TypeFor[Event](), true, "")
+	op.Responses = map[string]*huma.Response{"200": {
+		Description: "One event a line: progress, and then a result or an error.",
+		Content:     map[string]*huma.MediaType{"application/x-ndjson": {Schema: event}},
+	}}
+	return op
+}
+
+// withEvents streams the progress of work. The response starts only once the
+// upload has been read, so a failure before then has its own status.
+func (r *router) withEvents(ctx context.Context, work func(logs.Progress) (*Summary, error)) *huma.StreamResponse {
+	return &huma.StreamResponse{Body: func(response huma.Context) {
+		started := false
+		send := func(e Event) {
+			if !started {
+				response.SetHeader("Content-Type", "application/x-ndjson")
+			}
+			started = true
+			_ = json.NewEncoder(response.BodyWriter()).Encode(e) // a client that left has cancelled ctx
+			if flusher, ok := response.BodyWriter().(http.Flusher); ok {
+				flusher.Flush()
+			}
+		}
+		summary, err := work(func(phase logs.Phase, done, total uint64) {
+			if phase != logs.Reading {
+				send(Event{Progress: &Progress{phase, done, total}})
+			}
+		})
+		if err == nil {
+			send(Event{Result: summary})
+			return
+		}
+		problem := r.problem(ctx, err)
+		if status := problem.GetStatus(); started {
+			send(Event{Error: &huma.ErrorModel{Status: status, Title: http.StatusText(status), Detail: problem.Error()}})
+		} else {
+			_ = huma.WriteErr(r.api, response, status, problem.Error())
+		}
+	}}
+}
+
+// logs applies the upload's config, if it has one, and returns its logs and what the config changed.
+func (r *router) logs(ctx context.Context, u *Upload, asWritten bool) (_ logs.Inputs, applied store.Result, err error) {
+	part, partErr := u.parts.NextPart()
+	if partErr == nil && part.FormName() == ConfigPart {
+		if applied, err = r.applyPart(ctx, part, asWritten); err != nil {
+			return nil, applied, err
+		}
+		part, partErr = u.parts.NextPart()
+	}
+	return func(yield func(logs.Input, error) bool) {
+		// A body that is cut short gives an error that only wraps io.EOF.
+		for ; partErr != io.EOF; part, partErr = u.parts.NextPart() { //nolint:errorlint // see above
+			if partErr == nil && part.FormName() != LogPart {
+				partErr = errors.New("each part after the config must be named log")
+			}
+			if partErr != nil {
+				yield(logs.Input{}, huma.Error400BadRequest("reading the upload: "+partErr.Error()))
+				return
+			}
+			// FileName would drop the directory, which is often all that tells two logs apart.
+			_, params, _ := mime.ParseMediaType(part.Header.Get("Content-Disposition"))
+			if !yield(logs.Input{Name: params["filename"], Reader: part}, nil) {
+				return
+			}
+		}
+	}, applied, nil
+}
+
+func (r *router) applyPart(ctx context.Context, part *multipart.Part, asWritten bool) (store.Result, error) {
+	if r.Fleet {
+		return store.Result{}, huma.Error400BadRequest("a fleet does not take --config; use `tollbook apply`")
+	}
+	file, err := io.ReadAll(io.LimitReader(part, config.MaxBytes+1))
+	if err != nil {
+		return store.Result{}, huma.Error400BadRequest("reading the upload: " + err.Error())
+	}
+	cfg, _, err := config.Parse(configName(part.FileName(), file), file)
+	if err != nil {
+		return store.Result{}, huma.Error422UnprocessableEntity(err.Error())
+	}
+	opts := r.change(ctx, Because{"--config"})
+	opts.File, opts.AsWritten = part.FileName(), asWritten
+	return r.Rules.Follow(ctx, cfg, opts)
+}
+
+func (r *router) replay(ctx context.Context, in *replayRequest, progress logs.Progress) (*Summary, error) {
+	streams, err := r.Books.Streams(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if len(streams) > 0 || r.Fleet {
+		return nil, huma.Error400BadRequest("these books are in use, and a replay would add made-up records to them; leave out --data and --server, or name a new directory")
+	}
+	inputs, applied, err := r.logs(ctx, &in.Upload, true)
+	if err != nil {
+		return nil, err
+	}
+	snapshot, err := r.Rules.Snapshot(ctx)
+	if err != nil {
+		return nil, err
+	}
+	result, err := r.Logs.Replay(ctx, inputs, snapshot, in.Nodes, progress)
+	if err != nil {
+		return nil, err
+	}
+	result.Warnings = append(result.Warnings, applied.Notices...)
+	progress("reconciling", 0, 0)
+	span := consumers.Range{FromUS: result.FromUS, ToUS: result.ToUS}
+	report, err := reconcile.Run(ctx, r.Warehouse, r.Books, span, reconcile.Options{Rows: summaryRows})
+	if err != nil {
+		return nil, err
+	}
+	refused, err := r.Books.Usage(ctx, consumers.UsageQuery{
+		Filter: consumers.Filter{Range: span.Quarters()}, By: []string{"tenant", "scope", "policy"}, MostRefused: true, Limit: summaryRows,
+	})
+	return &Summary{Result: *result, Complete: report.Complete, Gaps: report.Proof.Gaps, MostRefused: refused, Reconciliation: &report}, err
+}
+
+func (r *router) importLogs(ctx context.Context, in *importRequest, progress logs.Progress) (*Summary, error) {
+	inputs, applied, err := r.logs(ctx, &in.Upload, false)
+	if err != nil {
+		return nil, err
+	}
+	result, err := r.Logs.Import(ctx, inputs, logs.ImportOptions{AllowOverlap: in.AllowOverlap, Progress: progress})
+	if err != nil {
+		return nil, err
+	}
+	result.Warnings = append(result.Warnings, applied.Notices...)
+	if len(applied.Changes) > 0 && result.AlreadyImported > 0 {
+		result.Warnings = append(result.Warnings, "the config has changed, but the lines that were imported before keep the tenants, routes and costs that they were given then")
+	}
+	progress("proving", 0, 0)
+	proof, err := r.Books.Prove(ctx, consumers.Range{FromUS: result.FromUS, ToUS: result.ToUS}, otherStreamsWait)
+	return &Summary{Result: *result, Complete: proof.Complete, Gaps: proof.Gaps}, err
+}

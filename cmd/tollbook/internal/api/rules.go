@@ -1,0 +1,76 @@
+package api
+
+import (
+	"context"
+	"encoding/json"
+	"time"
+
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/rules"
+)
+
+// clockSlack is how far a node's clock may be behind the control plane's and its records still be found.
+const clockSlack = time.Minute
+
+type impactRequest struct {
+	Address
+	Span
+	Limit int `query:"limit" default:"100" minimum:"1" maximum:"10000"`
+}
+
+// ImpactReport is whom a rule would have throttled while it was in shadow.
+type ImpactReport struct {
+	RuleID string     `json:"ruleId"`
+	Mode   rules.Mode `json:"mode"`
+	// Without a span, the report is of one version.
+	ShadowVersion uint64    `json:"shadow_version,omitempty" doc:"The last version in shadow. Absent if a span was given, which covers every version."`
+	Since         time.Time `json:"since,omitzero" doc:"When that version was written."`
+	consumers.Impact
+}
+
+func (r *router) mountRules() {
+	o := objects[RuleView, *RuleView]{r, ruleKind}
+	mountWrite(o, "POST /v1/rules/{id}/promote", "Enforce a shadow rule", func(ctx context.Context, in *Write) (*written, error) {
+		return o.write(ctx, in, func(id string, opts store.Options) (store.Result, error) {
+			return r.Rules.Promote(ctx, id, opts)
+		})
+	})
+	handle(r, addressed("GET /v1/rules/{id}/impact", "Show whom a shadow rule would have throttled", Owner), r.impact)
+}
+
+func (r *router) impact(ctx context.Context, in *impactRequest) (report ImpactReport, err error) {
+	stored, err := r.read(ctx, rules.KindRule, in.id)
+	if err != nil {
+		return report, err
+	}
+	var rule rules.Rule
+	if err := json.Unmarshal(stored.Body, &rule); err != nil {
+		return report, err
+	}
+	report.RuleID, report.Mode = in.id, rule.Mode
+	one := func(value string) string {
+		if value == rules.Each {
+			return ""
+		}
+		return value
+	}
+	s := rule.Scope
+	q := consumers.ImpactQuery{Rule: in.id, Limit: in.Limit, Plan: one(s.Plan), Filter: consumers.Filter{
+		Service: one(s.Service), API: one(s.API), Tenant: one(s.Tenant), Application: one(s.Application), Credential: one(s.Credential),
+	}}
+	if q.Range, err = in.Range(); err != nil {
+		return report, err
+	}
+	if in.Span == (Span{}) {
+		shadowed, next, err := r.Rules.LastInShadow(ctx, in.id)
+		if err != nil || shadowed.Version == 0 {
+			report.Rows = []consumers.ImpactRow{}
+			return report, err
+		}
+		report.ShadowVersion, report.Since = shadowed.Version, shadowed.Time
+		q.FromSnapshot, q.ToSnapshot, q.FromUS = shadowed.Snapshot, next.Snapshot, shadowed.Time.Add(-clockSlack).UnixMicro()
+	}
+	report.Impact, err = r.Books.Impact(ctx, q)
+	return report, err
+}

@@ -1,0 +1,125 @@
+package api_test
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/sourcegraph/conc/iter"
+
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/internal/testengines"
+)
+
+func TestTenants(t *testing.T) {
+	admin := newSite(t)
+	admin.traffic(4, "contoso", "/mail")
+	admin.traffic(1, "fabrikam", "/v1/users")
+	testengines.Eventually(t, "every record has arrived", func() bool { return len(get[consumers.HistoryPage](admin, "/v1/history").Records) == 5 })
+	admin.run("B9 see their own data alone", seeTheirOwnDataAlone)
+	admin.run("B9 see their own invoices alone", seeTheirOwnInvoicesAlone)
+	admin.run("see what is left", seeWhatIsLeft)
+	admin.run("see every shed", seeEveryShed)
+	admin.run("lose a revoked key for good", loseARevokedKey)
+	admin.run("get a rule when its wave is due", getARuleInItsWave)
+}
+
+func tenantOf(admin user, name string) user {
+	return admin.granting(fmt.Sprintf(`{"role":"tenant","tenant":%q}`, name))
+}
+
+func seeTheirOwnDataAlone(admin user) {
+	u := tenantOf(admin, "contoso")
+	for pattern := range routeRoles {
+		if !strings.Contains(pattern, "/tenants/{id}") {
+			continue
+		}
+		for _, query := range []string{"", "?verdict=shed", "?limit=0", "?tenant=contoso"} {
+			other, none := u.call(strings.Replace(pattern, "{id}", "fabrikam", 1)+query, ""), u.call(strings.Replace(pattern, "{id}", "nobody", 1)+query, "")
+			if other.status != none.status || other.body != none.body || other.status != 403 && other.status != 404 {
+				u.Errorf("%s%s: another tenant gives %v, and none gives %v", pattern, query, other, none)
+			}
+		}
+	}
+	for _, route := range []string{"usage", "history", "limits"} {
+		own := "GET /v1/tenants/contoso/" + route
+		if body := u.want(200, own, "").body; strings.Contains(body, "fabrikam") || !strings.Contains(body, "contoso") {
+			u.Errorf("%s shows %s", route, body)
+		}
+		if u.want(422, own+"?tenant=fabrikam", "").body != u.want(422, own+"?tenant=nobody", "").body {
+			u.Errorf("a filter on %s tells tenants apart", route)
+		}
+		if u.want(404, "GET /v1/tenants/fabrikam/"+route, "").body != admin.want(404, "GET /v1/tenants/nobody/"+route, "").body {
+			u.Errorf("%s of another tenant is not as of none", route)
+		}
+	}
+	theirs := get[consumers.HistoryPage](admin, "/v1/tenants/fabrikam/history").Records[0]
+	if got := get[consumers.HistoryPage](u, "/v1/tenants/contoso/history?request_id="+theirs.RequestID).Records; len(got) != 0 {
+		u.Errorf("another's request id finds %+v", got)
+	}
+	owner := admin.granting(`{"role":"owner","services":["directory","busy"]}`)
+	if rows := get[api.UsagePage](owner, "/v1/usage?by=service").Rows; len(rows) != 1 || rows[0].Get("service") != "directory" {
+		u.Errorf("an owner's usage is %+v", rows)
+	}
+}
+
+// The plan bills none of the four requests, and yet each took from its ceilings.
+func seeWhatIsLeft(admin user) {
+	l := get[api.TenantLimits](tenantOf(admin, "contoso"), "/v1/tenants/contoso/limits").Limits
+	if len(l) != 4 || !slices.Equal(l[0].Holders, []api.Holder{{Application: "web", Credential: "web-1", Used: 4, Remaining: 496}}) ||
+		l[1].Rate != 5000 || l[1].Per != "1h" || l[2].Concurrency != 100 || l[2].Scope != "tenant" || l[3].Ceiling != 2000 || *l[3].Used != 12 || *l[3].Remaining != 1988 {
+		admin.Errorf("the limits are %+v", l)
+	}
+}
+
+func seeEveryShed(admin user) {
+	keys := slices.Repeat([]string{"contoso", "fabrikam"}, 60)
+	answers := iter.Mapper[string, answer]{MaxGoroutines: 8}.Map(keys, func(key *string) answer { return send("GET", admin.gateway+"/busy", *key, "") })
+	testengines.Eventually(admin, "every record has arrived", func() bool {
+		return len(get[consumers.HistoryPage](admin, "/v1/history?service=busy&limit=1000").Records) == len(keys)
+	})
+	for _, tenant := range keys[:2] {
+		var told, shown []string
+		for i, a := range answers {
+			if keys[i] == tenant && a.status == 429 && strings.Contains(a.body, "#temporary-reduced-capacity") {
+				told = append(told, a.header.Get("X-Request-Id"))
+			}
+		}
+		u := tenantOf(admin, tenant)
+		for after := ""; after != "" || shown == nil; {
+			page := get[consumers.HistoryPage](u, "/v1/tenants/"+tenant+"/history?verdict=shed&limit=25&after="+after)
+			if len(page.Records) == 0 {
+				admin.Fatalf("%s has an empty page of sheds", tenant)
+			}
+			for _, r := range page.Records {
+				shown = append(shown, r.RequestID)
+			}
+			after = page.Next
+		}
+		slices.Sort(told)
+		if slices.Sort(shown); !slices.Equal(told, shown) {
+			admin.Errorf("%s was told of %d sheds, and is shown %d", tenant, len(told), len(shown))
+		}
+	}
+}
+
+func loseARevokedKey(u user) {
+	const credential = "/v1/tenants/fabrikam/applications/cli/credentials/one"
+	key := decoded[api.NewKey](u.want(201, "POST /v1/tenants/fabrikam/applications/cli/keys", `{"name":"one"}`)).Key
+	u.want(409, "POST /v1/tenants/fabrikam/applications/cli/keys", `{"name":"one"}`)
+	u.awaitPropagation(credential)
+	if got := u.traffic(1, key, "/mail"); got[200] != 1 || strings.Contains(u.want(200, "GET /v1/audit", "").body, key) {
+		u.Fatalf("the new key got %v, or is in the audit trail", got)
+	}
+	u.want(200, "POST "+credential+"/revoke", "")
+	testengines.Eventually(u, "the key is refused", func() bool { return u.traffic(1, key, "/mail")[401] == 1 })
+
+	hash := fmt.Sprintf("%X", sha256.Sum256([]byte(key)))
+	u.want(422, "POST "+credential+"/rollback?to=1", "", create)
+	for _, spelling := range []string{hash, hash[:32] + strings.Repeat("0", 32)} {
+		u.want(422, "PUT /v1/tenants/contoso/applications/web/credentials/two", `{"key_sha256":"`+spelling+`"}`, create)
+	}
+}

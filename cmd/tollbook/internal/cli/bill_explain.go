@@ -1,0 +1,106 @@
+package cli
+
+import (
+	"context"
+	"math"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+func (a *app) explainCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "explain LINE",
+		Short: "Show the days, routes, credentials and records behind an invoice's line",
+		Example: `  tollbook bill explain INV-000012.2
+  tollbook bill explain INV-000012.2 --all --format csv`,
+		Args: namesOnly(1),
+	}
+	limit := cmd.Flags().Int("limit", 100, "the most records to show")
+	all := cmd.Flags().Bool("all", false, "show every record")
+	after := cmd.Flags().String("after", "", "go on from the `next` of the page before")
+	tenant := cmd.Flags().String("tenant", "", "the line's tenant, which a tenant's token must `name`")
+	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
+		path := client.Path("/v1/lines/%s", args[0])
+		if *tenant != "" {
+			path = client.Path("/v1/tenants/%s/lines/%s", *tenant, args[0])
+		}
+		if *all {
+			*limit = math.MaxInt
+		}
+		read := func(after string, have int) (billing.Explanation, error) {
+			return client.Get[billing.Explanation](ctx, c, path, map[string]string{"limit": strconv.Itoa(min(*limit-have, api.MaxHistory)), "after": after})
+		}
+		e, err := read(*after, 0)
+		for err == nil && e.Next != "" && len(e.Records) < *limit {
+			var next billing.Explanation
+			next, err = read(e.Next, len(e.Records))
+			e.Records, e.Next = append(e.Records, next.Records...), next.Next
+		}
+		if err != nil {
+			return err
+		}
+		return a.showExplanation(e)
+	})
+	return cmd
+}
+
+func (a *app) showExplanation(e billing.Explanation) error {
+	records := newTable("time", "application", "credential", "api", "status", "quantity", "request_id", "stream", "seq")
+	for _, r := range e.Records {
+		records.add(moment(r.TimeUS), text(r.Application), text(r.Credential), text(r.API), number(r.Status), number(quantityOf(&r, e.Meter)),
+			text(r.RequestID), text(r.Stream), number(r.Seq))
+	}
+	defer a.sayNext(e.Next)
+	if len(e.Retired) > 0 {
+		defer a.say("Retention has dropped the records of %s (UTC). The days, routes and credentials still count them.", strings.Join(e.Retired, ", "))
+	}
+	return show(a, e, records, func(p page) {
+		p.line("%s for %s, in %s (%s)", e.Invoice, text(e.Tenant), e.Line.Currency, e.Timezone)
+		line := newLineTable()
+		line.addInvoiced(e.Line, e.Timezone)
+		p.lines(line)
+		if e.Part != nil {
+			p.line("\nPlan %s, for %d of the month's %d days.", text(e.Part.Plan), e.Part.Days, e.Part.Of)
+		}
+		if e.Meter == "" {
+			p.line("No records are behind this line.")
+		}
+		p.shares("day", e.Meter, e.Days)
+		p.shares("route", e.Meter, e.Routes)
+		p.shares("credential", e.Meter, e.Credentials)
+		p.section("Records, newest first:", records)
+	})
+}
+
+func (p page) shares(key, meter string, shares []consumers.Share) {
+	t := newTable(key, "requests", "quantity")
+	var requests, quantity int64
+	for _, s := range shares {
+		t.add(text(s.Key), number(s.Requests), number(s.Quantity))
+		requests, quantity = requests+s.Requests, quantity+s.Quantity
+	}
+	if len(shares) > 1 {
+		t.add(text("(total)"), number(requests), number(quantity))
+	}
+	p.section("Billable "+printable(meter)+", by "+key+":", t)
+}
+
+func quantityOf(r *schemas.Record, meter string) uint64 {
+	switch meter {
+	case schemas.MeterRequests:
+		return 1
+	case schemas.MeterUnits:
+		return r.Units
+	case schemas.MeterBytes:
+		return r.Bytes
+	}
+	return r.Meters[meter]
+}

@@ -1,0 +1,129 @@
+package cli
+
+import (
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/civil"
+	"github.com/tollbook/tollbook/internal/price"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// quote is what a whole month of some usage would cost.
+type quote struct {
+	Plan       string       `json:"plan"`
+	Currency   string       `json:"currency"`
+	Total      string       `json:"total"`
+	TotalMinor int64        `json:"total_minor"`
+	Lines      []price.Line `json:"lines"`
+}
+
+func (a *app) quoteCommand() *cobra.Command {
+	var path, plan, on string
+	cmd := &cobra.Command{
+		Use:   "quote --config FILE --plan NAME [METER=QUANTITY]...",
+		Short: "Price a month of a given usage, with no engines",
+		Long: `Price a month of a given usage, with no engines.
+
+A meter's quantity goes to every charge on that meter. To give one charge a quantity of its own, name it or its code instead.`,
+		Example: `  tollbook bill quote --config tollbook.yaml --plan team units=250000 Exports=12`,
+		RunE: func(_ *cobra.Command, args []string) error {
+			p, err := a.priceOf(path, plan, on)
+			if err != nil {
+				return err
+			}
+			quantities, err := a.quantitiesOf(p.Charges, args)
+			if err != nil {
+				return err
+			}
+			lines, total, err := price.Lines(p, price.Whole(), quantities)
+			if err != nil {
+				return usageError("%w", err)
+			}
+			return a.showQuote(quote{plan, p.Currency, price.Format(total, p.Currency), total, lines})
+		},
+	}
+	cmd.Flags().StringVar(&path, "config", "", "the config `file`")
+	cmd.Flags().StringVar(&plan, "plan", "", "the plan's `name`")
+	cmd.Flags().StringVar(&on, "on", time.Now().UTC().Format(time.DateOnly), "use the price in force on this `date`")
+	required(cmd, "config", "plan")
+	return cmd
+}
+
+func (a *app) priceOf(path, name, on string) (*price.Price, error) {
+	var date civil.Date
+	if err := date.UnmarshalText([]byte(on)); err != nil {
+		return nil, usageError("--on: %w", err)
+	}
+	_, cfg, err := a.readConfig(path)
+	if err != nil {
+		return nil, err
+	}
+	plan, ok := cfg.Plans[name]
+	if !ok {
+		return nil, usageError("%s has no plan %.80q; its plans are %.400q", path, name, slices.Sorted(maps.Keys(cfg.Plans)))
+	}
+	if len(plan.Price) == 0 {
+		return nil, usageError("plan %q has no price", name)
+	}
+	// Only a warning, since the routes may be in another file.
+	if snapshot, err := rules.Compile(0, cfg); err == nil {
+		if err := snapshot.CheckCharges(name, plan); err != nil {
+			a.say("warning: %v", err)
+		}
+	}
+	if p := billing.PriceOn(&plan, date); p != nil {
+		return p, nil
+	}
+	return nil, usageError("plan %q has no price until %s; choose a date with --on", name, plan.Price[0].From)
+}
+
+// quantitiesOf returns a quantity for each charge, from arguments such as units=101.
+func (a *app) quantitiesOf(charges []price.Charge, args []string) ([]uint64, error) {
+	given := map[string]uint64{}
+	for _, arg := range args {
+		i := strings.LastIndexByte(arg, '=')
+		quantity, err := strconv.ParseUint(arg[i+1:], 10, 63)
+		if i < 1 || err != nil {
+			return nil, usageError("%.80q is not a meter and a whole number below 2^63, such as units=101", arg)
+		}
+		key := arg[:i]
+		if _, twice := given[key]; twice {
+			return nil, usageError("%.80q is given twice", key)
+		}
+		given[key] = quantity
+		if slices.ContainsFunc(charges, func(c price.Charge) bool { return key == c.Counts() || key == c.Name || key == c.Code }) {
+			continue
+		}
+		if !slices.Contains([]string{schemas.MeterRequests, schemas.MeterUnits, schemas.MeterBytes}, key) {
+			return nil, usageError("no charge of this plan has the meter, name or code %.80q", key)
+		}
+		a.say("warning: this plan does not charge for %s", key)
+	}
+	quantities := make([]uint64, len(charges))
+	for i, c := range charges {
+		for _, key := range []string{c.Counts(), c.Name, c.Code} {
+			if quantity, ok := given[key]; ok {
+				quantities[i] = quantity
+			}
+		}
+	}
+	return quantities, nil
+}
+
+func (a *app) showQuote(q quote) error {
+	rows, lines := newTable("currency", "kind", "name", "code", "quantity", "unit_price", "amount", "amount_minor"), newLineTable()
+	for _, l := range q.Lines {
+		rows.add(text(q.Currency), text(l.Kind), text(l.Name), text(l.Code), number(l.Quantity), decimal(l.UnitPrice), decimal(l.Amount), number(l.AmountMinor))
+		lines.addLine("", "", l)
+	}
+	lines.addTotal(q.Total, q.Currency)
+	return show(a, q, rows, func(p page) { p.lines(lines) })
+}

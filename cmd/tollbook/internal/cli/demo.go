@@ -1,0 +1,146 @@
+package cli
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"net/http"
+	"os"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/demo"
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/server"
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/signin"
+	"github.com/tollbook/tollbook/enforcer/rules/config"
+	"github.com/tollbook/tollbook/internal/client"
+)
+
+func (a *app) demoCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "demo",
+		Short: "Run tollbook on made-up traffic, and print links to its portal",
+		Long: `Run tollbook on made-up traffic, and print links to its portal.
+
+Three tenants of three tiers call a toy API, and overload it for the first 15 s of every
+5 minutes. Last month has been invoiced. The books are in a scratch directory, whatever
+--data says, and are thrown away at the end.`,
+		Example: `  tollbook demo
+  tollbook demo --for 5m --admin 127.0.0.1:8081 --portal 127.0.0.1:8082`,
+		Args: cobra.NoArgs,
+	}
+	var opts server.Options
+	length := cmd.Flags().Duration("for", time.Hour, "how long to run")
+	cmd.Flags().StringVar(&opts.Listen, "listen", "127.0.0.1:0", "the gateway's `address`; port 0 takes a free one")
+	cmd.Flags().StringVar(&opts.Admin, "admin", "127.0.0.1:0", "the `address` of the admin's portal and the API")
+	// Each listener has its own cookie, so one browser can be a tenant and the admin at once.
+	cmd.Flags().StringVar(&opts.Portal, "portal", "127.0.0.1:0", "the `address` of the tenants' portal")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if *length <= 0 || *length > signin.MaxLinkLife {
+			return usageError("--for takes a duration of up to 24h, such as 10m")
+		}
+		return a.demo(cmd.Context(), opts, *length)
+	}
+	return cmd
+}
+
+func (a *app) demo(ctx context.Context, opts server.Options, length time.Duration) (err error) {
+	if opts.Dir, err = os.MkdirTemp("", "tollbook-demo-"); err != nil {
+		return err
+	}
+	defer func() { _ = os.RemoveAll(opts.Dir) }()
+	now := time.Now()
+	file, err := demo.Config(demo.LastMonth(now))
+	if err != nil {
+		return err
+	}
+	if opts.Config, _, err = config.Parse("demo.yaml", file); err != nil {
+		return err
+	}
+	toy, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return err
+	}
+	defer func() { _ = toy.Close() }()
+	go func() { _ = http.Serve(toy, http.HandlerFunc(demo.Upstream)) }() // until the listener closes
+
+	opts.Upstream, opts.Issuer = "http://"+toy.Addr().String(), "Example Orders Ltd"
+	opts.Roles = []server.Role{server.Gateway, server.Consumer, server.Control}
+	opts.Logger, opts.Progress = a.logger(slog.LevelWarn), a.stderr
+	s, err := server.Start(ctx, opts)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, s.Close()) }()
+	c, err := client.New(s.Address.Admin, s.Token)
+	if err != nil {
+		return err
+	}
+	if err := invoiceDemoMonth(ctx, c, s, now); err != nil {
+		return fmt.Errorf("making last month's invoices: %w", err)
+	}
+	if err := a.showDemo(ctx, s, opts.Dir, length); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, length)
+	defer cancel()
+	failed := make(chan error, 1)
+	go func() {
+		select {
+		case err := <-s.Failed():
+			failed <- err
+			cancel()
+		case <-ctx.Done():
+			failed <- nil
+		}
+	}()
+	demo.Traffic(ctx, s.Address.Gateway)
+	return <-failed
+}
+
+func invoiceDemoMonth(ctx context.Context, c *client.Client, s *server.Server, now time.Time) error {
+	importer := &app{server: s.Address.Admin, token: s.Token, stdin: bytes.NewReader(demo.Log(now)), stdout: io.Discard, stderr: io.Discard}
+	if err := importer.sendLogs(ctx, client.Request{Path: "/v1/imports"}, "", []string{"-"}); err != nil {
+		return err
+	}
+	path := client.Path("/v1/periods/%s/close", demo.LastMonth(now).Format("2006-01"))
+	_, err := client.Call[billing.Result](ctx, c, client.Request{Method: http.MethodPost, Path: path})
+	return err
+}
+
+// demoLinks is what the demo prints.
+type demoLinks struct {
+	Admin   string            `json:"admin"`
+	Tenants map[string]string `json:"tenants"`
+	Gateway string            `json:"gateway"`
+	Data    string            `json:"data"`
+}
+
+func (a *app) showDemo(ctx context.Context, s *server.Server, dir string, length time.Duration) (err error) {
+	links, t := demoLinks{Tenants: map[string]string{}, Gateway: s.Address.Gateway, Data: dir}, newTable("as", "link")
+	if links.Admin, err = s.PortalLink(ctx, "", signin.MaxLinkLife); err != nil {
+		return err
+	}
+	t.add(text("admin"), text(links.Admin))
+	for _, tenant := range demo.Tenants {
+		if links.Tenants[tenant.ID], err = s.PortalLink(ctx, tenant.ID, signin.MaxLinkLife); err != nil {
+			return err
+		}
+		t.add(text(tenant.ID), text(links.Tenants[tenant.ID]))
+	}
+	free := demo.Tenants[len(demo.Tenants)-1]
+	return show(a, links, t, func(p page) {
+		p.line("tollbook is in front of a toy API, which three tenants are about to overload for 15 s.")
+		p.line("\nThe portal as %s, whose free tier is shed first:\n  %s", free.Name, links.Tenants[free.ID])
+		p.line("\nThe portal as the admin, with rules, invoices and nodes:\n  %s", links.Admin)
+		p.line("\nIn another terminal:\n  curl -i -H 'X-Api-Key: %s' %s/v1/orders", free.Key(), links.Gateway)
+		p.line("  tollbook usage --data %s", dir)
+		p.line("\nIt runs until %s, or Ctrl-C.", time.Now().Add(length).Format("15:04"))
+	})
+}

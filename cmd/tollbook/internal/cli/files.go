@@ -1,0 +1,40 @@
+package cli
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+
+	"github.com/google/renameio/v2"
+)
+
+// readStart returns a file's first bytes. A caller with a limit asks for one more, to tell a file that is too long.
+func readStart(path string, bytes int64) ([]byte, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = file.Close() }()
+	return io.ReadAll(io.LimitReader(file, bytes))
+}
+
+// checkOut says why [writeOut] could not write to path, before the work that would fill it.
+func checkOut(path string) error {
+	if dir, err := os.Stat(filepath.Dir(path)); err != nil || !dir.IsDir() {
+		return usageError("--out %s: there is no directory %s", path, filepath.Dir(path))
+	}
+	// A rename would replace a device, a pipe or a link with a file.
+	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
+		return usageError("--out %s is not a regular file; name one, or a new file", path)
+	}
+	return nil
+}
+
+// writeOut leaves an earlier file of that name whole if it fails.
+func writeOut(path string, content []byte) error {
+	if err := renameio.WriteFile(path, content, 0o666, renameio.WithTempDir(filepath.Dir(path))); err != nil {
+		return fmt.Errorf("writing %s: %w", path, err)
+	}
+	return nil
+}

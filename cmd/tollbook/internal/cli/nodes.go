@@ -1,0 +1,87 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
+	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/internal/client"
+)
+
+func (a *app) nodesCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:     "nodes",
+		Example: `  tollbook nodes --server http://control:8081`,
+		Short:   "List the nodes and allocators, and warn of hot tenants",
+		Long: `List the nodes and allocators, and warn of hot tenants.
+
+A node is live if it runs the latest snapshot, behind if it runs an earlier one,
+gone after 20 s without a report, and stopped if it said so.`,
+		Args: cobra.NoArgs,
+		RunE: a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
+			list, err := client.Get[api.NodeList](ctx, c, "/v1/nodes", nil)
+			if err != nil {
+				return err
+			}
+			t := newTable("name", "state", "snapshot", "rejected", "region", "services", "stream", "spool_used_bytes", "spool_max_bytes", "seen", "problem")
+			for _, n := range list.Nodes {
+				t.add(text(n.Name), text(n.State), number(n.Snapshot), number(n.Rejected), text(n.Region), text(strings.Join(n.Services, ",")),
+					text(n.Stream), number(n.SpoolUsedBytes), number(n.SpoolMaxBytes), moment(n.SeenUS), text(n.Problem))
+			}
+			err = show(a, list, t, func(p page) {
+				p.nodes(list)
+				p.allocators(list)
+			})
+			for _, warning := range list.Warnings {
+				a.say("warning: %s", printable(warning))
+			}
+			return err
+		}),
+	}
+}
+
+func (p page) nodes(list api.NodeList) {
+	if len(list.Nodes) == 0 {
+		p.line("No node has reported in the last 24 hours. The latest snapshot is %s.", number(list.Snapshot))
+		return
+	}
+	states := map[store.NodeState]int{}
+	t, problems := newTable("name", "state", "snapshot", "region", "services", "spool", "seen", "stream"), newTable("name", "stream", "problem")
+	for _, n := range list.Nodes {
+		states[n.State]++
+		t.add(text(n.Name), text(n.State), number(n.Snapshot), text(n.Region), text(cmp.Or(strings.Join(n.Services, ","), "(all)")),
+			percent(float64(n.SpoolUsedBytes)/float64(max(n.SpoolMaxBytes, 1))), moment(n.SeenUS), text(n.Stream))
+		if n.Problem != "" {
+			problems.add(text(n.Name), text(n.Stream), text(n.Problem))
+		}
+	}
+	p.line("Snapshot %s: %d live, %d behind, %d gone, %d stopped.\n", number(list.Snapshot),
+		states[store.NodeLive], states[store.NodeBehind], states[store.NodeGone], states[store.NodeStopped])
+	p.table(t)
+	p.section("Problems:", problems)
+}
+
+func (p page) allocators(list api.NodeList) {
+	t := newTable("name", "state", "region", "url", "shards", "keys", "asks_per_second")
+	for _, m := range list.Allocators {
+		var shards, keys int
+		var asks int64
+		for _, s := range list.Shards {
+			if s.Owner == m.ID {
+				shards, keys, asks = shards+1, keys+s.Keys, asks+s.AsksPerSecond
+			}
+		}
+		state := "live"
+		if !m.Alive {
+			state = "dead"
+		} else if m.StandIn {
+			state = "stand-in"
+		}
+		t.add(text(m.Name), text(state), text(m.Region), text(m.URL), number(shards), number(keys), number(asks))
+	}
+	p.section("Allocators:", t)
+}

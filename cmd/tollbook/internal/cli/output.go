@@ -1,0 +1,210 @@
+package cli
+
+import (
+	"bufio"
+	"encoding/csv"
+	"encoding/json"
+	"fmt"
+	"io"
+	"strconv"
+	"strings"
+	"time"
+	"unicode"
+
+	"github.com/rivo/uniseg"
+
+	"github.com/tollbook/tollbook/internal/human"
+	"github.com/tollbook/tollbook/internal/spreadsheet"
+)
+
+// cell is one value of a table, as a person and as a script should see it.
+type cell struct {
+	shown, exact string
+	numeric      bool
+}
+
+// text keeps a user's text from acting: on a terminal as control codes, and in
+// a spreadsheet as a formula.
+func text[S ~string](value S) cell {
+	s := string(value)
+	return cell{shown: printable(s), exact: spreadsheet.Text(s)}
+}
+
+func printable(s string) string {
+	if strings.ContainsFunc(s, func(r rune) bool { return !unicode.IsGraphic(r) }) {
+		return strconv.QuoteToGraphic(s)
+	}
+	return s
+}
+
+func number[N human.Integer](n N) cell {
+	return cell{shown: human.Number(n), exact: fmt.Sprint(n), numeric: true}
+}
+
+func percent(fraction float64) cell {
+	return cell{shown: human.Percent(fraction), exact: strconv.FormatFloat(fraction, 'f', -1, 64), numeric: true}
+}
+
+func moment(timeUS int64) cell {
+	t := time.UnixMicro(timeUS).UTC()
+	return cell{shown: t.Format(time.RFC3339), exact: t.Format("2006-01-02T15:04:05.000000Z")}
+}
+
+// instant is [moment] for a time, and blank for the zero time.
+func instant(t time.Time) cell {
+	if t.IsZero() {
+		return cell{}
+	}
+	return moment(t.UnixMicro())
+}
+
+func (c cell) String() string { return c.shown }
+
+// table is a result in rows. Its columns are named as in JSON.
+type table struct {
+	columns []string
+	rows    [][]cell
+}
+
+func newTable(columns ...string) *table { return &table{columns: columns} }
+
+func (t *table) add(row ...cell) { t.rows = append(t.rows, row) }
+
+func (t *table) writeCSV(w io.Writer) error {
+	out := newCSV(w, t.columns...)
+	for _, row := range t.rows {
+		out.add(row...)
+	}
+	return out.flush()
+}
+
+// csvRows writes rows as they come, and leaves an error to flush.
+type csvRows struct{ out *csv.Writer }
+
+func newCSV(w io.Writer, columns ...string) csvRows {
+	out := csv.NewWriter(w)
+	_ = out.Write(columns)
+	return csvRows{out}
+}
+
+func (r csvRows) add(row ...cell) {
+	fields := make([]string, len(row))
+	for i, c := range row {
+		fields[i] = c.exact
+	}
+	_ = r.out.Write(fields)
+}
+
+func (r csvRows) flush() error {
+	r.out.Flush()
+	return r.out.Error()
+}
+
+// jsonEncoder indents, with prefix before each line but the first.
+func jsonEncoder(w io.Writer, prefix string) *json.Encoder {
+	encoder := json.NewEncoder(w)
+	encoder.SetIndent(prefix, "  ")
+	encoder.SetEscapeHTML(false)
+	return encoder
+}
+
+// page is output for people.
+type page struct{ out *bufio.Writer }
+
+// line leaves a write error to the page's final Flush.
+func (p page) line(format string, args ...any) { _, _ = fmt.Fprintf(p.out, format+"\n", args...) }
+
+// table aligns text to the left and numbers to the right.
+func (p page) table(t *table) {
+	header, widths := make([]cell, len(t.columns)), make([]int, len(t.columns))
+	for i, name := range t.columns {
+		header[i] = cell{shown: strings.ToUpper(strings.ReplaceAll(name, "_", " ")), numeric: len(t.rows) > 0 && t.rows[0][i].numeric}
+	}
+	rows := append([][]cell{header}, t.rows...)
+	for _, row := range rows {
+		for i, c := range row {
+			widths[i] = max(widths[i], uniseg.StringWidth(c.shown))
+		}
+	}
+	for _, row := range rows {
+		fields := make([]string, len(row))
+		for i, c := range row {
+			padding := strings.Repeat(" ", widths[i]-uniseg.StringWidth(c.shown))
+			fields[i] = c.shown + padding
+			if c.numeric {
+				fields[i] = padding + c.shown
+			}
+		}
+		p.line("%s", strings.TrimRight(strings.Join(fields, "  "), " "))
+	}
+}
+
+// section prints a table under a heading, unless it has no rows.
+func (p page) section(heading string, t *table) {
+	if len(t.rows) > 0 {
+		p.line("\n%s", heading)
+		p.table(t)
+	}
+}
+
+// listing prints a table or, if it has no rows, says so.
+func listing(t *table, ifEmpty string) func(page) {
+	return func(p page) {
+		if len(t.rows) == 0 {
+			p.line("%s", ifEmpty)
+		} else {
+			p.table(t)
+		}
+	}
+}
+
+// outputError is a failure to write a result.
+type outputError struct{ error }
+
+func (e outputError) Unwrap() error { return e.error }
+
+// wrote marks the error of a write, if there is one.
+func wrote(err error) error {
+	if err != nil {
+		return outputError{err}
+	}
+	return nil
+}
+
+// show prints a result in the format asked for.
+func show[T any](a *app, asJSON T, asCSV *table, forPeople func(page)) error {
+	switch a.format.value {
+	case "json":
+		return wrote(jsonEncoder(a.stdout, "").Encode(asJSON))
+	case "csv":
+		return wrote(asCSV.writeCSV(a.stdout))
+	}
+	p := page{bufio.NewWriter(a.stdout)}
+	forPeople(p)
+	return wrote(p.out.Flush())
+}
+
+// say writes a line to standard error, where a failure has nowhere to be reported.
+func (a *app) say(format string, args ...any) { _, _ = fmt.Fprintf(a.stderr, format+"\n", args...) }
+
+// showSecret gives people the secret alone on standard output, so that a shell can capture it.
+func showSecret[T any](a *app, result T, what, id, secret string) error {
+	t := newTable("id", what)
+	t.add(text(id), text(secret))
+	return show(a, result, t, func(p page) {
+		a.say("This is %s %s. It is shown only now.", what, printable(id))
+		p.line("%s", secret)
+	})
+}
+
+func (a *app) sayNotices(notices []string) {
+	for _, notice := range notices {
+		a.say("note: %s", printable(notice))
+	}
+}
+
+func (a *app) sayNext(next string) {
+	if next != "" && a.format.value != "json" {
+		a.say("There are more. Raise --limit, or go on with --after %s", next)
+	}
+}

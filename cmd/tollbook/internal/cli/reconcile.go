@@ -1,0 +1,203 @@
+package cli
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/human"
+	"github.com/tollbook/tollbook/reconcile"
+	"github.com/tollbook/tollbook/reconcile/report"
+)
+
+// reportWriters is by the ending of --out.
+var reportWriters = map[string]func(*report.Document, io.Writer) error{
+	".html": (*report.Document).WriteHTML, ".xlsx": (*report.Document).WriteXLSX,
+}
+
+func (a *app) reconcileCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "reconcile",
+		Short: "Set the records beside the invoices, the counters and the limits",
+		Example: `  tollbook reconcile --period 2026-11 --out november.html --out november.xlsx
+  tollbook reconcile --period 2026-11 --format csv --section tenants --rows 10000`,
+		Args: cobra.NoArgs,
+	}
+	q, values := proofFlags(cmd)
+	cmd.Flag("period").Usage = "a `month` such as 2026-11, with its invoices, in place of --from and --to"
+	q.flag(cmd, "tenant", "only the tenant of this `name`")
+	q.flag(cmd, "rows", "the most `rows` of each list (default 100)")
+	files := cmd.Flags().StringArray("out", nil, "also write the report to this .html or .xlsx `file`; may be repeated")
+	section := &choice{allowed: report.Sections}
+	cmd.Flags().Var(section, "section", "as a table or CSV, only the section of this `name`: "+strings.Join(report.Sections, ", "))
+	checkSpan := cmd.PreRunE
+	cmd.PreRunE = func(cmd *cobra.Command, args []string) error {
+		for _, file := range *files {
+			if reportWriters[strings.ToLower(filepath.Ext(file))] == nil {
+				return usageError("--out %s must end in .html or .xlsx; for JSON or CSV, use --format", file)
+			}
+			if err := checkOut(file); err != nil {
+				return err
+			}
+		}
+		return checkSpan(cmd, args)
+	}
+	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
+		r, err := client.Get[reconcile.Report](ctx, c, "/v1/reconcile", values())
+		if err != nil {
+			return err
+		}
+		d := report.New(&r)
+		for _, file := range *files {
+			if err := writeReport(d, file); err != nil {
+				return err
+			}
+		}
+		if section.value == "" {
+			err = show(a, r, everyFigure(d), func(p page) { p.report(d, len(*files) == 0) })
+		} else {
+			t := d.Table(section.value)
+			err = show(a, r, fromReport(t), func(p page) { p.reportTable(t) })
+		}
+		if err != nil {
+			return err
+		}
+		for _, file := range *files {
+			a.say("Wrote %s.", file)
+		}
+		return tieOut(&r)
+	})
+	return cmd
+}
+
+func writeReport(d *report.Document, file string) error {
+	var content bytes.Buffer
+	if err := reportWriters[strings.ToLower(filepath.Ext(file))](d, &content); err != nil {
+		return fmt.Errorf("making %s: %w", file, err)
+	}
+	return writeOut(file, content.Bytes())
+}
+
+func tieOut(r *reconcile.Report) error {
+	if r.TiesOut() {
+		return nil
+	}
+	if !r.Complete {
+		return errIncomplete
+	}
+	return exitError{exitIncomplete, errors.New("the books do not tie out. " + printable(r.Exceptions[0].Detail))}
+}
+
+// report gives the verdict and the exceptions, and then the figures. The long lists are left to a file, if there is one.
+func (p page) report(d *report.Document, withLists bool) {
+	p.line("%s. %s\n\n%s. %s", d.Title, printable(d.Scope), d.Headline, d.Summary)
+	for _, e := range d.Exceptions {
+		tag := "REVIEW"
+		if e.Fails {
+			tag = "FAIL"
+		}
+		p.line("  %-6s  %s\n          %s", tag, printable(e.Detail), e.Action)
+	}
+	p.line("")
+	p.reconciliation(d.Report)
+
+	faulty := *d.Table("tenants")
+	faulty.Title, faulty.Of = "Tenants with faults", 0
+	faulty.Rows = slices.DeleteFunc(slices.Clone(faulty.Rows), func(row report.Row) bool { return row.Cells[len(row.Cells)-1].Zero() })
+	var tables []*report.Table
+	if d.Billing != nil {
+		tables = append(tables, d.Table("money"), d.Table("control"), &faulty)
+	}
+	if d.Totals.Shed > 0 {
+		tables = append(tables, d.Table("sheds"))
+	}
+	if withLists {
+		tables = append(tables, d.Table("cut_off"), d.Table("credits"), d.Table("limits"))
+	}
+	for _, t := range tables {
+		if len(t.Rows) > 0 {
+			p.line("\n%s:", t.Title)
+			p.reportTable(t)
+		}
+	}
+}
+
+func (p page) reportTable(t *report.Table) {
+	listing(fromReport(t.ForPeople()), t.IfEmpty)(p)
+	if cut := t.Cut(); cut != "" {
+		p.line("%s Raise --rows to see more.", cut)
+	}
+}
+
+func (p page) reconciliation(r *reconcile.Report) {
+	p.proof(r.Proof)
+	t := r.Totals
+	p.line("Records:   %s = %s billable + %s not billable + %s denied + %s shed; %s unexplained",
+		number(t.Records), number(t.Billable), number(t.NotBillable), number(t.Denied), number(t.Shed), number(r.Unexplained))
+	if t.CountedDenied+t.CountedShed > 0 {
+		p.line("Floods:    %s more denied and %s more shed, counted with no record", number(t.CountedDenied), number(t.CountedShed))
+	}
+	drift := "unknown, since no counter reported on these records"
+	if r.Drift != nil {
+		drift = fmt.Sprintf("%s between counters and records, over %s", human.Count(*r.Drift, "unit"), human.Count(r.Coverage.Reported, "request"))
+		if r.Coverage.Unknown > 0 {
+			drift += fmt.Sprintf("; unknown for %s more", number(r.Coverage.Unknown))
+		}
+	}
+	p.line("Drift:     %s", drift)
+	if o := r.Overshoot; o.Windows == 0 {
+		p.line("Overshoot: none, since no limit counted these records")
+	} else {
+		p.line("Overshoot: %s at p99 and %s at worst, over %s", percent(o.P99), percent(o.Max), human.Count(o.Windows, "window"))
+	}
+}
+
+func fromReport(t *report.Table) *table {
+	out := newTable()
+	numeric := make([]bool, len(t.Columns))
+	for i, c := range t.Columns {
+		out.columns, numeric[i] = append(out.columns, c.Name), t.Numeric(i)
+	}
+	for _, row := range t.Rows {
+		cells := make([]cell, len(row.Cells))
+		for i, c := range row.Cells {
+			cells[i] = cell{shown: printable(c.Shown), exact: c.Exact, numeric: numeric[i]}
+			if !c.Numeric() {
+				cells[i].exact = text(c.Exact).exact
+			}
+		}
+		out.add(cells...)
+	}
+	return out
+}
+
+// everyFigure is the whole report in one table, with a row for each value.
+func everyFigure(d *report.Document) *table {
+	all := newTable("section", "item", "field", "value")
+	all.add(text("report"), text(d.Title), text("verdict"), text(d.Verdict))
+	for _, t := range d.Tables {
+		for i, cells := range fromReport(t).rows {
+			var keys []string
+			for _, key := range t.Rows[i].Cells[:t.Keys] {
+				keys = append(keys, key.Exact)
+			}
+			for j, c := range cells {
+				if c.exact != "" {
+					all.add(text(t.Name), text(strings.Join(keys, " / ")), text(t.Columns[j].Name), c)
+				}
+			}
+		}
+		if t.Cut() != "" {
+			all.add(text(t.Name), cell{}, text("total_rows"), number(t.Of))
+		}
+	}
+	return all
+}

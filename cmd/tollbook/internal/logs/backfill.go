@@ -1,0 +1,212 @@
+// Package logs turns access logs into records: a replay decides their
+// requests again, and an import records them as they were served.
+//
+// Neither records anything until every file has been read and accepted. An
+// import is idempotent: each line of a file becomes one record, however often
+// the file is given, under whatever name, and wherever a run was killed. A
+// replay is not, and belongs in books of its own.
+//
+// Errors that the input caused are an [*accesslog.FileError], an
+// [*AmbiguousError], an [*OverlapError], a [*FrozenError], an
+// [*UnfinishedError] or [ErrNoFiles].
+package logs
+
+import (
+	"cmp"
+	"context"
+	"database/sql"
+	"embed"
+	"errors"
+	"fmt"
+	"io"
+	"iter"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs/accesslog"
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/internal/migrate"
+	"github.com/tollbook/tollbook/producer"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+//go:embed migrations/*.sql
+var migrations embed.FS
+
+// maxFiles is how many files one run takes.
+const maxFiles = 10_000
+
+// ErrNoFiles means that a run was given nothing to read.
+var ErrNoFiles = errors.New("no log was given; name a file, or - for standard input")
+
+// Options says where a [Runner] works.
+type Options struct {
+	// Dir is a scratch directory that no other runner uses. Open clears it of
+	// what a killed run left.
+	Dir     string
+	Control *sql.DB
+	Rules   *store.Store
+	Books   *consumers.Books
+	// Producer says how to reach Kafka, and names the node and region in the
+	// records. The runner sets its Dir and Registry.
+	Producer producer.Options
+	// Now tells how far a running gateway can have got. The default is [time.Now].
+	Now func() time.Time
+}
+
+// Runner runs replays and imports. It is safe for concurrent use, and runners
+// in any number of processes may share the stores.
+type Runner struct {
+	opts Options
+	// importing lets one import record at a time. Claims keep the books right
+	// without it, but two runs would send the same records and both count them.
+	importing chan struct{}
+}
+
+// Open creates or upgrades the tables in the control store.
+func Open(ctx context.Context, opts Options) (*Runner, error) {
+	if opts.Dir == "" {
+		return nil, errors.New("a backfill runner needs a scratch directory")
+	}
+	if opts.Now == nil {
+		opts.Now = time.Now
+	}
+	if err := migrate.Up(ctx, opts.Control, "backfill", migrations); err != nil {
+		return nil, err
+	}
+	if err := os.MkdirAll(opts.Dir, 0o700); err != nil {
+		return nil, fmt.Errorf("making the scratch directory for logs: %w", err)
+	}
+	left, err := os.ReadDir(opts.Dir)
+	for _, entry := range left {
+		if strings.HasPrefix(entry.Name(), spoolPrefix) {
+			err = errors.Join(err, os.RemoveAll(filepath.Join(opts.Dir, entry.Name())))
+		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("clearing what an interrupted run left: %w", err)
+	}
+	return &Runner{opts: opts, importing: make(chan struct{}, 1)}, nil
+}
+
+const spoolPrefix = "backfill-spool-"
+
+// Input is one log. Its reader is read to the end before the next input is asked for.
+type Input struct {
+	Name   string
+	Reader io.Reader
+}
+
+// Inputs yields the logs of a run, once. An error, such as an upload that
+// broke between two files, ends the run with nothing recorded.
+type Inputs = iter.Seq2[Input, error]
+
+// Phase is a step of a run.
+type Phase string
+
+// The phases, in order.
+const (
+	Reading   Phase = "reading"   // lines; the total is not known, and is 0
+	Sorting   Phase = "sorting"   // requests, in a replay
+	Checking  Phase = "checking"  // files, in an import
+	Recording Phase = "recording" // requests
+	Verifying Phase = "verifying" // streams
+)
+
+// Progress is told now and then, on the run's goroutine, how far a phase has
+// got. An import of several files goes back to Recording for each. It may be nil.
+type Progress func(phase Phase, done, total uint64)
+
+func (p Progress) tell(phase Phase, done, total uint64) {
+	if p != nil {
+		p(phase, done, total)
+	}
+}
+
+// progressEvery is the number of requests between calls of a [Progress].
+const progressEvery = 1 << 14
+
+// logs is every file of a run, read.
+type logs struct {
+	buffer *accesslog.Buffer
+	files  []*accesslog.File
+}
+
+func (l *logs) close() { _ = l.buffer.Close() } // it is scratch
+
+func (r *Runner) read(ctx context.Context, inputs Inputs, progress Progress) (*logs, error) {
+	buffer, err := accesslog.NewBuffer(r.opts.Dir)
+	if err != nil {
+		return nil, err
+	}
+	l := &logs{buffer: buffer}
+	if err := l.add(ctx, inputs, progress); err != nil {
+		l.close()
+		return nil, err
+	}
+	return l, nil
+}
+
+func (l *logs) add(ctx context.Context, inputs Inputs, progress Progress) error {
+	var lines uint64
+	for in, err := range inputs {
+		if err != nil {
+			return fmt.Errorf("receiving the logs: %w", err)
+		}
+		name := printable(in.Name)
+		if len(l.files) == maxFiles {
+			return &accesslog.FileError{Name: name, Cause: fmt.Sprintf("a run takes at most %d files; give the rest to another", maxFiles)}
+		}
+		f, err := l.buffer.Add(ctx, name, in.Reader, func(n uint64) { progress.tell(Reading, lines+n, 0) })
+		if _, named := errors.AsType[*accesslog.FileError](err); named {
+			return err
+		} else if err != nil {
+			return fmt.Errorf("reading %s: %w", name, err)
+		}
+		l.files, lines = append(l.files, f), lines+f.Lines()
+	}
+	switch {
+	case len(l.files) == 0:
+		return ErrNoFiles
+	case slices.ContainsFunc(l.files, func(f *accesslog.File) bool { return f.Requests > 0 }):
+		return nil
+	case len(l.files) == 1:
+		return &accesslog.FileError{Name: l.files[0].Name, Cause: "it " + whyNoRequest(l.files[0])}
+	}
+	return &accesslog.FileError{Name: l.files[0].Name, Cause: "it " + whyNoRequest(l.files[0]) + ", and no other file has a request"}
+}
+
+// whyNoRequest describes a file that has neither requests nor unreadable lines.
+func whyNoRequest(f *accesslog.File) string {
+	if f.Other > 0 {
+		return "has only Caddy's own messages (its log directive turns access lines on)"
+	}
+	return "is empty"
+}
+
+// printable makes a file's name fit for a terminal and for PostgreSQL's text.
+func printable(name string) string {
+	name = strings.Map(func(c rune) rune {
+		if c < ' ' || c == 0x7f {
+			return '\uFFFD'
+		}
+		return c
+	}, name[max(0, len(name)-schemas.MaxTextBytes):])
+	return cmp.Or(name, "-")
+}
+
+// openStream starts or resumes a stream, with a spool of its own.
+func (r *Runner) openStream(stream schemas.Stream, resume schemas.Verified) (*producer.Backfill, error) {
+	opts := r.opts.Producer
+	opts.Dir, opts.Registry = filepath.Join(r.opts.Dir, spoolPrefix+schemas.NewStreamID()), r.opts.Books
+	// A backfill outruns the consumers, and each seal is tens of megabytes. With a
+	// gateway's settings it would fill the disk and resend what is merely queued.
+	opts.MaxBytes, opts.ResendAfter = cmp.Or(opts.MaxBytes, 256<<20), cmp.Or(opts.ResendAfter, 30*time.Second)
+	return producer.OpenBackfill(opts, stream, resume)
+}
+
+func formatUS(timeUS int64) string { return time.UnixMicro(timeUS).UTC().Format(time.RFC3339) }

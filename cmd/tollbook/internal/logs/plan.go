@@ -1,0 +1,241 @@
+package logs
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+	"encoding/hex"
+	"fmt"
+	"iter"
+	"slices"
+	"time"
+
+	"github.com/zeebo/xxh3"
+
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs/accesslog"
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// FrozenError says that a file has new lines for a day whose books are final.
+type FrozenError struct {
+	File string
+	Day  time.Time
+}
+
+func (e *FrozenError) Error() string {
+	return fmt.Sprintf("%s has new lines for %s, a day that is frozen and takes no more records; remove that day's lines from the file",
+		e.File, e.Day.Format(time.DateOnly))
+}
+
+// UnfinishedError says that a file is a shorter copy of one whose import has
+// not finished, so that its lines may or may not be in the books.
+type UnfinishedError struct {
+	File, Longer string
+}
+
+func (e *UnfinishedError) Error() string {
+	return fmt.Sprintf("%s is a shorter copy of %s, whose import has not finished; import that file again", e.File, e.Longer)
+}
+
+// plan is what an import will do, given the claims that it saw.
+type plan struct {
+	*Runner
+	snapshot *rules.Snapshot
+	importer *importer // of the snapshot
+	streams  []consumers.StreamState
+
+	claims   []*claim // those stored, and then this run's
+	fresh    []*claim
+	overlaps []Overlap
+	warnings []string
+	heldBack map[*accesslog.File]SkippedLine // last lines that wait until they are whole
+	span     consumers.Range                 // of every request in the files
+}
+
+// makePlan sets each file against the claims so far, and drafts a claim for the
+// lines that are new. It stores nothing.
+func (r *Runner) makePlan(ctx context.Context, files []*accesslog.File, snapshot *rules.Snapshot, progress Progress) (*plan, error) {
+	p := &plan{Runner: r, snapshot: snapshot, heldBack: map[*accesslog.File]SkippedLine{}}
+	var err error
+	if p.importer, err = newImporter(snapshot, claimVersion); err != nil {
+		return nil, err
+	}
+	if p.claims, err = loadClaims(ctx, r.opts.Control); err != nil {
+		return nil, fmt.Errorf("reading the earlier imports: %w", err)
+	}
+	if p.streams, err = r.opts.Books.Streams(ctx); err != nil {
+		return nil, fmt.Errorf("listing the streams: %w", err)
+	}
+	// The longest goes first, so that its shorter copies find their lines taken.
+	length := func(f *accesslog.File) uint64 { // in half lines
+		if f.OpenEnded {
+			return 2*f.Requests - 1
+		}
+		return 2 * f.Requests
+	}
+	files = slices.SortedStableFunc(slices.Values(files), func(a, b *accesslog.File) int { return cmp.Compare(length(b), length(a)) })
+	for i, f := range files {
+		progress.tell(Checking, uint64(i), uint64(len(files)))
+		if err := p.place(ctx, f); err != nil {
+			return nil, err
+		}
+	}
+	return p, nil
+}
+
+// place finds the claims that hold a file's lines, and drafts claims for the rest.
+func (p *plan) place(ctx context.Context, f *accesslog.File) error {
+	for e, err := range f.Entries(ctx, 0, f.Requests) {
+		if err != nil {
+			return err
+		}
+		p.span = including(p.span, e.EndUS)
+	}
+	rest, own, err := p.placeRecovered(ctx, f)
+	if err == nil {
+		_, err = p.placeUnder(ctx, rest, new(claim), own)
+	}
+	return err
+}
+
+// placeUnder follows a file down the tree of claims as far as its lines match, and
+// drafts a claim for the rest. Own holds the claims that are known to come from
+// the same log. It returns own with the file's claims added.
+func (p *plan) placeUnder(ctx context.Context, f *accesslog.File, parent *claim, own []*claim) ([]*claim, error) {
+	for parent.first+parent.requests < f.Requests {
+		child, err := p.follow(ctx, f, parent, claimVersion)
+		switch {
+		case err != nil:
+			return nil, fmt.Errorf("comparing %s with earlier imports: %w", f.Name, err)
+		case child == nil:
+			drafted := len(p.fresh)
+			err := p.draft(ctx, f, parent, own)
+			return append(own, p.fresh[drafted:]...), err
+		case child.first+child.requests <= f.Requests:
+			child.source = cmp.Or(child.source, f)
+		case !child.done && child.source == nil:
+			return nil, &UnfinishedError{File: f.Name, Longer: child.fileName}
+		}
+		parent, own = child, append(own, child)
+	}
+	return own, nil
+}
+
+// follow returns the child of parent that the file's next lines match, either to
+// the child's end or to the file's, or nil if there is none. It ignores claims
+// that are newer than maxVersion.
+func (p *plan) follow(ctx context.Context, f *accesslog.File, parent *claim, maxVersion uint64) (*claim, error) {
+	first := parent.first + parent.requests
+	var head uint32
+	for e, err := range f.Entries(ctx, first, 1) {
+		if err != nil {
+			return nil, err
+		}
+		head = e.Print.Stem()
+	}
+	for _, c := range p.claims {
+		if c.parent != parent.stream || c.head != head || c.version > maxVersion {
+			continue
+		}
+		if same, err := p.matches(ctx, f, c); same || err != nil {
+			return c, err
+		}
+	}
+	return nil, nil
+}
+
+// matches compares line by line. A line that either side has only half of
+// matches on its stem.
+func (p *plan) matches(ctx context.Context, f *accesslog.File, c *claim) (bool, error) {
+	next, stop := iter.Pull2(c.prints(ctx, p.opts.Control, consumers.AllTime()))
+	defer stop()
+	var claimed []accesslog.Print
+	n := uint64(0)
+	for e, err := range f.Entries(ctx, c.first, c.requests) {
+		if err == nil && len(claimed) == 0 {
+			if claimed, err, _ = next(); err == nil && len(claimed) == 0 {
+				err = fmt.Errorf("the control store has lost fingerprints of %s; restore it from a backup", c.fileName)
+			}
+		}
+		if err != nil {
+			return false, err
+		}
+		n++
+		claimOpen, fileOpen := c.openEnded && n == c.requests, f.OpenEnded && c.first+n == f.Requests
+		if was := claimed[0]; was != e.Print && (was.Stem() != e.Print.Stem() || !claimOpen && !fileOpen) {
+			return false, nil
+		}
+		if claimOpen && e.Bytes > c.lastBytes {
+			p.warnings = append(p.warnings, fmt.Sprintf("line %d of %s was half written when it was imported, so its record has %d bytes, not %d",
+				e.Line, f.Name, c.lastBytes, e.Bytes))
+		}
+		claimed = claimed[1:]
+	}
+	return true, nil
+}
+
+// draft claims the rest of a file, after the chain of claims that ends in parent.
+func (p *plan) draft(ctx context.Context, f *accesslog.File, parent *claim, chain []*claim) error {
+	end, err := p.claimable(ctx, f)
+	if err != nil || end == parent.first+parent.requests {
+		return err
+	}
+	c := &claim{
+		number: uint64(len(p.claims)) + 1, version: claimVersion, stream: schemas.NewStreamID(), parent: parent.stream,
+		first: parent.first + parent.requests, openEnded: f.OpenEnded && end == f.Requests, fileName: f.Name, source: f,
+		snapshot: p.snapshot.Number(), node: cmp.Or(p.opts.Producer.Node, string(schemas.Import)), region: p.opts.Producer.Region,
+	}
+	running := xxh3.New()
+	_, _ = running.WriteString(parent.digest) // a hash's writes never fail
+	packed := make([]byte, printBytes)
+	for e, err := range f.Entries(ctx, c.first, end-c.first) {
+		if err != nil {
+			return err
+		}
+		if c.requests++; c.requests == 1 {
+			c.head = e.Print.Stem()
+		}
+		c.span, c.lastBytes = including(c.span, e.EndUS), e.Bytes
+		binary.LittleEndian.PutUint64(packed, uint64(e.Print))
+		_, _ = running.Write(packed)
+	}
+	digest := running.Sum128().Bytes()
+	c.digest = hex.EncodeToString(digest[:])
+
+	if !p.snapshot.KnowsAddresses() {
+		return &AmbiguousError{File: f.Name, Cause: causeNoCallers}
+	}
+	if err := p.importer.checkLines(ctx, f, c.first, c.requests); err != nil {
+		return err
+	}
+	if err := p.checkFrozen(ctx, c); err != nil {
+		return err
+	}
+	p.checkStreams(c)
+	if err := p.checkFiles(ctx, c, chain); err != nil {
+		return fmt.Errorf("comparing %s with earlier imports: %w", f.Name, err)
+	}
+	p.claims, p.fresh = append(p.claims, c), append(p.fresh, c)
+	return nil
+}
+
+func (p *plan) checkFrozen(ctx context.Context, c *claim) error {
+	days, err := p.opts.Books.FrozenDays(ctx, c.span)
+	if err != nil {
+		return fmt.Errorf("asking which days are frozen: %w", err)
+	}
+	if len(days) == 0 {
+		return nil
+	}
+	for e, err := range c.source.Entries(ctx, c.first, c.requests) {
+		if err != nil {
+			return err
+		}
+		if i, frozen := slices.BinarySearchFunc(days, time.UnixMicro(e.EndUS).Truncate(24*time.Hour), time.Time.Compare); frozen {
+			return &FrozenError{File: c.fileName, Day: days[i]}
+		}
+	}
+	return nil
+}

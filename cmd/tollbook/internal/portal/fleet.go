@@ -1,0 +1,114 @@
+package portal
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+const (
+	shedWindow = 5 * time.Minute
+	// lateAfter is how far the books may trail a running stream, which seals every 2 s.
+	lateAfter = 30 * time.Second
+	// warehouseWait keeps a warehouse that is down from hiding the nodes.
+	warehouseWait = 3 * time.Second
+	shownEnded    = 10
+)
+
+// shedding is what a service did with each tier's requests, in the order in which tiers are shed.
+type shedding struct {
+	Service string
+	Tiers   [3]tally
+	// Level is the last tier that has lost requests, or "".
+	Level schemas.Tier
+}
+
+var shedOrder = []schemas.Tier{schemas.Free, schemas.Paid, schemas.Enterprise}
+
+type streamRow struct {
+	consumers.StreamState
+	Late bool
+}
+
+type fleetData struct {
+	*visit
+	api.NodeList
+	Live     int
+	Fullest  store.Node
+	Streams  []streamRow
+	Unshown  int   // streams that have ended
+	OldestUS int64 // the earliest watermark of a running stream, or 0
+	Shedding []shedding
+	Shed     uint64
+	// Unknown is why the warehouse has not answered, if it has not.
+	Unknown error
+}
+
+func fleetPage(v *visit) (err error) {
+	data := fleetData{visit: v}
+	if data.NodeList, err = get[api.NodeList](v, "/v1/nodes", nil); err != nil {
+		return err
+	}
+	filled := func(n store.Node) float64 { return float64(n.SpoolUsedBytes) / float64(max(n.SpoolMaxBytes, 1)) }
+	for _, n := range data.Nodes {
+		if n.State == store.NodeLive {
+			data.Live++
+		}
+		if filled(n) >= filled(data.Fullest) {
+			data.Fullest = n
+		}
+	}
+	streams, err := get[api.StreamList](v, "/v1/streams", nil)
+	if err != nil {
+		return err
+	}
+	data.addStreams(streams.Streams)
+	data.Unknown = data.addShedding()
+	return render(v, "fleet", "Fleet", data)
+}
+
+// addStreams puts first the streams that still owe records, and then the latest of the rest.
+func (d *fleetData) addStreams(streams []consumers.StreamState) {
+	var ended []streamRow
+	for _, s := range slices.Backward(streams) {
+		if s.Ended || s.Waived {
+			ended = append(ended, streamRow{s, false})
+			continue
+		}
+		s.WatermarkUS = max(s.WatermarkUS, s.FromUS)
+		live := s.Kind == schemas.Live
+		d.Streams = append(d.Streams, streamRow{s, live && d.now.Sub(time.UnixMicro(s.WatermarkUS)) > lateAfter})
+		if live && (d.OldestUS == 0 || s.WatermarkUS < d.OldestUS) {
+			d.OldestUS = s.WatermarkUS
+		}
+	}
+	d.Streams, d.Unshown = append(d.Streams, ended[:min(len(ended), shownEnded)]...), max(len(ended)-shownEnded, 0)
+}
+
+func (d *fleetData) addShedding() error {
+	ctx, cancel := context.WithTimeout(d.ctx, warehouseWait)
+	defer cancel()
+	usage, err := client.Get[api.UsagePage](ctx, d.site.calls, "/v1/usage", params{"by": "service,tier", "from": d.now.Add(-shedWindow).UTC().Format(time.RFC3339)})
+	for _, row := range usage.Rows { // in the order of their services
+		rank := slices.Index(shedOrder, schemas.Tier(row.Get("tier")))
+		if rank < 0 {
+			continue // requests with no valid credential have no tier
+		}
+		if service := row.Get("service"); len(d.Shedding) == 0 || d.Shedding[len(d.Shedding)-1].Service != service {
+			d.Shedding = append(d.Shedding, shedding{Service: service})
+		}
+		s := &d.Shedding[len(d.Shedding)-1]
+		s.Tiers[rank].add(row)
+		d.Shed += row.Shed
+		if row.Shed > 0 && rank > slices.Index(shedOrder, s.Level) {
+			s.Level = shedOrder[rank]
+		}
+	}
+	return err
+}

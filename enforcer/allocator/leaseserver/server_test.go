@@ -1,0 +1,142 @@
+package leaseserver
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"log/slog"
+	"net/http"
+	"net/http/httptest"
+	"slices"
+	"testing"
+
+	"github.com/sourcegraph/conc"
+
+	"github.com/tollbook/tollbook/enforcer/allocator"
+	"github.com/tollbook/tollbook/enforcer/allocator/leasewire"
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/testengines"
+)
+
+func TestMain(m *testing.M) { testengines.Main(m) }
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func open(t *testing.T, db *sql.DB, opts Options) *Server {
+	opts.URL, opts.Logger = "http://"+opts.Name, slog.New(slog.DiscardHandler)
+	opts.Authorize = func(_ context.Context, token string) (bool, error) { return token == "node-token", nil }
+	s, err := Open(t.Context(), db, opts)
+	check(t, err)
+	return s
+}
+
+func start(t *testing.T, db *sql.DB, opts Options) (s *Server, stop func()) {
+	s = open(t, db, opts)
+	ctx, cancel := context.WithCancel(t.Context())
+	var running conc.WaitGroup
+	running.Go(func() { s.Run(ctx) })
+	stop = func() { cancel(); running.Wait() }
+	t.Cleanup(stop)
+	return s, stop
+}
+
+// await waits until a server serves so many shards of one region, and so many global ones.
+func await(t *testing.T, s *Server, regional, global int) {
+	t.Helper()
+	testengines.Eventually(t, s.opts.Name+" has its shards", func() bool {
+		shards := s.Stats()
+		all := len(shards)
+		return len(slices.DeleteFunc(shards, func(s ShardState) bool { return s.Shard.Global() })) == regional && all == regional+global
+	})
+}
+
+func TestShardsFollowTheAllocatorsOfTheirRegion(t *testing.T) {
+	testengines.EachControl(t, func(t *testing.T, db *sql.DB) {
+		control, _ := start(t, db, Options{Name: "control", StandIn: true})
+		check(t, control.addRegion(t.Context(), "eu"))
+		await(t, control, 16, 16)
+
+		us, _ := start(t, db, Options{Name: "us", Region: "us"})
+		await(t, us, 16, 16)
+		await(t, control, 16, 0)
+
+		eu1, stop1 := start(t, db, Options{Name: "eu-1", Region: "eu"})
+		eu2, stop2 := start(t, db, Options{Name: "eu-2", Region: "eu"})
+		await(t, control, 0, 0)
+		await(t, eu1, 8, 5)
+		await(t, eu2, 8, 6)
+		await(t, us, 16, 5)
+
+		// As if us had failed to release it.
+		_, err := db.Exec(`UPDATE allocator_shards SET owner = $1, fence = fence + 1 WHERE region = 'eu' AND shard = 1`, us.self.ID)
+		check(t, err)
+		stop1()
+		await(t, eu2, 16, 8)
+		stop2()
+		await(t, control, 16, 0)
+	})
+}
+
+func TestOnlyTheLatestSaveOfTheLatestOwnerLands(t *testing.T) {
+	testengines.EachControl(t, func(t *testing.T, db *sql.DB) {
+		s, at := open(t, db, Options{Name: "a"}).store, place{"", 16}
+		key := allocator.Key{ID: rules.ID{Hi: 1 << 63, Lo: 1<<64 - 1}, Period: 20260101}
+		save := func(fence uint64, number, amount int64) error {
+			entries := []allocator.Saved{{Key: key, Amount: amount, ExpiresUS: 100}}
+			for i := range 2 * rowsPerInsert { // which have expired by the time that they are read
+				entries = append(entries, allocator.Saved{Key: allocator.Key{Period: int64(i)}, ExpiresUS: 50})
+			}
+			return s.save(t.Context(), &saving{place: at, fence: fence, number: number, entries: entries, stats: allocator.Stats{Top: "nul\x00\xff"}})
+		}
+		_, err := s.seize(t.Context(), at, "a", 0, 5, 0)
+		check(t, err)
+		check(t, save(5, 2, 20))
+		_, rival := s.seize(t.Context(), at, "c", 0, 7, 0)
+		overtaken := save(5, 1, 10)
+		saved, err := s.seize(t.Context(), at, "b", 5, 6, 50)
+		check(t, err)
+		for _, err := range []error{rival, overtaken, save(5, 3, 30)} {
+			if !errors.Is(err, errFenced) {
+				t.Errorf("a write that came too late: %v", err)
+			}
+		}
+		if want := []allocator.Saved{{Key: key, Amount: 20, ExpiresUS: 100}}; !slices.Equal(saved, want) {
+			t.Errorf("the next owner got %+v", saved)
+		}
+	})
+}
+
+func TestAConnectionNeedsATokenAndTheProtocol(t *testing.T) {
+	db := testengines.SQLite(t)
+	s, _ := start(t, db, Options{Name: "a"})
+	other, _ := start(t, db, Options{Name: "b"})
+	await(t, other, 8, 8)
+	web := httptest.NewServer(s)
+	defer web.Close()
+	for _, c := range []struct {
+		token, protocol, query string
+		status                 int
+	}{
+		{"node-token", leasewire.Protocol, "node=n", 101},
+		{other.Token(), "h2c, " + leasewire.Protocol, "node=n&region=eu", 101},
+		{"", leasewire.Protocol, "node=n", 401},
+		{digest(other.Token()), leasewire.Protocol, "node=n", 401},
+		{"node-token", "tollbook-leases/2", "node=n", 426},
+		{"node-token", leasewire.Protocol, "node=", 400},
+		{"node-token", leasewire.Protocol, "node=n&region=%00", 400},
+	} {
+		request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, web.URL+"?"+c.query, nil)
+		check(t, err)
+		request.Header = http.Header{"Authorization": {"Bearer " + c.token}, "Connection": {"Upgrade"}, "Upgrade": {c.protocol}}
+		response, err := http.DefaultClient.Do(request)
+		check(t, err)
+		if check(t, response.Body.Close()); response.StatusCode != c.status {
+			t.Errorf("%+v got %s", c, response.Status)
+		}
+	}
+}

@@ -1,0 +1,258 @@
+package store
+
+import (
+	"context"
+	"database/sql"
+	"encoding/json"
+	"fmt"
+	"math"
+	"strings"
+	"time"
+
+	"github.com/tollbook/tollbook/enforcer/control/nodewire"
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/sqlrows"
+)
+
+const (
+	// judgeEvery is how often a rollout's refusals are looked at between two waves.
+	judgeEvery = 30 * time.Second
+	// judgedSpan is the most time that is counted on each side of a change.
+	judgedSpan = 10 * time.Minute
+	// clockSlack is how far a node's clock may be out and its records still be found.
+	clockSlack = time.Minute
+	// A wave with fewer requests in a rule's scope is too thin to tell.
+	fewestRequests = 100
+
+	// driver is the actor of what rollouts do by themselves.
+	driver         = "tollbook"
+	rejectedPrefix = "rejected: "
+)
+
+// Records is the decided requests, as far as they have arrived.
+type Records interface {
+	// Refusing returns the names of the limits that have refused any request between two times.
+	Refusing(ctx context.Context, fromUS, toUS int64) (map[string]bool, error)
+	// Refusals counts the requests in a rule's scope by region.
+	Refusals(ctx context.Context, rule string, scope rules.RuleScope, within Window) (map[string]Refusals, error)
+}
+
+// Window is the requests of a time that were decided by a range of snapshots. The ends are exclusive.
+type Window struct {
+	FromUS, ToUS             int64
+	FromSnapshot, ToSnapshot uint64
+}
+
+// Refusals is a number of requests, and how many of them one rule refused.
+type Refusals struct{ Requests, Refused uint64 }
+
+func (r Refusals) percent() float64 { return 100 * float64(r.Refused) / float64(max(r.Requests, 1)) }
+
+func (r *rollout) wasRejected() bool { return strings.HasPrefix(r.Cause, rejectedPrefix) }
+
+// HaltRejected halts each rollout that has a rule which a node has rejected, and
+// takes it back from that node's wave on. A node that rejects a snapshot takes no
+// later change either, so this is what lets revocations reach it again. It reads
+// only the control store. Any number of processes may call it.
+func (s *Store) HaltRejected(ctx context.Context, now time.Time) error {
+	type rejection struct {
+		node, region, problem string
+		snapshot              uint64
+		rules                 []string
+	}
+	var rejections []rejection
+	err := sqlrows.Each(ctx, s.db, `
+		SELECT MIN(name), region, MIN(problem), MAX(rejected), rejected_rules FROM nodes
+		WHERE rejected_rules <> '' AND seen_us > $1 AND NOT stopped GROUP BY region, rejected_rules`, []any{silentSinceUS(now)}, func(rows *sql.Rows) error {
+		var j rejection
+		var ids []byte
+		err := rows.Scan(&j.node, &j.region, &j.problem, &j.snapshot, &ids)
+		if err == nil {
+			err = json.Unmarshal(ids, &j.rules)
+		}
+		rejections = append(rejections, j)
+		return err
+	})
+	for i := 0; i < len(rejections) && err == nil; i++ {
+		j, w := rejections[i], where{}
+		w.among("o.id", j.rules)
+		// A report from before the rollout's last step is about something else.
+		offered := w.bind(int64(j.snapshot))
+		var found, halted []*rollout
+		found, err = selectRollouts(ctx, s.db, underWay+` AND r.wave_snapshot <= `+offered+`
+			AND r.id IN (SELECT o.snapshot FROM rules_objects o WHERE o.kind = 'rule'`+w.sql+`)`, w.args...)
+		for _, r := range found {
+			if wave := r.plan.WaveOf(j.region); wave <= r.Wave {
+				r.goTo(wave-1, now)
+				r.State, r.dueUS = Halted, now.UnixMicro()
+				r.Cause = fmt.Sprintf("%snode %q in region %q says: %s", rejectedPrefix, j.node, j.region, j.problem)
+				halted = append(halted, r)
+			}
+		}
+		if err == nil {
+			err = s.saveDriven(ctx, halted, now)
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("halt the rollouts that nodes reject: %w", err)
+	}
+	return nil
+}
+
+// AdvanceRollouts gives each running rollout to its next wave if that is due, or
+// halts it if its refusals have jumped. One whose records cannot be read waits,
+// and says so. ctx bounds the call, and patience the reading of records within it.
+// Any number of processes may call it.
+func (s *Store) AdvanceRollouts(ctx context.Context, records Records, patience time.Duration, now time.Time) error {
+	nowUS := now.UnixMicro()
+	// Those that have waited longest come first, in case there is not time for all.
+	due, err := selectRollouts(ctx, s.db, `r.state = 'running' AND (r.wave = r.waves OR r.due_us <= $1 OR r.judged_us <= $2) ORDER BY r.judged_us`,
+		nowUS, now.Add(-judgeEvery).UnixMicro())
+	asking, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	j := judge{db: s.db, records: records, now: now}
+	var changed []*rollout
+	for i := 0; i < len(due) && err == nil; i++ {
+		r := due[i]
+		if r.Wave == r.Waves {
+			// It stays under way for as long as the last wave may yet reject it.
+			var taken bool
+			if taken, err = s.PropagatedTo(ctx, r.Service, r.waveSnapshot, now); taken || nowUS-r.waveUS >= nodewire.GoneAfter.Microseconds() {
+				r.State, changed = Completed, append(changed, r)
+			}
+			continue
+		}
+		var enforced []enforcedRule
+		if enforced, err = j.enforcedBy(ctx, r); err != nil {
+			break
+		}
+		jump, failure := j.jump(asking, r, enforced)
+		switch {
+		case failure != nil && r.Cause != "":
+			continue
+		case failure != nil:
+			// The failure itself may name the warehouse's address, which is not for owners.
+			r.Cause = "waiting: its refusals cannot be read from the warehouse"
+		case jump != "":
+			r.State, r.Cause = Halted, jump
+		default:
+			if r.Cause, r.judgedUS = "", nowUS; r.dueUS <= nowUS {
+				r.goTo(r.Wave+1, now)
+			}
+		}
+		changed = append(changed, r)
+	}
+	if err == nil {
+		err = s.saveDriven(ctx, changed, now)
+	}
+	if err == nil {
+		err = j.failure
+	}
+	if err != nil {
+		return fmt.Errorf("advance the rollouts: %w", err)
+	}
+	return nil
+}
+
+// saveDriven stores what has been decided about rollouts, with one snapshot for all
+// their steps. It drops a decision about one that has changed meanwhile.
+func (s *Store) saveDriven(ctx context.Context, rollouts []*rollout, now time.Time) error {
+	if len(rollouts) == 0 {
+		return nil
+	}
+	return s.inTurn(ctx, func(tx *sql.Tx, head uint64) error {
+		for _, r := range rollouts {
+			saved, err := r.save(ctx, tx, head+1)
+			if err == nil && saved && r.stepped {
+				_, err = tx.ExecContext(ctx, `UPDATE rules_head SET snapshot = $1`, int64(head+1))
+			}
+			if err == nil && saved && r.State == Halted {
+				err = r.audit(ctx, tx, "halt", Options{Actor: driver, Reason: r.Cause, Now: now})
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return tx.Commit()
+	})
+}
+
+// judge compares refusals for one pass over the rollouts.
+type judge struct {
+	db      *sql.DB
+	records Records
+	now     time.Time
+
+	listed   bool
+	refusing map[string]bool // once listed; most rules refuse nothing, and then need no query of their own
+	failure  error           // ends the reading for this pass
+}
+
+type enforcedRule struct {
+	id    string
+	scope rules.RuleScope
+}
+
+// enforcedBy returns those of a rollout's rules that are to be judged. Only an enforced one can refuse.
+func (j *judge) enforcedBy(ctx context.Context, r *rollout) (enforced []enforcedRule, err error) {
+	if r.unjudged || r.Wave == 0 || r.plan.JumpPercent() == 100 {
+		return nil, nil
+	}
+	err = sqlrows.Each(ctx, j.db, `
+		SELECT e.id, e.service, e.api, e.plan, e.tenant, e.application, e.credential FROM rollout_rules m CROSS JOIN rules_enforced e
+		WHERE m.rollout = $1 AND m.superseded_at IS NULL AND e.id = m.id ORDER BY m.id`, []any{int64(r.ID)}, func(rows *sql.Rows) error {
+		var e enforcedRule
+		s := &e.scope
+		err := rows.Scan(&e.id, &s.Service, &s.API, &s.Plan, &s.Tenant, &s.Application, &s.Credential)
+		enforced = append(enforced, e)
+		return err
+	})
+	return enforced, err
+}
+
+// jump says how a rollout's refusals have jumped, if they have. It counts only
+// what its own rules refused, so that one rollout is never halted for another's fault.
+func (j *judge) jump(ctx context.Context, r *rollout, enforced []enforcedRule) (string, error) {
+	if len(enforced) == 0 {
+		return "", nil
+	}
+	fromUS, toUS := j.now.Add(-judgedSpan).UnixMicro(), j.now.Add(clockSlack).UnixMicro()
+	if !j.listed && j.failure == nil {
+		j.refusing, j.failure = j.records.Refusing(ctx, fromUS, toUS)
+		j.listed = j.failure == nil
+	}
+	if !j.listed {
+		return "", j.failure
+	}
+	for _, rule := range enforced {
+		if !j.refusing[rule.id] {
+			continue
+		}
+		after := j.byWave(ctx, r, rule, Window{max(fromUS, r.waveUS-clockSlack.Microseconds()), toUS, r.waveSnapshot, math.MaxInt64})
+		before := j.byWave(ctx, r, rule, Window{r.Started.Add(-judgedSpan).UnixMicro(), r.Started.Add(clockSlack).UnixMicro(), 0, r.ID})
+		if j.failure != nil {
+			return "", j.failure
+		}
+		for wave := 1; wave <= r.Wave; wave++ {
+			if was, is := before[wave], after[wave]; is.Requests >= fewestRequests && is.percent()-was.percent() > float64(r.plan.JumpPercent()) {
+				return fmt.Sprintf("refusals: in wave %d, rule %q refused %d of the %d requests in its scope (%.1f%%), against %.1f%% before",
+					wave, rule.id, is.Refused, is.Requests, is.percent(), was.percent()), nil
+			}
+		}
+	}
+	return "", nil
+}
+
+// byWave keeps the waves apart, so that a large healthy one cannot hide a small one.
+func (j *judge) byWave(ctx context.Context, r *rollout, rule enforcedRule, within Window) map[int]Refusals {
+	var regions map[string]Refusals
+	if j.failure == nil {
+		regions, j.failure = j.records.Refusals(ctx, rule.id, rule.scope, within)
+	}
+	waves := map[int]Refusals{}
+	for region, count := range regions {
+		wave := r.plan.WaveOf(region)
+		waves[wave] = Refusals{waves[wave].Requests + count.Requests, waves[wave].Refused + count.Refused}
+	}
+	return waves
+}
