@@ -1,4 +1,4 @@
-# For one installation. Each alert has an entry in the runbook, in docs/operations.md.
+# For one installation. Each alert has an entry in docs/operating/runbook.md.
 groups:
   - name: tollbook
     rules:
@@ -18,7 +18,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} does not answer, or is gone"
-          runbook: docs/operations.md#tollbookdown
+          runbook: docs/operating/runbook.md#tollbookdown
 
       - alert: TollbookNoControl
         expr: absent(tollbook_role{role="control"})
@@ -26,7 +26,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "No process has the control role, so no spool is freed"
-          runbook: docs/operations.md#tollbooknocontrol
+          runbook: docs/operating/runbook.md#tollbooknocontrol
 
       - alert: TollbookNotReady
         expr: tollbook_ready == 0
@@ -34,7 +34,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} is not ready"
-          runbook: docs/operations.md#tollbooknotready
+          runbook: docs/operating/runbook.md#tollbooknotready
 
       - alert: TollbookTaskFailing
         expr: tollbook_task_failing{task!="reading the hot tenants"} == 1
@@ -42,7 +42,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.task }} fails on {{ $labels.instance }}"
-          runbook: docs/operations.md#tollbooktaskfailing
+          runbook: docs/operating/runbook.md#tollbooktaskfailing
 
       - alert: TollbookDeliveryStalled
         expr: tollbook_spool_age_seconds > 120
@@ -50,7 +50,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Records of {{ $labels.instance }} have waited {{ $value | humanizeDuration }} to be verified"
-          runbook: docs/operations.md#tollbookdeliverystalled
+          runbook: docs/operating/runbook.md#tollbookdeliverystalled
 
       - alert: TollbookSpoolFilling
         expr: max(tollbook_spool_used_bytes / tollbook_spool_full_bytes or tollbook_fullest_spool_ratio) > 0.5
@@ -58,21 +58,21 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "A spool is {{ $value | humanizePercentage }} full"
-          runbook: docs/operations.md#tollbookspoolfilling
+          runbook: docs/operating/runbook.md#tollbookspoolfilling
 
       - alert: TollbookRequestsRefused
         expr: increase(tollbook_requests_without_record_total{cause="refused"}[2m]) > 0
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} answers 503 because it cannot record"
-          runbook: docs/operations.md#tollbookrequestsrefused
+          runbook: docs/operating/runbook.md#tollbookrequestsrefused
 
       - alert: TollbookRequestsUnrecorded
         expr: increase(tollbook_requests_without_record_total{cause="unrecorded"}[10m]) > 0
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} has served requests without a record"
-          runbook: docs/operations.md#tollbookrequestsunrecorded
+          runbook: docs/operating/runbook.md#tollbookrequestsunrecorded
 
       - alert: TollbookConsumersBehind
         expr: sum(max by (topic) (tollbook_consumer_lag_messages)) > 60 * (sum(rate(tollbook_consumed_messages_total[5m])) or vector(0))
@@ -80,7 +80,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Over a minute of messages waits in Kafka"
-          runbook: docs/operations.md#tollbookconsumersbehind
+          runbook: docs/operating/runbook.md#tollbookconsumersbehind
 
       - alert: TollbookProofBehind
         expr: max(tollbook_proof_lag_seconds) > 900
@@ -88,7 +88,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Nothing can be proven for the last {{ $value | humanizeDuration }}"
-          runbook: docs/operations.md#tollbookproofbehind
+          runbook: docs/operating/runbook.md#tollbookproofbehind
 
       # The series is absent while a control process that has just started audits every day.
       - alert: TollbookRecordsLost
@@ -98,14 +98,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The warehouse has lost or altered verified records of {{ $value }} days"
-          runbook: docs/operations.md#tollbookrecordslost
+          runbook: docs/operating/runbook.md#tollbookrecordslost
 
       - alert: TollbookDeadLetters
         expr: max by (cause) (delta(tollbook_dead_letters[1h])) > 0
         labels: {severity: warning}
         annotations:
           summary: "There are new {{ $labels.cause }} messages"
-          runbook: docs/operations.md#tollbookdeadletters
+          runbook: docs/operating/runbook.md#tollbookdeadletters
 
       - alert: TollbookSnapshotStale
         expr: tollbook_snapshot_age_seconds > 60 unless tollbook_snapshot_rejected == 1
@@ -113,7 +113,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} may lack changes and revocations"
-          runbook: docs/operations.md#tollbooksnapshotstale
+          runbook: docs/operating/runbook.md#tollbooksnapshotstale
 
       - alert: TollbookSnapshotRejected
         expr: tollbook_snapshot_rejected == 1
@@ -121,7 +121,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} rejects the configuration, and takes no revocation"
-          runbook: docs/operations.md#tollbooksnapshotrejected
+          runbook: docs/operating/runbook.md#tollbooksnapshotrejected
 
       - alert: TollbookDegraded
         expr: tollbook_lease_shards_down > 0
@@ -129,7 +129,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} cannot reach the allocator of {{ $value }} shards"
-          runbook: docs/operations.md#tollbookdegraded
+          runbook: docs/operating/runbook.md#tollbookdegraded
 
       - alert: TollbookAllocatorSlow
         expr: sum(rate(tollbook_lease_timeouts_total[5m])) / sum(rate(tollbook_lease_decisions_total[5m])) > 0.01
@@ -137,7 +137,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests wait for an allocator in vain"
-          runbook: docs/operations.md#tollbookallocatorslow
+          runbook: docs/operating/runbook.md#tollbookallocatorslow
 
       - alert: TollbookSheddingPaid
         expr: sum by (tier) (rate(tollbook_decisions_total{verdict="shed", tier!="free"}[2m])) > 0
@@ -145,14 +145,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Requests of the {{ $labels.tier }} tier are being shed"
-          runbook: docs/operations.md#tollbooksheddingpaid
+          runbook: docs/operating/runbook.md#tollbooksheddingpaid
 
       - alert: TollbookWebhooksFailed
         expr: max(tollbook_webhook_events{state="failed"}) > 0
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} webhook events were given up on"
-          runbook: docs/operations.md#tollbookwebhooksfailed
+          runbook: docs/operating/runbook.md#tollbookwebhooksfailed
 
       - alert: TollbookCloseFailing
         expr: sum(increase(tollbook_closes_total{result!="done"}[2h])) > 0 unless sum(increase(tollbook_closes_total{result="done"}[2h])) > 0
@@ -160,7 +160,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Closes fail, or find the books incomplete"
-          runbook: docs/operations.md#tollbookclosefailing
+          runbook: docs/operating/runbook.md#tollbookclosefailing
 
       - alert: TollbookCloseOverdue
         expr: time() - max(tollbook_last_close_timestamp_seconds) > 35 * 86400
@@ -168,7 +168,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "No period has been closed for {{ $value | humanizeDuration }}"
-          runbook: docs/operations.md#tollbookcloseoverdue
+          runbook: docs/operating/runbook.md#tollbookcloseoverdue
 
       - alert: TollbookCertificateExpiring
         expr: tollbook_certificate_expiry_timestamp_seconds - time() < 7 * 86400
@@ -176,4 +176,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The certificate of {{ $labels.instance }} expires within a week"
-          runbook: docs/operations.md#tollbookcertificateexpiring
+          runbook: docs/operating/runbook.md#tollbookcertificateexpiring

@@ -22,7 +22,12 @@ import (
 	"github.com/tollbook/tollbook/internal/testengines"
 )
 
-const deployDir, operationsPage = "../../../deploy/", "../../../docs/operations.md"
+const (
+	deployDir    = "../../../deploy/"
+	operatingDir = "../../../docs/operating/"
+	metricsPage  = operatingDir + "monitoring.md"
+	runbookPage  = operatingDir + "runbook.md"
+)
 
 func readText(t testing.TB, path string) string {
 	text, err := os.ReadFile(path)
@@ -30,9 +35,12 @@ func readText(t testing.TB, path string) string {
 	return string(text)
 }
 
-// operationsFiles returns the text of each file that deploys or watches tollbook, and of their page.
+// operationsFiles returns the text of each file that deploys or watches tollbook, and of their pages.
 func operationsFiles(t testing.TB) map[string]string {
-	files := map[string]string{operationsPage: readText(t, operationsPage)}
+	files := map[string]string{}
+	for _, page := range []string{metricsPage, runbookPage, operatingDir + "deploying.md", operatingDir + "upgrading.md", operatingDir + "sizing.md"} {
+		files[page] = readText(t, page)
+	}
 	for _, root := range []string{"Dockerfile", "compose/compose.yaml", "helm", "systemd", "prometheus", "grafana"} {
 		check(t, filepath.WalkDir(deployDir+root, func(path string, entry fs.DirEntry, err error) error {
 			if err == nil && !entry.IsDir() {
@@ -82,7 +90,7 @@ func checkNamedMetrics(t *testing.T, metrics scraped) {
 		}
 	}
 	for _, kind := range matches(`# TYPE (tollbook_\w+)`, string(metrics)) {
-		if !strings.Contains(files[operationsPage], "`"+kind[1]+"`") && !strings.Contains(files[operationsPage], "`"+kind[1]+"{") {
+		if !strings.Contains(files[metricsPage], "`"+kind[1]+"`") && !strings.Contains(files[metricsPage], "`"+kind[1]+"{") {
 			t.Errorf("the manual lacks %s", kind[1])
 		}
 	}
@@ -118,14 +126,14 @@ func TestDeployNamesRealCommandsFlagsAndVariables(t *testing.T) {
 func TestDeployAlerts(t *testing.T) {
 	var alerts, entries []string
 	for _, alert := range matches(`(?s)alert: (\w+).*?runbook: (\S+)`, readText(t, deployDir+"prometheus/alerts.yml")) {
-		if alerts = append(alerts, alert[1]); alert[2] != "docs/operations.md#"+strings.ToLower(alert[1]) {
+		if alerts = append(alerts, alert[1]); alert[2] != "docs/operating/runbook.md#"+strings.ToLower(alert[1]) {
 			t.Errorf("%s links to %s", alert[1], alert[2])
 		}
 		if !strings.Contains(readText(t, deployDir+"prometheus/alerts_test.yml"), `"`+alert[1]+`"`) {
 			t.Errorf("no test makes %s fire", alert[1])
 		}
 	}
-	for _, entry := range matches(`(?m)^### (Tollbook\w+)$`, readText(t, operationsPage)) {
+	for _, entry := range matches(`(?m)^## (Tollbook\w+)$`, readText(t, runbookPage)) {
 		entries = append(entries, entry[1])
 	}
 	if len(alerts) == 0 || !slices.Equal(alerts, entries) {

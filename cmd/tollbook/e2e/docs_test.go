@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -19,10 +20,15 @@ import (
 
 // manual returns the text of each page, by its path.
 func manual(t *testing.T) map[string]string {
-	paths, err := filepath.Glob("../../../docs/*.md")
-	check(t, err)
+	paths := []string{"../../../README.md", "../../../CHANGELOG.md"}
+	check(t, filepath.WalkDir("../../../docs", func(path string, _ fs.DirEntry, err error) error {
+		if filepath.Ext(path) == ".md" {
+			paths = append(paths, path)
+		}
+		return err
+	}))
 	pages := map[string]string{}
-	for _, path := range append(paths, "../../../README.md") {
+	for _, path := range paths {
 		text, err := os.ReadFile(path)
 		check(t, err)
 		pages[path] = string(text)
@@ -93,7 +99,7 @@ func TestTheManualsCommandsAreUnderstood(t *testing.T) {
 }
 
 func TestEveryCommandHasAnExampleAndIsInTheManual(t *testing.T) {
-	page := manual(t)["../../../docs/commands.md"]
+	page := manual(t)["../../../docs/reference/commands.md"]
 	var visit func(*cobra.Command)
 	visit = func(cmd *cobra.Command) {
 		for _, below := range cmd.Commands() {
@@ -103,7 +109,7 @@ func TestEveryCommandHasAnExampleAndIsInTheManual(t *testing.T) {
 			t.Errorf("%s has no example", cmd.CommandPath())
 		}
 		if cmd.HasParent() && !regexp.MustCompile("[` ]"+cmd.Name()+"[` ]").MatchString(page) {
-			t.Errorf("docs/commands.md lacks %s", cmd.CommandPath())
+			t.Errorf("docs/reference/commands.md lacks %s", cmd.CommandPath())
 		}
 	}
 	visit(cli.Commands())

@@ -15,7 +15,7 @@ func scenario(nodes int, limit Rate, load float64, shape Shape) Scenario {
 
 func perSecond(n int64) Rate { return Rate{n, time.Second, n} }
 
-// BenchmarkWorkloads gives the figures in docs/fleet.md. Run it with -benchtime 1x.
+// BenchmarkWorkloads gives the figures in docs/reference/performance.md. Run it with -benchtime 1x.
 func BenchmarkWorkloads(b *testing.B) {
 	for _, limit := range []Rate{perSecond(10_000), perSecond(100), perSecond(3), {20_000, time.Hour, 20_000}} {
 		for _, nodes := range []int{5, 50, 500} {

@@ -242,7 +242,7 @@ func TestInputPastALimitIsRefused(t *testing.T) {
 }
 
 func TestTheManualsExamplesLoadWithoutWarnings(t *testing.T) {
-	manual, err := os.ReadFile("../../../docs/config.md")
+	manual, err := os.ReadFile("../../../docs/reference/config.md")
 	if err != nil {
 		t.Fatal(err)
 	}
