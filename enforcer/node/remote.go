@@ -34,7 +34,7 @@ func (r remote) Next(ctx context.Context, ask nodewire.Ask, take func(nodewire.U
 	for i, name := range ask.Services {
 		services[i] = url.QueryEscape(name) // a name may hold a comma
 	}
-	response, err := r.api.Do(ctx, client.Request{Method: http.MethodGet, Path: "/v1/snapshot", Query: map[string]string{
+	response, err := r.api.Do(ctx, client.Request{Method: http.MethodGet, Path: "/snapshot", Query: map[string]string{
 		"since": ask.Since.String(), "seen": ask.Seen.String(), "services": strings.Join(services, ","),
 		"region": ask.Region, "wait_ms": strconv.FormatInt(ask.Wait.Milliseconds(), 10),
 	}})
@@ -68,17 +68,17 @@ func (w watchedReader) Read(p []byte) (int, error) {
 }
 
 func (r remote) Report(ctx context.Context, report nodewire.Report) error {
-	_, err := client.Call[struct{}](ctx, r.api, client.Request{Method: http.MethodPut, Path: "/v1/nodes/" + report.Stream, Body: client.JSON(report)})
+	_, err := client.Call[struct{}](ctx, r.api, client.Request{Method: http.MethodPut, Path: "/nodes/" + report.Stream, Body: client.JSON(report)})
 	return err
 }
 
 func (r remote) Register(ctx context.Context, s schemas.Stream) error {
-	_, err := client.Call[schemas.Stream](ctx, r.api, client.Request{Method: http.MethodPut, Path: "/v1/streams/" + s.ID, Body: client.JSON(s)})
+	_, err := client.Call[schemas.Stream](ctx, r.api, client.Request{Method: http.MethodPut, Path: "/streams/" + s.ID, Body: client.JSON(s)})
 	return err
 }
 
 func (r remote) Verified(ctx context.Context, stream string) (schemas.Verified, error) {
-	return client.Get[schemas.Verified](ctx, r.api, "/v1/streams/"+stream+"/verified", nil)
+	return client.Get[schemas.Verified](ctx, r.api, "/streams/"+stream+"/verified", nil)
 }
 
 // refusedToken reports whether err is an answer that waiting will not change.

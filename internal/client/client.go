@@ -17,6 +17,9 @@ import (
 	"time"
 )
 
+// Prefix is the API's version, with which the path of every route begins. A [Request]'s path leaves it out.
+const Prefix = "/v1"
+
 // Client is one server and one token.
 type Client struct {
 	base  string
@@ -93,7 +96,7 @@ func HasType(err error, problemType string) bool {
 	return ok && p.Type == problemType
 }
 
-// Request is one call. Query values that are empty are left out.
+// Request is one call. Its Path, such as "/usage", follows [Prefix]. Query values that are empty are left out.
 type Request struct {
 	Method, Path string
 	Query        map[string]string
@@ -127,7 +130,7 @@ func (c *Client) Do(ctx context.Context, r Request) (*http.Response, error) {
 			query.Set(name, value)
 		}
 	}
-	request, err := http.NewRequestWithContext(ctx, r.Method, c.base+r.Path, r.Body)
+	request, err := http.NewRequestWithContext(ctx, r.Method, c.base+Prefix+r.Path, r.Body)
 	if err != nil {
 		return nil, err
 	}

@@ -28,7 +28,7 @@ func TestAnotherServersAnswerIsNamedAsSuch(t *testing.T) {
 		t.Cleanup(server.Close)
 		api, err := client.New(server.URL, "token")
 		if err == nil {
-			_, err = client.Get[struct{}](t.Context(), api, "/v1/usage", nil)
+			_, err = client.Get[struct{}](t.Context(), api, "/usage", nil)
 		}
 		if err == nil || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("%d %s gave %v, want %q", c.status, c.body, err, c.want)

@@ -94,13 +94,13 @@ func freshness(b *testing.B, s *site, admin string) {
 		var provenAt time.Time
 		for at := range sent {
 			for deadline := at.Add(time.Minute); provenUS <= at.UnixMicro(); time.Sleep(50 * time.Millisecond) {
-				list, err := client.Get[api.StreamList](b.Context(), c, "/v1/streams", nil)
+				list, err := client.Get[api.StreamList](b.Context(), c, "/streams", nil)
 				if err != nil || time.Now().After(deadline) {
 					b.Errorf("a probe was not proven: %v", err)
 					return
 				}
 				if watermark := list.Streams[0].WatermarkUS; watermark > at.UnixMicro() {
-					if proof, err := client.Get[consumers.Proof](b.Context(), c, "/v1/verify", nil); err == nil && proof.Complete {
+					if proof, err := client.Get[consumers.Proof](b.Context(), c, "/verify", nil); err == nil && proof.Complete {
 						provenUS, provenAt = proof.ThroughUS, time.Now()
 					}
 				}
@@ -114,7 +114,7 @@ func freshness(b *testing.B, s *site, admin string) {
 		at := time.Now()
 		sent <- at
 		testengines.Eventually(b, "usage has the probe", func() bool {
-			usage, err := client.Get[api.UsagePage](b.Context(), c, "/v1/usage", map[string]string{"credential": key})
+			usage, err := client.Get[api.UsagePage](b.Context(), c, "/usage", map[string]string{"credential": key})
 			check(b, err)
 			return len(usage.Rows) == 1 && usage.Rows[0].Allow > uint64(len(visible))
 		})

@@ -214,7 +214,7 @@ func fiveHundredNodes(b *testing.B, deliver bool) {
 			ask[struct{}](b, s.args("apply", file)...)
 			// A node counts once the control plane has its report, which is after it has the change.
 			for reached < nodes+1 && time.Since(changed) < time.Minute {
-				list, err := client.Get[api.NodeList](b.Context(), control, "/v1/nodes", nil)
+				list, err := client.Get[api.NodeList](b.Context(), control, "/nodes", nil)
 				check(b, err)
 				running := 0
 				for _, n := range list.Nodes {

@@ -69,7 +69,7 @@ func TestTheProofCanFail(t *testing.T) {
 	node, err := client.New(f.control.admin, nodeToken)
 	check(t, err)
 	stream := schemas.Stream{ID: "sealless", Kind: schemas.Live, FromUS: time.Now().UnixMicro()}
-	_, err = client.Call[schemas.Stream](t.Context(), node, client.Request{Method: http.MethodPut, Path: "/v1/streams/sealless", Body: client.JSON(stream)})
+	_, err = client.Call[schemas.Stream](t.Context(), node, client.Request{Method: http.MethodPut, Path: "/streams/sealless", Body: client.JSON(stream)})
 	check(t, err)
 	second := schemas.Note{V: 1, Stream: stream.ID, Seal: &schemas.Seal{Number: 2, SeqRange: schemas.SeqRange{FromSeq: 10, ToSeq: 9}, Final: true}}
 	check(t, f.kafkaClient().ProduceSync(t.Context(), &kgo.Record{Topic: schemas.NotesTopic, Value: second.AppendJSON(nil)}).FirstErr())

@@ -22,7 +22,8 @@ import (
 
 // What a connection is asked for with.
 const (
-	Path     = "/v1/leases"
+	route    = "/leases"
+	Path     = client.Prefix + route
 	Protocol = "tollbook-leases/1"
 )
 
@@ -55,7 +56,7 @@ func NewConn(stream io.ReadWriteCloser) *Conn {
 // Dial connects a node to the allocator behind api. ctx bounds only the dialling.
 func Dial(ctx context.Context, api *client.Client, node, region string) (*Conn, error) {
 	response, err := api.Do(ctx, client.Request{ //nolint:bodyclose // Run closes it
-		Method: http.MethodGet, Path: Path, Query: map[string]string{"node": node, "region": region},
+		Method: http.MethodGet, Path: route, Query: map[string]string{"node": node, "region": region},
 		Header: map[string]string{"Connection": "Upgrade", "Upgrade": Protocol},
 	})
 	if err != nil {

@@ -103,7 +103,7 @@ func benchmarkPropagation(b *testing.B, tenants int) {
 // promote is one change: it enforces the rule of the i'th tenant.
 func promote(b *testing.B, admin *client.Client, i int) {
 	must(client.Call[struct{}](b.Context(), admin, client.Request{
-		Method: http.MethodPost, Path: fmt.Sprintf("/v1/rules/users-tenant-%d/promote", i), Header: map[string]string{"If-Match": `"1"`},
+		Method: http.MethodPost, Path: fmt.Sprintf("/rules/users-tenant-%d/promote", i), Header: map[string]string{"If-Match": `"1"`},
 	}))
 }
 

@@ -75,17 +75,17 @@ func TestATenantsFloodOfRefusalsIsCountedAndPayingTenantsAreServed(t *testing.T)
 	check(open(t, opts).Drain(t.Context()))
 
 	span := map[string]string{"from": began.Add(-time.Hour).Format(time.RFC3339), "to": began.Add(time.Hour).Format(time.RFC3339)}
-	rows := ask[api.UsagePage](t, f, "/v1/usage", span).Rows
+	rows := ask[api.UsagePage](t, f, "/usage", span).Rows
 	if len(rows) != 2 || rows[0].Allow != seconds || rows[0].Deny != seconds/10 || rows[0].Counted != (consumers.Counted{}) ||
 		rows[1].Deny != seconds*perSecond || rows[1].Counted.Deny != s.Counted {
 		t.Errorf("usage is %+v, with %d counted", rows, s.Counted)
 	}
-	episodes := ask[api.EpisodePage](t, f, "/v1/tenants/hobby/episodes", span).Episodes
+	episodes := ask[api.EpisodePage](t, f, "/tenants/hobby/episodes", span).Episodes
 	if len(episodes) != 1 || episodes[0].Requests != seconds*perSecond || episodes[0].Counted != s.Counted ||
 		episodes[0].LastUS != began.Add((seconds-1)*time.Second).UnixMicro() {
 		t.Errorf("the tenant's refusals are %+v", episodes)
 	}
-	if r := ask[reconcile.Report](t, f, "/v1/reconcile", span); !r.TiesOut() || r.Totals.Records != s.Written.Seq || r.Totals.CountedDenied != s.Counted {
+	if r := ask[reconcile.Report](t, f, "/reconcile", span); !r.TiesOut() || r.Totals.Records != s.Written.Seq || r.Totals.CountedDenied != s.Counted {
 		t.Errorf("the reconciliation is %+v", r)
 	}
 }

@@ -20,7 +20,7 @@ func (a *app) auditCommand() *cobra.Command {
 	q.flag(cmd, "id", "only changes to the thing with this `id`")
 	pageFlags(cmd, q)
 	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		result, err := client.Get[api.AuditPage](ctx, c, "/v1/audit", q.values())
+		result, err := client.Get[api.AuditPage](ctx, c, "/audit", q.values())
 		if err != nil {
 			return err
 		}

@@ -45,7 +45,7 @@ func (a *app) backupCommand() *cobra.Command {
 				return err
 			}
 			defer func() { _ = file.Cleanup() }()
-			response, err := c.Do(ctx, client.Request{Method: http.MethodPost, Path: "/v1/backups"})
+			response, err := c.Do(ctx, client.Request{Method: http.MethodPost, Path: "/backups"})
 			if err != nil {
 				return err
 			}

@@ -59,7 +59,7 @@ func (a *app) previewCommand() *cobra.Command {
 	waitMS := waitFlag(cmd)
 	required(cmd, "period")
 	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		preview, err := client.Get[billing.Preview](ctx, c, client.Path("/v1/periods/%s/preview", *period), map[string]string{"tenant": *tenant, "wait_ms": waitMS()})
+		preview, err := client.Get[billing.Preview](ctx, c, client.Path("/periods/%s/preview", *period), map[string]string{"tenant": *tenant, "wait_ms": waitMS()})
 		if err != nil {
 			return err
 		}
@@ -126,7 +126,7 @@ func (a *app) creditCommand() *cobra.Command {
 		Args:    cobra.NoArgs,
 		RunE: a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
 			note, err := client.Call[billing.CreditNote](ctx, c, client.Request{
-				Method: http.MethodPost, Path: client.Path("/v1/invoices/%s/credits", invoice), Body: client.JSON(credit),
+				Method: http.MethodPost, Path: client.Path("/invoices/%s/credits", invoice), Body: client.JSON(credit),
 			})
 			if err != nil {
 				return incompleteIfRestored(err)

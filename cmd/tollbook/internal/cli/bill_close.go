@@ -35,7 +35,7 @@ and give the preview's id to --preview.`,
 	preview := cmd.Flags().String("preview", "", "the `id` of a preview; if the amounts differ from it, nothing is issued")
 	closePeriod := a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
 		result, err := client.Call[billing.Result](ctx, c, client.Request{
-			Method: http.MethodPost, Path: client.Path("/v1/periods/%s/close", *period),
+			Method: http.MethodPost, Path: client.Path("/periods/%s/close", *period),
 			Query: map[string]string{"tenant": *tenant, "wait_ms": waitMS(), "omit_invoices": "true", "preview": *preview},
 		})
 		if err != nil {

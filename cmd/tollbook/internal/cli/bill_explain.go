@@ -28,9 +28,9 @@ func (a *app) explainCommand() *cobra.Command {
 	after := cmd.Flags().String("after", "", "go on from the `next` of the page before")
 	tenant := cmd.Flags().String("tenant", "", "the line's tenant, which a tenant's token must `name`")
 	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
-		path := client.Path("/v1/lines/%s", args[0])
+		path := client.Path("/lines/%s", args[0])
 		if *tenant != "" {
-			path = client.Path("/v1/tenants/%s/lines/%s", *tenant, args[0])
+			path = client.Path("/tenants/%s/lines/%s", *tenant, args[0])
 		}
 		if *all {
 			*limit = math.MaxInt

@@ -66,10 +66,10 @@ func (a *app) exportCommand() *cobra.Command {
 
 // fetchExport turns to the tenant's own route as [getRecords] does.
 func fetchExport(ctx context.Context, c *client.Client, query map[string]string) ([]byte, error) {
-	response, err := c.Do(ctx, client.Request{Method: http.MethodGet, Path: "/v1/exports", Query: query})
+	response, err := c.Do(ctx, client.Request{Method: http.MethodGet, Path: "/exports", Query: query})
 	if tenant := query["tenant"]; tenant != "" && answered(err, http.StatusForbidden, http.StatusNotFound) {
 		query["tenant"], query["issuer"] = "", ""
-		response, err = c.Do(ctx, client.Request{Method: http.MethodGet, Path: client.Path("/v1/tenants/%s/exports", tenant), Query: query})
+		response, err = c.Do(ctx, client.Request{Method: http.MethodGet, Path: client.Path("/tenants/%s/exports", tenant), Query: query})
 	}
 	if err != nil {
 		return nil, err

@@ -27,7 +27,7 @@ func (a *app) numbersCommand() *cobra.Command {
 		Example: `  tollbook bill numbers`,
 		Args:    cobra.NoArgs,
 		RunE: a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-			return a.showNumbering(client.Get[billing.Numbering](ctx, c, "/v1/numbering", nil))
+			return a.showNumbering(client.Get[billing.Numbering](ctx, c, "/numbering", nil))
 		}),
 	}
 }
@@ -44,7 +44,7 @@ received the invoices. Numbering goes on after them, and cannot be moved back.`,
 		Example: `  tollbook bill confirm --last-invoice INV-000412 --last-credit-note none`,
 		Args:    cobra.NoArgs,
 		RunE: a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-			return a.showNumbering(client.Call[billing.Numbering](ctx, c, client.Request{Method: http.MethodPost, Path: "/v1/numbering/confirm", Body: client.JSON(last)}))
+			return a.showNumbering(client.Call[billing.Numbering](ctx, c, client.Request{Method: http.MethodPost, Path: "/numbering/confirm", Body: client.JSON(last)}))
 		}),
 	}
 	cmd.Flags().StringVar(&last.Invoice, "last-invoice", "", "the `number` of the last invoice that was ever issued, or none")

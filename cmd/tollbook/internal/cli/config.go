@@ -83,7 +83,7 @@ changed or removed, and what came from the API or from other files stays.`,
 			}
 			return a.withAPI(cmd.Context(), nil, func(ctx context.Context, c *client.Client, _ []string) error {
 				result, err := client.Call[store.Result](ctx, c, client.Request{
-					Method: http.MethodPost, Path: "/v1/apply", Body: bytes.NewReader(file), Header: map[string]string{"Content-Type": "application/yaml"},
+					Method: http.MethodPost, Path: "/apply", Body: bytes.NewReader(file), Header: map[string]string{"Content-Type": "application/yaml"},
 					Query: map[string]string{
 						"name": cmp.Or(name, configName(path)), "dry_run": strconv.FormatBool(dryRun), "prune": strconv.FormatBool(prune),
 						"force_conflicts": strconv.FormatBool(forceConflicts), "overwrite": strconv.FormatBool(overwrite), "force": strconv.FormatBool(force), "reason": *reason,

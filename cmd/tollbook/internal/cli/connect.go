@@ -111,10 +111,10 @@ func post(path string, reason *string) client.Request {
 // getRecords reads "usage", "history" or "invoices". A tenant's token is refused on their
 // general routes, and --portal lacks them, so a query that names a tenant is then put to that tenant's own.
 func getRecords[T any](ctx context.Context, c *client.Client, route string, query map[string]string) (T, error) {
-	result, err := client.Get[T](ctx, c, "/v1/"+route, query)
+	result, err := client.Get[T](ctx, c, "/"+route, query)
 	if tenant := query["tenant"]; tenant != "" && answered(err, http.StatusForbidden, http.StatusNotFound) {
 		delete(query, "tenant")
-		if own, ownErr := client.Get[T](ctx, c, client.Path("/v1/tenants/%s/"+route, tenant), query); !answered(ownErr, http.StatusForbidden) {
+		if own, ownErr := client.Get[T](ctx, c, client.Path("/tenants/%s/"+route, tenant), query); !answered(ownErr, http.StatusForbidden) {
 			return own, ownErr
 		}
 	}

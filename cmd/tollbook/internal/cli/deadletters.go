@@ -18,7 +18,7 @@ func (a *app) deadLettersCommand() *cobra.Command {
 	q := query{}
 	pageFlags(list, q)
 	list.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		result, err := client.Get[api.DeadLetterPage](ctx, c, "/v1/deadletters", q.values())
+		result, err := client.Get[api.DeadLetterPage](ctx, c, "/deadletters", q.values())
 		if err != nil {
 			return err
 		}
@@ -33,7 +33,7 @@ func (a *app) deadLettersCommand() *cobra.Command {
 		Use: "redrive", Short: "Decode the dead letters again, as after an upgrade", Args: cobra.NoArgs,
 		Example: `  tollbook deadletters redrive`,
 		RunE: a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-			result, err := client.Call[api.Redriven](ctx, c, client.Request{Method: http.MethodPost, Path: "/v1/deadletters/redrive"})
+			result, err := client.Call[api.Redriven](ctx, c, client.Request{Method: http.MethodPost, Path: "/deadletters/redrive"})
 			if err != nil {
 				return err
 			}

@@ -106,10 +106,10 @@ func (a *app) demo(ctx context.Context, opts server.Options, length time.Duratio
 
 func invoiceDemoMonth(ctx context.Context, c *client.Client, s *server.Server, now time.Time) error {
 	importer := &app{server: s.Address.Admin, token: s.Token, stdin: bytes.NewReader(demo.Log(now)), stdout: io.Discard, stderr: io.Discard}
-	if err := importer.sendLogs(ctx, client.Request{Path: "/v1/imports"}, "", []string{"-"}); err != nil {
+	if err := importer.sendLogs(ctx, client.Request{Path: "/imports"}, "", []string{"-"}); err != nil {
 		return err
 	}
-	path := client.Path("/v1/periods/%s/close", demo.LastMonth(now).Format("2006-01"))
+	path := client.Path("/periods/%s/close", demo.LastMonth(now).Format("2006-01"))
 	_, err := client.Call[billing.Result](ctx, c, client.Request{Method: http.MethodPost, Path: path})
 	return err
 }

@@ -15,7 +15,7 @@ func (a *app) enforceCommand() *cobra.Command {
 	call := func(cmd *cobra.Command, request func() client.Request) *cobra.Command {
 		cmd.Args, cmd.RunE = cobra.NoArgs, a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
 			r := request()
-			r.Path = "/v1/enforcement"
+			r.Path = "/enforcement"
 			now, err := client.Call[api.Enforcement](ctx, c, r)
 			if err != nil {
 				return err

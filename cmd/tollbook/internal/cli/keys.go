@@ -17,7 +17,7 @@ import (
 	"github.com/tollbook/tollbook/internal/client"
 )
 
-const applicationPath = "/v1/tenants/%s/applications/%s"
+const applicationPath = "/tenants/%s/applications/%s"
 
 func (a *app) keysCommand() *cobra.Command {
 	return group("keys", "Manage tenants' API keys", a.createKeyCommand(), a.listKeysCommand(), a.revokeKeyCommand(), a.deleteKeyCommand())
@@ -62,7 +62,7 @@ func (a *app) listKeysCommand() *cobra.Command {
 	}
 	tenant := tenantFlag(cmd)
 	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		applications, err := everyPage[api.ApplicationView](ctx, c, client.Path("/v1/tenants/%s/applications", *tenant))
+		applications, err := everyPage[api.ApplicationView](ctx, c, client.Path("/tenants/%s/applications", *tenant))
 		if err != nil {
 			return err
 		}

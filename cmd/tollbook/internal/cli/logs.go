@@ -54,7 +54,7 @@ The books are thrown away afterwards, unless --data names a new directory.`,
 		if os.Getenv("GOGC") == "" {
 			defer debug.SetGCPercent(debug.SetGCPercent(50))
 		}
-		return a.sendLogs(cmd.Context(), client.Request{Path: "/v1/replays", Query: map[string]string{"nodes": strconv.Itoa(*nodes)}}, *configPath, args)
+		return a.sendLogs(cmd.Context(), client.Request{Path: "/replays", Query: map[string]string{"nodes": strconv.Itoa(*nodes)}}, *configPath, args)
 	}
 	return cmd
 }
@@ -73,7 +73,7 @@ or gzipped. An import that was interrupted goes on where it stopped.`,
 	configPath := cmd.Flags().String("config", "", "a config `file`, applied if it has changed")
 	allowOverlap := cmd.Flags().Bool("allow-overlap", false, "import lines from a time that live traffic or another file covers")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		request := client.Request{Path: "/v1/imports", Query: map[string]string{"allow_overlap": strconv.FormatBool(*allowOverlap)}}
+		request := client.Request{Path: "/imports", Query: map[string]string{"allow_overlap": strconv.FormatBool(*allowOverlap)}}
 		return a.sendLogs(cmd.Context(), request, *configPath, args)
 	}
 	return cmd

@@ -23,7 +23,7 @@ A node is live if it runs the latest snapshot, behind if it runs an earlier one,
 gone after 20 s without a report, and stopped if it said so.`,
 		Args: cobra.NoArgs,
 		RunE: a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-			list, err := client.Get[api.NodeList](ctx, c, "/v1/nodes", nil)
+			list, err := client.Get[api.NodeList](ctx, c, "/nodes", nil)
 			if err != nil {
 				return err
 			}

@@ -26,7 +26,7 @@ type objectCommands[V any] struct {
 	row     func(V) (api.State, []cell)
 }
 
-func (o objectCommands[V]) path(id string) string { return client.Path("/v1/"+o.noun+"s/%s", id) }
+func (o objectCommands[V]) path(id string) string { return client.Path("/"+o.noun+"s/%s", id) }
 
 func (o objectCommands[V]) example(words string) string {
 	return "  tollbook " + o.noun + "s " + strings.ReplaceAll(words, "ID", o.sample)
@@ -56,7 +56,7 @@ func (o objectCommands[V]) list(filters []string) *cobra.Command {
 	}
 	pageFlags(cmd, q)
 	cmd.RunE = o.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		result, err := client.Get[api.Page[V]](ctx, c, "/v1/"+o.noun+"s", q.values())
+		result, err := client.Get[api.Page[V]](ctx, c, "/"+o.noun+"s", q.values())
 		if err != nil {
 			return err
 		}

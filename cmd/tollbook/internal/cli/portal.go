@@ -28,9 +28,9 @@ Whoever opens it is the tenant that --tenant names or, without that, has your ow
 		if *life < time.Second || *life > signin.MaxLinkLife {
 			return usageError("--for takes 1s to 24h, not %v", *life)
 		}
-		r := client.Request{Method: http.MethodPost, Path: "/v1/links", Query: map[string]string{"seconds": strconv.Itoa(int(life.Seconds()))}}
+		r := client.Request{Method: http.MethodPost, Path: "/links", Query: map[string]string{"seconds": strconv.Itoa(int(life.Seconds()))}}
 		if *tenant != "" {
-			r.Path = client.Path("/v1/tenants/%s/links", *tenant)
+			r.Path = client.Path("/tenants/%s/links", *tenant)
 		} else if link.Flags().Changed("tenant") { // an unset variable must not hand a tenant the admin's link
 			return usageError("--tenant is empty; leave it out for a link with your own role")
 		}

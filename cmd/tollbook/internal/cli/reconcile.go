@@ -51,7 +51,7 @@ func (a *app) reconcileCommand() *cobra.Command {
 		return checkSpan(cmd, args)
 	}
 	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		r, err := client.Get[reconcile.Report](ctx, c, "/v1/reconcile", values())
+		r, err := client.Get[reconcile.Report](ctx, c, "/reconcile", values())
 		if err != nil {
 			return err
 		}

@@ -22,7 +22,7 @@ func (a *app) rolloutsCommand() *cobra.Command {
 	q.flag(list, "service", "only those of the service of this `name`")
 	pageFlags(list, q)
 	list.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		result, err := client.Get[api.RolloutPage](ctx, c, "/v1/rollouts", q.values())
+		result, err := client.Get[api.RolloutPage](ctx, c, "/rollouts", q.values())
 		if err != nil {
 			return err
 		}
@@ -48,7 +48,7 @@ func (a *app) steerCommand(verb, short string) *cobra.Command {
 		if strings.Trim(args[0], "0123456789") != "" {
 			return usageError("%.40q is not a rollout's number; `tollbook rollouts list` shows them", args[0])
 		}
-		r := client.Request{Method: http.MethodPost, Path: client.Path("/v1/rollouts/%s/", args[0]) + verb, Query: map[string]string{"reason": *reason}}
+		r := client.Request{Method: http.MethodPost, Path: client.Path("/rollouts/%s/", args[0]) + verb, Query: map[string]string{"reason": *reason}}
 		if force {
 			r.Query["force"] = "true"
 		}

@@ -72,7 +72,7 @@ The records of a replay have the log's times, so they need a span.`,
 	q := spanFlags(cmd)
 	q.flag(cmd, "limit", "the most `rows` to show (default 100)")
 	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
-		report, err := client.Get[api.ImpactReport](ctx, c, client.Path("/v1/rules/%s/impact", args[0]), q.values())
+		report, err := client.Get[api.ImpactReport](ctx, c, client.Path("/rules/%s/impact", args[0]), q.values())
 		if err != nil {
 			return err
 		}

@@ -16,7 +16,7 @@ func (a *app) streamsCommand() *cobra.Command {
 		Use: "list", Short: "List the streams, and how far each is verified", Args: cobra.NoArgs,
 		Example: `  tollbook streams list --format json`,
 		RunE: a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-			result, err := client.Get[api.StreamList](ctx, c, "/v1/streams", nil)
+			result, err := client.Get[api.StreamList](ctx, c, "/streams", nil)
 			if err != nil {
 				return err
 			}
@@ -34,7 +34,7 @@ func (a *app) streamsCommand() *cobra.Command {
 		Example: `  tollbook streams waive 01b95714be2da13d --reason "gw-3 lost its disk"`,
 		RunE: a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
 			w, err := client.Call[consumers.Waiver](ctx, c, client.Request{
-				Method: http.MethodPost, Path: client.Path("/v1/streams/%s/waive", args[0]), Body: client.JSON(why),
+				Method: http.MethodPost, Path: client.Path("/streams/%s/waive", args[0]), Body: client.JSON(why),
 			})
 			if err != nil {
 				return err

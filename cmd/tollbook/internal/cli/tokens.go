@@ -31,7 +31,7 @@ func (a *app) createTokenCommand() *cobra.Command {
 	reason := reasonFlag(cmd)
 	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
 		grant.Role = store.Role(role.value)
-		r := post("/v1/tokens", reason)
+		r := post("/tokens", reason)
 		r.Body = client.JSON(grant)
 		made, err := client.Call[api.NewToken](ctx, c, r)
 		if err != nil {
@@ -50,7 +50,7 @@ func (a *app) listTokensCommand() *cobra.Command {
 	}, query{}
 	pageFlags(cmd, q)
 	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		result, err := client.Get[api.Page[store.Token]](ctx, c, "/v1/tokens", q.values())
+		result, err := client.Get[api.Page[store.Token]](ctx, c, "/tokens", q.values())
 		if err != nil {
 			return err
 		}
@@ -68,7 +68,7 @@ func (a *app) revokeTokenCommand() *cobra.Command {
 	}
 	reason := reasonFlag(cmd)
 	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
-		token, err := client.Call[store.Token](ctx, c, post(client.Path("/v1/tokens/%s/revoke", args[0]), reason))
+		token, err := client.Call[store.Token](ctx, c, post(client.Path("/tokens/%s/revoke", args[0]), reason))
 		if err != nil {
 			return err
 		}

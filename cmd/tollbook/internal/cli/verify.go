@@ -35,7 +35,7 @@ func (a *app) verifyCommand() *cobra.Command {
 	_, values := proofFlags(cmd)
 	cmd.Flags().Lookup("period").Usage = "a `month` such as 2026-11, in UTC and in each tenant's time zone, in place of --from and --to"
 	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		proof, err := client.Get[consumers.Proof](ctx, c, "/v1/verify", values())
+		proof, err := client.Get[consumers.Proof](ctx, c, "/verify", values())
 		if err != nil {
 			return err
 		}

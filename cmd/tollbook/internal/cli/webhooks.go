@@ -58,7 +58,7 @@ func (a *app) deliveriesCommand() *cobra.Command {
 	q.flag(cmd, "tenant", "only the tenant of this `name`")
 	pageFlags(cmd, q)
 	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		found, err := client.Get[webhook.Page](ctx, c, "/v1/webhooks", q.values())
+		found, err := client.Get[webhook.Page](ctx, c, "/webhooks", q.values())
 		if err != nil {
 			return err
 		}
@@ -80,12 +80,12 @@ func (a *app) retryCommand() *cobra.Command {
   tollbook webhooks retry msg_5b0e2a6c41d79f38a1c07e94d2b6f013`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
-			path := "/v1/webhooks/retry"
+			path := "/webhooks/retry"
 			if len(args) == 1 {
 				if args[0] == "" {
 					return usageError("the id is empty; leave it out to mean every failed event")
 				}
-				path = client.Path("/v1/webhooks/%s/retry", args[0])
+				path = client.Path("/webhooks/%s/retry", args[0])
 			}
 			result, err := client.Call[api.Retried](ctx, c, client.Request{Method: http.MethodPost, Path: path})
 			if err != nil {

@@ -177,7 +177,7 @@ func control(ctx context.Context, n *notes, o *server.Options) {
 		return // the options' check has said so
 	}
 	ask := func() (time.Time, error) {
-		response, err := api.Do(ctx, client.Request{Method: http.MethodGet, Path: "/v1/streams/doctor/verified"})
+		response, err := api.Do(ctx, client.Request{Method: http.MethodGet, Path: "/streams/doctor/verified"})
 		if err != nil {
 			return time.Time{}, err
 		}

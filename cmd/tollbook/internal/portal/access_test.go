@@ -170,7 +170,7 @@ func (s *site) serveOnlyTenants(t *testing.T) {
 
 func (s *site) endSessions(t *testing.T) {
 	token := s.token(t, `{"name":"website","role":"finance"}`)
-	link := must(client.Call[api.Link](t.Context(), must(client.New(s.Address.Admin, token)), client.Request{Method: http.MethodPost, Path: "/v1/tenants/contoso/links"}))
+	link := must(client.Call[api.Link](t.Context(), must(client.New(s.Address.Admin, token)), client.Request{Method: http.MethodPost, Path: "/tenants/contoso/links"}))
 	_, ticket, _ := strings.Cut(link.URL, "/portal/")
 	direct, linked := withToken(t, s.Address.Admin, token), newVisitor(t, s.Address.Admin)
 	linked.get(200, ticket, "Contoso Ltd")

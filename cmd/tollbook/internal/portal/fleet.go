@@ -52,7 +52,7 @@ type fleetData struct {
 
 func fleetPage(v *visit) (err error) {
 	data := fleetData{visit: v}
-	if data.NodeList, err = get[api.NodeList](v, "/v1/nodes", nil); err != nil {
+	if data.NodeList, err = get[api.NodeList](v, "/nodes", nil); err != nil {
 		return err
 	}
 	filled := func(n store.Node) float64 { return float64(n.SpoolUsedBytes) / float64(max(n.SpoolMaxBytes, 1)) }
@@ -64,7 +64,7 @@ func fleetPage(v *visit) (err error) {
 			data.Fullest = n
 		}
 	}
-	streams, err := get[api.StreamList](v, "/v1/streams", nil)
+	streams, err := get[api.StreamList](v, "/streams", nil)
 	if err != nil {
 		return err
 	}
@@ -94,7 +94,7 @@ func (d *fleetData) addStreams(streams []consumers.StreamState) {
 func (d *fleetData) addShedding() error {
 	ctx, cancel := context.WithTimeout(d.ctx, warehouseWait)
 	defer cancel()
-	usage, err := client.Get[api.UsagePage](ctx, d.site.calls, "/v1/usage", params{"by": "service,tier", "from": d.now.Add(-shedWindow).UTC().Format(time.RFC3339)})
+	usage, err := client.Get[api.UsagePage](ctx, d.site.calls, "/usage", params{"by": "service,tier", "from": d.now.Add(-shedWindow).UTC().Format(time.RFC3339)})
 	for _, row := range usage.Rows { // in the order of their services
 		rank := slices.Index(shedOrder, schemas.Tier(row.Get("tier")))
 		if rank < 0 {

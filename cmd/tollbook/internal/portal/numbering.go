@@ -9,7 +9,7 @@ import (
 )
 
 func numberingPage(v *visit) error {
-	numbering, err := get[billing.Numbering](v, "/v1/numbering", nil)
+	numbering, err := get[billing.Numbering](v, "/numbering", nil)
 	if err != nil {
 		return err
 	}
@@ -24,7 +24,7 @@ func confirmNumbers(v *visit) error {
 		return trouble{http.StatusBadRequest, "Tick the box to confirm that these are the last numbers."}
 	}
 	last := billing.LastNumbers{Invoice: strings.TrimSpace(v.r.PostFormValue("invoice")), CreditNote: strings.TrimSpace(v.r.PostFormValue("credit_note"))}
-	_, err := client.Call[billing.Numbering](v.ctx, v.site.calls, client.Request{Method: http.MethodPost, Path: "/v1/numbering/confirm", Body: client.JSON(last)})
+	_, err := client.Call[billing.Numbering](v.ctx, v.site.calls, client.Request{Method: http.MethodPost, Path: "/numbering/confirm", Body: client.JSON(last)})
 	if err != nil {
 		return err
 	}

@@ -25,7 +25,7 @@ const (
 )
 
 func tenantsPage(v *visit) error {
-	found, err := get[api.Page[api.TenantView]](v, "/v1/tenants", params{"after": v.Param("after"), "limit": pageRows})
+	found, err := get[api.Page[api.TenantView]](v, "/tenants", params{"after": v.Param("after"), "limit": pageRows})
 	if err != nil {
 		return err
 	}
@@ -43,7 +43,7 @@ type periodRow struct {
 
 // periodsPage lists this month, the last, and those with records.
 func periodsPage(v *visit) error {
-	usage, err := get[api.UsagePage](v, "/v1/usage", params{"by": "month"})
+	usage, err := get[api.UsagePage](v, "/usage", params{"by": "month"})
 	if err != nil {
 		return err
 	}
@@ -56,7 +56,7 @@ func periodsPage(v *visit) error {
 	slices.Reverse(periods)
 	var rows []periodRow
 	for _, p := range periods[:min(len(periods), shownPeriods)] {
-		issued, err := get[api.InvoicePage](v, "/v1/invoices", params{"period": string(p), "limit": "1"})
+		issued, err := get[api.InvoicePage](v, "/invoices", params{"period": string(p), "limit": "1"})
 		if err != nil {
 			return err
 		}
@@ -86,13 +86,13 @@ func periodPage(v *visit) (err error) {
 	if data.Period, err = v.period(); err != nil {
 		return err
 	}
-	if data.Proof, err = get[consumers.Proof](v, "/v1/verify", params{"period": string(data.Period), "wait_ms": proofWaitMS}); err != nil {
+	if data.Proof, err = get[consumers.Proof](v, "/verify", params{"period": string(data.Period), "wait_ms": proofWaitMS}); err != nil {
 		return err
 	}
-	if data.Preview, err = get[billing.Preview](v, "/v1/periods/"+string(data.Period)+"/preview", params{"wait_ms": "0"}); err != nil {
+	if data.Preview, err = get[billing.Preview](v, "/periods/"+string(data.Period)+"/preview", params{"wait_ms": "0"}); err != nil {
 		return err
 	}
-	if data.Numbering, err = get[billing.Numbering](v, "/v1/numbering", nil); err != nil {
+	if data.Numbering, err = get[billing.Numbering](v, "/numbering", nil); err != nil {
 		return err
 	}
 	invoices, minor := data.Preview.Invoices, map[string]int64{}
@@ -123,7 +123,7 @@ func closePeriod(v *visit) error {
 	// A form that names no preview has approved no amounts, so it is refused like one whose amounts have changed.
 	approved := cmp.Or(v.r.PostFormValue("preview"), "none")
 	result, err := client.Call[billing.Result](v.ctx, v.site.calls, client.Request{
-		Method: http.MethodPost, Path: "/v1/periods/" + string(period) + "/close", Query: params{"omit_invoices": "true", "preview": approved},
+		Method: http.MethodPost, Path: "/periods/" + string(period) + "/close", Query: params{"omit_invoices": "true", "preview": approved},
 	})
 	done := "close"
 	switch {
@@ -144,7 +144,7 @@ func reportDocument(v *visit) error {
 	if err != nil {
 		return err
 	}
-	found, err := get[reconcile.Report](v, "/v1/reconcile", params{"period": string(period), "wait_ms": proofWaitMS})
+	found, err := get[reconcile.Report](v, "/reconcile", params{"period": string(period), "wait_ms": proofWaitMS})
 	if err != nil {
 		return err
 	}
@@ -162,5 +162,5 @@ func reportDocument(v *visit) error {
 }
 
 func periodExport(v *visit) error {
-	return v.relay("/v1/exports", params{"period": v.Param("period"), "format": v.Param("format")})
+	return v.relay("/exports", params{"period": v.Param("period"), "format": v.Param("format")})
 }

@@ -36,7 +36,7 @@ func Public(admin http.Handler, b *api.Backend) http.Handler {
 	s := &site{Backend: b, calls: client.Through(within{admin}), gate: newGate()}
 	mux, routes := http.NewServeMux(), http.NewServeMux()
 	api.MountPublic(routes, b)
-	mux.Handle("/v1/", s.guardAPI(routes))
+	mux.Handle(client.Prefix+"/", s.guardAPI(routes))
 	mux.Handle("GET /openapi.json", routes)
 	s.mount(mux)
 	return impatient(mux)

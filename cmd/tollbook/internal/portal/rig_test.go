@@ -117,7 +117,7 @@ func newSite(t *testing.T) *site {
 	if s.shed = s.traffic("fabrikam", "/v1/reports", 20); len(s.shed) == 0 {
 		t.Fatal("nothing was shed")
 	}
-	if proof := must(client.Get[consumers.Proof](t.Context(), s.admin, "/v1/verify", map[string]string{"wait_ms": "60000"})); !proof.Complete {
+	if proof := must(client.Get[consumers.Proof](t.Context(), s.admin, "/verify", map[string]string{"wait_ms": "60000"})); !proof.Complete {
 		t.Fatalf("the records did not all arrive: %+v", proof.Gaps)
 	}
 	return s

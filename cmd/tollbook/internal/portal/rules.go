@@ -14,11 +14,11 @@ import (
 )
 
 func rulesPage(v *visit) error {
-	found, err := get[api.Page[api.RuleView]](v, "/v1/rules", params{"service": v.Param("service"), "after": v.Param("after"), "limit": pageRows})
+	found, err := get[api.Page[api.RuleView]](v, "/rules", params{"service": v.Param("service"), "after": v.Param("after"), "limit": pageRows})
 	if err != nil {
 		return err
 	}
-	enforcement, err := get[api.Enforcement](v, "/v1/enforcement", nil)
+	enforcement, err := get[api.Enforcement](v, "/enforcement", nil)
 	if err != nil {
 		return err
 	}
@@ -37,7 +37,7 @@ func rulePage(v *visit) (err error) {
 		api.VersionPage[api.RuleView]
 	}{visit: v}
 	// The rule is read before its impact, so that the version that a promotion names is never newer than what was shown.
-	path := client.Path("/v1/rules/%s", v.Param("id"))
+	path := client.Path("/rules/%s", v.Param("id"))
 	if data.Rule, err = get[api.RuleView](v, path, nil); err != nil {
 		return err
 	}
@@ -57,7 +57,7 @@ func promote(v *visit) error {
 		return trouble{http.StatusBadRequest, "The form does not say which version to promote."}
 	}
 	_, err = client.Call[api.Receipt](v.ctx, v.site.calls, client.Request{
-		Method: http.MethodPost, Path: client.Path("/v1/rules/%s/promote", id),
+		Method: http.MethodPost, Path: client.Path("/rules/%s/promote", id),
 		Query: params{"reason": v.r.PostFormValue("reason")}, Header: map[string]string{"If-Match": api.ETag(version)},
 	})
 	if statusOf(err) == http.StatusPreconditionFailed {
@@ -69,7 +69,7 @@ func promote(v *visit) error {
 }
 
 func rolloutsPage(v *visit) error {
-	found, err := get[api.RolloutPage](v, "/v1/rollouts", params{"state": "all", "after": v.Param("after"), "limit": pageRows})
+	found, err := get[api.RolloutPage](v, "/rollouts", params{"state": "all", "after": v.Param("after"), "limit": pageRows})
 	if err != nil {
 		return err
 	}
@@ -85,7 +85,7 @@ func steer(v *visit) error {
 		return trouble{http.StatusBadRequest, "A rollout can be paused, resumed or rolled back."}
 	}
 	if _, err := client.Call[api.Steered](v.ctx, v.site.calls, client.Request{
-		Method: http.MethodPost, Path: client.Path("/v1/rollouts/%s/%s", v.r.PostFormValue("rollout"), verb), Query: params{"reason": v.r.PostFormValue("reason")},
+		Method: http.MethodPost, Path: client.Path("/rollouts/%s/%s", v.r.PostFormValue("rollout"), verb), Query: params{"reason": v.r.PostFormValue("reason")},
 	}); err != nil {
 		return err
 	}
@@ -93,7 +93,7 @@ func steer(v *visit) error {
 }
 
 func auditPage(v *visit) error {
-	found, err := get[api.AuditPage](v, "/v1/audit", params{"actor": v.Param("actor"), "id": v.Param("id"), "after": v.Param("after"), "limit": pageRows})
+	found, err := get[api.AuditPage](v, "/audit", params{"actor": v.Param("actor"), "id": v.Param("id"), "after": v.Param("after"), "limit": pageRows})
 	if err != nil {
 		return err
 	}

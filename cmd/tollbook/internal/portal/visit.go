@@ -56,7 +56,7 @@ func ofTenant(answer page) page {
 		if tenant == "" {
 			return v.redirect(root + "tenants")
 		}
-		account, err := get[api.Account](v, client.Path("/v1/tenants/%s/account", tenant), nil)
+		account, err := get[api.Account](v, client.Path("/tenants/%s/account", tenant), nil)
 		if statusOf(err) == http.StatusNotFound && v.Section == "invoices" && (v.Staff() || tenant == v.Who.Tenant) {
 			account, err = api.Account{Tenant: tenant}, nil // invoices outlast their tenant
 		}
@@ -81,7 +81,7 @@ func get[T any](v *visit, path string, query params) (T, error) {
 
 // own is the path of one of the tenant's API routes.
 func (v *visit) own(route string) string {
-	return client.Path("/v1/tenants/%s/", v.Account.Tenant) + route
+	return client.Path("/tenants/%s/", v.Account.Tenant) + route
 }
 
 func (v *visit) redirect(to string) error {
