@@ -74,7 +74,7 @@ func (b *Books) audit(ctx context.Context, r Range) (map[int64]string, error) {
 		if err != nil {
 			return nil, err
 		}
-		err = b.transact(ctx, nil, func(tx *sql.Tx) error {
+		err = sqlrows.Transact(ctx, b.control, nil, func(tx *sql.Tx) error {
 			for _, start := range run {
 				_, err := tx.ExecContext(ctx, `
 					INSERT INTO days (day_us, audited_parts) VALUES ($1, $2) ON CONFLICT (day_us) DO UPDATE SET audited_parts = $2`, start, parts[start])

@@ -24,7 +24,7 @@ func (b *Books) loadLedger(ctx context.Context, r, due Range) (*ledger, error) {
 	var streams []StreamState
 	var pending map[string][]*schemas.Seal
 	var losses []loss
-	err := b.transact(ctx, oneMoment, func(tx *sql.Tx) (err error) {
+	err := sqlrows.Transact(ctx, b.control, oneMoment, func(tx *sql.Tx) (err error) {
 		if streams, err = loadStreams(ctx, tx, `TRUE`); err != nil {
 			return err
 		}

@@ -145,7 +145,7 @@ func (b *Books) Waive(ctx context.Context, stream, actor, reason string, audit f
 	}
 	b.settling.Lock()
 	defer b.settling.Unlock()
-	err = b.transact(ctx, nil, func(tx *sql.Tx) error {
+	err = sqlrows.Transact(ctx, b.control, nil, func(tx *sql.Tx) error {
 		registered, err := loadStreams(ctx, tx, `id = $1`, stream)
 		if err != nil {
 			return err

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -84,7 +85,7 @@ func (b *Books) freeze(ctx context.Context, dayStartUS int64) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	err = b.transact(ctx, nil, func(tx *sql.Tx) error {
+	err = sqlrows.Transact(ctx, b.control, nil, func(tx *sql.Tx) error {
 		// This takes the lock that markChanged takes, so a consumer either has
 		// marked its insert by now or will find the day frozen.
 		if _, err := tx.ExecContext(ctx, `UPDATE days SET frozen_proof = $2 WHERE day_us = $1`, dayStartUS, string(proof)); err != nil {

@@ -83,7 +83,7 @@ func (b *Books) invalidate(ctx context.Context, quartersUS []int64) error {
 	if len(quartersUS) == 0 {
 		return nil
 	}
-	return b.transact(ctx, nil, func(tx *sql.Tx) error {
+	return sqlrows.Transact(ctx, b.control, nil, func(tx *sql.Tx) error {
 		_, err := b.markChanged(ctx, tx, quartersUS)
 		return err
 	})
@@ -146,7 +146,7 @@ func (b *Books) writeGeneration(ctx context.Context, quarters []quarter) error {
 	if err := b.tell(ctx, &q, statement); err != nil {
 		return err
 	}
-	return b.transact(ctx, nil, func(tx *sql.Tx) error {
+	return sqlrows.Transact(ctx, b.control, nil, func(tx *sql.Tx) error {
 		for _, quarter := range quarters {
 			_, err := tx.ExecContext(ctx, `UPDATE quarters SET generation = $2, rolled_changes = $3 WHERE quarter_us = $1 AND rolled_changes < $3`,
 				quarter.startUS, generation, quarter.changes)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
 
+	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -66,7 +67,7 @@ func (b *Books) settle(ctx context.Context) (bool, error) {
 		seals, err := b.whollyHeld(ctx, s.ID, next[s.ID], held, now)
 		if err == nil && len(seals) > 0 {
 			moved = true
-			err = b.transact(ctx, nil, func(tx *sql.Tx) error { return b.accept(ctx, tx, &s, seals) })
+			err = sqlrows.Transact(ctx, b.control, nil, func(tx *sql.Tx) error { return b.accept(ctx, tx, &s, seals) })
 		}
 		if err != nil && !errors.Is(err, errMoved) {
 			return moved, fmt.Errorf("verifying stream %s: %w", s.ID, err)

@@ -141,18 +141,6 @@ func (b *Books) tell(ctx context.Context, q *bindings, statement string) error {
 // oneMoment makes a transaction's reads agree with each other.
 var oneMoment = &sql.TxOptions{Isolation: sql.LevelRepeatableRead, ReadOnly: true}
 
-func (b *Books) transact(ctx context.Context, opts *sql.TxOptions, work func(*sql.Tx) error) error {
-	tx, err := b.control.BeginTx(ctx, opts)
-	if err != nil {
-		return fmt.Errorf("control store: %w", err)
-	}
-	defer func() { _ = tx.Rollback() }()
-	if err := work(tx); err != nil {
-		return err
-	}
-	return tx.Commit()
-}
-
 // bits scans a BIGINT that stores the bits of a uint64.
 type bits struct{ into *uint64 }
 

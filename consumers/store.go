@@ -9,6 +9,7 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kgo"
 
+	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -89,7 +90,7 @@ func (b *Books) finish(ctx context.Context, in *batch) ([]deadLetter, error) {
 		return nil, err
 	}
 	var late []deadLetter
-	err := b.transact(ctx, nil, func(tx *sql.Tx) error {
+	err := sqlrows.Transact(ctx, b.control, nil, func(tx *sql.Tx) error {
 		// Seals before days, as accept locks them, or PostgreSQL finds a deadlock.
 		if err := storeSeals(ctx, tx, in.seals); err != nil {
 			return err

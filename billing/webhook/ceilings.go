@@ -15,6 +15,7 @@ import (
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -53,7 +54,7 @@ func (o *Outbox) takeTurn(ctx context.Context, books *consumers.Books, config *s
 		return false, nil
 	}
 	claimUS := began.Add(scanFor).UnixMicro()
-	if claimed, err := changed(o.db.ExecContext(ctx, `UPDATE webhook_state SET scan_due_us = $2 WHERE scan_due_us = $1`, dueUS, claimUS)); claimed == 0 {
+	if claimed, err := sqlrows.Changed(o.db.ExecContext(ctx, `UPDATE webhook_state SET scan_due_us = $2 WHERE scan_due_us = $1`, dueUS, claimUS)); claimed == 0 {
 		return false, err
 	}
 	limited, cancel := context.WithTimeout(ctx, scanFor)
@@ -68,7 +69,7 @@ func (o *Outbox) takeTurn(ctx context.Context, books *consumers.Books, config *s
 	}
 	ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), 3*time.Second)
 	defer cancel()
-	_, released := changed(o.db.ExecContext(ctx, `UPDATE webhook_state SET scan_due_us = $2, scanned_us = $3 WHERE scan_due_us = $1`,
+	_, released := sqlrows.Changed(o.db.ExecContext(ctx, `UPDATE webhook_state SET scan_due_us = $2, scanned_us = $3 WHERE scan_due_us = $1`,
 		claimUS, o.now().Add(rest).UnixMicro(), sinceUS))
 	return true, cmp.Or(err, released, o.prune(ctx))
 }
@@ -77,7 +78,7 @@ func (o *Outbox) takeTurn(ctx context.Context, books *consumers.Books, config *s
 func (o *Outbox) addAll(ctx context.Context, events []event) error {
 	slices.SortFunc(events, func(a, b event) int { return cmp.Compare(a.id, b.id) }) // so that two writers cannot deadlock
 	for some := range slices.Chunk(events, 200) {
-		err := o.transact(ctx, func(tx *sql.Tx) error {
+		err := sqlrows.Transact(ctx, o.db, nil, func(tx *sql.Tx) error {
 			for _, e := range some {
 				if err := e.add(ctx, tx); err != nil {
 					return err

@@ -106,8 +106,8 @@ func (o *Outbox) Retry(ctx context.Context, id, actor string) (n int64, err erro
 	if id == "" {
 		where, which = `state = $1`, string(Failed)
 	}
-	err = o.transact(ctx, func(tx *sql.Tx) error {
-		n, err = changed(tx.ExecContext(ctx, `UPDATE webhook_events SET state = 'pending', attempts = 0, due_us = 0 WHERE `+where, which))
+	err = sqlrows.Transact(ctx, o.db, nil, func(tx *sql.Tx) error {
+		n, err = sqlrows.Changed(tx.ExecContext(ctx, `UPDATE webhook_events SET state = 'pending', attempts = 0, due_us = 0 WHERE `+where, which))
 		switch {
 		case err == nil && n > 0:
 			return store.AddAudit(ctx, tx, store.AuditEntry{Time: o.now(), Actor: actor, Action: "retry", Kind: "webhook", ID: which})
@@ -124,6 +124,6 @@ const keepFor = 90 * 24 * time.Hour
 
 // prune forgets old events that were delivered. The others stay until they are.
 func (o *Outbox) prune(ctx context.Context) error {
-	_, err := changed(o.db.ExecContext(ctx, `DELETE FROM webhook_events WHERE state = 'delivered' AND due_us < $1`, o.now().Add(-keepFor).UnixMicro()))
+	_, err := sqlrows.Changed(o.db.ExecContext(ctx, `DELETE FROM webhook_events WHERE state = 'delivered' AND due_us < $1`, o.now().Add(-keepFor).UnixMicro()))
 	return err
 }

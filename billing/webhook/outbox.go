@@ -97,23 +97,3 @@ func InvoiceClosed(ctx context.Context, tx *sql.Tx, inv *billing.Invoice) error 
 	data := invoiceData{inv.Number, inv.Tenant, inv.ExternalID, inv.Period, inv.Currency, inv.Total, inv.TotalMinor, inv.Digest}
 	return newEvent(invoiceClosed, inv.Tenant, inv.IssuedAt, data, inv.Number, inv.Digest).add(ctx, tx)
 }
-
-func (o *Outbox) transact(ctx context.Context, work func(*sql.Tx) error) error {
-	tx, err := o.db.BeginTx(ctx, nil)
-	if err != nil {
-		return fmt.Errorf("control store: %w", err)
-	}
-	defer func() { _ = tx.Rollback() }()
-	if err := work(tx); err != nil {
-		return err
-	}
-	return tx.Commit()
-}
-
-// changed is how many rows a statement changed.
-func changed(result sql.Result, err error) (int64, error) {
-	if err != nil {
-		return 0, fmt.Errorf("control store: %w", err)
-	}
-	return result.RowsAffected()
-}

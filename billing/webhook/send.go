@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/sourcegraph/conc/pool"
+
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 const (
@@ -71,7 +73,7 @@ func (o *Outbox) sendDue(ctx context.Context, to *Endpoint, log *slog.Logger) (f
 // attempt holds no transaction while it waits for the endpoint.
 func (o *Outbox) attempt(ctx context.Context, to *Endpoint, d Delivery, log *slog.Logger) error {
 	claimUS := o.now().Add(claimFor).UnixMicro()
-	claimed, err := changed(o.db.ExecContext(ctx, `
+	claimed, err := sqlrows.Changed(o.db.ExecContext(ctx, `
 		UPDATE webhook_events SET due_us = $3, attempts = attempts + 1 WHERE id = $1 AND due_us = $2 AND state = 'pending'`, d.ID, d.dueUS, claimUS))
 	if claimed == 0 {
 		return err // another process has it
@@ -85,7 +87,7 @@ func (o *Outbox) attempt(ctx context.Context, to *Endpoint, d Delivery, log *slo
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 3*time.Second)
 	defer cancel()
 	now := o.now()
-	_, err = changed(o.db.ExecContext(ctx, `
+	_, err = sqlrows.Changed(o.db.ExecContext(ctx, `
 		UPDATE webhook_events SET state = $3, due_us = $4, tried_us = $5, result = $6 WHERE id = $1 AND due_us = $2 AND state = 'pending'`,
 		d.ID, claimUS, string(state), now.Add(wait).UnixMicro(), now.UnixMicro(), got.result))
 	if state == Failed {

@@ -22,6 +22,7 @@ import (
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
 
@@ -76,7 +77,7 @@ func (r *rig) pass(d time.Duration) { r.nowUS.Add(d.Microseconds()) }
 
 // issue adds the events of some invoices, and then ends the transaction with an error or none.
 func (r *rig) issue(invoices int, ending error) error {
-	return r.transact(r.ctx, func(tx *sql.Tx) error {
+	return sqlrows.Transact(r.ctx, r.db, nil, func(tx *sql.Tx) error {
 		for i := range invoices {
 			check(r.t, InvoiceClosed(r.ctx, tx, &billing.Invoice{Number: fmt.Sprintf("INV-%06d", i+1), Tenant: "'; DROP <b>", Digest: "d", IssuedAt: r.now()}))
 		}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs/accesslog"
 	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -96,25 +97,19 @@ func storeClaims(ctx context.Context, db *sql.DB, claims []*claim) error {
 			return err
 		}
 	}
-	tx, err := db.BeginTx(ctx, nil)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = tx.Rollback() }() // fails only if the transaction has ended
-	for _, c := range claims {
-		result, err := tx.ExecContext(ctx, `INSERT INTO import_claims (`+claimColumns+`)
-			VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17)
-			ON CONFLICT (number) DO NOTHING`, c.fields()...)
-		if err != nil {
-			return err
+	return sqlrows.Transact(ctx, db, nil, func(tx *sql.Tx) error {
+		for _, c := range claims {
+			added, err := sqlrows.Changed(tx.ExecContext(ctx, `INSERT INTO import_claims (`+claimColumns+`)
+				VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17)
+				ON CONFLICT (number) DO NOTHING`, c.fields()...))
+			if err != nil {
+				return err
+			} else if added == 0 {
+				return errClaimedMeanwhile
+			}
 		}
-		if n, err := result.RowsAffected(); err != nil {
-			return err
-		} else if n == 0 {
-			return errClaimedMeanwhile
-		}
-	}
-	return tx.Commit()
+		return nil
+	})
 }
 
 func (c *claim) storePrints(ctx context.Context, db *sql.DB) error {
