@@ -80,6 +80,8 @@ type fileMerge struct {
 	filed    map[objectKey]filed           // what files said before
 	stored   map[objectKey]Stored
 	settings Stored
+	// resembles has the files of which this one repeats at least half, and so may be a later version.
+	resembles map[string]bool
 
 	wanted   map[objectKey]json.RawMessage // the outcome; nil deletes
 	remember map[objectKey]filed
@@ -155,12 +157,40 @@ func (m *fileMerge) read(ctx context.Context) (err error) {
 		err = m.readStored(ctx, keys)
 	}
 	if err == nil {
-		err = m.succeed(ctx, keys)
-	}
-	if err == nil {
 		err = selectFiled(ctx, m.tx, m.filed, "kind = $1", string(kindSetting))
 	}
+	if err == nil {
+		err = m.readResemblance(ctx)
+	}
+	if err == nil {
+		err = m.succeed(ctx, keys)
+	}
 	return err
+}
+
+// readResemblance tells a renamed or edited file from one that only changes a small part of another.
+func (m *fileMerge) readResemblance(ctx context.Context) error {
+	repeated := map[string]int{}
+	for key := range m.written {
+		if f := m.filed[key]; f.body != nil {
+			repeated[f.file]++
+		}
+	}
+	m.resembles = map[string]bool{}
+	for file, n := range repeated {
+		var total int
+		err := m.tx.QueryRowContext(ctx, `SELECT count(*) FROM (SELECT 1 FROM rules_filed WHERE file = $1 LIMIT $2) AS enough`, file, int64(2*n+1)).Scan(&total)
+		if err != nil {
+			return err
+		}
+		m.resembles[file] = total <= 2*n
+	}
+	return nil
+}
+
+// amends reports whether the file writes an object of another file, of which it is no later version.
+func (m *fileMerge) amends(f filed) bool {
+	return f.body != nil && f.file != m.opts.File && f.file != builtInFile && !m.resembles[f.file] && (!m.opts.Serving || !f.served)
 }
 
 func (m *fileMerge) readStored(ctx context.Context, keys []objectKey) error {
@@ -176,13 +206,13 @@ func (m *fileMerge) readStored(ctx context.Context, keys []objectKey) error {
 	})
 }
 
-// succeed makes this file the successor of those whose objects it now writes. So a
-// file that was renamed or copied can prune what it has dropped, while files that
-// have no object in common never prune each other's.
+// succeed makes this file the successor of those that it resembles, and whose objects
+// it now writes. So a file that was renamed or copied can prune what it has dropped,
+// while one that changes a small part of another prunes nothing of the rest.
 func (m *fileMerge) succeed(ctx context.Context, keys []objectKey) error {
 	earlier := map[string]bool{}
 	for _, key := range keys {
-		if f := m.filed[key]; f.body != nil && f.file != m.opts.File && f.file != builtInFile && !m.passesOver(key) {
+		if f := m.filed[key]; f.body != nil && f.file != m.opts.File && f.file != builtInFile && m.resembles[f.file] && !m.passesOver(key) {
 			earlier[f.file] = true
 		}
 	}
@@ -272,7 +302,7 @@ func (m *fileMerge) mergeObjects(ctx context.Context, wait rules.Duration) error
 	if err != nil {
 		return err
 	}
-	var leftOut, onlyNamed []objectKey
+	var leftOut, onlyNamed, amended []objectKey
 	for _, key := range slices.SortedFunc(maps.Keys(m.written), objectKey.compare) {
 		if key.kind == kindSetting {
 			continue
@@ -288,6 +318,9 @@ func (m *fileMerge) mergeObjects(ctx context.Context, wait rules.Duration) error
 		s, err := m.sidesOf(key)
 		if err != nil {
 			return err
+		}
+		if m.amends(f) && s.keepUnsaid(objectShapes[key.kind]) {
+			amended = append(amended, key)
 		}
 		said := s.file
 		switch isCredential := key.kind == rules.KindCredential; {
@@ -309,6 +342,9 @@ func (m *fileMerge) mergeObjects(ctx context.Context, wait rules.Duration) error
 	}
 	if len(onlyNamed) > 0 {
 		m.notef("empty in this file, and so left as another file wrote them: %s", named(onlyNamed, true))
+	}
+	if len(amended) > 0 {
+		m.notef("also in another file, whose other fields stay: %s", named(amended, true))
 	}
 	if len(leftOut) > 0 {
 		m.notef("left out because the key has been revoked, which is final: %s; take it out of the file", named(leftOut, true))

@@ -54,9 +54,8 @@ func (m *fileMerge) mergeSettings(whole bool) (rules.Settings, error) {
 		if err != nil {
 			return rules.Settings{}, err
 		}
-		if f := m.filed[key]; s.file != nil && settingShapes[key.id] != nil && f.file != m.opts.File && !m.dropsSetting(f, true, whole) {
-			// Another file wrote the setting, so this one drops none of its fields.
-			s.said = fieldsOf(s.said).take(slices.Collect(maps.Keys(fieldsOf(s.file))))
+		if f := m.filed[key]; s.file != nil && (f.file != m.opts.File || f.file == "") && !m.dropsSetting(f, true, whole) {
+			s.keepUnsaid(settingShapes[key.id]) // another file wrote the setting
 		}
 		if merged[key.id] = m.merge(key, s); s.file != nil {
 			m.note(key, s.file, 0)
@@ -90,8 +89,10 @@ func (m *fileMerge) dropsSetting(f filed, hasSettings, whole bool) bool {
 	switch {
 	case f.file == builtInFile, m.prunes(f):
 		return true
+	case f.file == m.opts.File && f.file == "": // files with no name can be told apart only by what they say
+		return hasSettings && (whole || m.resembles[""])
 	case f.file == m.opts.File:
-		return hasSettings || whole && f.file != ""
+		return hasSettings || whole
 	}
 	return m.owns(f) && hasSettings && whole && !m.following
 }

@@ -220,6 +220,37 @@ func TestPartialFilesReferToEachOtherAndPruneOnlyTheirOwn(t *testing.T) {
 	})
 }
 
+func TestAFileThatChangesPartOfAnotherLeavesTheRest(t *testing.T) {
+	const whole = allSettings + `
+plans: {free: {}, gold: {}, team: {tier: paid, price: {currency: USD, base: "49"}}}
+tenants: {contoso: {plan: team, timezone: Asia/Tokyo, external_id: cus_1}, fabrikam: {plan: free}}`
+	const part = "plans: {team: {limits: {tenant: {rate: 5, per: 1s}}}}\ntenants: {contoso: {plan: gold}}"
+	onBothEngines(t, func(f fixture) {
+		f.apply(whole, from("tollbook.yaml"))
+		got := must(f.try(part, pruning("part.yaml")))
+		f.wantChanges(got, 3, "update plan team v2", "update tenant contoso v2")
+		f.wantNotice(got, `other fields stay: plan "team", tenant "contoso"`)
+		f.wantChanges(must(f.try(part, pruning("part.yaml"))), 3)
+		f.wantSettings(storedAll)
+		f.wantBody(rules.KindPlan, "team", `{"tier":"paid","limits":{"tenant":[{"rate":5,"per":"1s"}]},"price":[{"currency":"USD","base":"49"}]}`)
+		f.wantBody(rules.KindTenant, "contoso", `{"plan":[{"plan":"gold"}],"timezone":"Asia/Tokyo","external_id":"cus_1"}`)
+
+		// A renamed copy of the whole file does drop what it lacks.
+		f.apply(whole, from("tollbook.yaml"))
+		f.apply(strings.Replace(whole, ", external_id: cus_1", "", 1), from("renamed.yaml"))
+		f.wantBody(rules.KindTenant, "contoso", `{"plan":[{"plan":"team"}],"timezone":"Asia/Tokyo"}`)
+	})
+}
+
+func TestAnUnnamedFileOfOneSettingLeavesTheOthersAlone(t *testing.T) {
+	onBothEngines(t, func(f fixture) {
+		f.apply(allSettings+base, ada)
+		f.apply("shadow_for: 1m", ada)
+		f.wantSettings(`{"shadow_for":"1m",` + storedAll[1:])
+		f.wantNotice(f.apply(allSettings+base, ada), `removed: setting "shadow_for"`)
+	})
+}
+
 func TestARenamedFilePrunesWhatItHasDropped(t *testing.T) {
 	onBothEngines(t, func(f fixture) {
 		f.apply(withRule(1, ""), from("v1.yaml"))

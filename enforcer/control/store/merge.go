@@ -106,6 +106,21 @@ var (
 // sides are the three versions of a value: what a file last said, what the file says now, and what is stored.
 type sides struct{ said, file, stored json.RawMessage }
 
+// keepUnsaid makes a merge leave the fields that the file lacks as they are stored, rather
+// than drop them. It reports whether there were any. An indivisible value has none.
+func (s *sides) keepUnsaid(form *shape) bool {
+	if form == nil || s.said == nil {
+		return false
+	}
+	names := slices.AppendSeq(slices.Clone(form.together), maps.Keys(fieldsOf(s.file)))
+	unsaid := fieldsOf(s.said)
+	said := unsaid.take(names)
+	if len(unsaid) > 0 {
+		s.said = said
+	}
+	return len(unsaid) > 0
+}
+
 type merger struct {
 	key        objectKey
 	resolution Resolution
