@@ -68,45 +68,45 @@ func (a *Account) priced() bool {
 
 // Price prices the period from the given usage, on the terms that it was last billed on. No
 // row may reach across one of [Account.Cuts]; one outside every part costs nothing.
-func (a *Account) Price(usage []consumers.Metered) ([]Line, error) { return a.tally(usage).lines() }
+func (a *Account) Price(usage []consumers.Metered) ([]Line, error) { return a.usageOf(usage).lines() }
 
 // Due is like [Account.Price], but gives the lines that the next close would correct the period to.
 func (a *Account) Due(usage []consumers.Metered) ([]Line, error) {
-	_, lines, err := a.tally(usage).due()
+	_, lines, err := a.usageOf(usage).due()
 	return lines, err
 }
 
-func (a *Account) tally(usage []consumers.Metered) *tally {
-	t := newTally(a)
+func (a *Account) usageOf(usage []consumers.Metered) *accountUsage {
+	t := newUsage(a)
 	for _, u := range usage {
 		t.add(u)
 	}
 	return t
 }
 
-// tally gathers an account's usage into a quantity for each charge of each part.
-type tally struct {
+// accountUsage gathers an account's usage into a quantity for each charge of each part.
+type accountUsage struct {
 	*Account
 	quantities [][]uint64
 	// called says that the tenant has a record in the period, and seen that one is in an IfSeen part.
 	called, seen bool
-	amendment    *tally // of the amended terms, if there are any
+	amendment    *accountUsage // of the amended terms, if there are any
 }
 
-func newTally(a *Account) *tally {
-	t := &tally{Account: a, quantities: make([][]uint64, len(a.Parts))}
+func newUsage(a *Account) *accountUsage {
+	t := &accountUsage{Account: a, quantities: make([][]uint64, len(a.Parts))}
 	for i, p := range a.Parts {
 		if p.Price != nil {
 			t.quantities[i] = make([]uint64, len(p.Price.Charges))
 		}
 	}
 	if a.amended != nil {
-		t.amendment = newTally(a.amended)
+		t.amendment = newUsage(a.amended)
 	}
 	return t
 }
 
-func (t *tally) add(u consumers.Metered) {
+func (t *accountUsage) add(u consumers.Metered) {
 	if t.amendment != nil {
 		t.amendment.add(u)
 	}
@@ -124,7 +124,7 @@ func (t *tally) add(u consumers.Metered) {
 	}
 }
 
-func (t *tally) lines() (lines []Line, err error) {
+func (t *accountUsage) lines() (lines []Line, err error) {
 	var charged []Part
 	var parts []price.Part
 	for i, p := range t.Parts {

@@ -16,7 +16,7 @@ import (
 //   - A tenant that was listed after the close, with a date within the period, owes from that date.
 
 // due returns the terms on which the period is owed, and their lines.
-func (t *tally) due() (*Account, []Line, error) {
+func (t *accountUsage) due() (*Account, []Line, error) {
 	lines, err := t.lines()
 	if err != nil || t.amendment == nil {
 		return t.Account, lines, err
@@ -50,7 +50,7 @@ func (a *Account) refunded(currency string, totalMinor, overchargeMinor int64) b
 }
 
 // amendOverpriced gives amended terms to a fully loaded month's accounts of partsApartVersion.
-func (l *Ledger) amendOverpriced(ctx context.Context, config *history, m *month) error {
+func (l *Ledger) amendOverpriced(ctx context.Context, config *configHistory, m *closedPeriod) error {
 	notes, err := l.CreditNotes(ctx, Query{Period: m.period})
 	if err != nil {
 		return err
@@ -59,7 +59,7 @@ func (l *Ledger) amendOverpriced(ctx context.Context, config *history, m *month)
 	for _, n := range notes {
 		credits[n.Tenant] = append(credits[n.Tenant], n)
 	}
-	atClose := map[int64]*history{} // by pin
+	atClose := map[int64]*configHistory{} // by pin
 	for _, a := range m.accounts {
 		if a.V != partsApartVersion {
 			continue
@@ -98,27 +98,27 @@ func (a *Account) owed() bool {
 
 // newcomers returns accounts for the tenants that were listed only after a period
 // closed. They matter if a backfill has brought them records, or they are dated back into it.
-func (h *history) newcomers(m *month, amongOthers func(string) bool) (accounts []*Account, err error) {
-	if m.others == nil {
+func (h *configHistory) newcomers(m *closedPeriod, isUnlisted func(string) bool) (accounts []*Account, err error) {
+	if m.unlisted == nil {
 		return nil, nil
 	}
 	for tenant := range h.tenants {
-		if m.has(tenant) || !amongOthers(tenant) {
+		if m.has(tenant) || !isUnlisted(tenant) {
 			continue
 		}
-		a, err := h.newcomer(m.others, tenant)
+		a, err := h.newcomer(m.unlisted, tenant)
 		if err != nil {
 			return nil, err
 		}
 		// Otherwise the close pinned a plan for all who were not listed.
-		if a.amended != nil || len(m.others.Named.Parts) == 0 {
+		if a.amended != nil || len(m.unlisted.Named.Parts) == 0 {
 			accounts = append(accounts, a)
 		}
 	}
 	return accounts, nil
 }
 
-func (h *history) newcomer(o *others, tenant string) (*Account, error) {
+func (h *configHistory) newcomer(o *unlisted, tenant string) (*Account, error) {
 	a := o.account(tenant)
 	c, err := h.calendar(a.Period, tenant)
 	if err != nil {
@@ -135,13 +135,13 @@ func (h *history) newcomer(o *others, tenant string) (*Account, error) {
 }
 
 // listedSince reports whether a tenant was first listed after the close of o.
-func (h *history) listedSince(o *others, tenant string) bool {
+func (h *configHistory) listedSince(o *unlisted, tenant string) bool {
 	return o.Snapshot > 0 && h.tenants[tenant][0].snapshot > o.Snapshot
 }
 
 // backdated returns the closed periods for which a newcomer owes a fee that it has not been invoiced.
-func (l *Ledger) backdated(ctx context.Context, d *draft) (map[Period]bool, error) {
-	closed, err := sqlrows.Collect(ctx, l.db, func(o *others) []any { return []any{body[others]{o, &o.V}} },
+func (d *draft) backdated(ctx context.Context) (map[Period]bool, error) {
+	closed, err := sqlrows.Collect(ctx, d.ledger.db, func(o *unlisted) []any { return []any{body[unlisted]{o, &o.V}} },
 		`SELECT body FROM billing_others WHERE period < $1`, string(d.period))
 	if err != nil {
 		return nil, err
@@ -154,7 +154,7 @@ func (l *Ledger) backdated(ctx context.Context, d *draft) (map[Period]bool, erro
 		}
 		for i := range closed {
 			if o := &closed[i]; !periods[o.Named.Period] && d.config.listedSince(o, tenant) {
-				if periods[o.Named.Period], err = l.owesUninvoiced(ctx, d.config, o, tenant); err != nil {
+				if periods[o.Named.Period], err = d.ledger.owesUninvoiced(ctx, d.config, o, tenant); err != nil {
 					return nil, err
 				}
 			}
@@ -163,7 +163,7 @@ func (l *Ledger) backdated(ctx context.Context, d *draft) (map[Period]bool, erro
 	return periods, nil
 }
 
-func (l *Ledger) owesUninvoiced(ctx context.Context, config *history, o *others, tenant string) (bool, error) {
+func (l *Ledger) owesUninvoiced(ctx context.Context, config *configHistory, o *unlisted, tenant string) (bool, error) {
 	a, err := config.newcomer(o, tenant)
 	if err != nil {
 		return false, err
@@ -172,6 +172,6 @@ func (l *Ledger) owesUninvoiced(ctx context.Context, config *history, o *others,
 	if err != nil || len(a.correct(lines)) == 0 {
 		return false, err
 	}
-	m, err := l.month(ctx, a.Period, tenant, false)
+	m, err := l.closedPeriod(ctx, a.Period, tenant, false)
 	return err == nil && !m.has(tenant), err
 }

@@ -6,9 +6,12 @@
 // transaction, so any number of processes may run, repeat or abandon one.
 // Tax and payment are left to whoever takes the invoices.
 //
-// A close drafts the period (who is open, between which bounds and at what prices),
-// proves its records, tallies the pinned rollups into a quantity for each charge,
-// and commits: package price turns each tenant's quantities into lines as they are stored.
+// A close has four steps, which close.go runs in order:
+//
+//  1. Draft: find who is still open, between which bounds and at what prices (draft.go, terms.go).
+//  2. Prove their records complete, and pin the rollups that were proven.
+//  3. Sum those rollups into a quantity for each charge (roster.go), and find corrections to earlier periods (correct.go).
+//  4. Commit: package price turns the quantities into lines, which are numbered and stored (commit.go).
 package billing
 
 import (
@@ -52,8 +55,8 @@ type Ledger struct {
 	books *consumers.Books
 	rules *store.Store
 	opts  Options
-	// identity tells the control store from a restored one.
-	identity storeIdentity
+	// Series gives out the numbers of invoices and credit notes.
+	Series *Series
 }
 
 // Open creates or upgrades the tables in control, the database that books and config use.
@@ -65,8 +68,8 @@ func Open(ctx context.Context, control *sql.DB, books *consumers.Books, config *
 	if err := migrate.Up(ctx, control, "billing", migrations); err != nil {
 		return nil, err
 	}
-	l := &Ledger{db: control, books: books, rules: config, opts: opts}
-	if err := l.adoptStore(ctx); err != nil {
+	l := &Ledger{db: control, books: books, rules: config, opts: opts, Series: &Series{db: control, books: books, opts: opts}}
+	if err := l.Series.adoptStore(ctx); err != nil {
 		return nil, err
 	}
 	return l, nil

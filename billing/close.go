@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
 // CloseRequest asks for a period to be closed.
@@ -33,7 +34,7 @@ var errClosedMeanwhile = errors.New("another close has committed")
 // month from long before the books began is [ErrInvalid], and any close
 // after a restore is [ErrRestored] until the last numbers are confirmed.
 func (l *Ledger) Close(ctx context.Context, req CloseRequest) (Result, error) {
-	if err := l.checkConfirmed(ctx); err != nil {
+	if err := l.Series.checkConfirmed(ctx); err != nil {
 		return Result{}, fmt.Errorf("closing %s: %w", req.Period, err)
 	}
 	deadline := time.Now().Add(req.Wait)
@@ -55,7 +56,7 @@ func (l *Ledger) Close(ctx context.Context, req CloseRequest) (Result, error) {
 // correctionWait bounds how long an earlier period's streams can hold up a close.
 const correctionWait = 10 * time.Second
 
-// tryClose is the whole way from rollups to invoices: draft, prove, tally and commit.
+// tryClose is the whole way from rollups to invoices: draft, prove, sum and commit.
 func (l *Ledger) tryClose(ctx context.Context, req CloseRequest, deadline time.Time) (Result, error) {
 	result := newResult()
 	d, err := l.draftNow(ctx, req.Period, req.Tenant)
@@ -65,34 +66,34 @@ func (l *Ledger) tryClose(ctx context.Context, req CloseRequest, deadline time.T
 	result.noteDone(d)
 	result.note(d.leaveUnended()...)
 
-	proofs, err := l.prove(ctx, d, &result, time.Until(deadline))
+	proofs, err := d.prove(ctx, &result, time.Until(deadline))
 	if err != nil {
 		return result, err
 	}
 	if d.empty() {
-		return result, l.checkApproved(ctx, d, req.Preview, &result)
+		return result, d.checkApproved(ctx, req.Preview, &result)
 	}
-	if err := l.checkBegun(ctx, d); err != nil {
+	if err := d.checkBegun(ctx); err != nil {
 		return result, err
 	}
-	if err := l.tally(ctx, d, consumers.PinOf(proofs...), min(time.Until(deadline), correctionWait)); err != nil {
+	if err := d.gatherUsage(ctx, consumers.PinOf(proofs...), min(time.Until(deadline), correctionWait)); err != nil {
 		return result, err
 	}
-	if err := l.checkApproved(ctx, d, req.Preview, &result); err != nil {
+	if err := d.checkApproved(ctx, req.Preview, &result); err != nil {
 		return result, err
 	}
-	err = l.issuing(ctx, func(tx *sql.Tx, h *head) error { return l.commit(ctx, tx, h, d, proofs, req.Actor) })
+	err = l.Series.issue(ctx, func(tx *sql.Tx, h *lastIDs) error { return d.commit(ctx, tx, h, proofs, req.Actor) })
 	result.noteClosed(d)
 	return result, err
 }
 
 // prove leaves on the roster those whose records are proven, and returns proofs that cover them, in order.
-func (l *Ledger) prove(ctx context.Context, d *draft, result *Result, wait time.Duration) ([]consumers.Proof, error) {
+func (d *draft) prove(ctx context.Context, result *Result, wait time.Duration) ([]consumers.Proof, error) {
 	if d.empty() {
 		return nil, nil
 	}
 	holds := func(p consumers.Proof) bool { return p.Complete && p.ThroughUS >= p.ToUS }
-	whole, err := l.books.Prove(ctx, d.span(), wait)
+	whole, err := d.ledger.books.Prove(ctx, d.span(), wait)
 	if err != nil || holds(whole) {
 		return []consumers.Proof{whole}, err
 	}
@@ -102,7 +103,7 @@ func (l *Ledger) prove(ctx context.Context, d *draft, result *Result, wait time.
 	for i := 1; i < len(cuts) && !d.empty(); i++ {
 		p := whole
 		if len(cuts) > 2 {
-			if p, err = l.books.Prove(ctx, consumers.Range{FromUS: cuts[i-1], ToUS: cuts[i]}, 0); err != nil {
+			if p, err = d.ledger.books.Prove(ctx, consumers.Range{FromUS: cuts[i-1], ToUS: cuts[i]}, 0); err != nil {
 				return nil, err
 			}
 		}
@@ -114,4 +115,82 @@ func (l *Ledger) prove(ctx context.Context, d *draft, result *Result, wait time.
 	}
 	span := d.span()
 	return slices.DeleteFunc(proofs, func(p consumers.Proof) bool { return !overlap(span, p.Range) }), nil
+}
+
+// Status is what a close did for a tenant.
+type Status string
+
+// The statuses.
+const (
+	StatusClosed        Status = "closed"
+	StatusAlreadyClosed Status = "already_closed"
+	StatusNotEnded      Status = "not_ended"
+	StatusIncomplete    Status = "incomplete"
+)
+
+// Others stands, in an [Outcome], for all the unlisted tenants that have no outcome of their own.
+const Others = rules.Each
+
+// Outcome is a tenant's status for a period that ends at Ends.
+type Outcome struct {
+	Tenant string    `json:"tenant"`
+	Period Period    `json:"period"`
+	Status Status    `json:"status" enum:"closed,already_closed,not_ended,incomplete"`
+	Ends   time.Time `json:"ends"`
+}
+
+// Result is the state that a close left.
+type Result struct {
+	// Complete says that no tenant is left for want of a proof and, unless only
+	// what is due was asked for, that none is left at all.
+	Complete bool `json:"complete"`
+	// Invoices has those of earlier closes too, so a retry returns the same.
+	Invoices []Invoice `json:"invoices"`
+	Tenants  []Outcome `json:"tenants"`
+	// Gaps is what the proof lacks for the incomplete tenants.
+	Gaps []consumers.Gap `json:"gaps"`
+	// Deferred is the earlier periods whose late records are not proven yet. A later close corrects them.
+	Deferred []Period `json:"deferred"`
+	// Skipped is the periods that are not due although a priced tenant has records at their edge. See [Ledger.CloseDue].
+	Skipped []Period `json:"skipped,omitempty"`
+}
+
+func newResult() Result {
+	return Result{Complete: true, Invoices: []Invoice{}, Tenants: []Outcome{}, Gaps: []consumers.Gap{}, Deferred: []Period{}}
+}
+
+func (r *Result) note(outcomes ...Outcome) {
+	r.Tenants = append(r.Tenants, outcomes...)
+	for _, o := range outcomes {
+		r.Complete = r.Complete && (o.Status == StatusClosed || o.Status == StatusAlreadyClosed)
+	}
+}
+
+func (r *Result) noteDone(d *draft) {
+	if d.tenant != "" {
+		if a := d.done.closed(d.tenant); a != nil {
+			r.note(Outcome{d.tenant, d.period, StatusAlreadyClosed, a.To})
+		}
+		return
+	}
+	for tenant, a := range d.done.accounts {
+		r.note(Outcome{tenant, d.period, StatusAlreadyClosed, a.To})
+	}
+	if o := d.done.unlisted; o != nil {
+		r.note(Outcome{Others, d.period, StatusAlreadyClosed, o.Named.To})
+	}
+}
+
+func (r *Result) noteClosed(d *draft) {
+	for _, t := range d.usages {
+		r.note(Outcome{t.Tenant, d.period, StatusClosed, t.To})
+	}
+	if d.unlisted != nil {
+		r.note(Outcome{Others, d.period, StatusClosed, d.unlisted.Named.To})
+	}
+	for _, rev := range d.revisions {
+		if rev.usage == nil {
+			r.Deferred = append(r.Deferred, rev.period)
+		}
+	}
 }

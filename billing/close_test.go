@@ -32,7 +32,6 @@ func refused(r *schemas.Record) {
 	r.Verdict, r.Scope, r.Status = schemas.Deny, schemas.ScopeTenant, 429
 }
 
-// B1 and B2.
 func TestEachDayIsPricedOnItsPlan(t *testing.T) {
 	onBothStores(t, func(t *testing.T, r *rig) {
 		r.apply(plans + `
@@ -77,7 +76,6 @@ tenants:
 	})
 }
 
-// B3 and R10.
 func TestARecordIsInExactlyOnePeriod(t *testing.T) {
 	r := onSQLite(t)
 	r.apply(plans + `
@@ -145,7 +143,6 @@ func TestTenantsCloseAsTheirMonthsEndAndAreProven(t *testing.T) {
 	r.wantStatuses(r.close("2099-01"), "*=not_ended tokyo=not_ended utc=not_ended york=not_ended")
 }
 
-// B4.
 func TestClosesAtOnceGiveEachNumberOnce(t *testing.T) {
 	onBothStores(t, func(t *testing.T, r *rig) {
 		r.apply(plans + `tenants: {a: &a {plan: base, starts: 2015-01-01}, b: *a, c: *a}`)
@@ -178,7 +175,6 @@ func TestClosesAtOnceGiveEachNumberOnce(t *testing.T) {
 	})
 }
 
-// B7 and R8.
 func TestAFailedCloseLeavesNothing(t *testing.T) {
 	r := onSQLite(t)
 	r.apply(plans + `tenants: {a: {plan: base}, b: {plan: one}}`)
@@ -198,7 +194,7 @@ func TestAFailedCloseLeavesNothing(t *testing.T) {
 	cutOff, _ := r.open(dsn.String(), r.db)
 	proof, err := r.books.Prove(r.ctx, req.Period.utc(), 0)
 	check(t, err)
-	config, err := r.history(r.ctx)
+	config, err := r.configHistory(r.ctx)
 	check(t, err)
 	d, err := r.draft(r.ctx, config, req.Period, "")
 	check(t, err)
@@ -206,10 +202,12 @@ func TestAFailedCloseLeavesNothing(t *testing.T) {
 	proxy.Cut()
 	_, err = cutOff.Close(r.ctx, req)
 	nothing("ClickHouse is down", err)
-	nothing("ClickHouse goes down after the proof", cutOff.tally(r.ctx, d, consumers.PinOf(proof), 0))
+	d.ledger = cutOff
+	nothing("ClickHouse goes down after the proof", d.gatherUsage(r.ctx, consumers.PinOf(proof), 0))
+	d.ledger = r.Ledger
 
 	check(t, r.warehouse.Exec(r.ctx, `ALTER TABLE rollups DETACH PARTITION 201505`))
-	if err := r.tally(r.ctx, d, consumers.PinOf(proof), 0); !errors.Is(err, consumers.ErrRollupsChanged) {
+	if err := d.gatherUsage(r.ctx, consumers.PinOf(proof), 0); !errors.Is(err, consumers.ErrRollupsChanged) {
 		t.Fatalf("with the rollups gone after the proof: %v", err)
 	}
 	check(t, r.warehouse.Exec(r.ctx, `ALTER TABLE rollups ATTACH PARTITION 201505`))
@@ -235,7 +233,7 @@ func TestAFailedCloseLeavesNothing(t *testing.T) {
 	}
 
 	r.stream(call("a", "2015-05-12", 1))
-	if err := r.inTurn(r.ctx, func(tx *sql.Tx, _ *head) error { return consumers.Recheck(r.ctx, tx, proof) }); !errors.Is(err, consumers.ErrOvertaken) {
+	if err := withWriteLock(r.ctx, r.db, func(tx *sql.Tx, _ *lastIDs) error { return consumers.Recheck(r.ctx, tx, proof) }); !errors.Is(err, consumers.ErrOvertaken) {
 		t.Errorf("a stream registered after the proof: %v", err)
 	}
 }

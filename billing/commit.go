@@ -16,7 +16,7 @@ import (
 )
 
 // commit prices and numbers the draft's invoices, and stores them with all that they were made from.
-func (l *Ledger) commit(ctx context.Context, tx *sql.Tx, h *head, d *draft, proofs []consumers.Proof, actor string) error {
+func (d *draft) commit(ctx context.Context, tx *sql.Tx, h *lastIDs, proofs []consumers.Proof, actor string) error {
 	if h.pins != d.lastPin {
 		return errClosedMeanwhile
 	}
@@ -24,20 +24,20 @@ func (l *Ledger) commit(ctx context.Context, tx *sql.Tx, h *head, d *draft, proo
 		return err
 	}
 	w := &writer{
-		tx: tx, head: h, draft: d, actor: actor, at: instant(l.opts.Now().UnixMicro()), issued: l.opts.Issued,
+		tx: tx, head: h, draft: d, actor: actor, at: instant(d.ledger.opts.Now().UnixMicro()), issued: d.ledger.opts.Issued,
 		prepared: map[string]*sql.Stmt{}, corrected: map[Period]int64{}, digests: sha256.New(),
-		summary: summary{Tenant: d.tenant, Tenants: len(d.tallies)},
+		summary: summary{Tenant: d.tenant, Tenants: len(d.usages)},
 	}
 	w.summary.Pin = w.pin(ctx, d.period, consumers.PinOf(proofs...))
 	for _, r := range d.revisions {
 		w.revision(ctx, r)
 	}
-	if d.others != nil {
-		w.stamp(d.others.Anonymous)
-		w.stamp(d.others.Named)
-		w.exec(ctx, `INSERT INTO billing_others (period, body) VALUES ($1, $2)`, string(d.period), encode(d.others))
+	if d.unlisted != nil {
+		w.stamp(d.unlisted.Anonymous)
+		w.stamp(d.unlisted.Named)
+		w.exec(ctx, `INSERT INTO billing_others (period, body) VALUES ($1, $2)`, string(d.period), encode(d.unlisted))
 	}
-	for _, t := range d.tallies {
+	for _, t := range d.usages {
 		account, invoices, err := d.bill(t)
 		if err != nil {
 			return err
@@ -72,7 +72,7 @@ type summary struct {
 // writer stores one close in its transaction. It prepares each statement once, and keeps the first error.
 type writer struct {
 	tx     *sql.Tx
-	head   *head
+	head   *lastIDs
 	draft  *draft
 	actor  string
 	at     time.Time
@@ -98,8 +98,8 @@ func (w *writer) exec(ctx context.Context, statement string, args ...any) {
 func (w *writer) pin(ctx context.Context, p Period, usage *consumers.Pin) int64 {
 	w.head.pins++
 	pin := Pin{formatVersion, w.head.pins, p, w.at, w.actor, w.draft.config.snapshot, usage}
-	w.exec(ctx, `INSERT INTO billing_pins (id, period, from_us, to_us, settled, body) VALUES ($1, $2, $3, $4, $5, $6)`,
-		pin.ID, string(p), usage.FromUS, usage.ToUS, int64(usage.Activity().In(usage.Range)), encode(pin))
+	w.exec(ctx, `INSERT INTO billing_pins (id, period, from_us, to_us, settled, checked_version, body) VALUES ($1, $2, $3, $4, $5, $6, $7)`,
+		pin.ID, string(p), usage.FromUS, usage.ToUS, int64(usage.Activity().In(usage.Range)), accountVersion, encode(pin))
 	return pin.ID
 }
 
@@ -112,12 +112,12 @@ func (w *writer) revision(ctx context.Context, r *revision) {
 		a.BilledPin = w.corrected[r.period]
 		w.account(ctx, a)
 	}
-	if r.usage == nil || r.unsettled {
+	if r.usage == nil || r.partial {
 		return
 	}
 	activity := r.usage.Activity()
 	for _, p := range r.pins {
-		w.exec(ctx, `UPDATE billing_pins SET settled = $2 WHERE id = $1`, p.id, int64(activity.In(p.Range)))
+		w.exec(ctx, `UPDATE billing_pins SET settled = $2, checked_version = $3 WHERE id = $1`, p.id, int64(activity.In(p.Range)), accountVersion)
 	}
 }
 

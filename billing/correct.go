@@ -20,9 +20,10 @@ type revision struct {
 	proof       consumers.Proof
 	usage       *consumers.Pin
 	corrections []correction
-	// applied is the accounts whose corrections this close takes; unsettled, that some are left.
-	applied   []*Account
-	unsettled bool
+	// applied is the accounts whose corrections this close invoices.
+	applied []*Account
+	// partial says that some tenant's correction may be left for a later close.
+	partial bool
 }
 
 // correction is an account with its new Billed, and the lines that make up the difference.
@@ -35,22 +36,25 @@ type pinState struct {
 	id     int64
 	period Period
 	consumers.Range
-	settled int64 // negative if the period is to be priced again whatever its records
+	// The range's count of changes, and the accounts' version, when the period last owed no correction.
+	checkedChanges uint64
+	checkedVersion int
 }
 
 // revise prices again each earlier period that has changed since it last owed
 // no correction. The others cost no query of the warehouse.
-func (l *Ledger) revise(ctx context.Context, d *draft, proven bool, wait time.Duration) (revisions []*revision, err error) {
-	pins, err := sqlrows.Collect(ctx, l.db, func(p *pinState) []any { return []any{&p.id, &p.period, &p.FromUS, &p.ToUS, &p.settled} },
-		`SELECT id, period, from_us, to_us, settled FROM billing_pins WHERE period < $1`, string(d.period))
+func (d *draft) revise(ctx context.Context, proven bool, wait time.Duration) (revisions []*revision, err error) {
+	pins, err := sqlrows.Collect(ctx, d.ledger.db, func(p *pinState) []any {
+		return []any{&p.id, &p.period, &p.FromUS, &p.ToUS, &p.checkedChanges, &p.checkedVersion}
+	}, `SELECT id, period, from_us, to_us, settled, checked_version FROM billing_pins WHERE period < $1`, string(d.period))
 	if err != nil || len(pins) == 0 {
 		return nil, err
 	}
-	activity, err := l.books.Activity(ctx)
+	activity, err := d.ledger.books.Activity(ctx)
 	if err != nil {
 		return nil, err
 	}
-	backdated, err := l.backdated(ctx, d)
+	backdated, err := d.backdated(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -60,11 +64,14 @@ func (l *Ledger) revise(ctx context.Context, d *draft, proven bool, wait time.Du
 	}
 	deadline := time.Now().Add(wait)
 	for _, period := range slices.Sorted(maps.Keys(byPeriod)) {
-		r := &revision{period: period, pins: byPeriod[period], unsettled: d.tenant != ""}
-		if !backdated[period] && !slices.ContainsFunc(r.pins, func(p pinState) bool { return int64(activity.In(p.Range)) != p.settled }) {
+		r := &revision{period: period, pins: byPeriod[period], partial: d.tenant != ""}
+		stale := func(p pinState) bool {
+			return activity.In(p.Range) != p.checkedChanges || p.checkedVersion < accountVersion
+		}
+		if !backdated[period] && !slices.ContainsFunc(r.pins, stale) {
 			continue
 		}
-		if err := l.reprice(ctx, d, r, proven, time.Until(deadline)); err != nil {
+		if err := d.reprice(ctx, r, proven, time.Until(deadline)); err != nil {
 			return nil, fmt.Errorf("looking for corrections to %s: %w", period, err)
 		}
 		revisions = append(revisions, r)
@@ -72,18 +79,18 @@ func (l *Ledger) revise(ctx context.Context, d *draft, proven bool, wait time.Du
 	return revisions, nil
 }
 
-func (l *Ledger) reprice(ctx context.Context, d *draft, r *revision, proven bool, wait time.Duration) error {
-	m, err := l.month(ctx, r.period, d.tenant, true)
+func (d *draft) reprice(ctx context.Context, r *revision, proven bool, wait time.Duration) error {
+	m, err := d.ledger.closedPeriod(ctx, r.period, d.tenant, true)
 	if err != nil {
 		return err
 	}
-	if err := l.amendOverpriced(ctx, d.config, m); err != nil {
+	if err := d.ledger.amendOverpriced(ctx, d.config, m); err != nil {
 		return err
 	}
-	who := roster{accounts: slices.Collect(maps.Values(m.accounts)), others: m.others, apart: func(tenant string) bool {
+	who := roster{accounts: slices.Collect(maps.Values(m.accounts)), unlisted: m.unlisted, apart: func(tenant string) bool {
 		return d.tenant != "" && tenant != d.tenant
 	}}
-	newcomers, err := d.config.newcomers(m, who.amongOthers)
+	newcomers, err := d.config.newcomers(m, who.isUnlisted)
 	if err != nil {
 		return err
 	}
@@ -93,16 +100,16 @@ func (l *Ledger) reprice(ctx context.Context, d *draft, r *revision, proven bool
 		span = union(span, p.Range)
 	}
 	if proven {
-		if r.proof, err = l.books.Prove(ctx, span, wait); err != nil || !r.proof.Complete {
+		if r.proof, err = d.ledger.books.Prove(ctx, span, wait); err != nil || !r.proof.Complete {
 			return err
 		}
 		r.usage = consumers.PinOf(r.proof)
 	}
-	tallies, err := l.measure(ctx, &who, r.usage, d.tenant)
+	usages, err := d.ledger.measure(ctx, &who, r.usage, d.tenant)
 	if err != nil {
 		return err
 	}
-	for _, t := range tallies {
+	for _, t := range usages {
 		terms, lines, err := t.due()
 		if err != nil {
 			return err

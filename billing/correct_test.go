@@ -12,7 +12,6 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// B6, and B8 for a correction.
 func TestLateRecordsAreCorrectedOnceUpOrDown(t *testing.T) {
 	onBothStores(t, func(t *testing.T, r *rig) {
 		r.apply(plans + `
@@ -69,7 +68,6 @@ func TestACorrectionWaitsForItsProofAndItsTenant(t *testing.T) {
 	r.want(r.close("2015-07").Invoices, "a 1.00 USD (1.00 for 2015-05)", "b 2.00 USD (2.00 for 2015-05)")
 }
 
-// R9.
 func TestAnInsertByAConsumerThatLostItsPartitionChangesNothing(t *testing.T) {
 	r := onSQLite(t)
 	r.apply(plans + `tenants: {a: {plan: one, starts: 2015-01-01}}`)

@@ -55,7 +55,7 @@ func (l *Ledger) Credit(ctx context.Context, req CreditRequest) (CreditNote, err
 	case strings.TrimSpace(req.Reason) == "" || len(req.Reason) > maxReasonBytes || !utf8.ValidString(req.Reason) || strings.ContainsRune(req.Reason, 0):
 		return CreditNote{}, fmt.Errorf("%w: a credit needs a reason, of at most %d bytes of text", ErrInvalid, maxReasonBytes)
 	}
-	if err := l.checkConfirmed(ctx); err != nil {
+	if err := l.Series.checkConfirmed(ctx); err != nil {
 		return CreditNote{}, err
 	}
 	inv, err := l.Invoice(ctx, req.Invoice)
@@ -74,13 +74,13 @@ func (l *Ledger) Credit(ctx context.Context, req CreditRequest) (CreditNote, err
 		Amount: price.Format(minor, inv.Currency), AmountMinor: minor, Reason: req.Reason, Actor: req.Actor, IssuedAt: instant(l.opts.Now().UnixMicro()),
 	}
 	note.Key = shortDigest(cmp.Or(inv.Key, inv.Digest), note.ID, note.Amount)
-	if err := l.issuing(ctx, func(tx *sql.Tx, h *head) error { return note.issue(ctx, tx, h, inv.TotalMinor) }); err != nil {
+	if err := l.Series.issue(ctx, func(tx *sql.Tx, h *lastIDs) error { return note.issue(ctx, tx, h, inv.TotalMinor) }); err != nil {
 		return CreditNote{}, err
 	}
 	return note, nil
 }
 
-func (n *CreditNote) issue(ctx context.Context, tx *sql.Tx, h *head, leftMinor int64) error {
+func (n *CreditNote) issue(ctx context.Context, tx *sql.Tx, h *lastIDs, leftMinor int64) error {
 	invoice, err := invoiceSeq(n.Invoice)
 	if err != nil {
 		return err

@@ -13,11 +13,12 @@ import (
 
 // draft is a period on its way to being closed or previewed.
 type draft struct {
+	ledger *Ledger
 	period Period
 	tenant string // the only one asked for, or ""
 	now    time.Time
-	config *history
-	done   *month
+	config *configHistory
+	done   *closedPeriod
 	// lastPin tells whether another close has committed since the tables were read.
 	lastPin int64
 	// roster is who is still open. A close narrows it to those who can close.
@@ -25,15 +26,15 @@ type draft struct {
 	// provenCorrections makes a preview leave out the corrections that a close would defer.
 	provenCorrections bool
 
-	// What [Ledger.tally] adds.
-	tallies     []*tally // in the order of tenants
+	// What [draft.gatherUsage] adds.
+	usages      []*accountUsage // in the order of tenants
 	revisions   []*revision
 	corrections map[string][]Line // by tenant
 }
 
 // draftNow drafts a period under the configuration as it is now.
 func (l *Ledger) draftNow(ctx context.Context, p Period, tenant string) (*draft, error) {
-	config, err := l.history(ctx)
+	config, err := l.configHistory(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -41,35 +42,35 @@ func (l *Ledger) draftNow(ctx context.Context, p Period, tenant string) (*draft,
 	if err != nil {
 		return nil, err
 	}
-	return d, l.checkClosedTenant(ctx, d)
+	return d, d.checkClosedTenant(ctx)
 }
 
-func (l *Ledger) draft(ctx context.Context, config *history, p Period, tenant string) (d *draft, err error) {
+func (l *Ledger) draft(ctx context.Context, config *configHistory, p Period, tenant string) (d *draft, err error) {
 	if _, err := ParsePeriod(string(p)); err != nil {
 		return nil, err
 	}
 	if tenant != "" && !rules.IsName(tenant) {
 		return nil, fmt.Errorf("%w: %.80q cannot be a tenant's name", ErrInvalid, tenant)
 	}
-	d = &draft{period: p, tenant: tenant, config: config}
+	d = &draft{ledger: l, period: p, tenant: tenant, config: config}
 	if err := l.db.QueryRowContext(ctx, `SELECT pins FROM billing_head`).Scan(&d.lastPin); err != nil {
 		return nil, fmt.Errorf("control store: %w", err)
 	}
 	if d.now, err = l.now(ctx); err != nil {
 		return nil, err
 	}
-	var months [3]*month
+	var months [3]*closedPeriod
 	for i := range months {
-		if months[i], err = l.month(ctx, p.plus(i-1), tenant, false); err != nil {
+		if months[i], err = l.closedPeriod(ctx, p.plus(i-1), tenant, false); err != nil {
 			return nil, err
 		}
 	}
 	d.done = months[1]
-	return d, d.enrol(months[0], months[2])
+	return d, d.enroll(months[0], months[2])
 }
 
-// enrol puts everyone who is still open on the roster, given the months on either side.
-func (d *draft) enrol(before, after *month) error {
+// enroll puts everyone who is still open on the roster, given the months on either side.
+func (d *draft) enroll(before, after *closedPeriod) error {
 	listed := d.listed(before, after)
 	d.apart = func(tenant string) bool { return listed[tenant] || d.done.has(tenant) }
 	for _, name := range slices.Sorted(maps.Keys(listed)) {
@@ -80,7 +81,7 @@ func (d *draft) enrol(before, after *month) error {
 		if err != nil {
 			return err
 		}
-		// A closed neighbour has the last word on the bound that they share.
+		// A closed month on either side fixes the bound that it shares with this one, even if the time zone has changed since.
 		bounds := c.span()
 		if a := before.closed(name); a != nil {
 			bounds.FromUS = a.To.UnixMicro()
@@ -90,14 +91,14 @@ func (d *draft) enrol(before, after *month) error {
 		}
 		d.accounts = append(d.accounts, d.config.account(name, c.within(bounds)))
 	}
-	if d.tenant != "" || d.done.others != nil {
+	if d.tenant != "" || d.done.unlisted != nil {
 		return nil
 	}
 	c, err := d.config.calendar(d.period, "")
 	if err != nil {
 		return err
 	}
-	d.others = &others{
+	d.unlisted = &unlisted{
 		V: accountVersion, Anonymous: d.config.account(rules.AnonymousPrefix, c), Named: d.config.account("", c),
 		Except: map[string]bool{}, Snapshot: d.config.snapshot,
 	}
@@ -105,12 +106,12 @@ func (d *draft) enrol(before, after *month) error {
 }
 
 // listed returns the tenants that need an account of their own.
-func (d *draft) listed(before, after *month) map[string]bool {
+func (d *draft) listed(before, after *closedPeriod) map[string]bool {
 	if d.tenant != "" {
 		return map[string]bool{d.tenant: true}
 	}
-	if d.done.others != nil {
-		return d.done.others.Except
+	if d.done.unlisted != nil {
+		return d.done.unlisted.Except
 	}
 	listed, utc := map[string]bool{}, d.period.utc()
 	for name, t := range d.config.tenants {
@@ -131,20 +132,20 @@ func (d *draft) listed(before, after *month) map[string]bool {
 	return listed
 }
 
-func (d *draft) empty() bool { return len(d.accounts) == 0 && d.others == nil }
+func (d *draft) empty() bool { return len(d.accounts) == 0 && d.unlisted == nil }
 
 func (d *draft) noTenant() error {
 	return fmt.Errorf("tenant %q: %w; it is not configured, and has no record in %s", d.tenant, ErrNotFound, d.period)
 }
 
 // checkClosedTenant keeps a misspelt name from passing for one of the unlisted tenants that have been closed.
-func (l *Ledger) checkClosedTenant(ctx context.Context, d *draft) error {
+func (d *draft) checkClosedTenant(ctx context.Context) error {
 	a := d.done.closed(d.tenant)
 	if d.tenant == "" || a == nil || d.done.has(d.tenant) || d.config.tenants[d.tenant] != nil {
 		return nil
 	}
-	tallies, err := l.measure(ctx, &roster{accounts: []*Account{a}}, nil, d.tenant)
-	if err == nil && !tallies[d.tenant].called {
+	usages, err := d.ledger.measure(ctx, &roster{accounts: []*Account{a}}, nil, d.tenant)
+	if err == nil && !usages[d.tenant].called {
 		return d.noTenant()
 	}
 	return err
@@ -157,14 +158,14 @@ func (d *draft) leave(why Status, cannot func(consumers.Range) bool) (left []Out
 			return false
 		}
 		left = append(left, Outcome{a.Tenant, d.period, why, a.To})
-		if d.others != nil {
-			d.others.Except[a.Tenant] = true
+		if d.unlisted != nil {
+			d.unlisted.Except[a.Tenant] = true
 		}
 		return true
 	})
-	if d.others != nil && cannot(d.others.Named.Range()) {
-		left = append(left, Outcome{Others, d.period, why, d.others.Named.To})
-		d.others = nil
+	if d.unlisted != nil && cannot(d.unlisted.Named.Range()) {
+		left = append(left, Outcome{Others, d.period, why, d.unlisted.Named.To})
+		d.unlisted = nil
 	}
 	return left
 }
@@ -173,34 +174,34 @@ func (d *draft) leaveUnended() []Outcome {
 	return d.leave(StatusNotEnded, func(r consumers.Range) bool { return r.ToUS > d.now.UnixMicro() })
 }
 
-// tally reads the roster's usage, from a pin or else from what has arrived, and finds the corrections that it is owed.
-func (l *Ledger) tally(ctx context.Context, d *draft, pin *consumers.Pin, wait time.Duration) error {
-	tallies, err := l.measure(ctx, &d.roster, pin, d.tenant)
+// gatherUsage reads the roster's usage, from a pin or else from what has arrived, and finds the corrections that it is owed.
+func (d *draft) gatherUsage(ctx context.Context, pin *consumers.Pin, wait time.Duration) error {
+	usages, err := d.ledger.measure(ctx, &d.roster, pin, d.tenant)
 	if err != nil {
 		return err
 	}
-	if d.revisions, err = l.revise(ctx, d, pin != nil || d.provenCorrections, wait); err != nil {
+	if d.revisions, err = d.revise(ctx, pin != nil || d.provenCorrections, wait); err != nil {
 		return err
 	}
-	d.takeCorrections(tallies)
-	if t := tallies[d.tenant]; d.tenant != "" && d.config.tenants[d.tenant] == nil && !t.called && d.corrections[d.tenant] == nil {
+	d.takeCorrections(usages)
+	if t := usages[d.tenant]; d.tenant != "" && d.config.tenants[d.tenant] == nil && !t.called && d.corrections[d.tenant] == nil {
 		return d.noTenant()
 	}
-	d.tallies = slices.SortedFunc(maps.Values(tallies), func(a, b *tally) int { return byTenant(a.Account, b.Account) })
+	d.usages = slices.SortedFunc(maps.Values(usages), func(a, b *accountUsage) int { return byTenant(a.Account, b.Account) })
 	return nil
 }
 
-// takeCorrections keeps those of the tenants on the roster. An unlisted one that has not called gets a tally for them.
-func (d *draft) takeCorrections(tallies map[string]*tally) {
+// takeCorrections keeps the corrections of the tenants on the roster. An unlisted one that has not called gets an empty usage to carry them.
+func (d *draft) takeCorrections(usages map[string]*accountUsage) {
 	d.corrections = map[string][]Line{}
 	for _, r := range d.revisions {
 		for _, c := range r.corrections {
 			tenant := c.account.Tenant
-			if tallies[tenant] == nil && d.amongOthers(tenant) {
-				tallies[tenant] = newTally(d.others.account(tenant))
+			if usages[tenant] == nil && d.isUnlisted(tenant) {
+				usages[tenant] = newUsage(d.unlisted.account(tenant))
 			}
-			if tallies[tenant] == nil {
-				r.unsettled = true // it waits for that tenant's next close
+			if usages[tenant] == nil {
+				r.partial = true // it waits for that tenant's next close
 				continue
 			}
 			d.corrections[tenant] = append(d.corrections[tenant], c.lines...)
@@ -211,7 +212,7 @@ func (d *draft) takeCorrections(tallies map[string]*tally) {
 
 // bill prices one tenant, and returns its account and its provisional invoices. The
 // draft keeps neither, so that a close holds only one tenant's lines at a time.
-func (d *draft) bill(t *tally) (a Account, invoices []Invoice, err error) {
+func (d *draft) bill(t *accountUsage) (a Account, invoices []Invoice, err error) {
 	a = *t.Account
 	if a.Billed, err = t.lines(); err != nil {
 		return a, nil, err

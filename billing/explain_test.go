@@ -8,7 +8,6 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// B8.
 func TestEveryLineIsTheSumOfItsRecords(t *testing.T) {
 	r := onSQLite(t)
 	r.apply(`

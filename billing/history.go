@@ -57,12 +57,12 @@ func (t timeline[T]) through(c *calendar, day int) timeline[T] {
 // on returns the version that a day ended with. See [timeline.through].
 func (t timeline[T]) on(c *calendar, day int) *T { return t.through(c, day).latest() }
 
-// history is every version of the configuration that bears on an invoice.
+// configHistory is every version of the configuration that bears on an invoice.
 //
 // A date in the latest version is an instruction, and holds even for days that
 // had passed when it was stored. An edit with no date holds from the day on
 // which it was made, so that June's change cannot reprice May.
-type history struct {
+type configHistory struct {
 	snapshot uint64
 	// sinceUS is when anything was first configured. Earlier months are backfill.
 	sinceUS  int64
@@ -76,7 +76,7 @@ type history struct {
 	stored    []store.Stored // what it was made from, by snapshot
 }
 
-func (l *Ledger) history(ctx context.Context) (*history, error) {
+func (l *Ledger) configHistory(ctx context.Context) (*configHistory, error) {
 	past, err := l.rules.Past(ctx, rules.KindPlan, rules.KindTenant, rules.KindSettings)
 	if err != nil {
 		return nil, err
@@ -85,13 +85,13 @@ func (l *Ledger) history(ctx context.Context) (*history, error) {
 }
 
 // asOf returns the history as it was at a snapshot.
-func (h *history) asOf(snapshot uint64) (*history, error) {
+func (h *configHistory) asOf(snapshot uint64) (*configHistory, error) {
 	n, _ := slices.BinarySearchFunc(h.stored, snapshot+1, func(o store.Stored, s uint64) int { return cmp.Compare(o.Snapshot, s) })
 	return newHistory(h.stored[:n])
 }
 
-func newHistory(past []store.Stored) (h *history, err error) {
-	h = &history{
+func newHistory(past []store.Stored) (h *configHistory, err error) {
+	h = &configHistory{
 		sinceUS: math.MaxInt64, plans: map[string]timeline[rules.Plan]{}, tenants: map[string]timeline[rules.Tenant]{},
 		calendars: map[[2]string]*calendar{}, stored: past,
 	}

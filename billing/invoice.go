@@ -40,7 +40,7 @@ type Invoice struct {
 	Pin   int64  `json:"pin,omitempty"`
 	// Digest is the SHA-256 of the bytes that were stored at issue.
 	Digest string `json:"digest,omitempty"`
-	// Altered says that the stored bytes no longer have it. Only [Ledger.Standing] returns such an invoice.
+	// Altered says that the stored bytes no longer have it. Only [Ledger.PeriodState] returns such an invoice.
 	Altered bool `json:"-"`
 }
 
@@ -125,7 +125,7 @@ func inCurrency(lines []Line, currency string) (kept []Line, totalMinor int64) {
 }
 
 // invoices returns a provisional invoice for each currency among the lines.
-func (h *history) invoices(a *Account, lines []Line) (invoices []Invoice) {
+func (h *configHistory) invoices(a *Account, lines []Line) (invoices []Invoice) {
 	for _, currency := range currencies(lines) {
 		inv := Invoice{
 			V: formatVersion, Tenant: a.Tenant, Period: a.Period, Timezone: a.Timezone, From: a.From, To: a.To,

@@ -13,6 +13,16 @@ import (
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
+// Series is the two gapless series of numbers, of invoices and of credit notes. It
+// gives no number twice, even after the control store is restored: see restore.go.
+type Series struct {
+	db    *sql.DB
+	books *consumers.Books
+	opts  Options
+	// identity tells the control store from a restored one.
+	identity storeIdentity
+}
+
 // NoNumber is the last number of a series in which nothing has been issued.
 const NoNumber = "none"
 
@@ -137,15 +147,15 @@ func loadRestores(ctx context.Context, db sqlrows.Querier) ([]Restore, error) {
 }
 
 // Numbering looks for a restore, and returns the state of the numbers. It waits for other writers only if it finds one.
-func (l *Ledger) Numbering(ctx context.Context) (Numbering, error) {
-	e, err := l.gather(ctx, l.db)
+func (s *Series) Numbering(ctx context.Context) (Numbering, error) {
+	e, err := s.gather(ctx, s.db)
 	if err == nil && (e.replaced || e.newRestore() != "") {
-		err = l.watchStores(ctx)
+		err = s.watchStores(ctx)
 	}
 	if err != nil {
 		return Numbering{}, err
 	}
-	restores, err := loadRestores(ctx, l.db)
+	restores, err := loadRestores(ctx, s.db)
 	return Numbering{
 		Confirmed: len(restores) == 0 || !restores[len(restores)-1].ConfirmedAt.IsZero(),
 		Last:      lastNumbers(e.held), Witnessed: lastNumbers(e.held.Max(e.witness.Issued)), Restores: restores,
@@ -153,26 +163,26 @@ func (l *Ledger) Numbering(ctx context.Context) (Numbering, error) {
 }
 
 // checkConfirmed gives [ErrRestored] before any work is done, or any other error hides it.
-func (l *Ledger) checkConfirmed(ctx context.Context) error {
-	n, err := l.Numbering(ctx)
+func (s *Series) checkConfirmed(ctx context.Context) error {
+	n, err := s.Numbering(ctx)
 	if err != nil || n.Confirmed {
 		return err
 	}
 	return n.Restores[len(n.Restores)-1].refusal()
 }
 
-// ConfirmNumbers takes the last numbers that were issued before a restore, and lets
+// Confirm takes the last numbers that were issued before a restore, and lets
 // numbering go on after them. It also serves for a restore that went unnoticed.
 // Numbers before those known to be issued are [ErrConflict].
-func (l *Ledger) ConfirmNumbers(ctx context.Context, last LastNumbers, actor string) (Numbering, error) {
+func (s *Series) Confirm(ctx context.Context, last LastNumbers, actor string) (Numbering, error) {
 	seqs, err := last.parse()
 	if err != nil {
 		return Numbering{}, err
 	}
-	if _, err := l.Numbering(ctx); err != nil { // a restore that this finds is kept, even if the numbers are refused
+	if _, err := s.Numbering(ctx); err != nil { // a restore that this finds is kept, even if the numbers are refused
 		return Numbering{}, err
 	}
-	err = l.witnessed(ctx, func(tx *sql.Tx, h *head, e evidence) error {
+	err = s.witnessed(ctx, func(tx *sql.Tx, h *lastIDs, e evidence) error {
 		if known := e.held.Max(e.witness.Issued); known.After(seqs) {
 			least := lastNumbers(known)
 			return fmt.Errorf("%w: the last invoice is known to be at least %s, and the last credit note %s; confirm those or later ones", ErrConflict, least.Invoice, least.CreditNote)
@@ -181,20 +191,20 @@ func (l *Ledger) ConfirmNumbers(ctx context.Context, last LastNumbers, actor str
 			if seqs == e.held {
 				return nil // a retry
 			}
-			if err := addRestore(ctx, tx, h, causeDeclared, l.opts.Now()); err != nil {
+			if err := addRestore(ctx, tx, h, causeDeclared, s.opts.Now()); err != nil {
 				return err
 			}
 		}
-		return confirm(ctx, tx, h, seqs, actor, l.opts.Now())
+		return confirm(ctx, tx, h, seqs, actor, s.opts.Now())
 	})
 	if err != nil {
 		return Numbering{}, err
 	}
-	return l.Numbering(ctx)
+	return s.Numbering(ctx)
 }
 
-// confirm moves the head on to seqs. The numbers that it passes over count as lost in the latest restore.
-func confirm(ctx context.Context, tx *sql.Tx, h *head, seqs consumers.Numbers, actor string, at time.Time) error {
+// confirm moves both series on to seqs. The numbers that it passes over count as lost in the latest restore.
+func confirm(ctx context.Context, tx *sql.Tx, h *lastIDs, seqs consumers.Numbers, actor string, at time.Time) error {
 	_, err := tx.ExecContext(ctx, `
 		UPDATE billing_restores SET held_invoices = $1, held_credits = $2, last_invoices = $3, last_credits = $4
 		WHERE seq = (SELECT max(seq) FROM billing_restores)`, h.invoices, h.credits, seqs.Invoices, seqs.Credits)

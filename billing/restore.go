@@ -19,7 +19,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/control/store"
 )
 
-// ErrRestored means that nothing can be issued until [Ledger.ConfirmNumbers] has been called.
+// ErrRestored means that nothing can be issued until [Series.Confirm] has been called.
 var ErrRestored = errors.New("the last issued numbers must be confirmed")
 
 // The causes of a [Restore] that the ledger finds by itself.
@@ -32,18 +32,18 @@ const (
 // restoreActor stands in the audit trail for whoever restored the store, whom tollbook cannot know.
 const restoreActor = "restore"
 
-func (h *head) numbers() consumers.Numbers {
+func (h *lastIDs) numbers() consumers.Numbers {
 	return consumers.Numbers{Invoices: h.invoices, Credits: h.credits}
 }
 
 // adoptStore notes which store a new or newly upgraded ledger is in.
-func (l *Ledger) adoptStore(ctx context.Context) (err error) {
-	if l.identity, err = identityOf(ctx, l.db); err != nil {
+func (s *Series) adoptStore(ctx context.Context) (err error) {
+	if s.identity, err = identityOf(ctx, s.db); err != nil {
 		return err
 	}
-	identity, err := l.identity(ctx, l.db)
+	identity, err := s.identity(ctx, s.db)
 	if err == nil {
-		_, err = l.db.ExecContext(ctx, `UPDATE billing_stores SET control = $1 WHERE control = ''`, identity)
+		_, err = s.db.ExecContext(ctx, `UPDATE billing_stores SET control = $1 WHERE control = ''`, identity)
 	}
 	if err != nil {
 		return fmt.Errorf("identifying the control store: %w", err)
@@ -53,14 +53,14 @@ func (l *Ledger) adoptStore(ctx context.Context) (err error) {
 
 // NoteRestore records that the control store was restored from a backup at some
 // time. Noting it again changes nothing.
-func (l *Ledger) NoteRestore(ctx context.Context, backup string, at time.Time) error {
-	return l.inTurn(ctx, func(tx *sql.Tx, h *head) error {
+func (s *Series) NoteRestore(ctx context.Context, backup string, at time.Time) error {
+	return withWriteLock(ctx, s.db, func(tx *sql.Tx, h *lastIDs) error {
 		var noted bool
 		err := tx.QueryRowContext(ctx, `SELECT EXISTS (SELECT 1 FROM billing_restores WHERE time_us = $1)`, at.UnixMicro()).Scan(&noted)
 		if err != nil || noted {
 			return err
 		}
-		identity, err := l.identity(ctx, tx)
+		identity, err := s.identity(ctx, tx)
 		if err != nil {
 			return err
 		}
@@ -72,7 +72,7 @@ func (l *Ledger) NoteRestore(ctx context.Context, backup string, at time.Time) e
 }
 
 // addRestore stops all issuing.
-func addRestore(ctx context.Context, tx *sql.Tx, h *head, cause string, at time.Time) error {
+func addRestore(ctx context.Context, tx *sql.Tx, h *lastIDs, cause string, at time.Time) error {
 	_, err := tx.ExecContext(ctx, `
 		INSERT INTO billing_restores (seq, time_us, cause, held_invoices, held_credits, last_invoices, last_credits, confirmed_us, confirmed_by)
 		VALUES ((SELECT coalesce(max(seq), 0) + 1 FROM billing_restores), $1, $2, $3, $4, $3, $4, 0, '')`, at.UnixMicro(), cause, h.invoices, h.credits)
@@ -82,7 +82,7 @@ func addRestore(ctx context.Context, tx *sql.Tx, h *head, cause string, at time.
 	return auditRestore(ctx, tx, h, cause, at)
 }
 
-func auditRestore(ctx context.Context, tx *sql.Tx, h *head, cause string, at time.Time) error {
+func auditRestore(ctx context.Context, tx *sql.Tx, h *lastIDs, cause string, at time.Time) error {
 	return store.AddAudit(ctx, tx, store.AuditEntry{
 		Time: at, Actor: restoreActor, Action: "restore", Kind: auditKind, ID: auditID, After: []byte(encode(lastNumbers(h.numbers()))), Reason: cause,
 	})
@@ -101,13 +101,13 @@ type evidence struct {
 	unconfirmed bool
 }
 
-// gather reads the warehouse first. Outside a writer's turn, a close that commits
+// gather reads the warehouse first. Without the write lock, a close that commits
 // between the two reads then puts the ledger ahead, which is no sign of a restore.
-func (l *Ledger) gather(ctx context.Context, db rowQuerier) (e evidence, err error) {
-	if e.witness, err = l.books.Witness(ctx); err != nil {
+func (s *Series) gather(ctx context.Context, db rowQuerier) (e evidence, err error) {
+	if e.witness, err = s.books.Witness(ctx); err != nil {
 		return e, err
 	}
-	if e.identity, err = l.identity(ctx, db); err != nil {
+	if e.identity, err = s.identity(ctx, db); err != nil {
 		return e, fmt.Errorf("identifying the control store: %w", err)
 	}
 	var control, warehouse string
@@ -134,17 +134,17 @@ func (e *evidence) newRestore() string {
 	return ""
 }
 
-// checkStores runs in a writer's turn. It records any restore that it finds, and
+// checkStores runs under the write lock. It records any restore that it finds, and
 // which stores it saw. If all is well, it brings the warehouse's witness up to date.
-func (l *Ledger) checkStores(ctx context.Context, tx *sql.Tx, h *head) (e evidence, err error) {
-	if e, err = l.gather(ctx, tx); err != nil {
+func (s *Series) checkStores(ctx context.Context, tx *sql.Tx, h *lastIDs) (e evidence, err error) {
+	if e, err = s.gather(ctx, tx); err != nil {
 		return e, err
 	}
 	if cause := e.newRestore(); cause != "" {
-		l.opts.Logger.Warn(cause + "; nothing is issued until `tollbook bill confirm` has the last numbers")
-		e.unconfirmed, err = true, addRestore(ctx, tx, h, cause, l.opts.Now())
+		s.opts.Logger.Warn(cause + "; nothing is issued until `tollbook bill confirm` has the last numbers")
+		e.unconfirmed, err = true, addRestore(ctx, tx, h, cause, s.opts.Now())
 	} else if e.replaced {
-		err = auditRestore(ctx, tx, h, causeReplaced+"; the warehouse shows that no number was lost", l.opts.Now())
+		err = auditRestore(ctx, tx, h, causeReplaced+"; the warehouse shows that no number was lost", s.opts.Now())
 	}
 	if err != nil {
 		return e, err
@@ -155,26 +155,26 @@ func (l *Ledger) checkStores(ctx context.Context, tx *sql.Tx, h *head) (e eviden
 	}
 	// A writer that died before its commit leaves numbers reserved that were never issued.
 	if e.witness.Reserved != e.held {
-		err = l.books.WitnessNumbers(ctx, e.held, false)
+		err = s.books.WitnessNumbers(ctx, e.held, false)
 	}
 	if err == nil && e.witness.Issued != e.held {
-		err = l.books.WitnessNumbers(ctx, e.held, true)
+		err = s.books.WitnessNumbers(ctx, e.held, true)
 	}
 	return e, err
 }
 
-// watchStores is [Ledger.checkStores] in a turn of its own.
-func (l *Ledger) watchStores(ctx context.Context) error {
-	return l.inTurn(ctx, func(tx *sql.Tx, h *head) error {
-		_, err := l.checkStores(ctx, tx, h)
+// watchStores is [Series.checkStores] in a transaction of its own.
+func (s *Series) watchStores(ctx context.Context) error {
+	return withWriteLock(ctx, s.db, func(tx *sql.Tx, h *lastIDs) error {
+		_, err := s.checkStores(ctx, tx, h)
 		return err
 	})
 }
 
-// issuing is [Ledger.inTurn] for a writer that takes numbers. It is [ErrRestored] while a restore is unconfirmed.
-func (l *Ledger) issuing(ctx context.Context, write func(*sql.Tx, *head) error) error {
+// issue is [withWriteLock] for a writer that takes numbers. It is [ErrRestored] while a restore is unconfirmed.
+func (s *Series) issue(ctx context.Context, write func(*sql.Tx, *lastIDs) error) error {
 	var restores []Restore
-	err := l.witnessed(ctx, func(tx *sql.Tx, h *head, e evidence) (err error) {
+	err := s.witnessed(ctx, func(tx *sql.Tx, h *lastIDs, e evidence) (err error) {
 		if !e.unconfirmed {
 			return write(tx, h)
 		}
@@ -187,18 +187,18 @@ func (l *Ledger) issuing(ctx context.Context, write func(*sql.Tx, *head) error) 
 	return restores[len(restores)-1].refusal()
 }
 
-// witnessed checks the stores and runs write in one turn, and tells the warehouse of the numbers that write took.
-func (l *Ledger) witnessed(ctx context.Context, write func(*sql.Tx, *head, evidence) error) error {
+// witnessed checks the stores and runs write under one write lock, and tells the warehouse of the numbers that write took.
+func (s *Series) witnessed(ctx context.Context, write func(*sql.Tx, *lastIDs, evidence) error) error {
 	var before, after consumers.Numbers
-	err := l.inTurn(ctx, func(tx *sql.Tx, h *head) error {
-		e, err := l.checkStores(ctx, tx, h)
+	err := withWriteLock(ctx, s.db, func(tx *sql.Tx, h *lastIDs) error {
+		e, err := s.checkStores(ctx, tx, h)
 		if err == nil {
 			err = write(tx, h, e)
 		}
 		if before, after = e.held, h.numbers(); err != nil || after == before {
 			return err
 		}
-		return l.books.WitnessNumbers(ctx, after, false)
+		return s.books.WitnessNumbers(ctx, after, false)
 	})
 	if err != nil || after == before {
 		return err
@@ -206,8 +206,8 @@ func (l *Ledger) witnessed(ctx context.Context, write func(*sql.Tx, *head, evide
 	// The numbers are issued, whether or not the caller still waits. If this fails, the next check makes up for it.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 10*time.Second)
 	defer cancel()
-	if err := l.books.WitnessNumbers(ctx, after, true); err != nil {
-		l.opts.Logger.Warn("the warehouse was not told of the numbers just issued", "error", err)
+	if err := s.books.WitnessNumbers(ctx, after, true); err != nil {
+		s.opts.Logger.Warn("the warehouse was not told of the numbers just issued", "error", err)
 	}
 	return nil
 }

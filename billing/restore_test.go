@@ -26,8 +26,8 @@ func (r *rig) moveTo(control *sql.DB, err error) {
 func (r *rig) watchUntilUnbroken() {
 	r.t.Helper()
 	testengines.Eventually(r.t, "the warehouse counts as unbroken", func() bool {
-		check(r.t, r.watchStores(r.ctx))
-		e, err := r.gather(r.ctx, r.db)
+		check(r.t, r.Series.watchStores(r.ctx))
+		e, err := r.Series.gather(r.ctx, r.db)
 		check(r.t, err)
 		return e.unbroken && e.witness.NowUS-e.witness.StartedUS >= 2e6
 	})
@@ -43,7 +43,7 @@ func (r *rig) wantBlocked(cause string) {
 	_, dueErr := r.CloseDue(r.ctx, CloseRequest{Actor: "finance"})
 	_, creditErr := r.credit("INV-000001", "blocked")
 	// A restore may also come between a writer's first look and its turn.
-	turnErr := r.issuing(r.ctx, func(*sql.Tx, *head) error { return errors.New("it was let through") })
+	turnErr := r.Series.issue(r.ctx, func(*sql.Tx, *lastIDs) error { return errors.New("it was let through") })
 	for _, err := range []error{closeErr, dueErr, creditErr, turnErr} {
 		if !errors.Is(err, ErrRestored) || !strings.Contains(err.Error(), cause) {
 			r.t.Fatalf("got %v, want a refusal because %s", err, cause)
@@ -53,7 +53,7 @@ func (r *rig) wantBlocked(cause string) {
 
 func (r *rig) confirm(invoice, creditNote string) Numbering {
 	r.t.Helper()
-	n, err := r.ConfirmNumbers(r.ctx, LastNumbers{invoice, creditNote}, "finance")
+	n, err := r.Series.Confirm(r.ctx, LastNumbers{invoice, creditNote}, "finance")
 	check(r.t, err)
 	return n
 }
@@ -61,7 +61,7 @@ func (r *rig) confirm(invoice, creditNote string) Numbering {
 func (r *rig) wantMayFrom(number string) []Invoice {
 	r.t.Helper()
 	invoices := r.close("2015-05").Invoices
-	standing, err := r.Standing(r.ctx, "2015-05", "")
+	standing, err := r.PeriodState(r.ctx, "2015-05", "")
 	if check(r.t, err); invoices[0].Number != number || standing.Lost != 0 {
 		r.t.Fatalf("May begins with %s, want %s; %d numbers are unexplained", invoices[0].Number, number, standing.Lost)
 	}
@@ -102,7 +102,7 @@ func TestNoNumberIsGivenTwiceAfterPostgreSQLGoesBack(t *testing.T) {
 			check(t, err)
 			goBack()
 			r.wantBlocked(causeBehind)
-			if _, err := r.ConfirmNumbers(r.ctx, LastNumbers{"INV-000004", NoNumber}, "finance"); !errors.Is(err, ErrConflict) {
+			if _, err := r.Series.Confirm(r.ctx, LastNumbers{"INV-000004", NoNumber}, "finance"); !errors.Is(err, ErrConflict) {
 				t.Fatalf("confirming less than the warehouse saw: %v", err)
 			}
 			r.confirm("INV-000004", "CN-000001")
@@ -156,7 +156,7 @@ func TestNumbersThatWereOnlyReservedMatterOnlyInAnotherStore(t *testing.T) {
 	killed(consumers.Numbers{Invoices: 7})
 	r.close("2015-04")
 	r.copyStore()()
-	check(t, r.checkConfirmed(r.ctx))
+	check(t, r.Series.checkConfirmed(r.ctx))
 
 	// After a failover, nothing tells that from a commit that was lost.
 	putBack := r.copyStore()
@@ -171,7 +171,7 @@ func TestARestoreThatLeftNoSignCanBeDeclared(t *testing.T) {
 	r := onSQLite(t)
 	r.price("10")
 	for _, bad := range []LastNumbers{{"", NoNumber}, {"12", NoNumber}, {"INV--1", NoNumber}, {NoNumber, "INV-000001"}, {"INV-9223372036854775807", NoNumber}} {
-		if _, err := r.ConfirmNumbers(r.ctx, bad, "finance"); !errors.Is(err, ErrInvalid) {
+		if _, err := r.Series.Confirm(r.ctx, bad, "finance"); !errors.Is(err, ErrInvalid) {
 			t.Errorf("%+v: %v", bad, err)
 		}
 	}

@@ -13,7 +13,7 @@ const retireEvery = time.Hour
 // ctx ends. It outlasts failures of either store, and any number of processes may run it.
 func (l *Ledger) Keep(ctx context.Context) {
 	for {
-		if err := l.watchStores(ctx); err != nil && ctx.Err() == nil {
+		if err := l.Series.watchStores(ctx); err != nil && ctx.Err() == nil {
 			l.opts.Logger.Warn("looking for a restore failed, and will be tried again in an hour", "error", err)
 		}
 		days, err := l.Retire(ctx)
@@ -40,7 +40,7 @@ func (l *Ledger) Retire(ctx context.Context) ([]time.Time, error) {
 	if err != nil || snapshot.Settings().Retention == nil {
 		return nil, err
 	}
-	config, err := l.history(ctx)
+	config, err := l.configHistory(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -65,7 +65,7 @@ func (l *Ledger) Retire(ctx context.Context) ([]time.Time, error) {
 }
 
 // held returns the span of a period's tenants that are open, or were closed less than keep ago.
-func (l *Ledger) held(ctx context.Context, config *history, p Period, keep time.Duration) (consumers.Range, error) {
+func (l *Ledger) held(ctx context.Context, config *configHistory, p Period, keep time.Duration) (consumers.Range, error) {
 	d, err := l.draft(ctx, config, p, "")
 	if err != nil {
 		return consumers.Range{}, err
@@ -79,8 +79,8 @@ func (l *Ledger) held(ctx context.Context, config *history, p Period, keep time.
 	for _, a := range d.done.accounts {
 		hold(a)
 	}
-	if d.done.others != nil {
-		hold(d.done.others.Named)
+	if d.done.unlisted != nil {
+		hold(d.done.unlisted.Named)
 	}
 	return span, nil
 }

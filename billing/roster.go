@@ -12,8 +12,8 @@ import (
 // roster is the tenants that one reading of the warehouse prices.
 type roster struct {
 	accounts []*Account
-	others   *others // or nil
-	// apart reports whether a tenant has an account elsewhere, and so is none of the others.
+	unlisted *unlisted // or nil
+	// apart reports whether a tenant has an account elsewhere, and so does not close with the unlisted ones.
 	apart func(tenant string) bool
 }
 
@@ -21,8 +21,8 @@ func (r *roster) span() (span consumers.Range) {
 	for _, a := range r.accounts {
 		span = union(span, a.Range())
 	}
-	if r.others != nil {
-		span = union(span, r.others.Named.Range())
+	if r.unlisted != nil {
+		span = union(span, r.unlisted.Named.Range())
 	}
 	return span
 }
@@ -32,46 +32,46 @@ func (r *roster) bounds() (timesUS []int64) {
 	for _, a := range r.accounts {
 		timesUS = append(timesUS, a.From.UnixMicro(), a.To.UnixMicro())
 	}
-	if r.others != nil {
-		timesUS = append(timesUS, r.others.Named.From.UnixMicro(), r.others.Named.To.UnixMicro())
+	if r.unlisted != nil {
+		timesUS = append(timesUS, r.unlisted.Named.From.UnixMicro(), r.unlisted.Named.To.UnixMicro())
 	}
 	slices.Sort(timesUS)
 	return slices.Compact(timesUS)
 }
 
-func (r *roster) amongOthers(tenant string) bool {
-	return r.others != nil && !r.others.Except[tenant] && !r.apart(tenant)
+func (r *roster) isUnlisted(tenant string) bool {
+	return r.unlisted != nil && !r.unlisted.Except[tenant] && !r.apart(tenant)
 }
 
-// measure returns a tally for each account, and for each of the others that
+// measure returns the usage of each account, and of each unlisted tenant that
 // called and has a price. With no pin it reads what has arrived, for one tenant or all.
-func (l *Ledger) measure(ctx context.Context, r *roster, pin *consumers.Pin, tenant string) (map[string]*tally, error) {
+func (l *Ledger) measure(ctx context.Context, r *roster, pin *consumers.Pin, tenant string) (map[string]*accountUsage, error) {
 	q := consumers.MeteredQuery{Pin: pin, Range: r.span(), Tenant: tenant, Cuts: map[string][]int64{}}
-	tallies := map[string]*tally{}
+	usages := map[string]*accountUsage{}
 	for _, a := range r.accounts {
-		tallies[a.Tenant], q.Cuts[a.Tenant] = newTally(a), a.Cuts()
+		usages[a.Tenant], q.Cuts[a.Tenant] = newUsage(a), a.Cuts()
 	}
-	if r.others != nil {
-		q.OtherCuts = slices.Compact(slices.Sorted(slices.Values(append(r.others.Anonymous.Cuts(), r.others.Named.Cuts()...))))
+	if r.unlisted != nil {
+		q.OtherCuts = slices.Compact(slices.Sorted(slices.Values(append(r.unlisted.Anonymous.Cuts(), r.unlisted.Named.Cuts()...))))
 	}
 	err := l.books.Metered(ctx, q, func(u consumers.Metered) {
-		if t := tallies[u.Tenant]; t != nil {
+		if t := usages[u.Tenant]; t != nil {
 			t.add(u)
-		} else if r.amongOthers(u.Tenant) {
-			t = newTally(r.others.account(u.Tenant))
+		} else if r.isUnlisted(u.Tenant) {
+			t = newUsage(r.unlisted.account(u.Tenant))
 			t.add(u)
 			if t.called && t.priced() {
-				tallies[u.Tenant] = t
+				usages[u.Tenant] = t
 			}
 		}
 	})
-	return tallies, err
+	return usages, err
 }
 
-// others is a period for the tenants that no configuration lists: anonymous
+// unlisted is a period for the tenants that no configuration lists: anonymous
 // ones, and those that a proxy names. There may be millions, so they close
 // together, in UTC, and only those with an invoice get an account.
-type others struct {
+type unlisted struct {
 	V         int      `json:"v"`
 	Anonymous *Account `json:"anonymous"`
 	Named     *Account `json:"named"`
@@ -81,7 +81,7 @@ type others struct {
 	Snapshot uint64 `json:"snapshot,omitempty"`
 }
 
-func (o *others) account(tenant string) *Account {
+func (o *unlisted) account(tenant string) *Account {
 	a := *o.Named
 	if strings.HasPrefix(tenant, rules.AnonymousPrefix) {
 		a = *o.Anonymous

@@ -5,6 +5,8 @@ import (
 	"database/sql"
 	"encoding/json"
 	"fmt"
+
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 // The versions of the JSON bodies in the tables.
@@ -30,7 +32,7 @@ func (b body[T]) Scan(value any) error {
 	err := json.Unmarshal([]byte(text.String), b.into)
 	newest := formatVersion
 	switch any(b.into).(type) {
-	case *Account, *others:
+	case *Account, *unlisted:
 		newest = accountVersion
 	}
 	if *b.v > newest {
@@ -39,30 +41,25 @@ func (b body[T]) Scan(value any) error {
 	return err
 }
 
-// head is the last number given of each kind.
-type head struct{ pins, invoices, credits int64 }
+// lastIDs is the last number given of each kind.
+type lastIDs struct{ pins, invoices, credits int64 }
 
-// inTurn runs write in a transaction that no other writer of the ledger runs
+// withWriteLock runs write in a transaction that no other writer of the ledger runs
 // beside, and commits it along with the numbers that write took.
-func (l *Ledger) inTurn(ctx context.Context, write func(*sql.Tx, *head) error) error {
-	tx, err := l.db.BeginTx(ctx, nil)
-	if err != nil {
-		return fmt.Errorf("control store: %w", err)
-	}
-	defer func() { _ = tx.Rollback() }()
-	var h head
-	// SQLite has no SELECT FOR UPDATE.
-	err = tx.QueryRowContext(ctx, `UPDATE billing_head SET id = id RETURNING pins, invoices, credits`).Scan(&h.pins, &h.invoices, &h.credits)
-	if err != nil {
-		return fmt.Errorf("control store: %w", err)
-	}
-	if err := write(tx, &h); err != nil {
+func withWriteLock(ctx context.Context, db *sql.DB, write func(*sql.Tx, *lastIDs) error) error {
+	return sqlrows.Transact(ctx, db, nil, func(tx *sql.Tx) error {
+		var last lastIDs
+		// SQLite has no SELECT FOR UPDATE.
+		err := tx.QueryRowContext(ctx, `UPDATE billing_head SET id = id RETURNING pins, invoices, credits`).Scan(&last.pins, &last.invoices, &last.credits)
+		if err != nil {
+			return fmt.Errorf("control store: %w", err)
+		}
+		if err := write(tx, &last); err != nil {
+			return err
+		}
+		_, err = sqlrows.Changed(tx.ExecContext(ctx, `UPDATE billing_head SET pins = $1, invoices = $2, credits = $3`, last.pins, last.invoices, last.credits))
 		return err
-	}
-	if _, err := tx.ExecContext(ctx, `UPDATE billing_head SET pins = $1, invoices = $2, credits = $3`, h.pins, h.invoices, h.credits); err != nil {
-		return fmt.Errorf("control store: %w", err)
-	}
-	return tx.Commit()
+	})
 }
 
 func encode[T any](value T) string {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"reflect"
+	"slices"
 	"strings"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
@@ -12,7 +13,7 @@ import (
 )
 
 // calendar returns a tenant's days, in the zone that it had when the month ended.
-func (h *history) calendar(p Period, tenant string) (*calendar, error) {
+func (h *configHistory) calendar(p Period, tenant string) (*calendar, error) {
 	t, zone := h.tenants[tenant], "UTC"
 	if v := cmp.Or(t.before(p.utc().ToUS).latest(), t.latest()); v != nil && !t.deletedBefore(p.widest().FromUS) {
 		zone = v.Timezone
@@ -24,7 +25,7 @@ func (h *history) calendar(p Period, tenant string) (*calendar, error) {
 	return c, nil
 }
 
-func (h *history) calendarIn(p Period, zone string) (c *calendar, err error) {
+func (h *configHistory) calendarIn(p Period, zone string) (c *calendar, err error) {
 	key := [2]string{string(p), zone}
 	if h.calendars[key] == nil {
 		h.calendars[key], err = newCalendar(p, zone)
@@ -38,7 +39,7 @@ func PriceOn(plan *rules.Plan, date civil.Date) *price.Price {
 }
 
 // termsOn returns a tenant's plan and price on a day, as a part with no bounds. It has no plan if the tenant was not served.
-func (h *history) termsOn(tenant string, c *calendar, day int) Part {
+func (h *configHistory) termsOn(tenant string, c *calendar, day int) Part {
 	on := func(plan string, ifSeen bool) Part {
 		p := Part{Plan: plan, IfSeen: ifSeen}
 		if versions := h.plans[plan]; versions.latest() != nil {
@@ -74,7 +75,7 @@ func (h *history) termsOn(tenant string, c *calendar, day int) Part {
 }
 
 // parts cuts a tenant's month wherever its plan or that plan's price changes.
-func (h *history) parts(tenant string, c *calendar) []Part {
+func (h *configHistory) parts(tenant string, c *calendar) []Part {
 	parts, adjoins := []Part{}, false
 	for day := range c.dates {
 		p := h.termsOn(tenant, c, day)
@@ -103,7 +104,87 @@ func samePrice(a, b *price.Price) bool {
 }
 
 // account returns a tenant's terms for the days of c.
-func (h *history) account(tenant string, c *calendar) *Account {
+func (h *configHistory) account(tenant string, c *calendar) *Account {
 	r := c.span()
 	return &Account{V: accountVersion, Tenant: tenant, Period: c.period, Timezone: c.zone, From: instant(r.FromUS), To: instant(r.ToUS), Parts: h.parts(tenant, c)}
+}
+
+// datedList describes a list whose entries each hold from a date: a plan's prices, or a tenant's plans.
+type datedList[T, E any] struct {
+	of   func(*T) []E
+	from func(*E) civil.Date
+	// same reports whether two entries differ only in their dates.
+	same func(a, b *E) bool
+}
+
+var (
+	priceList = datedList[rules.Plan, price.Price]{
+		of:   func(p *rules.Plan) []price.Price { return p.Price },
+		from: func(p *price.Price) civil.Date { return p.From },
+		same: samePrice,
+	}
+	planList = datedList[rules.Tenant, rules.DatedPlan]{
+		of:   func(t *rules.Tenant) []rules.DatedPlan { return t.Plan },
+		from: func(p *rules.DatedPlan) civil.Date { return p.From },
+		same: func(a, b *rules.DatedPlan) bool { return a.Plan == b.Plan },
+	}
+)
+
+func reached(date, today civil.Date) bool {
+	return cmp.Or(cmp.Compare(date.Year, today.Year), cmp.Compare(date.Month, today.Month), cmp.Compare(date.Day, today.Day)) <= 0
+}
+
+// inForce returns the last entry whose date has come, or nil.
+func (d datedList[T, E]) inForce(entries []E, today civil.Date) *E {
+	for i := range slices.Backward(entries) {
+		if reached(d.from(&entries[i]), today) {
+			return &entries[i]
+		}
+	}
+	return nil
+}
+
+// instructed returns the entry that the latest version gives a day by a date, or nil.
+func (d datedList[T, E]) instructed(t timeline[T], today civil.Date) *E {
+	if e := d.inForce(d.of(t.latest()), today); e != nil && !d.from(e).IsZero() {
+		return e
+	}
+	return nil
+}
+
+// on returns the entry that holds on a day, or nil. t must have a version.
+//
+// A date in the latest version decides. Otherwise the version of that day does, and if
+// its entries all lie ahead, what they replaced goes on until then. An entry that
+// the latest version has moved to a later date does not hold before that date.
+func (d datedList[T, E]) on(t timeline[T], c *calendar, day int) *E {
+	today := c.dates[day]
+	if e := d.instructed(t, today); e != nil {
+		return e
+	}
+	latest, replaced := d.of(t.latest()), false
+	for _, v := range slices.Backward(t.through(c, day)) {
+		if v.value == nil && !replaced {
+			continue // deleted during the day
+		}
+		if v.value == nil || len(d.of(v.value)) == 0 {
+			return nil
+		}
+		entries := d.of(v.value)
+		for i := range slices.Backward(entries) {
+			e := &entries[i]
+			undatedThen := !replaced && d.from(e).IsZero()
+			if reached(d.from(e), today) && (undatedThen || !d.postponed(e, latest, today)) {
+				return e
+			}
+		}
+		replaced = true
+	}
+	return nil
+}
+
+// postponed reports whether a list has an entry like e only after today.
+func (d datedList[T, E]) postponed(e *E, list []E, today civil.Date) bool {
+	i := slices.IndexFunc(list, func(other E) bool { return d.same(e, &other) })
+	return i >= 0 && !reached(d.from(&list[i]), today)
 }

@@ -12,11 +12,11 @@ import (
 // audit ties one period's invoices to the records.
 type audit struct {
 	source
-	books    *consumers.Books
-	ledger   *billing.Ledger
-	period   billing.Period
-	standing *billing.Standing
-	rows     int
+	books  *consumers.Books
+	ledger *billing.Ledger
+	period billing.Period
+	state  *billing.PeriodState
+	rows   int
 }
 
 // fill adds Billing, Money, the worth of each excess, and the faults that it finds.

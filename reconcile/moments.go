@@ -46,7 +46,7 @@ func (m *moments) addRollups(usage *consumers.Pin) {
 // moments reads the pins that the accounts name, one at a time, since each may be large.
 func (a *audit) moments(ctx context.Context, present *consumers.Pin) (*moments, error) {
 	m := &moments{byPin: map[int64]uint32{}, generations: map[generation][2]uint32{}, reach: map[string][]reach{}}
-	for _, account := range slices.Concat(a.standing.Accounts, a.standing.Unlisted) {
+	for _, account := range slices.Concat(a.state.Accounts, a.state.Unlisted) {
 		m.byPin[account.Pin], m.byPin[account.BilledPin] = 0, 0
 	}
 	delete(m.byPin, 0)

@@ -121,11 +121,11 @@ func (a *audit) tables(m *moments, waivers []consumers.Waiver) (tables []*ext.Ta
 		slices.Sort(all)
 		return slices.Compact(all)
 	}
-	for _, account := range a.standing.Unlisted {
+	for _, account := range a.state.Unlisted {
 		usual = append(usual, account.Cuts()...)
 	}
 	usual = seconds(usual)
-	for _, account := range a.standing.Accounts {
+	for _, account := range a.state.Accounts {
 		if own := seconds(account.Cuts()); !slices.Equal(own, usual) {
 			for _, cut := range own {
 				err = errors.Join(err, cuts.Append(account.Tenant, uint32(cut), true))

@@ -59,27 +59,27 @@ func Run(ctx context.Context, warehouse driver.Conn, books *consumers.Books, r c
 // RunPeriod is [Run] for a UTC month, and also ties the period's invoices to the
 // records, in each tenant's own time zone. The period need not be closed.
 func RunPeriod(ctx context.Context, warehouse driver.Conn, books *consumers.Books, ledger *billing.Ledger, p billing.Period, opts Options) (Report, error) {
-	standing, err := ledger.Standing(ctx, p, opts.Tenant)
+	state, err := ledger.PeriodState(ctx, p, opts.Tenant)
 	if err != nil {
 		return Report{}, fmt.Errorf("reading the ledger: %w", err)
 	}
 	month := consumers.Range{FromUS: p.Start().UnixMicro(), ToUS: p.Start().AddDate(0, 1, 0).UnixMicro()}
-	report, err := run(ctx, warehouse, books, month, standing.Range, opts)
+	report, err := run(ctx, warehouse, books, month, state.Range, opts)
 	if err != nil {
 		return Report{}, err
 	}
 	a := audit{
-		source: source{warehouse: warehouse, Range: standing.Range, tenant: opts.Tenant},
-		books:  books, ledger: ledger, period: p, standing: standing, rows: opts.rows(),
+		source: source{warehouse: warehouse, Range: state.Range, tenant: opts.Tenant},
+		books:  books, ledger: ledger, period: p, state: state, rows: opts.rows(),
 	}
 	if err := a.fill(ctx, &report); err != nil {
 		return Report{}, fmt.Errorf("comparing records with invoices: %w", err)
 	}
-	numbering, err := ledger.Numbering(ctx)
+	numbering, err := ledger.Series.Numbering(ctx)
 	if err != nil {
 		return Report{}, fmt.Errorf("looking for restores: %w", err)
 	}
-	report.restoreExceptions(numbering, standing.FromUS)
+	report.restoreExceptions(numbering, state.FromUS)
 	report.conclude()
 	return report, nil
 }

@@ -18,8 +18,8 @@ type papers struct {
 // statement sums the tenants, and keeps the rows that a report lists. It does no I/O.
 type statement struct {
 	Billing
-	standing *billing.Standing
-	moments  *moments
+	state   *billing.PeriodState
+	moments *moments
 	// unread has the tenants of the ledger that have not been added yet.
 	unread   map[string]papers
 	excesses map[string][]*OvershootRow
@@ -36,13 +36,13 @@ func newStatement(a *audit, m *moments, overshoots []OvershootRow) *statement {
 	byName := func(a, b *AccountRow) int {
 		return cmp.Or(cmp.Compare(a.Tenant, b.Tenant), cmp.Compare(a.Currency, b.Currency))
 	}
-	credits := a.standing.Credits
+	credits := a.state.Credits
 	s := &statement{
 		Billing: Billing{
-			Period: a.period, Ended: a.standing.Ended, Closed: true,
+			Period: a.period, Ended: a.state.Ended, Closed: true,
 			CreditNotes: credits[:min(len(credits), a.rows)], TotalCreditNotes: uint64(len(credits)),
 		},
-		standing: a.standing, moments: m, unread: map[string]papers{}, excesses: map[string][]*OvershootRow{},
+		state: a.state, moments: m, unread: map[string]papers{}, excesses: map[string][]*OvershootRow{},
 		money: map[string]*sums{}, faults: map[Kind]*offenders{Misstated: {}, Altered: {}, Rollups: {}, Lapsed: {}},
 		accounts: leaders[AccountRow]{keep: a.rows, compare: func(a, b *AccountRow) int {
 			return cmp.Or(cmp.Compare(len(b.Faults), len(a.Faults)), cmp.Compare(a.Currency, b.Currency),
@@ -52,7 +52,7 @@ func newStatement(a *audit, m *moments, overshoots []OvershootRow) *statement {
 			return cmp.Or(cmp.Compare(b.LateRecords, a.LateRecords), byName(a, b))
 		}},
 	}
-	for _, account := range slices.Concat(a.standing.Accounts, a.standing.Unlisted) {
+	for _, account := range slices.Concat(a.state.Accounts, a.state.Unlisted) {
 		s.Closed = s.Closed && account.Pin != 0
 		if account.ClosedAt.After(s.ClosedAt) {
 			s.ClosedAt = account.ClosedAt
@@ -69,11 +69,11 @@ func newStatement(a *audit, m *moments, overshoots []OvershootRow) *statement {
 
 // filePapers sorts the ledger's invoices and credit notes by tenant, and counts the period's own.
 func (s *statement) filePapers() {
-	for _, account := range s.standing.Accounts {
+	for _, account := range s.state.Accounts {
 		s.unread[account.Tenant] = papers{}
 	}
-	for i := range s.standing.Invoices {
-		inv := &s.standing.Invoices[i]
+	for i := range s.state.Invoices {
+		inv := &s.state.Invoices[i]
 		p := s.unread[inv.Tenant]
 		s.unread[inv.Tenant] = papers{append(p.invoices, inv), p.credits}
 		if inv.Period == s.Period {
@@ -81,8 +81,8 @@ func (s *statement) filePapers() {
 			s.FirstInvoice, s.LastInvoice = cmp.Or(s.FirstInvoice, inv.Number), inv.Number
 		}
 	}
-	for i := range s.standing.Credits {
-		note := &s.standing.Credits[i]
+	for i := range s.state.Credits {
+		note := &s.state.Credits[i]
 		p := s.unread[note.Tenant]
 		s.unread[note.Tenant] = papers{p.invoices, append(p.credits, note)}
 	}
@@ -91,7 +91,7 @@ func (s *statement) filePapers() {
 func (s *statement) addTenant(tenant string, readings []reading) (err error) {
 	issued, listed := s.unread[tenant]
 	delete(s.unread, tenant)
-	t := &tenantAudit{account: s.standing.Account(tenant), papers: issued, readings: readings}
+	t := &tenantAudit{account: s.state.Account(tenant), papers: issued, readings: readings}
 	if t.account == nil { // an invoice was edited to name another tenant
 		t.account = &billing.Account{Tenant: tenant, Period: s.Period}
 	}
@@ -204,5 +204,5 @@ func (s *statement) finish(r *Report) {
 	if s.raw == s.rolled && s.faults[Rollups].count == 0 {
 		s.faults[Rollups] = &s.stray
 	}
-	r.ledgerExceptions(s.faults, s.standing.Lost, pending)
+	r.ledgerExceptions(s.faults, s.state.Lost, pending)
 }

@@ -1,5 +1,6 @@
 -- +goose Up
 
--- Periods closed so far were priced a part at a time, which could overcharge. No
--- count of changes is negative, so the next close prices each of them again.
-UPDATE billing_pins SET settled = -1;
+-- The version of the accounts under which a pin's period was last seen to owe no
+-- correction. Version 1 could overcharge, so the next close prices such a period again.
+-- The default also marks a close by a process that has not been upgraded yet.
+ALTER TABLE billing_pins ADD COLUMN checked_version INTEGER NOT NULL DEFAULT 1;

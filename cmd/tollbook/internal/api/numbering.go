@@ -8,9 +8,9 @@ import (
 
 func (r *router) mountNumbering() {
 	handle(r, operation("GET /v1/numbering", "Show the last numbers of invoices and credit notes, and any restores", Finance),
-		func(ctx context.Context, _ *struct{}) (billing.Numbering, error) { return r.Ledger.Numbering(ctx) })
+		func(ctx context.Context, _ *struct{}) (billing.Numbering, error) { return r.Ledger.Series.Numbering(ctx) })
 	handle(r, operation("POST /v1/numbering/confirm", "Confirm the last numbers that were issued before a restore", Finance),
 		func(ctx context.Context, in *body[billing.LastNumbers]) (billing.Numbering, error) {
-			return r.Ledger.ConfirmNumbers(ctx, in.Body, callerOf(ctx).name)
+			return r.Ledger.Series.Confirm(ctx, in.Body, callerOf(ctx).name)
 		})
 }

@@ -21,6 +21,6 @@ func (s *Server) recordRestore(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		return ledger.NoteRestore(ctx, backup, at)
+		return ledger.Series.NoteRestore(ctx, backup, at)
 	})
 }

@@ -10,8 +10,8 @@ import (
 	"github.com/tollbook/tollbook/consumers"
 )
 
-// Standing is all that the ledger holds of a period, as of one moment.
-type Standing struct {
+// PeriodState is all that the ledger holds of a period, as of one moment.
+type PeriodState struct {
 	// Range holds the period in UTC and in the time zone of every account.
 	consumers.Range
 	// Accounts is in the order of tenants. An open one has the terms that a close
@@ -28,32 +28,32 @@ type Standing struct {
 	// It leaves out those that a [Restore] accounts for.
 	Lost int64
 
-	others *others
+	unlisted *unlisted
 	// newcomers were listed after the close. A late record of theirs is priced on their own plan.
 	newcomers []*Account
 }
 
 // Account returns a tenant's account, closed or open. It is nil only for a tenant that was not asked for.
-func (s *Standing) Account(tenant string) *Account {
+func (s *PeriodState) Account(tenant string) *Account {
 	for _, accounts := range [][]*Account{s.Accounts, s.newcomers} {
 		if i, found := slices.BinarySearchFunc(accounts, &Account{Tenant: tenant}, byTenant); found {
 			return accounts[i]
 		}
 	}
-	if s.others == nil {
+	if s.unlisted == nil {
 		return nil
 	}
-	return s.others.account(tenant)
+	return s.unlisted.account(tenant)
 }
 
-// Standing reads a period for an audit: for one tenant, or for all.
-func (l *Ledger) Standing(ctx context.Context, p Period, tenant string) (*Standing, error) {
+// PeriodState reads a period for an audit: for one tenant, or for all.
+func (l *Ledger) PeriodState(ctx context.Context, p Period, tenant string) (*PeriodState, error) {
 	for {
 		before, _, err := l.numbers(ctx)
 		if err != nil {
 			return nil, err
 		}
-		s, err := l.standing(ctx, p, tenant)
+		s, err := l.periodState(ctx, p, tenant)
 		if err != nil {
 			return nil, err
 		}
@@ -79,8 +79,8 @@ func (l *Ledger) numbers(ctx context.Context) (pins, lost int64, err error) {
 	return pins, lost, nil
 }
 
-func (l *Ledger) standing(ctx context.Context, p Period, tenant string) (*Standing, error) {
-	config, err := l.history(ctx)
+func (l *Ledger) periodState(ctx context.Context, p Period, tenant string) (*PeriodState, error) {
+	config, err := l.configHistory(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -88,15 +88,15 @@ func (l *Ledger) standing(ctx context.Context, p Period, tenant string) (*Standi
 	if err != nil {
 		return nil, err
 	}
-	m, err := l.month(ctx, p, tenant, true)
+	m, err := l.closedPeriod(ctx, p, tenant, true)
 	if err != nil {
 		return nil, err
 	}
 	if err := l.amendOverpriced(ctx, config, m); err != nil {
 		return nil, err
 	}
-	s := &Standing{Range: p.utc(), Accounts: slices.AppendSeq(d.accounts, maps.Values(m.accounts)), others: m.others}
-	s.newcomers, err = config.newcomers(m, func(name string) bool { return !m.others.Except[name] && (tenant == "" || name == tenant) })
+	s := &PeriodState{Range: p.utc(), Accounts: slices.AppendSeq(d.accounts, maps.Values(m.accounts)), unlisted: m.unlisted}
+	s.newcomers, err = config.newcomers(m, func(name string) bool { return !m.unlisted.Except[name] && (tenant == "" || name == tenant) })
 	if err != nil {
 		return nil, err
 	}
@@ -107,11 +107,11 @@ func (l *Ledger) standing(ctx context.Context, p Period, tenant string) (*Standi
 	}
 	slices.SortFunc(s.Accounts, byTenant)
 	slices.SortFunc(s.newcomers, byTenant)
-	if s.others == nil {
-		s.others = d.others
+	if s.unlisted == nil {
+		s.unlisted = d.unlisted
 	}
-	if s.others != nil && (tenant == "" || len(s.Accounts) == 0) {
-		s.Unlisted = []*Account{s.others.Anonymous, s.others.Named}
+	if s.unlisted != nil && (tenant == "" || len(s.Accounts) == 0) {
+		s.Unlisted = []*Account{s.unlisted.Anonymous, s.unlisted.Named}
 	}
 	for _, a := range s.Accounts {
 		s.Range = union(s.Range, a.Range())
@@ -130,3 +130,17 @@ func (l *Ledger) standing(ctx context.Context, p Period, tenant string) (*Standi
 }
 
 func byTenant(a, b *Account) int { return cmp.Compare(a.Tenant, b.Tenant) }
+
+// Span returns the range that holds a period in UTC and in the time zone of every
+// tenant, closed or open. A proof of it is a proof of every tenant's own month.
+func (l *Ledger) Span(ctx context.Context, p Period) (consumers.Range, error) {
+	d, err := l.draftNow(ctx, p, "")
+	if err != nil {
+		return consumers.Range{}, err
+	}
+	span := union(d.span(), p.utc())
+	for _, a := range d.done.accounts {
+		span = union(span, a.Range())
+	}
+	return span, nil
+}

@@ -21,7 +21,7 @@ func (l *Ledger) CloseDue(ctx context.Context, req CloseRequest) (Result, error)
 	if req.Preview != "" {
 		return Result{}, fmt.Errorf("%w: a preview is of one period, so name that period to close it", ErrInvalid)
 	}
-	if err := l.checkConfirmed(ctx); err != nil {
+	if err := l.Series.checkConfirmed(ctx); err != nil {
 		return Result{}, err
 	}
 	all, deadline := newResult(), time.Now().Add(req.Wait)
@@ -46,15 +46,15 @@ func (l *Ledger) CloseDue(ctx context.Context, req CloseRequest) (Result, error)
 	return all, nil
 }
 
-// past is what tells the months that are tollbook's to bill from those before its time.
-type past struct {
+// booksRange knows when the books began, and so tells the months to bill from those before tollbook was in use.
+type booksRange struct {
 	sinceUS, nowUS int64
 	activity       consumers.Activity
 	begun          []Period // closed for some tenant, in order
 }
 
-func (l *Ledger) past(ctx context.Context, config *history) (h *past, err error) {
-	h = &past{sinceUS: config.sinceUS, nowUS: l.opts.Now().UnixMicro()}
+func (l *Ledger) booksRange(ctx context.Context, config *configHistory) (h *booksRange, err error) {
+	h = &booksRange{sinceUS: config.sinceUS, nowUS: l.opts.Now().UnixMicro()}
 	if h.activity, err = l.books.Activity(ctx); err != nil {
 		return nil, err
 	}
@@ -63,7 +63,7 @@ func (l *Ledger) past(ctx context.Context, config *history) (h *past, err error)
 }
 
 // first is the earliest month that has, in some time zone, a configuration, a record or a close.
-func (h *past) first() Period {
+func (h *booksRange) first() Period {
 	first := periodAt(min(h.nowUS, h.sinceUS) - widestZoneUS)
 	if span := h.activity.Span(); span.ToUS > 0 {
 		first = min(first, periodAt(span.FromUS-widestZoneUS))
@@ -74,27 +74,28 @@ func (h *past) first() Period {
 	return first
 }
 
-// claims reports whether a month is tollbook's by more than its edges.
-func (h *past) claims(p Period) bool {
+// covers reports whether a month has a configuration, a close, or records that are in it in every time zone.
+func (h *booksRange) covers(p Period) bool {
 	return h.sinceUS < p.narrowest().ToUS || h.activity.In(p.narrowest()) > 0 || slices.Contains(h.begun, p)
 }
 
-// bills also takes a month with records only at an edge, if the month beyond that edge does not explain them.
-func (h *past) bills(p Period) bool {
+// bills reports whether a month is one to bill: it is covered, or it has records in its first or last hours
+// that do not simply spill over from a covered month next to it.
+func (h *booksRange) bills(p Period) bool {
 	utc, inner := p.utc(), p.narrowest()
-	return h.claims(p) ||
-		h.activity.In(consumers.Range{FromUS: utc.FromUS, ToUS: inner.FromUS}) > 0 && !h.claims(p.plus(-1)) ||
-		h.activity.In(consumers.Range{FromUS: inner.ToUS, ToUS: utc.ToUS}) > 0 && !h.claims(p.plus(1))
+	return h.covers(p) ||
+		h.activity.In(consumers.Range{FromUS: utc.FromUS, ToUS: inner.FromUS}) > 0 && !h.covers(p.plus(-1)) ||
+		h.activity.In(consumers.Range{FromUS: inner.ToUS, ToUS: utc.ToUS}) > 0 && !h.covers(p.plus(1))
 }
 
 // due lists the periods with something to close. If there are none it gives the
 // last that was closed, so that a retry returns the invoices whose answer was lost.
 func (l *Ledger) due(ctx context.Context, tenant string) (periods, skipped []Period, err error) {
-	config, err := l.history(ctx)
+	config, err := l.configHistory(ctx)
 	if err != nil {
 		return nil, nil, err
 	}
-	h, err := l.past(ctx, config)
+	h, err := l.booksRange(ctx, config)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -114,11 +115,11 @@ func (l *Ledger) due(ctx context.Context, tenant string) (periods, skipped []Per
 			periods = append(periods, p)
 			continue
 		}
-		tallies, err := l.measure(ctx, &d.roster, nil, tenant)
+		usages, err := l.measure(ctx, &d.roster, nil, tenant)
 		if err != nil {
 			return nil, nil, err
 		}
-		if slices.ContainsFunc(slices.Collect(maps.Values(tallies)), func(t *tally) bool { return t.called && t.priced() }) {
+		if slices.ContainsFunc(slices.Collect(maps.Values(usages)), func(t *accountUsage) bool { return t.called && t.priced() }) {
 			skipped = append(skipped, p)
 		}
 	}
@@ -130,8 +131,8 @@ func (l *Ledger) due(ctx context.Context, tenant string) (periods, skipped []Per
 
 // checkBegun refuses a month that is more than one before the books began, which is most
 // likely a slip of the year. Books with no record yet have no beginning to hold it against.
-func (l *Ledger) checkBegun(ctx context.Context, d *draft) error {
-	h, err := l.past(ctx, d.config)
+func (d *draft) checkBegun(ctx context.Context) error {
+	h, err := d.ledger.booksRange(ctx, d.config)
 	if err != nil || h.activity.Span().ToUS == 0 || d.period.plus(1) >= h.first() {
 		return err
 	}
