@@ -1,4 +1,5 @@
-// Package client calls the admin API. It knows the wire's conventions and none of its routes.
+// Package client calls the admin API. It knows what all routes share, which is the
+// prefix, the bearer token and the form of an error, and knows none of the routes. It never retries.
 package client
 
 import (
@@ -20,19 +21,19 @@ import (
 // Prefix is the API's version, with which the path of every route begins. A [Request]'s path leaves it out.
 const Prefix = "/v1"
 
-// Client is one server and one token.
+// Client calls one server with one token.
 type Client struct {
 	base  string
 	token string
 	via   *http.Client
 }
 
-// Transport is a pool of connections, and the authorities that it trusts.
+// Transport is a pool of connections, and the certificate authorities that it trusts.
 type Transport struct{ via *http.Client }
 
 // NewTransport returns a transport that trusts the system's authorities if config is nil.
 //
-// It keeps to HTTP/1.1. HTTP/2 has no upgrade, and would send the next call over
+// It uses only HTTP/1.1. HTTP/2 has no Upgrade, which leases need, and would send the next call over
 // the connection on which the last one stalled.
 func NewTransport(config *tls.Config) Transport {
 	var protocols http.Protocols
@@ -44,7 +45,7 @@ func NewTransport(config *tls.Config) Transport {
 	return Transport{&http.Client{Transport: &http.Transport{
 		Proxy: http.ProxyFromEnvironment, DialContext: (&net.Dialer{Timeout: 30 * time.Second}).DialContext, Protocols: &protocols,
 		TLSClientConfig: config, TLSHandshakeTimeout: 10 * time.Second, IdleConnTimeout: 90 * time.Second,
-		MaxIdleConnsPerHost: 4096, // the default is two, and a node has a poll, a report and its streams' questions under way
+		MaxIdleConnsPerHost: 4096, // the default is two, and a node has a poll, a report and a call for each stream under way
 	}}}
 }
 
@@ -65,7 +66,7 @@ func (t Transport) New(server, token string) (*Client, error) {
 	return &Client{strings.TrimSuffix(server, "/"), token, t.via}, nil
 }
 
-// Problem is a server's refusal.
+// Problem is an error that the server answered with, in the form of RFC 9457.
 type Problem struct {
 	Type   string `json:"type"`
 	Status int    `json:"status"`
@@ -190,7 +191,7 @@ func Get[T any](ctx context.Context, c *Client, path string, query map[string]st
 	return Call[T](ctx, c, Request{Method: http.MethodGet, Path: path, Query: query})
 }
 
-// Through returns a client of whatever transport answers. It has no token.
+// Through returns a client that sends its calls to transport, with no token.
 func Through(transport http.RoundTripper) *Client {
 	return &Client{base: "http://tollbook.invalid", via: &http.Client{Transport: transport}}
 }

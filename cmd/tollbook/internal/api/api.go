@@ -39,7 +39,7 @@ type Backend struct {
 	// Issuer is the seller that exports name. It may be empty.
 	Issuer string
 	// SignIn signs links to the portal, and is nil where there is none. PortalURL is where tenants reach it, if that is not here.
-	SignIn    *signin.Desk
+	SignIn    *signin.Store
 	PortalURL string
 	// Fleet refuses a config that comes along with a replay or an import.
 	Fleet bool

@@ -61,6 +61,6 @@ func (r *router) link(ctx context.Context, origin, tenant string, seconds int64)
 		return nil, huma.Error409Conflict("no portal is running; start `tollbook serve` first")
 	}
 	now, life := r.Now(), time.Duration(seconds)*time.Second
-	path, err := r.SignIn.Link(ctx, signin.Pass{Token: callerOf(ctx).name, Tenant: tenant}, now, life)
+	path, err := r.SignIn.SignLink(ctx, signin.Identity{Token: callerOf(ctx).name, Tenant: tenant}, now, life)
 	return &secret[Link]{"no-store", Link{origin + path, now.Add(life).Truncate(time.Second).UTC()}}, err
 }

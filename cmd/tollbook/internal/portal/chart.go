@@ -10,25 +10,27 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// tally is requests by verdict.
-type tally struct{ Allow, Deny, Shed, Billable uint64 }
+// counts is the number of requests with each verdict, and of those that are billable.
+type counts struct{ Allow, Deny, Shed, Billable uint64 }
 
-func tallyOf(r consumers.UsageRow) tally { return tally{r.Allow, r.Deny, r.Shed, r.Billable.Requests} }
-
-func (t *tally) add(r consumers.UsageRow) {
-	t.Allow, t.Deny, t.Shed, t.Billable = t.Allow+r.Allow, t.Deny+r.Deny, t.Shed+r.Shed, t.Billable+r.Billable.Requests
+func countsOf(r consumers.UsageRow) counts {
+	return counts{r.Allow, r.Deny, r.Shed, r.Billable.Requests}
 }
 
-func (t tally) Requests() uint64 { return t.Allow + t.Deny + t.Shed }
+func (c *counts) add(r consumers.UsageRow) {
+	c.Allow, c.Deny, c.Shed, c.Billable = c.Allow+r.Allow, c.Deny+r.Deny, c.Shed+r.Shed, c.Billable+r.Billable.Requests
+}
+
+func (c counts) Requests() uint64 { return c.Allow + c.Deny + c.Shed }
 
 // bucket is an hour or a day of a chart.
 type bucket struct {
-	tally
+	counts
 	Tick, Label, Address string
 }
 
-// chart is stacked columns. Across, it is laid out in percentages, so that it
-// fits any screen while its text keeps its size. Down, it is in pixels.
+// chart is stacked columns. Horizontal measures are percentages, so that it fits
+// any screen while its text keeps its size. Vertical measures are pixels.
 type chart struct {
 	Columns []column
 	Lines   []gridLine

@@ -14,9 +14,9 @@ import (
 
 const (
 	shedWindow = 5 * time.Minute
-	// lateAfter is how far the books may trail a running stream, which seals every 2 s.
+	// A running stream is shown as late when its verified seals are lateAfter behind. It seals every 2 s.
 	lateAfter = 30 * time.Second
-	// warehouseWait keeps a warehouse that is down from hiding the nodes.
+	// warehouseWait is short, so that the page still shows the nodes while the warehouse is down.
 	warehouseWait = 3 * time.Second
 	shownEnded    = 10
 )
@@ -24,7 +24,7 @@ const (
 // shedding is what a service did with each tier's requests, in the order in which tiers are shed.
 type shedding struct {
 	Service string
-	Tiers   [3]tally
+	Tiers   [3]counts
 	// Level is the last tier that has lost requests, or "".
 	Level schemas.Tier
 }
@@ -37,12 +37,12 @@ type streamRow struct {
 }
 
 type fleetData struct {
-	*visit
+	*page
 	api.NodeList
 	Live     int
 	Fullest  store.Node
 	Streams  []streamRow
-	Unshown  int   // streams that have ended
+	Unshown  int   // how many ended streams are left out
 	OldestUS int64 // the earliest watermark of a running stream, or 0
 	Shedding []shedding
 	Shed     uint64
@@ -50,9 +50,9 @@ type fleetData struct {
 	Unknown error
 }
 
-func fleetPage(v *visit) (err error) {
-	data := fleetData{visit: v}
-	if data.NodeList, err = get[api.NodeList](v, "/nodes", nil); err != nil {
+func fleetPage(p *page) (err error) {
+	data := fleetData{page: p}
+	if data.NodeList, err = get[api.NodeList](p, "/nodes", nil); err != nil {
 		return err
 	}
 	filled := func(n store.Node) float64 { return float64(n.SpoolUsedBytes) / float64(max(n.SpoolMaxBytes, 1)) }
@@ -64,16 +64,16 @@ func fleetPage(v *visit) (err error) {
 			data.Fullest = n
 		}
 	}
-	streams, err := get[api.StreamList](v, "/streams", nil)
+	streams, err := get[api.StreamList](p, "/streams", nil)
 	if err != nil {
 		return err
 	}
 	data.addStreams(streams.Streams)
 	data.Unknown = data.addShedding()
-	return render(v, "fleet", "Fleet", data)
+	return render(p, "fleet", "Fleet", data)
 }
 
-// addStreams puts first the streams that still owe records, and then the latest of the rest.
+// addStreams puts first the streams that are still open, and then the latest of the rest.
 func (d *fleetData) addStreams(streams []consumers.StreamState) {
 	var ended []streamRow
 	for _, s := range slices.Backward(streams) {
@@ -94,7 +94,7 @@ func (d *fleetData) addStreams(streams []consumers.StreamState) {
 func (d *fleetData) addShedding() error {
 	ctx, cancel := context.WithTimeout(d.ctx, warehouseWait)
 	defer cancel()
-	usage, err := client.Get[api.UsagePage](ctx, d.site.calls, "/usage", params{"by": "service,tier", "from": d.now.Add(-shedWindow).UTC().Format(time.RFC3339)})
+	usage, err := client.Get[api.UsagePage](ctx, d.site.client, "/usage", params{"by": "service,tier", "from": d.now.Add(-shedWindow).UTC().Format(time.RFC3339)})
 	for _, row := range usage.Rows { // in the order of their services
 		rank := slices.Index(shedOrder, schemas.Tier(row.Get("tier")))
 		if rank < 0 {

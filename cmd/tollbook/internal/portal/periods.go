@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
@@ -24,52 +25,52 @@ const (
 	proofWaitMS = "3000"
 )
 
-func tenantsPage(v *visit) error {
-	found, err := get[api.Page[api.TenantView]](v, "/tenants", params{"after": v.Param("after"), "limit": pageRows})
+func tenantsPage(p *page) error {
+	found, err := get[api.Page[api.TenantView]](p, "/tenants", params{"after": p.Param("after"), "limit": pageRows})
 	if err != nil {
 		return err
 	}
-	return render(v, "tenants", "Tenants", struct {
-		*visit
+	return render(p, "tenants", "Tenants", struct {
+		*page
 		api.Page[api.TenantView]
-	}{v, found})
+	}{p, found})
 }
 
 type periodRow struct {
-	tally
+	counts
 	Period         billing.Period
 	Open, Invoiced bool
 }
 
 // periodsPage lists this month, the last, and those with records.
-func periodsPage(v *visit) error {
-	usage, err := get[api.UsagePage](v, "/usage", params{"by": "month"})
+func periodsPage(p *page) error {
+	usage, err := get[api.UsagePage](p, "/usage", params{"by": "month"})
 	if err != nil {
 		return err
 	}
-	current := periodOf(v.today())
-	tallies := map[billing.Period]tally{current: {}, periodOf(v.today().AddDate(0, 0, -v.today().Day())): {}}
+	current := periodOf(p.today())
+	byPeriod := map[billing.Period]counts{current: {}, p.lastMonth(): {}}
 	for _, row := range usage.Rows {
-		tallies[billing.Period(row.Get("month"))] = tallyOf(row)
+		byPeriod[billing.Period(row.Get("month"))] = countsOf(row)
 	}
-	periods := slices.Sorted(maps.Keys(tallies))
+	periods := slices.Sorted(maps.Keys(byPeriod))
 	slices.Reverse(periods)
 	var rows []periodRow
-	for _, p := range periods[:min(len(periods), shownPeriods)] {
-		issued, err := get[api.InvoicePage](v, "/invoices", params{"period": string(p), "limit": "1"})
+	for _, period := range periods[:min(len(periods), shownPeriods)] {
+		issued, err := get[api.InvoicePage](p, "/invoices", params{"period": string(period), "limit": "1"})
 		if err != nil {
 			return err
 		}
-		rows = append(rows, periodRow{tallies[p], p, p >= current, len(issued.Invoices) > 0})
+		rows = append(rows, periodRow{byPeriod[period], period, period >= current, len(issued.Invoices) > 0})
 	}
-	return render(v, "periods", "Periods", struct {
-		*visit
+	return render(p, "periods", "Periods", struct {
+		*page
 		Rows []periodRow
-	}{v, rows})
+	}{p, rows})
 }
 
 type periodData struct {
-	*visit
+	*page
 	Period    billing.Period
 	Proof     consumers.Proof
 	Preview   billing.Preview
@@ -81,18 +82,18 @@ type periodData struct {
 	Next   string
 }
 
-func periodPage(v *visit) (err error) {
-	data := periodData{visit: v, Totals: map[string]string{}}
-	if data.Period, err = v.period(); err != nil {
+func periodPage(p *page) (err error) {
+	data := periodData{page: p, Totals: map[string]string{}}
+	if data.Period, err = periodParam(p); err != nil {
 		return err
 	}
-	if data.Proof, err = get[consumers.Proof](v, "/verify", params{"period": string(data.Period), "wait_ms": proofWaitMS}); err != nil {
+	if data.Proof, err = get[consumers.Proof](p, "/verify", params{"period": string(data.Period), "wait_ms": proofWaitMS}); err != nil {
 		return err
 	}
-	if data.Preview, err = get[billing.Preview](v, "/periods/"+string(data.Period)+"/preview", params{"wait_ms": "0"}); err != nil {
+	if data.Preview, err = get[billing.Preview](p, "/periods/"+string(data.Period)+"/preview", params{"wait_ms": "0"}); err != nil {
 		return err
 	}
-	if data.Numbering, err = get[billing.Numbering](v, "/numbering", nil); err != nil {
+	if data.Numbering, err = get[billing.Numbering](p, "/numbering", nil); err != nil {
 		return err
 	}
 	invoices, minor := data.Preview.Invoices, map[string]int64{}
@@ -103,64 +104,87 @@ func periodPage(v *visit) (err error) {
 			data.Issued++
 		}
 	}
-	skipped, _ := strconv.Atoi(v.Param("after")) // anything else is the first page
+	skipped, _ := strconv.Atoi(p.Param("after")) // anything else is the first page
 	skipped = min(max(skipped, 0), len(invoices))
 	data.Shown = invoices[skipped:]
 	if len(data.Shown) > shownInvoices {
 		data.Shown, data.Next = data.Shown[:shownInvoices], strconv.Itoa(skipped+shownInvoices)
 	}
-	return render(v, "period", month(data.Period), data)
+	return render(p, "period", month(data.Period), data)
 }
 
-func closePeriod(v *visit) error {
-	period, err := v.period()
+func closePeriod(p *page) error {
+	period, err := periodParam(p)
 	if err != nil {
 		return err
 	}
-	if v.r.PostFormValue("sure") == "" {
-		return trouble{http.StatusBadRequest, "Tick the box to confirm that the period is to be closed."}
+	if p.form("sure") == "" {
+		return pageError{http.StatusBadRequest, "Tick the box to confirm that the period is to be closed."}
 	}
 	// A form that names no preview has approved no amounts, so it is refused like one whose amounts have changed.
-	approved := cmp.Or(v.r.PostFormValue("preview"), "none")
-	result, err := client.Call[billing.Result](v.ctx, v.site.calls, client.Request{
-		Method: http.MethodPost, Path: "/periods/" + string(period) + "/close", Query: params{"omit_invoices": "true", "preview": approved},
+	approved := cmp.Or(p.form("preview"), "none")
+	result, err := post[billing.Result](p, client.Request{
+		Path: "/periods/" + string(period) + "/close", Query: params{"omit_invoices": "true", "preview": approved},
 	})
 	done := "close"
 	switch {
 	case client.HasType(err, api.ProblemNotApproved):
 		done = "changed"
 	case client.HasType(err, api.ProblemRestored):
-		return v.redirect(v.To("numbering"))
+		return p.redirect(p.To("numbering"))
 	case err != nil:
 		return err
 	case !result.Complete:
 		done = "part"
 	}
-	return v.redirect(v.To("period", "period", string(period), "done", done))
+	return p.redirect(p.To("period", "period", string(period), "done", done))
 }
 
-func reportDocument(v *visit) error {
-	period, err := v.period()
+func reportDocument(p *page) error {
+	period, err := periodParam(p)
 	if err != nil {
 		return err
 	}
-	found, err := get[reconcile.Report](v, "/reconcile", params{"period": string(period), "wait_ms": proofWaitMS})
+	found, err := get[reconcile.Report](p, "/reconcile", params{"period": string(period), "wait_ms": proofWaitMS})
 	if err != nil {
 		return err
 	}
 	var body bytes.Buffer
-	if v.Param("format") == "xlsx" {
+	if p.Param("format") == "xlsx" {
 		if err := report.New(&found).WriteXLSX(&body); err != nil {
 			return err
 		}
-		return v.sendFile("reconciliation-"+string(period)+".xlsx", "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet", body.Bytes())
+		return p.sendFile("reconciliation-"+string(period)+".xlsx", "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet", body.Bytes())
 	}
 	if err := report.New(&found).WriteHTML(&body); err != nil {
 		return err
 	}
-	return v.sendDocument(body.Bytes())
+	return p.sendDocument(body.Bytes())
 }
 
-func periodExport(v *visit) error {
-	return v.relay("/exports", params{"period": v.Param("period"), "format": v.Param("format")})
+func periodExport(p *page) error {
+	return relayExport(p, "/exports", params{"period": p.Param("period"), "format": p.Param("format")})
+}
+
+func numberingPage(p *page) error {
+	numbering, err := get[billing.Numbering](p, "/numbering", nil)
+	if err != nil {
+		return err
+	}
+	return render(p, "numbering", "Invoice numbers", struct {
+		*page
+		billing.Numbering
+	}{p, numbering})
+}
+
+func confirmNumbers(p *page) error {
+	if p.form("sure") == "" {
+		return pageError{http.StatusBadRequest, "Tick the box to confirm that these are the last numbers."}
+	}
+	last := billing.LastNumbers{Invoice: strings.TrimSpace(p.form("invoice")), CreditNote: strings.TrimSpace(p.form("credit_note"))}
+	_, err := post[billing.Numbering](p, client.Request{Path: "/numbering/confirm", Body: client.JSON(last)})
+	if err != nil {
+		return err
+	}
+	return p.redirect(p.To("numbering", "done", "confirm"))
 }

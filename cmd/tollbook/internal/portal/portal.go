@@ -6,7 +6,10 @@
 package portal
 
 import (
+	"cmp"
+	"io"
 	"net/http"
+	"net/http/httptest"
 	"slices"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
@@ -19,27 +22,27 @@ const root = "/portal/"
 // site is the portal on one listener.
 type site struct {
 	*api.Backend
-	calls *client.Client
-	// gate is nil except on the public listener, which admits only tenants.
-	gate *gate
+	client *client.Client
+	// throttle is nil except on the public listener, which admits only tenants.
+	throttle *throttle
 }
 
 // Mount adds every role's pages to a mux that has the API.
 func Mount(mux *http.ServeMux, b *api.Backend) {
-	s := &site{Backend: b, calls: client.Through(within{mux})}
+	s := &site{Backend: b, client: client.Through(inProcess{mux})}
 	s.mount(mux)
 }
 
 // Public returns the tenants' pages and API routes alone, behind a rate limit.
 // Its pages call the whole API, which is on admin.
 func Public(admin http.Handler, b *api.Backend) http.Handler {
-	s := &site{Backend: b, calls: client.Through(within{admin}), gate: newGate()}
+	s := &site{Backend: b, client: client.Through(inProcess{admin}), throttle: newThrottle()}
 	mux, routes := http.NewServeMux(), http.NewServeMux()
 	api.MountPublic(routes, b)
-	mux.Handle(client.Prefix+"/", s.guardAPI(routes))
+	mux.Handle(client.Prefix+"/", s.throttleAPI(routes))
 	mux.Handle("GET /openapi.json", routes)
 	s.mount(mux)
-	return impatient(mux)
+	return withDeadlines(mux)
 }
 
 // section is an entry of the menu, and the roles that have it besides admins.
@@ -72,36 +75,36 @@ func menuOf(role store.Role) []section {
 
 func (s *site) mount(mux *http.ServeMux) {
 	pages := http.NewServeMux()
-	route := func(method, path, section string, serve page) {
+	route := func(method, path, section string, serve handler) {
 		pages.Handle(method+" "+root+path, s.serve(section, serve))
 	}
-	get := func(path, section string, serve page) { route(http.MethodGet, path, section, s.signedIn(serve)) }
-	post := func(path, section string, serve page) { route(http.MethodPost, path, section, s.signedIn(serve)) }
+	get := func(path, section string, serve handler) { route(http.MethodGet, path, section, signedIn(serve)) }
+	post := func(path, section string, serve handler) { route(http.MethodPost, path, section, signedIn(serve)) }
 
 	pages.HandleFunc("GET "+root+"style.css", serveAsset("text/css; charset=utf-8", styleSheet))
 	pages.HandleFunc("GET "+root+"icon.svg", serveAsset("image/svg+xml", icon))
 	route(http.MethodGet, "sign-in", "", signInPage)
-	route(http.MethodPost, "sign-in", "", s.signIn)
-	route(http.MethodGet, "enter", "", s.enter)
-	post("sign-out", "", s.signOut)
-	get("{$}", "", func(v *visit) error { return v.redirect(root + v.Menu()[0].Page) })
-	get("", "", func(*visit) error { return trouble{http.StatusNotFound, "There is no page at this address."} })
+	route(http.MethodPost, "sign-in", "", signIn)
+	route(http.MethodGet, "enter", "", followLink)
+	post("sign-out", "", signOut)
+	get("{$}", "", func(p *page) error { return p.redirect(root + p.Menu()[0].Page) })
+	get("", "", func(*page) error { return pageError{http.StatusNotFound, "There is no page at this address."} })
 
-	get("usage", "usage", ofTenant(usagePage))
-	get("limits", "limits", ofTenant(limitsPage))
-	get("refusals", "refusals", ofTenant(refusalsPage))
-	get("requests", "requests", ofTenant(requestsPage))
-	get("request", "requests", ofTenant(requestPage))
-	get("invoices", "invoices", ofTenant(invoicesPage))
-	get("invoice", "invoices", ofTenant(invoicePage))
-	get("document", "invoices", ofTenant(invoiceDocument))
-	get("line", "invoices", ofTenant(linePage))
-	if s.gate == nil {
+	get("usage", "usage", aboutTenant(usagePage))
+	get("limits", "limits", aboutTenant(limitsPage))
+	get("refusals", "refusals", aboutTenant(refusalsPage))
+	get("requests", "requests", aboutTenant(requestsPage))
+	get("request", "requests", aboutTenant(requestPage))
+	get("invoices", "invoices", aboutTenant(invoicesPage))
+	get("invoice", "invoices", aboutTenant(invoicePage))
+	get("document", "invoices", aboutTenant(invoiceDocument))
+	get("line", "invoices", aboutTenant(linePage))
+	if s.throttle == nil {
 		get("rules", "rules", rulesPage)
 		get("rule", "rules", rulePage)
 		post("promote", "rules", promote)
 		get("rollouts", "rollouts", rolloutsPage)
-		post("steer", "rollouts", steer)
+		post("steer", "rollouts", changeRollout)
 		get("audit", "audit", auditPage)
 		get("tenants", "tenants", tenantsPage)
 		get("periods", "periods", periodsPage)
@@ -114,9 +117,20 @@ func (s *site) mount(mux *http.ServeMux) {
 		get("fleet", "fleet", fleetPage)
 	}
 
-	// A browser's own word on a request's origin protects the sign-in form, which has no session yet.
+	// The sign-in form has no session, and so no CSRF token. The origin that the browser reports protects it.
 	crossOrigin := http.NewCrossOriginProtection()
-	crossOrigin.SetDenyHandler(s.serve("", func(*visit) error { return errForged }))
+	crossOrigin.SetDenyHandler(s.serve("", func(*page) error { return errForged }))
 	mux.Handle(root, crossOrigin.Handler(pages))
 	mux.Handle("GET /{$}", http.RedirectHandler(root, http.StatusSeeOther))
+}
+
+// inProcess is a transport that calls a handler directly. A call keeps its context, which says who has signed in.
+type inProcess struct{ http.Handler }
+
+func (h inProcess) RoundTrip(r *http.Request) (*http.Response, error) {
+	r = r.Clone(r.Context())
+	r.Body = cmp.Or[io.ReadCloser](r.Body, http.NoBody)
+	recorder := httptest.NewRecorder()
+	h.ServeHTTP(recorder, r)
+	return recorder.Result(), nil
 }

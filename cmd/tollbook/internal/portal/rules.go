@@ -13,94 +13,94 @@ import (
 	"github.com/tollbook/tollbook/internal/client"
 )
 
-func rulesPage(v *visit) error {
-	found, err := get[api.Page[api.RuleView]](v, "/rules", params{"service": v.Param("service"), "after": v.Param("after"), "limit": pageRows})
+func rulesPage(p *page) error {
+	found, err := get[api.Page[api.RuleView]](p, "/rules", params{"service": p.Param("service"), "after": p.Param("after"), "limit": pageRows})
 	if err != nil {
 		return err
 	}
-	enforcement, err := get[api.Enforcement](v, "/enforcement", nil)
+	enforcement, err := get[api.Enforcement](p, "/enforcement", nil)
 	if err != nil {
 		return err
 	}
-	return render(v, "rules", "Rules", struct {
-		*visit
+	return render(p, "rules", "Rules", struct {
+		*page
 		api.Page[api.RuleView]
 		Enforce bool
-	}{v, found, enforcement.Enforce})
+	}{p, found, enforcement.Enforce})
 }
 
-func rulePage(v *visit) (err error) {
+func rulePage(p *page) (err error) {
 	data := struct {
-		*visit
+		*page
 		Rule   api.RuleView
 		Impact api.ImpactReport
 		api.VersionPage[api.RuleView]
-	}{visit: v}
+	}{page: p}
 	// The rule is read before its impact, so that the version that a promotion names is never newer than what was shown.
-	path := client.Path("/rules/%s", v.Param("id"))
-	if data.Rule, err = get[api.RuleView](v, path, nil); err != nil {
+	path := client.Path("/rules/%s", p.Param("id"))
+	if data.Rule, err = get[api.RuleView](p, path, nil); err != nil {
 		return err
 	}
-	if data.Impact, err = get[api.ImpactReport](v, path+"/impact", params{"limit": pageRows}); err != nil {
+	if data.Impact, err = get[api.ImpactReport](p, path+"/impact", params{"limit": pageRows}); err != nil {
 		return err
 	}
-	if data.VersionPage, err = get[api.VersionPage[api.RuleView]](v, path+"/versions", params{"limit": "20", "after": v.Param("after")}); err != nil {
+	if data.VersionPage, err = get[api.VersionPage[api.RuleView]](p, path+"/versions", params{"limit": "20", "after": p.Param("after")}); err != nil {
 		return err
 	}
-	return render(v, "rule", "Rule "+data.Rule.RuleID, data)
+	return render(p, "rule", "Rule "+data.Rule.RuleID, data)
 }
 
-func promote(v *visit) error {
-	id := v.r.PostFormValue("id")
-	version, err := strconv.ParseUint(v.r.PostFormValue("version"), 10, 64)
+func promote(p *page) error {
+	id := p.form("id")
+	version, err := strconv.ParseUint(p.form("version"), 10, 64)
 	if err != nil {
-		return trouble{http.StatusBadRequest, "The form does not say which version to promote."}
+		return pageError{http.StatusBadRequest, "The form does not say which version to promote."}
 	}
-	_, err = client.Call[api.Receipt](v.ctx, v.site.calls, client.Request{
-		Method: http.MethodPost, Path: client.Path("/rules/%s/promote", id),
-		Query: params{"reason": v.r.PostFormValue("reason")}, Header: map[string]string{"If-Match": api.ETag(version)},
+	_, err = post[api.Receipt](p, client.Request{
+		Path:  client.Path("/rules/%s/promote", id),
+		Query: params{"reason": p.form("reason")}, Header: map[string]string{"If-Match": api.ETag(version)},
 	})
 	if statusOf(err) == http.StatusPreconditionFailed {
-		return trouble{http.StatusConflict, "The rule has changed since you read its impact, so it was not promoted."}
+		return pageError{http.StatusConflict, "The rule has changed since you read its impact, so it was not promoted."}
 	} else if err != nil {
 		return err
 	}
-	return v.redirect(v.To("rule", "id", id, "done", "promote"))
+	return p.redirect(p.To("rule", "id", id, "done", "promote"))
 }
 
-func rolloutsPage(v *visit) error {
-	found, err := get[api.RolloutPage](v, "/rollouts", params{"state": "all", "after": v.Param("after"), "limit": pageRows})
+func rolloutsPage(p *page) error {
+	found, err := get[api.RolloutPage](p, "/rollouts", params{"state": "all", "after": p.Param("after"), "limit": pageRows})
 	if err != nil {
 		return err
 	}
-	return render(v, "rollouts", "Rollouts", struct {
-		*visit
+	return render(p, "rollouts", "Rollouts", struct {
+		*page
 		api.RolloutPage
-	}{v, found})
+	}{p, found})
 }
 
-func steer(v *visit) error {
-	verb := v.r.PostFormValue("verb")
+func changeRollout(p *page) error {
+	verb := p.form("verb")
 	if !slices.Contains([]string{"pause", "resume", "rollback"}, verb) {
-		return trouble{http.StatusBadRequest, "A rollout can be paused, resumed or rolled back."}
+		return pageError{http.StatusBadRequest, "A rollout can be paused, resumed or rolled back."}
 	}
-	if _, err := client.Call[api.Steered](v.ctx, v.site.calls, client.Request{
-		Method: http.MethodPost, Path: client.Path("/rollouts/%s/%s", v.r.PostFormValue("rollout"), verb), Query: params{"reason": v.r.PostFormValue("reason")},
+	if _, err := post[api.Steered](p, client.Request{
+		Path: client.Path("/rollouts/%s/%s", p.form("rollout"), verb), Query: params{"reason": p.form("reason")},
 	}); err != nil {
 		return err
 	}
-	return v.redirect(v.To("rollouts", "done", verb))
+	return p.redirect(p.To("rollouts", "done", verb))
 }
 
-func auditPage(v *visit) error {
-	found, err := get[api.AuditPage](v, "/audit", params{"actor": v.Param("actor"), "id": v.Param("id"), "after": v.Param("after"), "limit": pageRows})
+func auditPage(p *page) error {
+	found, err := get[api.AuditPage](p, "/audit", params{"actor": p.Param("actor"), "id": p.Param("id"), "after": p.Param("after"), "limit": pageRows})
 	if err != nil {
 		return err
 	}
-	return render(v, "audit", "Audit trail", struct {
-		*visit
+	return render(p, "audit", "Audit trail", struct {
+		*page
 		api.AuditPage
-	}{v, found})
+	}{p, found})
 }
 
 type sideLine struct {
@@ -108,8 +108,8 @@ type sideLine struct {
 	Differs bool
 }
 
-// side lays out one side of a change, and marks the lines that the other side lacks.
-func side(own, other json.RawMessage) (lines []sideLine) {
+// diffSide lays out one side of a change, and marks the lines that the other side lacks.
+func diffSide(own, other json.RawMessage) (lines []sideLine) {
 	indented := func(body json.RawMessage) iter.Seq[string] {
 		var out bytes.Buffer
 		_ = json.Indent(&out, body, "", "  ") // it fails only for a side that is absent, which has no lines

@@ -14,143 +14,139 @@ import (
 	"github.com/tollbook/tollbook/enforcer/control/store"
 )
 
-var errForged = trouble{http.StatusForbidden, "That form came from another site, or from an earlier session, so nothing was done."}
+var errForged = pageError{http.StatusForbidden, "That form came from another site, or from an earlier session, so nothing was done."}
 
 // cookieName differs by listener, since a browser sends a host's cookies to all of its ports.
-func (s *site) cookieName() string {
-	if s.gate != nil {
+func cookieName(p *page) string {
+	if p.Public() {
 		return "tollbook_tenant"
 	}
 	return "tollbook_session"
 }
 
-// setCookie is Lax, because a Strict cookie would not be sent at the end of a link from the company's site.
-func (s *site) setCookie(v *visit, secret string, seconds int) {
-	http.SetCookie(v.w, &http.Cookie{
-		Name: s.cookieName(), Value: secret, Path: root, MaxAge: seconds, HttpOnly: true, SameSite: http.SameSiteLaxMode,
-		Secure: v.r.TLS != nil || v.r.Header.Get("X-Forwarded-Proto") == "https" || s.gate != nil && strings.HasPrefix(s.PortalURL, "https:"),
+// setCookie uses SameSite=Lax, because a browser that follows a link from the company's site would not send a Strict cookie.
+func setCookie(p *page, secret string, seconds int) {
+	http.SetCookie(p.w, &http.Cookie{
+		Name: cookieName(p), Value: secret, Path: root, MaxAge: seconds, HttpOnly: true, SameSite: http.SameSiteLaxMode,
+		Secure: p.r.TLS != nil || p.r.Header.Get("X-Forwarded-Proto") == "https" || p.Public() && strings.HasPrefix(p.site.PortalURL, "https:"),
 	})
 }
 
-func (s *site) secretOf(r *http.Request) string {
-	if cookie, err := r.Cookie(s.cookieName()); err == nil {
+func sessionSecret(p *page) string {
+	if cookie, err := p.r.Cookie(cookieName(p)); err == nil {
 		return cookie.Value
 	}
 	return ""
 }
 
-// admits reports whether a role has pages on this listener.
-func (s *site) admits(role store.Role) bool {
-	return role == api.Tenant || s.gate == nil && role != api.Node
-}
-
-// admit takes the outcome of checking a session, a link or a token, and passes the visit through the gate.
-func (s *site) admit(v *visit, grant store.Grant, err error) (valid bool, _ error) {
+// admit takes the outcome of checking a session, a link or a token, and reports whether
+// that may sign in at this listener. Valid or not, the request then waits in the throttle.
+func admit(p *page, grant store.Grant, err error) (valid bool, _ error) {
 	if err != nil && !errors.Is(err, signin.ErrInvalid) && !errors.Is(err, store.ErrNotFound) {
 		return false, err
 	}
-	valid = err == nil && s.admits(grant.Role)
-	if !valid {
+	if !p.Public() {
+		return err == nil && grant.Role != api.Node, nil
+	}
+	if valid = err == nil && grant.Role == api.Tenant; !valid {
 		grant = store.Grant{}
 	}
-	if s.gate == nil {
-		return valid, nil
-	}
-	ctx, leave, err := s.gate.enter(v.w, v.r, grant.Tenant)
+	ctx, release, err := p.site.throttle.acquire(p.w, p.r, grant.Tenant)
 	if err != nil {
 		return false, err
 	}
-	v.ctx, v.leave = ctx, leave
+	p.ctx, p.release = ctx, release
 	return valid, nil
 }
 
-func (s *site) signedIn(answer page) page {
-	return func(v *visit) error {
-		secret := s.secretOf(v.r)
-		grant, err := s.SignIn.Resume(v.ctx, secret, v.now)
-		if valid, err := s.admit(v, grant, err); err != nil {
+// signedIn serves a page only in a session, and takes a form only with that session's CSRF token.
+func signedIn(answer handler) handler {
+	return func(p *page) error {
+		secret := sessionSecret(p)
+		grant, err := p.site.SignIn.CheckSession(p.ctx, secret, p.now)
+		if valid, err := admit(p, grant, err); err != nil {
 			return err
 		} else if !valid {
-			return v.redirect(signInAddress(v, secret != ""))
+			return p.redirect(signInURL(p, secret != ""))
 		}
 		mac := hmac.New(sha256.New, []byte(secret))
 		mac.Write([]byte("form"))
-		v.Who, v.CSRF, v.ctx = grant, hex.EncodeToString(mac.Sum(nil)), api.As(v.ctx, grant)
-		if v.r.Method == http.MethodPost && !hmac.Equal([]byte(v.r.PostFormValue("csrf")), []byte(v.CSRF)) {
+		p.Who, p.CSRF, p.ctx = grant, hex.EncodeToString(mac.Sum(nil)), api.As(p.ctx, grant)
+		if p.r.Method == http.MethodPost && !hmac.Equal([]byte(p.form("csrf")), []byte(p.CSRF)) {
 			return errForged
 		}
-		return answer(v)
+		return answer(p)
 	}
 }
 
-func signInAddress(v *visit, ended bool) string {
+func signInURL(p *page, ended bool) string {
 	var next, why string
-	if v.r.Method == http.MethodGet && v.r.URL.Path != root {
-		next = v.r.URL.RequestURI()
+	if p.r.Method == http.MethodGet && p.r.URL.Path != root {
+		next = p.r.URL.RequestURI()
 	}
 	if ended {
 		why = "ended"
 	}
-	return v.To("sign-in", "next", next, "why", why)
+	return p.To("sign-in", "next", next, "why", why)
 }
 
 type signInData struct {
-	*visit
+	*page
 	Next, Problem string
 }
 
-func signInPage(v *visit) error {
-	return render(v, "signin", "Sign in", signInData{v, v.Param("next"), ""})
+func signInPage(p *page) error {
+	return render(p, "signin", "Sign in", signInData{p, p.Param("next"), ""})
 }
 
-func refuseSignIn(v *visit, problem string) error {
-	v.Title = "Sign in"
-	return renderStatus(v, http.StatusForbidden, "signin", signInData{v, v.r.PostFormValue("next"), problem})
+func refuseSignIn(p *page, problem string) error {
+	p.Title = "Sign in"
+	return renderStatus(p, http.StatusForbidden, "signin", signInData{p, p.form("next"), problem})
 }
 
-// ownPage is where a sign-in may lead, so that it cannot be made to lead to another site.
-var ownPage = regexp.MustCompile(`^` + root + `[a-z]+(\?[!-~]*)?$`)
+// portalPage matches the URLs to which a sign-in may redirect, so that it cannot be made to lead to another site.
+var portalPage = regexp.MustCompile(`^` + root + `[a-z]+(\?[!-~]*)?$`)
 
-func (s *site) signIn(v *visit) error {
-	grant, err := s.Authenticate(v.ctx, strings.TrimSpace(v.r.PostFormValue("token")))
-	if valid, err := s.admit(v, grant, err); err != nil {
+func signIn(p *page) error {
+	grant, err := p.site.Authenticate(p.ctx, strings.TrimSpace(p.form("token")))
+	if valid, err := admit(p, grant, err); err != nil {
 		return err
 	} else if !valid {
-		return refuseSignIn(v, "That token cannot sign in here. Check that all of it was copied, or ask for a new one.")
+		return refuseSignIn(p, "That token cannot sign in here. Check that all of it was copied, or ask for a new one.")
 	}
-	if next := v.r.PostFormValue("next"); ownPage.MatchString(next) {
-		return s.begin(v, grant, next)
+	if next := p.form("next"); portalPage.MatchString(next) {
+		return startSession(p, grant, next)
 	}
-	return s.begin(v, grant, root)
+	return startSession(p, grant, root)
 }
 
-// enter redirects at once, which takes the ticket out of the address bar.
-func (s *site) enter(v *visit) error {
-	grant, err := s.SignIn.Check(v.ctx, v.Param("ticket"), v.now)
-	if valid, err := s.admit(v, grant, err); err != nil {
+// followLink signs in with a signed link. It redirects at once, which takes the ticket out of the address bar.
+func followLink(p *page) error {
+	grant, err := p.site.SignIn.CheckLink(p.ctx, p.Param("ticket"), p.now)
+	if valid, err := admit(p, grant, err); err != nil {
 		return err
 	} else if !valid {
-		return refuseSignIn(v, "That link has expired, or is not whole. Go back to where you found it for a new one.")
+		return refuseSignIn(p, "That link has expired, or is not whole. Go back to where you found it for a new one.")
 	}
-	return s.begin(v, grant, root)
+	return startSession(p, grant, root)
 }
 
-func (s *site) begin(v *visit, grant store.Grant, next string) error {
-	if err := s.SignIn.End(v.ctx, s.secretOf(v.r)); err != nil {
+func startSession(p *page, grant store.Grant, next string) error {
+	if err := p.site.SignIn.EndSession(p.ctx, sessionSecret(p)); err != nil {
 		return err
 	}
-	secret, err := s.SignIn.Begin(v.ctx, signin.Pass{Token: grant.Name, Tenant: grant.Tenant}, v.now)
+	secret, err := p.site.SignIn.StartSession(p.ctx, signin.Identity{Token: grant.Name, Tenant: grant.Tenant}, p.now)
 	if err != nil {
 		return err
 	}
-	s.setCookie(v, secret, int(signin.SessionLife.Seconds()))
-	return v.redirect(next)
+	setCookie(p, secret, int(signin.SessionLife.Seconds()))
+	return p.redirect(next)
 }
 
-func (s *site) signOut(v *visit) error {
-	if err := s.SignIn.End(v.ctx, s.secretOf(v.r)); err != nil {
+func signOut(p *page) error {
+	if err := p.site.SignIn.EndSession(p.ctx, sessionSecret(p)); err != nil {
 		return err
 	}
-	s.setCookie(v, "", -1)
-	return v.redirect(root + "sign-in?why=out")
+	setCookie(p, "", -1)
+	return p.redirect(root + "sign-in?why=out")
 }

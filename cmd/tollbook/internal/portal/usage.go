@@ -20,47 +20,47 @@ const (
 )
 
 type routeUsage struct {
-	tally
+	counts
 	Service, API string
 }
 
 type usageData struct {
-	*visit
+	*page
 	Span     span
-	Total    tally
+	Total    counts
 	Unit     string
 	Chart    chart
 	Routes   []routeUsage
-	Unshown  int // routes
+	Unshown  int // how many routes are left out
 	Episodes []consumers.Episode
 }
 
-func usagePage(v *visit) error {
-	s, err := v.span()
+func usagePage(p *page) error {
+	s, err := spanOf(p)
 	if err != nil {
 		return err
 	}
-	if v.wantsCSV() {
-		return usageCSV(v, s)
+	if p.wantsCSV() {
+		return usageCSV(p, s)
 	}
-	data := usageData{visit: v, Span: s}
+	data := usageData{page: p, Span: s}
 	var overTime, byRoute api.UsagePage
 	queries := pool.New().WithErrors().WithFirstError()
 	queries.Go(func() (err error) {
-		overTime, err = v.usage(s, s.unit())
+		overTime, err = getUsage(p, s, s.unit())
 		// A new account's first day would be one thin column in a month.
-		if v.Param("from")+v.Param("to") == "" && len(overTime.Rows) == 1 && overTime.Rows[0].Get("day") == isoDate(v.today()) {
-			data.Span = v.days(v.today(), v.today())
-			overTime, err = v.usage(data.Span, data.Span.unit())
+		if p.Param("from")+p.Param("to") == "" && len(overTime.Rows) == 1 && overTime.Rows[0].Get("day") == isoDate(p.today()) {
+			data.Span = p.days(p.today(), p.today())
+			overTime, err = getUsage(p, data.Span, data.Span.unit())
 		}
 		return err
 	})
 	queries.Go(func() (err error) {
-		byRoute, err = v.usage(s, "service,api")
+		byRoute, err = getUsage(p, s, "service,api")
 		return err
 	})
 	queries.Go(func() error {
-		latest, err := get[api.EpisodePage](v, v.own("episodes"), s.and(params{"limit": latestEpisodes}))
+		latest, err := get[api.EpisodePage](p, p.tenantPath("episodes"), s.addTo(params{"limit": latestEpisodes}))
 		data.Episodes = latest.Episodes
 		return err
 	})
@@ -69,23 +69,23 @@ func usagePage(v *visit) error {
 	}
 	data.addChart(overTime.Rows)
 	data.addRoutes(byRoute.Rows)
-	return render(v, "usage", "Usage", data)
+	return render(p, "usage", "Usage", data)
 }
 
 func (d *usageData) addChart(overTime []consumers.UsageRow) {
 	d.Unit = d.Span.unit()
-	tallies := map[string]tally{}
+	byKey := map[string]counts{}
 	for _, row := range overTime {
-		tallies[row.Get(d.Unit)] = tallyOf(row)
+		byKey[row.Get(d.Unit)] = countsOf(row)
 		d.Total.add(row)
 	}
-	d.Chart = chartOf(d.buckets(d.Span, tallies))
+	d.Chart = chartOf(bucketsOf(d.page, d.Span, byKey))
 }
 
-// addRoutes keeps the busiest.
+// addRoutes lists the busiest routes, and counts the rest.
 func (d *usageData) addRoutes(byRoute []consumers.UsageRow) {
 	for _, row := range byRoute {
-		d.Routes = append(d.Routes, routeUsage{tallyOf(row), row.Get("service"), row.Get("api")})
+		d.Routes = append(d.Routes, routeUsage{countsOf(row), row.Get("service"), row.Get("api")})
 	}
 	slices.SortStableFunc(d.Routes, func(a, b routeUsage) int { return cmp.Compare(b.Requests(), a.Requests()) })
 	d.Routes, d.Unshown = d.Routes[:min(len(d.Routes), shownRoutes)], max(len(d.Routes)-shownRoutes, 0)
@@ -98,30 +98,30 @@ func (s span) unit() string {
 	return "day"
 }
 
-func (v *visit) usage(s span, by string) (api.UsagePage, error) {
-	return get[api.UsagePage](v, v.own("usage"), s.and(params{"by": by, "zone": v.Zone()}))
+func getUsage(p *page, s span, by string) (api.UsagePage, error) {
+	return get[api.UsagePage](p, p.tenantPath("usage"), s.addTo(params{"by": by, "zone": p.Zone()}))
 }
 
-// buckets has every hour or day of a span, given the tallies of those with requests by the API's keys.
-func (v *visit) buckets(s span, tallies map[string]tally) (buckets []bucket) {
+// bucketsOf returns every hour or day of a span. byKey has the counts of those with requests, by the API's name for each.
+func bucketsOf(p *page, s span, byKey map[string]counts) (buckets []bucket) {
 	if s.unit() == "day" {
 		for day := s.First; !day.After(s.Last); day = day.AddDate(0, 0, 1) {
-			buckets = append(buckets, bucket{tallies[isoDate(day)], day.Format("2 Jan"), day.Format("Mon " + dayLayout), v.Over(v.days(day, day), "usage")})
+			buckets = append(buckets, bucket{byKey[isoDate(day)], day.Format("2 Jan"), day.Format("Mon " + dayLayout), p.Over(p.days(day, day), "usage")})
 		}
 		return buckets
 	}
-	tick, whole := "15:04", v.days(s.First, s.Last)
+	tick, whole := "15:04", p.days(s.First, s.Last)
 	if s.length() > 1 {
 		tick = "Mon 15h"
 	}
-	for t := whole.from.In(v.zone); t.Before(whole.to); t = t.Add(time.Hour) {
-		buckets = append(buckets, bucket{tallies[t.Format("2006-01-02T15:00-0700")], t.Format(tick), v.Minute(t), v.During(t.UnixMicro(), t.Add(time.Hour).UnixMicro())})
+	for t := whole.from.In(p.zone); t.Before(whole.to); t = t.Add(time.Hour) {
+		buckets = append(buckets, bucket{byKey[t.Format("2006-01-02T15:00-0700")], t.Format(tick), p.Minute(t), p.During(t.UnixMicro(), t.Add(time.Hour).UnixMicro())})
 	}
 	return buckets
 }
 
-func usageCSV(v *visit, s span) error {
-	usage, err := v.usage(s, s.unit()+",service,api")
+func usageCSV(p *page, s span) error {
+	usage, err := getUsage(p, s, s.unit()+",service,api")
 	if err != nil {
 		return err
 	}
@@ -136,18 +136,18 @@ func usageCSV(v *visit, s span) error {
 		}
 		rows = append(rows, row)
 	}
-	return v.sendCSV(s.fileName("usage"), rows)
+	return p.sendCSV(s.fileName("usage"), rows)
 }
 
-func limitsPage(v *visit) error {
-	limits, err := get[api.TenantLimits](v, v.own("limits"), nil)
+func limitsPage(p *page) error {
+	limits, err := get[api.TenantLimits](p, p.tenantPath("limits"), nil)
 	if err != nil {
 		return err
 	}
 	data := struct {
-		*visit
+		*page
 		Ceilings, Rates []api.TenantLimit
-	}{visit: v}
+	}{page: p}
 	for _, l := range limits.Limits {
 		if l.Ceiling > 0 {
 			data.Ceilings = append(data.Ceilings, l)
@@ -155,5 +155,5 @@ func limitsPage(v *visit) error {
 			data.Rates = append(data.Rates, l)
 		}
 	}
-	return render(v, "limits", "Limits", data)
+	return render(p, "limits", "Limits", data)
 }

@@ -63,7 +63,7 @@ func (s *Server) PortalLink(ctx context.Context, tenant string, life time.Durati
 	if tenant != "" {
 		origin = cmp.Or(s.portalURL(), origin)
 	}
-	path, err := s.signIn.Link(ctx, signin.Pass{Token: signin.BuiltInAdmin, Tenant: tenant}, time.Now(), life)
+	path, err := s.signIn.SignLink(ctx, signin.Identity{Token: signin.BuiltInAdmin, Tenant: tenant}, time.Now(), life)
 	if err != nil {
 		return "", err
 	}

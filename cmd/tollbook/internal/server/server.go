@@ -42,7 +42,7 @@ type Server struct {
 	broker broker
 	stores
 	rules     *store.Store
-	signIn    *signin.Desk
+	signIn    *signin.Store
 	allocator *leaseserver.Server
 	node      *node.Node
 

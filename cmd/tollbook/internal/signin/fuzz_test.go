@@ -15,8 +15,8 @@ import (
 // FuzzTicket edits a true ticket, since each process signs with a key of its own.
 func FuzzTicket(f *testing.F) {
 	db, now := testengines.SQLite(f), time.Date(2026, 3, 10, 9, 0, 0, 0, time.UTC)
-	desk := must(signin.Open(f.Context(), db, must(store.Open(f.Context(), db)), "secret"))
-	link := must(desk.Link(f.Context(), signin.Pass{Token: signin.BuiltInAdmin, Tenant: "contoso"}, now, time.Minute))
+	sessions := must(signin.Open(f.Context(), db, must(store.Open(f.Context(), db)), "secret"))
+	link := must(sessions.SignLink(f.Context(), signin.Identity{Token: signin.BuiltInAdmin, Tenant: "contoso"}, now, time.Minute))
 	signed := strings.TrimPrefix(link, signin.LinkPath)
 	f.Add(uint8(0), uint8(0), "")
 	f.Add(uint8(26), uint8(10), "")
@@ -25,7 +25,7 @@ func FuzzTicket(f *testing.F) {
 	f.Fuzz(func(t *testing.T, at, cut uint8, put string) {
 		from := min(int(at), len(signed))
 		ticket := string(slices.Replace([]byte(signed), from, min(from+int(cut), len(signed)), []byte(put)...))
-		grant, err := desk.Check(t.Context(), ticket, now)
+		grant, err := sessions.CheckLink(t.Context(), ticket, now)
 		if ticket == signed && (err != nil || grant.Tenant != "contoso") || ticket != signed && !errors.Is(err, signin.ErrInvalid) {
 			t.Fatalf("%q gave %+v, %v", ticket, grant, err)
 		}

@@ -1,20 +1,24 @@
 // Package signin keeps the portal's sessions, and signs the links that begin them.
 //
-// A session or a link stands on an API token, and ends when that token is
+// A session or a link is derived from an API token, and ends when that token is
 // revoked. Both work in every process that shares the control store, which
-// holds nothing from which either could be made.
+// holds only digests and public keys, so a copy of it cannot sign anyone in.
 package signin
 
 import (
 	"context"
+	"crypto/ed25519"
 	"crypto/hmac"
 	"crypto/rand"
 	"crypto/sha256"
 	"database/sql"
 	"embed"
+	"encoding/base64"
 	"encoding/hex"
 	"errors"
 	"fmt"
+	"regexp"
+	"strconv"
 	"sync"
 	"time"
 
@@ -34,17 +38,17 @@ const BuiltInAdmin = "admin"
 // ErrInvalid means that a session or a link is unknown, altered or expired, or that its token has ended.
 var ErrInvalid = errors.New("not valid, or no longer")
 
-// Pass is what a session or a link stands for.
-type Pass struct {
+// Identity is whom a session or a link signs in.
+type Identity struct {
 	// Token is the name of an API token.
 	Token string
-	// Tenant, if set, keeps the pass to what that tenant may see. The caller
-	// vouches that the token may see as much.
+	// Tenant, if set, narrows the identity to what that tenant may see. The
+	// caller must have checked that the token may see the tenant.
 	Tenant string
 }
 
-// Desk hands out sessions and links, and checks them.
-type Desk struct {
+// Store issues sessions and links, and checks them.
+type Store struct {
 	db         *sql.DB
 	tokens     *store.Store
 	adminToken string
@@ -54,29 +58,29 @@ type Desk struct {
 }
 
 // Open brings the package's tables up to date.
-func Open(ctx context.Context, db *sql.DB, tokens *store.Store, adminToken string) (*Desk, error) {
-	return &Desk{db: db, tokens: tokens, adminToken: adminToken, keys: map[string]signingKey{}}, migrate.Up(ctx, db, "signin", migrations)
+func Open(ctx context.Context, db *sql.DB, tokens *store.Store, adminToken string) (*Store, error) {
+	return &Store{db: db, tokens: tokens, adminToken: adminToken, keys: map[string]signingKey{}}, migrate.Up(ctx, db, "signin", migrations)
 }
 
-// grant reads the store every time, so that a revocation needs no message between processes.
-func (d *Desk) grant(ctx context.Context, p Pass) (grant store.Grant, err error) {
-	if p.Token == BuiltInAdmin {
+// grant returns what an identity may do. It reads the token every time, so that a revocation needs no message between processes.
+func (s *Store) grant(ctx context.Context, who Identity) (grant store.Grant, err error) {
+	if who.Token == BuiltInAdmin {
 		grant = store.Grant{Name: BuiltInAdmin, Role: store.RoleAdmin}
-	} else if grant, err = d.tokens.Granted(ctx, p.Token); errors.Is(err, store.ErrNotFound) {
+	} else if grant, err = s.tokens.Granted(ctx, who.Token); errors.Is(err, store.ErrNotFound) {
 		return grant, ErrInvalid
 	}
-	if p.Tenant != "" {
-		grant = store.Grant{Name: grant.Name, Role: store.RoleTenant, Tenant: p.Tenant}
+	if who.Tenant != "" {
+		grant = store.Grant{Name: grant.Name, Role: store.RoleTenant, Tenant: who.Tenant}
 	}
 	return grant, err
 }
 
-// bound mixes the built-in admin token into whatever stands on it, since that
-// token is not revoked but replaced.
-func (d *Desk) bound(text, token string) []byte {
+// bind appends a MAC to text. For the built-in admin the MAC covers the admin token itself.
+// That token cannot be revoked, so replacing it is what ends its sessions and links.
+func (s *Store) bind(text, token string) []byte {
 	mac := hmac.New(sha256.New, []byte(text))
 	if token == BuiltInAdmin {
-		mac.Write([]byte(d.adminToken))
+		mac.Write([]byte(s.adminToken))
 	}
 	return mac.Sum([]byte(text))
 }
@@ -86,12 +90,12 @@ func digest(text []byte) string {
 	return hex.EncodeToString(sum[:])
 }
 
-// Begin starts a session, and returns the secret for its cookie.
-func (d *Desk) Begin(ctx context.Context, p Pass, now time.Time) (secret string, err error) {
+// StartSession starts a session, and returns the secret for its cookie.
+func (s *Store) StartSession(ctx context.Context, who Identity, now time.Time) (secret string, err error) {
 	secret = rand.Text()
-	if _, err = d.db.ExecContext(ctx, `DELETE FROM signin_sessions WHERE expires_us <= $1`, now.UnixMicro()); err == nil {
-		_, err = d.db.ExecContext(ctx, `INSERT INTO signin_sessions (sha256, token, tenant, binding, expires_us) VALUES ($1, $2, $3, $4, $5)`,
-			digest([]byte(secret)), p.Token, p.Tenant, digest(d.bound(secret, p.Token)), now.Add(SessionLife).UnixMicro())
+	if _, err = s.db.ExecContext(ctx, `DELETE FROM signin_sessions WHERE expires_us <= $1`, now.UnixMicro()); err == nil {
+		_, err = s.db.ExecContext(ctx, `INSERT INTO signin_sessions (sha256, token, tenant, binding, expires_us) VALUES ($1, $2, $3, $4, $5)`,
+			digest([]byte(secret)), who.Token, who.Tenant, digest(s.bind(secret, who.Token)), now.Add(SessionLife).UnixMicro())
 	}
 	if err != nil {
 		return "", fmt.Errorf("begin a session: %w", err)
@@ -99,25 +103,107 @@ func (d *Desk) Begin(ctx context.Context, p Pass, now time.Time) (secret string,
 	return secret, nil
 }
 
-// Resume returns what a session grants, or [ErrInvalid].
-func (d *Desk) Resume(ctx context.Context, secret string, now time.Time) (store.Grant, error) {
-	var p Pass
+// CheckSession returns what a session grants, or [ErrInvalid].
+func (s *Store) CheckSession(ctx context.Context, secret string, now time.Time) (store.Grant, error) {
+	var who Identity
 	var binding string
-	err := d.db.QueryRowContext(ctx, `SELECT token, tenant, binding FROM signin_sessions WHERE sha256 = $1 AND expires_us > $2`,
-		digest([]byte(secret)), now.UnixMicro()).Scan(&p.Token, &p.Tenant, &binding)
+	err := s.db.QueryRowContext(ctx, `SELECT token, tenant, binding FROM signin_sessions WHERE sha256 = $1 AND expires_us > $2`,
+		digest([]byte(secret)), now.UnixMicro()).Scan(&who.Token, &who.Tenant, &binding)
 	switch {
-	case errors.Is(err, sql.ErrNoRows), err == nil && binding != digest(d.bound(secret, p.Token)):
+	case errors.Is(err, sql.ErrNoRows), err == nil && binding != digest(s.bind(secret, who.Token)):
 		return store.Grant{}, ErrInvalid
 	case err != nil:
 		return store.Grant{}, fmt.Errorf("read a session: %w", err)
 	}
-	return d.grant(ctx, p)
+	return s.grant(ctx, who)
 }
 
-// End ends a session, if there is one.
-func (d *Desk) End(ctx context.Context, secret string) error {
-	if _, err := d.db.ExecContext(ctx, `DELETE FROM signin_sessions WHERE sha256 = $1`, digest([]byte(secret))); err != nil {
+// EndSession ends a session, if there is one.
+func (s *Store) EndSession(ctx context.Context, secret string) error {
+	if _, err := s.db.ExecContext(ctx, `DELETE FROM signin_sessions WHERE sha256 = $1`, digest([]byte(secret))); err != nil {
 		return fmt.Errorf("end a session: %w", err)
 	}
 	return nil
+}
+
+const (
+	// LinkPath is the path of a link in the portal. The ticket follows it.
+	LinkPath = "/portal/enter?ticket="
+	// MaxLinkLife is the longest that a link can be made to last.
+	MaxLinkLife = 24 * time.Hour
+	// keyUse is how long a key is used to sign. Its public half is kept for MaxLinkLife more, to check links.
+	keyUse = time.Hour
+)
+
+// A ticket is its format's version, a key's id, its expiry in Unix seconds, a
+// tenant and a signature. It names no token, since a tenant can read it.
+var ticketFormat = regexp.MustCompile(`^(1\.([A-Z2-7]{12})\.(\d{1,12})\.([\w-]{0,400}))\.([\w-]{86})$`)
+
+var encoding = base64.RawURLEncoding.Strict()
+
+type signingKey struct {
+	id      string
+	private ed25519.PrivateKey
+	until   time.Time
+}
+
+// SignLink returns a path that signs in whoever opens it, any number of times within
+// life. Only the first link of a token in an hour writes to the store.
+func (s *Store) SignLink(ctx context.Context, who Identity, now time.Time, life time.Duration) (string, error) {
+	if life <= 0 || life > MaxLinkLife {
+		return "", fmt.Errorf("a link can last up to %v, and not %v", MaxLinkLife, life)
+	}
+	key, err := s.key(ctx, who.Token, now)
+	if err != nil {
+		return "", fmt.Errorf("sign a link: %w", err)
+	}
+	claim := fmt.Sprintf("1.%s.%d.%s", key.id, now.Add(life).Unix(), encoding.EncodeToString([]byte(who.Tenant)))
+	return LinkPath + claim + "." + encoding.EncodeToString(ed25519.Sign(key.private, s.bind(claim, who.Token))), nil
+}
+
+func (s *Store) key(ctx context.Context, token string, now time.Time) (signingKey, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if key := s.keys[token]; now.Before(key.until) {
+		return key, nil
+	}
+	public, private, err := ed25519.GenerateKey(nil)
+	if err != nil {
+		return signingKey{}, err
+	}
+	key := signingKey{rand.Text()[:12], private, now.Add(keyUse)}
+	if _, err := s.db.ExecContext(ctx, `DELETE FROM signin_keys WHERE expires_us <= $1`, now.UnixMicro()); err != nil {
+		return key, err
+	}
+	if _, err := s.db.ExecContext(ctx, `INSERT INTO signin_keys (id, token, public_key, expires_us) VALUES ($1, $2, $3, $4)`,
+		key.id, token, encoding.EncodeToString(public), key.until.Add(MaxLinkLife).UnixMicro()); err != nil {
+		return key, err
+	}
+	s.keys[token] = key
+	return key, nil
+}
+
+// CheckLink returns what a link's ticket grants, or [ErrInvalid].
+func (s *Store) CheckLink(ctx context.Context, ticket string, now time.Time) (store.Grant, error) {
+	parts := ticketFormat.FindStringSubmatch(ticket)
+	if parts == nil {
+		return store.Grant{}, ErrInvalid
+	}
+	claim, id := parts[1], parts[2]
+	expires, badExpiry := strconv.ParseInt(parts[3], 10, 64)
+	tenant, badTenant := encoding.DecodeString(parts[4])
+	signature, badSignature := encoding.DecodeString(parts[5])
+	if errors.Join(badExpiry, badTenant, badSignature) != nil || now.Unix() > expires {
+		return store.Grant{}, ErrInvalid
+	}
+	var token, stored string
+	err := s.db.QueryRowContext(ctx, `SELECT token, public_key FROM signin_keys WHERE id = $1`, id).Scan(&token, &stored)
+	if err != nil && !errors.Is(err, sql.ErrNoRows) {
+		return store.Grant{}, fmt.Errorf("check a link: %w", err)
+	}
+	public, err := encoding.DecodeString(stored)
+	if err != nil || len(public) != ed25519.PublicKeySize || !ed25519.Verify(public, s.bind(claim, token), signature) {
+		return store.Grant{}, ErrInvalid
+	}
+	return s.grant(ctx, Identity{token, string(tenant)})
 }

@@ -27,12 +27,12 @@ func TestSessionsAndLinksHoldInEveryProcessUntilTheyEnd(t *testing.T) {
 		tokens, by := must(store.Open(ctx, db)), store.Options{Actor: "test", Now: now}
 		_, _, err := tokens.CreateToken(ctx, store.Grant{Name: "website", Role: store.RoleFinance}, by)
 		must(0, err)
-		process := func(adminToken string) *signin.Desk { return must(signin.Open(ctx, db, tokens, adminToken)) }
+		process := func(adminToken string) *signin.Store { return must(signin.Open(ctx, db, tokens, adminToken)) }
 		first, second, rekeyed := process("first-secret"), process("first-secret"), process("second-secret")
 
 		type entry struct{ secret, ticket string }
-		enter := func(p signin.Pass) entry {
-			return entry{must(first.Begin(ctx, p, now)), strings.TrimPrefix(must(first.Link(ctx, p, now, time.Minute)), signin.LinkPath)}
+		enter := func(p signin.Identity) entry {
+			return entry{must(first.StartSession(ctx, p, now)), strings.TrimPrefix(must(first.SignLink(ctx, p, now, time.Minute)), signin.LinkPath)}
 		}
 		describe := func(grant store.Grant, err error) string {
 			if errors.Is(err, signin.ErrInvalid) {
@@ -40,13 +40,13 @@ func TestSessionsAndLinksHoldInEveryProcessUntilTheyEnd(t *testing.T) {
 			}
 			return string(must(grant, err).Role) + grant.Tenant
 		}
-		want := func(what string, d *signin.Desk, e entry, after time.Duration, session, link string) {
+		want := func(what string, d *signin.Store, e entry, after time.Duration, session, link string) {
 			t.Helper()
-			if s, l := describe(d.Resume(ctx, e.secret, now.Add(after))), describe(d.Check(ctx, e.ticket, now.Add(after))); s != session || l != link {
+			if s, l := describe(d.CheckSession(ctx, e.secret, now.Add(after))), describe(d.CheckLink(ctx, e.ticket, now.Add(after))); s != session || l != link {
 				t.Errorf("%s: the session is %s and the link %s, want %s and %s", what, s, l, session, link)
 			}
 		}
-		admin, finance, tenant := enter(signin.Pass{Token: signin.BuiltInAdmin}), enter(signin.Pass{Token: "website"}), enter(signin.Pass{Token: "website", Tenant: " é/1"})
+		admin, finance, tenant := enter(signin.Identity{Token: signin.BuiltInAdmin}), enter(signin.Identity{Token: "website"}), enter(signin.Identity{Token: "website", Tenant: " é/1"})
 		want("in another process", second, admin, time.Minute, "admin", "admin")
 		want("kept to a tenant", second, tenant, 0, "tenant é/1", "tenant é/1")
 		want("past the link's life", second, finance, time.Minute+time.Second, "finance", "refused")
@@ -68,7 +68,7 @@ func TestSessionsAndLinksHoldInEveryProcessUntilTheyEnd(t *testing.T) {
 			t.Errorf("a secret is stored in clear: %s", stored)
 		}
 
-		must(0, second.End(ctx, admin.secret))
+		must(0, second.EndSession(ctx, admin.secret))
 		want("signed out", first, admin, 0, "refused", "admin")
 		must(tokens.RevokeToken(ctx, "website", by))
 		want("revoked", second, finance, 0, "refused", "refused")
@@ -76,7 +76,7 @@ func TestSessionsAndLinksHoldInEveryProcessUntilTheyEnd(t *testing.T) {
 
 		// What has expired goes with the next sign-in.
 		now = now.Add(2 * signin.MaxLinkLife)
-		want("under the next key", second, enter(signin.Pass{Token: signin.BuiltInAdmin}), 0, "admin", "admin")
+		want("under the next key", second, enter(signin.Identity{Token: signin.BuiltInAdmin}), 0, "admin", "admin")
 		var rows int
 		if must(0, db.QueryRow(`SELECT (SELECT count(*) FROM signin_sessions) + (SELECT count(*) FROM signin_keys)`).Scan(&rows)); rows != 2 {
 			t.Errorf("%d rows are left, for one session and one key", rows)

@@ -13,7 +13,6 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/enforcer"
 	"github.com/tollbook/tollbook/enforcer/rules"
@@ -21,8 +20,8 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// words is the functions that templates use.
-var words = template.FuncMap{
+// templateFuncs is the functions that templates use.
+var templateFuncs = template.FuncMap{
 	"n":     func(n reflect.Value) string { return human.Number(integer(n)) },
 	"count": func(n reflect.Value, noun string) string { return human.Count(integer(n), noun) },
 	"percent": func(part, whole reflect.Value) string {
@@ -36,8 +35,8 @@ var words = template.FuncMap{
 	"iso":    isoDate,
 	"limit":  limitText,
 	"scope":  scopeText,
-	"why":    why,
-	"past":   past,
+	"why":    refusalReason,
+	"past":   pastTense,
 	"lasted": lasted,
 	"join":   strings.Join,
 	"record": func(r schemas.Record) *schemas.Record { return &r },
@@ -45,7 +44,7 @@ var words = template.FuncMap{
 		return consumers.Reason{Verdict: r.Verdict, Scope: r.Scope, Policy: r.Policy, Service: r.Service, Tier: r.Tier}
 	},
 	"sentence": sentence,
-	"side":     side,
+	"side":     diffSide,
 	"price":    human.Price,
 	"waited":   func(ms uint64) string { return lasted(1000 * ms) },
 }
@@ -59,7 +58,7 @@ func integer(n reflect.Value) int64 {
 	return n.Int()
 }
 
-// percent never rounds some to none, or most to all.
+// percent writes a share. It never rounds a small one to 0%, or a large one to 100%.
 func percent(share float64) string {
 	switch {
 	case share > 0 && share < 0.001:
@@ -70,13 +69,7 @@ func percent(share float64) string {
 	return strings.TrimSuffix(strconv.FormatFloat(100*share, 'f', 1, 64), ".0") + "%"
 }
 
-const (
-	dayLayout    = "2 Jan 2006"
-	periodLayout = "2006-01"
-)
-
-func month(p billing.Period) string { return p.Start().Format("January 2006") }
-
+// sentence gives text a capital letter and a full stop.
 func sentence(text string) string {
 	first, size := utf8.DecodeRuneInString(text)
 	if size == 0 {
@@ -92,11 +85,11 @@ func lasted(us uint64) string {
 	case d < time.Second:
 		return fmt.Sprintf("%d ms", d.Milliseconds())
 	default:
-		return roughly(d)
+		return roundedDuration(d)
 	}
 }
 
-func roughly(d time.Duration) string {
+func roundedDuration(d time.Duration) string {
 	switch {
 	case d < 100*time.Second:
 		return fmt.Sprintf("%.0f s", max(d, 0).Seconds())
@@ -108,41 +101,12 @@ func roughly(d time.Duration) string {
 	return fmt.Sprintf("%.0f days", d.Hours()/24)
 }
 
-func (v *visit) Zone() string { return v.zone.String() }
-
-// Local is a record's time in the visit's zone.
-func (v *visit) Local(us int64) time.Time { return time.UnixMicro(us).In(v.zone) }
-
-func (v *visit) Day(t time.Time) string    { return t.In(v.zone).Format(dayLayout) }
-func (v *visit) Minute(t time.Time) string { return t.In(v.zone).Format(dayLayout + ", 15:04") }
-func (v *visit) Second(us int64) string    { return v.Local(us).Format(dayLayout + ", 15:04:05") }
-func (v *visit) Since(us int64) string     { return roughly(v.now.Sub(time.UnixMicro(us))) }
-func (v *visit) Until(t time.Time) string  { return roughly(t.Sub(v.now)) }
-
-// Days names the days of a range that excludes its end.
-func (v *visit) Days(from, to time.Time) string {
-	return dateRange(dateOf(from.In(v.zone)), dateOf(to.Add(-time.Second).In(v.zone)))
-}
-
-// Between is "14:02 to 14:09", for a line whose first day is named elsewhere.
-func (v *visit) Between(firstUS, lastUS int64) string {
-	first, last := v.Local(firstUS), v.Local(lastUS)
-	switch from, to := first.Format("15:04"), last.Format("15:04"); {
-	case !dateOf(first).Equal(dateOf(last)):
-		return from + " to " + last.Format("2 Jan, 15:04")
-	case from == to:
-		return "At " + from
-	default:
-		return from + " to " + to
-	}
-}
-
-func past(verdict schemas.Verdict) string {
+func pastTense(verdict schemas.Verdict) string {
 	return map[schemas.Verdict]string{schemas.Allow: "allowed", schemas.Deny: "denied", schemas.Shed: "shed"}[verdict]
 }
 
-// why gives a refusal's reason, to follow a colon.
-func why(r consumers.Reason) string {
+// refusalReason gives a refusal's reason, to follow a colon.
+func refusalReason(r consumers.Reason) string {
 	switch r.Scope {
 	case schemas.ScopeOverload:
 		switch r.Tier {
@@ -171,7 +135,7 @@ func why(r consumers.Reason) string {
 	return "a limit had been reached, and the record does not say which"
 }
 
-// quoted also isolates the name, so that one that is written right to left cannot reorder the sentence.
+// quoted puts a name in quotes and in Unicode isolates, so that right-to-left text cannot reorder the sentence.
 func quoted(name string) string { return "“\u2068" + name + "\u2069”" }
 
 func itsLimit(r consumers.Reason) string {

@@ -1,0 +1,137 @@
+package portal
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"embed"
+	"encoding/base64"
+	"encoding/csv"
+	"fmt"
+	"html/template"
+	"io"
+	"io/fs"
+	"net/http"
+	"path"
+	"regexp"
+	"strings"
+	"sync"
+
+	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/spreadsheet"
+)
+
+var (
+	//go:embed templates
+	templateFiles embed.FS
+	//go:embed style.css
+	styleSheet []byte
+	//go:embed icon.svg
+	icon []byte
+)
+
+// templates has each file of templates/ by name, inside layout.html. They are parsed
+// at first use, since most commands show no page.
+var templates = sync.OnceValue(func() map[string]*template.Template {
+	styleVersion := fmt.Sprintf("%.6x", sha256.Sum256(styleSheet))
+	layout := template.New("layout.html").Funcs(templateFuncs).Funcs(template.FuncMap{"styleVersion": func() string { return styleVersion }})
+	template.Must(layout.ParseFS(templateFiles, "templates/layout.html", "templates/parts.html"))
+	files, _ := fs.Glob(templateFiles, "templates/*.html") // the pattern is well formed
+	pages := map[string]*template.Template{}
+	for _, file := range files {
+		pages[strings.TrimSuffix(path.Base(file), ".html")] = template.Must(template.Must(layout.Clone()).ParseFS(templateFiles, file))
+	}
+	return pages
+})
+
+const portalStyles = "'self'"
+
+// setSecurityHeaders forbids scripts, frames and caching. styles is the source from which style sheets may come.
+func setSecurityHeaders(h http.Header, styles string) {
+	h.Set("Content-Security-Policy", "default-src 'none'; style-src "+styles+"; img-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'")
+	h.Set("X-Content-Type-Options", "nosniff")
+	h.Set("Referrer-Policy", "same-origin")
+	h.Set("Cache-Control", "no-store")
+}
+
+func serveAsset(mediaType string, content []byte) http.HandlerFunc {
+	return func(w http.ResponseWriter, _ *http.Request) {
+		setSecurityHeaders(w.Header(), "'none'")
+		w.Header().Set("Content-Type", mediaType)
+		w.Header().Set("Cache-Control", "max-age=86400")
+		_, _ = w.Write(content) // this fails only if the client has gone
+	}
+}
+
+func render[T any](p *page, name, title string, data T) error {
+	p.Title = title
+	return renderStatus(p, http.StatusOK, name, data)
+}
+
+// renderStatus makes the whole page before it answers, so that a failure is never half a page.
+func renderStatus[T any](p *page, status int, name string, data T) error {
+	var html bytes.Buffer
+	if err := templates()[name].Execute(&html, data); err != nil {
+		return err
+	}
+	return p.send(status, htmlType, html.Bytes())
+}
+
+const htmlType = "text/html; charset=utf-8"
+
+// response sends a whole answer: a page, a document or a download.
+type response struct{ w http.ResponseWriter }
+
+func (r response) send(status int, mediaType string, body []byte) error {
+	r.w.Header().Set("Content-Type", mediaType)
+	r.w.WriteHeader(status)
+	_, _ = r.w.Write(body) // this fails only if the client has gone
+	return nil
+}
+
+var styleElement = regexp.MustCompile(`(?s)<style>(.*?)</style>`)
+
+// sendDocument shows a self-contained page, such as an invoice, and allows no style sheet but the one inside it.
+func (r response) sendDocument(html []byte) error {
+	if style := styleElement.FindSubmatch(html); style != nil {
+		sum := sha256.Sum256(style[1])
+		setSecurityHeaders(r.w.Header(), "'sha256-"+base64.StdEncoding.EncodeToString(sum[:])+"'")
+	}
+	return r.send(http.StatusOK, htmlType, html)
+}
+
+// sendFile offers a download. name is not escaped, so it must hold no text that a user chose.
+func (r response) sendFile(name, mediaType string, body []byte) error {
+	r.w.Header().Set("Content-Disposition", `attachment; filename="`+name+`"`)
+	return r.send(http.StatusOK, mediaType, body)
+}
+
+func (r response) sendCSV(name string, rows [][]string) error {
+	for _, row := range rows {
+		for i := range row {
+			row[i] = spreadsheet.Text(row[i])
+		}
+	}
+	var body bytes.Buffer
+	if err := csv.NewWriter(&body).WriteAll(rows); err != nil {
+		return err
+	}
+	return r.sendFile(name+".csv", "text/csv; charset=utf-8", body.Bytes())
+}
+
+// relayExport passes on one of the API's exports.
+func relayExport(p *page, route string, query params) error {
+	response, err := p.site.client.Do(p.ctx, client.Request{Method: http.MethodGet, Path: route, Query: query})
+	if err != nil {
+		return err
+	}
+	defer func() { _ = response.Body.Close() }()
+	body, err := io.ReadAll(response.Body)
+	if err != nil {
+		return err
+	}
+	if query["format"] == "html" {
+		return p.sendDocument(body)
+	}
+	p.w.Header().Set("Content-Disposition", response.Header.Get("Content-Disposition"))
+	return p.send(http.StatusOK, response.Header.Get("Content-Type"), body)
+}
