@@ -182,7 +182,7 @@ func (d *Decision) settleLeased() {
 			c.Take = d.admittedIfPromoted(q)
 		}
 	}
-	d.leases.Settle(t, d.decidedUS)
+	d.leases.Commit(t, d.decidedUS)
 	for i := range d.claims {
 		cl := &d.claims[i]
 		if cl.left = uint64(t.Claims[i].Left); cl.quota.PerUS != 0 {

@@ -25,14 +25,14 @@ const (
 // crash: the same records, appended again from the verified point, give the
 // same messages.
 type Backfill struct {
-	courier  *courier
+	sender   *sender
 	stream   schemas.Stream
 	log      *spool.Log
 	delivery *delivery
 	resumed  bool
 
 	batch   spool.Batch
-	tally   spool.Tally
+	totals  spool.SealBuilder
 	reports uint64
 	err     error // sticky
 	ended   bool
@@ -51,21 +51,21 @@ func OpenBackfill(opts Options, stream schemas.Stream, resume schemas.Verified) 
 	case resume.Seal == 0 && resume.Seq > 0:
 		return nil, fmt.Errorf("stream %s cannot resume after seq %d with no seal; use what the registry has verified", stream.ID, resume.Seq)
 	}
-	c, err := newCourier(&opts, true)
+	sender, err := newSender(&opts, true)
 	if err != nil {
 		return nil, err
 	}
-	b := &Backfill{courier: c, stream: stream, resumed: resume.Seal > 0}
+	b := &Backfill{sender: sender, stream: stream, resumed: resume.Seal > 0}
 	b.batch.Reset(spool.Position{Seq: resume.Seq, Seal: resume.Seal, SealedSeq: resume.Seq})
-	if err = c.spool.Discard(); err == nil {
-		b.log, err = c.spool.Create(stream, b.batch.Position())
+	if err = sender.spool.Discard(); err == nil {
+		b.log, err = sender.spool.Create(stream, b.batch.Position())
 	}
 	if err != nil {
-		return nil, errors.Join(fmt.Errorf("opening the spool in %s: %w", opts.Dir, err), c.lock.Close())
+		return nil, errors.Join(fmt.Errorf("opening the spool in %s: %w", opts.Dir, err), sender.lock.Close())
 	}
-	b.delivery = c.add(b.log, false)
-	b.delivery.verified, b.delivery.settled = resume, resume.Seal
-	c.start()
+	b.delivery = sender.add(b.log, false)
+	b.delivery.verified, b.delivery.confirmed = resume, resume.Seal
+	sender.start()
 	return b, nil
 }
 
@@ -85,14 +85,14 @@ func (b *Backfill) Append(ctx context.Context, r *schemas.Record) error {
 		return fmt.Errorf("a record's time_us %d is outside stream %s, which runs from %d up to %d",
 			r.TimeUS, b.stream.ID, b.stream.FromUS, b.stream.ToUS)
 	}
-	// A seal waits for the record after it. So every seal but the final one has
-	// records after it, which is how Finish knows that it resumed at the end.
-	if b.tally.Count() >= backfillSealRecords || b.tally.Full() {
-		b.batch.AddSeal(b.stream.ID, b.tally.Seal(b.batch.Position()))
-		b.tally.Reset()
+	// A seal is written only when the next record arrives, so every seal but the final one has records after
+	// it. Finish relies on that to tell that it resumed at the end.
+	if b.totals.Count() >= backfillSealRecords || b.totals.Full() {
+		b.batch.AddSeal(b.stream.ID, b.totals.Seal(b.batch.Position()))
+		b.totals.Reset()
 	}
 	b.batch.AddRecord(r)
-	b.tally.Add(r)
+	b.totals.Add(r)
 	if !b.batchFull() {
 		return nil
 	}
@@ -103,23 +103,23 @@ func (b *Backfill) Append(ctx context.Context, r *schemas.Record) error {
 }
 
 func (b *Backfill) batchFull() bool {
-	return int64(b.batch.Len()) >= min(backfillWriteBytes, b.courier.limits.segment/4)
+	return int64(b.batch.Len()) >= min(backfillWriteBytes, b.sender.limits.segment/4)
 }
 
 // flush writes the batch. A disk that refuses is tried again for as long as
 // there are seals whose verification will make room on it.
 func (b *Backfill) flush(ctx context.Context) error {
 	for {
-		settled := b.courier.settled(b.delivery)
+		confirmed := b.sender.confirmedSeal(b.delivery)
 		err := b.write()
-		if written, _ := b.log.Progress(); err == nil || written.Seal <= settled {
+		if written, _ := b.log.Progress(); err == nil || written.Seal <= confirmed {
 			return err
 		}
-		b.courier.disk.note(err)
-		if err := b.courier.await(ctx, func() bool { return b.delivery.settled > settled }); err != nil {
+		b.sender.disk.Report(err)
+		if err := b.sender.await(ctx, func() bool { return b.delivery.confirmed > confirmed }); err != nil {
 			return err
 		}
-		b.courier.disk.note(nil)
+		b.sender.disk.Report(nil)
 	}
 }
 
@@ -132,18 +132,18 @@ func (b *Backfill) write() error {
 	if _, err := b.log.Write(&b.batch); err != nil {
 		return err
 	}
-	defer b.courier.shippable.Raise()
+	defer b.sender.shippable.Raise()
 	return b.log.Sync()
 }
 
-// awaitRoom does not wait when every seal is verified, since only more records
-// can bring the next one. So the spool may pass its size by one seal's records.
+// awaitRoom waits while the spool is full. It does not wait once every seal is verified, because nothing more
+// can be freed until more records bring the next seal. So the spool may exceed its size by one seal's records.
 func (b *Backfill) awaitRoom(ctx context.Context) error {
-	c, seal := b.courier, b.batch.Position().Seal
-	if !c.full() {
+	sender, seal := b.sender, b.batch.Position().Seal
+	if !sender.full() {
 		return ctx.Err()
 	}
-	return c.await(ctx, func() bool { return !c.full() || b.delivery.settled >= seal })
+	return sender.await(ctx, func() bool { return !sender.full() || b.delivery.confirmed >= seal })
 }
 
 // Report is like [Producer.Report], but takes no account of a full spool. A resumed
@@ -169,24 +169,24 @@ func (b *Backfill) Report(fromUS, toUS int64, counts []schemas.Count) error {
 	return b.err
 }
 
-// Finish writes the final seal and waits until it is verified. Whatever comes
-// of that, it then ends the backfill as [Backfill.Abandon] does.
+// Finish writes the final seal and waits until it is verified. Whether or not that succeeds, it then ends the
+// backfill as [Backfill.Abandon] does.
 func (b *Backfill) Finish(ctx context.Context) error {
 	defer b.Abandon()
 	if b.err != nil {
 		return b.err
 	}
-	if b.resumed && b.tally.Count() == 0 {
+	if b.resumed && b.totals.Count() == 0 {
 		return nil // it resumed at the final seal
 	}
-	b.courier.closing.Store(true)
-	seal := b.tally.Seal(b.batch.Position())
+	b.sender.closing.Store(true)
+	seal := b.totals.Seal(b.batch.Position())
 	seal.Final, seal.WatermarkUS = true, cmp.Or(b.stream.ToUS, schemas.MaxTimeUS-1)
 	b.batch.AddSeal(b.stream.ID, seal)
 	if err := b.flush(ctx); err != nil {
 		return err
 	}
-	return b.courier.drain(ctx)
+	return b.sender.drain(ctx)
 }
 
 // Abandon stops delivery and removes the directory, leaving the stream for a
@@ -196,9 +196,9 @@ func (b *Backfill) Abandon() {
 		return
 	}
 	b.ended, b.err = true, ErrClosed
-	c := b.courier
-	c.stop()
-	if err := errors.Join(b.log.Remove(), os.Remove(c.lock.Path()), c.lock.Close(), os.Remove(c.opts.Dir)); err != nil {
-		c.opts.Logger.Warn("a backfill's directory could not be removed; it is safe to delete", "dir", c.opts.Dir, "error", err)
+	sender := b.sender
+	sender.stop()
+	if err := errors.Join(b.log.Remove(), os.Remove(sender.lock.Path()), sender.lock.Close(), os.Remove(sender.opts.Dir)); err != nil {
+		sender.opts.Logger.Warn("a backfill's directory could not be removed; it is safe to delete", "dir", sender.opts.Dir, "error", err)
 	}
 }

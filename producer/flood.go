@@ -43,7 +43,8 @@ func (w *floodWatch) occasional(tenant string, now time.Time) bool {
 
 func anonymous(tenant string) bool { return strings.HasPrefix(tenant, rules.AnonymousPrefix) }
 
-// hasRoom keeps the second half of a table from anonymous callers, whose number has no bound.
+// hasRoom reports whether a table may take another entry for the tenant. Anonymous callers, whose number has
+// no bound, may fill only the first half.
 func hasRoom(tenant string, used, size int) bool {
 	return used < size/2 || used < size && !anonymous(tenant)
 }
@@ -59,7 +60,8 @@ type refusalCounts struct {
 // countOverheadBytes is the most JSON that a count has besides its key.
 const countOverheadBytes = 96
 
-// add counts a clamped record.
+// add counts a clamped record. While there is room it is counted by its exact key. After that it is counted by
+// tenant, and at last only by cause.
 func (t *refusalCounts) add(r *schemas.Record) {
 	cause := schemas.RefusalKey{Tier: r.Tier, Verdict: r.Verdict, Scope: r.Scope}
 	tenant := cause
@@ -106,21 +108,22 @@ func (t *refusalCounts) insert(key schemas.RefusalKey, timeUS int64) *schemas.Re
 
 func (t *refusalCounts) reset() { *t = refusalCounts{maxBytes: t.maxBytes} }
 
-// countsOnly reports whether a tenant's refusal is to be counted and not recorded. The caller holds mu.
-func (p *Producer) countsOnly(r *schemas.Record) bool {
-	limits := &p.courier.limits
-	if p.courier.spool.Used() < limits.backedUp && !p.courier.disk.failing() {
+// shouldOnlyCount reports whether a tenant's refusal is to be counted and not recorded. The caller holds mu.
+func (p *Producer) shouldOnlyCount(r *schemas.Record) bool {
+	limits := &p.sender.limits
+	if p.sender.spool.Used() < limits.backedUp && !p.sender.disk.Failing() {
 		p.flood = floodWatch{}
 		return false
 	}
-	return !p.flood.occasional(r.Tenant, time.UnixMicro(r.TimeUS)) || p.flood.recordedBytes >= limits.refusalBytes || p.courier.full()
+	return !p.flood.occasional(r.Tenant, time.UnixMicro(r.TimeUS)) || p.flood.recordedBytes >= limits.refusalBytes || p.sender.full()
 }
 
-// countsMayGo reports whether the next seal may carry the counts. It may not until the last that did is
-// verified, so that an outage of any length leaves one set of counts in the spool. The caller holds mu.
-func (p *Producer) countsMayGo() bool {
-	p.courier.mu.Lock()
-	defer p.courier.mu.Unlock()
+// maySealCounts reports whether the next seal may carry the refusal counts. The last seal that carried some
+// must be verified first, so that an outage of any length leaves only one set of counts in the spool. The
+// caller holds mu.
+func (p *Producer) maySealCounts() bool {
+	p.sender.mu.Lock()
+	defer p.sender.mu.Unlock()
 	return len(p.counts.counts) > 0 && p.live.verified.Seal >= p.countsSeal
 }
 
@@ -134,7 +137,7 @@ func (p *Producer) saveCounts() {
 	}
 	counts := append([]schemas.RefusalCount(nil), p.counts.counts...)
 	p.mu.Unlock()
-	if p.log.SaveCounts(sealed, counts) == nil { // otherwise the next seal's turn tries again
+	if p.log.SaveCounts(sealed, counts) == nil { // after a failure, it is tried again with the next seal
 		p.savedCounts = counted
 	}
 }

@@ -17,9 +17,9 @@ func refusal(tenant string) *schemas.Record {
 }
 
 func kill(t *testing.T, p *Producer) {
-	p.courier.stop()
+	p.sender.stop()
 	p.log.Release()
-	must(t, p.courier.lock.Close())
+	must(t, p.sender.lock.Close())
 }
 
 func TestCountsOfRefusalsAreBoundedAndKeepTheirTotal(t *testing.T) {
@@ -85,7 +85,7 @@ func TestOnlyAKillThatLostNoAnsweredRequestEndsIntact(t *testing.T) {
 	t.Parallel()
 	for name, harm := range map[string]func(p *Producer, dir string){
 		"none":       func(*Producer, string) {},
-		"unrecorded": func(p *Producer, _ string) { p.Forgo() },
+		"unrecorded": func(p *Producer, _ string) { p.AdmitUnrecorded() },
 		"power cut": func(_ *Producer, dir string) {
 			must(t, os.WriteFile(filepath.Join(dir, "boot"), []byte("another"), 0o600))
 		},
@@ -100,12 +100,12 @@ func TestOnlyAKillThatLostNoAnsweredRequestEndsIntact(t *testing.T) {
 		r := newRig(t)
 		r.opts.MaxBytes, r.opts.SealEvery, r.opts.WhenFull = 1<<20, time.Hour, Serve
 		p := r.open()
-		p.courier.stop()
+		p.sender.stop()
 		appendMany(t, p, 20)
 		harm(p, filepath.Join(r.opts.Dir, p.stream.ID+".stream"))
 		kill(t, p)
 		must(t, r.open().Close(r.ctx()))
-		if b := r.books(p.stream.ID); !b.Unclean || b.Intact != (name == "none" && p.courier.spool.Boot != "") {
+		if b := r.books(p.stream.ID); !b.Unclean || b.Intact != (name == "none" && p.sender.spool.Boot != "") {
 			t.Errorf("%s: %+v", name, b)
 		}
 	}

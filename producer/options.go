@@ -91,8 +91,8 @@ type Options struct {
 	Logger *slog.Logger
 }
 
-// complete checks the options and fills in the defaults.
-func (o *Options) complete() error {
+// applyDefaults checks the options and fills in the defaults.
+func (o *Options) applyDefaults() error {
 	o.MaxBytes = cmp.Or(o.MaxBytes, DefaultMaxBytes)
 	o.ResendAfter = cmp.Or(o.ResendAfter, 5*time.Second)
 	o.SealEvery = cmp.Or(o.SealEvery, 2*time.Second)
@@ -116,29 +116,29 @@ func (o *Options) complete() error {
 	return nil
 }
 
-// limits divides MaxBytes.
+// limits are the sizes and thresholds that follow from MaxBytes.
 type limits struct {
 	segment      int64
 	refusalBytes int64 // the most that tenants' refusals may add to a spool that is backed up
 	countBytes   int   // the most that their counts may add to a seal
 
-	// Levels of [spool.Spool.Used]:
+	// The rest are thresholds of [spool.Spool.Used], in rising order. From each one on, the producer will:
 
-	backedUp int64 // only count floods of refusals
-	short    int64 // warn, free without delay, stop writing reports, and have nothing to spare
-	pressed  int64 // free what a replicated Kafka has acknowledged
-	paidOnly int64 // keep the rest from the free tier
-	full     int64 // stop admitting
-	brim     int64 // stop writing idle seals
-	hard     int64 // stop writing records
+	backedUp    int64 // count a flood of refusals instead of recording it
+	half        int64 // warn, free without delay, drop reports, and keep the rest for tenants
+	trustKafka  int64 // free what a replicated Kafka has acknowledged
+	paidOnly    int64 // keep the rest for paid plans
+	full        int64 // stop admitting
+	noIdleSeals int64 // stop writing idle seals
+	hard        int64 // stop writing records
 }
 
 func limitsFor(maxBytes int64) limits {
 	segment := min(maxBytes/16, maxSegmentBytes)
-	brim := maxBytes - segment - segment/4 // unused preallocation, at its most during a rotation
-	full := brim - maxBytes/16
+	noIdleSeals := maxBytes - segment - segment/4 // unused preallocation, at its most during a rotation
+	full := noIdleSeals - maxBytes/16
 	return limits{
 		segment: segment, refusalBytes: full / 8, countBytes: int(min(maxBytes/64, maxCountBytes)),
-		backedUp: full / 4, short: full / 2, pressed: full / 4 * 3, paidOnly: full / 5 * 4, full: full, brim: brim, hard: maxBytes + overdraftBytes,
+		backedUp: full / 4, half: full / 2, trustKafka: full / 4 * 3, paidOnly: full / 5 * 4, full: full, noIdleSeals: noIdleSeals, hard: maxBytes + overdraftBytes,
 	}
 }

@@ -41,33 +41,33 @@ const (
 // Producer writes one live stream, and delivers it along with the streams that
 // earlier producers left in its directory. It is safe for concurrent use.
 type Producer struct {
-	courier *courier
-	opts    Options
-	stream  schemas.Stream
-	log     *spool.Log
-	live    *delivery
+	sender *sender
+	opts   Options
+	stream schemas.Stream
+	log    *spool.Log
+	live   *delivery
 
 	opened    time.Time
-	sealTimes []sealTime // guarded by the courier's mu
+	sealTimes []sealTime // guarded by the sender's mu
 
 	unsynced, rotation loop.Signal
 	closed             atomic.Bool
 
 	// Requests without a record, since Open.
 	refused, unrecorded, unknown, counted atomic.Uint64
-	savedCounts                           uint64 // counted, when the counts were last saved; belongs to maintain
+	savedCounts                           uint64 // the value of counted at the last saveCounts; only maintain uses it
 
 	reporting sync.Mutex // taken before mu
 	reports   uint64
 
 	mu      sync.Mutex
 	batch   spool.Batch
-	tally   spool.Tally
-	floorUS int64 // no record may be earlier
+	totals  spool.SealBuilder
+	floorUS int64 // the earliest time that the next record may have
 	pending bool  // a record or a report awaits its seal
 	sealed  struct{ refused, unrecorded, unknown, counted uint64 }
 
-	rewoundFromUS int64 // for the next seal
+	rewoundFromUS int64 // the time that the clock was set back from, which the next seal declares
 	flood         floodWatch
 	counts        refusalCounts
 	countsSeal    uint64 // the last seal that carried counts
@@ -76,62 +76,63 @@ type Producer struct {
 // Open locks the spool, recovers the streams in it and starts a new one. It does
 // not wait for Kafka, and waits at most a second for the registry.
 func Open(opts Options) (_ *Producer, err error) {
-	c, err := newCourier(&opts, false)
+	sender, err := newSender(&opts, false)
 	if err != nil {
 		return nil, err
 	}
 	defer func() {
 		if err != nil {
-			err = errors.Join(fmt.Errorf("opening the spool in %s: %w", opts.Dir, err), c.lock.Close())
+			err = errors.Join(fmt.Errorf("opening the spool in %s: %w", opts.Dir, err), sender.lock.Close())
 		}
 	}()
-	c.spool.Boot, c.spool.Crashed = clock.BootID(), opts.Crashed
-	earlier, err := c.spool.Recover(opts.Recovered)
+	sender.spool.Boot, sender.spool.Crashed = clock.BootID(), opts.Crashed
+	earlier, err := sender.spool.Recover(opts.Recovered)
 	if err != nil {
 		return nil, err
 	}
-	// The registration must say what the records will.
+	// Clamp the node's name and region here, so that the stream's registration matches its records.
 	origin := schemas.Record{Node: opts.Node, Region: opts.Region, TimeUS: opts.Now().UnixMicro()}
 	origin.Clamp()
 	p := &Producer{
-		courier: c, opts: opts, opened: time.Now(), floorUS: origin.TimeUS, unsynced: loop.NewSignal(), rotation: loop.NewSignal(),
+		sender: sender, opts: opts, opened: time.Now(), floorUS: origin.TimeUS, unsynced: loop.NewSignal(), rotation: loop.NewSignal(),
 		stream: schemas.Stream{ID: schemas.NewStreamID(), Kind: schemas.Live, Node: origin.Node, Region: origin.Region, FromUS: origin.TimeUS},
-		counts: refusalCounts{maxBytes: c.limits.countBytes},
+		counts: refusalCounts{maxBytes: sender.limits.countBytes},
 	}
-	if p.log, err = c.spool.Create(p.stream, spool.Position{}); err != nil {
+	if p.log, err = sender.spool.Create(p.stream, spool.Position{}); err != nil {
 		return nil, err
 	}
-	p.live = c.add(p.log, false)
+	p.live = sender.add(p.log, false)
 	for _, log := range earlier {
-		c.add(log, true)
+		sender.add(log, true)
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), registerBudget)
 	defer cancel()
-	c.registry.note(c.register(ctx, p.live))
-	c.start(p.maintain)
+	sender.registry.Report(sender.register(ctx, p.live))
+	sender.start(p.maintain)
 	return p, nil
 }
 
 // Admit reports whether a request may be served. Under [Refuse] it is false while
 // the spool is full or its disk has failed, and the refusal is counted.
 func (p *Producer) Admit() bool {
-	if p.opts.WhenFull == Serve || !p.courier.full() && !p.closed.Load() {
+	if p.opts.WhenFull == Serve || !p.sender.full() && !p.closed.Load() {
 		return true
 	}
 	p.refused.Add(1)
 	return false
 }
 
-// Spare returns how many more bytes can be written before the spool is half full.
-// A gateway keeps the other half for its tenants.
-func (p *Producer) Spare() int64 { return max(p.courier.limits.short-p.courier.spool.Used(), 0) }
+// Spare returns how many more bytes can be written before the spool is half full. A gateway keeps the second
+// half for known tenants.
+func (p *Producer) Spare() int64 { return max(p.sender.limits.half-p.sender.spool.Used(), 0) }
 
-// PaidOnly reports whether the spool is so nearly full that a gateway keeps the rest from its free tier.
-func (p *Producer) PaidOnly() bool { return p.courier.spool.Used() >= p.courier.limits.paidOnly }
+// PaidOnly reports whether the spool is so nearly full that a gateway keeps the rest for paid plans.
+func (p *Producer) PaidOnly() bool { return p.sender.spool.Used() >= p.sender.limits.paidOnly }
 
-// Forgo stands in for Admit and Append where a request is to get no record. It
-// counts the request as a full spool would, and reports whether it may be served.
-func (p *Producer) Forgo() bool {
+// AdmitUnrecorded is called in place of Admit and Append for a request that may not use the spool's remaining
+// room. It treats the request as a full spool would: it counts it, and reports whether the [FullPolicy] lets
+// it be served.
+func (p *Producer) AdmitUnrecorded() bool {
 	if p.opts.WhenFull == Serve {
 		p.countUnrecorded()
 		return true
@@ -172,24 +173,24 @@ func (p *Producer) Append(r *schemas.Record, decided time.Time) error {
 }
 
 func (p *Producer) record(r *schemas.Record, decidedUS int64) error {
-	c := p.courier
+	sender := p.sender
 	r.V, r.Stream, r.Seq, r.Node, r.Region = schemas.Version, p.stream.ID, 0, p.stream.Node, p.stream.Region
 	r.TimeUS = p.now()
-	if decidedUS <= r.TimeUS+schemas.MaxSkewUS { // or else the clock was set back during the request
+	if decidedUS <= r.TimeUS+schemas.MaxSkewUS { // a later decision means that the clock was set back during the request
 		r.TimeUS = max(r.TimeUS, decidedUS)
 	}
 	r.DurationUS = uint64(max(r.TimeUS-decidedUS, 0))
 	r.Clamp()
 	refusal := r.Tenant != "" && (r.Verdict == schemas.Deny || r.Verdict == schemas.Shed)
-	if refusal && p.countsOnly(r) {
+	if refusal && p.shouldOnlyCount(r) {
 		p.counts.add(r)
 		p.counted.Add(1)
 		return nil
 	}
-	if p.opts.WhenFull == Serve && c.full() || c.spool.Used() >= c.limits.hard {
+	if p.opts.WhenFull == Serve && sender.full() || sender.spool.Used() >= sender.limits.hard {
 		return ErrFull
 	}
-	if p.tally.Full() {
+	if p.totals.Full() {
 		if err := p.seal(false); err != nil {
 			return err
 		}
@@ -204,7 +205,7 @@ func (p *Producer) record(r *schemas.Record, decidedUS int64) error {
 	if refusal && !anonymous(r.Tenant) { // a gateway bounds anonymous callers by itself
 		p.flood.recordedBytes += size
 	}
-	p.tally.Add(r)
+	p.totals.Add(r)
 	p.floorUS, p.pending = r.TimeUS, true
 	return nil
 }
@@ -226,7 +227,7 @@ func (p *Producer) write() error {
 	if err != nil {
 		written, _ := p.log.Progress()
 		p.batch.Reset(written)
-		p.courier.disk.note(err)
+		p.sender.disk.Report(err)
 	}
 	if rotate || err != nil {
 		p.rotation.Raise()
@@ -237,136 +238,6 @@ func (p *Producer) write() error {
 
 // CountUnknown counts a refused request of an unknown caller that gets no record.
 func (p *Producer) CountUnknown() { p.unknown.Add(1) }
-
-// Report records what the node's counters admitted from fromUS up to toUS. After
-// an error nothing was written, and a later report may cover the same time.
-func (p *Producer) Report(fromUS, toUS int64, counts []schemas.Count) error {
-	p.reporting.Lock()
-	defer p.reporting.Unlock()
-	parts, err := encodeReport(p.stream.ID, p.reports+1, fromUS, toUS, counts)
-	if err != nil {
-		return err
-	}
-	var size int64
-	for _, part := range parts {
-		size += int64(len(part))
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.closed.Load() {
-		return ErrClosed
-	}
-	// The second half of the spool, and what room a failing disk has left, are for records.
-	if c := p.courier; c.spool.Used()+size >= c.limits.short || c.disk.failing() {
-		return ErrFull
-	}
-	defer p.batch.Shrink()
-	for _, part := range parts {
-		p.batch.AddReport(part)
-	}
-	if err := p.write(); err != nil {
-		return err
-	}
-	p.reports++
-	p.pending = true
-	return nil
-}
-
-// seal writes the next seal. The caller holds mu.
-func (p *Producer) seal(final bool) error {
-	refused, unrecorded, unknown := p.refused.Load(), p.unrecorded.Load(), p.unknown.Load()
-	p.floorUS = p.now()
-	seal := p.tally.Seal(p.batch.Position())
-	seal.WatermarkUS, seal.RewoundFromUS, seal.Final, seal.Counted = p.floorUS, p.rewoundFromUS, final, p.sealed.counted
-	if final || p.countsMayGo() {
-		seal.Refusals, seal.Counted = p.counts.counts, p.counted.Load()
-	}
-	seal.Refused, seal.Unrecorded, seal.Unknown = refused-p.sealed.refused, unrecorded-p.sealed.unrecorded, unknown-p.sealed.unknown
-	p.batch.AddSeal(p.stream.ID, seal)
-	if err := p.write(); err != nil {
-		return err
-	}
-	p.tally.Reset()
-	p.pending, p.rewoundFromUS = false, 0
-	if len(seal.Refusals) > 0 {
-		p.counts.reset()
-		p.countsSeal, p.sealed.counted = seal.Number, seal.Counted
-	}
-	p.sealed.refused, p.sealed.unrecorded, p.sealed.unknown = refused, unrecorded, unknown
-	return nil
-}
-
-// sealOnTime seals unless that would only add to a spool that is out of room.
-// Records always get their seal, because without it they could never be freed.
-func (p *Producer) sealOnTime() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	used, limits := p.courier.spool.Used(), p.courier.limits
-	gap := p.unrecorded.Load() > p.sealed.unrecorded
-	if !p.closed.Load() && (p.pending || used < limits.brim || gap && used < limits.hard) {
-		_ = p.seal(false) // write has reported it, and the next seal covers the same records
-	}
-}
-
-// maintain does the slow work on the disk, so that no request has to.
-func (p *Producer) maintain(ctx context.Context) {
-	seals := time.NewTicker(p.opts.SealEvery)
-	defer seals.Stop()
-	var syncDue, retryDue <-chan time.Time
-	for {
-		// While a timer runs its signal is left raised, which makes raising it cheap.
-		unsynced, rotation := p.unsynced, p.rotation
-		if syncDue != nil {
-			unsynced = nil
-		}
-		if retryDue != nil {
-			rotation = nil
-		}
-		select {
-		case <-ctx.Done():
-			return
-		case <-unsynced:
-			syncDue = time.After(syncDelay)
-		case <-syncDue:
-			syncDue = nil
-			_ = p.sync() // sync has reported it
-		case <-seals.C:
-			p.sealOnTime()
-			p.noteSeal()
-			_ = p.sync() // likewise
-			p.saveCounts()
-		case <-retryDue:
-			retryDue = nil
-			p.rotation.Raise()
-		case <-rotation:
-			if !p.rotate() {
-				retryDue = time.After(diskRetry)
-			}
-		}
-	}
-}
-
-func (p *Producer) sync() error {
-	p.unsynced.Lower()
-	err := p.log.Sync()
-	if err != nil {
-		p.courier.disk.note(err)
-	}
-	p.courier.shippable.Raise()
-	return err
-}
-
-// rotate reports whether the disk is sound. A new segment is also how a disk
-// that was full shows that it has room again.
-func (p *Producer) rotate() bool {
-	if !p.log.RotationDue() && !p.courier.disk.failing() {
-		return true
-	}
-	err := p.log.Rotate()
-	p.courier.disk.note(err)
-	p.courier.shippable.Raise()
-	return err == nil
-}
 
 // Drain seals the stream, and waits until that seal and all earlier streams in
 // the spool are verified. Recording goes on meanwhile.
@@ -395,7 +266,7 @@ func (p *Producer) sealAndDrain(ctx context.Context) error {
 	if err := p.sync(); err != nil {
 		return err
 	}
-	return p.courier.drain(ctx)
+	return p.sender.drain(ctx)
 }
 
 // Close writes the final seal, delivers until everything is verified or ctx
@@ -407,15 +278,15 @@ func (p *Producer) Close(ctx context.Context) error {
 		p.mu.Unlock()
 		return nil
 	}
-	p.courier.closing.Store(true)
+	p.sender.closing.Store(true)
 	err := p.seal(true)
 	p.mu.Unlock()
 	if closeErr := p.log.Close(); err == nil {
 		err = closeErr
 	}
-	if left := p.courier.drain(ctx); left != nil {
+	if left := p.sender.drain(ctx); left != nil {
 		p.opts.Logger.Info("the spool keeps what is not verified yet for the next start", "dir", p.opts.Dir, "cause", left)
 	}
-	p.courier.stop()
-	return errors.Join(err, p.courier.lock.Close())
+	p.sender.stop()
+	return errors.Join(err, p.sender.lock.Close())
 }

@@ -16,7 +16,7 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-func TestR7ConcurrentRecordsOutliveABrokerThatRestartsEmpty(t *testing.T) {
+func TestConcurrentRecordsOutliveABrokerThatRestartsEmpty(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
 	r.opts.MaxBytes = 4 << 20
@@ -48,9 +48,9 @@ func TestAKilledProducerIsRecoveredAndFreedOnlyAfterACheckpoint(t *testing.T) {
 		t.Fatalf("a second Open gave %v", err)
 	}
 	appendMany(t, killed, 50)
-	killed.courier.stop()
+	killed.sender.stop()
 	killed.log.Release()
-	must(t, killed.courier.lock.Close())
+	must(t, killed.sender.lock.Close())
 
 	var recovered int
 	var allow atomic.Bool
@@ -218,8 +218,8 @@ func BenchmarkAppend(b *testing.B) {
 	r := newRig(b)
 	r.opts.SealEvery = 0
 	p, record, decided := r.open(), request(), time.Now()
-	p.courier.stop()
-	p.courier.limits.hard = 1 << 40
+	p.sender.stop()
+	p.sender.limits.hard = 1 << 40
 	var wg conc.WaitGroup
 	ctx, stop := context.WithCancel(b.Context())
 	wg.Go(func() { p.maintain(ctx) })
@@ -241,7 +241,7 @@ func BenchmarkBackfillAppend(b *testing.B) {
 	fill, err := OpenBackfill(opts, schemas.Stream{ID: "s", Kind: schemas.Import}, schemas.Verified{})
 	must(b, err)
 	defer fill.Abandon()
-	fill.courier.stop()
+	fill.sender.stop()
 	record := request()
 	b.ReportAllocs()
 	for b.Loop() {

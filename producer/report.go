@@ -37,3 +37,37 @@ func encodeReport(stream string, number uint64, fromUS, toUS int64, counts []sch
 		}
 	}
 }
+
+// Report records what the node's counters admitted from fromUS up to toUS. After
+// an error nothing was written, and a later report may cover the same time.
+func (p *Producer) Report(fromUS, toUS int64, counts []schemas.Count) error {
+	p.reporting.Lock()
+	defer p.reporting.Unlock()
+	parts, err := encodeReport(p.stream.ID, p.reports+1, fromUS, toUS, counts)
+	if err != nil {
+		return err
+	}
+	var size int64
+	for _, part := range parts {
+		size += int64(len(part))
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closed.Load() {
+		return ErrClosed
+	}
+	// The second half of the spool, and what room a failing disk has left, are for records.
+	if sender := p.sender; sender.spool.Used()+size >= sender.limits.half || sender.disk.Failing() {
+		return ErrFull
+	}
+	defer p.batch.Shrink()
+	for _, part := range parts {
+		p.batch.AddReport(part)
+	}
+	if err := p.write(); err != nil {
+		return err
+	}
+	p.reports++
+	p.pending = true
+	return nil
+}

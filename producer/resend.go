@@ -48,7 +48,7 @@ func (r *resender) observe(now time.Time, verified, shipped uint64) {
 	}
 }
 
-// covers reports whether the window may end with a seal that took so many bytes to reach.
+// covers reports whether the resend can stop at this seal, having sent this many bytes.
 func (r *resender) covers(seal uint64, bytes int64) bool {
 	return seal >= r.suspect || bytes >= r.window
 }
@@ -58,5 +58,5 @@ func (r *resender) sent(now time.Time, seal uint64) {
 	r.sending, r.reached, r.since = false, seal, now
 }
 
-// reconnected drops the backoff, because a broker that was away may be back empty.
+// reconnected resets the backoff, because a broker that was away may have come back without its data.
 func (r *resender) reconnected() { r.backoff = 0 }

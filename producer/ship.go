@@ -21,13 +21,13 @@ const (
 	minChunkBytes = 64 << 10
 	maxChunkBytes = 4 << 20
 
-	sendRetries  = 10 // by the client, which takes about 3 s
+	sendRetries  = 10 // by the Kafka client, which takes about 3 s for them all
 	sendTimeout  = 10 * time.Second
 	minSendRetry = 50 * time.Millisecond
 	maxSendRetry = 2 * time.Second
 )
 
-// kafkaOptions puts ours first, so that the caller's prevail.
+// kafkaOptions puts the producer's defaults first, so that the caller's options override them.
 func kafkaOptions(theirs []kgo.Opt) []kgo.Opt {
 	return append([]kgo.Opt{
 		kgo.ClientID("tollbook-producer"),
@@ -41,7 +41,7 @@ func kafkaOptions(theirs []kgo.Opt) []kgo.Opt {
 
 // shipper sends the streams to Kafka, a chunk of each in turn.
 type shipper struct {
-	*courier
+	*sender
 	client   *kgo.Client
 	reader   spool.Reader
 	messages []kgo.Record
@@ -58,19 +58,19 @@ func (s *shipper) run(ctx context.Context) {
 				failing = true
 				continue
 			}
-			moved, err := s.turn(ctx, d)
+			moved, err := s.shipChunk(ctx, d)
 			if ctx.Err() != nil {
 				return
 			}
 			if err != nil {
-				s.kafka.note(fmt.Errorf("stream %s: %w", d.log.Stream().ID, err))
+				s.kafka.Report(fmt.Errorf("stream %s: %w", d.log.Stream().ID, err))
 				s.retry = min(max(2*s.retry, minSendRetry), maxSendRetry)
 				d.retryAt, failing = time.Now().Add(s.retry), true
 			}
 			busy = busy || moved
 		}
 		if !failing {
-			s.kafka.note(nil)
+			s.kafka.Report(nil)
 			s.retry = 0
 		}
 		if busy {
@@ -88,15 +88,15 @@ func (s *shipper) run(ctx context.Context) {
 	}
 }
 
-// turn sends a chunk of what is new in a stream, and a chunk of what is overdue.
-func (s *shipper) turn(ctx context.Context, d *delivery) (moved bool, err error) {
+// shipChunk sends a chunk of what is new in a stream, and a chunk of what is overdue.
+func (s *shipper) shipChunk(ctx context.Context, d *delivery) (moved bool, err error) {
 	s.mu.Lock()
 	asked, verified, resend := d.asked, d.verified.Seal, d.resend
 	s.mu.Unlock()
 	var skip uint64
 	if d.earlier {
 		if !asked {
-			return false, nil // most of it may be in the warehouse already
+			return false, nil // wait for the registry: most of the stream may be in the warehouse already
 		}
 		skip = verified
 	}
@@ -120,7 +120,7 @@ func (s *shipper) sendNew(ctx context.Context, d *delivery, skip uint64) (moved 
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		d.shipped = entries[len(entries)-1].After.Seal
-		if s.kafka.failing() {
+		if s.kafka.Failing() {
 			d.resend.reconnected()
 		}
 	}
@@ -128,11 +128,11 @@ func (s *shipper) sendNew(ctx context.Context, d *delivery, skip uint64) (moved 
 }
 
 func (s *shipper) sendAgain(ctx context.Context, d *delivery, verified uint64, plan *resender) error {
-	entries, next, err := s.reader.Read(d.log, d.again, verified, max(s.chunk, minChunkBytes))
+	entries, next, err := s.reader.Read(d.log, d.resendAt, verified, max(s.chunk, minChunkBytes))
 	if err != nil {
 		return err
 	}
-	done, reached, bytes := next == d.again, plan.suspect, d.againBytes
+	done, reached, bytes := next == d.resendAt, plan.suspect, d.resentBytes
 	for i, e := range entries {
 		bytes += int64(len(e.Payload))
 		if e.Kind == spool.Seal && plan.covers(e.After.Seal, bytes) {
@@ -148,12 +148,12 @@ func (s *shipper) sendAgain(ctx context.Context, d *delivery, verified uint64, p
 		return err
 	}
 	if !done {
-		d.again, d.againBytes = next, bytes
+		d.resendAt, d.resentBytes = next, bytes
 		return nil
 	}
 	s.opts.Logger.Info("sent unverified records again",
 		"stream", d.log.Stream().ID, "from_seal", verified+1, "to_seal", reached, "bytes", bytes)
-	d.again, d.againBytes = spool.Cursor{}, 0
+	d.resendAt, d.resentBytes = spool.Cursor{}, 0
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	d.resend.sent(time.Now(), reached)
@@ -213,7 +213,7 @@ func (s *shipper) send(ctx context.Context, d *delivery, entries []spool.Entry) 
 	return nil
 }
 
-// disconnect leaves the buffers to the old client, which may still be reading them.
+// disconnect closes the client. It drops the buffers too, because the closed client may still be reading them.
 func (s *shipper) disconnect() {
 	if s.client != nil {
 		s.client.Close()

@@ -3,6 +3,7 @@ package producer
 import (
 	"time"
 
+	"github.com/tollbook/tollbook/internal/loop"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -25,28 +26,28 @@ type Status struct {
 	Refused, Unrecorded, Unknown, Counted uint64
 	// Err is what is wrong with the disk, Kafka, the registry or freeing, if anything.
 	Err error
-	// Failing says, by the name that the log gives each of those tasks, whether it is at fault.
+	// Failing says whether each of those tasks is failing, by the name that it has in the log.
 	Failing map[string]bool
 }
 
 // Status returns the producer's state.
 func (p *Producer) Status() Status {
-	c := p.courier
+	sender := p.sender
 	written, _ := p.log.Progress()
 	s := Status{
-		Stream: p.stream.ID, UsedBytes: c.spool.Used(), MaxBytes: p.opts.MaxBytes, Full: c.full(),
+		Stream: p.stream.ID, UsedBytes: sender.spool.Used(), MaxBytes: p.opts.MaxBytes, Full: sender.full(),
 		Written: schemas.Verified{Seal: written.Seal, Seq: written.Seq},
-		Refused: p.refused.Load(), Unrecorded: p.unrecorded.Load(), Unknown: p.unknown.Load(), Counted: p.counted.Load(), Err: c.troubles(),
-		DiskFailed: c.disk.failing(), FullBytes: c.limits.full, Failing: map[string]bool{},
+		Refused: p.refused.Load(), Unrecorded: p.unrecorded.Load(), Unknown: p.unknown.Load(), Counted: p.counted.Load(), Err: sender.err(),
+		DiskFailed: sender.disk.Failing(), FullBytes: sender.limits.full, Failing: map[string]bool{},
 	}
-	for _, t := range []*trouble{&c.disk, &c.kafka, &c.registry, &c.freeing} {
-		s.Failing[t.task] = t.failing()
+	for _, t := range []*loop.Task{sender.disk, sender.kafka, sender.registry, sender.freeing} {
+		s.Failing[t.Name] = t.Failing()
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
+	sender.mu.Lock()
+	defer sender.mu.Unlock()
 	s.Verified = p.live.verified
-	for _, d := range c.streams {
-		if _, synced := d.log.Progress(); d.earlier && d.settled < synced.Seal {
+	for _, d := range sender.streams {
+		if _, synced := d.log.Progress(); d.earlier && d.confirmed < synced.Seal {
 			s.EarlierStreams++
 		}
 	}
@@ -64,17 +65,18 @@ type sealTime struct {
 	at   time.Time
 }
 
-// noteSeal keeps one entry for each unverified seal, so the spool's size bounds them.
-func (p *Producer) noteSeal() {
+// recordSealTime notes when the last seal was written. Only unverified seals are kept, so the spool's size
+// bounds the list.
+func (p *Producer) recordSealTime() {
 	written, _ := p.log.Progress()
-	p.courier.mu.Lock()
-	defer p.courier.mu.Unlock()
+	p.sender.mu.Lock()
+	defer p.sender.mu.Unlock()
 	if times := p.unverifiedSeals(); len(times) == 0 || times[len(times)-1].seal < written.Seal {
 		p.sealTimes = append(p.sealTimes, sealTime{written.Seal, time.Now()})
 	}
 }
 
-// unverifiedSeals needs the courier's mu.
+// unverifiedSeals drops the times of verified seals, and returns the rest. The caller holds the sender's mu.
 func (p *Producer) unverifiedSeals() []sealTime {
 	for len(p.sealTimes) > 0 && p.sealTimes[0].seal <= p.live.verified.Seal {
 		p.sealTimes = p.sealTimes[1:]

@@ -25,7 +25,7 @@ func Example() {
 	node.Hear(&replies[0], nowUS)
 	node.Judge(&ticket, nowUS)
 	ticket.Claims[0].Take = !ticket.Claims[0].Refused
-	node.Settle(&ticket, nowUS)
+	node.Commit(&ticket, nowUS)
 	fmt.Println("pending:", ticket.Pending(), "left:", ticket.Claims[0].Left)
 	// Output:
 	// pending: true
@@ -121,7 +121,7 @@ func TestPastTheCapARequestDoesNotWait(t *testing.T) {
 		if n.Judge(&ticket, 0); ticket.Pending() != (i < maxWaiters) {
 			t.Fatalf("request %d is pending: %v", i+1, ticket.Pending())
 		} else if !ticket.Pending() {
-			n.Settle(&ticket, 0)
+			n.Commit(&ticket, 0)
 		}
 	}
 	calls := 0

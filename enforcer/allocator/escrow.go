@@ -198,9 +198,9 @@ func (s *Shard) Orphans() (orphans []Orphan) {
 	return orphans
 }
 
-// Settle frees what an orphan did not use. Its node must have ended for good, and
+// Reclaim frees what an orphan did not use. Its node must have ended for good, and
 // recorded must be the total of all the records that it will ever have.
-func (s *Shard) Settle(o Orphan, recorded int64) (freed int64) {
+func (s *Shard) Reclaim(o Orphan, recorded int64) (freed int64) {
 	p := s.peers[o.Node]
 	a := s.accounts[o.Key]
 	h := s.holders[holding{a, p}]

@@ -36,7 +36,7 @@ type Claim struct {
 
 	// Refused is set by [Node.Judge].
 	Refused bool
-	// Take, set before [Node.Settle], spends the tokens. Hold also promises a call of [Node.Finish].
+	// Take, set before [Node.Commit], spends the tokens. Hold also promises a call of [Node.Finish].
 	Take, Hold bool
 
 	// Left is what the fleet has left afterwards, as far as the node knows.
@@ -81,7 +81,7 @@ func (t *Ticket) Pending() bool { return t.Woken != nil }
 func (n *Node) link(c *Claim) *link { return &n.links[shardOf(c.Lease.key.ID, c.Limit.Kind)] }
 
 // Judge sets each claim's Refused, unless it leaves the ticket pending. If it does
-// not, it keeps the claims' shards locked until [Node.Settle].
+// not, it keeps the claims' shards locked until [Node.Commit].
 func (n *Node) Judge(t *Ticket, nowUS int64) {
 	n.lock(t)
 	t.waited = t.Pending()
@@ -248,8 +248,8 @@ func (n *Node) Abandon(t *Ticket) {
 	n.stopWaiting(t)
 }
 
-// Settle spends the claims that have Take set, describes them all, and ends what [Node.Judge] began.
-func (n *Node) Settle(t *Ticket, nowUS int64) {
+// Commit spends the claims that have Take set, describes them all, and ends what [Node.Judge] began.
+func (n *Node) Commit(t *Ticket, nowUS int64) {
 	defer n.unlock(t)
 	n.decisions.Add(1)
 	if t.Degraded {

@@ -14,9 +14,9 @@ type Reserve interface {
 	Recorder
 	// Spare is how many bytes are left for callers that are not tenants.
 	Spare() int64
-	// Forgo is called in place of Admit and Append for a caller for whom
+	// AdmitUnrecorded is called in place of Admit and Append for a caller for whom
 	// nothing is spare. It counts the request, and reports whether it may be served.
-	Forgo() bool
+	AdmitUnrecorded() bool
 }
 
 // paidReserve is a [Reserve] that keeps the last of its room from the free tier too. A *producer.Producer is one.
@@ -41,7 +41,7 @@ func (x *exchange) admit(snapshot *rules.Snapshot, asked *enforcer.Request) bool
 		g.enforcer.Resolve(asked, g.now(), &x.decision)
 		x.forgone = strings.HasPrefix(x.decision.Tenant, rules.AnonymousPrefix) || x.decision.Tier == schemas.Free && g.paidOnly(snapshot)
 		if x.forgone {
-			return g.reserve.Forgo()
+			return g.reserve.AdmitUnrecorded()
 		}
 	}
 	return g.recorder.Admit()

@@ -164,7 +164,7 @@ func (o *owned) settle(ctx context.Context, whole map[string]bool) (err error) {
 		if err != nil {
 			return err
 		}
-		o.with(func(s *allocator.Shard) { s.Settle(orphan, int64(min(spent, 1<<62))) })
+		o.with(func(s *allocator.Shard) { s.Reclaim(orphan, int64(min(spent, 1<<62))) })
 	}
 	return nil
 }

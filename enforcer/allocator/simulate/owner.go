@@ -132,7 +132,7 @@ func (o *owner) settle(s *allocator.Shard) {
 				units += r.Units
 			}
 		}
-		s.Settle(orphan, int64(units))
+		s.Reclaim(orphan, int64(units))
 	}
 }
 

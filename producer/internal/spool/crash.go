@@ -34,14 +34,15 @@ type Loss struct {
 	BeforeUS int64
 }
 
-func (l *Log) noteBoot() error {
+func (l *Log) writeBootID() error {
 	if l.spool.Boot == "" {
 		return nil
 	}
 	return os.WriteFile(filepath.Join(l.dir, bootName), []byte(l.spool.Boot), 0o600)
 }
 
-// MarkIncomplete keeps recovery from saying that the stream's records account for all that it served.
+// MarkIncomplete notes that some request was served without a record, so that recovery will not declare the
+// stream intact.
 func (l *Log) MarkIncomplete() {
 	l.incomplete.Do(func() { _ = removeFile(filepath.Join(l.dir, bootName)) }) // removing needs no room on the disk
 }
@@ -52,7 +53,8 @@ func (l *Log) writtenInThisBoot() bool {
 }
 
 type savedCounts struct {
-	// Sealed is the Counted of the stream's last seal. Once another seal has taken these counts, it no longer is.
+	// Sealed is the Counted field of the stream's last seal when these counts were saved. If recovery finds
+	// another value, a later seal already carries them.
 	Sealed uint64                 `json:"sealed"`
 	Counts []schemas.RefusalCount `json:"counts"`
 }

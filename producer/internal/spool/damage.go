@@ -10,8 +10,8 @@ import (
 type damage struct {
 	segment uint64
 	offset  int64
-	// The stream's position on either side. They are equal if the stretch held
-	// no record or seal, or if it is at the start and there is no telling.
+	// from and to are the stream's positions before and after the stretch. They are equal if it held no record
+	// or seal, or if it is at the start of the log, where nothing shows what it held.
 	from, to Position
 	// torn says that the stretch is the tail of the log, and was never synced.
 	torn bool
@@ -40,8 +40,9 @@ func (l *Log) logDamage(d damage) {
 	}
 }
 
-// trail follows a stream's position from frame to frame, to notice what is missing.
-type trail struct {
+// tracker follows a stream's position from frame to frame, so that a jump shows which records and seals are
+// missing.
+type tracker struct {
 	at    Position
 	known bool // false until the first frame that has a position
 
@@ -51,15 +52,15 @@ type trail struct {
 	offset  int64
 }
 
-func (t *trail) stumble(segment uint64, offset int64) {
+func (t *tracker) markBroken(segment uint64, offset int64) {
 	if !t.broken {
 		t.broken, t.segment, t.offset = true, segment, offset
 	}
 }
 
-// follow visits the messages in data, which is a segment from offset on, and
-// returns where the last good frame ends or, given more, where to read on.
-func (t *trail) follow(data []byte, segment uint64, offset int64, more bool, visit func(Entry), report func(damage)) int {
+// scan visits the messages in data, which is a segment's bytes from offset on. It returns where the last good
+// frame ends. If more says that the segment continues after data, it returns where the next read must start.
+func (t *tracker) scan(data []byte, segment uint64, offset int64, more bool, visit func(Entry), report func(damage)) int {
 	end := 0
 	if offset == 0 {
 		if intact, _ := checkPreamble(data); intact {
@@ -70,7 +71,7 @@ func (t *trail) follow(data []byte, segment uint64, offset int64, more bool, vis
 		e, at, size := nextFrame(data, end, more)
 		// Zeros after the last frame are preallocation.
 		if at > end && (size > 0 || len(trimZeros(data[end:at])) > 0) {
-			t.stumble(segment, offset+int64(end))
+			t.markBroken(segment, offset+int64(end))
 		}
 		if size == 0 {
 			if more {
@@ -91,7 +92,7 @@ func (t *trail) follow(data []byte, segment uint64, offset int64, more bool, vis
 			e.Kind, e.After = kindMark, t.at
 		}
 		if t.at.behind(before) {
-			t.stumble(segment, offset+int64(at))
+			t.markBroken(segment, offset+int64(at))
 		}
 		if t.broken {
 			report(damage{segment: t.segment, offset: t.offset, from: t.at, to: before})

@@ -16,7 +16,7 @@ import (
 const (
 	streamSuffix  = ".stream"
 	segmentSuffix = ".seg"
-	draftName     = "next.tmp"
+	tempName      = "next.tmp"
 	markName      = "synced"
 )
 
@@ -52,21 +52,21 @@ func listSegments(dir string) ([]uint64, error) {
 	return numbers, err
 }
 
-// createSegment makes a segment that starts with content and has room for
-// reserve bytes. If durable, it appears whole or not at all, whenever power fails.
-func createSegment(dir string, number uint64, content []byte, reserve int64, durable bool) (_ *os.File, err error) {
-	draft, path := filepath.Join(dir, draftName), segmentPath(dir, number)
-	f, err := os.OpenFile(draft, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+// createSegment makes a segment that starts with content and has preallocation bytes of disk reserved. If
+// durable is set, a power cut leaves either the whole segment or none of it.
+func createSegment(dir string, number uint64, content []byte, preallocation int64, durable bool) (_ *os.File, err error) {
+	temp, path := filepath.Join(dir, tempName), segmentPath(dir, number)
+	f, err := os.OpenFile(temp, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
 	if err != nil {
 		return nil, err
 	}
 	defer func() {
 		if err != nil {
-			err = errors.Join(err, f.Close(), removeFile(draft), removeFile(path))
+			err = errors.Join(err, f.Close(), removeFile(temp), removeFile(path))
 		}
 	}()
-	if reserve > 0 {
-		if err := preallocate(f, reserve); err != nil {
+	if preallocation > 0 {
+		if err := preallocate(f, preallocation); err != nil {
 			return nil, err
 		}
 	}
@@ -74,12 +74,12 @@ func createSegment(dir string, number uint64, content []byte, reserve int64, dur
 		return nil, err
 	}
 	if !durable {
-		return f, os.Rename(draft, path)
+		return f, os.Rename(temp, path)
 	}
 	if err := f.Sync(); err != nil {
 		return nil, err
 	}
-	if err := os.Rename(draft, path); err != nil {
+	if err := os.Rename(temp, path); err != nil {
 		return nil, err
 	}
 	return f, syncDir(dir)

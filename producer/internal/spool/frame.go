@@ -80,7 +80,7 @@ func (e Entry) before() Position {
 	return p
 }
 
-// cover is the number of the seal whose verification makes the entry needless.
+// cover is the number of the seal that covers the entry. Once that seal is verified, the entry can be deleted.
 func (e Entry) cover() uint64 {
 	if e.Kind == Record || e.Kind == Report {
 		return e.After.Seal + 1
@@ -110,8 +110,8 @@ func appendFrame(dst []byte, kind Kind, after Position, payload []byte) []byte {
 	return dst
 }
 
-// parseFrame reads the frame that data starts with. Its size is 0 if there is
-// none, and cut then says whether more bytes might have made one.
+// parseFrame reads the frame at the start of data. If there is no valid frame, size is 0, and cut says whether
+// that may be only because data ends too soon.
 func parseFrame(data []byte) (e Entry, size int, cut bool) {
 	if len(data) == 0 || Kind(data[0]) < kindStream || Kind(data[0]) > Seal {
 		return Entry{}, 0, false
@@ -136,8 +136,8 @@ func parseFrame(data []byte) (e Entry, size int, cut bool) {
 	return Entry{Kind: Kind(data[0]), After: after, Payload: payload}, size, false
 }
 
-// nextFrame finds the first whole frame at or after from. If there is none its
-// size is 0, and at is where to look again when more says that data continues.
+// nextFrame finds the first whole frame at or after from. If there is none, size is 0. If more says that the
+// bytes continue after data, at is then where to look again.
 func nextFrame(data []byte, from int, more bool) (e Entry, at, size int) {
 	for at = from; at < len(data); at++ {
 		if Kind(data[at]) < kindStream {

@@ -30,7 +30,7 @@ type Spool struct {
 // Used returns the bytes that the streams hold, leaving out unused preallocation.
 func (s *Spool) Used() int64 { return s.used.Load() }
 
-func (s *Spool) reserve() int64 {
+func (s *Spool) preallocation() int64 {
 	if s.Scratch {
 		return 0
 	}
@@ -55,7 +55,7 @@ type Log struct {
 	stream schemas.Stream
 
 	syncing sync.Mutex // held throughout Sync, Rotate and Close
-	mark    *os.File   // see publish
+	mark    *os.File   // holds the last synced position; see publish
 
 	incomplete sync.Once
 
@@ -81,14 +81,14 @@ func (s *Spool) Create(stream schemas.Stream, at Position) (_ *Log, err error) {
 		}
 	}()
 	head := appendFrame(segmentHead(stream), kindMark, at, nil)
-	if l.file, err = createSegment(l.dir, 1, head, s.reserve(), !s.Scratch); err != nil {
+	if l.file, err = createSegment(l.dir, 1, head, s.preallocation(), !s.Scratch); err != nil {
 		return nil, err
 	}
 	if !s.Scratch {
 		if l.mark, err = os.OpenFile(filepath.Join(l.dir, markName), os.O_WRONLY|os.O_CREATE, 0o600); err != nil {
 			return nil, err
 		}
-		if err := errors.Join(l.noteBoot(), syncDir(s.Dir)); err != nil {
+		if err := errors.Join(l.writeBootID(), syncDir(s.Dir)); err != nil {
 			return nil, err
 		}
 	}
@@ -133,8 +133,8 @@ func (l *Log) Write(b *Batch) (rotate bool, err error) {
 	}
 	seg := l.last()
 	if _, err := l.file.WriteAt(b.buf, seg.size); err != nil {
-		// Whole frames of a partial write must not be found by recovery. The
-		// zeros fail where the write did, having covered what it left.
+		// A partial write may have left whole frames, which recovery must not find. Writing zeros over them
+		// fails at the same point, but only after it has erased them.
 		_, _ = l.file.WriteAt(make([]byte, len(b.buf)), seg.size)
 		return false, fmt.Errorf("writing %s: %w", segmentPath(l.dir, seg.number), errors.Unwrap(err))
 	}
@@ -177,8 +177,8 @@ func (l *Log) syncLast() error {
 	return nil
 }
 
-// fsync fails for good. The kernel may have dropped the pages that it could not
-// write, and would report success the next time.
+// fsync syncs a segment. A failure stops the log for good, because the kernel may have dropped the pages that
+// it could not write, and would then report success the next time.
 func (l *Log) fsync(file *os.File, seg *segment) error {
 	if l.spool.Scratch {
 		return nil
@@ -197,9 +197,9 @@ func (l *Log) fsync(file *os.File, seg *segment) error {
 
 // publish lets readers have a segment up to size, which is synced.
 //
-// It first notes the position in the mark file. That tells recovery a damaged
-// tail, which may have been shipped, from a torn one, which cannot have been.
-// The mark is only a lower bound, so it needs no sync and its errors no handling.
+// It first writes the position to the mark file. With that, recovery can tell a damaged tail, which was synced
+// and may have been shipped, from a torn one, which was neither. The mark is only a lower bound, so it is not
+// synced and its errors are ignored.
 func (l *Log) publish(seg *segment, size int64, at Position) {
 	if l.mark != nil {
 		_, _ = l.mark.WriteAt(appendFrame(nil, kindMark, at, nil), 0)
@@ -223,7 +223,7 @@ func (l *Log) Rotate() error {
 	l.mu.Unlock()
 
 	head, next := segmentHead(l.stream), &segment{number: old.number + 1}
-	file, err := createSegment(l.dir, next.number, head, l.spool.reserve(), !l.spool.Scratch)
+	file, err := createSegment(l.dir, next.number, head, l.spool.preallocation(), !l.spool.Scratch)
 	if err != nil {
 		return fmt.Errorf("creating %s: %w", segmentPath(l.dir, next.number), err)
 	}
@@ -240,7 +240,7 @@ func (l *Log) Rotate() error {
 
 	_ = oldFile.Truncate(old.size) // zeros left behind only waste space
 	err = l.fsync(oldFile, old)
-	_ = oldFile.Close() // the sync has said all there is to say
+	_ = oldFile.Close() // any write error has been reported by the sync
 	if err != nil {
 		return err
 	}
@@ -268,7 +268,7 @@ func (l *Log) Close() error {
 	return err
 }
 
-// Release closes the files as they are, as the death of the process would.
+// Release closes the files without syncing them, as a crash would.
 func (l *Log) Release() {
 	l.syncing.Lock()
 	defer l.syncing.Unlock()
@@ -284,7 +284,8 @@ func (l *Log) Freeable(seal uint64) bool { return l.freeable(seal) != nil }
 func (l *Log) freeable(seal uint64) *segment {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	// Recovery needs the records after the last synced seal, whatever the caller has heard.
+	// Recovery needs the records after the last synced seal, so they stay even if the caller names a later
+	// seal.
 	if len(l.segments) == 0 || !l.segments[0].retired || l.segments[0].cover > min(seal, l.synced.Seal) {
 		return nil
 	}

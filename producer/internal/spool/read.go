@@ -12,7 +12,7 @@ import (
 type Cursor struct {
 	segment uint64
 	offset  int64
-	trail   trail
+	tracker tracker
 }
 
 // Reader reads logs into a buffer of its own.
@@ -39,12 +39,12 @@ func (r *Reader) Read(l *Log, c Cursor, seal uint64, limit int) ([]Entry, Cursor
 			return nil, c, err
 		}
 		if n < want && l.wasFreed(seg.number) {
-			c.trail, c.offset = trail{}, seg.synced
+			c.tracker, c.offset = tracker{}, seg.synced
 			return nil, c, nil
 		}
 		more := n == want && c.offset+int64(n) < seg.synced
 		r.entries = r.entries[:0]
-		used := c.trail.follow(r.buf[:n], seg.number, c.offset, more, func(e Entry) {
+		used := c.tracker.scan(r.buf[:n], seg.number, c.offset, more, func(e Entry) {
 			if e.cover() > seal {
 				r.entries = append(r.entries, e)
 			}
@@ -72,13 +72,13 @@ func (l *Log) locate(c Cursor, seal uint64) (segment, Cursor, bool) {
 		}
 		if seg.number > c.segment {
 			if seg.number > c.segment+1 {
-				c.trail = trail{} // what lay between was freed, not lost
+				c.tracker = tracker{} // the segments in between were freed, so the jump is no damage
 			}
 			c.segment, c.offset = seg.number, 0
 		}
 		switch whole := i < len(l.segments)-1 && seg.synced == seg.size; {
 		case whole && seg.cover <= seal && c.offset < seg.size:
-			c.trail, c.offset = trail{}, seg.size
+			c.tracker, c.offset = tracker{}, seg.size
 		case c.offset < seg.synced:
 			return *seg, c, true
 		case !whole:
@@ -95,8 +95,8 @@ func (l *Log) wasFreed(number uint64) bool {
 	return number <= l.freed
 }
 
-// readAt treats a missing or short file as having nothing more. Unless it was
-// just freed, the next frame will show what is gone.
+// readAt reads a missing or short file as having no more bytes. If they were lost, and not freed, the position
+// in the next frame shows that.
 func readAt(path string, buf []byte, offset int64) (int, error) {
 	f, err := os.Open(path)
 	if errors.Is(err, fs.ErrNotExist) {

@@ -28,7 +28,7 @@ const (
 // adds a missing final seal as a new segment, atomically, so it can be killed
 // at any point and will do the same again.
 func (s *Spool) Recover(visit func(*schemas.Record)) ([]*Log, error) {
-	found, err := s.survey()
+	found, err := s.findStreams()
 	if err != nil {
 		return nil, err
 	}
@@ -52,7 +52,7 @@ func (s *Spool) Recover(visit func(*schemas.Record)) ([]*Log, error) {
 // Discard deletes the streams of earlier backfills. It refuses if there is a
 // gateway's stream, whose records cannot be made again.
 func (s *Spool) Discard() error {
-	logs, err := s.survey()
+	logs, err := s.findStreams()
 	if err != nil {
 		return err
 	}
@@ -69,9 +69,9 @@ func (s *Spool) Discard() error {
 	return nil
 }
 
-// survey finds the streams and their registrations, and refuses a newer format
+// findStreams finds the streams and their registrations, and refuses a newer format
 // before anything is changed.
-func (s *Spool) survey() ([]*Log, error) {
+func (s *Spool) findStreams() ([]*Log, error) {
 	ids, err := listStreams(s.Dir)
 	if err != nil {
 		return nil, err
@@ -112,7 +112,7 @@ func registration(head []byte) (stream schemas.Stream, ok bool) {
 }
 
 func (l *Log) recover(visit func(*schemas.Record)) error {
-	s := salvage{stream: l.stream, visit: visit}
+	s := recovery{stream: l.stream, visit: visit}
 	s.report = func(d damage) {
 		if l.logDamage(d); d.to.Seq > d.from.Seq {
 			s.lost = append(s.lost, Loss{Records: d.to.Seq - d.from.Seq, BeforeUS: schemas.MaxTimeUS})
@@ -133,9 +133,9 @@ func (l *Log) recover(visit func(*schemas.Record)) error {
 	mark, _ := os.ReadFile(filepath.Join(l.dir, markName)) // without it, the lower bound is 0
 	synced, _, _ := parseFrame(mark)
 	seal := s.finish(synced.After)
-	l.stream, l.written = s.stream, s.trail.at
+	l.stream, l.written = s.stream, s.tracker.at
 	if seal != nil {
-		tailKnown := l.writtenInThisBoot() && !s.trail.broken
+		tailKnown := l.writtenInThisBoot() && !s.tracker.broken
 		seal.Intact = tailKnown && len(seal.Damaged) == 0
 		if s.lastSealIsLatest {
 			l.addSavedCounts(seal)
@@ -154,7 +154,7 @@ func (l *Log) recover(visit func(*schemas.Record)) error {
 		seg.synced, seg.retired = seg.size, seg != l.last()
 		l.spool.used.Add(seg.size)
 	}
-	return errors.Join(removeFile(filepath.Join(l.dir, draftName)), syncDir(l.dir))
+	return errors.Join(removeFile(filepath.Join(l.dir, tempName)), syncDir(l.dir))
 }
 
 func (l *Log) writeFinal(seal *schemas.Seal) error {
@@ -169,16 +169,16 @@ func (l *Log) writeFinal(seal *schemas.Seal) error {
 	return f.Close()
 }
 
-// salvage works out, from a stream's bytes alone, how the stream must end.
-type salvage struct {
+// recovery works out, from a stream's bytes alone, how the stream must end.
+type recovery struct {
 	stream schemas.Stream
 	visit  func(*schemas.Record)
 	report func(damage)
 
-	trail    trail
+	tracker  tracker
 	unsealed []Entry // the readable records that share the last one's seal number
 	lastSeal []byte
-	torn     bool // whether what broke the trail may be part of a record
+	torn     bool // whether the unreadable bytes at the end may be part of a record
 	lost     []Loss
 	// lastSealIsLatest says that no later seal than lastSeal was written.
 	lastSealIsLatest bool
@@ -190,11 +190,11 @@ type salvage struct {
 
 // read takes the next segment, and returns how many of its bytes are in use
 // and the highest cover among them.
-func (s *salvage) read(segment uint64, data []byte) (size int64, cover uint64) {
+func (s *recovery) read(segment uint64, data []byte) (size int64, cover uint64) {
 	if segment == 1 {
-		s.trail.known = true // a live stream starts at the zero position
+		s.tracker.known = true // a live stream starts at the zero position
 	}
-	end := s.trail.follow(data, segment, 0, false, func(e Entry) {
+	end := s.tracker.scan(data, segment, 0, false, func(e Entry) {
 		cover = max(cover, e.cover())
 		if e.Kind == Seal {
 			s.lastSeal = e.Payload
@@ -204,16 +204,16 @@ func (s *salvage) read(segment uint64, data []byte) (size int64, cover uint64) {
 		}
 	}, s.report)
 	rest := trimZeros(data[end:])
-	if s.trail.broken && s.trail.segment == segment {
+	if s.tracker.broken && s.tracker.segment == segment {
 		s.torn = len(rest) > 0 && Kind(rest[0]) != Seal && Kind(rest[0]) != Report && Kind(rest[0]) != kindMark
 	}
 	s.segment, s.offset = segment, int64(end)
 	return int64(end + len(rest)), cover
 }
 
-func (s *salvage) take(e Entry) {
+func (s *recovery) take(e Entry) {
 	if len(s.unsealed) > 0 && s.unsealed[0].After.Seal != e.After.Seal {
-		clear(s.unsealed) // they pin whole segments in memory
+		clear(s.unsealed) // their payloads keep whole segments in memory
 		s.unsealed = s.unsealed[:0]
 	}
 	s.unsealed = append(s.unsealed, e)
@@ -221,7 +221,7 @@ func (s *salvage) take(e Entry) {
 		return
 	}
 	r := new(schemas.Record)
-	if r.Decode(bytes.Clone(e.Payload)) != nil { // a copy, because visit may keep its strings
+	if r.Decode(bytes.Clone(e.Payload)) != nil { // decoded from a copy, because visit may keep the record's strings
 		return
 	}
 	for i := len(s.lost) - 1; i >= 0 && s.lost[i].BeforeUS == schemas.MaxTimeUS; i-- {
@@ -238,10 +238,10 @@ func (s *salvage) take(e Entry) {
 // finish returns the final seal that the stream lacks, or nil if it has one. The
 // stream is known to have synced, and so may have shipped, up to synced: no seq
 // or seal number up to there is used again, even if its frame is gone.
-func (s *salvage) finish(synced Position) *schemas.Seal {
-	t := &s.trail
+func (s *recovery) finish(synced Position) *schemas.Seal {
+	t := &s.tracker
 	if t.at.behind(synced) && !synced.behind(t.at) {
-		t.stumble(s.segment, s.offset)
+		t.markBroken(s.segment, s.offset)
 		s.report(damage{segment: t.segment, offset: t.offset, from: t.at, to: synced})
 		t.at, t.broken = synced, false
 	} else if t.broken {
@@ -260,12 +260,12 @@ func (s *salvage) finish(synced Position) *schemas.Seal {
 }
 
 // sealRest seals the records after the last seal, and lists those that are missing.
-func (s *salvage) sealRest() *schemas.Seal {
+func (s *recovery) sealRest() *schemas.Seal {
 	var (
-		at      = s.trail.at
+		at      = s.tracker.at
 		next    = at.SealedSeq + 1
 		timeUS  = s.stream.FromUS
-		tally   Tally
+		totals  SealBuilder
 		damaged []schemas.SeqRange
 		r       schemas.Record
 		note    schemas.Note
@@ -276,7 +276,7 @@ func (s *salvage) sealRest() *schemas.Seal {
 	}
 	timeUS, s.lastSealIsLatest = max(timeUS, last.WatermarkUS), last.Number == at.Seal
 	for _, e := range s.unsealed {
-		if tally.Full() || len(damaged) == MaxDamaged-1 {
+		if totals.Full() || len(damaged) == MaxDamaged-1 {
 			break
 		}
 		if e.After.Seq < next || r.Decode(e.Payload) != nil || r.Seq != e.After.Seq || r.Stream != s.stream.ID {
@@ -285,13 +285,13 @@ func (s *salvage) sealRest() *schemas.Seal {
 		if r.Seq > next {
 			damaged = append(damaged, schemas.SeqRange{FromSeq: next, ToSeq: r.Seq - 1})
 		}
-		tally.Add(&r)
+		totals.Add(&r)
 		next, timeUS = r.Seq+1, max(timeUS, r.TimeUS)
 	}
 	if next <= at.Seq {
 		damaged = append(damaged, schemas.SeqRange{FromSeq: next, ToSeq: at.Seq})
 	}
-	seal := tally.Seal(at)
+	seal := totals.Seal(at)
 	seal.Damaged, seal.WatermarkUS, seal.Counted = damaged, timeUS, last.Counted
 	return seal
 }

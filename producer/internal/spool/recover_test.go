@@ -26,22 +26,22 @@ func record(seq uint64) *schemas.Record {
 // lies between bounds[i] and bounds[i+1].
 func image(script string) (data []byte, bounds []int, at Position) {
 	b := Batch{buf: appendFrame(segmentHead(testStream), kindMark, Position{}, nil)}
-	var tally Tally
+	var totals SealBuilder
 	for _, step := range script {
 		bounds = append(bounds, b.Len())
 		if r := record(b.after.Seq + 1); step == 'r' {
 			b.AddRecord(r)
-			tally.Add(r)
+			totals.Add(r)
 		} else {
-			b.AddSeal("s", tally.Seal(b.after))
-			tally.Reset()
+			b.AddSeal("s", totals.Seal(b.after))
+			totals.Reset()
 		}
 	}
 	return b.buf, append(bounds, b.Len()), b.after
 }
 
 func salvageOf(data []byte, synced Position) (seqs []uint64, reports []damage, final *schemas.Seal) {
-	s := salvage{
+	s := recovery{
 		stream: testStream,
 		visit:  func(r *schemas.Record) { seqs = append(seqs, r.Seq) },
 		report: func(d damage) { reports = append(reports, d) },
@@ -53,7 +53,7 @@ func salvageOf(data []byte, synced Position) (seqs []uint64, reports []damage, f
 
 func span(from, to uint64) schemas.SeqRange { return schemas.SeqRange{FromSeq: from, ToSeq: to} }
 
-func TestR1CutAtEveryByteOfTheLastRecord(t *testing.T) {
+func TestRecoverySurvivesACutAtEveryByteOfTheLastRecord(t *testing.T) {
 	data, bounds, at := image("rsrr")
 	for cut := bounds[3]; cut < len(data); cut++ {
 		for _, zeros := range []int{0, 4096} {
@@ -70,7 +70,7 @@ func TestR1CutAtEveryByteOfTheLastRecord(t *testing.T) {
 	}
 }
 
-func TestR1EveryFlippedBitCostsAtMostItsRecord(t *testing.T) {
+func TestEveryFlippedBitCostsAtMostItsRecord(t *testing.T) {
 	data, bounds, at := image("rsrr")
 	seqOfStep := map[int]uint64{0: 1, 2: 2, 3: 3}
 	for bit := range 8 * len(data) {
@@ -91,7 +91,7 @@ func TestR1EveryFlippedBitCostsAtMostItsRecord(t *testing.T) {
 	}
 }
 
-func TestR1WipedStretches(t *testing.T) {
+func TestRecoveryReadsAroundWipedStretches(t *testing.T) {
 	for name, c := range map[string]struct {
 		script   string
 		from, to int // the steps wiped
@@ -143,15 +143,15 @@ func TestCrashAtARandomPoint(t *testing.T) {
 		l, err := s.Create(testStream, Position{})
 		must(t, err)
 		var b Batch
-		var tally Tally
+		var totals SealBuilder
 		for _, step := range rapid.SliceOfN(step, 5, 40).Example(seed) {
 			switch r := record(b.after.Seq + 1); step {
 			case 'r':
 				b.AddRecord(r)
-				tally.Add(r)
+				totals.Add(r)
 			case 's':
-				b.AddSeal("s", tally.Seal(b.after))
-				tally.Reset()
+				b.AddSeal("s", totals.Seal(b.after))
+				totals.Reset()
 			case 'y':
 				must(t, l.Sync())
 			case 'o':
@@ -172,7 +172,7 @@ func TestCrashAtARandomPoint(t *testing.T) {
 			all := messages(t, logs[0], rapid.IntRange(1, 2000).Example(seed+round))
 			if round == 0 {
 				first = all
-				must(t, os.Rename(segmentPath(l.dir, logs[0].last().number), l.dir+"/"+draftName))
+				must(t, os.Rename(segmentPath(l.dir, logs[0].last().number), l.dir+"/"+tempName))
 			}
 			if !slices.Equal(all, first) || !slices.Equal(all[:len(shipped)], shipped) {
 				t.Fatalf("seed %d, round %d: recovery changed the stream", seed, round)

@@ -8,6 +8,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
+
+	"github.com/tollbook/tollbook/internal/loop"
 )
 
 // Every series is read at a scrape from what the roles keep anyway. A label takes
@@ -42,9 +44,8 @@ func (r readings) Collect(out chan<- prometheus.Metric) {
 
 // survey is a collector that has to ask an engine. After a failure it says only that.
 type survey struct {
-	server *Server
-	task   string
-	ask    func(context.Context, sender) error
+	task *loop.Task
+	ask  func(context.Context, sender) error
 
 	mu      sync.Mutex
 	askedAt time.Time
@@ -59,7 +60,7 @@ type answer struct {
 
 // watch adds a survey. Each has a collector of its own, so that they wait side by side.
 func (s *Server) watch(what string, ask func(context.Context, sender) error) {
-	s.metrics.MustRegister(readings((&survey{server: s, task: "reading " + what, ask: ask}).read))
+	s.metrics.MustRegister(readings((&survey{task: loop.NewTask(s.opts.Logger, "reading "+what), ask: ask}).read))
 }
 
 func (v *survey) read(send sender) {
@@ -67,10 +68,10 @@ func (v *survey) read(send sender) {
 	defer v.mu.Unlock()
 	if time.Since(v.askedAt) >= surveyFor {
 		next := v.await()
-		v.server.logTask(v.task, v.last.err != nil, next.err)
+		v.task.Report(next.err)
 		v.last, v.askedAt = next, time.Now()
 	}
-	if send.task(v.task, v.last.err != nil); v.last.err == nil {
+	if send.task(v.task.Name, v.last.err != nil); v.last.err == nil {
 		for _, series := range v.last.series {
 			series(send)
 		}
@@ -97,15 +98,6 @@ func (v *survey) await() answer {
 		return a
 	case <-ctx.Done():
 		return answer{err: ctx.Err()}
-	}
-}
-
-// logTask logs when repeated work starts to fail and when it works again.
-func (s *Server) logTask(name string, wasFailing bool, err error) {
-	if err != nil && !wasFailing {
-		s.opts.Logger.Warn(name+" failed, and will be tried again", "error", err)
-	} else if err == nil && wasFailing {
-		s.opts.Logger.Info(name + " works again")
 	}
 }
 

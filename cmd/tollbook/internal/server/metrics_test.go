@@ -9,13 +9,15 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/tollbook/tollbook/internal/loop"
 )
 
 func TestASilentEngineHoldsUpNoScrape(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var asked float64
 		var silence time.Duration
-		v := &survey{server: &Server{opts: Options{Logger: slog.New(slog.DiscardHandler)}}, ask: func(_ context.Context, send sender) error {
+		v := &survey{task: loop.NewTask(slog.New(slog.DiscardHandler), "reading"), ask: func(_ context.Context, send sender) error {
 			asked++
 			time.Sleep(silence)
 			send(gauge, "asked", "", asked, nil)

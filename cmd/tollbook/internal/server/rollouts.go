@@ -2,7 +2,6 @@ package server
 
 import (
 	"context"
-	"sync/atomic"
 	"time"
 
 	"github.com/tollbook/tollbook/internal/loop"
@@ -25,12 +24,12 @@ func (s *Server) driveRollouts() {
 }
 
 func (s *Server) repeat(name string, every time.Duration, work func(context.Context) error) {
-	var failing atomic.Bool
-	s.metrics.MustRegister(readings(func(send sender) { send.task(name, failing.Load()) }))
+	task := loop.NewTask(s.opts.Logger, name)
+	s.metrics.MustRegister(readings(func(send sender) { send.task(name, task.Failing()) }))
 	s.background(func(ctx context.Context) error {
 		for loop.Pause(ctx, every, nil) {
 			if err := work(ctx); ctx.Err() == nil {
-				s.logTask(name, failing.Swap(err != nil), err)
+				task.Report(err)
 			}
 		}
 		return nil

@@ -10,8 +10,9 @@ import (
 // maxUnsealed keeps the count of unsealed records within its field of a frame.
 const maxUnsealed = 1 << 30
 
-// Tally totals the records that a stream has written since its last seal.
-type Tally struct {
+// SealBuilder totals the records that a stream has written since its last seal, and makes the next seal from
+// them.
+type SealBuilder struct {
 	quarters []schemas.SealedQuarter
 	index    map[int64]int
 	last     int // the quarter of the previous record, which is nearly always the next one's
@@ -19,7 +20,7 @@ type Tally struct {
 }
 
 // Add counts a clamped record. Records must come in the order of their seqs.
-func (t *Tally) Add(r *schemas.Record) {
+func (t *SealBuilder) Add(r *schemas.Record) {
 	quarterUS := schemas.QuarterOf(r.TimeUS)
 	if t.count == 0 || t.quarters[t.last].QuarterUS != quarterUS {
 		i, ok := t.index[quarterUS]
@@ -39,15 +40,15 @@ func (t *Tally) Add(r *schemas.Record) {
 }
 
 // Count returns the number of records.
-func (t *Tally) Count() int { return t.count }
+func (t *SealBuilder) Count() int { return t.count }
 
 // Full reports whether the stream must seal before it takes another record.
-func (t *Tally) Full() bool {
+func (t *SealBuilder) Full() bool {
 	return len(t.quarters) >= schemas.MaxSealQuarters || t.count >= maxUnsealed
 }
 
 // Seal returns the next seal of a stream that is at the given position.
-func (t *Tally) Seal(at Position) *schemas.Seal {
+func (t *SealBuilder) Seal(at Position) *schemas.Seal {
 	return &schemas.Seal{
 		Number:   at.Seal + 1,
 		SeqRange: schemas.SeqRange{FromSeq: at.SealedSeq + 1, ToSeq: at.Seq},
@@ -58,7 +59,7 @@ func (t *Tally) Seal(at Position) *schemas.Seal {
 }
 
 // Reset forgets the records, once their seal is written.
-func (t *Tally) Reset() {
+func (t *SealBuilder) Reset() {
 	clear(t.index)
 	t.quarters, t.count = t.quarters[:0], 0
 }

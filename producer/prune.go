@@ -26,74 +26,75 @@ const (
 	openGrace = 250 * time.Millisecond
 )
 
-// settler registers the streams, asks how far they are verified, and frees that much.
-type settler struct {
-	*courier
+// pruner registers the streams, asks the registry how far each is verified, and deletes that much from the
+// spool.
+type pruner struct {
+	*sender
 	started      time.Time
 	checkpointed time.Time // when BeforeFree last returned
 	warned       int64     // the highest level of use that has been logged
 }
 
-func (s *settler) run(ctx context.Context) {
+func (s *pruner) run(ctx context.Context) {
 	s.started = time.Now()
 	for {
 		streams := s.deliveries()
 		errs := iter.Mapper[*delivery, error]{MaxGoroutines: registryCalls}.Map(streams, func(d **delivery) error {
-			return s.ask(ctx, *d)
+			return s.pollVerified(ctx, *d)
 		})
 		if ctx.Err() != nil {
 			return
 		}
-		s.registry.note(cmp.Or(errs...))
+		s.registry.Report(cmp.Or(errs...))
 		s.warn()
 		s.free(streams)
 
 		s.mu.Lock()
 		for _, d := range streams {
-			d.settled = d.verified.Seal
+			d.confirmed = d.verified.Seal
 		}
-		close(s.round)
-		s.round = make(chan struct{})
+		close(s.polled)
+		s.polled = make(chan struct{})
 		s.mu.Unlock()
 
-		if !loop.Pause(ctx, s.pause(), s.awaited) {
+		if !loop.Pause(ctx, s.pollInterval(), s.awaited) {
 			return
 		}
 	}
 }
 
-func (s *settler) pause() time.Duration {
+func (s *pruner) pollInterval() time.Duration {
 	switch {
-	case s.waiters.Load() > 0 && !s.registry.failing():
+	case s.waiters.Load() > 0 && !s.registry.Failing():
 		return awaitedPoll
-	case s.waiters.Load() > 0 || s.short() && !s.registry.failing():
+	case s.waiters.Load() > 0 || s.lowOnSpace() && !s.registry.Failing():
 		return shortPoll
 	}
 	return min(idlePoll, max(s.opts.ResendAfter/4, awaitedPoll))
 }
 
-func (s *settler) short() bool { return s.spool.Used() >= s.limits.short || s.disk.failing() }
+func (s *pruner) lowOnSpace() bool { return s.spool.Used() >= s.limits.half || s.disk.Failing() }
 
-func (c *courier) register(ctx context.Context, d *delivery) error {
+func (s *sender) register(ctx context.Context, d *delivery) error {
 	if d.registered {
 		return nil
 	}
-	if err := c.opts.Registry.Register(ctx, d.log.Stream()); err != nil {
+	if err := s.opts.Registry.Register(ctx, d.log.Stream()); err != nil {
 		return fmt.Errorf("registering stream %s: %w", d.log.Stream().ID, err)
 	}
 	d.registered = true
 	return nil
 }
 
-// ask learns how far a stream is verified, if it has a seal that is not. Nothing
-// is resent without an answer, since nothing could be seen to come of it.
-func (s *settler) ask(ctx context.Context, d *delivery) error {
+// pollVerified asks the registry how far a stream is verified, unless all its seals already are. Only an
+// answer can start a resend: while the registry is down, there is no way to see whether a resend helped.
+func (s *pruner) pollVerified(ctx context.Context, d *delivery) error {
 	ctx, cancel := context.WithTimeout(ctx, registryTimeout)
 	defer cancel()
-	// Asking goes ahead after a failure: the registry may know the stream, and
-	// object only to a registration that recovery had to rebuild.
+	// A failed registration does not stop the poll. The registry may already know the stream, and refuse only
+	// the registration that recovery rebuilt for it.
 	registerErr := s.register(ctx, d)
-	if _, synced := d.log.Progress(); !d.earlier && synced.Seal <= s.settled(d) {
+	if _, synced := d.log.Progress(); !d.earlier && synced.Seal <= s.confirmedSeal(d) {
 		return registerErr
 	}
 	id := d.log.Stream().ID
@@ -121,7 +122,7 @@ func (s *settler) ask(ctx context.Context, d *delivery) error {
 
 // warn logs once as the spool passes half, and once as it fills. A backfill is
 // expected to fill its spool.
-func (s *settler) warn() {
+func (s *pruner) warn() {
 	used := s.spool.Used()
 	log := s.opts.Logger.With("dir", s.opts.Dir, "used_bytes", used, "max_bytes", s.opts.MaxBytes)
 	switch {
@@ -133,10 +134,10 @@ func (s *settler) warn() {
 			fate = "served without a record"
 		}
 		log.Error("the spool is full and requests are " + fate + "; check Kafka, the consumers and the warehouse")
-	case used >= s.limits.short && s.warned < s.limits.short:
-		s.warned = s.limits.short
+	case used >= s.limits.half && s.warned < s.limits.half:
+		s.warned = s.limits.half
 		log.Warn("the spool is half full, and the rest is kept for tenants; check Kafka, the consumers and the warehouse")
-	case used < s.limits.short/2 && s.warned > 0:
+	case used < s.limits.half/2 && s.warned > 0:
 		s.warned = 0
 		log.Info("the spool has room again")
 	}
@@ -146,20 +147,20 @@ func (s *settler) warn() {
 type release struct {
 	*delivery
 	verified uint64
-	trusted  uint64 // the last seal that Kafka is trusted with, if space calls for that
+	trusted  uint64 // the last seal that Kafka acknowledged, if space is so short that this is enough
 	whole    bool
 }
 
 // free deletes what is verified. The choice is made before BeforeFree is called,
 // so that its checkpoint includes every record that goes.
-func (s *settler) free(streams []*delivery) {
+func (s *pruner) free(streams []*delivery) {
 	var releases []release
-	urgent := s.opts.BeforeFree == nil || s.short() || s.closing.Load()
-	pressed := s.opts.Replicated && (s.spool.Used() >= s.limits.pressed || s.disk.failing())
+	urgent := s.opts.BeforeFree == nil || s.lowOnSpace() || s.closing.Load()
+	trustKafka := s.opts.Replicated && (s.spool.Used() >= s.limits.trustKafka || s.disk.Failing())
 	for _, d := range streams {
 		s.mu.Lock()
 		r := release{delivery: d, verified: d.verified.Seal}
-		if pressed && d.registered {
+		if trustKafka && d.registered {
 			r.trusted = d.shipped
 		}
 		s.mu.Unlock()
@@ -175,25 +176,25 @@ func (s *settler) free(streams []*delivery) {
 	if s.opts.BeforeFree != nil {
 		err := s.opts.BeforeFree()
 		if s.checkpointed = time.Now(); err != nil {
-			s.freeing.note(err)
+			s.freeing.Report(err)
 			return
 		}
 	}
-	s.freeing.note(s.release(releases))
+	s.freeing.Report(s.release(releases))
 }
 
-func (s *settler) due(urgent bool) bool {
+func (s *pruner) due(urgent bool) bool {
 	switch since := time.Since(s.checkpointed); {
 	case s.opts.BeforeFree != nil && s.waiters.Load() == 0 && time.Since(s.started) < openGrace:
 		return false
-	case s.freeing.failing() && !s.closing.Load():
+	case s.freeing.Failing() && !s.closing.Load():
 		return since >= checkpointRetry
 	default:
 		return urgent || since >= checkpointEvery
 	}
 }
 
-func (s *settler) release(releases []release) (err error) {
+func (s *pruner) release(releases []release) (err error) {
 	for _, r := range releases {
 		if !r.whole {
 			err = errors.Join(err, r.log.Free(r.verified, 0))
@@ -205,9 +206,10 @@ func (s *settler) release(releases []release) (err error) {
 			s.mu.Unlock()
 		}
 	}
-	// What is only acknowledged goes last, and no more of it than space needs.
-	keep := s.limits.short
-	if s.disk.failing() {
+	// Segments that Kafka has acknowledged but that are not verified are deleted last, and only until there is
+	// enough space.
+	keep := s.limits.half
+	if s.disk.Failing() {
 		keep = min(keep, s.spool.Used()-2*s.limits.segment)
 	}
 	for _, r := range releases {
