@@ -5,11 +5,14 @@
 package address
 
 import (
+	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"net/url"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -24,7 +27,7 @@ type Address struct {
 	Options                      url.Values
 }
 
-// The text is never quoted, because a password with an unescaped "/" or "?"
+// errAddress does not quote the address, because a password with an unescaped "/" or "?"
 // spills into the other parts.
 var errAddress = errors.New("it is not of the form scheme://user:password@host:port,host:port?option=value; " +
 	"percent-encode any of / ? # @ % in a password or an option")
@@ -117,4 +120,30 @@ func AllLoopback(hostPorts []string) bool {
 		ip, err := netip.ParseAddrPort(hostPort)
 		return !strings.HasPrefix(hostPort, "localhost:") && (err != nil || !ip.Addr().IsLoopback())
 	})
+}
+
+// LoadTLSFiles adds to config the files that a connection string names in its
+// ca, cert and key options. Any may be empty.
+func LoadTLSFiles(config *tls.Config, ca, cert, key string) error {
+	if ca != "" {
+		pem, err := os.ReadFile(ca)
+		if err != nil {
+			return fmt.Errorf("ca: %w", err)
+		}
+		config.RootCAs = x509.NewCertPool()
+		if !config.RootCAs.AppendCertsFromPEM(pem) {
+			return fmt.Errorf("ca: %s holds no PEM certificate", ca)
+		}
+	}
+	if (cert == "") != (key == "") {
+		return errors.New("a client certificate needs both cert=FILE and key=FILE")
+	}
+	if cert != "" {
+		pair, err := tls.LoadX509KeyPair(cert, key)
+		if err != nil {
+			return fmt.Errorf("cert and key: %w", err)
+		}
+		config.Certificates = []tls.Certificate{pair}
+	}
+	return nil
 }

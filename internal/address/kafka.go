@@ -27,7 +27,7 @@ func KafkaOptions(url string) ([]kgo.Opt, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the Kafka address: %w", err)
 	}
-	// Callers append to the result, several times over.
+	// Several callers append to the result, and must not share its spare capacity.
 	return slices.Clip(opts), nil
 }
 

@@ -60,7 +60,7 @@ func backup(ctx context.Context, archive string, source Source) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, os.RemoveAll(stage)) }()
-	if err := source.snapshot(ctx, stage); err != nil {
+	if err := source.copyStores(ctx, stage); err != nil {
 		return err
 	}
 	if err := writeArchive(ctx, partial, stage); err != nil {
@@ -71,7 +71,8 @@ func backup(ctx context.Context, archive string, source Source) (err error) {
 
 const stagePrefix = "backup-"
 
-// newStage makes a folder in the one place where ClickHouse may put a backup.
+// newStage makes a folder in which to assemble or unpack an archive. It is under
+// tmp/, the only place where the embedded ClickHouse may write a backup.
 func newStage(dataDir string) (string, error) {
 	tmp, err := filepath.Abs(filepath.Join(dataDir, TempDir))
 	if err != nil {
@@ -93,10 +94,13 @@ func clearStages(dataDir string) error {
 	return err
 }
 
-// snapshot copies each store before the ones that it relies on. What the spool
-// has freed, the control store calls verified; what that calls verified is in
-// the warehouse; and counters copied after the spool have spent no less.
-func (s Source) snapshot(ctx context.Context, stage string) error {
+// copyStores copies the spool, the counters, the control store and the warehouse, in
+// that order, so that each copy is at least as new as the one that relies on it:
+//
+//   - the counters include the records that the spool has freed;
+//   - the control store has verified the records that the spool has freed;
+//   - the warehouse holds the records that the control store has verified.
+func (s Source) copyStores(ctx context.Context, stage string) error {
 	if s.Hold != nil {
 		release := s.Hold()
 		defer release()
@@ -129,15 +133,15 @@ func (c *ClickHouse) transfer(ctx context.Context, statement, stage string) erro
 }
 
 // copySpool copies a spool that is being written. If a file vanishes it starts
-// again, since its successor may not have been listed. That soon ends: only what
-// is verified is freed, and verifying is on hold.
+// again, since the file that replaced it may not have been listed. Few attempts are
+// needed: the spool frees only what is verified, and verifying is on hold.
 func copySpool(ctx context.Context, dataDir, stage string) (err error) {
 	if _, err := os.Stat(filepath.Join(dataDir, SpoolDir)); errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
 	for range 20 {
-		// A stream's mark says how far it is synced, so it must not be newer than
-		// the segments' copies, or than the list of them.
+		// The segments are listed and copied last. A stream's other files say how far
+		// it is synced, and must not claim more than the copied segments hold.
 		if err = copySpoolFiles(ctx, dataDir, stage, false); err == nil {
 			err = copySpoolFiles(ctx, dataDir, stage, true)
 		}

@@ -15,6 +15,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/tollbook/tollbook/internal/engines"
+	"github.com/tollbook/tollbook/internal/loop"
 )
 
 const (
@@ -23,7 +24,7 @@ const (
 	trimEvery     = time.Second
 )
 
-// brokerAddr is what the broker says its address is, since Kafka's protocol has
+// brokerAddr is the address that the broker advertises, since Kafka's protocol has
 // no way to name a Unix socket. Nothing listens there and nothing dials it.
 var brokerAddr = &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: 9092}
 
@@ -84,8 +85,8 @@ func (b *Broker) start(dataDir string) (err error) {
 	if _, _, err := engines.EnsureTopics(ctx, b.ClientOptions(), true); err != nil {
 		return err
 	}
-	b.stopTrimmer = background(func(ctx context.Context) {
-		for pause(ctx, trimEvery) {
+	b.stopTrimmer = loop.Start(func(ctx context.Context) {
+		for loop.Pause(ctx, trimEvery, nil) {
 			b.trim(ctx)
 		}
 	})
@@ -108,8 +109,8 @@ func (b *Broker) ClientOptions() []kgo.Opt {
 	}
 }
 
-// trim deletes what the group has committed. A failure is left to the next
-// round; the usual one is that the group does not exist yet.
+// trim deletes the messages that the consumer group has committed. A failure is left
+// to the next round; usually the cause is that the group does not exist yet.
 func (b *Broker) trim(ctx context.Context) {
 	committed, err := b.admin.FetchOffsets(ctx, engines.Group)
 	if err != nil {

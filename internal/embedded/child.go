@@ -20,8 +20,8 @@ import (
 // childVariable marks a child, and holds the path of the library that it runs.
 const childVariable = "TOLLBOOK_CHILD_LIBCHDB"
 
-// lifelineFD is a pipe that only the parent can write to. It never does, so a
-// read returns when the parent is gone, however it went.
+// lifelineFD is the child's end of a pipe that the parent holds open and never writes
+// to. A read from it returns only when the parent has ended, even by SIGKILL.
 const lifelineFD = 3
 
 // canBeChild stops a program that forgot RunChild from starting copies of itself.
@@ -126,7 +126,7 @@ func startChild(library, dir string, lock *os.File, args []string) (*child, erro
 		return nil, errors.Join(err, held.Close())
 	}
 	go func() {
-		_ = c.cmd.Wait() // failure reads the outcome
+		_ = c.cmd.Wait() // child.failure reads the exit status
 		_ = held.Close()
 		close(c.exited)
 	}()

@@ -25,6 +25,7 @@ import (
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
 
 	"github.com/tollbook/tollbook/internal/engines"
+	"github.com/tollbook/tollbook/internal/loop"
 )
 
 //go:embed config.xml users.xml
@@ -50,7 +51,7 @@ type Options struct {
 	Dir string
 	// Progress, if set, shows the one-time fetch of the engine.
 	Progress io.Writer
-	// Logger, if set, is told of restarts.
+	// Logger, if set, logs the restarts.
 	Logger *slog.Logger
 
 	pingEvery time.Duration // a second, except in tests
@@ -87,7 +88,7 @@ func StartClickHouse(ctx context.Context, options Options) (*ClickHouse, error) 
 	if err := c.start(ctx); err != nil {
 		return nil, errors.Join(fmt.Errorf("start ClickHouse in %s: %w", options.Dir, err), c.Close())
 	}
-	c.stopSupervisor = background(c.supervise)
+	c.stopSupervisor = loop.Start(c.supervise)
 	return c, nil
 }
 
@@ -132,7 +133,7 @@ func (c *ClickHouse) start(ctx context.Context) (err error) {
 	if err := c.writeConfig(); err != nil {
 		return err
 	}
-	// Another process can take the port between our look and the engine's listen.
+	// Another process can take the port after choosePort and before the engine listens.
 	for range 3 {
 		if err = c.choosePort(); err != nil {
 			return err
@@ -147,8 +148,8 @@ func (c *ClickHouse) start(ctx context.Context) (err error) {
 	return err
 }
 
-// awaitPredecessor takes the folder's lock. ClickHouse has one of its own, but
-// reports losing it by exiting with success.
+// awaitPredecessor takes the folder's lock, once any earlier engine has gone. ClickHouse
+// has a lock of its own, but exits with success when it cannot get that.
 func (c *ClickHouse) awaitPredecessor(ctx context.Context) (err error) {
 	if c.lock, err = os.OpenFile(filepath.Join(c.dir, lockFile), os.O_CREATE|os.O_RDWR, 0o600); err != nil {
 		return err
@@ -160,7 +161,7 @@ func (c *ClickHouse) awaitPredecessor(ctx context.Context) (err error) {
 		if !errors.Is(err, syscall.EWOULDBLOCK) {
 			return err
 		}
-		if !pause(wait, 10*time.Millisecond) {
+		if !loop.Pause(wait, 10*time.Millisecond, nil) {
 			return errors.Join(ErrLocked, ctx.Err())
 		}
 	}
@@ -213,7 +214,7 @@ func (c *ClickHouse) launch(ctx context.Context) error {
 	child, err := startChild(c.library, c.dir, c.lock, []string{
 		"clickhouse", "--path=" + filepath.Join(c.dir, "db"), "--config-file=config.xml",
 		"--listen_host=127.0.0.1", fmt.Sprintf("--tcp_port=%d", c.port),
-		// Waiting for the second file is what keeps the engine running.
+		// The engine runs for as long as it waits for the second file, its standard input.
 		"--queries-file", "start.sql", "--queries-file", "/dev/stdin",
 	})
 	if err != nil {
@@ -253,7 +254,7 @@ func (c *ClickHouse) supervise(ctx context.Context) {
 				return
 			}
 			c.options.Logger.Warn("the embedded ClickHouse is down; starting it again", "cause", err)
-			if !pause(ctx, backoff) {
+			if !loop.Pause(ctx, backoff, nil) {
 				return
 			}
 			err = c.launch(ctx)

@@ -20,6 +20,7 @@ package embedded
 import (
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -49,12 +50,10 @@ const layoutVersion = 1
 // ErrLocked means that another process is using the data directory.
 var ErrLocked = errors.New("another tollbook is using it")
 
-// DirLock is the exclusive use of a data directory. It ends with the process.
-type DirLock struct{ file *flock.Flock }
-
 // Lock creates the data directory if needed, for its owner only, and takes it
-// without waiting. If it is taken already, the error wraps [ErrLocked].
-func Lock(dir string) (*DirLock, error) {
+// without waiting. The lock lasts until it is closed or the process ends. If the
+// directory is taken already, the error wraps [ErrLocked].
+func Lock(dir string) (io.Closer, error) {
 	lock, err := lockDir(dir)
 	if err != nil {
 		return nil, fmt.Errorf("data directory %s: %w", dir, err)
@@ -62,7 +61,7 @@ func Lock(dir string) (*DirLock, error) {
 	return lock, nil
 }
 
-func lockDir(dir string) (*DirLock, error) {
+func lockDir(dir string) (io.Closer, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
 	}
@@ -81,7 +80,7 @@ func lockDir(dir string) (*DirLock, error) {
 	if err != nil {
 		return nil, errors.Join(err, file.Unlock())
 	}
-	return &DirLock{file}, nil
+	return file, nil
 }
 
 // Unused reports whether dir is missing, or is a directory that tollbook has never used.
@@ -90,11 +89,8 @@ func Unused(dir string) bool {
 	return errors.Is(err, fs.ErrNotExist)
 }
 
-// Close releases the directory.
-func (l *DirLock) Close() error { return l.file.Unlock() }
-
-// adopt marks dir as a data directory. The broker's folder is about to be
-// emptied, so one that tollbook did not make is a reason to stop.
+// adopt marks dir as a data directory. It refuses one that has a folder named like
+// the broker's, since starting the broker would delete a user's files in it.
 func adopt(dir string) error {
 	if _, err := os.Lstat(filepath.Join(dir, brokerDir)); err == nil {
 		return fmt.Errorf("it has no %s file, so its %q is not tollbook's; name a new or empty directory", layoutFile, brokerDir)
@@ -117,31 +113,4 @@ func checkLayout(dir string) error {
 		return fmt.Errorf("it has layout %d and this binary knows up to %d; upgrade tollbook", version, layoutVersion)
 	}
 	return nil
-}
-
-// replaceFile writes a file so that a power cut leaves the old one or the new.
-func replaceFile(path string, content []byte) error {
-	if err := os.WriteFile(path+".new", content, 0o600); err != nil {
-		return err
-	}
-	return commitFile(path+".new", path)
-}
-
-// commitFile durably renames a finished file.
-func commitFile(from, to string) error {
-	if err := syncPath(from); err != nil {
-		return err
-	}
-	if err := os.Rename(from, to); err != nil {
-		return err
-	}
-	return syncPath(filepath.Dir(to))
-}
-
-func syncPath(path string) error {
-	file, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(file.Sync(), file.Close())
 }

@@ -17,6 +17,8 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/gofrs/flock"
 	"github.com/klauspost/compress/gzip"
+
+	"github.com/tollbook/tollbook/internal/loop"
 )
 
 // libraryVariable names a copy of libchdb to use instead of the fetched one.
@@ -50,7 +52,7 @@ func Library(ctx context.Context, progress io.Writer) (string, error) {
 		progress = io.Discard
 	}
 	if path, err = r.cached(ctx, cache, progress); err != nil {
-		return "", fmt.Errorf("fetch the ClickHouse engine %s: %w; mend that, %s", r.npmSpec, err, otherwise)
+		return "", fmt.Errorf("fetch the ClickHouse engine %s: %w; mend that, %s", r.npmSpec, err, alternatives)
 	}
 	return path, nil
 }
@@ -65,12 +67,12 @@ func FindLibrary() (string, error) {
 		return r.pathIn(cache), nil
 	}
 	if _, err := exec.LookPath("npm"); err != nil {
-		return "", errors.New("the embedded ClickHouse is not in the cache, and npm is not there to fetch it; install npm, " + otherwise)
+		return "", errors.New("the embedded ClickHouse is not in the cache, and npm is not there to fetch it; install npm, " + alternatives)
 	}
 	return "", nil
 }
 
-const otherwise = "set " + libraryVariable + " to a copy of libchdb.so, or use a ClickHouse server with --clickhouse"
+const alternatives = "set " + libraryVariable + " to a copy of libchdb.so, or use a ClickHouse server with --clickhouse"
 
 // locateLibrary returns the file that the user has named, or else the release and where it is kept.
 func locateLibrary() (named string, r release, cache string, err error) {
@@ -86,10 +88,10 @@ func locateLibrary() (named string, r release, cache string, err error) {
 	platform := runtime.GOOS + "/" + runtime.GOARCH
 	r, ok := releases[platform]
 	if !ok {
-		return "", r, "", fmt.Errorf("the embedded ClickHouse has not been tested on %s; %s", platform, otherwise)
+		return "", r, "", fmt.Errorf("the embedded ClickHouse has not been tested on %s; %s", platform, alternatives)
 	}
 	if cache, err = os.UserCacheDir(); err != nil {
-		return "", r, "", fmt.Errorf("find a cache for the ClickHouse engine: %w; %s", err, otherwise)
+		return "", r, "", fmt.Errorf("find a cache for the ClickHouse engine: %w; %s", err, alternatives)
 	}
 	return "", r, filepath.Join(cache, "tollbook"), nil
 }
@@ -140,8 +142,8 @@ func (r release) cached(ctx context.Context, cache string, progress io.Writer) (
 
 // showProgress prints a dot a second until stopped: npm gives no byte count.
 func showProgress(w io.Writer) (stop func()) {
-	return background(func(ctx context.Context) {
-		for pause(ctx, time.Second) {
+	return loop.Start(func(ctx context.Context) {
+		for loop.Pause(ctx, time.Second, nil) {
 			_, _ = io.WriteString(w, ".")
 		}
 		_, _ = io.WriteString(w, "\n")
@@ -198,17 +200,4 @@ func (r release) unpack(tarball, library string) error {
 			return createFile(library, archive)
 		}
 	}
-}
-
-// createFile writes a new file, and any folders above it, for its owner only.
-func createFile(path string, content io.Reader) error {
-	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
-		return err
-	}
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
-		return err
-	}
-	_, err = io.Copy(file, content)
-	return errors.Join(err, file.Close())
 }

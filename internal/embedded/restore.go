@@ -2,6 +2,7 @@ package embedded
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -9,9 +10,10 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"time"
 )
 
-// restoring stands in the layout file until a restore has finished, so that a
+// restoring is the content of the layout file until a restore has finished, so that a
 // directory whose restore was killed is never served.
 const restoring = "restoring"
 
@@ -64,12 +66,13 @@ func restore(ctx context.Context, archive string, options Options) error {
 	return errors.Join(err, listErr)
 }
 
-// contents lists dir, apart from the folder that a new volume comes with.
+// contents lists dir, apart from lost+found, which a new volume comes with.
 func contents(dir string) ([]fs.DirEntry, error) {
 	entries, err := os.ReadDir(dir)
 	return slices.DeleteFunc(entries, func(e fs.DirEntry) bool { return e.Name() == "lost+found" }), err
 }
 
+// fill unpacks a checked archive into the locked directory.
 func fill(ctx context.Context, archive string, body io.Reader, options Options) error {
 	layout := filepath.Join(options.Dir, layoutFile)
 	if err := replaceFile(layout, []byte(restoring)); err != nil {
@@ -117,14 +120,40 @@ func restoreWarehouse(ctx context.Context, stage string, options Options) error 
 	return errors.Join(server.transfer(ctx, "RESTORE DATABASE %s FROM File('%s')", stage), server.Close())
 }
 
-func syncTree(dir string) error {
-	return fs.WalkDir(os.DirFS(dir), ".", func(name string, entry fs.DirEntry, err error) error {
-		switch {
-		case name == "lost+found":
-			return fs.SkipDir
-		case err != nil || entry.Type() == fs.ModeSymlink:
-			return err
-		}
-		return syncPath(filepath.Join(dir, name))
-	})
+// restoredFile is left by a restore, for the first server that opens the directory.
+const restoredFile = "restored"
+
+// restored is the content of restoredFile.
+type restored struct {
+	Backup string    `json:"backup"`
+	Time   time.Time `json:"time"`
+}
+
+func markRestored(dir, archive string) error {
+	text, err := json.Marshal(restored{filepath.Base(archive), time.Now()})
+	if err != nil {
+		return err
+	}
+	return replaceFile(filepath.Join(dir, restoredFile), text)
+}
+
+// TakeRestore calls record if dir has been filled by [Restore], until one call has
+// succeeded. After a crash, record may be called again with the same arguments.
+func TakeRestore(dir string, record func(backup string, at time.Time) error) error {
+	path := filepath.Join(dir, restoredFile)
+	text, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	var r restored
+	if err == nil {
+		err = json.Unmarshal(text, &r)
+	}
+	if err == nil {
+		err = record(r.Backup, r.Time)
+	}
+	if err != nil {
+		return fmt.Errorf("recording the restore that %s notes: %w", path, err)
+	}
+	return os.Remove(path)
 }

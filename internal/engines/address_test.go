@@ -45,7 +45,7 @@ func TestABadAddressNamesItsFaultAndNotItsPassword(t *testing.T) {
 		{kafka, "a?tls=maybe", "true or false"},
 		{kafka, "a?tls=false&ca=x", "need TLS"},
 		{kafka, "a?ca=missing.pem", "missing.pem"},
-		{kafka, "a?ca=doc.go", "no PEM certificate"},
+		{kafka, "a?ca=address_test.go", "no PEM certificate"},
 		{kafka, "a?cert=x", "both cert=FILE and key=FILE"},
 		{clickHouse, "https://me:hunter2@a:8443", "native port"},
 		{clickHouse, "clickhouse://me:hunter2#@a", "percent-encode"},
@@ -77,7 +77,7 @@ func TestClickHouseDefaultsFollowTheAddress(t *testing.T) {
 
 func TestOnlyATopicAcknowledgedByTwoBrokersIsReplicated(t *testing.T) {
 	for brokers, want := range map[int]bool{1: false, 2: false, 3: true, 9: true} {
-		topic := soundTopic("any", brokers, false)
+		topic := newTopic("any", brokers, false)
 		if topic.replicated() != want || (len(topic.risks()) == 0) != want || topic.replicas > 3 {
 			t.Errorf("with %d brokers: %+v has risks %q", brokers, topic, topic.risks())
 		}

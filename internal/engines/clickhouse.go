@@ -1,3 +1,9 @@
+// Package engines connects to the broker, the warehouse and the control store,
+// with the settings that exact books depend on. Embedded and external engines go
+// through the same code.
+//
+// No error from this package holds a password. The package starts no engine and
+// creates no table.
 package engines
 
 import (
@@ -23,7 +29,7 @@ import (
 // Database is the ClickHouse database of a DSN that names none.
 const Database = "tollbook"
 
-// Names go into DDL, which takes no parameters in ON CLUSTER.
+// clickHouseName matches the names that are safe to write into DDL, which takes no parameters for them.
 var clickHouseName = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_-]{0,127}$`)
 
 // OpenClickHouse returns a pool for a DSN such as
@@ -45,7 +51,8 @@ func OpenClickHouse(dsn string) (driver.Conn, error) {
 }
 
 // OpenClickHouseServer is [OpenClickHouse] with no database chosen, since a
-// connection to a missing one is refused. ServerVersion takes no context, and heeds only dialTimeout.
+// connection to a missing one is refused. dialTimeout bounds the connection's
+// ServerVersion, which takes no context.
 func OpenClickHouseServer(dsn string, dialTimeout time.Duration) (driver.Conn, error) {
 	options, _, err := parseClickHouse(dsn)
 	if err != nil {
@@ -145,7 +152,7 @@ func parseClickHouse(dsn string) (_ *clickhouse.Options, cluster string, err err
 	}
 	// The dial timeout also bounds the wait for a free connection in the pool.
 	options.DialTimeout = cmp.Or(options.DialTimeout, 15*time.Second)
-	options.DialStrategy = dialWhileWanted
+	options.DialStrategy = dialWithContext
 	options.ReadTimeout = cmp.Or(options.ReadTimeout, 5*time.Minute)
 	options.MaxOpenConns = cmp.Or(options.MaxOpenConns, 32)
 	if !compressionChosen && !address.AllLoopback(options.Addr) {
@@ -160,12 +167,12 @@ func parseClickHouse(dsn string) (_ *clickhouse.Options, cluster string, err err
 	return options, cluster, nil
 }
 
-// dialWhileWanted ends a dial and its handshake when the caller's context ends. The
+// dialWithContext ends a dial and its handshake when the caller's context ends. The
 // driver would wait out the dial timeout for a server that hangs, whatever the deadline.
-func dialWhileWanted(ctx context.Context, id int, options *clickhouse.Options, dial clickhouse.Dial) (clickhouse.DialResult, error) {
-	wanted, abandon := context.WithCancelCause(context.Background())
+func dialWithContext(ctx context.Context, id int, options *clickhouse.Options, dial clickhouse.Dial) (clickhouse.DialResult, error) {
+	dialing, abandon := context.WithCancelCause(context.Background())
 	stop := context.AfterFunc(ctx, func() {
-		// The driver's own timeout comes as the first host gives out, and the next must still be tried.
+		// The driver's own timeout expires together with the first host's. It must not end the dial, or the next host would never be tried.
 		if cause := context.Cause(ctx); !errors.Is(cause, clickhouse.ErrAcquireConnTimeout) {
 			abandon(cause)
 		}
@@ -178,23 +185,24 @@ func dialWhileWanted(ctx context.Context, id int, options *clickhouse.Options, d
 	}
 	own := *options
 	own.DialContext = func(_ context.Context, address string) (net.Conn, error) {
-		conn, err := connect(wanted, "tcp", address)
+		conn, err := connect(dialing, "tcp", address)
 		if err == nil {
-			context.AfterFunc(wanted, func() { _ = conn.Close() })
+			context.AfterFunc(dialing, func() { _ = conn.Close() })
 		}
 		return conn, err
 	}
 	result, err := clickhouse.DefaultDialStrategy(ctx, id, &own, dial)
-	if err != nil && wanted.Err() != nil {
-		err = fmt.Errorf("connecting to %s: %w", strings.Join(options.Addr, ","), context.Cause(wanted))
+	if err != nil && dialing.Err() != nil {
+		err = fmt.Errorf("connecting to %s: %w", strings.Join(options.Addr, ","), context.Cause(dialing))
 	}
 	return result, err
 }
 
+// exactSettings overrides each setting with which a server or a user's profile could lose records or change a total.
 func exactSettings(replicated bool) clickhouse.Settings {
 	settings := clickhouse.Settings{
 		"async_insert": 0,
-		// A block sent again may be the repair of a lost part. Reads deduplicate.
+		// ClickHouse must not drop a block that it has seen before, which may be repairing a lost part. Reads deduplicate.
 		// Since ClickHouse 26.2 these two override insert_deduplicate.
 		"deduplicate_insert":        "disable",
 		"deduplicate_insert_select": "disable",

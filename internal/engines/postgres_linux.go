@@ -6,12 +6,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const silenceMS = 30_000
+const userTimeoutMS = 30_000
 
-// giveUpOnSilence ends a connection whose bytes the other machine does not acknowledge.
+// setUserTimeout ends a connection whose bytes the other machine does not acknowledge.
 // Keep-alives probe only idle ones, so a query sent to a dead primary would wait 15 minutes.
-func giveUpOnSilence(_, _ string, conn syscall.RawConn) error {
+func setUserTimeout(_, _ string, conn syscall.RawConn) error {
 	return conn.Control(func(fd uintptr) {
-		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, silenceMS) // a Unix socket has no such option
+		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, userTimeoutMS) // a Unix socket has no such option
 	})
 }

@@ -4,4 +4,4 @@ package engines
 
 import "syscall"
 
-func giveUpOnSilence(_, _ string, _ syscall.RawConn) error { return nil }
+func setUserTimeout(_, _ string, _ syscall.RawConn) error { return nil }

@@ -24,8 +24,8 @@ func FreeAddr(t testing.TB) string {
 // sharedAddr is [FreeAddr] for a server that lasts as long as the tests.
 func sharedAddr() (string, error) { return claimAddr(atExit) }
 
-// claimAddr marks a port as taken by listening on its twin in the next range,
-// which every process sees and which a crash cannot leave behind.
+// claimAddr marks a port as taken by listening on a second port, at the same place in
+// the next range. Every process sees that mark, and a crash cannot leave it behind.
 func claimAddr(onEnd func(release func())) (addr string, err error) {
 	for range 100 {
 		port := firstPort + rand.IntN(ports)

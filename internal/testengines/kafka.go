@@ -113,7 +113,7 @@ func (k *KafkaServer) clean(ctx context.Context) error {
 	if _, err := admin.DeleteTopics(ctx, topics...); err != nil {
 		return err
 	}
-	// The controller answers before the broker has heard.
+	// The controller confirms a deletion before the broker has carried it out.
 	for ; ; time.Sleep(20 * time.Millisecond) {
 		left, err := admin.ListTopics(ctx)
 		if err != nil || !left.Has(topics[0]) && !left.Has(topics[1]) {

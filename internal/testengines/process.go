@@ -9,7 +9,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"syscall"
-	"testing"
 	"time"
 )
 
@@ -83,32 +82,4 @@ func (p *process) await(ready func(context.Context) error) error {
 func (p *process) kill() {
 	_ = p.stdin.Close()
 	<-p.exited
-}
-
-// Need skips the test by name if a program is missing, and fails it if CI is set.
-// With -short it always skips.
-func Need(t testing.TB, programs ...string) {
-	t.Helper()
-	if testing.Short() {
-		t.Skip("-short leaves out external engines")
-	}
-	for _, program := range programs {
-		if _, err := exec.LookPath(program); err == nil {
-			continue
-		}
-		if os.Getenv("CI") != "" {
-			t.Fatalf("%s is not installed, and CI may not skip", program)
-		}
-		t.Skipf("%s is not installed", program)
-	}
-}
-
-// Eventually polls until a condition holds, and fails the test after a minute.
-func Eventually(t testing.TB, what string, holds func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(time.Minute); !holds(); time.Sleep(10 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("gave up waiting until %s", what)
-		}
-	}
 }

@@ -11,9 +11,9 @@ import (
 	"go.uber.org/goleak"
 )
 
-// patience is for goroutines that are on their way out. goleak itself waits under
+// exitTimeout is how long goroutines get to end. goleak itself waits under
 // a second, which a loaded machine outlasts.
-const patience = 20 * time.Second
+const exitTimeout = 20 * time.Second
 
 // Main runs the tests with run, looks for goroutines that outlive them, and exits.
 func Main(m *testing.M, run func(*testing.M) int) {
@@ -22,7 +22,7 @@ func Main(m *testing.M, run func(*testing.M) int) {
 	if code != 0 || flag.Lookup("test.fuzz").Value.String() != "" {
 		os.Exit(code)
 	}
-	for deadline := time.Now().Add(patience); ; {
+	for deadline := time.Now().Add(exitTimeout); ; {
 		err := goleak.Find()
 		if err == nil {
 			os.Exit(0)

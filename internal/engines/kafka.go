@@ -1,6 +1,7 @@
 package engines
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,6 +18,8 @@ import (
 
 // Group is the consumer group that loads the warehouse.
 const Group = "tollbook"
+
+var topicNames = []string{schemas.AccessTopic, schemas.NotesTopic}
 
 const (
 	retention     = 7 * 24 * time.Hour
@@ -37,7 +40,7 @@ func EnsureTopics(ctx context.Context, opts []kgo.Opt, embedded bool) (warnings 
 	}
 	defer admin.Close()
 	replicated = true
-	for _, name := range []string{schemas.AccessTopic, schemas.NotesTopic} {
+	for _, name := range topicNames {
 		t, err := ensureTopic(ctx, admin, name, embedded)
 		if err != nil {
 			return nil, false, fmt.Errorf("topic %s on Kafka: %w", name, err)
@@ -71,7 +74,7 @@ func InspectTopics(ctx context.Context, opts []kgo.Opt) (states []TopicState, er
 		return nil, err
 	}
 	defer admin.Close()
-	for _, name := range []string{schemas.AccessTopic, schemas.NotesTopic} {
+	for _, name := range topicNames {
 		switch t, _, err := findTopic(ctx, admin, name); {
 		case errors.Is(err, kerr.UnknownTopicOrPartition):
 			states = append(states, TopicState{Name: name, Missing: true})
@@ -91,8 +94,8 @@ type topic struct {
 	config     map[string]string // nil if the user may not read it
 }
 
-// soundTopic returns the settings of a new topic.
-func soundTopic(name string, brokers int, embedded bool) topic {
+// newTopic returns the settings of a new topic.
+func newTopic(name string, brokers int, embedded bool) topic {
 	t := topic{partitions: 1, replicas: min(brokers, 3)}
 	t.config = map[string]string{
 		"cleanup.policy": "delete",
@@ -120,12 +123,12 @@ func ensureTopic(ctx context.Context, admin *kadm.Client, name string, embedded 
 	if brokers == 0 {
 		return t, err
 	}
-	t = soundTopic(name, brokers, embedded)
+	t = newTopic(name, brokers, embedded)
 	config := map[string]*string{}
 	for key, value := range t.config {
 		config[key] = &value
 	}
-	// If another process won the race, it asked for the same.
+	// Another process may have just created the topic, with these same settings.
 	if created, err := admin.CreateTopic(ctx, t.partitions, int16(t.replicas), config, name); err != nil && !errors.Is(err, kerr.TopicAlreadyExists) {
 		if created.ErrMessage != "" { // the code alone does not say which setting the broker's policy forbids
 			err = fmt.Errorf("%w The broker says: %s", err, created.ErrMessage)
@@ -135,7 +138,7 @@ func ensureTopic(ctx context.Context, admin *kadm.Client, name string, embedded 
 	return t, nil
 }
 
-// findTopic counts the brokers only if the topic is missing, since it is then to be created on them.
+// findTopic returns how a topic is set up. If it is missing, brokers is how many it can be created on, and otherwise 0.
 func findTopic(ctx context.Context, admin *kadm.Client, name string) (t topic, brokers int, err error) {
 	metadata, err := admin.Metadata(ctx, name)
 	if err != nil {
@@ -223,4 +226,40 @@ func (t topic) risks() (risks []string) {
 		add("has max.message.bytes=%d and will refuse full batches; set it to %d or more", bytes, maxBatchBytes)
 	}
 	return risks
+}
+
+// ConsumerLag returns how many messages of each topic wait for the consumers. It
+// asks only the brokers, so it also works when no consumer runs, or ever has.
+func ConsumerLag(ctx context.Context, opts []kgo.Opt) (map[string]int64, error) {
+	admin, err := connectAdmin(ctx, opts)
+	if err != nil {
+		return nil, err
+	}
+	defer admin.Close()
+	// The commits are read first, so that none is past its partition's end.
+	committed, err := admin.FetchOffsets(ctx, Group)
+	if errors.Is(err, kerr.GroupIDNotFound) {
+		err = nil
+	}
+	starts, startErr := admin.ListStartOffsets(ctx, topicNames...)
+	ends, endErr := admin.ListEndOffsets(ctx, topicNames...)
+	if err := cmp.Or(err, startErr, endErr, committed.Error(), starts.Error(), ends.Error()); err != nil {
+		return nil, fmt.Errorf("read the offsets of group %s on Kafka: %w", Group, err)
+	}
+	lag := map[string]int64{}
+	ends.Each(func(end kadm.ListedOffset) {
+		start, _ := starts.Lookup(end.Topic, end.Partition)
+		done, _ := committed.Lookup(end.Topic, end.Partition)
+		lag[end.Topic] += max(end.Offset-max(start.Offset, done.At), 0)
+	})
+	return lag, nil
+}
+
+// connectAdmin ties the client to ctx, since a call's own context does not end a handshake with a broker that hangs.
+func connectAdmin(ctx context.Context, opts []kgo.Opt) (*kadm.Client, error) {
+	admin, err := kadm.NewOptClient(append([]kgo.Opt{kgo.WithContext(ctx)}, opts...)...)
+	if err != nil {
+		return nil, fmt.Errorf("connect to Kafka: %w", err)
+	}
+	return admin, nil
 }
