@@ -229,16 +229,19 @@ type freezable struct {
 
 func (l freezable) Accept() (net.Conn, error) {
 	conn, err := l.Listener.Accept()
-	return freezableConn{conn, l.frozen}, err
+	if err != nil {
+		return nil, err
+	}
+	return freezableConn{conn.(*net.TCPConn), l.frozen}, nil
 }
 
 type freezableConn struct {
-	net.Conn
+	*net.TCPConn
 	frozen *sync.RWMutex
 }
 
 func (c freezableConn) Read(p []byte) (int, error) {
-	n, err := c.Conn.Read(p)
+	n, err := c.TCPConn.Read(p)
 	c.frozen.RLock()
 	defer c.frozen.RUnlock()
 	return n, err

@@ -57,6 +57,7 @@ func crash(t *testing.T, l *load, faults map[string]func()) {
 	t.Logf("seed %d, %s: %d kills; faults %v", *seed, time.Since(began).Round(time.Second), killed, dealt)
 	t.Logf("%d whole responses, each with one record; %d cut off, of which %d have a record; %d answered 503; %d records proven; %d unclean endings",
 		total.whole, total.cut, total.ofCut, l.turnedAway.Load(), proof.Records, len(proof.Unclean))
+	t.Logf("%d more were refusals in a flood, of which %d were counted", total.flooded, total.counted)
 }
 
 // awaitRecovery allows for a store that is still starting, which fails a command outright.

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"slices"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -84,15 +85,19 @@ type tie struct {
 	whole, cut int // responses
 	records    int
 	ofCut      int // records of requests whose response was cut
+	// flooded is the whole 429s that were to be counted and not recorded, and counted what the books have of them.
+	flooded, counted int
 }
 
 // tieOut stops the load and holds the books against it: one record for each
-// whole response, and for any other record a request that was cut off.
+// whole response, and for any other record a request that was cut off. Refusals
+// that came while the spool was filling may have a count in place of records.
 func (l *load) tieOut() (tie, consumers.Proof) {
 	l.t.Helper()
 	l.stop()
 	proof := l.wantComplete()
 	var total tie
+	var floodedBeforeAKill int // a kill loses the counts since the last seal
 	for i, attempts := range l.attempts {
 		records := map[string]schemas.Record{}
 		for _, r := range ask[consumers.HistoryPage](l.t, l.args("history", "--credential", fmt.Sprint("k", i), "--limit", strconv.Itoa(2*mostAttempts))...).Records {
@@ -108,7 +113,14 @@ func (l *load) tieOut() (tie, consumers.Proof) {
 				cut = append(cut, a)
 				continue
 			}
-			if r, ok := records[a.requestID]; !ok || int(r.Status) != a.status {
+			r, ok := records[a.requestID]
+			if !ok && a.status == http.StatusTooManyRequests {
+				if total.flooded++; slices.ContainsFunc(proof.Unclean, func(s consumers.StreamState) bool { return strings.HasPrefix(a.requestID, s.ID) }) {
+					floodedBeforeAKill++
+				}
+				continue
+			}
+			if !ok || int(r.Status) != a.status {
 				l.t.Fatalf("request %s got a whole %d at %s, and its record is %+v", a.requestID, a.status, a.ended, r)
 			}
 			delete(records, a.requestID)
@@ -124,6 +136,12 @@ func (l *load) tieOut() (tie, consumers.Proof) {
 			cut = slices.Delete(cut, at, at+1)
 			total.ofCut++
 		}
+	}
+	for _, row := range ask[struct{ Rows []consumers.UsageRow }](l.t, l.args("usage")...).Rows {
+		total.counted += int(row.Counted.Deny)
+	}
+	if total.counted < total.flooded-floodedBeforeAKill || total.counted > total.flooded+total.cut {
+		l.t.Fatalf("the refusals that have no record were not counted once each: %+v, with %d on streams that were killed", total, floodedBeforeAKill)
 	}
 	if total.whole == 0 || proof.Records != uint64(total.records) {
 		l.t.Fatalf("the proof has %d records, and the callers %+v", proof.Records, total)

@@ -6,11 +6,14 @@ package envoy
 
 import (
 	"context"
+	"crypto/tls"
 	"net"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/peer"
@@ -19,7 +22,8 @@ import (
 const (
 	// After longPause without a read, the bytes that come next may be old. It is well below the snippet's timeout.
 	longPause = 500 * time.Millisecond
-	// A read that waits for emptyAfter has found the connection empty. It is what a call after an idle pause loses.
+	// With the socket empty, a read that waits for emptyAfter has found nothing buffered by TLS either.
+	// It is what a call after an idle pause loses.
 	emptyAfter = time.Millisecond
 	// maxCatchUp ends the wait on a connection that is too busy ever to be empty.
 	maxCatchUp = 250 * time.Millisecond
@@ -46,7 +50,9 @@ func (c *backlogConn) Read(p []byte) (int, error) {
 		select {
 		case <-b.read:
 		default:
-			defer time.AfterFunc(emptyAfter, b.end).Stop()
+			if !hasUnreadBytes(c.Conn) { // on a busy machine the timer could beat a read that has bytes to return
+				defer time.AfterFunc(emptyAfter, b.end).Stop()
+			}
 		}
 	}
 	n, err := c.Conn.Read(p)
@@ -59,6 +65,24 @@ func (c *backlogConn) Read(p []byte) (int, error) {
 	}
 	c.lastRead = now
 	return n, err
+}
+
+// hasUnreadBytes reports whether the kernel holds bytes for a connection.
+func hasUnreadBytes(conn net.Conn) (unread bool) {
+	if secure, ok := conn.(*tls.Conn); ok {
+		conn = secure.NetConn()
+	}
+	socket, ok := conn.(syscall.Conn)
+	if !ok {
+		return false
+	}
+	if raw, err := socket.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { // a closed socket has none
+			ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+			unread = ready > 0
+		})
+	}
+	return unread
 }
 
 // awaitBacklog returns once the call's context has any cancellation that was sent before the call was read.
