@@ -15,6 +15,7 @@ import (
 	"github.com/sourcegraph/conc"
 
 	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -137,11 +138,16 @@ func (l *load) tieOut() (tie, consumers.Proof) {
 			total.ofCut++
 		}
 	}
-	for _, row := range ask[struct{ Rows []consumers.UsageRow }](l.t, l.args("usage")...).Rows {
-		total.counted += int(row.Counted.Deny)
-	}
-	if total.counted < total.flooded-floodedBeforeAKill || total.counted > total.flooded+total.cut {
-		l.t.Fatalf("the refusals that have no record were not counted once each: %+v, with %d on streams that were killed", total, floodedBeforeAKill)
+	// Counts wait for a seal of their own, which a complete proof need not include.
+	testengines.Eventually(l.t, "the refusals that have no record are counted", func() bool {
+		total.counted = 0
+		for _, row := range ask[struct{ Rows []consumers.UsageRow }](l.t, l.args("usage")...).Rows {
+			total.counted += int(row.Counted.Deny)
+		}
+		return total.counted >= total.flooded-floodedBeforeAKill
+	})
+	if total.counted > total.flooded+total.cut {
+		l.t.Fatalf("refusals were counted twice: %+v", total)
 	}
 	if total.whole == 0 || proof.Records != uint64(total.records) {
 		l.t.Fatalf("the proof has %d records, and the callers %+v", proof.Records, total)
