@@ -43,12 +43,12 @@ const (
 )
 
 // checkLines returns an [*AmbiguousError] if one of n requests, from first on, could be billed only by guessing.
-func (m *importer) checkLines(ctx context.Context, f *accesslog.File, first, n uint64) error {
-	doubts := accesslog.Unsized | accesslog.NoMethod
-	if len(m.configured.Snapshot().Settings().TrustedProxies) == 0 {
-		doubts |= accesslog.ClientList
+func (res *resolver) checkLines(ctx context.Context, f *accesslog.File, first, n uint64) error {
+	ambiguous := accesslog.Unsized | accesslog.NoMethod
+	if len(res.configured.Snapshot().Settings().TrustedProxies) == 0 {
+		ambiguous |= accesslog.ClientList
 	}
-	if f.Flags&doubts == 0 {
+	if f.Flags&ambiguous == 0 {
 		return nil
 	}
 	var r schemas.Record
@@ -56,13 +56,13 @@ func (m *importer) checkLines(ctx context.Context, f *accesslog.File, first, n u
 		if err != nil {
 			return err
 		}
-		switch found := e.Flags & doubts; {
-		case found == 0 || m.resolve(e, &r) == exempt:
+		switch found := e.Flags & ambiguous; {
+		case found == 0 || res.resolve(e, &r) == exempt:
 		case found&accesslog.ClientList != 0:
 			return &AmbiguousError{File: f.Name, Line: e.Line, Cause: causeClientList}
-		case found&accesslog.NoMethod != 0 && m.methodMatters(e):
+		case found&accesslog.NoMethod != 0 && res.methodMatters(e):
 			return &AmbiguousError{File: f.Name, Line: e.Line, Cause: causeNoMethod}
-		case found&accesslog.Unsized != 0 && m.chargesBytes(&r):
+		case found&accesslog.Unsized != 0 && res.chargesBytes(&r):
 			return &AmbiguousError{File: f.Name, Line: e.Line, Cause: fmt.Sprintf(causeUnsized, r.Plan)}
 		}
 	}
@@ -70,16 +70,16 @@ func (m *importer) checkLines(ctx context.Context, f *accesslog.File, first, n u
 }
 
 // methodMatters reports whether a usual method would give the request's path another route than no method does.
-func (m *importer) methodMatters(e *accesslog.Entry) bool {
-	snapshot := m.configured.Snapshot()
+func (res *resolver) methodMatters(e *accesslog.Entry) bool {
+	snapshot := res.configured.Snapshot()
 	without := snapshot.Route(e.Host, "", e.Path)
 	return slices.ContainsFunc([]string{http.MethodGet, http.MethodPost, http.MethodPut, http.MethodPatch, http.MethodDelete}, func(method string) bool {
 		return snapshot.Route(e.Host, method, e.Path) != without
 	})
 }
 
-func (m *importer) chargesBytes(r *schemas.Record) bool {
-	return r.Billable() && m.configured.Snapshot().ChargesBytes(r.Plan, r.API)
+func (res *resolver) chargesBytes(r *schemas.Record) bool {
+	return r.Billable() && res.configured.Snapshot().ChargesBytes(r.Plan, r.API)
 }
 
 // claimable returns how many of a file's requests may be claimed now. That is all
@@ -89,25 +89,24 @@ func (p *plan) claimable(ctx context.Context, f *accesslog.File) (uint64, error)
 	if !f.OpenEnded {
 		return f.Requests, nil
 	}
-	for e, err := range f.Entries(ctx, f.Requests-1, 1) {
-		if err != nil {
-			return 0, err
-		}
-		if cause := p.whyWait(f, e); cause != "" {
-			p.heldBack[f.Whole] = SkippedLine{File: f.Name, Line: e.Line, Cause: cause}
-			return f.Requests - 1, nil
-		}
+	last, err := f.Entry(ctx, f.Requests-1)
+	if err != nil {
+		return 0, err
+	}
+	if cause := p.whyHoldBack(f, last); cause != "" {
+		p.heldBack[f.Whole] = SkippedLine{File: f.Name, Line: last.Line, Cause: cause}
+		return f.Requests - 1, nil
 	}
 	return f.Requests, nil
 }
 
-// whyWait judges the last request of a file that has no last line ending.
-func (p *plan) whyWait(f *accesslog.File, last *accesslog.Entry) string {
+// whyHoldBack returns why a last line with no line ending must wait for a later import, or "" if it need not.
+func (p *plan) whyHoldBack(f *accesslog.File, last *accesslog.Entry) string {
 	var r schemas.Record
 	peer, _ := netip.ParseAddr(last.Client) // a host name gives the zero address, which is never trusted
 	switch {
-	case p.importer.resolve(last, &r) == exempt:
-	case last.Flags&accesslog.OpenSize != 0 && p.importer.chargesBytes(&r):
+	case p.resolver.resolve(last, &r) == exempt:
+	case last.Flags&accesslog.OpenSize != 0 && p.resolver.chargesBytes(&r):
 		return causeOpenSize
 	case last.Flags&accesslog.OpenForwarded != 0 && f.Whole.HasForwarded && gateway.IsTrustedProxy(p.snapshot, peer):
 		return causeOpenForwarded

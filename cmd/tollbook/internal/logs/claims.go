@@ -20,24 +20,24 @@ const (
 	// records, since a resumed claim has to repeat them exactly. Version 1 billed
 	// 401 and 403, and knew one spelling of each route. It read no forwarded
 	// address, no URL without a scheme, and no line after a long hole.
-	claimVersion = 2
-	chunkPrints  = 8192
-	printBytes   = 8
+	claimVersion     = 2
+	chunkLines       = 8192 // in one row of import_prints
+	fingerprintBytes = 8
 )
 
 // A claim is a range of one file's requests, recorded as one stream. The claims
 // of a file that grew form a chain. Files that start alike and then differ
 // branch from it, so all claims together form a tree.
 //
-// A claim holds everything but the lines that goes into its records.
+// A claim and its lines together determine its records, so a resumed import repeats them exactly.
 type claim struct {
 	number, version uint64
-	stream, parent  string
-	head            uint32
-	digest          string
+	stream, parent  string // parent is the stream of the range before, or "" at the start of a file
+	head            uint32 // the stem of the first line's fingerprint
+	digest          string // a hash of the file's lines, up to the end of the range
 	first, requests uint64
-	openEnded       bool
-	lastBytes       uint64
+	openEnded       bool   // the last line had no line ending
+	lastBytes       uint64 // the size on the last line, as it was read then
 	span            consumers.Range
 	fileName        string
 	snapshot        uint64
@@ -58,28 +58,27 @@ func (c *claim) fields() []any {
 		&c.span.FromUS, &c.span.ToUS, &c.fileName, &c.snapshot, &c.node, &c.region, &c.done}
 }
 
+// end is the index in the file of the first request after the claim.
+func (c *claim) end() uint64 { return c.first + c.requests }
+
 func (c *claim) asStream() schemas.Stream {
 	return schemas.Stream{ID: c.stream, Kind: schemas.Import, Node: c.node, Region: c.region, FromUS: c.span.FromUS, ToUS: c.span.ToUS}
 }
 
 func loadClaims(ctx context.Context, db *sql.DB) ([]*claim, error) {
-	rows, err := db.QueryContext(ctx, `SELECT `+claimColumns+` FROM import_claims ORDER BY number`)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = rows.Close() }() // Err reports what matters
 	var claims []*claim
-	for rows.Next() {
+	err := sqlrows.Each(ctx, db, `SELECT `+claimColumns+` FROM import_claims ORDER BY number`, nil, func(rows *sql.Rows) error {
 		c := &claim{stored: true}
 		if err := rows.Scan(c.fields()...); err != nil {
-			return nil, err
+			return err
 		}
 		if c.version > claimVersion {
-			return nil, fmt.Errorf("the import of %s has version %d, newer than this binary's %d; upgrade tollbook", c.fileName, c.version, claimVersion)
+			return fmt.Errorf("the import of %s has version %d, newer than this binary's %d; upgrade tollbook", c.fileName, c.version, claimVersion)
 		}
 		claims = append(claims, c)
-	}
-	return claims, rows.Err()
+		return nil
+	})
+	return claims, err
 }
 
 var errClaimedMeanwhile = errors.New("another import has claimed lines since this one looked")
@@ -90,10 +89,10 @@ func storeClaims(ctx context.Context, db *sql.DB, claims []*claim) error {
 	if len(claims) == 0 {
 		return nil
 	}
-	// The prints go first and in short writes, so that SQLite's one writer is
+	// The fingerprints go first and in short writes, so that SQLite's one writer is
 	// never held for long. They are keyed by content: a retry finds them there.
 	for _, c := range claims {
-		if err := c.storePrints(ctx, db); err != nil {
+		if err := c.storeFingerprints(ctx, db); err != nil {
 			return err
 		}
 	}
@@ -112,7 +111,7 @@ func storeClaims(ctx context.Context, db *sql.DB, claims []*claim) error {
 	})
 }
 
-func (c *claim) storePrints(ctx context.Context, db *sql.DB) error {
+func (c *claim) storeFingerprints(ctx context.Context, db *sql.DB) error {
 	var (
 		prints  []byte
 		span    consumers.Range
@@ -122,12 +121,12 @@ func (c *claim) storePrints(ctx context.Context, db *sql.DB) error {
 		if err != nil {
 			return err
 		}
-		prints, span = binary.LittleEndian.AppendUint64(prints, uint64(e.Print)), including(span, e.EndUS)
-		if written++; written%chunkPrints != 0 && written < c.requests {
+		prints, span = binary.LittleEndian.AppendUint64(prints, uint64(e.Fingerprint)), including(span, e.EndUS)
+		if written++; written%chunkLines != 0 && written < c.requests {
 			continue
 		}
 		_, err := db.ExecContext(ctx, `INSERT INTO import_prints (digest, chunk, from_us, to_us, prints) VALUES ($1, $2, $3, $4, $5)
-			ON CONFLICT (digest, chunk) DO NOTHING`, c.digest, (written-1)/chunkPrints, span.FromUS, span.ToUS, prints)
+			ON CONFLICT (digest, chunk) DO NOTHING`, c.digest, (written-1)/chunkLines, span.FromUS, span.ToUS, prints)
 		if err != nil {
 			return err
 		}
@@ -141,14 +140,14 @@ func (c *claim) markDone(ctx context.Context, db *sql.DB) error {
 	return err
 }
 
-// prints yields the prints of the claim's lines in order, some at a time. It may
+// fingerprints yields those of the claim's lines in order, some at a time. It may
 // leave out lines that are outside the window.
-func (c *claim) prints(ctx context.Context, db *sql.DB, window consumers.Range) iter.Seq2[[]accesslog.Print, error] {
+func (c *claim) fingerprints(ctx context.Context, db *sql.DB, window consumers.Range) iter.Seq2[[]accesslog.Fingerprint, error] {
 	if !c.stored {
-		return printsOf(c.source.Entries(ctx, c.first, c.requests))
+		return fingerprintsOf(c.source.Entries(ctx, c.first, c.requests))
 	}
-	return func(yield func([]accesslog.Print, error) bool) {
-		var prints []accesslog.Print
+	return func(yield func([]accesslog.Fingerprint, error) bool) {
+		var prints []accesslog.Fingerprint
 		for chunk := int64(-1); ; {
 			var packed []byte
 			err := db.QueryRowContext(ctx, `SELECT chunk, prints FROM import_prints
@@ -158,8 +157,8 @@ func (c *claim) prints(ctx context.Context, db *sql.DB, window consumers.Range) 
 				return
 			}
 			prints = prints[:0]
-			for b := range slices.Chunk(packed[:len(packed)/printBytes*printBytes], printBytes) {
-				prints = append(prints, accesslog.Print(binary.LittleEndian.Uint64(b)))
+			for b := range slices.Chunk(packed[:len(packed)/fingerprintBytes*fingerprintBytes], fingerprintBytes) {
+				prints = append(prints, accesslog.Fingerprint(binary.LittleEndian.Uint64(b)))
 			}
 			if !yield(prints, err) || err != nil {
 				return
@@ -168,15 +167,15 @@ func (c *claim) prints(ctx context.Context, db *sql.DB, window consumers.Range) 
 	}
 }
 
-func printsOf(entries iter.Seq2[*accesslog.Entry, error]) iter.Seq2[[]accesslog.Print, error] {
-	return func(yield func([]accesslog.Print, error) bool) {
-		var prints []accesslog.Print
+func fingerprintsOf(entries iter.Seq2[*accesslog.Entry, error]) iter.Seq2[[]accesslog.Fingerprint, error] {
+	return func(yield func([]accesslog.Fingerprint, error) bool) {
+		var prints []accesslog.Fingerprint
 		for e, err := range entries {
 			if err != nil {
 				yield(nil, err)
 				return
 			}
-			if prints = append(prints, e.Print); len(prints) == chunkPrints {
+			if prints = append(prints, e.Fingerprint); len(prints) == chunkLines {
 				if !yield(prints, nil) {
 					return
 				}

@@ -43,7 +43,7 @@ func (r *Runner) Import(ctx context.Context, inputs Inputs, opts ImportOptions) 
 	if err != nil {
 		return nil, err
 	}
-	run := &importRun{Runner: r, tally: newTally(l), progress: opts.Progress, added: map[*accesslog.File]uint64{}}
+	run := &importRun{Runner: r, resultBuilder: newResultBuilder(l), progress: opts.Progress, added: map[*accesslog.File]uint64{}}
 	run.Overlaps, run.Warnings = append(run.Overlaps, p.overlaps...), append(run.Warnings, p.warnings...)
 	run.cover(p.span.FromUS, p.span.ToUS)
 	if err := run.recordAll(ctx, slices.DeleteFunc(p.claims, func(c *claim) bool { return c.done || c.source == nil })); err != nil {
@@ -61,8 +61,8 @@ func (r *Runner) Import(ctx context.Context, inputs Inputs, opts ImportOptions) 
 			run.warnf("%s has requests as late as %s, which is still to come; check the clock and the time zone of the server that wrote it", f.Name, formatUS(f.ToUS-1))
 		}
 	}
-	if run.strangers > 0 {
-		run.warnf("callers that the configuration would refuse sent %d of the requests, which are recorded but are not billable", run.strangers)
+	if run.unknownCallers > 0 {
+		run.warnf("callers that the configuration would refuse sent %d of the requests, which are recorded but are not billable", run.unknownCallers)
 	}
 	return run.result(), nil
 }
@@ -70,8 +70,8 @@ func (r *Runner) Import(ctx context.Context, inputs Inputs, opts ImportOptions) 
 // clockSlack is how far ahead a log may be without a warning.
 const clockSlack = 5 * time.Minute
 
-// claimNewLines plans again each time that another import claims first. Every
-// such loss is another run's progress.
+// claimNewLines stores claims for the lines that have none. If another import stores one
+// first, it plans again. The loop ends, since each retry means that another run has progressed.
 func (r *Runner) claimNewLines(ctx context.Context, files []*accesslog.File, opts ImportOptions) (*plan, error) {
 	snapshot, err := r.opts.Rules.Snapshot(ctx)
 	if err != nil {
@@ -96,16 +96,16 @@ func (r *Runner) claimNewLines(ctx context.Context, files []*accesslog.File, opt
 // importRun records the claims of one import.
 type importRun struct {
 	*Runner
-	*tally
-	progress    Progress
-	done, total uint64 // requests
-	importer    *importer
-	added       map[*accesslog.File]uint64
-	strangers   uint64
+	*resultBuilder
+	progress       Progress
+	done, total    uint64 // requests
+	resolver       *resolver
+	added          map[*accesslog.File]uint64
+	unknownCallers uint64
 }
 
 func (run *importRun) recordAll(ctx context.Context, claims []*claim) error {
-	// All are registered before any is written, so that a run killed between two
+	// Every stream is registered before any is written, so that a run killed between two
 	// files leaves books that say they are incomplete.
 	for _, c := range claims {
 		if err := run.opts.Books.Register(ctx, c.asStream()); err != nil {
@@ -150,7 +150,7 @@ func (run *importRun) record(ctx context.Context, claims []*claim, streams uint6
 		}
 		outs = append(outs, out)
 	}
-	run.progress.tell(Verifying, uint64(len(run.Streams)), streams)
+	run.progress.report(Verifying, uint64(len(run.Streams)), streams)
 	finishing := pool.New().WithContext(ctx).WithCancelOnError().WithFirstError()
 	for i, c := range claims {
 		run.Streams = append(run.Streams, c.stream)
@@ -164,18 +164,18 @@ func (run *importRun) record(ctx context.Context, claims []*claim, streams uint6
 	if err := finishing.Wait(); err != nil {
 		return err
 	}
-	run.progress.tell(Verifying, uint64(len(run.Streams)), streams)
+	run.progress.report(Verifying, uint64(len(run.Streams)), streams)
 	return nil
 }
 
 // write appends the claim's records that the warehouse is not known to hold.
 func (run *importRun) write(ctx context.Context, c *claim) (_ *producer.Backfill, err error) {
-	if run.importer == nil || run.importer.configured.Snapshot().Number() != c.snapshot || run.importer.version != c.version {
+	if run.resolver == nil || run.resolver.configured.Snapshot().Number() != c.snapshot || run.resolver.version != c.version {
 		snapshot, err := run.opts.Rules.SnapshotAt(ctx, c.snapshot)
 		if err != nil {
 			return nil, err
 		}
-		if run.importer, err = newImporter(snapshot, c.version); err != nil {
+		if run.resolver, err = newResolver(snapshot, c.version); err != nil {
 			return nil, err
 		}
 	}
@@ -194,7 +194,6 @@ func (run *importRun) write(ctx context.Context, c *claim) (_ *producer.Backfill
 	}()
 	var (
 		record schemas.Record
-		ids    = newRequestIDs(c.stream)
 		n, seq uint64
 	)
 	for e, err := range c.source.Entries(ctx, c.first, c.requests) {
@@ -202,7 +201,7 @@ func (run *importRun) write(ctx context.Context, c *claim) (_ *producer.Backfill
 			return nil, err
 		}
 		if run.done%progressEvery == 0 {
-			run.progress.tell(Recording, run.done, run.total)
+			run.progress.report(Recording, run.done, run.total)
 		}
 		run.done++
 		if n++; n == c.requests {
@@ -211,9 +210,9 @@ func (run *importRun) write(ctx context.Context, c *claim) (_ *producer.Backfill
 		if c.version == 1 { // a resumed claim must repeat the records that it has sent
 			e.AsVersion1()
 		}
-		// An exempt request takes no seq, so only resolving every line again
-		// finds the one where the verified records end.
-		outcome := run.importer.resolve(e, &record)
+		// An exempt request takes no seq, so every line must be resolved again to
+		// find the line where the verified records end.
+		outcome := run.resolver.resolve(e, &record)
 		held := seq < verified.Seq
 		if outcome != exempt {
 			seq++
@@ -226,15 +225,15 @@ func (run *importRun) write(ctx context.Context, c *claim) (_ *producer.Backfill
 		case exempt:
 			run.Exempt++
 			continue
-		case stranger:
-			run.strangers++
+		case unknownCaller:
+			run.unknownCallers++
 		}
-		record.RequestID = ids.of(c.first + n)
+		record.RequestID = requestID(c.stream, c.first+n)
 		if err := out.Append(ctx, &record); err != nil {
 			return nil, err
 		}
 		run.add(&record)
 	}
-	run.progress.tell(Recording, run.done, run.total)
+	run.progress.report(Recording, run.done, run.total)
 	return out, nil
 }

@@ -104,7 +104,7 @@ func TestImportManySmallFiles(t *testing.T) {
 	p.holds(300, 300, 30_000)
 }
 
-func TestR4IdenticalRequestsBothCount(t *testing.T) {
+func TestIdenticalRequestsBothCount(t *testing.T) {
 	t.Parallel()
 	p, same := start(t), `{"msec":"1710061200.000001","remote_addr":"192.0.2.1","request":"GET / HTTP/1.1","status":"200","body_bytes_sent":"7"}`+"\n"
 	p.adds(2, same+same)
@@ -113,7 +113,7 @@ func TestR4IdenticalRequestsBothCount(t *testing.T) {
 	p.holds(3, 3, 21)
 }
 
-func TestR11OneFileHolds400Days(t *testing.T) {
+func TestOneFileHolds400Days(t *testing.T) {
 	t.Parallel()
 	p := start(t)
 	var log strings.Builder

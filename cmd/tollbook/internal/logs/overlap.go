@@ -14,11 +14,11 @@ import (
 )
 
 const (
-	// interleaveUS is how far two files may reach into each other and still only
-	// meet. Servers log a request when it ends, under the time that it began.
+	// interleaveUS is how much time two consecutive files may share without counting as an
+	// overlap. They do share some: servers log a request when it ends, under the time that it began.
 	interleaveUS = int64(90 * time.Second / time.Microsecond)
-	// comparedLines bounds the memory of a search for repeated lines. Of more
-	// lines than that, it follows an even sample.
+	// comparedLines bounds the memory of a search for repeated lines. Beyond that
+	// many, the search compares an even sample.
 	comparedLines = 1 << 18
 	maxOverlaps   = 100
 )
@@ -70,8 +70,8 @@ func (e *OverlapError) Error() string {
 	return b.String()
 }
 
-// note keeps the overlaps that matter most, which are those with repeated lines.
-func (p *plan) note(o Overlap) {
+// addOverlap puts overlaps with repeated lines first, so that they are the last to be dropped.
+func (p *plan) addOverlap(o Overlap) {
 	if o.RepeatedLines > 0 {
 		p.overlaps = slices.Insert(p.overlaps, 0, o)
 	} else {
@@ -100,7 +100,7 @@ func (p *plan) checkStreams(c *claim) {
 			}
 		}
 		if shared, ok := intersect(c.span, span); ok {
-			p.note(Overlap{File: c.fileName, Kind: s.Kind, With: s.Node, FromUS: shared.FromUS, ToUS: shared.ToUS})
+			p.addOverlap(Overlap{File: c.fileName, Kind: s.Kind, With: s.Node, FromUS: shared.FromUS, ToUS: shared.ToUS})
 		}
 	}
 }
@@ -129,7 +129,7 @@ func (p *plan) checkFiles(ctx context.Context, c *claim, chain []*claim) error {
 		}
 		o := Overlap{File: c.fileName, Kind: schemas.Import, With: other.fileName, FromUS: windows[i].FromUS, ToUS: windows[i].ToUS,
 			RepeatedLines: found.lines, Line: found.line}
-		reach := min(c.span.ToUS-other.span.FromUS, other.span.ToUS-c.span.FromUS) - 1
+		overlapUS := min(c.span.ToUS-other.span.FromUS, other.span.ToUS-c.span.FromUS) - 1
 		// A client can send the same request twice in a second, with a rotation
 		// between the two. It takes a run of lines, or most of a file, to be a copy.
 		copied := found.run || 2*found.lines > min(index.distinct, other.requests)
@@ -139,8 +139,8 @@ func (p *plan) checkFiles(ctx context.Context, c *claim, chain []*claim) error {
 				p.warnings = append(p.warnings, fmt.Sprintf("the new lines of %s repeat %d of its earlier ones (such as line %d); they count as separate requests",
 					c.fileName, found.lines, found.line))
 			}
-		case copied || reach > interleaveUS:
-			p.note(o)
+		case copied || overlapUS > interleaveUS:
+			p.addOverlap(o)
 		case found.lines > 0:
 			p.warnings = append(p.warnings, o.String()+"; they count as separate requests")
 		}
@@ -162,12 +162,12 @@ func indexLines(ctx context.Context, c *claim, windows []consumers.Range) (*line
 		if err != nil {
 			return nil, err
 		}
-		run, isRun := last.push(e.Print)
+		run, isRun := last.push(e.Fingerprint)
 		if !slices.ContainsFunc(windows, func(w consumers.Range) bool { return w.FromUS <= e.EndUS && e.EndUS < w.ToUS }) {
 			index.distinct++
 			continue
 		}
-		if index.lines.add(uint64(e.Print), e.Line); isRun {
+		if index.lines.add(uint64(e.Fingerprint), e.Line); isRun {
 			index.runs.add(run, e.Line)
 		}
 	}
@@ -186,7 +186,7 @@ func (p *plan) repeats(ctx context.Context, index *lineIndex, other *claim, wind
 	var found repetition
 	var last lastLines
 	shared := map[uint64]struct{}{}
-	for prints, err := range other.prints(ctx, p.opts.Control, window) {
+	for prints, err := range other.fingerprints(ctx, p.opts.Control, window) {
 		if err != nil {
 			return found, err
 		}
@@ -205,11 +205,11 @@ func (p *plan) repeats(ctx context.Context, index *lineIndex, other *claim, wind
 	return found, nil
 }
 
-// lastLines holds the prints of the last two lines.
-type lastLines [2]accesslog.Print
+// lastLines holds the fingerprints of the last two lines.
+type lastLines [2]accesslog.Fingerprint
 
 // push takes the next line. If it makes three different lines in a row, it returns their hash.
-func (l *lastLines) push(c accesslog.Print) (run uint64, ok bool) {
+func (l *lastLines) push(c accesslog.Fingerprint) (run uint64, ok bool) {
 	a, b := l[0], l[1]
 	*l = lastLines{b, c}
 	return bits.RotateLeft64(uint64(a), 42) ^ bits.RotateLeft64(uint64(b), 21) ^ uint64(c), a != 0 && a != b && b != c && a != c

@@ -43,7 +43,7 @@ func (e *UnfinishedError) Error() string {
 type plan struct {
 	*Runner
 	snapshot *rules.Snapshot
-	importer *importer // of the snapshot
+	resolver *resolver // of the snapshot
 	streams  []consumers.StreamState
 
 	claims   []*claim // those stored, and then this run's
@@ -54,12 +54,12 @@ type plan struct {
 	span     consumers.Range                 // of every request in the files
 }
 
-// makePlan sets each file against the claims so far, and drafts a claim for the
+// makePlan compares each file with the claims so far, and drafts a claim for the
 // lines that are new. It stores nothing.
 func (r *Runner) makePlan(ctx context.Context, files []*accesslog.File, snapshot *rules.Snapshot, progress Progress) (*plan, error) {
 	p := &plan{Runner: r, snapshot: snapshot, heldBack: map[*accesslog.File]SkippedLine{}}
 	var err error
-	if p.importer, err = newImporter(snapshot, claimVersion); err != nil {
+	if p.resolver, err = newResolver(snapshot, claimVersion); err != nil {
 		return nil, err
 	}
 	if p.claims, err = loadClaims(ctx, r.opts.Control); err != nil {
@@ -68,8 +68,8 @@ func (r *Runner) makePlan(ctx context.Context, files []*accesslog.File, snapshot
 	if p.streams, err = r.opts.Books.Streams(ctx); err != nil {
 		return nil, fmt.Errorf("listing the streams: %w", err)
 	}
-	// The longest goes first, so that its shorter copies find their lines taken.
-	length := func(f *accesslog.File) uint64 { // in half lines
+	// The longest file goes first, so that its shorter copies find their lines claimed.
+	length := func(f *accesslog.File) uint64 { // in half lines, so that an unfinished last line counts for less
 		if f.OpenEnded {
 			return 2*f.Requests - 1
 		}
@@ -77,7 +77,7 @@ func (r *Runner) makePlan(ctx context.Context, files []*accesslog.File, snapshot
 	}
 	files = slices.SortedStableFunc(slices.Values(files), func(a, b *accesslog.File) int { return cmp.Compare(length(b), length(a)) })
 	for i, f := range files {
-		progress.tell(Checking, uint64(i), uint64(len(files)))
+		progress.report(Checking, uint64(i), uint64(len(files)))
 		if err := p.place(ctx, f); err != nil {
 			return nil, err
 		}
@@ -104,7 +104,7 @@ func (p *plan) place(ctx context.Context, f *accesslog.File) error {
 // drafts a claim for the rest. Own holds the claims that are known to come from
 // the same log. It returns own with the file's claims added.
 func (p *plan) placeUnder(ctx context.Context, f *accesslog.File, parent *claim, own []*claim) ([]*claim, error) {
-	for parent.first+parent.requests < f.Requests {
+	for parent.end() < f.Requests {
 		child, err := p.follow(ctx, f, parent, claimVersion)
 		switch {
 		case err != nil:
@@ -113,7 +113,7 @@ func (p *plan) placeUnder(ctx context.Context, f *accesslog.File, parent *claim,
 			drafted := len(p.fresh)
 			err := p.draft(ctx, f, parent, own)
 			return append(own, p.fresh[drafted:]...), err
-		case child.first+child.requests <= f.Requests:
+		case child.end() <= f.Requests:
 			child.source = cmp.Or(child.source, f)
 		case !child.done && child.source == nil:
 			return nil, &UnfinishedError{File: f.Name, Longer: child.fileName}
@@ -127,16 +127,12 @@ func (p *plan) placeUnder(ctx context.Context, f *accesslog.File, parent *claim,
 // the child's end or to the file's, or nil if there is none. It ignores claims
 // that are newer than maxVersion.
 func (p *plan) follow(ctx context.Context, f *accesslog.File, parent *claim, maxVersion uint64) (*claim, error) {
-	first := parent.first + parent.requests
-	var head uint32
-	for e, err := range f.Entries(ctx, first, 1) {
-		if err != nil {
-			return nil, err
-		}
-		head = e.Print.Stem()
+	next, err := f.Entry(ctx, parent.end())
+	if err != nil {
+		return nil, err
 	}
 	for _, c := range p.claims {
-		if c.parent != parent.stream || c.head != head || c.version > maxVersion {
+		if c.parent != parent.stream || c.head != next.Fingerprint.Stem() || c.version > maxVersion {
 			continue
 		}
 		if same, err := p.matches(ctx, f, c); same || err != nil {
@@ -146,12 +142,12 @@ func (p *plan) follow(ctx context.Context, f *accesslog.File, parent *claim, max
 	return nil, nil
 }
 
-// matches compares line by line. A line that either side has only half of
-// matches on its stem.
+// matches reports whether a file has the lines of a claim. Where a last line may be
+// half written, in either of them, only the stems of its fingerprints must agree.
 func (p *plan) matches(ctx context.Context, f *accesslog.File, c *claim) (bool, error) {
-	next, stop := iter.Pull2(c.prints(ctx, p.opts.Control, consumers.AllTime()))
+	next, stop := iter.Pull2(c.fingerprints(ctx, p.opts.Control, consumers.AllTime()))
 	defer stop()
-	var claimed []accesslog.Print
+	var claimed []accesslog.Fingerprint
 	n := uint64(0)
 	for e, err := range f.Entries(ctx, c.first, c.requests) {
 		if err == nil && len(claimed) == 0 {
@@ -164,7 +160,7 @@ func (p *plan) matches(ctx context.Context, f *accesslog.File, c *claim) (bool, 
 		}
 		n++
 		claimOpen, fileOpen := c.openEnded && n == c.requests, f.OpenEnded && c.first+n == f.Requests
-		if was := claimed[0]; was != e.Print && (was.Stem() != e.Print.Stem() || !claimOpen && !fileOpen) {
+		if was := claimed[0]; was != e.Fingerprint && (was.Stem() != e.Fingerprint.Stem() || !claimOpen && !fileOpen) {
 			return false, nil
 		}
 		if claimOpen && e.Bytes > c.lastBytes {
@@ -179,26 +175,26 @@ func (p *plan) matches(ctx context.Context, f *accesslog.File, c *claim) (bool, 
 // draft claims the rest of a file, after the chain of claims that ends in parent.
 func (p *plan) draft(ctx context.Context, f *accesslog.File, parent *claim, chain []*claim) error {
 	end, err := p.claimable(ctx, f)
-	if err != nil || end == parent.first+parent.requests {
+	if err != nil || end == parent.end() {
 		return err
 	}
 	c := &claim{
 		number: uint64(len(p.claims)) + 1, version: claimVersion, stream: schemas.NewStreamID(), parent: parent.stream,
-		first: parent.first + parent.requests, openEnded: f.OpenEnded && end == f.Requests, fileName: f.Name, source: f,
+		first: parent.end(), openEnded: f.OpenEnded && end == f.Requests, fileName: f.Name, source: f,
 		snapshot: p.snapshot.Number(), node: cmp.Or(p.opts.Producer.Node, string(schemas.Import)), region: p.opts.Producer.Region,
 	}
 	running := xxh3.New()
 	_, _ = running.WriteString(parent.digest) // a hash's writes never fail
-	packed := make([]byte, printBytes)
+	packed := make([]byte, fingerprintBytes)
 	for e, err := range f.Entries(ctx, c.first, end-c.first) {
 		if err != nil {
 			return err
 		}
 		if c.requests++; c.requests == 1 {
-			c.head = e.Print.Stem()
+			c.head = e.Fingerprint.Stem()
 		}
 		c.span, c.lastBytes = including(c.span, e.EndUS), e.Bytes
-		binary.LittleEndian.PutUint64(packed, uint64(e.Print))
+		binary.LittleEndian.PutUint64(packed, uint64(e.Fingerprint))
 		_, _ = running.Write(packed)
 	}
 	digest := running.Sum128().Bytes()
@@ -207,7 +203,7 @@ func (p *plan) draft(ctx context.Context, f *accesslog.File, parent *claim, chai
 	if !p.snapshot.KnowsAddresses() {
 		return &AmbiguousError{File: f.Name, Cause: causeNoCallers}
 	}
-	if err := p.importer.checkLines(ctx, f, c.first, c.requests); err != nil {
+	if err := p.resolver.checkLines(ctx, f, c.first, c.requests); err != nil {
 		return err
 	}
 	if err := p.checkFrozen(ctx, c); err != nil {

@@ -31,14 +31,10 @@ func requestOf(e *accesslog.Entry, snapshot *rules.Snapshot) enforcer.Request {
 	return request
 }
 
-// requestIDs makes ids that differ only in a counter, and so compress to almost nothing.
-type requestIDs struct{ prefix string }
-
-func newRequestIDs(stream string) requestIDs { return requestIDs{stream + "-"} }
-
-func (ids requestIDs) of(n uint64) string {
+// requestID is the id of a stream's nth request. Ids that differ only in a counter compress to almost nothing.
+func requestID(stream string, n uint64) string {
 	var room [64]byte
-	return string(strconv.AppendUint(append(room[:0], ids.prefix...), n, 10))
+	return string(strconv.AppendUint(append(append(room[:0], stream...), '-'), n, 10))
 }
 
 // outcome is what an import makes of a request.
@@ -46,23 +42,23 @@ type outcome int
 
 const (
 	recorded outcome = iota
-	// A stranger is a caller that the gateway would have refused with 401. The
-	// log says that it was served, so it is recorded, but there is nobody to bill.
-	stranger
+	// The gateway would have refused an unknown caller with 401. The log says that
+	// its request was served, so the request is recorded, but there is nobody to bill.
+	unknownCaller
 	exempt // no record
 )
 
-// importer makes the records of an import. They depend on nothing but the
+// resolver makes the records of an import. They depend on nothing but the
 // request and the snapshot; see claimVersion.
-type importer struct {
-	version    uint64 // of the claims that it makes records for
+type resolver struct {
+	version    uint64 // of the claims whose records these are
 	configured *enforcer.Enforcer
-	// open takes every caller as anonymous, which gives a stranger its name.
-	open           *enforcer.Enforcer
+	// anonymous has the default configuration, which accepts every caller. It names the unknown ones.
+	anonymous      *enforcer.Enforcer
 	decision, name enforcer.Decision
 }
 
-func newImporter(snapshot *rules.Snapshot, version uint64) (*importer, error) {
+func newResolver(snapshot *rules.Snapshot, version uint64) (*resolver, error) {
 	if version == 1 {
 		snapshot = snapshot.AsFirstReleased()
 	}
@@ -70,30 +66,30 @@ func newImporter(snapshot *rules.Snapshot, version uint64) (*importer, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &importer{version: version, configured: enforcer.New(snapshot, enforcer.Options{}), open: enforcer.New(defaults, enforcer.Options{})}, nil
+	return &resolver{version: version, configured: enforcer.New(snapshot, enforcer.Options{}), anonymous: enforcer.New(defaults, enforcer.Options{})}, nil
 }
 
 // resolve overwrites r with the request's record, less its id.
-func (m *importer) resolve(e *accesslog.Entry, r *schemas.Record) outcome {
-	// The plan is that of the moment the record is filed under, as its price will be.
-	request, at, d, result := requestOf(e, m.configured.Snapshot()), time.UnixMicro(e.EndUS), &m.decision, recorded
-	if m.version == 1 {
-		request.Method = e.Method // it did not take "post" for POST
+func (res *resolver) resolve(e *accesslog.Entry, r *schemas.Record) outcome {
+	// The plan is the one in force at the record's time, which also picks its price.
+	request, at, d, result := requestOf(e, res.configured.Snapshot()), time.UnixMicro(e.EndUS), &res.decision, recorded
+	if res.version == 1 {
+		request.Method = e.Method // version 1 did not take "post" for POST
 	}
-	if m.configured.Resolve(&request, at, d); d.Exempt {
+	if res.configured.Resolve(&request, at, d); d.Exempt {
 		return exempt
 	}
 	if d.Verdict != schemas.Allow {
-		d.Verdict, d.Scope, d.Policy, result = schemas.Allow, "", "", stranger
+		d.Verdict, d.Scope, d.Policy, result = schemas.Allow, "", "", unknownCaller
 	}
 	if d.Tenant == "" {
-		m.open.Resolve(&request, at, &m.name)
-		d.Tenant, d.Application, d.Credential = m.name.Tenant, m.name.Application, m.name.Credential
+		res.anonymous.Resolve(&request, at, &res.name)
+		d.Tenant, d.Application, d.Credential = res.name.Tenant, res.name.Application, res.name.Credential
 	}
 	*r = schemas.Record{TimeUS: e.EndUS, DurationUS: e.DurationUS, Bytes: e.Bytes}
 	if e.Status == http.StatusTooManyRequests {
 		d.Verdict, d.Policy, r.Bytes = schemas.Deny, loggedPolicy, 0
 	}
-	d.Fill(r, int(e.Status)) // marks a stranger unbilled, since it has no active plan
+	d.Fill(r, int(e.Status)) // marks an unknown caller unbilled, since it has no active plan
 	return result
 }

@@ -21,15 +21,15 @@ import (
 // cannot evict a counter until it is reported.
 const reportEvery = 100_000
 
-// fleetTailUS is beyond the longest that a fleet's last request can wait.
+// fleetTailUS extends a simulated fleet's stream past its last request, which may wait for an allocator.
 const fleetTailUS = 500_000
 
 // Replay decides the logs' requests in time order, on the logs' clock, with a
 // fresh enforcer or a simulated fleet of that many nodes, and records them as one new stream with its counter reports.
 // It returns once the warehouse is known to hold them.
 //
-// Each request ends the moment it is decided. So slots refuse nothing, only a
-// capacity's rate sheds, and of the response meters only bytes is counted.
+// Each request ends the moment it is decided. So concurrency limits refuse nothing, load
+// is shed only by a capacity's rate, and bytes is the only response meter that is counted.
 //
 // A replay that fails cannot be resumed, and leaves its stream incomplete.
 func (r *Runner) Replay(ctx context.Context, inputs Inputs, snapshot *rules.Snapshot, nodes int, progress Progress) (*Result, error) {
@@ -38,8 +38,8 @@ func (r *Runner) Replay(ctx context.Context, inputs Inputs, snapshot *rules.Snap
 		return nil, err
 	}
 	defer l.close()
-	run := &replayRun{tally: newTally(l), progress: progress, nodes: nodes, snapshot: snapshot}
-	checker, err := newImporter(snapshot, claimVersion)
+	run := &replayRun{resultBuilder: newResultBuilder(l), progress: progress, nodes: nodes, snapshot: snapshot}
+	checker, err := newResolver(snapshot, claimVersion)
 	if err != nil {
 		return nil, err
 	}
@@ -73,7 +73,7 @@ func (r *Runner) Replay(ctx context.Context, inputs Inputs, snapshot *rules.Snap
 		return nil, err
 	}
 	defer run.out.Abandon()
-	run.ids, run.reportedUS, run.Streams = newRequestIDs(stream.ID), stream.FromUS, []string{stream.ID}
+	run.stream, run.reportedUS, run.Streams = stream.ID, stream.FromUS, []string{stream.ID}
 	if err := run.replay(ctx, l.buffer); err != nil {
 		return nil, fmt.Errorf("the replay stopped: %w", err)
 	}
@@ -81,7 +81,7 @@ func (r *Runner) Replay(ctx context.Context, inputs Inputs, snapshot *rules.Snap
 }
 
 type replayRun struct {
-	*tally
+	*resultBuilder
 	snapshot *rules.Snapshot
 	// Either the enforcer or the fleet decides.
 	enforcer *enforcer.Enforcer
@@ -94,7 +94,7 @@ type replayRun struct {
 	failure  error // of a record that the fleet decided
 
 	out      *producer.Backfill
-	ids      requestIDs
+	stream   string
 	progress Progress
 	total    uint64
 
@@ -108,12 +108,12 @@ type replayRun struct {
 
 func (run *replayRun) replay(ctx context.Context, buffer *accesslog.Buffer) error {
 	var done uint64
-	for e, err := range buffer.ByTime(ctx, func(sorted uint64) { run.progress.tell(Sorting, sorted, run.total) }) {
+	for e, err := range buffer.ByTime(ctx, func(sorted uint64) { run.progress.report(Sorting, sorted, run.total) }) {
 		if err != nil {
 			return err
 		}
 		if done%progressEvery == 0 {
-			run.progress.tell(Recording, done, run.total)
+			run.progress.report(Recording, done, run.total)
 		}
 		done++
 		if err := run.decide(ctx, e); err != nil {
@@ -128,12 +128,12 @@ func (run *replayRun) replay(ctx context.Context, buffer *accesslog.Buffer) erro
 	if err := run.report(run.ToUS); err != nil {
 		return err
 	}
-	run.progress.tell(Recording, done, run.total)
-	run.progress.tell(Verifying, 0, 1)
+	run.progress.report(Recording, done, run.total)
+	run.progress.report(Verifying, 0, 1)
 	if err := run.out.Finish(ctx); err != nil {
 		return err
 	}
-	run.progress.tell(Verifying, 1, 1)
+	run.progress.report(Verifying, 1, 1)
 	return nil
 }
 
@@ -182,14 +182,14 @@ func (run *replayRun) decide(ctx context.Context, e *accesslog.Entry) error {
 	return run.failure
 }
 
-// write ends a request that was decided at a time, and had e's response if it is allowed.
+// write records a decision. An allowed request gets the status and the size that e logged.
 func (run *replayRun) write(ctx context.Context, d *enforcer.Decision, timeUS int64, e *accesslog.Entry) error {
 	if d.Exempt {
 		run.Exempt++
 		return nil
 	}
 	r := &run.record
-	*r = schemas.Record{TimeUS: timeUS, RequestID: run.ids.of(run.Records + 1)}
+	*r = schemas.Record{TimeUS: timeUS, RequestID: requestID(run.stream, run.Records+1)}
 	switch {
 	case d.Verdict == schemas.Allow:
 		d.Fill(r, int(e.Status))

@@ -85,8 +85,8 @@ type SkippedLine struct {
 	Cause string `json:"cause"`
 }
 
-// tally builds a Result.
-type tally struct {
+// resultBuilder counts a run's files and records into a Result.
+type resultBuilder struct {
 	Result
 	tenants          sample[struct{}]
 	refusals, shadow map[Refusal]uint64 // keyed with Requests 0
@@ -94,68 +94,68 @@ type tally struct {
 
 const exactTenants = 1 << 20
 
-func newTally(l *logs) *tally {
-	t := &tally{tenants: newSample[struct{}](exactTenants), refusals: map[Refusal]uint64{}, shadow: map[Refusal]uint64{}}
-	t.Skipped, t.Overlaps, t.Warnings, t.Streams = []SkippedLine{}, []Overlap{}, []string{}, []string{}
+func newResultBuilder(l *logSet) *resultBuilder {
+	b := &resultBuilder{tenants: newSample[struct{}](exactTenants), refusals: map[Refusal]uint64{}, shadow: map[Refusal]uint64{}}
+	b.Skipped, b.Overlaps, b.Warnings, b.Streams = []SkippedLine{}, []Overlap{}, []string{}, []string{}
 	for _, f := range l.files {
-		t.Lines += f.Lines()
-		t.SkippedLines += f.Skipped
-		t.OtherLines += f.Other
-		t.Files = append(t.Files, FileResult{Name: f.Name, Lines: f.Lines(), SkippedLines: f.Skipped})
+		b.Lines += f.Lines()
+		b.SkippedLines += f.Skipped
+		b.OtherLines += f.Other
+		b.Files = append(b.Files, FileResult{Name: f.Name, Lines: f.Lines(), SkippedLines: f.Skipped})
 		for _, s := range f.Samples {
-			t.Skipped = append(t.Skipped, SkippedLine{File: f.Name, Line: s.Line, Cause: s.Cause})
+			b.Skipped = append(b.Skipped, SkippedLine{File: f.Name, Line: s.Line, Cause: s.Cause})
 		}
 		if f.Requests == 0 {
-			t.warnf("%s %s", f.Name, whyNoRequest(f))
+			b.warnf("%s %s", f.Name, whyNoRequest(f))
 		}
 		if f.Unsized > 0 {
-			t.warnf("%s gives no response size for %d of its requests (expected body_bytes_sent, size or bytes_sent), so they count 0 bytes", f.Name, f.Unsized)
+			b.warnf("%s gives no response size for %d of its requests (expected body_bytes_sent, size or bytes_sent), so they count 0 bytes", f.Name, f.Unsized)
 		}
 	}
-	return t
+	return b
 }
 
-func (t *tally) warnf(format string, args ...any) {
-	t.Warnings = append(t.Warnings, fmt.Sprintf(format, args...))
+func (b *resultBuilder) warnf(format string, args ...any) {
+	b.Warnings = append(b.Warnings, fmt.Sprintf(format, args...))
 }
 
 // cover widens the result's time range.
-func (t *tally) cover(fromUS, toUS int64) {
-	t.FromUS, t.ToUS = min(cmp.Or(t.FromUS, fromUS), fromUS), max(t.ToUS, toUS)
+func (b *resultBuilder) cover(fromUS, toUS int64) {
+	b.FromUS, b.ToUS = min(cmp.Or(b.FromUS, fromUS), fromUS), max(b.ToUS, toUS)
 }
 
-func (t *tally) add(r *schemas.Record) {
-	t.Records++
+func (b *resultBuilder) add(r *schemas.Record) {
+	b.Records++
 	if r.Tenant != "" {
-		t.tenants.add(xxh3.HashString(r.Tenant), struct{}{})
+		b.tenants.add(xxh3.HashString(r.Tenant), struct{}{})
 	}
 	switch r.Verdict {
 	case schemas.Allow:
-		t.Verdicts.Allow++
+		b.Verdicts.Allow++
 	case schemas.Deny:
-		t.Verdicts.Deny++
+		b.Verdicts.Deny++
 	case schemas.Shed:
-		t.Verdicts.Shed++
+		b.Verdicts.Shed++
 	}
 	if r.Verdict != schemas.Allow {
-		t.refusals[Refusal{Scope: r.Scope, Policy: r.Policy}]++
+		b.refusals[Refusal{Scope: r.Scope, Policy: r.Policy}]++
 	}
 	for _, id := range r.Shadow {
-		t.shadow[Refusal{Scope: schemas.ScopeRoute, Policy: id}]++
+		b.shadow[Refusal{Scope: schemas.ScopeRoute, Policy: id}]++
 	}
 	if r.Billable() {
-		t.Billable.Requests++
-		t.Billable.Units += r.Units
-		t.Billable.Bytes += r.Bytes
+		b.Billable.Requests++
+		b.Billable.Units += r.Units
+		b.Billable.Bytes += r.Bytes
 	}
 }
 
-func (t *tally) result() *Result {
-	t.Tenants, t.Refusals, t.Shadow = t.tenants.scaled(len(t.tenants.kept)), mostFirst(t.refusals), mostFirst(t.shadow)
-	for _, f := range t.Files {
-		t.AlreadyImported += f.AlreadyImported
+func (b *resultBuilder) result() *Result {
+	b.Tenants, b.Refusals, b.Shadow = b.tenants.scaled(len(b.tenants.kept)), mostFirst(b.refusals), mostFirst(b.shadow)
+	for _, f := range b.Files {
+		b.AlreadyImported += f.AlreadyImported
 	}
-	result := t.Result
+	result := b.Result
 	return &result
 }
 
@@ -171,12 +171,12 @@ func mostFirst(counts map[Refusal]uint64) []Refusal {
 	return list
 }
 
-// sample maps hashes to their first values in bounded memory. It keeps them all
-// until it is full, and from then on every second one, every fourth, and so on.
+// sample maps hashes to their first values in bounded memory. It keeps every hash
+// until it is full, and from then on a half of them, then a quarter, and so on.
 type sample[V any] struct {
 	kept  map[uint64]V
 	limit int
-	level int // it keeps the hashes with this many trailing zeros
+	level int // only hashes with at least this many trailing zeros are kept
 }
 
 func newSample[V any](limit int) sample[V] { return sample[V]{kept: map[uint64]V{}, limit: limit} }

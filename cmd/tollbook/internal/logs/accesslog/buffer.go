@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"iter"
-	"os"
 
 	"github.com/zeebo/xxh3"
 )
@@ -34,7 +33,7 @@ type File struct {
 	Whole *File
 
 	buffer *Buffer
-	digest uint64 // of the prints, in order
+	digest uint64 // of the fingerprints, in order
 	extent extent
 	// marks are the offsets of requests markEvery, 2 × markEvery and so on. A file
 	// that is imported every minute is read from as many places as it has claims.
@@ -63,24 +62,24 @@ func (b *Buffer) Close() error { return b.scratch.close() }
 // Add reads a log to its end. After an error the buffer holds none of that log.
 // It calls progress now and then with the number of lines read from it.
 func (b *Buffer) Add(ctx context.Context, name string, src io.Reader, progress func(lines uint64)) (*File, error) {
-	r := NewReader(ctx, name, src)
+	r := newReader(ctx, name, src)
 	w := b.newFile(name)
-	for r.Next() {
-		if err := w.add(r.Entry()); err != nil {
+	for r.next() {
+		if err := w.add(&r.entry); err != nil {
 			return nil, err
 		}
 		if r.sum.Requests%markEvery == 0 {
 			progress(r.sum.Lines())
 		}
 	}
-	if err := r.Err(); err != nil {
-		return nil, err
+	if r.err != nil {
+		return nil, r.err
 	}
 	f, err := w.finish()
 	if err != nil {
 		return nil, err
 	}
-	f.Summary, f.Whole = r.Summary(), f
+	f.Summary, f.Whole = r.sum, f
 	progress(f.Lines())
 	b.files = append(b.files, f)
 	return f, nil
@@ -127,7 +126,7 @@ func (w *fileWriter) add(e *Entry) error {
 	f.HasForwarded = f.HasForwarded || e.Forwarded != ""
 	w.encoded = e.appendTo(w.encoded[:0])
 	_, _ = w.digest.Write(w.encoded[8:16]) // never fails
-	if err := add(w.blocks, w.encoded); err != nil || f.Requests%markEvery != 0 {
+	if err := addEntry(w.blocks, w.encoded); err != nil || f.Requests%markEvery != 0 {
 		return err
 	}
 	err := w.blocks.flush()
@@ -165,12 +164,20 @@ func (f *File) Entries(ctx context.Context, skip, n uint64) iter.Seq2[*Entry, er
 	}
 }
 
-// appendTo encodes e: its time and print in 8 bytes each, then varints and
+// Entry returns the file's request i, counted from 0.
+func (f *File) Entry(ctx context.Context, i uint64) (*Entry, error) {
+	for e, err := range f.Entries(ctx, i, 1) {
+		return e, err
+	}
+	return nil, fmt.Errorf("%s has no request %d", f.Name, i)
+}
+
+// appendTo encodes e: its time and fingerprint in 8 bytes each, then varints and
 // counted strings. It refers to no other entry, so sorting can move it as it is.
 // The form never outlives the process, and so has no version.
 func (e *Entry) appendTo(b []byte) []byte {
 	b = binary.LittleEndian.AppendUint64(b, uint64(e.TimeUS))
-	b = binary.LittleEndian.AppendUint64(b, uint64(e.Print))
+	b = binary.LittleEndian.AppendUint64(b, uint64(e.Fingerprint))
 	for _, n := range [...]uint64{e.Line, uint64(e.EndUS - e.TimeUS), e.DurationUS, e.Status, e.Bytes, uint64(e.Flags)} {
 		b = binary.AppendUvarint(b, n)
 	}
@@ -181,7 +188,7 @@ func (e *Entry) appendTo(b []byte) []byte {
 }
 
 func (e *Entry) decode(s string) {
-	e.TimeUS, e.Print = timeOf(s), Print(binary.LittleEndian.Uint64([]byte(s[8:16])))
+	e.TimeUS, e.Fingerprint = timeOf(s), Fingerprint(binary.LittleEndian.Uint64([]byte(s[8:16])))
 	var untilEnd, flags uint64
 	e.Line, s = cutUvarint(s[16:])
 	untilEnd, s = cutUvarint(s)
@@ -211,124 +218,4 @@ func cutUvarint(s string) (n uint64, rest string) {
 func cutCounted(s string) (value, rest string) {
 	n, s := cutUvarint(s)
 	return s[:n], s[n:]
-}
-
-// scratch is a temporary file of blocks. A block is a 4-byte length, an 8-byte
-// checksum, and counted entries.
-type scratch struct {
-	file     *os.File
-	size     int64
-	unlinked bool
-}
-
-const (
-	blockBytes  = 64 << 10
-	blockHeader = 12
-)
-
-func newScratch(dir string) (*scratch, error) {
-	f, err := os.CreateTemp(dir, "accesslog-*")
-	if err != nil {
-		return nil, fmt.Errorf("making a scratch file for the logs: %w", err)
-	}
-	// Where an open file can be unlinked, even a killed process leaves nothing.
-	return &scratch{file: f, unlinked: os.Remove(f.Name()) == nil}, nil
-}
-
-func (s *scratch) close() error {
-	if err := s.file.Close(); err != nil || s.unlinked {
-		return err
-	}
-	return os.Remove(s.file.Name())
-}
-
-// An extent is a run of whole blocks.
-type extent struct {
-	file     *os.File
-	from, to int64
-}
-
-// blockWriter appends one extent to a scratch file.
-type blockWriter struct {
-	scratch *scratch
-	from    int64
-	block   []byte
-}
-
-func (s *scratch) writer() *blockWriter {
-	return &blockWriter{scratch: s, from: s.size, block: make([]byte, blockHeader, blockBytes+1024)}
-}
-
-func add[T string | []byte](w *blockWriter, encoded T) error {
-	w.block = append(binary.AppendUvarint(w.block, uint64(len(encoded))), encoded...)
-	if len(w.block) < blockBytes {
-		return nil
-	}
-	return w.flush()
-}
-
-func (w *blockWriter) flush() error {
-	body := w.block[blockHeader:]
-	if len(body) == 0 {
-		return nil
-	}
-	binary.LittleEndian.PutUint32(w.block, uint32(len(body)))
-	binary.LittleEndian.PutUint64(w.block[4:], xxh3.Hash(body))
-	if _, err := w.scratch.file.WriteAt(w.block, w.scratch.size); err != nil {
-		return fmt.Errorf("buffering the logs: %w; free some disk space, or give fewer files at once", err)
-	}
-	w.scratch.size += int64(len(w.block))
-	w.block = w.block[:blockHeader]
-	return nil
-}
-
-func (w *blockWriter) finish() (extent, error) {
-	err := w.flush()
-	return extent{w.scratch.file, w.from, w.scratch.size}, err
-}
-
-// cursor steps through the encoded entries of an extent.
-type cursor struct {
-	extent
-	buf     []byte
-	block   string
-	encoded string
-	err     error
-}
-
-func (c *cursor) next(ctx context.Context) bool {
-	if c.block == "" {
-		if c.from == c.to {
-			return false
-		}
-		if c.err = ctx.Err(); c.err != nil {
-			return false
-		}
-		if err := c.load(); err != nil {
-			c.err = fmt.Errorf("reading the buffered logs back: %w", err)
-			return false
-		}
-	}
-	c.encoded, c.block = cutCounted(c.block)
-	return true
-}
-
-func (c *cursor) load() error {
-	var header [blockHeader]byte
-	if _, err := c.file.ReadAt(header[:], c.from); err != nil {
-		return err
-	}
-	n := int(min(int64(binary.LittleEndian.Uint32(header[:])), c.to-c.from-blockHeader))
-	if cap(c.buf) < n {
-		c.buf = make([]byte, n+1024)
-	}
-	body := c.buf[:n]
-	if _, err := c.file.ReadAt(body, c.from+blockHeader); err != nil {
-		return err
-	}
-	if xxh3.Hash(body) != binary.LittleEndian.Uint64(header[4:]) {
-		return fmt.Errorf("%s is damaged at offset %d; check the disk", c.file.Name(), c.from)
-	}
-	c.from, c.block = c.from+blockHeader+int64(n), string(body)
-	return nil
 }

@@ -16,14 +16,14 @@ const (
 	causeBytes    cause = "the response's size is not a whole number of bytes up to 10^15, or -"
 )
 
-// habitLines is how many lines it takes to know how a file's lines end.
-const habitLines = 10
+// linesToLearnFormat is how many lines must have fields after the size, before one that has none is taken to be cut short.
+const linesToLearnFormat = 10
 
 // commonParser reads the common log format and whatever extends it:
 //
 //	[vhost] client ident user [time] "request" status bytes ...
 type commonParser struct {
-	clock clock
+	times timeParser
 	// plain and extended count the requests that ended at their size, and that went on.
 	plain, extended uint64
 	// joined says that the last line went on to hold a second request.
@@ -36,7 +36,7 @@ func (p *commonParser) parse(line string, ended bool, e *Entry) cause {
 		return causeFormat
 	}
 	var why cause
-	if e.TimeUS, why = p.clock.parse(when); why != readable {
+	if e.TimeUS, why = p.times.parse(when); why != readable {
 		return why
 	}
 	e.EndUS = e.TimeUS
@@ -47,11 +47,11 @@ func (p *commonParser) parse(line string, ended bool, e *Entry) cause {
 	if !ok {
 		return causeNoStatus
 	}
-	e.Status, e.Print = status, printOf(line, len(line)-len(rest))
+	e.Status, e.Fingerprint = status, fingerprintOf(line, len(line)-len(rest))
 	size, rest := cutField(rest)
-	// An open last line that ends at its size may lack digits. That shows only
-	// in a file whose lines always go on.
-	if !ended && (size == "" || rest == "" && p.plain == 0 && p.extended >= habitLines) {
+	// A last line with no line ending that stops at its size may lack digits. It is known
+	// to be cut short only if every other line has more fields.
+	if !ended && (size == "" || rest == "" && p.plain == 0 && p.extended >= linesToLearnFormat) {
 		return causeCut
 	}
 	if e.Bytes, ok = wholeNumber(size, schemas.MaxQuantity); !ok && size != "-" {

@@ -18,16 +18,16 @@ type piece struct {
 	ended bool // by a line ending or a hole
 	// recovered says that version 1 of the reader did not read this piece.
 	recovered bool
-	// linePrint is set where version 1 read the whole line, holes and all, as one
-	// request. This piece stands for that request, and keeps its stored print.
-	linePrint Print
+	// lineFingerprint is set where version 1 read the whole line, holes and all, as one
+	// request. This piece stands for that request, and keeps its stored fingerprint.
+	lineFingerprint Fingerprint
 }
 
 // mark relates the piece's request to what version 1 of the reader made of it.
 func (p piece) mark(e *Entry) {
 	switch {
-	case p.linePrint != 0:
-		e.Print, e.Flags = p.linePrint, e.Flags&^Recovered
+	case p.lineFingerprint != 0:
+		e.Fingerprint, e.Flags = p.lineFingerprint, e.Flags&^Recovered
 	case p.recovered:
 		e.Flags |= Recovered
 	}
@@ -46,14 +46,14 @@ func (p piece) splitAtHoles() []piece {
 	}
 	pieces[len(pieces)-1].ended = p.ended
 
-	var trial Reader
+	var trial reader
 	if p.recovered || trial.parse(p.text, true) != readable || trial.entry.Flags&Recovered != 0 {
 		return pieces
 	}
-	linePrint := trial.entry.Print
+	lineFingerprint := trial.entry.Fingerprint
 	for i := range pieces {
 		if trial.parse(pieces[i].text, true) == readable {
-			pieces[i].linePrint = linePrint
+			pieces[i].lineFingerprint = lineFingerprint
 			return pieces
 		}
 	}
@@ -61,7 +61,7 @@ func (p piece) splitAtHoles() []piece {
 }
 
 // shortenHoles cuts every hole in s down to the shortest, so that none takes memory or counts as text.
-func (r *Reader) shortenHoles(s string) string {
+func (r *reader) shortenHoles(s string) string {
 	var short strings.Builder
 	for {
 		before, after, found := strings.Cut(s, hole)
@@ -70,7 +70,7 @@ func (r *Reader) shortenHoles(s string) string {
 		}
 		short.WriteString(hole)
 		s = strings.TrimLeft(after, "\x00")
-		r.wasted -= len(after) - len(s)
+		r.unusedBytes -= len(after) - len(s)
 		r.holeBudget -= int64(len(after) - len(s))
 	}
 }

@@ -24,7 +24,7 @@ func TestEveryLineAroundAHoleCounts(t *testing.T) {
 					t.Fatalf("%d NULs %s in %.20s: %+v, %v", size, name, line, sum, err)
 				}
 				for _, e := range got {
-					if e.Bytes != 512 || e.Client != "192.0.2.7" || e.Print.Stem() != want[0].Print.Stem() {
+					if e.Bytes != 512 || e.Client != "192.0.2.7" || e.Fingerprint.Stem() != want[0].Fingerprint.Stem() {
 						t.Errorf("%d NULs %s: %+v", size, name, e)
 					}
 				}
@@ -42,7 +42,7 @@ func TestAFragmentBeforeAHoleIsSkippedAlone(t *testing.T) {
 	}
 }
 
-// Stored imports hold the prints of the requests that are not recovered.
+// Stored imports hold the fingerprints of the requests that are not recovered.
 func TestOnlyWhatVersion1SkippedIsRecovered(t *testing.T) {
 	joined := combined + hole + combined
 	got, _, err := readAll(strings.NewReader(hole + common + "\n" + strings.Repeat(hole, 100<<10) + common + "\n" + joined + "\n" + common + hole + common + "\n"))
@@ -53,8 +53,8 @@ func TestOnlyWhatVersion1SkippedIsRecovered(t *testing.T) {
 	if err != nil || !slices.Equal(recovered, []bool{false, true, false, true, true, true}) {
 		t.Fatalf("%v, %v", recovered, err)
 	}
-	if want := printOf(joined, len(common)-len(" 512")); got[2].Print != want {
-		t.Errorf("the print is %x, and version 1 stored %x", got[2].Print, want)
+	if want := fingerprintOf(joined, len(common)-len(" 512")); got[2].Fingerprint != want {
+		t.Errorf("the fingerprint is %x, and version 1 stored %x", got[2].Fingerprint, want)
 	}
 }
 
@@ -63,9 +63,9 @@ func TestAHoleMayBeLongerThanUnreadableText(t *testing.T) {
 	if err != nil || len(got) != 1 {
 		t.Errorf("%d requests, %v", len(got), err)
 	}
-	r := NewReader(t.Context(), "test.log", &endless{})
+	r := newReader(t.Context(), "test.log", &endless{})
 	r.holeBudget = 1 << 20
-	if r.Next() || r.Err() == nil || !strings.Contains(r.Err().Error(), "NUL bytes") {
-		t.Errorf("endless NULs: %v", r.Err())
+	if r.next() || r.err == nil || !strings.Contains(r.err.Error(), "NUL bytes") {
+		t.Errorf("endless NULs: %v", r.err)
 	}
 }

@@ -20,33 +20,33 @@ const (
 	causeJSONNotHTTP  cause = "a connection with no HTTP request and no response"
 )
 
-// A slot is one fact about a request, which several keys may give.
-type slot uint8
+// An attribute is one fact about a request, which several keys may give.
+type attribute uint8
 
 const (
-	slotTime slot = iota
-	slotClient
-	slotForwarded
-	slotHost
-	slotRequestLine
-	slotMethod
-	slotTarget
-	slotStatus
-	slotBytes
-	slotSeconds
-	slotDuration // milliseconds from Envoy, seconds from Caddy
-	slotLogger
-	slotMessage
-	slots
+	attrTime attribute = iota
+	attrClient
+	attrForwarded
+	attrHost
+	attrRequestLine
+	attrMethod
+	attrTarget
+	attrStatus
+	attrBytes
+	attrSeconds
+	attrDuration // milliseconds from Envoy, seconds from Caddy
+	attrLogger
+	attrMessage
+	attributes
 )
 
-// A key fills a slot, unless a key of lower rank is on the same line.
+// A key fills an attribute, unless a key of lower rank is on the same line.
 type key struct {
-	slot slot
-	rank int
+	attribute attribute
+	rank      int
 }
 
-func ranked(names map[slot][]string) map[string]key {
+func ranked(names map[attribute][]string) map[string]key {
 	keys := map[string]key{}
 	for s, list := range names {
 		for i, name := range list {
@@ -57,43 +57,43 @@ func ranked(names map[slot][]string) map[string]key {
 }
 
 var (
-	topKeys = ranked(map[slot][]string{
-		slotTime:        {"start_time", "msec", "ts", "time_iso8601", "time_local", "@timestamp", "timestamp", "time"},
-		slotClient:      {"remote_addr", "downstream_remote_address", "downstream_remote_address_without_port", "downstream_direct_remote_address", "remote_ip", "client_ip"},
-		slotForwarded:   {"http_x_forwarded_for", "x_forwarded_for", "x-forwarded-for", "X-Forwarded-For"},
-		slotHost:        {"host", "authority", "http_host", "server_name", "vhost"},
-		slotRequestLine: {"request"},
-		slotMethod:      {"request_method", "method"},
-		slotTarget:      {"request_uri", "path", "uri", "url"},
-		slotStatus:      {"status", "response_code", "status_code", "response_status"},
-		slotBytes:       {"body_bytes_sent", "size", "bytes_sent", "bytes"}, // nginx's bytes_sent includes headers
-		slotSeconds:     {"request_time"},
-		slotDuration:    {"duration"},
-		slotLogger:      {"logger"},
-		slotMessage:     {"msg"},
+	topKeys = ranked(map[attribute][]string{
+		attrTime:        {"start_time", "msec", "ts", "time_iso8601", "time_local", "@timestamp", "timestamp", "time"},
+		attrClient:      {"remote_addr", "downstream_remote_address", "downstream_remote_address_without_port", "downstream_direct_remote_address", "remote_ip", "client_ip"},
+		attrForwarded:   {"http_x_forwarded_for", "x_forwarded_for", "x-forwarded-for", "X-Forwarded-For"},
+		attrHost:        {"host", "authority", "http_host", "server_name", "vhost"},
+		attrRequestLine: {"request"},
+		attrMethod:      {"request_method", "method"},
+		attrTarget:      {"request_uri", "path", "uri", "url"},
+		attrStatus:      {"status", "response_code", "status_code", "response_status"},
+		attrBytes:       {"body_bytes_sent", "size", "bytes_sent", "bytes"}, // nginx's bytes_sent includes headers
+		attrSeconds:     {"request_time"},
+		attrDuration:    {"duration"},
+		attrLogger:      {"logger"},
+		attrMessage:     {"msg"},
 	})
 	// caddyKeys are those inside "request". Caddy sets client_ip from a
 	// forwarding header only for the proxies that it was told to trust.
-	caddyKeys = ranked(map[slot][]string{
-		slotClient: {"client_ip", "remote_ip", "remote_addr"},
-		slotHost:   {"host"},
-		slotMethod: {"method"},
-		slotTarget: {"uri"},
+	caddyKeys = ranked(map[attribute][]string{
+		attrClient: {"client_ip", "remote_ip", "remote_addr"},
+		attrHost:   {"host"},
+		attrMethod: {"method"},
+		attrTarget: {"uri"},
 	})
 )
 
 // jsonParser reads a JSON line. nginx and Envoy have no fixed keys, so it goes
 // by the names of their variables, and takes strings and numbers alike.
 type jsonParser struct {
-	clock  clock
+	times  timeParser
 	tokens json.Tokenizer
 	raw    []byte
 
-	values [slots]string // empty for null, "" and "-"
-	ranks  [slots]int
-	named  [slots]bool // a key was there, even if it had no value
-	caddy  bool        // "request" is an object
-	noBody bool        // a size was "-", which is how the common format writes 0
+	values [attributes]string // empty for null, "" and "-"
+	ranks  [attributes]int
+	named  [attributes]bool // a key was there, even if it had no value
+	caddy  bool             // "request" is an object
+	noBody bool             // a size was "-", which is how the common format writes 0
 }
 
 func (p *jsonParser) parse(line string, e *Entry) cause {
@@ -104,30 +104,30 @@ func (p *jsonParser) parse(line string, e *Entry) cause {
 	if p.isCaddyMessage() {
 		return notAccess
 	}
-	if v[slotTime] == "" {
+	if v[attrTime] == "" {
 		return causeJSONNoTime
 	}
 	var why cause
-	if e.TimeUS, why = p.clock.parse(v[slotTime]); why != readable {
+	if e.TimeUS, why = p.times.parse(v[attrTime]); why != readable {
 		return why
 	}
-	if v[slotClient] == "" {
+	if v[attrClient] == "" {
 		return causeJSONNoClient
 	}
-	if !e.setClient(v[slotClient]) {
+	if !e.setClient(v[attrClient]) {
 		return causeClient
 	}
-	if strings.IndexByte(v[slotClient], ',') >= 0 {
+	if strings.IndexByte(v[attrClient], ',') >= 0 {
 		e.Flags |= Recovered
 	}
 	if e.Flags&ClientList == 0 {
-		e.Forwarded = v[slotForwarded]
+		e.Forwarded = v[attrForwarded]
 	}
 	var ok bool
-	if e.Status, ok = jsonCount(v[slotStatus], 999); !ok {
+	if e.Status, ok = jsonCount(v[attrStatus], 999); !ok {
 		return causeJSONStatus
 	}
-	if e.Bytes, ok = jsonCount(v[slotBytes], schemas.MaxQuantity); !ok && v[slotBytes] != "" {
+	if e.Bytes, ok = jsonCount(v[attrBytes], schemas.MaxQuantity); !ok && v[attrBytes] != "" {
 		return causeBytes
 	}
 	if why := p.request(e); why != readable {
@@ -137,7 +137,7 @@ func (p *jsonParser) parse(line string, e *Entry) cause {
 	if p.timedBy("start_time") {
 		e.EndUS += int64(e.DurationUS)
 	}
-	if e.Print = printOf(line, len(line)); v[slotBytes] == "" && !p.noBody && e.mayHaveBody() {
+	if e.Fingerprint = fingerprintOf(line, len(line)); v[attrBytes] == "" && !p.noBody && e.mayHaveBody() {
 		e.Flags |= Unsized
 	}
 	return readable
@@ -147,40 +147,40 @@ func (e *Entry) mayHaveBody() bool {
 	return e.Method != http.MethodHead && e.Status != http.StatusNoContent && e.Status != http.StatusNotModified
 }
 
-func (p *jsonParser) timedBy(name string) bool { return p.ranks[slotTime] == topKeys[name].rank }
+func (p *jsonParser) timedBy(name string) bool { return p.ranks[attrTime] == topKeys[name].rank }
 
 // isCaddyMessage tells Caddy's other lines from its access lines. Its error and
 // proxy loggers repeat a request and its status, which would count it twice.
 func (p *jsonParser) isCaddyMessage() bool {
-	if !p.named[slotMessage] || !p.timedBy("ts") {
+	if !p.named[attrMessage] || !p.timedBy("ts") {
 		return false
 	}
-	if logger := p.values[slotLogger]; logger != "" {
+	if logger := p.values[attrLogger]; logger != "" {
 		return !strings.HasPrefix(logger, "http.log.access")
 	}
-	return !p.named[slotStatus]
+	return !p.named[attrStatus]
 }
 
 // request prefers the request line, because nginx's $uri is the rewritten path.
 func (p *jsonParser) request(e *Entry) cause {
 	v := &p.values
-	e.Host = v[slotHost]
-	if e.setRequestLine(v[slotRequestLine]); e.Method != "" {
+	e.Host = v[attrHost]
+	if e.setRequestLine(v[attrRequestLine]); e.Method != "" {
 		return readable
 	}
-	target := v[slotTarget]
+	target := v[attrTarget]
 	if target == "" {
-		target = v[slotRequestLine] // some formats put only the target there
+		target = v[attrRequestLine] // some formats put only the target there
 	}
-	e.Method = v[slotMethod]
-	e.setTarget(target, p.ranks[slotTarget] == topKeys["url"].rank)
+	e.Method = v[attrMethod]
+	e.setTarget(target, p.ranks[attrTarget] == topKeys["url"].rank)
 	switch {
-	case !p.named[slotRequestLine] && !p.named[slotTarget]:
+	case !p.named[attrRequestLine] && !p.named[attrTarget]:
 		return causeJSONNoPath
-	case e.Flags&recoveredPath != 0 && e.Method == "" && v[slotTarget] == "":
-		e.Host, e.Path = v[slotHost], "" // the request line is noise, such as SSH-2.0-Go
+	case e.Flags&recoveredPath != 0 && e.Method == "" && v[attrTarget] == "":
+		e.Host, e.Path = v[attrHost], "" // the request line is noise, such as SSH-2.0-Go
 		e.Flags &^= recoveredHost | recoveredPath
-	case e.Path != "" && e.Flags&recoveredPath == 0 && !p.named[slotMethod]:
+	case e.Path != "" && e.Flags&recoveredPath == 0 && !p.named[attrMethod]:
 		return causeJSONNoMethod
 	case target == "" && e.Method == "" && e.Status == 0:
 		return causeJSONNotHTTP
@@ -193,9 +193,9 @@ func (p *jsonParser) request(e *Entry) cause {
 // durationUS is 0 where the duration cannot be read: no charge depends on it,
 // so it is no reason to lose a request.
 func (p *jsonParser) durationUS() uint64 {
-	text, shift := p.values[slotSeconds], 6
+	text, shift := p.values[attrSeconds], 6
 	if text == "" {
-		if text = p.values[slotDuration]; p.timedBy("start_time") {
+		if text = p.values[attrDuration]; p.timedBy("start_time") {
 			shift = 3
 		}
 	}
@@ -228,9 +228,9 @@ func jsonCount(s string, limit uint64) (uint64, bool) {
 	return wholeNumber(whole, limit)
 }
 
-// scan fills the slots, and reports whether the line is one whole object.
+// scan fills the attributes, and reports whether the line is one whole object.
 func (p *jsonParser) scan(line string) bool {
-	p.values, p.ranks, p.named, p.caddy, p.noBody = [slots]string{}, [slots]int{}, [slots]bool{}, false, false
+	p.values, p.ranks, p.named, p.caddy, p.noBody = [attributes]string{}, [attributes]int{}, [attributes]bool{}, false, false
 	p.raw = append(p.raw[:0], line...)
 	t := &p.tokens
 	t.Reset(p.raw)
@@ -241,7 +241,7 @@ func (p *jsonParser) scan(line string) bool {
 		switch {
 		case t.Delim == '}' && t.Depth == 0:
 			return t.Remaining() == 0
-		case t.Delim == '{' && t.Depth == 1 && current.slot == slotRequestLine:
+		case t.Delim == '{' && t.Depth == 1 && current.attribute == attrRequestLine:
 			inRequest, p.caddy, current = true, true, key{}
 		case t.Delim == ':':
 		case t.Delim != 0:
@@ -253,7 +253,7 @@ func (p *jsonParser) scan(line string) bool {
 		case t.IsKey && t.Depth == 3 && inRequest:
 			inForwarded = string(t.Value) == `"X-Forwarded-For"`
 		case inForwarded && t.Value.String():
-			p.values[slotForwarded] = strings.TrimPrefix(p.values[slotForwarded]+","+string(t.String()), ",")
+			p.values[attrForwarded] = strings.TrimPrefix(p.values[attrForwarded]+","+string(t.String()), ",")
 		case current.rank != 0:
 			p.take(current, line)
 		}
@@ -261,11 +261,11 @@ func (p *jsonParser) scan(line string) bool {
 	return false
 }
 
-// take offers the tokenizer's value to a slot.
+// take offers the tokenizer's value to an attribute.
 func (p *jsonParser) take(k key, line string) {
 	t := &p.tokens
-	p.named[k.slot] = true
-	if held := p.ranks[k.slot]; t.Value.Null() || held != 0 && held < k.rank {
+	p.named[k.attribute] = true
+	if held := p.ranks[k.attribute]; t.Value.Null() || held != 0 && held < k.rank {
 		return
 	}
 	end := len(line) - t.Remaining()
@@ -276,8 +276,8 @@ func (p *jsonParser) take(k key, line string) {
 		}
 	}
 	if value = trim(value); value != "" && value != "-" {
-		p.values[k.slot], p.ranks[k.slot] = value, k.rank
-	} else if value == "-" && k.slot == slotBytes {
+		p.values[k.attribute], p.ranks[k.attribute] = value, k.rank
+	} else if value == "-" && k.attribute == attrBytes {
 		p.noBody = true
 	}
 }

@@ -38,8 +38,8 @@ const (
 
 // Entry is one logged request.
 type Entry struct {
-	Line  uint64 // in its file, from 1, blank lines included
-	Print Print
+	Line        uint64 // in its file, from 1, blank lines included
+	Fingerprint Fingerprint
 
 	TimeUS     int64 // as logged
 	EndUS      int64 // later than TimeUS only where the log gives a start and a duration
@@ -95,19 +95,19 @@ func (e *Entry) AsVersion1() {
 	}
 }
 
-// Print is a fingerprint of a line's text. Its high half covers the line only
+// Fingerprint is a hash of a line's text. Its high half covers the line only
 // up to its status, which is the least that a readable line holds, so a line
 // that was read half written can be recognised once it is whole.
 //
-// Prints are stored: the function may never change.
-type Print uint64
+// Imports store fingerprints, so the hash may never change.
+type Fingerprint uint64
 
-// Stem is the part of the print that a line keeps while it is being written.
-func (p Print) Stem() uint32 { return uint32(p >> 32) }
+// Stem is the part of the fingerprint that a line keeps while it is being written.
+func (p Fingerprint) Stem() uint32 { return uint32(p >> 32) }
 
-func printOf(line string, stemBytes int) Print {
+func fingerprintOf(line string, stemBytes int) Fingerprint {
 	const low = 1<<32 - 1
-	return Print(xxh3.HashString(line[:stemBytes])&^low | xxh3.HashString(line)&low)
+	return Fingerprint(xxh3.HashString(line[:stemBytes])&^low | xxh3.HashString(line)&low)
 }
 
 // Skip is a line that could not be read.
@@ -160,50 +160,40 @@ const (
 	causeBounds  cause = "the time is not between 1970 and 2100"
 )
 
-// Reader reads one access log, in the manner of a bufio.Scanner.
-type Reader struct {
+// reader reads one access log, in the manner of a bufio.Scanner.
+type reader struct {
 	ctx  context.Context
 	name string
-	src  watchedReader
+	src  countingReader
 	text io.Reader // src, decompressed and decoded; nil before the first read
-	err  error
+	err  error     // a [*FileError], or the source's own
 
-	buf     []byte
-	pending string // read but not yet split; one allocation serves all its lines
-	newline byte
-	eof     bool
-	wasted  int  // bytes that were no use, or are still to be parsed
-	sawNUL  bool // in an unreadable line before the first request
-	line    uint64
+	buf         []byte
+	pending     string // read but not yet split; one allocation serves all its lines
+	newline     byte
+	eof         bool
+	unusedBytes int  // in unreadable lines, or still to be parsed
+	sawNUL      bool // in an unreadable line before the first request
+	line        uint64
 
 	holeBudget int64   // how many more bytes of holes may be dropped
 	pieces     []piece // what is left of a line that has holes
 
 	common commonParser
 	json   jsonParser
-	entry  Entry
+	entry  Entry // next overwrites it, but a copy stays valid
 	sum    Summary
 }
 
-// NewReader returns a reader of src. The name appears in errors. Once ctx is
-// done, Next stops before it reads more.
-func NewReader(ctx context.Context, name string, src io.Reader) *Reader {
-	return &Reader{ctx: ctx, name: name, src: watchedReader{src: src}, newline: '\n', holeBudget: maxHoleBytes}
+// newReader returns a reader of src. The name appears in errors. Once ctx is
+// done, next stops before it reads more.
+func newReader(ctx context.Context, name string, src io.Reader) *reader {
+	return &reader{ctx: ctx, name: name, src: countingReader{src: src}, newline: '\n', holeBudget: maxHoleBytes}
 }
 
-// Entry returns the request that Next found. Next overwrites it, but a copy
-// stays valid.
-func (r *Reader) Entry() *Entry { return &r.entry }
-
-// Summary accounts for the lines read so far.
-func (r *Reader) Summary() Summary { return r.sum }
-
-// Err returns what stopped Next early: a [*FileError], or the source's own error.
-func (r *Reader) Err() error { return r.err }
-
-// Next advances to the next request. It returns false at the end or on an error.
+// next reads the next request into r.entry. It returns false at the end, or with r.err set.
 // A file with no request is an error only if it has lines that cannot be read.
-func (r *Reader) Next() bool {
+func (r *reader) next() bool {
 	for r.err == nil {
 		p, ok := r.nextPiece()
 		if !ok {
@@ -216,12 +206,12 @@ func (r *Reader) Next() bool {
 		case readable:
 			p.mark(&r.entry)
 			r.sum.Requests++
-			r.wasted -= len(p.text)
+			r.unusedBytes -= len(p.text)
 			r.sum.OpenEnded = !p.ended
 			return true
 		case notAccess:
 			r.sum.Other++
-			r.wasted -= len(p.text)
+			r.unusedBytes -= len(p.text)
 		default:
 			r.sawNUL = r.sawNUL || r.sum.Requests == 0 && strings.IndexByte(p.text, 0) >= 0
 			r.skip(why)
@@ -230,7 +220,7 @@ func (r *Reader) Next() bool {
 	return false
 }
 
-func (r *Reader) parse(line string, ended bool) cause {
+func (r *reader) parse(line string, ended bool) cause {
 	e := &r.entry
 	*e = Entry{Line: r.line}
 	var why cause
@@ -254,7 +244,7 @@ func (r *Reader) parse(line string, ended bool) cause {
 	return readable
 }
 
-func (r *Reader) skip(why cause) {
+func (r *reader) skip(why cause) {
 	r.sum.Skipped++
 	if len(r.sum.Samples) < maxSamples {
 		r.sum.Samples = append(r.sum.Samples, Skip{Line: r.line, Cause: string(why)})
@@ -274,7 +264,7 @@ func trim(line string) string {
 }
 
 // nextPiece returns the next text that may be a request, which is nearly always a whole line.
-func (r *Reader) nextPiece() (piece, bool) {
+func (r *reader) nextPiece() (piece, bool) {
 	for len(r.pieces) == 0 {
 		line, ok := r.nextLine()
 		if !ok {
@@ -292,7 +282,7 @@ func (r *Reader) nextPiece() (piece, bool) {
 }
 
 // nextLine returns the next line that is within the limit, not counting its holes.
-func (r *Reader) nextLine() (piece, bool) {
+func (r *reader) nextLine() (piece, bool) {
 	tooLong, shortened := false, false
 	for r.err == nil {
 		line, rest, ended := cutByte(r.pending, r.newline)
@@ -325,7 +315,7 @@ func (r *Reader) nextLine() (piece, bool) {
 }
 
 // fill reads on from the unfinished line in pending.
-func (r *Reader) fill() error {
+func (r *reader) fill() error {
 	first := r.text == nil
 	if first {
 		text, err := openText(r.name, &r.src)
@@ -334,13 +324,13 @@ func (r *Reader) fill() error {
 		}
 		r.text, r.buf = text, make([]byte, maxLineBytes+len("\r\n"))
 	}
-	if r.sum.Requests == 0 && (r.sawNUL || r.wasted > maxPreamble) {
+	if r.sum.Requests == 0 && (r.sawNUL || r.unusedBytes > maxPreamble) {
 		return r.unreadable(fmt.Sprintf("its first %d MiB have no readable line", maxPreamble>>20))
 	}
 	if r.holeBudget < 0 {
 		return &FileError{Name: r.name, Cause: fmt.Sprintf("it has over %d GiB of NUL bytes; if it is a log, remove them with tr -d '\\000'", maxHoleBytes>>30)}
 	}
-	if r.wasted > maxPreamble && r.wasted/maxInflation > r.src.bytes {
+	if r.unusedBytes > maxPreamble && r.unusedBytes/maxInflation > r.src.bytes {
 		return &FileError{Name: r.name, Cause: fmt.Sprintf("it unpacks to over %d times its size in text that is no log, as a gzip bomb does; "+
 			"if you trust it, unpack it first", maxInflation)}
 	}
@@ -362,12 +352,12 @@ func (r *Reader) fill() error {
 	if first && bytes.IndexByte(block, '\n') < 0 && bytes.IndexByte(block, '\r') >= 0 {
 		r.newline = '\r'
 	}
-	r.wasted += n - kept
+	r.unusedBytes += n - kept
 	r.pending = string(block)
 	return nil
 }
 
-func (r *Reader) unreadable(what string) error {
+func (r *reader) unreadable(what string) error {
 	switch {
 	case r.sawNUL:
 		what = "it is binary, or UTF-16 with no byte-order mark"

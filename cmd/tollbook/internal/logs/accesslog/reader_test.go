@@ -32,12 +32,12 @@ const (
 var whenUS = time.Date(2026, 5, 17, 10, 5, 3, 0, time.UTC).UnixMicro()
 
 func readAll(src io.Reader) ([]Entry, Summary, error) {
-	r := NewReader(context.Background(), "test.log", src)
+	r := newReader(context.Background(), "test.log", src)
 	var entries []Entry
-	for r.Next() {
-		entries = append(entries, *r.Entry())
+	for r.next() {
+		entries = append(entries, r.entry)
 	}
-	return entries, r.Summary(), r.Err()
+	return entries, r.sum, r.err
 }
 
 func swap(s string, pairs ...string) string { return strings.NewReplacer(pairs...).Replace(s) }
@@ -137,7 +137,7 @@ func TestReadableLines(t *testing.T) {
 		t.Fatalf("read %d of %d lines: %+v, %v", len(entries), len(readableLines), sum, err)
 	}
 	for i, c := range readableLines {
-		want := Entry{Line: uint64(i + 1), Print: entries[i].Print, TimeUS: whenUS, EndUS: whenUS,
+		want := Entry{Line: uint64(i + 1), Fingerprint: entries[i].Fingerprint, TimeUS: whenUS, EndUS: whenUS,
 			Client: "192.0.2.7", Method: "GET", Path: "/v1/users", Status: 200, Bytes: 512}
 		if strings.HasPrefix(c.name, "Caddy") {
 			want.Forwarded = "203.0.113.9"
@@ -234,19 +234,19 @@ func TestHoweverAFileIsSavedItReadsTheSame(t *testing.T) {
 // A last line cut anywhere is skipped, or is the same request with the same stem.
 func TestHalfWrittenLastLine(t *testing.T) {
 	for cut := 1; cut <= len(combined); cut++ {
-		entries, sum, err := readAll(strings.NewReader(strings.Repeat(combined+"\n", habitLines) + combined[:cut]))
-		if err != nil || sum.Lines() != habitLines+1 || sum.OpenEnded != (len(entries) > habitLines) {
+		entries, sum, err := readAll(strings.NewReader(strings.Repeat(combined+"\n", linesToLearnFormat) + combined[:cut]))
+		if err != nil || sum.Lines() != linesToLearnFormat+1 || sum.OpenEnded != (len(entries) > linesToLearnFormat) {
 			t.Fatalf("cut at %d: %+v, %v", cut, sum, err)
 		}
-		if last := entries[len(entries)-1]; last.Bytes != 512 || last.Print.Stem() != entries[0].Print.Stem() {
+		if last := entries[len(entries)-1]; last.Bytes != 512 || last.Fingerprint.Stem() != entries[0].Fingerprint.Stem() {
 			t.Fatalf("cut at %d: %+v", cut, last)
 		}
 	}
 }
 
-func TestPrintsNeverChange(t *testing.T) {
+func TestFingerprintsNeverChange(t *testing.T) {
 	entries, _, _ := readAll(strings.NewReader(combined))
-	if got := fmt.Sprintf("%016x", entries[0].Print); got != "b2734e588a096187" {
+	if got := fmt.Sprintf("%016x", entries[0].Fingerprint); got != "b2734e588a096187" {
 		t.Errorf("print %s: files that were imported would no longer be recognised", got)
 	}
 }
@@ -314,15 +314,15 @@ func TestABrokenUploadIsNotAShortFile(t *testing.T) {
 
 func TestAHugeLineIsNotBuffered(t *testing.T) {
 	src := io.MultiReader(strings.NewReader(common+"\n"), io.LimitReader(&endless{b: 'x'}, 100<<20), strings.NewReader("\n"+common))
-	r := NewReader(t.Context(), "test.log", src)
+	r := newReader(t.Context(), "test.log", src)
 	var before, after runtime.MemStats
 	runtime.GC()
 	runtime.ReadMemStats(&before)
-	found := r.Next() && r.Entry().Line == 1 && r.Next() && r.Entry().Line == 3
+	found := r.next() && r.entry.Line == 1 && r.next() && r.entry.Line == 3
 	runtime.GC()
 	runtime.ReadMemStats(&after)
-	if held := int64(after.HeapAlloc) - int64(before.HeapAlloc); !found || r.Summary().Skipped != 1 || held > 4<<20 {
-		t.Errorf("found %t, %+v, %d bytes held", found, r.Summary(), held)
+	if held := int64(after.HeapAlloc) - int64(before.HeapAlloc); !found || r.sum.Skipped != 1 || held > 4<<20 {
+		t.Errorf("found %t, %+v, %d bytes held", found, r.sum, held)
 	}
 }
 
@@ -349,10 +349,10 @@ func TestRealLog(t *testing.T) {
 	}
 	var classes [6]int
 	var total, billable uint64
-	clients, prints := map[string]bool{}, map[Print]bool{}
+	clients, prints := map[string]bool{}, map[Fingerprint]bool{}
 	for _, e := range entries {
 		classes[e.Status/100]++
-		clients[e.Client], prints[e.Print] = true, true
+		clients[e.Client], prints[e.Fingerprint] = true, true
 		if total += e.Bytes; e.Status < 500 {
 			billable += e.Bytes
 		}
@@ -396,7 +396,7 @@ func BenchmarkReader(b *testing.B) {
 			b.SetBytes(int64(len(content)))
 			b.ReportAllocs()
 			for b.Loop() {
-				for r := NewReader(b.Context(), name, bytes.NewReader(content)); r.Next(); {
+				for r := newReader(b.Context(), name, bytes.NewReader(content)); r.next(); {
 					lines++
 				}
 			}

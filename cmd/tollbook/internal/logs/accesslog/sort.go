@@ -53,7 +53,7 @@ func (b *Buffer) sorted(ctx context.Context, progress func(uint64), emit func(st
 		var longer []extent
 		for group := range slices.Chunk(runs, b.sort.fanIn) {
 			w := s.writer()
-			if err := merge(ctx, group, func(encoded string) error { return add(w, encoded) }); err != nil {
+			if err := merge(ctx, group, func(encoded string) error { return addEntry(w, encoded) }); err != nil {
 				return err
 			}
 			run, err := w.finish()
@@ -90,7 +90,7 @@ func (b *Buffer) writeRuns(ctx context.Context, s *scratch, progress func(uint64
 		})
 		w := s.writer()
 		for i := range items {
-			if err := add(w, items[i].encoded); err != nil {
+			if err := addEntry(w, items[i].encoded); err != nil {
 				return err
 			}
 		}

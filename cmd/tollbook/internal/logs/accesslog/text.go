@@ -32,10 +32,10 @@ var containers = []struct {
 }
 
 // openText returns src as UTF-8, gunzipped if its content is gzip.
-func openText(name string, watched *watchedReader) (io.Reader, error) {
-	plain, head, err := peek(watched)
+func openText(name string, src *countingReader) (io.Reader, error) {
+	plain, head, err := peek(src)
 	if err == nil && strings.HasPrefix(head, gzipMagic) {
-		z := &gunzipper{name: name, src: watched}
+		z := &gunzipper{name: name, src: src}
 		if z.stream, err = gzip.NewReader(plain); err != nil {
 			return nil, z.explain(err)
 		}
@@ -61,15 +61,15 @@ func peek(src io.Reader) (*bufio.Reader, string, error) {
 	return r, string(head), err
 }
 
-// watchedReader counts its source's bytes and remembers its failure, so that a
+// countingReader counts its source's bytes and remembers its failure, so that a
 // broken upload is not blamed on the file.
-type watchedReader struct {
+type countingReader struct {
 	src    io.Reader
 	bytes  int
 	failed error
 }
 
-func (w *watchedReader) Read(p []byte) (int, error) {
+func (w *countingReader) Read(p []byte) (int, error) {
 	n, err := w.src.Read(p)
 	w.bytes += n
 	if err != nil && !errors.Is(err, io.EOF) {
@@ -81,7 +81,7 @@ func (w *watchedReader) Read(p []byte) (int, error) {
 // gunzipper reads every member of a gzip file and puts its faults in plain words.
 type gunzipper struct {
 	name   string
-	src    *watchedReader
+	src    *countingReader
 	stream *gzip.Reader
 }
 

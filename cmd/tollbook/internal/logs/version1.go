@@ -67,7 +67,7 @@ func (p *plan) version1Chain(ctx context.Context, f *accesslog.File) (chain []*c
 		} else if parent == nil {
 			break
 		}
-		chain, matched = append(chain, parent), min(parent.first+parent.requests, f.Requests)
+		chain, matched = append(chain, parent), min(parent.end(), f.Requests)
 	}
 	return chain, matched, nil
 }
@@ -75,11 +75,12 @@ func (p *plan) version1Chain(ctx context.Context, f *accesslog.File) (chain []*c
 // lastLine returns the number of the file's line on which a claim ends. If the
 // file is a shorter copy, the claim covers all that is left of it.
 func lastLine(ctx context.Context, f *accesslog.File, c *claim) (uint64, error) {
-	for e, err := range f.Entries(ctx, c.first+c.requests-1, 1) {
-		if err != nil {
-			return 0, err
-		}
-		return e.Line, nil
+	if c.end() > f.Requests {
+		return math.MaxUint64, nil
 	}
-	return math.MaxUint64, nil
+	e, err := f.Entry(ctx, c.end()-1)
+	if err != nil {
+		return 0, err
+	}
+	return e.Line, nil
 }

@@ -24,15 +24,15 @@ var (
 	zonelessLayouts = []string{"02/Jan/2006:15:04:05", "2006-01-02T15:04:05", "2006-01-02 15:04:05", "2006/01/02 15:04:05"}
 )
 
-// clock reads logged times. Neighbouring lines of the common format mostly
+// timeParser reads logged times. Neighbouring lines of the common format mostly
 // differ only in minutes and seconds, so it remembers the last hour it parsed.
-type clock struct {
+type timeParser struct {
 	hour, zone string // "17/May/2026:10:" and " +0000"
 	hourUS     int64
 }
 
 // parse returns Unix microseconds. The caller checks their bounds.
-func (c *clock) parse(s string) (int64, cause) {
+func (c *timeParser) parse(s string) (int64, cause) {
 	const hourEnd, zoneStart, length = len("17/May/2026:10:"), len("17/May/2026:10:05:03"), len("17/May/2026:10:05:03 +0000")
 	if len(s) != length || s[2] != '/' || s[hourEnd-1] != ':' || s[hourEnd+2] != ':' || s[zoneStart] != ' ' {
 		return parseTime(s)

@@ -37,8 +37,13 @@ import (
 //go:embed migrations/*.sql
 var migrations embed.FS
 
-// maxFiles is how many files one run takes.
-const maxFiles = 10_000
+const (
+	// Data directories hold these two names, so they cannot follow the package's.
+	migrationSet = "backfill" // names the table of migration versions
+	spoolPrefix  = "backfill-spool-"
+
+	maxFiles = 10_000 // in one run
+)
 
 // ErrNoFiles means that a run was given nothing to read.
 var ErrNoFiles = errors.New("no log was given; name a file, or - for standard input")
@@ -54,7 +59,7 @@ type Options struct {
 	// Producer says how to reach Kafka, and names the node and region in the
 	// records. The runner sets its Dir and Registry.
 	Producer producer.Options
-	// Now tells how far a running gateway can have got. The default is [time.Now].
+	// Now is the latest time that a running gateway's records can have. The default is [time.Now].
 	Now func() time.Time
 }
 
@@ -70,12 +75,12 @@ type Runner struct {
 // Open creates or upgrades the tables in the control store.
 func Open(ctx context.Context, opts Options) (*Runner, error) {
 	if opts.Dir == "" {
-		return nil, errors.New("a backfill runner needs a scratch directory")
+		return nil, errors.New("replays and imports need a scratch directory")
 	}
 	if opts.Now == nil {
 		opts.Now = time.Now
 	}
-	if err := migrate.Up(ctx, opts.Control, "backfill", migrations); err != nil {
+	if err := migrate.Up(ctx, opts.Control, migrationSet, migrations); err != nil {
 		return nil, err
 	}
 	if err := os.MkdirAll(opts.Dir, 0o700); err != nil {
@@ -92,8 +97,6 @@ func Open(ctx context.Context, opts Options) (*Runner, error) {
 	}
 	return &Runner{opts: opts, importing: make(chan struct{}, 1)}, nil
 }
-
-const spoolPrefix = "backfill-spool-"
 
 // Input is one log. Its reader is read to the end before the next input is asked for.
 type Input struct {
@@ -117,11 +120,11 @@ const (
 	Verifying Phase = "verifying" // streams
 )
 
-// Progress is told now and then, on the run's goroutine, how far a phase has
-// got. An import of several files goes back to Recording for each. It may be nil.
+// Progress is called now and then, on the run's goroutine, with how much of a phase
+// is done. An import of several files goes back to Recording for each. It may be nil.
 type Progress func(phase Phase, done, total uint64)
 
-func (p Progress) tell(phase Phase, done, total uint64) {
+func (p Progress) report(phase Phase, done, total uint64) {
 	if p != nil {
 		p(phase, done, total)
 	}
@@ -130,20 +133,20 @@ func (p Progress) tell(phase Phase, done, total uint64) {
 // progressEvery is the number of requests between calls of a [Progress].
 const progressEvery = 1 << 14
 
-// logs is every file of a run, read.
-type logs struct {
+// logSet is a run's files, parsed into a buffer on disk.
+type logSet struct {
 	buffer *accesslog.Buffer
 	files  []*accesslog.File
 }
 
-func (l *logs) close() { _ = l.buffer.Close() } // it is scratch
+func (l *logSet) close() { _ = l.buffer.Close() } // nothing in the buffer is needed again
 
-func (r *Runner) read(ctx context.Context, inputs Inputs, progress Progress) (*logs, error) {
+func (r *Runner) read(ctx context.Context, inputs Inputs, progress Progress) (*logSet, error) {
 	buffer, err := accesslog.NewBuffer(r.opts.Dir)
 	if err != nil {
 		return nil, err
 	}
-	l := &logs{buffer: buffer}
+	l := &logSet{buffer: buffer}
 	if err := l.add(ctx, inputs, progress); err != nil {
 		l.close()
 		return nil, err
@@ -151,17 +154,17 @@ func (r *Runner) read(ctx context.Context, inputs Inputs, progress Progress) (*l
 	return l, nil
 }
 
-func (l *logs) add(ctx context.Context, inputs Inputs, progress Progress) error {
+func (l *logSet) add(ctx context.Context, inputs Inputs, progress Progress) error {
 	var lines uint64
 	for in, err := range inputs {
 		if err != nil {
 			return fmt.Errorf("receiving the logs: %w", err)
 		}
-		name := printable(in.Name)
+		name := cleanName(in.Name)
 		if len(l.files) == maxFiles {
 			return &accesslog.FileError{Name: name, Cause: fmt.Sprintf("a run takes at most %d files; give the rest to another", maxFiles)}
 		}
-		f, err := l.buffer.Add(ctx, name, in.Reader, func(n uint64) { progress.tell(Reading, lines+n, 0) })
+		f, err := l.buffer.Add(ctx, name, in.Reader, func(n uint64) { progress.report(Reading, lines+n, 0) })
 		if _, named := errors.AsType[*accesslog.FileError](err); named {
 			return err
 		} else if err != nil {
@@ -188,8 +191,8 @@ func whyNoRequest(f *accesslog.File) string {
 	return "is empty"
 }
 
-// printable makes a file's name fit for a terminal and for PostgreSQL's text.
-func printable(name string) string {
+// cleanName makes a file's name fit for a terminal and for PostgreSQL's text.
+func cleanName(name string) string {
 	name = strings.Map(func(c rune) rune {
 		if c < ' ' || c == 0x7f {
 			return '\uFFFD'
@@ -203,8 +206,8 @@ func printable(name string) string {
 func (r *Runner) openStream(stream schemas.Stream, resume schemas.Verified) (*producer.Backfill, error) {
 	opts := r.opts.Producer
 	opts.Dir, opts.Registry = filepath.Join(r.opts.Dir, spoolPrefix+schemas.NewStreamID()), r.opts.Books
-	// A backfill outruns the consumers, and each seal is tens of megabytes. With a
-	// gateway's settings it would fill the disk and resend what is merely queued.
+	// A run writes faster than the consumers load, and each seal covers tens of megabytes. With
+	// a gateway's settings it would fill the disk, and resend records that are only queued.
 	opts.MaxBytes, opts.ResendAfter = cmp.Or(opts.MaxBytes, 256<<20), cmp.Or(opts.ResendAfter, 30*time.Second)
 	return producer.OpenBackfill(opts, stream, resume)
 }
