@@ -1,9 +1,13 @@
 package cli
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"maps"
 	"net/http"
-	"strconv"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -11,19 +15,20 @@ import (
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/human"
 )
 
-func (a *app) billCommand() *cobra.Command {
+func billCommand(conn *connector, out *printer) *cobra.Command {
 	return group("bill", "Close periods into invoices, and explain them",
-		a.quoteCommand(), a.previewCommand(), a.closeCommand(), a.invoicesCommand(), a.explainCommand(), a.creditCommand(), a.exportCommand(),
-		a.numbersCommand(), a.confirmCommand())
+		quoteCommand(out), previewCommand(conn, out), closeCommand(conn, out), invoicesCommand(conn, out), explainCommand(conn),
+		creditCommand(conn), exportCommand(conn, out), numbersCommand(conn), confirmCommand(conn))
 }
 
-// periodFlags adds --period and --tenant, and checks the period before any engine starts.
-func periodFlags(cmd *cobra.Command) (period, tenant *string) {
+// periodFlags adds --period, and --tenant as a parameter of q.
+func periodFlags(cmd *cobra.Command, q query) (period, tenant *string) {
 	period = cmd.Flags().String("period", "", "a `month` such as 2026-11, in each tenant's time zone")
-	tenant = cmd.Flags().String("tenant", "", "only the tenant of this `name`")
-	cmd.PreRunE = func(cmd *cobra.Command, _ []string) (err error) {
+	tenant = q.flag(cmd, "tenant", "only the tenant of this `name`")
+	beforeRun(cmd, func([]string) (err error) {
 		if cmd.Flags().Changed("tenant") && *tenant == "" {
 			return usageError("--tenant is empty; leave it out to mean every tenant")
 		}
@@ -31,59 +36,55 @@ func periodFlags(cmd *cobra.Command) (period, tenant *string) {
 			_, err = billing.ParsePeriod(*period)
 		}
 		return err
-	}
+	})
 	return period, tenant
 }
 
-// waitFlag adds --wait to a command that has [periodFlags], and returns what gives its query parameter.
-func waitFlag(cmd *cobra.Command) func() string {
-	wait := cmd.Flags().Duration("wait", 10*time.Second, "how long streams get to deliver what they have written, up to 1h")
-	checkPeriod := cmd.PreRunE
-	cmd.PreRunE = func(cmd *cobra.Command, args []string) error {
+// boundedWaitFlag adds the --wait of a preview or a close.
+func boundedWaitFlag(cmd *cobra.Command) query {
+	q := query{}
+	wait := q.waitFlag(cmd, "how long streams get to deliver what they have written, up to 1h")
+	beforeRun(cmd, func([]string) error {
 		if *wait < 0 || *wait > time.Hour {
 			return usageError("--wait must be from 0s to 1h; to wait longer, run the command again")
 		}
-		return checkPeriod(cmd, args)
-	}
-	return func() string { return strconv.FormatInt(wait.Milliseconds(), 10) }
+		return nil
+	})
+	return q
 }
 
-func (a *app) previewCommand() *cobra.Command {
+func previewCommand(conn *connector, out *printer) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "preview --period MONTH",
 		Short:   "Price what has arrived so far, and issue nothing",
 		Example: `  tollbook bill preview --period 2026-11 --tenant contoso`,
 		Args:    cobra.NoArgs,
 	}
-	period, tenant := periodFlags(cmd)
-	waitMS := waitFlag(cmd)
+	q := boundedWaitFlag(cmd)
+	period, tenant := periodFlags(cmd, q)
 	required(cmd, "period")
-	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		preview, err := client.Get[billing.Preview](ctx, c, client.Path("/periods/%s/preview", *period), map[string]string{"tenant": *tenant, "wait_ms": waitMS()})
+	return conn.onBooks(cmd, func(ctx context.Context, c *client.Client, _ []string) error {
+		preview, err := client.Get[billing.Preview](ctx, c, client.Path("/periods/%s/preview", *period), q.values())
 		if err != nil {
 			return err
 		}
 		pages := onePage(preview.Invoices, nil)
 		preview.Invoices = []billing.Invoice{}
 		err = invoiceOutput[billing.Preview]{
-			pages: pages, inFull: *tenant != "", heading: func(p page) { p.previewed(preview, *period) },
-			around: func([]billing.CreditNote) billing.Preview { return preview },
-		}.show(a)
-		if err != nil || preview.Complete {
-			return err
-		}
-		return errIncomplete
+			pages: pages, inFull: *tenant != "", heading: func(p page) { printPreviewStatus(p, preview, *period) },
+			envelope: func([]billing.CreditNote) billing.Preview { return preview },
+		}.show(out)
+		return cmp.Or(err, incompleteUnless(preview.Complete))
 	})
-	return cmd
 }
 
-func (p page) previewed(preview billing.Preview, period string) {
+func printPreviewStatus(p page, preview billing.Preview, period string) {
 	switch {
 	case !preview.Provisional:
 		p.line("%s is closed, so these are its invoices.", period)
 	case !preview.Complete:
 		p.line("PROVISIONAL, and the records are INCOMPLETE:")
-		p.gaps(preview.Gaps)
+		printGaps(p, preview.Gaps)
 	case !preview.Ended:
 		p.line("PROVISIONAL: %s has not ended. Its records are complete so far, and fixed fees are for the whole month.", period)
 	default:
@@ -95,7 +96,138 @@ func (p page) previewed(preview billing.Preview, period string) {
 	p.line("")
 }
 
-func (a *app) invoicesCommand() *cobra.Command {
+func closeCommand(conn *connector, out *printer) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "close --period MONTH | --due",
+		Short: "Invoice each tenant whose period has ended and is proven complete",
+		Long: `Invoice each tenant whose period has ended and is proven complete.
+
+It is safe to retry, to kill, and to run twice at once. It exits 3 while a tenant is left open;
+with --due, only if that tenant's month has ended. An invoice cannot be withdrawn, so preview first,
+and give the preview's id to --preview.`,
+		Example: `  tollbook bill close --period 2026-11 --preview 5f0c1e9a7b3d42c68e1f0a9b7c5d3e21
+  tollbook bill close --due --wait 30m`,
+		Args: cobra.NoArgs,
+	}
+	q := boundedWaitFlag(cmd)
+	period, tenant := periodFlags(cmd, q)
+	due := cmd.Flags().Bool("due", false, "close every period that has ended, oldest first")
+	preview := q.flag(cmd, "preview", "the `id` of a preview; if the amounts differ from it, nothing is issued")
+	beforeRun(cmd, func([]string) error {
+		if *due == (*period != "") {
+			return usageError("give either --period, such as --period 2026-11, or --due")
+		}
+		if cmd.Flags().Changed("preview") && (*preview == "" || *due) {
+			return usageError("--preview takes the id that `bill preview` printed, and goes with that --period")
+		}
+		if *due {
+			*period = api.Due
+		}
+		return nil
+	})
+	return conn.onBooks(cmd, func(ctx context.Context, c *client.Client, _ []string) error {
+		result, err := client.Call[billing.Result](ctx, c, client.Request{
+			Method: http.MethodPost, Path: client.Path("/periods/%s/close", *period), Query: q.values("omit_invoices", "true"),
+		})
+		if err != nil {
+			return err
+		}
+		return showClose(out, result, invoicesOf(ctx, c, result, *tenant), *tenant != "")
+	})
+}
+
+// invoicesOf fetches the invoices of a close's periods.
+func invoicesOf(ctx context.Context, c *client.Client, result billing.Result, tenant string) invoicePages {
+	periods := map[billing.Period]bool{}
+	for _, o := range result.Tenants {
+		periods[o.Period] = true
+	}
+	return func(yield func(api.InvoicePage, error) bool) {
+		for _, period := range slices.Sorted(maps.Keys(periods)) {
+			for page, err := range listInvoices(ctx, c, string(period), tenant) {
+				if !yield(api.InvoicePage{Invoices: page.Invoices}, err) {
+					return
+				}
+			}
+		}
+	}
+}
+
+func showClose(out *printer, result billing.Result, pages invoicePages, inFull bool) (err error) {
+	if len(result.Tenants) == 0 && out.format.value == "table" {
+		err = out.write([]byte("No period is due.\n"))
+	} else {
+		err = invoiceOutput[billing.Result]{
+			pages: pages, inFull: inFull, heading: func(p page) { printCloseStatus(p, result) },
+			envelope: func([]billing.CreditNote) billing.Result { return result },
+		}.show(out)
+	}
+	if err != nil {
+		return err
+	}
+	for _, period := range result.Deferred {
+		out.say("Late records for %s are not proven yet, so a later close will correct it. See: tollbook verify --period %[1]s", period)
+	}
+	for _, period := range result.Skipped {
+		out.say("%s is not due: it is from before the first configuration, and has records only at its edge. To invoice the whole month: tollbook bill close --period %[1]s", period)
+	}
+	return closeFailure(result)
+}
+
+// closeFailure says why a close is not complete, or returns nil.
+func closeFailure(result billing.Result) error {
+	if result.Complete {
+		return nil
+	}
+	last := slices.MaxFunc(result.Tenants, func(a, b billing.Outcome) int { return a.Ends.Compare(b.Ends) })
+	why := string(last.Period) + " has not ended for every tenant; close it again from " + timestamp(last.Ends).shown
+	if i := slices.IndexFunc(result.Tenants, func(o billing.Outcome) bool { return o.Status == billing.StatusIncomplete }); i >= 0 {
+		why = string(result.Tenants[i].Period) + " cannot close: the books are incomplete"
+		if len(result.Gaps) > 0 {
+			why += ": " + describeGap(result.Gaps[0])
+		}
+	}
+	return exitError{exitIncomplete, errors.New(why)}
+}
+
+// printCloseStatus counts the tenants by status, and names those that are left open.
+func printCloseStatus(p page, result billing.Result) {
+	type group struct {
+		period billing.Period
+		status billing.Status
+	}
+	var groups []group
+	listed, others := map[group]int{}, map[group]bool{}
+	open := newTable("tenant", "period", "status", "ends")
+	for _, o := range result.Tenants {
+		g := group{o.Period, o.Status}
+		if !slices.Contains(groups, g) {
+			groups = append(groups, g)
+		}
+		if o.Tenant == billing.Others {
+			others[g], o.Tenant = true, "(unlisted)"
+		} else {
+			listed[g]++
+		}
+		if o.Status == billing.StatusNotEnded || o.Status == billing.StatusIncomplete {
+			open.add(text(o.Tenant), text(o.Period), text(statusText(o.Status)), timestamp(o.Ends))
+		}
+	}
+	for _, g := range groups {
+		who := human.Count(listed[g], "tenant")
+		if others[g] && listed[g] == 0 {
+			who = "every tenant that is not listed"
+		}
+		p.line("%s %s: %s.", g.period, statusText(g.status), who)
+	}
+	printGaps(p, result.Gaps)
+	p.section("Left open:", open)
+	p.line("")
+}
+
+func statusText(status billing.Status) string { return strings.ReplaceAll(string(status), "_", " ") }
+
+func invoicesCommand(conn *connector, out *printer) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "list",
 		Short: "List invoices and credit notes; with --tenant, line by line",
@@ -103,20 +235,13 @@ func (a *app) invoicesCommand() *cobra.Command {
   tollbook bill list --tenant contoso`,
 		Args: cobra.NoArgs,
 	}
-	period, tenant := periodFlags(cmd)
-	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		return a.showInvoices(listInvoices(ctx, c, *period, *tenant), *tenant != "")
+	period, tenant := periodFlags(cmd, query{})
+	return conn.onBooks(cmd, func(ctx context.Context, c *client.Client, _ []string) error {
+		return showInvoices(out, listInvoices(ctx, c, *period, *tenant), *tenant != "")
 	})
-	return cmd
 }
 
-func (a *app) showInvoices(pages invoicePages, inFull bool) error {
-	return invoiceOutput[api.InvoicePage]{pages: pages, inFull: inFull, around: func(credits []billing.CreditNote) api.InvoicePage {
-		return api.InvoicePage{Invoices: []billing.Invoice{}, CreditNotes: credits}
-	}}.show(a)
-}
-
-func (a *app) creditCommand() *cobra.Command {
+func creditCommand(conn *connector) *cobra.Command {
 	var invoice string
 	var credit api.Credit
 	cmd := &cobra.Command{
@@ -124,21 +249,59 @@ func (a *app) creditCommand() *cobra.Command {
 		Short:   "Issue a credit note against an invoice, once for each --id",
 		Example: `  tollbook bill credit --invoice INV-000012 --amount 25.00 --reason "Outage on 3 November" --id TICKET-481`,
 		Args:    cobra.NoArgs,
-		RunE: a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-			note, err := client.Call[billing.CreditNote](ctx, c, client.Request{
-				Method: http.MethodPost, Path: client.Path("/invoices/%s/credits", invoice), Body: client.JSON(credit),
-			})
-			if err != nil {
-				return incompleteIfRestored(err)
-			}
-			t := creditTable([]billing.CreditNote{note})
-			return show(a, note, t, func(p page) { p.table(t) })
-		}),
 	}
 	cmd.Flags().StringVar(&invoice, "invoice", "", "the invoice's `number`")
 	cmd.Flags().StringVar(&credit.Amount, "amount", "", "the `amount` to take off, in the invoice's currency")
 	cmd.Flags().StringVar(&credit.Reason, "reason", "", "why; the tenant can read it")
 	cmd.Flags().StringVar(&credit.ID, "id", "", "a `key` of your own, such as a ticket's number, which makes a retry safe")
 	required(cmd, "invoice", "amount", "reason", "id")
-	return cmd
+	issue := func(ctx context.Context, c *client.Client, _ []string) (billing.CreditNote, error) {
+		return send[billing.CreditNote](http.MethodPost, "/invoices/%s/credits", nil, &credit)(ctx, c, []string{invoice})
+	}
+	return apiCommand(conn, cmd, issue, func(note billing.CreditNote) view { return view{rows: creditTable([]billing.CreditNote{note})} })
+}
+
+func numbersCommand(conn *connector) *cobra.Command {
+	return apiCommand(conn, &cobra.Command{
+		Use:     "numbers",
+		Short:   "Show the last numbers of invoices and credit notes, and any restores",
+		Example: `  tollbook bill numbers`,
+		Args:    cobra.NoArgs,
+	}, get[billing.Numbering]("/numbering", nil), numberingView)
+}
+
+func confirmCommand(conn *connector) *cobra.Command {
+	var last billing.LastNumbers
+	cmd := &cobra.Command{
+		Use:   "confirm --last-invoice NUMBER --last-credit-note NUMBER",
+		Short: "After a restore, confirm the last numbers that were issued",
+		Long: `After a restore, confirm the last numbers that were issued.
+
+A backup knows nothing of what was issued after it, so take the numbers from the system that
+received the invoices. Numbering goes on after them, and cannot be moved back.`,
+		Example: `  tollbook bill confirm --last-invoice INV-000412 --last-credit-note none`,
+		Args:    cobra.NoArgs,
+	}
+	cmd.Flags().StringVar(&last.Invoice, "last-invoice", "", "the `number` of the last invoice that was ever issued, or none")
+	cmd.Flags().StringVar(&last.CreditNote, "last-credit-note", "", "the `number` of the last credit note that was ever issued, or none")
+	required(cmd, "last-invoice", "last-credit-note")
+	return apiCommand(conn, cmd, send[billing.Numbering](http.MethodPost, "/numbering/confirm", nil, &last), numberingView)
+}
+
+func numberingView(n billing.Numbering) view {
+	series := newTable("series", "last", "witnessed")
+	series.add(text("invoices"), text(n.Last.Invoice), text(n.Witnessed.Invoice))
+	series.add(text("credit notes"), text(n.Last.CreditNote), text(n.Witnessed.CreditNote))
+	restores := newTable("time", "confirmed_by", "issued_and_lost", "cause")
+	for _, r := range n.Restores {
+		restores.add(timestamp(r.Time), text(r.ConfirmedBy), text(r.LostNumbers()), text(r.Cause))
+	}
+	v := view{rows: series, text: func(p page) {
+		p.table(series)
+		p.section("Restores:", restores)
+	}}
+	if !n.Confirmed {
+		v.failure = exitError{exitIncomplete, errors.New("nothing is issued until the last numbers are confirmed; see `tollbook bill confirm --help`")}
+	}
+	return v
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-func (a *app) explainCommand() *cobra.Command {
+func explainCommand(conn *connector) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "explain LINE",
 		Short: "Show the days, routes, credentials and records behind an invoice's line",
@@ -27,7 +27,7 @@ func (a *app) explainCommand() *cobra.Command {
 	all := cmd.Flags().Bool("all", false, "show every record")
 	after := cmd.Flags().String("after", "", "go on from the `next` of the page before")
 	tenant := cmd.Flags().String("tenant", "", "the line's tenant, which a tenant's token must `name`")
-	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
+	return apiCommand(conn, cmd, func(ctx context.Context, c *client.Client, args []string) (billing.Explanation, error) {
 		path := client.Path("/lines/%s", args[0])
 		if *tenant != "" {
 			path = client.Path("/tenants/%s/lines/%s", *tenant, args[0])
@@ -44,43 +44,39 @@ func (a *app) explainCommand() *cobra.Command {
 			next, err = read(e.Next, len(e.Records))
 			e.Records, e.Next = append(e.Records, next.Records...), next.Next
 		}
-		if err != nil {
-			return err
-		}
-		return a.showExplanation(e)
-	})
-	return cmd
+		return e, err
+	}, explanationView)
 }
 
-func (a *app) showExplanation(e billing.Explanation) error {
+func explanationView(e billing.Explanation) view {
 	records := newTable("time", "application", "credential", "api", "status", "quantity", "request_id", "stream", "seq")
 	for _, r := range e.Records {
-		records.add(moment(r.TimeUS), text(r.Application), text(r.Credential), text(r.API), number(r.Status), number(quantityOf(&r, e.Meter)),
+		records.add(timestampUS(r.TimeUS), text(r.Application), text(r.Credential), text(r.API), number(r.Status), number(quantityOf(&r, e.Meter)),
 			text(r.RequestID), text(r.Stream), number(r.Seq))
 	}
-	defer a.sayNext(e.Next)
-	if len(e.Retired) > 0 {
-		defer a.say("Retention has dropped the records of %s (UTC). The days, routes and credentials still count them.", strings.Join(e.Retired, ", "))
-	}
-	return show(a, e, records, func(p page) {
+	v := view{rows: records, next: e.Next, text: func(p page) {
 		p.line("%s for %s, in %s (%s)", e.Invoice, text(e.Tenant), e.Line.Currency, e.Timezone)
 		line := newLineTable()
 		line.addInvoiced(e.Line, e.Timezone)
-		p.lines(line)
+		printLines(p, line)
 		if e.Part != nil {
 			p.line("\nPlan %s, for %d of the month's %d days.", text(e.Part.Plan), e.Part.Days, e.Part.Of)
 		}
 		if e.Meter == "" {
 			p.line("No records are behind this line.")
 		}
-		p.shares("day", e.Meter, e.Days)
-		p.shares("route", e.Meter, e.Routes)
-		p.shares("credential", e.Meter, e.Credentials)
+		printShares(p, "day", e.Meter, e.Days)
+		printShares(p, "route", e.Meter, e.Routes)
+		printShares(p, "credential", e.Meter, e.Credentials)
 		p.section("Records, newest first:", records)
-	})
+	}}
+	if len(e.Retired) > 0 {
+		v.after = []string{"Retention has dropped the records of " + strings.Join(e.Retired, ", ") + " (UTC). The days, routes and credentials still count them."}
+	}
+	return v
 }
 
-func (p page) shares(key, meter string, shares []consumers.Share) {
+func printShares(p page, key, meter string, shares []consumers.Share) {
 	t := newTable(key, "requests", "quantity")
 	var requests, quantity int64
 	for _, s := range shares {

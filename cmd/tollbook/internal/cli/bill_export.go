@@ -14,7 +14,7 @@ import (
 	"github.com/tollbook/tollbook/internal/human"
 )
 
-func (a *app) exportCommand() *cobra.Command {
+func exportCommand(conn *connector, out *printer) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "export --period MONTH | --number NUMBER",
 		Short: "Write invoices and credit notes as JSON, CSV, FOCUS, HTML or Stripe items",
@@ -23,51 +23,49 @@ func (a *app) exportCommand() *cobra.Command {
   tollbook bill export --number CN-000003 --format stripe`,
 		Args: cobra.NoArgs,
 	}
-	period, tenant := periodFlags(cmd)
-	q := query{"period": period, "tenant": tenant}
-	q.flag(cmd, "number", "the `number` of an invoice, with its credit notes, or of one credit note")
+	q := query{}
+	period, _ := periodFlags(cmd, q)
+	q["period"] = func() string { return *period }
+	document := q.flag(cmd, "number", "the `number` of an invoice, with its credit notes, or of one credit note")
 	q.flag(cmd, "issuer", "the seller's `name`, and on further lines its address (default the server's)")
-	out := cmd.Flags().String("out", "", "a `file` to write, whole or not at all, in place of standard output")
-	// This hides the global flag, and so takes its values too.
+	path := cmd.Flags().String("out", "", "a `file` to write, whole or not at all, in place of standard output")
+	// This flag hides the global --format, so it must take that flag's values too.
 	format := &choice{"json", []string{"json", "csv", "focus", "html", "stripe", "table"}}
 	cmd.Flags().Var(format, "format", "what to write")
-	run := a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
+	beforeRun(cmd, func([]string) error {
+		switch {
+		case (*period == "") == (*document == ""):
+			return usageError("give either --period, such as --period 2026-11, or --number, such as --number INV-000012")
+		case *path == "":
+			return nil
+		case format.value == "table":
+			return usageError("--out takes a --format other than table")
+		}
+		return checkOut(*path)
+	})
+	return conn.onBooks(cmd, func(ctx context.Context, c *client.Client, _ []string) error {
 		if format.value == "table" {
 			documents, err := getRecords[export.Documents](ctx, c, "exports", q.values())
 			if err != nil {
 				return err
 			}
-			return a.showInvoices(onePage(documents.Invoices, documents.CreditNotes), true)
+			return showInvoices(out, onePage(documents.Invoices, documents.CreditNotes), true)
 		}
 		file, err := fetchExport(ctx, c, q.values("format", format.value))
 		if err == nil {
-			err = a.writeExport(*out, file)
+			err = writeExport(out, *path, file)
 		}
 		if err != nil || format.value != "stripe" {
 			return err
 		}
-		return a.saySkipped(file)
+		return saySkipped(out, file)
 	})
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		switch {
-		case (*period == "") == (*q["number"] == ""):
-			return usageError("give either --period, such as --period 2026-11, or --number, such as --number INV-000012")
-		case *out != "" && format.value == "table":
-			return usageError("--out takes a --format other than table")
-		case *out != "":
-			if err := checkOut(*out); err != nil {
-				return err
-			}
-		}
-		return run(cmd, args)
-	}
-	return cmd
 }
 
-// fetchExport turns to the tenant's own route as [getRecords] does.
+// fetchExport falls back to the tenant's own route, as [getRecords] does.
 func fetchExport(ctx context.Context, c *client.Client, query map[string]string) ([]byte, error) {
 	response, err := c.Do(ctx, client.Request{Method: http.MethodGet, Path: "/exports", Query: query})
-	if tenant := query["tenant"]; tenant != "" && answered(err, http.StatusForbidden, http.StatusNotFound) {
+	if tenant := query["tenant"]; tenant != "" && hasStatus(err, http.StatusForbidden, http.StatusNotFound) {
 		query["tenant"], query["issuer"] = "", ""
 		response, err = c.Do(ctx, client.Request{Method: http.MethodGet, Path: client.Path("/tenants/%s/exports", tenant), Query: query})
 	}
@@ -78,26 +76,25 @@ func fetchExport(ctx context.Context, c *client.Client, query map[string]string)
 	return io.ReadAll(response.Body)
 }
 
-func (a *app) writeExport(path string, file []byte) error {
+func writeExport(out *printer, path string, file []byte) error {
 	if path == "" {
-		_, err := a.stdout.Write(file)
-		return wrote(err)
+		return out.write(file)
 	}
 	if err := writeOut(path, file); err != nil {
 		return err
 	}
-	a.say("Wrote %s to %s.", human.Count(len(file), "byte"), path)
+	out.say("Wrote %s to %s.", human.Count(len(file), "byte"), path)
 	return nil
 }
 
-// saySkipped fails a Stripe export that leaves money out, so that no job takes it for the whole.
-func (a *app) saySkipped(file []byte) error {
+// saySkipped fails a Stripe export that leaves money out, so that no script takes the file for complete.
+func saySkipped(out *printer, file []byte) error {
 	var stripe export.StripeFile
 	if err := json.Unmarshal(file, &stripe); err != nil || len(stripe.Skipped) == 0 {
 		return err
 	}
 	for _, s := range stripe.Skipped[:min(len(stripe.Skipped), 10)] {
-		a.say("%s (%s): %s", s.Invoice, printable(s.Tenant), s.Reason)
+		out.say("%s (%s): %s", s.Invoice, printable(s.Tenant), s.Reason)
 	}
 	return exitError{exitIncomplete, fmt.Errorf(`the file leaves out %s, listed in its "skipped"; its items are good to send`, human.Count(len(stripe.Skipped), "invoice"))}
 }

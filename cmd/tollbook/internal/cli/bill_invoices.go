@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
@@ -43,32 +44,37 @@ func listInvoices(ctx context.Context, c *client.Client, period, tenant string) 
 	}
 }
 
+func showInvoices(out *printer, pages invoicePages, inFull bool) error {
+	return invoiceOutput[api.InvoicePage]{pages: pages, inFull: inFull, envelope: func(credits []billing.CreditNote) api.InvoicePage {
+		return api.InvoicePage{Invoices: []billing.Invoice{}, CreditNotes: credits}
+	}}.show(out)
+}
+
 // invoiceOutput is a result that has invoices.
 type invoiceOutput[T any] struct {
 	pages invoicePages
-	// around is the rest of the JSON, given the credit notes. Its own "invoices" must be empty.
-	around func([]billing.CreditNote) T
-	// heading, if set, goes above the invoices for people, who see each inFull or as one row.
-	heading func(page)
-	inFull  bool
+	// envelope returns the JSON that goes around the invoices, given the credit notes. Its own "invoices" must be empty.
+	envelope func([]billing.CreditNote) T
+	heading  func(page) // if set, it goes above the invoices in the text
+	inFull   bool       // the text has each invoice's lines, and not only one row for it
 }
 
 // show is [show] for invoices, which it writes as they come.
-func (o invoiceOutput[T]) show(a *app) error {
-	out := bufio.NewWriter(a.stdout)
+func (o invoiceOutput[T]) show(out *printer) error {
+	w := bufio.NewWriter(out.stdout)
 	var err error
-	switch a.format.value {
+	switch out.format.value {
 	case "json":
-		err = o.writeJSON(out)
+		err = o.writeJSON(w)
 	case "csv":
-		err = o.writeCSV(out)
+		err = o.writeCSV(w)
 	default:
-		err = o.writeText(page{out})
+		err = o.writeText(page{w})
 	}
 	if err != nil {
 		return err
 	}
-	return wrote(out.Flush()) // which also reports an earlier write's failure
+	return asOutputError(w.Flush()) // which also reports an earlier write's failure
 }
 
 // each visits every invoice, and returns the credit notes.
@@ -88,7 +94,7 @@ func (o invoiceOutput[T]) each(visit func(*billing.Invoice)) ([]billing.CreditNo
 
 func (o invoiceOutput[T]) writeJSON(out *bufio.Writer) error {
 	const opening, indent = "\n  \"invoices\": [", "    "
-	before, _, _ := strings.Cut(indented(o.around(nil), ""), opening)
+	before, _, _ := strings.Cut(indented(o.envelope(nil), ""), opening)
 	_, _ = out.WriteString(before + opening)
 	separator, closing := "\n", ""
 	credits, err := o.each(func(inv *billing.Invoice) {
@@ -98,24 +104,24 @@ func (o invoiceOutput[T]) writeJSON(out *bufio.Writer) error {
 	if err != nil {
 		return err
 	}
-	_, after, _ := strings.Cut(indented(o.around(credits), ""), opening)
+	_, after, _ := strings.Cut(indented(o.envelope(credits), ""), opening)
 	_, _ = out.WriteString(closing + after + "\n")
 	return nil
 }
 
 func indented[T any](value T, prefix string) string {
 	var out strings.Builder
-	_ = jsonEncoder(&out, prefix).Encode(value) // it was decoded from JSON
+	_ = jsonEncoder(&out, prefix).Encode(value) // a value that was decoded from JSON always encodes
 	return strings.TrimSuffix(out.String(), "\n")
 }
 
-// writeCSV has a row for each line and each credit note, so its amounts sum to what is owed.
+// writeCSV writes a row for each line and each credit note, so its amounts sum to what is owed.
 func (o invoiceOutput[T]) writeCSV(out *bufio.Writer) error {
 	rows := newCSV(out, "number", "tenant", "period", "currency", "id", "kind", "name", "code", "from", "to", "quantity", "unit_price", "amount", "amount_minor", "corrects")
 	credits, err := o.each(func(inv *billing.Invoice) {
 		for _, l := range inv.Lines {
 			rows.add(text(cmp.Or(inv.Number, "provisional")), text(inv.Tenant), text(inv.Period), text(inv.Currency), text(l.ID), text(l.Kind), text(l.Name), text(l.Code),
-				instant(l.From), instant(l.To), number(l.Quantity), decimal(l.UnitPrice), decimal(l.Amount), number(l.AmountMinor), text(l.Corrects))
+				timestamp(l.From), timestamp(l.To), number(l.Quantity), decimal(l.UnitPrice), decimal(l.Amount), number(l.AmountMinor), text(l.Corrects))
 		}
 	})
 	if err != nil {
@@ -125,7 +131,7 @@ func (o invoiceOutput[T]) writeCSV(out *bufio.Writer) error {
 		rows.add(text(n.Invoice), text(n.Tenant), text(n.Period), text(n.Currency), text(n.Number), text("credit"), text(n.Reason), cell{},
 			cell{}, cell{}, number(1), decimal("-"+n.Amount), decimal("-"+n.Amount), number(-n.AmountMinor), cell{})
 	}
-	return wrote(rows.flush())
+	return asOutputError(rows.flush())
 }
 
 func (o invoiceOutput[T]) writeText(p page) error {
@@ -138,7 +144,7 @@ func (o invoiceOutput[T]) writeText(p page) error {
 			if len(t.rows) > 0 {
 				p.line("")
 			}
-			p.invoice(inv)
+			printInvoice(p, inv)
 		}
 		t.add(text(cmp.Or(inv.Number, "provisional")), text(inv.Tenant), text(inv.Period), corrections(inv), decimal(inv.Total), text(inv.Currency))
 		totals.add(inv)
@@ -185,4 +191,86 @@ func (sums invoiceTotals) String() string {
 		totals = append(totals, sums[currency].FloatString(decimals)+" "+currency)
 	}
 	return strings.Join(totals, ", ")
+}
+
+func creditTable(notes []billing.CreditNote) *table {
+	t := newTable("number", "invoice", "tenant", "period", "amount", "currency", "id", "reason")
+	for _, n := range notes {
+		t.add(text(n.Number), text(n.Invoice), text(n.Tenant), text(n.Period), decimal(n.Amount), text(n.Currency), text(n.ID), text(n.Reason))
+	}
+	return t
+}
+
+func printInvoice(p page, inv *billing.Invoice) {
+	p.line("%s for %s, %s (%s)", cmp.Or(inv.Number, "Provisional invoice"), text(inv.Tenant), inv.Period, inv.Timezone)
+	t := newLineTable()
+	for _, l := range inv.Lines {
+		t.addInvoiced(l, inv.Timezone)
+	}
+	t.addTotal(inv.Total, inv.Currency)
+	printLines(p, t)
+}
+
+// lineTable is an invoice's lines for people, each with its tiers or changes below it.
+type lineTable struct{ *table }
+
+func newLineTable() lineTable {
+	return lineTable{newTable("line", "name", "days", "quantity", "unit_price", "amount")}
+}
+
+func (t lineTable) addLine(id, days string, l price.Line) {
+	t.add(text(id), text(l.Name), text(days), number(l.Quantity), decimal(l.UnitPrice), decimal(l.Amount))
+	detail := func(what string, quantity uint64, unitPrice string) {
+		t.add(cell{}, text("  "+what), cell{}, number(quantity), decimal(unitPrice), cell{})
+	}
+	if l.Included > 0 {
+		detail("included", l.Included, "0")
+	}
+	for i, tier := range l.Tiers {
+		switch {
+		case tier.Size > 0:
+			detail("packages of "+human.Number(tier.Size), tier.Quantity, tier.UnitPrice)
+		case l.TierIsBounded(i):
+			detail("tier up to "+human.Number(tier.UpTo), tier.Quantity, tier.UnitPrice)
+		default:
+			detail("last tier", tier.Quantity, tier.UnitPrice)
+		}
+		if tier.Flat != "" {
+			detail("its flat fee", 1, tier.Flat)
+		}
+	}
+}
+
+func (t lineTable) addInvoiced(l billing.Line, zone string) {
+	t.addLine(l.ID, localDays(l.From, l.To, zone), l.Line)
+	for _, c := range l.Changes {
+		name := "  " + printable(c.Name) + ", was " + human.Number(c.WasQuantity) + " for " + c.WasAmount + ", now " + human.Number(c.Quantity) + " for " + c.Amount
+		t.add(text(c.ID), text(name), text(localDays(c.From, c.To, zone)), cell{}, cell{}, cell{})
+	}
+}
+
+func (t lineTable) addTotal(total, currency string) {
+	t.add(cell{}, text("Total, "+currency), cell{}, cell{}, cell{}, decimal(total))
+}
+
+// printLines leaves out empty columns, which a quote or a preview has.
+func printLines(p page, t lineTable) {
+	for i := len(t.columns) - 1; i >= 0; i-- {
+		if !slices.ContainsFunc(t.rows, func(row []cell) bool { return row[i].shown != "" }) {
+			t.columns = slices.Delete(t.columns, i, i+1)
+			for j := range t.rows {
+				t.rows[j] = slices.Delete(t.rows[j], i, i+1)
+			}
+		}
+	}
+	p.table(t.table)
+}
+
+// localDays writes the first and the last day of a range, as the tenant's calendar has them.
+func localDays(from, to time.Time, zone string) string {
+	location, err := time.LoadLocation(zone)
+	if err != nil {
+		location = time.UTC
+	}
+	return from.In(location).Format("2 Jan") + " to " + to.Add(-time.Microsecond).In(location).Format("2 Jan")
 }

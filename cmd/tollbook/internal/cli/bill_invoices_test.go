@@ -19,8 +19,8 @@ func TestInvoicesAreWrittenAsTheyComeJustAsTheyWouldBeAtOnce(t *testing.T) {
 	} {
 		all := api.InvoicePage{Invoices: []billing.Invoice{}, CreditNotes: []billing.CreditNote{}}
 		var got, want strings.Builder
-		a := &app{format: choice{value: "json"}, stdout: &got}
-		check(t, a.showInvoices(func(yield func(api.InvoicePage, error) bool) {
+		out := &printer{format: choice{value: "json"}, stdout: &got}
+		check(t, showInvoices(out, func(yield func(api.InvoicePage, error) bool) {
 			for _, page := range pages {
 				all.Invoices, all.CreditNotes = append(all.Invoices, page.Invoices...), append(all.CreditNotes, page.CreditNotes...)
 				yield(page, nil)

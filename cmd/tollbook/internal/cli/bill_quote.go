@@ -25,7 +25,7 @@ type quote struct {
 	Lines      []price.Line `json:"lines"`
 }
 
-func (a *app) quoteCommand() *cobra.Command {
+func quoteCommand(out *printer) *cobra.Command {
 	var path, plan, on string
 	cmd := &cobra.Command{
 		Use:   "quote --config FILE --plan NAME [METER=QUANTITY]...",
@@ -35,11 +35,11 @@ func (a *app) quoteCommand() *cobra.Command {
 A meter's quantity goes to every charge on that meter. To give one charge a quantity of its own, name it or its code instead.`,
 		Example: `  tollbook bill quote --config tollbook.yaml --plan team units=250000 Exports=12`,
 		RunE: func(_ *cobra.Command, args []string) error {
-			p, err := a.priceOf(path, plan, on)
+			p, err := priceOf(out, path, plan, on)
 			if err != nil {
 				return err
 			}
-			quantities, err := a.quantitiesOf(p.Charges, args)
+			quantities, err := quantitiesOf(out, p.Charges, args)
 			if err != nil {
 				return err
 			}
@@ -47,7 +47,7 @@ A meter's quantity goes to every charge on that meter. To give one charge a quan
 			if err != nil {
 				return usageError("%w", err)
 			}
-			return a.showQuote(quote{plan, p.Currency, price.Format(total, p.Currency), total, lines})
+			return showQuote(out, quote{plan, p.Currency, price.Format(total, p.Currency), total, lines})
 		},
 	}
 	cmd.Flags().StringVar(&path, "config", "", "the config `file`")
@@ -57,12 +57,12 @@ A meter's quantity goes to every charge on that meter. To give one charge a quan
 	return cmd
 }
 
-func (a *app) priceOf(path, name, on string) (*price.Price, error) {
+func priceOf(out *printer, path, name, on string) (*price.Price, error) {
 	var date civil.Date
 	if err := date.UnmarshalText([]byte(on)); err != nil {
 		return nil, usageError("--on: %w", err)
 	}
-	_, cfg, err := a.readConfig(path)
+	_, cfg, err := readConfig(out, path)
 	if err != nil {
 		return nil, err
 	}
@@ -73,10 +73,10 @@ func (a *app) priceOf(path, name, on string) (*price.Price, error) {
 	if len(plan.Price) == 0 {
 		return nil, usageError("plan %q has no price", name)
 	}
-	// Only a warning, since the routes may be in another file.
+	// A charge that matches no route is only a warning, since the routes may be in another file.
 	if snapshot, err := rules.Compile(0, cfg); err == nil {
 		if err := snapshot.CheckCharges(name, plan); err != nil {
-			a.say("warning: %v", err)
+			out.say("warning: %v", err)
 		}
 	}
 	if p := billing.PriceOn(&plan, date); p != nil {
@@ -86,7 +86,7 @@ func (a *app) priceOf(path, name, on string) (*price.Price, error) {
 }
 
 // quantitiesOf returns a quantity for each charge, from arguments such as units=101.
-func (a *app) quantitiesOf(charges []price.Charge, args []string) ([]uint64, error) {
+func quantitiesOf(out *printer, charges []price.Charge, args []string) ([]uint64, error) {
 	given := map[string]uint64{}
 	for _, arg := range args {
 		i := strings.LastIndexByte(arg, '=')
@@ -105,7 +105,7 @@ func (a *app) quantitiesOf(charges []price.Charge, args []string) ([]uint64, err
 		if !slices.Contains([]string{schemas.MeterRequests, schemas.MeterUnits, schemas.MeterBytes}, key) {
 			return nil, usageError("no charge of this plan has the meter, name or code %.80q", key)
 		}
-		a.say("warning: this plan does not charge for %s", key)
+		out.say("warning: this plan does not charge for %s", key)
 	}
 	quantities := make([]uint64, len(charges))
 	for i, c := range charges {
@@ -118,12 +118,12 @@ func (a *app) quantitiesOf(charges []price.Charge, args []string) ([]uint64, err
 	return quantities, nil
 }
 
-func (a *app) showQuote(q quote) error {
+func showQuote(out *printer, q quote) error {
 	rows, lines := newTable("currency", "kind", "name", "code", "quantity", "unit_price", "amount", "amount_minor"), newLineTable()
 	for _, l := range q.Lines {
 		rows.add(text(q.Currency), text(l.Kind), text(l.Name), text(l.Code), number(l.Quantity), decimal(l.UnitPrice), decimal(l.Amount), number(l.AmountMinor))
 		lines.addLine("", "", l)
 	}
 	lines.addTotal(q.Total, q.Currency)
-	return show(a, q, rows, func(p page) { p.lines(lines) })
+	return show(out, q, view{rows: rows, text: func(p page) { printLines(p, lines) }})
 }

@@ -1,12 +1,13 @@
 // Package cli is the tollbook command: its flags, its output and its exit codes.
+//
+// A command holds no rules of its own. Most call the admin API and print its answer, and
+// are declared with [apiCommand]. Results go to standard output, and all else to standard error.
 package cli
 
 import (
 	"context"
-	"crypto/tls"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"net/http"
 	"os"
@@ -18,12 +19,13 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/server"
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/enforcer/rules/config"
-	"github.com/tollbook/tollbook/internal/address"
+	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/embedded"
 )
 
@@ -42,44 +44,36 @@ func Main() {
 	context.AfterFunc(ctx, stop) // a second signal ends the process at once
 	// Output to a closed pipe must not end the process before it has stopped its engines.
 	signal.Ignore(syscall.SIGPIPE)
-	os.Exit(run(ctx, os.Args[1:], os.Stdin, os.Stdout, os.Stderr))
+	os.Exit(run(ctx))
 }
 
-// app is the global flags and the standard streams.
-type app struct {
-	data, server, token string
-	dataGiven           bool
-	format              choice
-	logFormat, logLevel choice
-	caFile              string
-	trust               tls.Config
-
-	stdin          io.Reader
-	stdout, stderr io.Writer
-}
-
-// exitError gives an error its exit code.
-type exitError struct {
-	code int
-	error
-}
-
-func (e exitError) Unwrap() error { return e.error }
-
-func usageError(format string, args ...any) error {
-	return exitError{exitUsage, fmt.Errorf(format, args...)}
+// abortOnCrash makes a panic or a fatal error end the process with SIGABRT. Go
+// would exit with 2, which is [exitUsage], and systemd does not restart after that.
+func abortOnCrash() {
+	debug.SetTraceback("crash")
+	if os.Getenv("GOTRACEBACK") == "crash" { // the operator has asked for a core dump
+		return
+	}
+	// A core dump would hold keys and tokens, and delay the restart. Linux ignores
+	// a limit of 0 when it pipes dumps to a program, but honours a limit of 1.
+	var limit syscall.Rlimit
+	if syscall.Getrlimit(syscall.RLIMIT_CORE, &limit) == nil {
+		limit.Cur = min(1, limit.Max)
+		_ = syscall.Setrlimit(syscall.RLIMIT_CORE, &limit) // a limit within the maximum is never refused
+	}
 }
 
 // Commands returns the tree of commands, for the manual and its tests to read.
-func Commands() *cobra.Command { return new(app).rootCommand() }
+func Commands() *cobra.Command { return rootCommand(new(connector), new(printer), new(logSettings)) }
 
-func (a *app) rootCommand() *cobra.Command {
-	a.format = choice{"table", []string{"table", "json", "csv"}}
+func rootCommand(conn *connector, out *printer, log *logSettings) *cobra.Command {
 	root := group("tollbook", "API quota enforcement whose books balance",
-		a.demoCommand(), a.initCommand(), a.serveCommand(), a.replayCommand(), a.importCommand(), a.usageCommand(), a.historyCommand(),
-		a.verifyCommand(), a.billCommand(), a.reconcileCommand(), a.streamsCommand(), a.deadLettersCommand(), a.simulateCommand(),
-		a.applyCommand(), a.rulesCommand(), a.rolloutsCommand(), a.tenantsCommand(), a.keysCommand(), a.tokensCommand(), a.enforceCommand(),
-		a.webhooksCommand(), a.portalCommand(), a.nodesCommand(), a.auditCommand(), a.backupCommand(), a.restoreCommand(), a.doctorCommand())
+		demoCommand(out, log), initCommand(out), serveCommand(conn, out, log), doctorCommand(conn, out, log), simulateCommand(out),
+		replayCommand(conn, out), importCommand(conn, out), backupCommand(conn), restoreCommand(conn, out, log),
+		usageCommand(conn), historyCommand(conn), verifyCommand(conn), streamsCommand(conn), deadLettersCommand(conn),
+		billCommand(conn, out), reconcileCommand(conn, out), webhooksCommand(conn),
+		applyCommand(conn, out), rulesCommand(conn), rolloutsCommand(conn), enforceCommand(conn), nodesCommand(conn),
+		tenantsCommand(conn), keysCommand(conn, out), tokensCommand(conn), portalCommand(conn), auditCommand(conn))
 	root.Long = root.Short + `.
 
 Every flag has a variable: --spool-size is TOLLBOOK_SPOOL_SIZE.
@@ -92,70 +86,11 @@ Exit codes: 0 done, 1 failed, 2 wrong usage or config, 3 the books are incomplet
 		root.Version = build.Main.Version
 	}
 	root.SilenceErrors, root.SilenceUsage = true, true
-	flags := root.PersistentFlags()
-	flags.StringVar(&a.data, "data", "tollbook-data", "the data `directory`")
-	flags.StringVar(&a.server, "server", "", "the admin `URL` of a running server, in place of --data")
-	flags.StringVar(&a.token, "token", "", "the API token; by default TOLLBOOK_ADMIN_TOKEN, or the one in the data directory")
-	flags.Var(&a.format, "format", "how to print results")
-	a.logFlags(flags)
-	flags.StringVar(&a.caFile, "tls-ca", "", "a PEM `file` with the authorities to trust for --server, --control and allocators (default the system's)")
-	flags.StringVar(&a.trust.ServerName, "tls-server-name", "", "the `name` to expect in their certificates (default each URL's host)")
+	conn.addFlags(root.PersistentFlags())
+	out.addFlags(root.PersistentFlags())
+	log.addFlags(root.PersistentFlags())
 	completeChoices(root)
 	return root
-}
-
-func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
-	a := &app{stdin: stdin, stdout: stdout, stderr: stderr}
-	started := false
-	root := a.rootCommand()
-	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
-		err := errors.Join(flagsFromEnvironment(cmd.Flags()), cmd.ValidateRequiredFlags())
-		if bad := address.LoadTLSFiles(&a.trust, a.caFile, "", ""); bad != nil {
-			err = errors.Join(err, fmt.Errorf("--tls-%w", bad)) // it begins "ca: "
-		}
-		a.dataGiven, started = cmd.Flags().Changed("data"), err == nil
-		return err
-	}
-	root.SetArgs(args)
-	root.SetOut(stdout)
-	root.SetErr(stderr)
-
-	cmd, err := root.ExecuteContextC(ctx)
-	switch {
-	case err == nil, errors.Is(err, syscall.EPIPE) && is[outputError](err):
-		return 0
-	case !started:
-		a.say("tollbook: %v\nRun `%s --help` for usage.", err, cmd.CommandPath())
-		return exitUsage
-	case ctx.Err() != nil && errors.Is(err, context.Cause(ctx)), errors.Is(err, context.Canceled):
-		a.say("tollbook: interrupted")
-		return exitFailed
-	}
-	if a.logFormat.value == "json" {
-		a.logger(slog.LevelError).Error("tollbook failed", "error", err)
-	} else {
-		a.say("tollbook: %v", err)
-	}
-	return exitCode(err)
-}
-
-func is[E error](err error) bool {
-	_, ok := errors.AsType[E](err)
-	return ok
-}
-
-func exitCode(err error) int {
-	if e, ok := errors.AsType[exitError](err); ok {
-		return e.code
-	}
-	if answered(err, http.StatusBadRequest, http.StatusUnprocessableEntity) {
-		return exitUsage
-	}
-	if is[*config.Error](err) || is[rules.Problems](err) || is[store.Refusal](err) || is[store.Conflicts](err) || errors.Is(err, server.ErrOptions) ||
-		errors.Is(err, consumers.ErrBadQuery) || errors.Is(err, billing.ErrInvalid) {
-		return exitUsage
-	}
-	return exitFailed
 }
 
 // group is a command that only holds others.
@@ -175,4 +110,79 @@ func group(use, short string, commands ...*cobra.Command) *cobra.Command {
 	}
 	cmd.AddCommand(commands...)
 	return cmd
+}
+
+// run executes the command line, reports any error, and returns the exit code.
+func run(ctx context.Context) int {
+	out, log := &printer{stdout: os.Stdout, stderr: os.Stderr}, &logSettings{stderr: os.Stderr}
+	conn := &connector{out: out, log: log}
+	root := rootCommand(conn, out, log)
+	parsed := false
+	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
+		err := errors.Join(flagsFromEnvironment(cmd.Flags()), cmd.ValidateRequiredFlags(), conn.readFlags(cmd.Flags()))
+		parsed = err == nil
+		return err
+	}
+	root.SetOut(out.stdout)
+
+	cmd, err := root.ExecuteContextC(ctx)
+	switch {
+	case err == nil, errors.Is(err, syscall.EPIPE) && is[outputError](err):
+		return 0
+	case !parsed:
+		out.say("tollbook: %v\nRun `%s --help` for usage.", err, cmd.CommandPath())
+		return exitUsage
+	case ctx.Err() != nil && errors.Is(err, context.Cause(ctx)), errors.Is(err, context.Canceled):
+		out.say("tollbook: interrupted")
+		return exitFailed
+	case log.format.value == "json":
+		log.logger(slog.LevelError).Error("tollbook failed", "error", err)
+	default:
+		out.say("tollbook: %v", err)
+	}
+	return exitCode(err)
+}
+
+// exitError gives an error its exit code.
+type exitError struct {
+	code int
+	error
+}
+
+func (e exitError) Unwrap() error { return e.error }
+
+func usageError(format string, args ...any) error {
+	return exitError{exitUsage, fmt.Errorf(format, args...)}
+}
+
+var errIncomplete = exitError{exitIncomplete, errors.New("the books are incomplete")}
+
+// incompleteUnless returns [errIncomplete], or nil for complete books.
+func incompleteUnless(complete bool) error {
+	if complete {
+		return nil
+	}
+	return errIncomplete
+}
+
+func exitCode(err error) int {
+	if e, ok := errors.AsType[exitError](err); ok {
+		return e.code
+	}
+	if client.HasType(err, api.ProblemRestored) { // nothing is issued until the last numbers are confirmed
+		return exitIncomplete
+	}
+	if hasStatus(err, http.StatusBadRequest, http.StatusUnprocessableEntity) {
+		return exitUsage
+	}
+	if is[*config.Error](err) || is[rules.Problems](err) || is[store.Refusal](err) || is[store.Conflicts](err) || errors.Is(err, server.ErrOptions) ||
+		errors.Is(err, consumers.ErrBadQuery) || errors.Is(err, billing.ErrInvalid) {
+		return exitUsage
+	}
+	return exitFailed
+}
+
+func is[E error](err error) bool {
+	_, ok := errors.AsType[E](err)
+	return ok
 }

@@ -3,84 +3,100 @@ package cli
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/http"
 	"os"
-	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/server"
+	"github.com/tollbook/tollbook/internal/address"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/embedded"
 )
 
-// busyFor is how long a command waits for another to be done with the data directory.
-const busyFor = time.Minute
+// connector finds the admin API: at the server that --server names, at the one that
+// runs on the data directory, or at one that it starts there for the length of the command.
+type connector struct {
+	data, server, token string
+	dataGiven           bool
+	caFile              string
+	trust               tls.Config
 
-// action is a command's work, given the API and the command's arguments.
-type action func(ctx context.Context, c *client.Client, args []string) error
-
-// onBooks runs a command that needs books to exist already. Reading an empty
-// set that a typo had made would look like an answer.
-func (a *app) onBooks(work action) func(*cobra.Command, []string) error {
-	return func(cmd *cobra.Command, args []string) error {
-		if a.server == "" && embedded.Unused(a.data) {
-			return usageError("there is no data directory of tollbook's at %s; name one with --data, or a running server with --server", a.data)
-		}
-		return a.withAPI(cmd.Context(), args, work)
-	}
+	out *printer
+	log *logSettings
 }
 
-// withAPI gives work the server that --server names, or the one that runs on
-// the data directory, or one that it starts there for the purpose.
-func (a *app) withAPI(ctx context.Context, args []string, work action) error {
-	url, token := a.server, cmp.Or(a.token, os.Getenv("TOLLBOOK_ADMIN_TOKEN"))
-	var own *server.Server
-	trust := &a.trust
+func (conn *connector) addFlags(flags *pflag.FlagSet) {
+	flags.StringVar(&conn.data, "data", "tollbook-data", "the data `directory`")
+	flags.StringVar(&conn.server, "server", "", "the admin `URL` of a running server, in place of --data")
+	flags.StringVar(&conn.token, "token", "", "the API token; by default TOLLBOOK_ADMIN_TOKEN, or the one in the data directory")
+	flags.StringVar(&conn.caFile, "tls-ca", "", "a PEM `file` with the authorities to trust for --server, --control and allocators (default the system's)")
+	flags.StringVar(&conn.trust.ServerName, "tls-server-name", "", "the `name` to expect in their certificates (default each URL's host)")
+}
+
+// readFlags completes the connector once the flags have their values.
+func (conn *connector) readFlags(flags *pflag.FlagSet) error {
+	conn.dataGiven = flags.Changed("data")
+	if err := address.LoadTLSFiles(&conn.trust, conn.caFile, "", ""); err != nil {
+		return fmt.Errorf("--tls-%w", err) // err begins with "ca: "
+	}
+	return nil
+}
+
+// onBooks makes cmd run work on books that exist already. A mistyped --data would
+// otherwise create empty books, whose totals would look like an answer.
+func (conn *connector) onBooks(cmd *cobra.Command, work func(ctx context.Context, c *client.Client, args []string) error) *cobra.Command {
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if conn.server == "" && embedded.Unused(conn.data) {
+			return usageError("there is no data directory of tollbook's at %s; name one with --data, or a running server with --server", conn.data)
+		}
+		return conn.withClient(cmd.Context(), func(c *client.Client) error { return work(cmd.Context(), c, args) })
+	}
+	return cmd
+}
+
+// withClient calls work with a client of the API. It creates the data directory if need be.
+func (conn *connector) withClient(ctx context.Context, work func(*client.Client) error) (err error) {
+	url, token, trust := conn.server, cmp.Or(conn.token, os.Getenv("TOLLBOOK_ADMIN_TOKEN")), &conn.trust
 	if url == "" {
-		var running server.Address
-		var err error
-		own, running, err = a.startOrFind(ctx, server.Options{
-			Dir: a.data, Roles: []server.Role{server.Consumer, server.Control}, Temporary: true, Admin: "127.0.0.1:0",
-			AdminToken: os.Getenv("TOLLBOOK_ADMIN_TOKEN"), Logger: a.logger(slog.LevelWarn), Progress: a.stderr,
+		own, running, startErr := startOrFind(ctx, conn.out, server.Options{
+			Dir: conn.data, Roles: []server.Role{server.Consumer, server.Control}, Temporary: true, Admin: "127.0.0.1:0",
+			AdminToken: os.Getenv("TOLLBOOK_ADMIN_TOKEN"), Logger: conn.log.logger(slog.LevelWarn), Progress: conn.out.stderr,
 		})
-		if err != nil {
-			return err
+		if startErr != nil {
+			return startErr
 		}
 		url, trust = running.Admin, running.TLS()
+		if own != nil {
+			defer func() { err = errors.Join(err, own.Close()) }()
+			url, token = own.Address.Admin, cmp.Or(conn.token, own.Token)
+		}
 	}
-	if own != nil {
-		url, token = own.Address.Admin, cmp.Or(a.token, own.Token)
-	}
-	err := a.call(ctx, client.NewTransport(trust), url, token, args, work)
-	if own != nil {
-		err = errors.Join(err, own.Close())
-	}
-	return err
-}
-
-func (a *app) call(ctx context.Context, via client.Transport, url, token string, args []string, work action) error {
-	// The directory's token goes to no other server unless the user paired them.
-	if token == "" && (a.server == "" || a.dataGiven) {
-		token, _ = server.FindToken(a.data)
+	// The data directory's token is sent to a --server only if the user gave --data too.
+	if token == "" && (conn.server == "" || conn.dataGiven) {
+		token, _ = server.FindToken(conn.data)
 	}
 	if token == "" {
 		return usageError("the server needs a token; set TOLLBOOK_TOKEN or TOLLBOOK_ADMIN_TOKEN")
 	}
-	c, err := via.New(url, token)
+	c, err := client.NewTransport(trust).New(url, token)
 	if err != nil {
 		return usageError("--server: %w", err)
 	}
-	return work(ctx, c, args)
+	return work(c)
 }
 
+// busyFor is how long a command waits for another to be done with the data directory.
+const busyFor = time.Minute
+
 // startOrFind returns either a server that it started, or the address of one
-// that was running. It waits out a command that has the directory for itself.
-func (a *app) startOrFind(ctx context.Context, opts server.Options) (_ *server.Server, none server.Address, _ error) {
+// that was running. While another command has the directory to itself, it waits.
+func startOrFind(ctx context.Context, out *printer, opts server.Options) (_ *server.Server, none server.Address, _ error) {
 	const poll = 100 * time.Millisecond
 	for waited := time.Duration(0); ; waited += poll {
 		s, err := server.Start(ctx, opts)
@@ -91,7 +107,7 @@ func (a *app) startOrFind(ctx context.Context, opts server.Options) (_ *server.S
 			return nil, running, nil
 		}
 		if waited == 3*time.Second {
-			a.say("Waiting for another tollbook command to be done with %s.", opts.Dir)
+			out.say("Waiting for another tollbook command to be done with %s.", opts.Dir)
 		}
 		if waited >= busyFor {
 			return nil, none, fmt.Errorf("%w; with `tollbook serve` running on it, commands can share it", err)
@@ -102,26 +118,4 @@ func (a *app) startOrFind(ctx context.Context, opts server.Options) (_ *server.S
 		case <-time.After(poll):
 		}
 	}
-}
-
-func post(path string, reason *string) client.Request {
-	return client.Request{Method: http.MethodPost, Path: path, Query: map[string]string{"reason": *reason}}
-}
-
-// getRecords reads "usage", "history" or "invoices". A tenant's token is refused on their
-// general routes, and --portal lacks them, so a query that names a tenant is then put to that tenant's own.
-func getRecords[T any](ctx context.Context, c *client.Client, route string, query map[string]string) (T, error) {
-	result, err := client.Get[T](ctx, c, "/"+route, query)
-	if tenant := query["tenant"]; tenant != "" && answered(err, http.StatusForbidden, http.StatusNotFound) {
-		delete(query, "tenant")
-		if own, ownErr := client.Get[T](ctx, c, client.Path("/tenants/%s/"+route, tenant), query); !answered(ownErr, http.StatusForbidden) {
-			return own, ownErr
-		}
-	}
-	return result, err
-}
-
-func answered(err error, statuses ...int) bool {
-	p, ok := errors.AsType[*client.Problem](err)
-	return ok && slices.Contains(statuses, p.Status)
 }

@@ -5,11 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"net"
 	"net/http"
 	"os"
+	"sync"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -22,7 +22,7 @@ import (
 	"github.com/tollbook/tollbook/internal/client"
 )
 
-func (a *app) demoCommand() *cobra.Command {
+func demoCommand(out *printer, log *logSettings) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "demo",
 		Short: "Run tollbook on made-up traffic, and print links to its portal",
@@ -45,12 +45,13 @@ Three tenants of three tiers call a toy API, and overload it for the first 15 s 
 		if *length <= 0 || *length > signin.MaxLinkLife {
 			return usageError("--for takes a duration of up to 24h, such as 10m")
 		}
-		return a.demo(cmd.Context(), opts, *length)
+		opts.Logger, opts.Progress = log.logger(slog.LevelWarn), out.stderr
+		return runDemo(cmd.Context(), out, opts, *length)
 	}
 	return cmd
 }
 
-func (a *app) demo(ctx context.Context, opts server.Options, length time.Duration) (err error) {
+func runDemo(ctx context.Context, out *printer, opts server.Options, length time.Duration) (err error) {
 	if opts.Dir, err = os.MkdirTemp("", "tollbook-demo-"); err != nil {
 		return err
 	}
@@ -72,7 +73,6 @@ func (a *app) demo(ctx context.Context, opts server.Options, length time.Duratio
 
 	opts.Upstream, opts.Issuer = "http://"+toy.Addr().String(), "Example Orders Ltd"
 	opts.Roles = []server.Role{server.Gateway, server.Consumer, server.Control}
-	opts.Logger, opts.Progress = a.logger(slog.LevelWarn), a.stderr
 	s, err := server.Start(ctx, opts)
 	if err != nil {
 		return err
@@ -82,35 +82,34 @@ func (a *app) demo(ctx context.Context, opts server.Options, length time.Duratio
 	if err != nil {
 		return err
 	}
-	if err := invoiceDemoMonth(ctx, c, s, now); err != nil {
+	if err := invoiceDemoMonth(ctx, c, now); err != nil {
 		return fmt.Errorf("making last month's invoices: %w", err)
 	}
-	if err := a.showDemo(ctx, s, opts.Dir, length); err != nil {
+	if err := showDemo(ctx, out, s, opts.Dir, length); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(ctx, length)
 	defer cancel()
-	failed := make(chan error, 1)
-	go func() {
-		select {
-		case err := <-s.Failed():
-			failed <- err
-			cancel()
-		case <-ctx.Done():
-			failed <- nil
-		}
-	}()
-	demo.Traffic(ctx, s.Address.Gateway)
-	return <-failed
+	var traffic sync.WaitGroup
+	traffic.Go(func() { demo.Traffic(ctx, s.Address.Gateway) })
+	select {
+	case err = <-s.Failed():
+		cancel()
+	case <-ctx.Done():
+	}
+	traffic.Wait()
+	return err
 }
 
-func invoiceDemoMonth(ctx context.Context, c *client.Client, s *server.Server, now time.Time) error {
-	importer := &app{server: s.Address.Admin, token: s.Token, stdin: bytes.NewReader(demo.Log(now)), stdout: io.Discard, stderr: io.Discard}
-	if err := importer.sendLogs(ctx, client.Request{Path: "/imports"}, "", []string{"-"}); err != nil {
-		return err
+func invoiceDemoMonth(ctx context.Context, c *client.Client, now time.Time) error {
+	log := upload{paths: []string{"-"}, stdin: bytes.NewReader(demo.Log(now))}
+	summary, err := log.send(ctx, c, client.Request{Path: "/imports"}, new(progress))
+	if err == nil {
+		err = summaryFailure(summary)
 	}
-	path := client.Path("/periods/%s/close", demo.LastMonth(now).Format("2006-01"))
-	_, err := client.Call[billing.Result](ctx, c, client.Request{Method: http.MethodPost, Path: path})
+	if err == nil {
+		_, err = post[billing.Result]("/periods/%s/close", nil)(ctx, c, []string{demo.LastMonth(now).Format("2006-01")})
+	}
 	return err
 }
 
@@ -122,7 +121,7 @@ type demoLinks struct {
 	Data    string            `json:"data"`
 }
 
-func (a *app) showDemo(ctx context.Context, s *server.Server, dir string, length time.Duration) (err error) {
+func showDemo(ctx context.Context, out *printer, s *server.Server, dir string, length time.Duration) (err error) {
 	links, t := demoLinks{Tenants: map[string]string{}, Gateway: s.Address.Gateway, Data: dir}, newTable("as", "link")
 	if links.Admin, err = s.PortalLink(ctx, "", signin.MaxLinkLife); err != nil {
 		return err
@@ -135,12 +134,12 @@ func (a *app) showDemo(ctx context.Context, s *server.Server, dir string, length
 		t.add(text(tenant.ID), text(links.Tenants[tenant.ID]))
 	}
 	free := demo.Tenants[len(demo.Tenants)-1]
-	return show(a, links, t, func(p page) {
+	return show(out, links, view{rows: t, text: func(p page) {
 		p.line("tollbook is in front of a toy API, which three tenants are about to overload for 15 s.")
 		p.line("\nThe portal as %s, whose free tier is shed first:\n  %s", free.Name, links.Tenants[free.ID])
 		p.line("\nThe portal as the admin, with rules, invoices and nodes:\n  %s", links.Admin)
 		p.line("\nIn another terminal:\n  curl -i -H 'X-Api-Key: %s' %s/v1/orders", free.Key(), links.Gateway)
 		p.line("  tollbook usage --data %s", dir)
 		p.line("\nIt runs until %s, or Ctrl-C.", time.Now().Add(length).Format("15:04"))
-	})
+	}})
 }

@@ -6,7 +6,9 @@ import (
 	"math"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
+	"time"
 
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
@@ -22,7 +24,8 @@ type choice struct {
 }
 
 func (c *choice) String() string { return c.value }
-func (c *choice) Type() string   { return strings.Join(c.allowed, "|") }
+
+func (c *choice) Type() string { return strings.Join(c.allowed, "|") }
 
 func (c *choice) Set(value string) error {
 	if !slices.Contains(c.allowed, value) {
@@ -36,7 +39,8 @@ func (c *choice) Set(value string) error {
 type size int64
 
 func (s *size) String() string { return humanize.IBytes(uint64(*s)) }
-func (s *size) Type() string   { return "size" }
+
+func (s *size) Type() string { return "size" }
 
 func (s *size) Set(value string) error {
 	n, err := humanize.ParseBytes(value)
@@ -47,24 +51,71 @@ func (s *size) Set(value string) error {
 	return nil
 }
 
-// query is flags that become the API's query parameters of the same names.
-type query map[string]*string
+// query is the API's query parameters, each with the function that reads it from its flag.
+type query map[string]func() string
 
-func (q query) flag(cmd *cobra.Command, name, usage string) {
-	q[strings.ReplaceAll(name, "-", "_")] = cmd.Flags().String(name, "", usage)
+// flag adds a flag that becomes the parameter of the same name.
+func (q query) flag(cmd *cobra.Command, name, usage string) *string {
+	value := cmd.Flags().String(name, "", usage)
+	q[strings.ReplaceAll(name, "-", "_")] = func() string { return *value }
+	return value
 }
 
-// spanFlags adds --from, --to and --period, and checks them before any engine starts.
+// boolFlag is flag for a parameter that is sent only if it is true.
+func (q query) boolFlag(cmd *cobra.Command, name, usage string) *bool {
+	value := cmd.Flags().Bool(name, false, usage)
+	q[strings.ReplaceAll(name, "-", "_")] = func() string {
+		if *value {
+			return "true"
+		}
+		return ""
+	}
+	return value
+}
+
+// waitFlag adds --wait, which becomes wait_ms.
+func (q query) waitFlag(cmd *cobra.Command, usage string) *time.Duration {
+	wait := cmd.Flags().Duration("wait", 10*time.Second, usage)
+	q["wait_ms"] = func() string { return strconv.FormatInt(wait.Milliseconds(), 10) }
+	return wait
+}
+
+// values returns the parameters. more adds others, as a name followed by its value.
+func (q query) values(more ...string) map[string]string {
+	values := map[string]string{}
+	for name, value := range q {
+		values[name] = value()
+	}
+	for pair := range slices.Chunk(more, 2) {
+		values[pair[0]] = pair[1]
+	}
+	return values
+}
+
+// beforeRun adds a step that runs before any engine starts, after the steps that cmd has already.
+func beforeRun(cmd *cobra.Command, step func(args []string) error) {
+	earlier := cmd.PreRunE
+	cmd.PreRunE = func(cmd *cobra.Command, args []string) error {
+		if earlier != nil {
+			if err := earlier(cmd, args); err != nil {
+				return err
+			}
+		}
+		return step(args)
+	}
+}
+
+// spanFlags adds --from, --to and --period.
 func spanFlags(cmd *cobra.Command) query {
 	q := query{}
 	q.flag(cmd, "from", "a UTC date or an RFC 3339 `time`")
 	q.flag(cmd, "to", "a UTC date or an RFC 3339 `time`, exclusive")
 	q.flag(cmd, "period", "a UTC `month` such as 2026-11, in place of --from and --to")
-	cmd.PreRunE = func(*cobra.Command, []string) error {
+	beforeRun(cmd, func([]string) error {
 		given := q.values()
 		_, err := api.Span{From: given["from"], To: given["to"], Period: given["period"]}.RangeIn(given["zone"])
 		return err
-	}
+	})
 	return q
 }
 
@@ -81,22 +132,35 @@ func filterFlags(cmd *cobra.Command) query {
 	return q
 }
 
-// values returns the flags' values, along with more names and values in turn.
-func (q query) values(more ...string) map[string]string {
-	values := map[string]string{}
-	for name, value := range q {
-		values[name] = *value
-	}
-	for pair := range slices.Chunk(more, 2) {
-		values[pair[0]] = pair[1]
-	}
-	return values
-}
-
-// pageFlags adds --limit and --after.
-func pageFlags(cmd *cobra.Command, q query) {
+// pageFlags adds --limit and --after to q, and returns q.
+func pageFlags(cmd *cobra.Command, q query) query {
 	q.flag(cmd, "limit", "the most `rows` to show (default 100)")
 	q.flag(cmd, "after", "go on from the `next` of the page before")
+	return q
+}
+
+func reasonFlag(cmd *cobra.Command) query {
+	q := query{}
+	q.flag(cmd, "reason", "why, for the audit trail")
+	return q
+}
+
+const forceUsage = "tighten an enforced rule with no time in shadow, or add what a forward-auth node cannot serve; takes an admin and --reason"
+
+func required(cmd *cobra.Command, flags ...string) {
+	for _, name := range flags {
+		_ = cmd.MarkFlagRequired(name) // fails only for a flag that does not exist
+	}
+}
+
+// namesOnly refuses an empty argument, which is usually a shell variable that was not set.
+func namesOnly(n int) cobra.PositionalArgs {
+	return cobra.MatchAll(cobra.ExactArgs(n), func(_ *cobra.Command, args []string) error {
+		if slices.Contains(args, "") {
+			return errors.New("an argument is empty")
+		}
+		return nil
+	})
 }
 
 // completeChoices lets a shell complete the words that a command's flags take, and those of the commands below it.
@@ -109,26 +173,6 @@ func completeChoices(cmd *cobra.Command) {
 	for _, below := range cmd.Commands() {
 		completeChoices(below)
 	}
-}
-
-func required(cmd *cobra.Command, flags ...string) {
-	for _, name := range flags {
-		_ = cmd.MarkFlagRequired(name) // fails only for a flag that does not exist
-	}
-}
-
-func reasonFlag(cmd *cobra.Command) *string {
-	return cmd.Flags().String("reason", "", "why, for the audit trail")
-}
-
-// namesOnly refuses an empty argument, which is an unset variable more often than not.
-func namesOnly(n int) cobra.PositionalArgs {
-	return cobra.MatchAll(cobra.ExactArgs(n), func(_ *cobra.Command, args []string) error {
-		if slices.Contains(args, "") {
-			return errors.New("an argument is empty")
-		}
-		return nil
-	})
 }
 
 func flagsFromEnvironment(flags *pflag.FlagSet) (err error) {

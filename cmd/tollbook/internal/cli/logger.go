@@ -1,25 +1,32 @@
 package cli
 
 import (
+	"io"
 	"log/slog"
 
 	"github.com/spf13/pflag"
 )
 
-func (a *app) logFlags(flags *pflag.FlagSet) {
-	a.logFormat, a.logLevel = choice{"text", []string{"text", "json"}}, choice{"", []string{"debug", "info", "warn", "error"}}
-	flags.Var(&a.logFormat, "log-format", "how to write tollbook's own log, on standard error")
-	flags.Var(&a.logLevel, "log-level", "the least that is logged (default info for serve, and otherwise warn)")
+// logSettings is the flags of tollbook's own log.
+type logSettings struct {
+	format, level choice
+	stderr        io.Writer
+}
+
+func (log *logSettings) addFlags(flags *pflag.FlagSet) {
+	log.format, log.level = choice{"text", []string{"text", "json"}}, choice{"", []string{"debug", "info", "warn", "error"}}
+	flags.Var(&log.format, "log-format", "how to write tollbook's own log, on standard error")
+	flags.Var(&log.level, "log-level", "the least that is logged (default info for serve, and otherwise warn)")
 }
 
 // logger logs from level up, unless --log-level says otherwise.
-func (a *app) logger(level slog.Level) *slog.Logger {
-	if a.logLevel.value != "" {
-		_ = level.UnmarshalText([]byte(a.logLevel.value)) // the flag takes only slog's names
+func (log *logSettings) logger(level slog.Level) *slog.Logger {
+	if log.level.value != "" {
+		_ = level.UnmarshalText([]byte(log.level.value)) // the flag takes only slog's names
 	}
 	opts := &slog.HandlerOptions{Level: level}
-	if a.logFormat.value == "json" {
-		return slog.New(slog.NewJSONHandler(a.stderr, opts))
+	if log.format.value == "json" {
+		return slog.New(slog.NewJSONHandler(log.stderr, opts))
 	}
-	return slog.New(slog.NewTextHandler(a.stderr, opts))
+	return slog.New(slog.NewTextHandler(log.stderr, opts))
 }

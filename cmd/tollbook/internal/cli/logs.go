@@ -23,7 +23,7 @@ import (
 	"github.com/tollbook/tollbook/internal/human"
 )
 
-func (a *app) replayCommand() *cobra.Command {
+func replayCommand(conn *connector, out *printer) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "replay LOG...",
 		Short: "Show what a config would have done to the traffic in access logs",
@@ -41,25 +41,26 @@ The books are thrown away afterwards, unless --data names a new directory.`,
 		if *nodes < 1 || *nodes > simulate.MaxNodes {
 			return usageError("--nodes takes 1 to %d", simulate.MaxNodes)
 		}
-		if !a.dataGiven && a.server == "" {
+		if !conn.dataGiven && conn.server == "" {
 			scratch, err := os.MkdirTemp("", "tollbook-replay-")
 			if err != nil {
 				return err
 			}
 			defer func() { _ = os.RemoveAll(scratch) }()
-			a.data = scratch
+			conn.data = scratch
 		}
 		// This process may hold every caller's counters, and by default its heap
 		// would grow to twice what is in use.
 		if os.Getenv("GOGC") == "" {
 			defer debug.SetGCPercent(debug.SetGCPercent(50))
 		}
-		return a.sendLogs(cmd.Context(), client.Request{Path: "/replays", Query: map[string]string{"nodes": strconv.Itoa(*nodes)}}, *configPath, args)
+		request := client.Request{Path: "/replays", Query: map[string]string{"nodes": strconv.Itoa(*nodes)}}
+		return sendLogs(cmd.Context(), conn, out, request, upload{configPath: *configPath, paths: args, stdin: cmd.InOrStdin()})
 	}
 	return cmd
 }
 
-func (a *app) importCommand() *cobra.Command {
+func importCommand(conn *connector, out *printer) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "import LOG...",
 		Short: "Record the requests in access logs as they were served",
@@ -71,41 +72,35 @@ or gzipped. An import that was interrupted goes on where it stopped.`,
 		Args:    cobra.MinimumNArgs(1),
 	}
 	configPath := cmd.Flags().String("config", "", "a config `file`, applied if it has changed")
-	allowOverlap := cmd.Flags().Bool("allow-overlap", false, "import lines from a time that live traffic or another file covers")
+	q := query{}
+	q.boolFlag(cmd, "allow-overlap", "import lines from a time that live traffic or another file covers")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		request := client.Request{Path: "/imports", Query: map[string]string{"allow_overlap": strconv.FormatBool(*allowOverlap)}}
-		return a.sendLogs(cmd.Context(), request, *configPath, args)
+		request := client.Request{Path: "/imports", Query: q.values()}
+		return sendLogs(cmd.Context(), conn, out, request, upload{configPath: *configPath, paths: args, stdin: cmd.InOrStdin()})
 	}
 	return cmd
 }
 
-func (a *app) sendLogs(ctx context.Context, request client.Request, configPath string, paths []string) (err error) {
-	var configFile []byte
-	if configPath != "" {
-		if configFile, _, err = a.readConfig(configPath); err != nil {
+// sendLogs checks the files before any engine starts, uploads them, and prints the summary.
+func sendLogs(ctx context.Context, conn *connector, out *printer, request client.Request, u upload) (err error) {
+	if u.configPath != "" {
+		if u.config, _, err = readConfig(out, u.configPath); err != nil {
 			return err
 		}
 	}
-	total, err := totalSize(paths)
+	total, err := totalSize(u.paths)
 	if err != nil {
 		return err
 	}
-	return a.withAPI(ctx, nil, func(ctx context.Context, c *client.Client, _ []string) error {
-		bar := newProgress(a.stderr)
+	return conn.withClient(ctx, func(c *client.Client) error {
+		bar := newProgress(out.stderr)
 		bar.show(logs.Reading, 0, total)
-		body, upload := io.Pipe()
-		defer func() { _ = body.Close() }()
-		parts := multipart.NewWriter(upload)
-		// Nothing waits for this, since it may be stuck on standard input after the server has refused.
-		go func() { upload.CloseWithError(a.writeParts(parts, configName(configPath), configFile, paths, bar)) }()
-
-		request.Method, request.Body, request.Header = http.MethodPost, body, map[string]string{"Content-Type": parts.FormDataContentType()}
-		summary, err := awaitSummary(ctx, c, request, bar)
+		summary, err := u.send(ctx, c, request, bar)
 		bar.clear()
 		if err != nil {
 			return err
 		}
-		return a.showSummary(summary)
+		return show(out, summary, summaryView(summary))
 	})
 }
 
@@ -132,45 +127,23 @@ func totalSize(paths []string) (total uint64, err error) {
 	return total, nil
 }
 
-func (a *app) writeParts(parts *multipart.Writer, name string, configFile []byte, paths []string, progress io.Writer) error {
-	if configFile != nil {
-		part, err := parts.CreateFormFile(api.ConfigPart, name)
-		if err == nil {
-			_, err = part.Write(configFile)
-		}
-		if err != nil {
-			return err
-		}
-	}
-	for _, path := range paths {
-		if err := a.writeLog(parts, path, progress); err != nil {
-			return err
-		}
-	}
-	return parts.Close()
+// upload is the files of a replay or an import.
+type upload struct {
+	configPath string
+	config     []byte   // nil if there is none
+	paths      []string // of the logs; "-" is stdin
+	stdin      io.Reader
 }
 
-func (a *app) writeLog(parts *multipart.Writer, path string, progress io.Writer) error {
-	name, log := "standard input", a.stdin
-	if path != "-" {
-		file, err := os.Open(path)
-		if err != nil {
-			return err
-		}
-		defer func() { _ = file.Close() }()
-		name, log = path, file
-	}
-	part, err := parts.CreatePart(textproto.MIMEHeader{
-		"Content-Disposition": {mime.FormatMediaType("form-data", map[string]string{"name": api.LogPart, "filename": name})},
-	})
-	if err != nil {
-		return err
-	}
-	_, err = io.Copy(io.MultiWriter(part, progress), log)
-	return err
-}
+// send streams the files as the request's body, and follows the server's events until its summary.
+func (u upload) send(ctx context.Context, c *client.Client, request client.Request, bar *progress) (*api.Summary, error) {
+	body, pipe := io.Pipe()
+	defer func() { _ = body.Close() }()
+	parts := multipart.NewWriter(pipe)
+	// Nothing waits for this goroutine, since it may be stuck on standard input after the server has refused.
+	go func() { pipe.CloseWithError(u.writeParts(parts, bar)) }()
 
-func awaitSummary(ctx context.Context, c *client.Client, request client.Request, bar *progress) (*api.Summary, error) {
+	request.Method, request.Body, request.Header = http.MethodPost, body, map[string]string{"Content-Type": parts.FormDataContentType()}
 	response, err := c.Do(ctx, request)
 	if err != nil {
 		return nil, err
@@ -191,34 +164,69 @@ func awaitSummary(ctx context.Context, c *client.Client, request client.Request,
 	}
 }
 
-func (a *app) showSummary(s *api.Summary) error {
-	for _, skipped := range s.Skipped {
-		a.say("%s:%d: skipped: %s", printable(skipped.File), skipped.Line, printable(skipped.Cause))
+func (u upload) writeParts(parts *multipart.Writer, progress io.Writer) error {
+	if u.config != nil {
+		part, err := parts.CreateFormFile(api.ConfigPart, configName(u.configPath))
+		if err == nil {
+			_, err = part.Write(u.config)
+		}
+		if err != nil {
+			return err
+		}
 	}
-	if more := s.SkippedLines - uint64(len(s.Skipped)); more > 0 {
-		a.say("%s skipped.", human.Count(more, "more line"))
+	for _, path := range u.paths {
+		if err := u.writeLog(parts, path, progress); err != nil {
+			return err
+		}
 	}
-	for _, overlap := range s.Overlaps {
-		a.say("warning: %s", printable(overlap.String()))
-	}
-	for _, warning := range s.Warnings {
-		a.say("warning: %s", printable(warning))
-	}
-	t := newTable("lines", "records", "skipped_lines", "tenants", "complete", "allow", "deny", "shed", "billable_requests", "billable_units", "billable_bytes")
-	t.add(number(s.Lines), number(s.Records), number(s.SkippedLines), number(s.Tenants), text(strconv.FormatBool(s.Complete)),
-		number(s.Verdicts.Allow), number(s.Verdicts.Deny), number(s.Verdicts.Shed), number(s.Billable.Requests), number(s.Billable.Units), number(s.Billable.Bytes))
-	switch err := show(a, s, t, func(p page) { p.summary(s) }); {
-	case err != nil:
-		return err
-	case s.Reconciliation != nil:
-		return tieOut(s.Reconciliation)
-	case !s.Complete:
-		return errIncomplete
-	}
-	return nil
+	return parts.Close()
 }
 
-func (p page) summary(s *api.Summary) {
+func (u upload) writeLog(parts *multipart.Writer, path string, progress io.Writer) error {
+	name, log := "standard input", u.stdin
+	if path != "-" {
+		file, err := os.Open(path)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = file.Close() }()
+		name, log = path, file
+	}
+	part, err := parts.CreatePart(textproto.MIMEHeader{
+		"Content-Disposition": {mime.FormatMediaType("form-data", map[string]string{"name": api.LogPart, "filename": name})},
+	})
+	if err != nil {
+		return err
+	}
+	_, err = io.Copy(io.MultiWriter(part, progress), log)
+	return err
+}
+
+func summaryView(s *api.Summary) view {
+	var remarks []string
+	for _, skipped := range s.Skipped {
+		remarks = append(remarks, fmt.Sprintf("%s:%d: skipped: %s", printable(skipped.File), skipped.Line, printable(skipped.Cause)))
+	}
+	if more := s.SkippedLines - uint64(len(s.Skipped)); more > 0 {
+		remarks = append(remarks, human.Count(more, "more line")+" skipped.")
+	}
+	for _, overlap := range s.Overlaps {
+		remarks = append(remarks, "warning: "+printable(overlap.String()))
+	}
+	t := newTable("lines", "records", "skipped_lines", "tenants", "complete", "allow", "deny", "shed", "billable_requests", "billable_units", "billable_bytes")
+	t.add(number(s.Lines), number(s.Records), number(s.SkippedLines), number(s.Tenants), boolean(s.Complete),
+		number(s.Verdicts.Allow), number(s.Verdicts.Deny), number(s.Verdicts.Shed), number(s.Billable.Requests), number(s.Billable.Units), number(s.Billable.Bytes))
+	return view{rows: t, text: func(p page) { printSummary(p, s) }, before: append(remarks, labelled("warning", s.Warnings)...), failure: summaryFailure(s)}
+}
+
+func summaryFailure(s *api.Summary) error {
+	if s.Reconciliation != nil {
+		return tieOutFailure(s.Reconciliation)
+	}
+	return incompleteUnless(s.Complete)
+}
+
+func printSummary(p page, s *api.Summary) {
 	lines := fmt.Sprintf("%s, of which %s skipped", number(s.Lines), number(s.SkippedLines))
 	for _, other := range []struct {
 		n    uint64
@@ -251,11 +259,11 @@ func (p page) summary(s *api.Summary) {
 	p.line("")
 	switch {
 	case s.Reconciliation != nil:
-		p.reconciliation(s.Reconciliation)
+		printReconciliation(p, s.Reconciliation)
 	case s.Complete:
 		p.line("Complete: the warehouse holds every record of the time that these logs cover.")
 	default:
 		p.line("INCOMPLETE in the time that these logs cover:")
-		p.gaps(s.Gaps)
+		printGaps(p, s.Gaps)
 	}
 }

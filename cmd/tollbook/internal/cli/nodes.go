@@ -2,18 +2,16 @@ package cli
 
 import (
 	"cmp"
-	"context"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/enforcer/control/store"
-	"github.com/tollbook/tollbook/internal/client"
 )
 
-func (a *app) nodesCommand() *cobra.Command {
-	return &cobra.Command{
+func nodesCommand(conn *connector) *cobra.Command {
+	return apiCommand(conn, &cobra.Command{
 		Use:     "nodes",
 		Example: `  tollbook nodes --server http://control:8081`,
 		Short:   "List the nodes and allocators, and warn of hot tenants",
@@ -22,29 +20,22 @@ func (a *app) nodesCommand() *cobra.Command {
 A node is live if it runs the latest snapshot, behind if it runs an earlier one,
 gone after 20 s without a report, and stopped if it said so.`,
 		Args: cobra.NoArgs,
-		RunE: a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-			list, err := client.Get[api.NodeList](ctx, c, "/nodes", nil)
-			if err != nil {
-				return err
-			}
-			t := newTable("name", "state", "snapshot", "rejected", "region", "services", "stream", "spool_used_bytes", "spool_max_bytes", "seen", "problem")
-			for _, n := range list.Nodes {
-				t.add(text(n.Name), text(n.State), number(n.Snapshot), number(n.Rejected), text(n.Region), text(strings.Join(n.Services, ",")),
-					text(n.Stream), number(n.SpoolUsedBytes), number(n.SpoolMaxBytes), moment(n.SeenUS), text(n.Problem))
-			}
-			err = show(a, list, t, func(p page) {
-				p.nodes(list)
-				p.allocators(list)
-			})
-			for _, warning := range list.Warnings {
-				a.say("warning: %s", printable(warning))
-			}
-			return err
-		}),
-	}
+	}, get[api.NodeList]("/nodes", nil), nodesView)
 }
 
-func (p page) nodes(list api.NodeList) {
+func nodesView(list api.NodeList) view {
+	t := newTable("name", "state", "snapshot", "rejected", "region", "services", "stream", "spool_used_bytes", "spool_max_bytes", "seen", "problem")
+	for _, n := range list.Nodes {
+		t.add(text(n.Name), text(n.State), number(n.Snapshot), number(n.Rejected), text(n.Region), text(strings.Join(n.Services, ",")),
+			text(n.Stream), number(n.SpoolUsedBytes), number(n.SpoolMaxBytes), timestampUS(n.SeenUS), text(n.Problem))
+	}
+	return view{rows: t, after: labelled("warning", list.Warnings), text: func(p page) {
+		printNodes(p, list)
+		printAllocators(p, list)
+	}}
+}
+
+func printNodes(p page, list api.NodeList) {
 	if len(list.Nodes) == 0 {
 		p.line("No node has reported in the last 24 hours. The latest snapshot is %s.", number(list.Snapshot))
 		return
@@ -54,7 +45,7 @@ func (p page) nodes(list api.NodeList) {
 	for _, n := range list.Nodes {
 		states[n.State]++
 		t.add(text(n.Name), text(n.State), number(n.Snapshot), text(n.Region), text(cmp.Or(strings.Join(n.Services, ","), "(all)")),
-			percent(float64(n.SpoolUsedBytes)/float64(max(n.SpoolMaxBytes, 1))), moment(n.SeenUS), text(n.Stream))
+			percent(float64(n.SpoolUsedBytes)/float64(max(n.SpoolMaxBytes, 1))), timestampUS(n.SeenUS), text(n.Stream))
 		if n.Problem != "" {
 			problems.add(text(n.Name), text(n.Stream), text(n.Problem))
 		}
@@ -65,7 +56,7 @@ func (p page) nodes(list api.NodeList) {
 	p.section("Problems:", problems)
 }
 
-func (p page) allocators(list api.NodeList) {
+func printAllocators(p page, list api.NodeList) {
 	t := newTable("name", "state", "region", "url", "shards", "keys", "asks_per_second")
 	for _, m := range list.Allocators {
 		var shards, keys int

@@ -4,8 +4,8 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"fmt"
 	"io"
-	"maps"
 	"net/http"
 	"slices"
 	"strconv"
@@ -17,22 +17,23 @@ import (
 	"github.com/tollbook/tollbook/internal/client"
 )
 
-// objectCommands are the commands that every kind of object has. V is its view in the API.
-type objectCommands[V any] struct {
-	*app
+// objectKind makes the commands that every kind of versioned object has. V is the object as the API shows it.
+type objectKind[V any] struct {
+	conn    *connector
 	noun    string
 	sample  string // an id for examples
 	columns []string
 	row     func(V) (api.State, []cell)
 }
 
-func (o objectCommands[V]) path(id string) string { return client.Path("/"+o.noun+"s/%s", id) }
+// path has a %s for the object's id.
+func (o objectKind[V]) path() string { return "/" + o.noun + "s/%s" }
 
-func (o objectCommands[V]) example(words string) string {
+func (o objectKind[V]) example(words string) string {
 	return "  tollbook " + o.noun + "s " + strings.ReplaceAll(words, "ID", o.sample)
 }
 
-func (o objectCommands[V]) table(views ...V) *table {
+func (o objectKind[V]) table(views ...V) *table {
 	t := newTable(slices.Concat([]string{"id", "version"}, o.columns, []string{"propagation"})...)
 	for _, v := range views {
 		s, cells := o.row(v)
@@ -41,12 +42,12 @@ func (o objectCommands[V]) table(views ...V) *table {
 	return t
 }
 
-// all returns the commands. Each of filters is a flag of the list.
-func (o objectCommands[V]) all(filters ...string) []*cobra.Command {
+// commands returns them all. Each of filters is a flag of the list.
+func (o objectKind[V]) commands(filters ...string) []*cobra.Command {
 	return []*cobra.Command{o.list(filters), o.get(), o.put(), o.delete(), o.versions(), o.rollBack()}
 }
 
-func (o objectCommands[V]) list(filters []string) *cobra.Command {
+func (o objectKind[V]) list(filters []string) *cobra.Command {
 	cmd, q := &cobra.Command{
 		Use: "list", Short: "List " + o.noun + "s by id", Args: cobra.NoArgs,
 		Example: o.example("list --limit 20"),
@@ -54,35 +55,19 @@ func (o objectCommands[V]) list(filters []string) *cobra.Command {
 	for _, name := range filters {
 		q.flag(cmd, name, "only those of the "+name+" of this `name`")
 	}
-	pageFlags(cmd, q)
-	cmd.RunE = o.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		result, err := client.Get[api.Page[V]](ctx, c, "/"+o.noun+"s", q.values())
-		if err != nil {
-			return err
-		}
-		defer o.sayNext(result.Next)
-		t := o.table(result.Items...)
-		return show(o.app, result, t, listing(t, "There are no "+o.noun+"s."))
+	return apiCommand(o.conn, cmd, get[api.Page[V]]("/"+o.noun+"s", pageFlags(cmd, q)), func(result api.Page[V]) view {
+		return view{rows: o.table(result.Items...), ifEmpty: "There are no " + o.noun + "s.", next: result.Next}
 	})
-	return cmd
 }
 
-func (o objectCommands[V]) get() *cobra.Command {
-	return &cobra.Command{
+func (o objectKind[V]) get() *cobra.Command {
+	return apiCommand(o.conn, &cobra.Command{
 		Use: "get ID", Short: "Show a " + o.noun + "; with --format json, all of it, as put takes it", Args: namesOnly(1),
 		Example: o.example("get ID --format json"),
-		RunE: o.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
-			v, err := client.Get[V](ctx, c, o.path(args[0]), nil)
-			if err != nil {
-				return err
-			}
-			t := o.table(v)
-			return show(o.app, v, t, listing(t, ""))
-		}),
-	}
+	}, get[V](o.path(), nil), func(v V) view { return view{rows: o.table(v)} })
 }
 
-func (o objectCommands[V]) put() *cobra.Command {
+func (o objectKind[V]) put() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "put ID FILE", Short: "Create or replace a " + o.noun + " from a JSON file, or - for standard input", Args: namesOnly(2),
 		Example: o.example("put ID ID.json"),
@@ -90,29 +75,27 @@ func (o objectCommands[V]) put() *cobra.Command {
 
 A file that came from "get --format json" replaces only the version that it was read at.`,
 	}
-	w := o.writeFlags(cmd, true)
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		body, err := o.readObject(args[1])
-		if err != nil {
-			return err
-		}
+	w := writeFlags(cmd, true)
+	var body []byte
+	beforeRun(cmd, func(args []string) (err error) {
+		body, err = readObject(args[1], cmd.InOrStdin())
 		var read api.State
 		if json.Unmarshal(body, &read) == nil && read.RuleID+read.ID == args[0] && read.Version > 0 && w.version == -1 {
 			w.version = int64(read.Version)
 		}
-		return o.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-			return w.send(ctx, c, o.path(args[0]), client.Request{Method: http.MethodPut, Body: bytes.NewReader(body)}, true)
-		})(cmd, args)
-	}
-	return cmd
+		return err
+	})
+	return apiCommand(o.conn, cmd, func(ctx context.Context, c *client.Client, args []string) (api.Receipt, error) {
+		return w.send(ctx, c, client.Path(o.path(), args[0]), client.Request{Method: http.MethodPut, Body: bytes.NewReader(body)}, true)
+	}, receiptView)
 }
 
-// readObject reads just past the API's limit, so that the server says what that is.
-func (a *app) readObject(path string) (body []byte, err error) {
+// readObject reads one byte past the API's limit, so that the server refuses a longer file and states the limit.
+func readObject(path string, stdin io.Reader) (body []byte, err error) {
 	const mark = "\uFEFF" // a byte-order mark would hide the version that the file was read at
 	const most = api.MaxObjectBytes + 1 + int64(len(mark))
 	if path == "-" {
-		body, err = io.ReadAll(io.LimitReader(a.stdin, most))
+		body, err = io.ReadAll(io.LimitReader(stdin, most))
 	} else {
 		body, err = readStart(path, most)
 	}
@@ -122,98 +105,70 @@ func (a *app) readObject(path string) (body []byte, err error) {
 	return bytes.TrimPrefix(body, []byte(mark)), nil
 }
 
-func (o objectCommands[V]) delete() *cobra.Command {
+func (o objectKind[V]) delete() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "delete ID", Short: "Delete a " + o.noun, Args: namesOnly(1),
 		Example: o.example(`delete ID --reason "no longer needed"`),
 	}
-	w := o.writeFlags(cmd, true)
-	cmd.RunE = o.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
-		return w.send(ctx, c, o.path(args[0]), client.Request{Method: http.MethodDelete}, false)
-	})
-	return cmd
+	w := writeFlags(cmd, true)
+	return apiCommand(o.conn, cmd, func(ctx context.Context, c *client.Client, args []string) (api.Receipt, error) {
+		return w.send(ctx, c, client.Path(o.path(), args[0]), client.Request{Method: http.MethodDelete}, false)
+	}, receiptView)
 }
 
-func (o objectCommands[V]) rollBack() *cobra.Command {
+func (o objectKind[V]) rollBack() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "rollback ID --to VERSION", Short: "Make an earlier version of a " + o.noun + " its next", Args: namesOnly(1),
 		Example: o.example("rollback ID --to 3"),
 	}
-	w, to := o.writeFlags(cmd, true), cmd.Flags().Uint64("to", 0, "the `version` to go back to")
+	w, to := writeFlags(cmd, true), cmd.Flags().Uint64("to", 0, "the `version` to go back to")
 	required(cmd, "to")
-	cmd.RunE = o.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
-		r := client.Request{Method: http.MethodPost, Path: "/rollback", Query: map[string]string{"to": strconv.FormatUint(*to, 10)}}
-		return w.send(ctx, c, o.path(args[0]), r, true)
-	})
-	return cmd
+	w.query["to"] = func() string { return strconv.FormatUint(*to, 10) }
+	return apiCommand(o.conn, cmd, func(ctx context.Context, c *client.Client, args []string) (api.Receipt, error) {
+		return w.send(ctx, c, client.Path(o.path(), args[0]), client.Request{Method: http.MethodPost, Path: "/rollback"}, true)
+	}, receiptView)
 }
 
-func (o objectCommands[V]) versions() *cobra.Command {
-	cmd, q := &cobra.Command{
+func (o objectKind[V]) versions() *cobra.Command {
+	cmd := &cobra.Command{
 		Use: "versions ID", Short: "List a " + o.noun + "'s versions, newest first", Args: namesOnly(1),
 		Example: o.example("versions ID"),
-	}, query{}
-	pageFlags(cmd, q)
-	cmd.RunE = o.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
-		result, err := client.Get[api.VersionPage[V]](ctx, c, o.path(args[0])+"/versions", q.values())
-		if err != nil {
-			return err
-		}
+	}
+	return apiCommand(o.conn, cmd, get[api.VersionPage[V]](o.path()+"/versions", pageFlags(cmd, query{})), func(result api.VersionPage[V]) view {
 		t := newTable(slices.Concat([]string{"version", "time", "actor", "reason"}, o.columns)...)
 		for _, v := range result.Versions {
 			cells := append([]cell{text("(deleted)")}, make([]cell, len(o.columns)-1)...)
 			if v.Body != nil {
 				_, cells = o.row(*v.Body)
 			}
-			t.add(append([]cell{number(v.Version), instant(v.Time), text(v.Actor), text(v.Reason)}, cells...)...)
+			t.add(append([]cell{number(v.Version), timestamp(v.Time), text(v.Actor), text(v.Reason)}, cells...)...)
 		}
-		defer o.sayNext(result.Next)
-		return show(o.app, result, t, listing(t, "There are no more versions."))
+		return view{rows: t, ifEmpty: "There are no more versions.", next: result.Next}
 	})
-	return cmd
 }
 
 // write is the flags of a change to one object.
 type write struct {
-	*app
-	version int64 // -1 for the one that it is at
-	force   bool
-	reason  *string
+	version int64 // that the object must be at, or -1 for whichever it is at
+	query   query
 }
 
-const forceUsage = "tighten an enforced rule with no time in shadow, or add what a forward-auth node cannot serve; takes an admin and --reason"
-
-func (a *app) writeFlags(cmd *cobra.Command, forcible bool) *write {
-	w := &write{app: a, reason: reasonFlag(cmd)}
+func writeFlags(cmd *cobra.Command, forcible bool) *write {
+	w := &write{query: reasonFlag(cmd)}
 	cmd.Flags().Int64Var(&w.version, "if-version", -1, "go ahead only if it is at this `version`; 0 if it must not exist, -1 for whichever it is at")
 	if forcible {
-		cmd.Flags().BoolVar(&w.force, "force", false, forceUsage)
+		w.query.boolFlag(cmd, "force", forceUsage)
 	}
 	return w
 }
 
-// send makes a conditional request, whose path goes on from the object's.
-func (w *write) send(ctx context.Context, c *client.Client, object string, r client.Request, mayCreate bool) (err error) {
+// send makes a request that succeeds only if the object is at the expected version. r.Path is relative to the object's path.
+func (w *write) send(ctx context.Context, c *client.Client, object string, r client.Request, mayCreate bool) (_ api.Receipt, err error) {
 	if r.Header, err = w.precondition(ctx, c, object, mayCreate); err != nil {
-		return err
+		return api.Receipt{}, err
 	}
-	query := map[string]string{"reason": *w.reason}
-	if w.force {
-		query["force"] = "true"
-	}
-	maps.Copy(query, r.Query)
-	r.Path, r.Query = object+r.Path, query
-	receipt, err := client.Call[api.Receipt](ctx, c, r)
-	if err != nil {
-		return err
-	}
-	w.sayNotices(receipt.Notices)
-	t := newTable("id", "version", "snapshot", "propagation")
-	t.add(text(receipt.RuleID+receipt.ID), number(receipt.Version), text(receipt.Snapshot), propagationText(receipt.State))
-	if receipt.Mode != "" {
-		t.columns, t.rows[0] = append(t.columns, "mode"), append(t.rows[0], text(receipt.Mode))
-	}
-	return show(w.app, receipt, t, listing(t, ""))
+	r.Path, r.Query = object+r.Path, w.query.values()
+	return client.Call[api.Receipt](ctx, c, r)
 }
 
 // precondition returns the header for --if-version or, without that, for the version that the object is at.
@@ -224,7 +179,7 @@ func (w *write) precondition(ctx context.Context, c *client.Client, object strin
 	version := uint64(w.version)
 	if w.version == -1 {
 		current, err := client.Get[api.State](ctx, c, object, nil)
-		if creates := mayCreate && answered(err, http.StatusNotFound); err != nil && !creates {
+		if creates := mayCreate && hasStatus(err, http.StatusNotFound); err != nil && !creates {
 			return nil, err
 		}
 		version = current.Version
@@ -233,4 +188,22 @@ func (w *write) precondition(ctx context.Context, c *client.Client, object strin
 		return map[string]string{"If-None-Match": "*"}, nil
 	}
 	return map[string]string{"If-Match": api.ETag(version)}, nil
+}
+
+func receiptView(receipt api.Receipt) view {
+	t := newTable("id", "version", "snapshot", "propagation")
+	t.add(text(receipt.RuleID+receipt.ID), number(receipt.Version), text(receipt.Snapshot), propagationText(receipt.State))
+	if receipt.Mode != "" {
+		t.columns, t.rows[0] = append(t.columns, "mode"), append(t.rows[0], text(receipt.Mode))
+	}
+	return view{rows: t, before: labelled("note", receipt.Notices)}
+}
+
+// propagationText is an object's propagation. People also see its rollout's wave, until the last.
+func propagationText(s api.State) cell {
+	c := text(s.Propagation)
+	if at := s.Stage; at != nil && at.Wave < at.Waves {
+		c.shown += fmt.Sprintf(" (rollout %d: %s, wave %d of %d)", at.ID, at.State, at.Wave, at.Waves)
+	}
+	return c
 }

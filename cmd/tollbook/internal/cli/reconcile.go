@@ -18,12 +18,12 @@ import (
 	"github.com/tollbook/tollbook/reconcile/report"
 )
 
-// reportWriters is by the ending of --out.
+// reportWriters has a writer for each file extension that --out takes.
 var reportWriters = map[string]func(*report.Document, io.Writer) error{
 	".html": (*report.Document).WriteHTML, ".xlsx": (*report.Document).WriteXLSX,
 }
 
-func (a *app) reconcileCommand() *cobra.Command {
+func reconcileCommand(conn *connector, out *printer) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "reconcile",
 		Short: "Set the records beside the invoices, the counters and the limits",
@@ -31,15 +31,10 @@ func (a *app) reconcileCommand() *cobra.Command {
   tollbook reconcile --period 2026-11 --format csv --section tenants --rows 10000`,
 		Args: cobra.NoArgs,
 	}
-	q, values := proofFlags(cmd)
-	cmd.Flag("period").Usage = "a `month` such as 2026-11, with its invoices, in place of --from and --to"
-	q.flag(cmd, "tenant", "only the tenant of this `name`")
-	q.flag(cmd, "rows", "the most `rows` of each list (default 100)")
 	files := cmd.Flags().StringArray("out", nil, "also write the report to this .html or .xlsx `file`; may be repeated")
 	section := &choice{allowed: report.Sections}
 	cmd.Flags().Var(section, "section", "as a table or CSV, only the section of this `name`: "+strings.Join(report.Sections, ", "))
-	checkSpan := cmd.PreRunE
-	cmd.PreRunE = func(cmd *cobra.Command, args []string) error {
+	beforeRun(cmd, func([]string) error {
 		for _, file := range *files {
 			if reportWriters[strings.ToLower(filepath.Ext(file))] == nil {
 				return usageError("--out %s must end in .html or .xlsx; for JSON or CSV, use --format", file)
@@ -48,10 +43,14 @@ func (a *app) reconcileCommand() *cobra.Command {
 				return err
 			}
 		}
-		return checkSpan(cmd, args)
-	}
-	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		r, err := client.Get[reconcile.Report](ctx, c, "/reconcile", values())
+		return nil
+	})
+	q := proofFlags(cmd)
+	cmd.Flag("period").Usage = "a `month` such as 2026-11, with its invoices, in place of --from and --to"
+	q.flag(cmd, "tenant", "only the tenant of this `name`")
+	q.flag(cmd, "rows", "the most `rows` of each list (default 100)")
+	return conn.onBooks(cmd, func(ctx context.Context, c *client.Client, _ []string) error {
+		r, err := client.Get[reconcile.Report](ctx, c, "/reconcile", q.values())
 		if err != nil {
 			return err
 		}
@@ -61,21 +60,23 @@ func (a *app) reconcileCommand() *cobra.Command {
 				return err
 			}
 		}
-		if section.value == "" {
-			err = show(a, r, everyFigure(d), func(p page) { p.report(d, len(*files) == 0) })
-		} else {
-			t := d.Table(section.value)
-			err = show(a, r, fromReport(t), func(p page) { p.reportTable(t) })
-		}
-		if err != nil {
+		if err := show(out, r, reportView(d, section.value, len(*files) == 0)); err != nil {
 			return err
 		}
 		for _, file := range *files {
-			a.say("Wrote %s.", file)
+			out.say("Wrote %s.", file)
 		}
-		return tieOut(&r)
+		return tieOutFailure(&r)
 	})
-	return cmd
+}
+
+// reportView lays out one section of the report or, if section is empty, all of it.
+func reportView(d *report.Document, section string, withLists bool) view {
+	if section == "" {
+		return view{rows: everyFigure(d), text: func(p page) { printReport(p, d, withLists) }}
+	}
+	t := d.Table(section)
+	return view{rows: fromReport(t), text: func(p page) { printReportTable(p, t) }}
 }
 
 func writeReport(d *report.Document, file string) error {
@@ -86,7 +87,8 @@ func writeReport(d *report.Document, file string) error {
 	return writeOut(file, content.Bytes())
 }
 
-func tieOut(r *reconcile.Report) error {
+// tieOutFailure says why the books do not tie out, or returns nil.
+func tieOutFailure(r *reconcile.Report) error {
 	if r.TiesOut() {
 		return nil
 	}
@@ -96,8 +98,8 @@ func tieOut(r *reconcile.Report) error {
 	return exitError{exitIncomplete, errors.New("the books do not tie out. " + printable(r.Exceptions[0].Detail))}
 }
 
-// report gives the verdict and the exceptions, and then the figures. The long lists are left to a file, if there is one.
-func (p page) report(d *report.Document, withLists bool) {
+// printReport prints the conclusion and the exceptions, and then the figures. withLists adds the long lists, which otherwise go to a file.
+func printReport(p page, d *report.Document, withLists bool) {
 	p.line("%s. %s\n\n%s. %s", d.Title, printable(d.Scope), d.Headline, d.Summary)
 	for _, e := range d.Exceptions {
 		tag := "REVIEW"
@@ -107,7 +109,7 @@ func (p page) report(d *report.Document, withLists bool) {
 		p.line("  %-6s  %s\n          %s", tag, printable(e.Detail), e.Action)
 	}
 	p.line("")
-	p.reconciliation(d.Report)
+	printReconciliation(p, d.Report)
 
 	faulty := *d.Table("tenants")
 	faulty.Title, faulty.Of = "Tenants with faults", 0
@@ -125,20 +127,20 @@ func (p page) report(d *report.Document, withLists bool) {
 	for _, t := range tables {
 		if len(t.Rows) > 0 {
 			p.line("\n%s:", t.Title)
-			p.reportTable(t)
+			printReportTable(p, t)
 		}
 	}
 }
 
-func (p page) reportTable(t *report.Table) {
-	listing(fromReport(t.ForPeople()), t.IfEmpty)(p)
+func printReportTable(p page, t *report.Table) {
+	p.listing(fromReport(t.ForPeople()), t.IfEmpty)
 	if cut := t.Cut(); cut != "" {
 		p.line("%s Raise --rows to see more.", cut)
 	}
 }
 
-func (p page) reconciliation(r *reconcile.Report) {
-	p.proof(r.Proof)
+func printReconciliation(p page, r *reconcile.Report) {
+	printProof(p, r.Proof)
 	t := r.Totals
 	p.line("Records:   %s = %s billable + %s not billable + %s denied + %s shed; %s unexplained",
 		number(t.Records), number(t.Billable), number(t.NotBillable), number(t.Denied), number(t.Shed), number(r.Unexplained))

@@ -9,24 +9,25 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
+	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/human"
 )
 
-func (a *app) rulesCommand() *cobra.Command {
-	o := objectCommands[api.RuleView]{a, "rule", "exports-per-tenant", []string{"mode", "priority", "limit", "scope"}, func(v api.RuleView) (api.State, []cell) {
+func rulesCommand(conn *connector) *cobra.Command {
+	o := objectKind[api.RuleView]{conn, "rule", "exports-per-tenant", []string{"mode", "priority", "limit", "scope"}, func(v api.RuleView) (api.State, []cell) {
 		return v.State, []cell{text(v.Mode), number(v.Priority), text(limitText(v.Limit)), text(scopeText(v.Scope))}
 	}}
 	promote := &cobra.Command{
 		Use: "promote ID", Short: "Enforce a rule that has been in shadow for long enough", Args: namesOnly(1),
 		Example: `  tollbook rules promote exports-per-tenant`,
 	}
-	w := a.writeFlags(promote, true)
-	promote.RunE = a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
-		return w.send(ctx, c, o.path(args[0]), client.Request{Method: http.MethodPost, Path: "/promote"}, false)
-	})
-	return group("rules", "Manage rules", append(o.all("service"), promote, a.impactCommand())...)
+	w := writeFlags(promote, true)
+	apiCommand(conn, promote, func(ctx context.Context, c *client.Client, args []string) (api.Receipt, error) {
+		return w.send(ctx, c, client.Path(o.path(), args[0]), client.Request{Method: http.MethodPost, Path: "/promote"}, false)
+	}, receiptView)
+	return group("rules", "Manage rules", append(o.commands("service"), promote, impactCommand(conn))...)
 }
 
 func limitText(l rules.Limit) string {
@@ -60,7 +61,7 @@ func scopeText(s rules.RuleScope) string {
 	return strings.Join(fields, ", ")
 }
 
-func (a *app) impactCommand() *cobra.Command {
+func impactCommand(conn *connector) *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "impact ID", Short: "Show whom a shadow rule would have throttled", Args: namesOnly(1),
 		Example: `  tollbook rules impact exports-per-tenant`,
@@ -71,22 +72,101 @@ The records of a replay have the log's times, so they need a span.`,
 	}
 	q := spanFlags(cmd)
 	q.flag(cmd, "limit", "the most `rows` to show (default 100)")
-	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, args []string) error {
-		report, err := client.Get[api.ImpactReport](ctx, c, client.Path("/rules/%s/impact", args[0]), q.values())
-		if err != nil {
-			return err
-		}
+	return apiCommand(conn, cmd, get[api.ImpactReport]("/rules/%s/impact", q), func(report api.ImpactReport) view {
 		t := newTable("tenant", "application", "credential", "requests", "would_throttle", "first", "last")
 		for _, r := range report.Rows {
-			t.add(text(r.Tenant), text(r.Application), text(r.Credential), number(r.Requests), number(r.WouldThrottle), moment(r.FirstUS), moment(r.LastUS))
+			t.add(text(r.Tenant), text(r.Application), text(r.Credential), number(r.Requests), number(r.WouldThrottle), timestampUS(r.FirstUS), timestampUS(r.LastUS))
 		}
-		return show(a, report, t, func(p page) {
+		return view{rows: t, text: func(p page) {
 			if report.ShadowVersion != 0 {
-				p.line("Version %d went into shadow at %s.", report.ShadowVersion, instant(report.Since))
+				p.line("Version %d went into shadow at %s.", report.ShadowVersion, timestamp(report.Since))
 			}
 			p.line("It would have throttled %s of %s in its scope, from %s.", number(report.WouldThrottle), human.Count(report.Requests, "request"), human.Count(report.Callers, "credential"))
 			p.section("Most throttled:", t)
-		})
+		}}
 	})
-	return cmd
+}
+
+func rolloutsCommand(conn *connector) *cobra.Command {
+	list, q := &cobra.Command{
+		Use: "list", Short: "List the rollouts under way, newest first", Args: cobra.NoArgs,
+		Example: `  tollbook rollouts list --state all`,
+	}, query{}
+	q.flag(list, "state", "those in this `state` instead: running, paused, halted, complete, superseded, rolled-back or all")
+	q.flag(list, "service", "only those of the service of this `name`")
+	apiCommand(conn, list, get[api.RolloutPage]("/rollouts", pageFlags(list, q)), func(result api.RolloutPage) view {
+		v := rolloutsView(result.Rollouts...)
+		v.next = result.Next
+		return v
+	})
+	return group("rollouts", "Follow and steer rule changes on their way through the regions", list,
+		steerCommand(conn, "pause", "Keep a rollout from further waves"),
+		steerCommand(conn, "resume", "Let a paused or halted rollout go on; this overrules a halt for refusals"),
+		steerCommand(conn, "rollback", "Give a rollout's rules their earlier versions, everywhere at once"))
+}
+
+func steerCommand(conn *connector, verb, short string) *cobra.Command {
+	cmd := &cobra.Command{
+		Use: verb + " ROLLOUT", Short: short, Args: namesOnly(1),
+		Example: "  tollbook rollouts " + verb + ` 812 --reason "INC-42"`,
+	}
+	q := reasonFlag(cmd)
+	if verb == "rollback" {
+		q.boolFlag(cmd, "force", forceUsage)
+	}
+	steer := func(ctx context.Context, c *client.Client, args []string) (api.Steered, error) {
+		if strings.Trim(args[0], "0123456789") != "" {
+			return api.Steered{}, usageError("%.40q is not a rollout's number; `tollbook rollouts list` shows them", args[0])
+		}
+		return post[api.Steered]("/rollouts/%s/"+verb, q)(ctx, c, args)
+	}
+	return apiCommand(conn, cmd, steer, func(result api.Steered) view {
+		v := rolloutsView(result.Rollout)
+		v.before = labelled("note", result.Notices)
+		return v
+	})
+}
+
+func rolloutsView(rollouts ...store.Rollout) view {
+	const named = 3
+	all := newTable("rollout", "state", "wave", "waves", "next_wave", "service", "rules", "actor", "started", "cause")
+	brief, causes := newTable("rollout", "state", "wave", "next_wave", "service", "rules", "actor"), newTable("rollout", "cause")
+	for _, r := range rollouts {
+		id, next := text(fmt.Sprint(r.ID)), timestamp(r.NextWave) // the id has no commas, so that it can be pasted into a command
+		all.add(id, text(r.State), number(r.Wave), number(r.Waves), next, text(r.Service), text(strings.Join(r.Rules, ",")), text(r.Actor), timestamp(r.Started), text(r.Cause))
+		if len(r.Rules) > named {
+			r.Rules = append(r.Rules[:named:named], "…")
+		}
+		brief.add(id, text(r.State), text(fmt.Sprintf("%d of %d", r.Wave, r.Waves)), next, text(r.Service), text(strings.Join(r.Rules, ", ")), text(r.Actor))
+		if r.Cause != "" {
+			causes.add(id, text(r.Cause))
+		}
+	}
+	return view{rows: all, text: func(p page) {
+		p.listing(brief, "There are no such rollouts.")
+		p.section("Causes:", causes)
+	}}
+}
+
+func enforceCommand(conn *connector) *cobra.Command {
+	const path = "/enforcement"
+	turn := func(use, short string, on bool) *cobra.Command {
+		cmd := &cobra.Command{Use: use, Short: short, Example: "  tollbook enforce " + use + ` --reason "INC-42"`, Args: cobra.NoArgs}
+		return apiCommand(conn, cmd, send[api.Enforcement](http.MethodPut, path, reasonFlag(cmd), &api.Switch{Enforce: on}), enforcementView)
+	}
+	status := &cobra.Command{Use: "status", Short: "Say whether enforcement is on", Example: "  tollbook enforce status", Args: cobra.NoArgs}
+	return group("enforce", "Turn enforcement off or on, everywhere",
+		turn("off", "Keep recording, and refuse only bad credentials", false), turn("on", "Enforce limits and shed load again", true),
+		apiCommand(conn, status, get[api.Enforcement](path, nil), enforcementView))
+}
+
+func enforcementView(now api.Enforcement) view {
+	state := "off: requests are recorded, and only bad credentials are refused"
+	if now.Enforce {
+		state = "on"
+	}
+	return view{
+		rows: newTable("enforce", "snapshot", "propagation").add(boolean(now.Enforce), text(now.Snapshot), text(now.Propagation)),
+		text: sentence("Enforcement is %s. Propagation of snapshot %s is %s.", state, now.Snapshot, now.Propagation),
+	}
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"os"
 	"runtime/debug"
 	"slices"
 
@@ -12,93 +13,29 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/tollbook/tollbook/billing/webhook"
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/doctor"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/server"
 	"github.com/tollbook/tollbook/enforcer/allocator"
+	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/producer"
 )
 
-func (a *app) serveCommand() *cobra.Command {
-	return a.withServerFlags(a.serve, &cobra.Command{
+func serveCommand(conn *connector, out *printer, log *logSettings) *cobra.Command {
+	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run the gateway, the pipeline and the API",
 		Example: `  tollbook serve --upstream http://127.0.0.1:9000
   tollbook serve --config tollbook.yaml --listen :8080
   tollbook serve --roles gateway --kafka kafka:9092 --control http://control:8081
   tollbook serve --roles allocator --postgres DSN --clickhouse DSN --admin :8081`,
-	})
-}
-
-// withServerFlags has cmd run work on the server that its flags describe.
-func (a *app) withServerFlags(work func(context.Context, server.Options) error, cmd *cobra.Command) *cobra.Command {
-	var opts server.Options
-	var configPath string
-	var roles []string
-	var endpoint func() (*webhook.Endpoint, error)
-	spoolSize, whenFull := size(producer.DefaultMaxBytes), choice{"refuse", []string{"refuse", "serve"}}
-	cmd.Args = cobra.NoArgs
-	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
-		if configPath != "" {
-			opts.ConfigName = configName(configPath)
-			if _, opts.Config, err = a.readConfig(configPath); err != nil {
-				return err
-			}
-		}
-		for _, role := range roles {
-			opts.Roles = append(opts.Roles, server.Role(role))
-		}
-		if slices.Contains(opts.Roles, server.Control) { // a fleet may give every role the same variables
-			if opts.Webhook, err = endpoint(); err != nil {
-				return err
-			}
-		}
-		if whenFull.value == "serve" {
-			opts.WhenFull = producer.Serve
-		}
-		opts.Dir, opts.SpoolBytes, opts.Logger, opts.Progress = a.data, int64(spoolSize), a.logger(slog.LevelInfo), a.stderr
-		if a.logFormat.value == "json" {
-			opts.Progress = nil
-		}
-		opts.Trust = &a.trust
-		slog.SetDefault(opts.Logger) // for what libraries log
-		return work(cmd.Context(), opts)
 	}
-	flags := cmd.Flags()
-	flags.StringVar(&configPath, "config", "", "a config `file`, applied if it has changed")
-	flags.StringSliceVar(&roles, "roles", []string{"gateway", "consumer", "control"}, "what this process does: gateway, consumer, control, allocator")
-	flags.Var(&spoolSize, "spool-size", "the most disk that undelivered records may take")
-	flags.Var(&whenFull, "spool-full", "with a full spool, answer 503 or serve without records")
-	optionFlags(flags, &opts)
-	endpoint = webhookFlags(cmd)
+	opts := serverFlags(cmd, conn, out, log)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return serve(cmd.Context(), out, *opts) }
 	return cmd
 }
 
-// optionFlags adds the flags that set an option as they are.
-func optionFlags(flags *pflag.FlagSet, opts *server.Options) {
-	flags.StringVar(&opts.Upstream, "upstream", "", "the `URL` to pass requests to, for services that name none")
-	flags.StringVar(&opts.Listen, "listen", "127.0.0.1:8080", "the gateway's `address`")
-	flags.StringVar(&opts.Admin, "admin", "127.0.0.1:8081", "the `address` of the API, the portal and the health checks")
-	flags.StringVar(&opts.Portal, "portal", "", "an `address` for the public, with only the tenants' pages and API routes")
-	flags.StringVar(&opts.PortalURL, "portal-url", "", "the `URL` at which tenants reach the portal, for links (default from --portal)")
-	flags.StringVar(&opts.ForwardAuth, "forward-auth", "", "an `address` at which nginx, Caddy and Traefik ask for decisions")
-	flags.StringVar(&opts.Envoy, "envoy", "", "an `address` for Envoy's rate limit service")
-	flags.StringVar(&opts.TLSCert, "tls-cert", "", "a PEM `file` with the certificate chain of every listener, read again when it changes")
-	flags.StringVar(&opts.TLSKey, "tls-key", "", "a PEM `file` with its key")
-	flags.StringSliceVar(&opts.Services, "services", nil, "the `names` of the services that this gateway serves (default all)")
-	flags.StringVar(&opts.Kafka, "kafka", "", "Kafka's `brokers`, in place of the embedded one")
-	flags.StringVar(&opts.ClickHouse, "clickhouse", "", "ClickHouse's `DSN`, in place of the embedded one")
-	flags.StringVar(&opts.Postgres, "postgres", "", "PostgreSQL's `DSN`, in place of SQLite")
-	flags.StringVar(&opts.Control, "control", "", "the control role's admin `URL`, for a gateway apart from it")
-	flags.StringVar(&opts.Node, "node", "", "this node's `name` in records (default the host's name)")
-	flags.StringVar(&opts.Region, "region", "", "the region whose limits this gateway or allocator shares")
-	flags.DurationVar(&opts.WaitBudget, "wait-budget", allocator.DefaultWaitBudget, "how long a request may wait for an allocator; with 0, only ceilings wait")
-	flags.StringVar(&opts.Advertise, "advertise", "", "the `URL` at which gateways reach this process's allocator (default from --admin)")
-	flags.StringVar(&opts.AdminToken, "admin-token", "", "the first admin token; prefer its variable (default one generated into the data directory)")
-	flags.StringVar(&opts.NodeToken, "node-token", "", "the token that gateways give the control role; prefer its variable")
-	flags.StringVar(&opts.Issuer, "issuer", "", "the seller's `name` in exports, and on further lines its address")
-}
-
-func (a *app) serve(ctx context.Context, opts server.Options) error {
-	s, other, err := a.startOrFind(ctx, opts)
+func serve(ctx context.Context, out *printer, opts server.Options) error {
+	s, other, err := startOrFind(ctx, out, opts)
 	if ctx.Err() != nil && errors.Is(err, context.Canceled) {
 		return nil // being stopped while it waits to start is no failure
 	}
@@ -133,4 +70,145 @@ func (a *app) serve(ctx context.Context, opts server.Options) error {
 	case err = <-s.Failed():
 	}
 	return errors.Join(err, s.Close())
+}
+
+// serverFlags adds the flags that describe a server. The options are complete by the time that cmd runs.
+func serverFlags(cmd *cobra.Command, conn *connector, out *printer, log *logSettings) *server.Options {
+	opts, flags := new(server.Options), cmd.Flags()
+	optionFlags(flags, opts)
+	configPath := flags.String("config", "", "a config `file`, applied if it has changed")
+	roles := flags.StringSlice("roles", []string{"gateway", "consumer", "control"}, "what this process does: gateway, consumer, control, allocator")
+	spoolSize, whenFull := size(producer.DefaultMaxBytes), choice{"refuse", []string{"refuse", "serve"}}
+	flags.Var(&spoolSize, "spool-size", "the most disk that undelivered records may take")
+	flags.Var(&whenFull, "spool-full", "with a full spool, answer 503 or serve without records")
+	webhookURL := flags.String("webhook-url", "", "the `URL` that the control role tells of closed invoices and filling ceilings")
+	// The secret itself has no flag, since other users can read a command line.
+	secretFile := flags.String("webhook-secret-file", "", "a `file` with the secret that signs webhooks, in place of TOLLBOOK_WEBHOOK_SECRET")
+	cmd.Args = cobra.NoArgs
+	beforeRun(cmd, func([]string) (err error) {
+		if *configPath != "" {
+			opts.ConfigName = configName(*configPath)
+			if _, opts.Config, err = readConfig(out, *configPath); err != nil {
+				return err
+			}
+		}
+		for _, role := range *roles {
+			opts.Roles = append(opts.Roles, server.Role(role))
+		}
+		// Only the control role sends webhooks. A fleet may give the other roles the same variables.
+		if slices.Contains(opts.Roles, server.Control) {
+			if opts.Webhook, err = webhookEndpoint(*webhookURL, *secretFile); err != nil {
+				return err
+			}
+		}
+		if whenFull.value == "serve" {
+			opts.WhenFull = producer.Serve
+		}
+		opts.Dir, opts.Trust, opts.SpoolBytes, opts.Logger = conn.data, &conn.trust, int64(spoolSize), log.logger(slog.LevelInfo)
+		if log.format.value != "json" {
+			opts.Progress = out.stderr
+		}
+		slog.SetDefault(opts.Logger) // for what libraries log
+		return nil
+	})
+	return opts
+}
+
+// optionFlags adds the flags whose values go into the options unchanged.
+func optionFlags(flags *pflag.FlagSet, opts *server.Options) {
+	flags.StringVar(&opts.Upstream, "upstream", "", "the `URL` to pass requests to, for services that name none")
+	flags.StringVar(&opts.Listen, "listen", "127.0.0.1:8080", "the gateway's `address`")
+	flags.StringVar(&opts.Admin, "admin", "127.0.0.1:8081", "the `address` of the API, the portal and the health checks")
+	flags.StringVar(&opts.Portal, "portal", "", "an `address` for the public, with only the tenants' pages and API routes")
+	flags.StringVar(&opts.PortalURL, "portal-url", "", "the `URL` at which tenants reach the portal, for links (default from --portal)")
+	flags.StringVar(&opts.ForwardAuth, "forward-auth", "", "an `address` at which nginx, Caddy and Traefik ask for decisions")
+	flags.StringVar(&opts.Envoy, "envoy", "", "an `address` for Envoy's rate limit service")
+	flags.StringVar(&opts.TLSCert, "tls-cert", "", "a PEM `file` with the certificate chain of every listener, read again when it changes")
+	flags.StringVar(&opts.TLSKey, "tls-key", "", "a PEM `file` with its key")
+	flags.StringSliceVar(&opts.Services, "services", nil, "the `names` of the services that this gateway serves (default all)")
+	flags.StringVar(&opts.Kafka, "kafka", "", "Kafka's `brokers`, in place of the embedded one")
+	flags.StringVar(&opts.ClickHouse, "clickhouse", "", "ClickHouse's `DSN`, in place of the embedded one")
+	flags.StringVar(&opts.Postgres, "postgres", "", "PostgreSQL's `DSN`, in place of SQLite")
+	flags.StringVar(&opts.Control, "control", "", "the control role's admin `URL`, for a gateway apart from it")
+	flags.StringVar(&opts.Node, "node", "", "this node's `name` in records (default the host's name)")
+	flags.StringVar(&opts.Region, "region", "", "the region whose limits this gateway or allocator shares")
+	flags.DurationVar(&opts.WaitBudget, "wait-budget", allocator.DefaultWaitBudget, "how long a request may wait for an allocator; with 0, only ceilings wait")
+	flags.StringVar(&opts.Advertise, "advertise", "", "the `URL` at which gateways reach this process's allocator (default from --admin)")
+	flags.StringVar(&opts.AdminToken, "admin-token", "", "the first admin token; prefer its variable (default one generated into the data directory)")
+	flags.StringVar(&opts.NodeToken, "node-token", "", "the token that gateways give the control role; prefer its variable")
+	flags.StringVar(&opts.Issuer, "issuer", "", "the seller's `name` in exports, and on further lines its address")
+}
+
+// webhookEndpoint returns nil if neither a URL nor a secret is given.
+func webhookEndpoint(url, secretFile string) (*webhook.Endpoint, error) {
+	secret := os.Getenv("TOLLBOOK_WEBHOOK_SECRET")
+	if url == "" && secretFile == "" && secret == "" {
+		return nil, nil
+	}
+	if url == "" {
+		return nil, usageError("there is a webhook secret, but no --webhook-url")
+	}
+	if secretFile != "" {
+		content, err := readStart(secretFile, 4096)
+		if err != nil {
+			// The message leaves the path out, in case the user gave the secret in its place.
+			return nil, usageError("--webhook-secret-file does not name a file that can be read")
+		}
+		secret = string(content)
+	}
+	endpoint, err := webhook.NewEndpoint(url, secret)
+	if err != nil {
+		return nil, usageError("%w", err)
+	}
+	return endpoint, nil
+}
+
+func doctorCommand(conn *connector, out *printer, log *logSettings) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Check engines, topics, clocks and disk, and say what to mend",
+		Long: `Check engines, topics, clocks and disk, and say what to mend.
+
+Give it the flags and variables that serve gets, on the machine where serve runs.
+It changes nothing, and exits 1 if a check fails. A warning alone is no failure.`,
+		Example: `  tollbook doctor
+  tollbook doctor --roles gateway --kafka kafka:9092 --control http://control:8081`,
+	}
+	opts := serverFlags(cmd, conn, out, log)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if conn.server != "" {
+			return usageError("doctor checks what a server on this machine would use, and takes no --server; `tollbook nodes` asks one")
+		}
+		findings := doctor.Examine(cmd.Context(), opts)
+		if err := cmd.Context().Err(); err != nil {
+			return err
+		}
+		return show(out, diagnosis{findings}, diagnosisView(findings))
+	}
+	return cmd
+}
+
+// diagnosis is the output of doctor.
+type diagnosis struct {
+	Findings []doctor.Finding `json:"findings"`
+}
+
+func diagnosisView(findings []doctor.Finding) view {
+	t, statuses := newTable("status", "check", "found", "mend"), map[doctor.Status]int{}
+	for _, f := range findings {
+		t.add(text(f.Status), text(f.Check), text(f.Found), text(f.Mend))
+		statuses[f.Status]++
+	}
+	v := view{rows: t, text: func(p page) {
+		for _, f := range findings {
+			p.line("%-4s  %-11s  %s", f.Status, f.Check, printable(f.Found))
+			if f.Mend != "" {
+				p.line("%19sTo mend: %s", "", printable(f.Mend))
+			}
+		}
+	}}
+	if failed := statuses[doctor.Fail]; failed > 0 {
+		v.failure = fmt.Errorf("%s failed", human.Count(failed, "check"))
+	}
+	return v
 }

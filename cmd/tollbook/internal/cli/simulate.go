@@ -17,7 +17,8 @@ import (
 type rate simulate.Rate
 
 func (r *rate) String() string { return fmt.Sprintf("%d/%v", r.Rate, rules.Duration(r.Per)) }
-func (r *rate) Type() string   { return "rate" }
+
+func (r *rate) Type() string { return "rate" }
 
 func (r *rate) Set(value string) error {
 	count, unit, _ := strings.Cut(value, "/")
@@ -33,7 +34,7 @@ func (r *rate) Set(value string) error {
 	return nil
 }
 
-func (a *app) simulateCommand() *cobra.Command {
+func simulateCommand(out *printer) *cobra.Command {
 	s := simulate.Scenario{Limit: simulate.Rate{Rate: 1000, Per: time.Second}, Network: simulate.DefaultNetwork()}
 	shape, failMode := choice{value: string(simulate.Even)}, choice{"OPEN", []string{"OPEN", "STATIC"}}
 	for _, name := range simulate.Shapes() {
@@ -58,13 +59,13 @@ meets four scopes. The same --seed gives the same figures. It needs no engines.`
 			if err := s.Check(); err != nil {
 				return usageError("%w", err)
 			}
-			bar := newProgress(a.stderr)
+			bar := newProgress(out.stderr)
 			result, err := simulate.Run(cmd.Context(), s, func(done time.Duration) { bar.show("simulating", uint64(done), uint64(s.Duration)) })
 			bar.clear()
 			if err != nil {
 				return err
 			}
-			return a.showSimulation(&s, result)
+			return showSimulation(out, &s, result)
 		},
 	}
 	flags := cmd.Flags()
@@ -98,7 +99,7 @@ func faultFlags(flags *pflag.FlagSet, s *simulate.Scenario) {
 	flags.IntVar(&s.Faults.Steps, "clock-steps", 0, "how often a node's clock jumps, within --skew")
 }
 
-func (a *app) showSimulation(s *simulate.Scenario, r simulate.Result) error {
+func showSimulation(out *printer, s *simulate.Scenario, r simulate.Result) error {
 	t := newTable("traffic", "limiter", "requests", "admitted", "overshoot_p99", "overshoot_max", "goodput", "false_refusals", "waited", "degraded")
 	add := func(traffic, limiter string, f simulate.Figures) {
 		if f.Requests > 0 {
@@ -112,8 +113,8 @@ func (a *app) showSimulation(s *simulate.Scenario, r simulate.Result) error {
 	add("others", "tollbook", r.Tollbook.Others)
 	add("others", "ideal", r.Ideal.Others)
 	add("others", "shares", r.Shares.Others)
-	return show(a, r, t, func(p page) {
-		listing(t, "No request arrived.")(p)
+	return show(out, r, view{rows: t, text: func(p page) {
+		p.listing(t, "No request arrived.")
 		p.line("\nA node sent %.1f calls a second, with %.1f asks in them.", r.Calls, r.Asks)
 		if r.CeilingLagUS != nil {
 			p.line("The ceiling of %s was used up %v after an ideal counter's.", number(s.Ceiling), time.Duration(*r.CeilingLagUS)*time.Microsecond)
@@ -123,5 +124,5 @@ func (a *app) showSimulation(s *simulate.Scenario, r simulate.Result) error {
 		if s.Load > 1 {
 			p.line("Over its limit, a caller is also refused while tokens gather between calls. Goodput says whether any are lost.")
 		}
-	})
+	}})
 }

@@ -1,54 +1,41 @@
 package cli
 
 import (
-	"context"
-	"errors"
 	"fmt"
+	"net/http"
 	"slices"
-	"strconv"
-	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/consumers"
-	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/schemas"
 )
 
-var errIncomplete = exitError{exitIncomplete, errors.New("the books are incomplete")}
-
-// proofFlags adds a span and --wait, and returns what gives their query parameters.
-func proofFlags(cmd *cobra.Command) (query, func() map[string]string) {
+// proofFlags adds a span and --wait.
+func proofFlags(cmd *cobra.Command) query {
 	q := spanFlags(cmd)
-	wait := cmd.Flags().Duration("wait", 10*time.Second, "how long streams get to deliver what they have written")
-	return q, func() map[string]string { return q.values("wait_ms", strconv.FormatInt(wait.Milliseconds(), 10)) }
+	q.waitFlag(cmd, "how long streams get to deliver what they have written")
+	return q
 }
 
-func (a *app) verifyCommand() *cobra.Command {
+func verifyCommand(conn *connector) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "verify",
 		Short:   "Prove that the records are complete, or name what is missing",
 		Example: `  tollbook verify --period 2026-11`,
 		Args:    cobra.NoArgs,
 	}
-	_, values := proofFlags(cmd)
-	cmd.Flags().Lookup("period").Usage = "a `month` such as 2026-11, in UTC and in each tenant's time zone, in place of --from and --to"
-	cmd.RunE = a.onBooks(func(ctx context.Context, c *client.Client, _ []string) error {
-		proof, err := client.Get[consumers.Proof](ctx, c, "/verify", values())
-		if err != nil {
-			return err
-		}
-		if err := show(a, proof, findings(proof), func(p page) { p.proof(proof) }); err != nil || proof.Complete {
-			return err
-		}
-		return errIncomplete
+	q := proofFlags(cmd)
+	cmd.Flag("period").Usage = "a `month` such as 2026-11, in UTC and in each tenant's time zone, in place of --from and --to"
+	return apiCommand(conn, cmd, get[consumers.Proof]("/verify", q), func(result consumers.Proof) view {
+		return view{rows: findingsTable(result), text: func(p page) { printProof(p, result) }, failure: incompleteUnless(result.Complete)}
 	})
-	return cmd
 }
 
-// findings is a row for everything that a proof has to say against a stream.
-func findings(proof consumers.Proof) *table {
+// findingsTable has a row for each gap, unclean ending and waiver in a proof.
+func findingsTable(proof consumers.Proof) *table {
 	t := newTable("finding", "stream", "node", "from_seq", "to_seq", "cause", "detail")
 	addGaps := func(finding string, gaps []consumers.Gap) {
 		for _, g := range gaps {
@@ -58,7 +45,7 @@ func findings(proof consumers.Proof) *table {
 	addGaps("gap", proof.Gaps)
 	addGaps("waived", proof.Waived)
 	for _, s := range proof.Unclean {
-		t.add(text("unclean"), text(s.ID), text(s.Node), cell{}, number(s.Verified.Seq), cell{}, text("ended about "+moment(s.WatermarkUS).shown))
+		t.add(text("unclean"), text(s.ID), text(s.Node), cell{}, number(s.Verified.Seq), cell{}, text("ended about "+timestampUS(s.WatermarkUS).shown))
 	}
 	for _, w := range proof.Waivers {
 		t.add(text("waiver"), text(w.Stream), cell{}, cell{}, number(w.ThroughSeq), cell{}, text(w.Actor+": "+w.Reason))
@@ -66,46 +53,46 @@ func findings(proof consumers.Proof) *table {
 	return t
 }
 
-func (p page) proof(proof consumers.Proof) {
-	verdict, span := "Complete", "up to "+moment(proof.ThroughUS).shown
+func printProof(p page, proof consumers.Proof) {
+	verdict, span := "Complete", "up to "+timestampUS(proof.ThroughUS).shown
 	if !proof.Complete {
 		verdict = "INCOMPLETE"
 	}
 	if proof.FromUS > 0 {
-		span = "from " + moment(proof.FromUS).shown + " " + span
+		span = "from " + timestampUS(proof.FromUS).shown + " " + span
 	}
 	if proof.ThroughUS < proof.ToUS && proof.ToUS < schemas.MaxTimeUS {
 		span += ", which is short of the range's end"
 	}
 	if proof.Complete && proof.Records == 0 && proof.ThroughUS == proof.FromUS {
-		p.line("Nothing to prove yet: the range begins at %s.", moment(proof.FromUS).shown)
+		p.line("Nothing to prove yet: the range begins at %s.", timestampUS(proof.FromUS).shown)
 	} else {
 		p.line("%s: %s of %s, %s.", verdict, human.Count(proof.Records, "record"), human.Count(proof.Streams, "stream"), span)
 	}
-	p.gaps(proof.Gaps)
+	printGaps(p, proof.Gaps)
 
 	unclean := newTable("stream", "node", "ended_about", "last_seq")
 	for _, s := range proof.Unclean {
-		unclean.add(text(s.ID), text(s.Node), moment(s.WatermarkUS), number(s.Verified.Seq))
+		unclean.add(text(s.ID), text(s.Node), timestampUS(s.WatermarkUS), number(s.Verified.Seq))
 	}
 	p.section("Unclean endings. Requests in flight at the time have no record:", unclean)
 	waivers := newTable("stream", "time", "actor", "reason")
 	for _, w := range proof.Waivers {
-		waivers.add(text(w.Stream), moment(w.TimeUS), text(w.Actor), text(w.Reason))
+		waivers.add(text(w.Stream), timestampUS(w.TimeUS), text(w.Actor), text(w.Reason))
 	}
 	p.section("Waivers:", waivers)
 	for _, g := range proof.Waived {
-		p.line("  waived: %s", describe(g))
+		p.line("  waived: %s", describeGap(g))
 	}
 	if proof.DeadLetters+proof.Quarantined > 0 {
 		p.line("\n%s and %s: see `tollbook deadletters list`.", human.Count(proof.DeadLetters, "dead letter"), human.Count(proof.Quarantined, "quarantined record"))
 	}
 }
 
-// gaps names each gap, and then what to do about them.
-func (p page) gaps(gaps []consumers.Gap) {
+// printGaps names each gap, and then what to do about them.
+func printGaps(p page, gaps []consumers.Gap) {
 	for _, g := range gaps {
-		p.line("  %s", describe(g))
+		p.line("  %s", describeGap(g))
 	}
 	mayBeLate := []consumers.Cause{consumers.Silent, consumers.Missing, consumers.MissingSeal}
 	if slices.ContainsFunc(gaps, func(g consumers.Gap) bool { return slices.Contains(mayBeLate, g.Cause) }) {
@@ -116,7 +103,7 @@ func (p page) gaps(gaps []consumers.Gap) {
 	}
 }
 
-func describe(g consumers.Gap) string {
+func describeGap(g consumers.Gap) string {
 	if g.Stream == "" {
 		return fmt.Sprintf("%s: %s", g.Cause, printable(g.Detail))
 	}
@@ -134,4 +121,73 @@ func describe(g consumers.Gap) string {
 		where += fmt.Sprintf(", from seq %s", number(g.FromSeq))
 	}
 	return fmt.Sprintf("%s: %s: %s", g.Cause, where, printable(g.Detail))
+}
+
+func streamsCommand(conn *connector) *cobra.Command {
+	list := &cobra.Command{
+		Use: "list", Short: "List the streams, and how far each is verified", Args: cobra.NoArgs,
+		Example: `  tollbook streams list --format json`,
+	}
+	waive := &cobra.Command{
+		Use: "waive STREAM --reason TEXT", Short: "Accept what a stream has lost, so that proofs stop waiting for it", Args: namesOnly(1),
+		Example: `  tollbook streams waive 01b95714be2da13d --reason "gw-3 lost its disk"`,
+	}
+	var why api.WaiverRequest
+	waive.Flags().StringVar(&why.Reason, "reason", "", "why, for the audit trail and the reports")
+	required(waive, "reason")
+	return group("streams", "List and waive the streams that proofs wait for",
+		apiCommand(conn, list, get[api.StreamList]("/streams", nil), streamsView),
+		apiCommand(conn, waive, send[consumers.Waiver](http.MethodPost, "/streams/%s/waive", nil, &why), waiverView))
+}
+
+func streamsView(result api.StreamList) view {
+	t := newTable("stream", "kind", "node", "state", "from", "watermark", "verified_seq", "pending_seals", "unrecorded", "refused", "unknown")
+	for _, s := range result.Streams {
+		t.add(text(s.ID), text(s.Kind), text(s.Node), text(streamState(s)), timestampUS(s.FromUS), timestampUS(s.WatermarkUS),
+			number(s.Verified.Seq), number(s.PendingSeals), number(s.Unrecorded), number(s.Refused), number(s.Unknown))
+	}
+	return view{rows: t, ifEmpty: "No stream has registered."}
+}
+
+func streamState(s consumers.StreamState) string {
+	state := "open"
+	if s.Unclean {
+		state = "unclean"
+	} else if s.Ended {
+		state = "ended"
+	}
+	if s.Waived {
+		state += ", waived"
+	}
+	return state
+}
+
+func waiverView(w consumers.Waiver) view {
+	t := newTable("stream", "time", "actor", "reason", "through_seq")
+	t.add(text(w.Stream), timestampUS(w.TimeUS), text(w.Actor), text(w.Reason), number(w.ThroughSeq))
+	return view{rows: t, text: sentence("Waived stream %s through seq %s. Every proof that it touches will show this.", w.Stream, number(w.ThroughSeq))}
+}
+
+func deadLettersCommand(conn *connector) *cobra.Command {
+	list := &cobra.Command{
+		Use: "list", Short: "List the dead letters, each with its cause", Args: cobra.NoArgs,
+		Example: `  tollbook deadletters list --limit 10`,
+	}
+	redrive := &cobra.Command{
+		Use: "redrive", Short: "Decode the dead letters again, as after an upgrade", Args: cobra.NoArgs,
+		Example: `  tollbook deadletters redrive`,
+	}
+	return group("deadletters", "List and redrive messages that could not be counted",
+		apiCommand(conn, list, get[api.DeadLetterPage]("/deadletters", pageFlags(list, query{})), deadLettersView),
+		apiCommand(conn, redrive, post[api.Redriven]("/deadletters/redrive", nil), func(result api.Redriven) view {
+			return view{rows: newTable("redriven", "remaining").add(number(result.Redriven), number(result.Remaining))}
+		}))
+}
+
+func deadLettersView(result api.DeadLetterPage) view {
+	t := newTable("id", "time", "topic", "partition", "offset", "size", "cause")
+	for _, d := range result.DeadLetters {
+		t.add(text(d.ID), timestampUS(d.TimeUS), text(d.Topic), number(int(d.Partition)), number(d.Offset), number(d.Size), text(d.Cause))
+	}
+	return view{rows: t, ifEmpty: "No dead letters.", next: result.Next}
 }

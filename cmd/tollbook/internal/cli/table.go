@@ -3,7 +3,6 @@ package cli
 import (
 	"bufio"
 	"encoding/csv"
-	"encoding/json"
 	"fmt"
 	"io"
 	"strconv"
@@ -23,8 +22,10 @@ type cell struct {
 	numeric      bool
 }
 
-// text keeps a user's text from acting: on a terminal as control codes, and in
-// a spreadsheet as a formula.
+func (c cell) String() string { return c.shown }
+
+// text escapes a user's text, so that a terminal does not take it for control codes
+// nor a spreadsheet for a formula.
 func text[S ~string](value S) cell {
 	s := string(value)
 	return cell{shown: printable(s), exact: spreadsheet.Text(s)}
@@ -45,20 +46,23 @@ func percent(fraction float64) cell {
 	return cell{shown: human.Percent(fraction), exact: strconv.FormatFloat(fraction, 'f', -1, 64), numeric: true}
 }
 
-func moment(timeUS int64) cell {
+// decimal is an amount or a price. Unlike [text], it leaves a leading minus sign unescaped.
+func decimal(digits string) cell { return cell{shown: digits, exact: digits, numeric: true} }
+
+func boolean(b bool) cell { return text(strconv.FormatBool(b)) }
+
+func timestampUS(timeUS int64) cell {
 	t := time.UnixMicro(timeUS).UTC()
 	return cell{shown: t.Format(time.RFC3339), exact: t.Format("2006-01-02T15:04:05.000000Z")}
 }
 
-// instant is [moment] for a time, and blank for the zero time.
-func instant(t time.Time) cell {
+// timestamp is [timestampUS] for a time, and blank for the zero time.
+func timestamp(t time.Time) cell {
 	if t.IsZero() {
 		return cell{}
 	}
-	return moment(t.UnixMicro())
+	return timestampUS(t.UnixMicro())
 }
-
-func (c cell) String() string { return c.shown }
 
 // table is a result in rows. Its columns are named as in JSON.
 type table struct {
@@ -68,7 +72,10 @@ type table struct {
 
 func newTable(columns ...string) *table { return &table{columns: columns} }
 
-func (t *table) add(row ...cell) { t.rows = append(t.rows, row) }
+func (t *table) add(row ...cell) *table {
+	t.rows = append(t.rows, row)
+	return t
+}
 
 func (t *table) writeCSV(w io.Writer) error {
 	out := newCSV(w, t.columns...)
@@ -78,7 +85,7 @@ func (t *table) writeCSV(w io.Writer) error {
 	return out.flush()
 }
 
-// csvRows writes rows as they come, and leaves an error to flush.
+// csvRows writes rows as they come. flush reports any error.
 type csvRows struct{ out *csv.Writer }
 
 func newCSV(w io.Writer, columns ...string) csvRows {
@@ -98,14 +105,6 @@ func (r csvRows) add(row ...cell) {
 func (r csvRows) flush() error {
 	r.out.Flush()
 	return r.out.Error()
-}
-
-// jsonEncoder indents, with prefix before each line but the first.
-func jsonEncoder(w io.Writer, prefix string) *json.Encoder {
-	encoder := json.NewEncoder(w)
-	encoder.SetIndent(prefix, "  ")
-	encoder.SetEscapeHTML(false)
-	return encoder
 }
 
 // page is output for people.
@@ -147,64 +146,11 @@ func (p page) section(heading string, t *table) {
 	}
 }
 
-// listing prints a table or, if it has no rows, says so.
-func listing(t *table, ifEmpty string) func(page) {
-	return func(p page) {
-		if len(t.rows) == 0 {
-			p.line("%s", ifEmpty)
-		} else {
-			p.table(t)
-		}
-	}
-}
-
-// outputError is a failure to write a result.
-type outputError struct{ error }
-
-func (e outputError) Unwrap() error { return e.error }
-
-// wrote marks the error of a write, if there is one.
-func wrote(err error) error {
-	if err != nil {
-		return outputError{err}
-	}
-	return nil
-}
-
-// show prints a result in the format asked for.
-func show[T any](a *app, asJSON T, asCSV *table, forPeople func(page)) error {
-	switch a.format.value {
-	case "json":
-		return wrote(jsonEncoder(a.stdout, "").Encode(asJSON))
-	case "csv":
-		return wrote(asCSV.writeCSV(a.stdout))
-	}
-	p := page{bufio.NewWriter(a.stdout)}
-	forPeople(p)
-	return wrote(p.out.Flush())
-}
-
-// say writes a line to standard error, where a failure has nowhere to be reported.
-func (a *app) say(format string, args ...any) { _, _ = fmt.Fprintf(a.stderr, format+"\n", args...) }
-
-// showSecret gives people the secret alone on standard output, so that a shell can capture it.
-func showSecret[T any](a *app, result T, what, id, secret string) error {
-	t := newTable("id", what)
-	t.add(text(id), text(secret))
-	return show(a, result, t, func(p page) {
-		a.say("This is %s %s. It is shown only now.", what, printable(id))
-		p.line("%s", secret)
-	})
-}
-
-func (a *app) sayNotices(notices []string) {
-	for _, notice := range notices {
-		a.say("note: %s", printable(notice))
-	}
-}
-
-func (a *app) sayNext(next string) {
-	if next != "" && a.format.value != "json" {
-		a.say("There are more. Raise --limit, or go on with --after %s", next)
+// listing prints a table or, if it has no rows, ifEmpty.
+func (p page) listing(t *table, ifEmpty string) {
+	if len(t.rows) == 0 {
+		p.line("%s", ifEmpty)
+	} else {
+		p.table(t)
 	}
 }
