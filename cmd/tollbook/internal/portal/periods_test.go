@@ -48,6 +48,13 @@ func TestAPeriodsProofCoversEachTenantsOwnMonth(t *testing.T) {
 	}
 }
 
+func TestOnlyAMonthThatHasEndedIsCalledComplete(t *testing.T) {
+	s := booksIn(t, t.TempDir())
+	finance := withToken(t, s.Address.Admin, s.Token)
+	finance.get(200, "period?period=2015-05", `Proof <span class="tag good">complete<`)
+	finance.get(200, "period?period="+time.Now().UTC().Format("2006-01"), `Proof <span class="tag">complete so far<`)
+}
+
 // closeForm returns the form of May's page, filled in.
 func closeForm(finance visitor, total string) url.Values {
 	page := finance.get(200, "period?period=2015-05", total).body
