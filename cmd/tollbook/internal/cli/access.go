@@ -15,7 +15,7 @@ import (
 	"github.com/tollbook/tollbook/internal/client"
 )
 
-// These commands say who may use the admin API and the portal, and what each of them did.
+// These commands give access to the admin API and the portal, and show what was done with it.
 
 func tokensCommand(conn *connector) *cobra.Command {
 	list := &cobra.Command{

@@ -17,6 +17,7 @@ import (
 	"github.com/tollbook/tollbook/internal/address"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/embedded"
+	"github.com/tollbook/tollbook/internal/loop"
 )
 
 // connector finds the admin API: at the server that --server names, at the one that
@@ -112,10 +113,8 @@ func startOrFind(ctx context.Context, out *printer, opts server.Options) (_ *ser
 		if waited >= busyFor {
 			return nil, none, fmt.Errorf("%w; with `tollbook serve` running on it, commands can share it", err)
 		}
-		select {
-		case <-ctx.Done():
+		if !loop.Pause(ctx, poll, nil) {
 			return nil, none, ctx.Err()
-		case <-time.After(poll):
 		}
 	}
 }

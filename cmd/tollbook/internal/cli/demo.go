@@ -107,9 +107,11 @@ func invoiceDemoMonth(ctx context.Context, c *client.Client, now time.Time) erro
 	if err == nil {
 		err = summaryFailure(summary)
 	}
-	if err == nil {
-		_, err = post[billing.Result]("/periods/%s/close", nil)(ctx, c, []string{demo.LastMonth(now).Format("2006-01")})
+	if err != nil {
+		return err
 	}
+	path := client.Path("/periods/%s/close", demo.LastMonth(now).Format("2006-01"))
+	_, err = client.Call[billing.Result](ctx, c, client.Request{Method: http.MethodPost, Path: path})
 	return err
 }
 

@@ -31,7 +31,7 @@ func checkOut(path string) error {
 	return nil
 }
 
-// writeOut leaves an earlier file of that name whole if it fails.
+// writeOut replaces a file atomically, so a failure leaves the earlier one whole.
 func writeOut(path string, content []byte) error {
 	if err := renameio.WriteFile(path, content, 0o666, renameio.WithTempDir(filepath.Dir(path))); err != nil {
 		return fmt.Errorf("writing %s: %w", path, err)

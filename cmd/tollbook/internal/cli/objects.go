@@ -42,7 +42,7 @@ func (o objectKind[V]) table(views ...V) *table {
 	return t
 }
 
-// commands returns them all. Each of filters is a flag of the list.
+// commands returns list, get, put, delete, versions and rollback. Each of filters is a flag of list.
 func (o objectKind[V]) commands(filters ...string) []*cobra.Command {
 	return []*cobra.Command{o.list(filters), o.get(), o.put(), o.delete(), o.versions(), o.rollBack()}
 }
@@ -76,9 +76,10 @@ func (o objectKind[V]) put() *cobra.Command {
 A file that came from "get --format json" replaces only the version that it was read at.`,
 	}
 	w := writeFlags(cmd, true)
-	var body []byte
-	beforeRun(cmd, func(args []string) (err error) {
-		body, err = readObject(args[1], cmd.InOrStdin())
+	put := w.call(http.MethodPut, o.path(), "", true)
+	beforeRun(cmd, func(args []string) error {
+		body, err := readObject(args[1], cmd.InOrStdin())
+		w.body = bytes.NewReader(body)
 		var read api.State
 		if json.Unmarshal(body, &read) == nil && read.RuleID+read.ID == args[0] && read.Version > 0 && w.version == -1 {
 			w.version = int64(read.Version)
@@ -86,7 +87,7 @@ A file that came from "get --format json" replaces only the version that it was 
 		return err
 	})
 	return apiCommand(o.conn, cmd, func(ctx context.Context, c *client.Client, args []string) (api.Receipt, error) {
-		return w.send(ctx, c, client.Path(o.path(), args[0]), client.Request{Method: http.MethodPut, Body: bytes.NewReader(body)}, true)
+		return put(ctx, c, args[:1]) // the file is no part of the path
 	}, receiptView)
 }
 
@@ -111,9 +112,7 @@ func (o objectKind[V]) delete() *cobra.Command {
 		Example: o.example(`delete ID --reason "no longer needed"`),
 	}
 	w := writeFlags(cmd, true)
-	return apiCommand(o.conn, cmd, func(ctx context.Context, c *client.Client, args []string) (api.Receipt, error) {
-		return w.send(ctx, c, client.Path(o.path(), args[0]), client.Request{Method: http.MethodDelete}, false)
-	}, receiptView)
+	return apiCommand(o.conn, cmd, w.call(http.MethodDelete, o.path(), "", false), receiptView)
 }
 
 func (o objectKind[V]) rollBack() *cobra.Command {
@@ -124,9 +123,7 @@ func (o objectKind[V]) rollBack() *cobra.Command {
 	w, to := writeFlags(cmd, true), cmd.Flags().Uint64("to", 0, "the `version` to go back to")
 	required(cmd, "to")
 	w.query["to"] = func() string { return strconv.FormatUint(*to, 10) }
-	return apiCommand(o.conn, cmd, func(ctx context.Context, c *client.Client, args []string) (api.Receipt, error) {
-		return w.send(ctx, c, client.Path(o.path(), args[0]), client.Request{Method: http.MethodPost, Path: "/rollback"}, true)
-	}, receiptView)
+	return apiCommand(o.conn, cmd, w.call(http.MethodPost, o.path(), "/rollback", true), receiptView)
 }
 
 func (o objectKind[V]) versions() *cobra.Command {
@@ -147,10 +144,11 @@ func (o objectKind[V]) versions() *cobra.Command {
 	})
 }
 
-// write is the flags of a change to one object.
+// write is a change to one object.
 type write struct {
 	version int64 // that the object must be at, or -1 for whichever it is at
 	query   query
+	body    io.Reader // of a put
 }
 
 func writeFlags(cmd *cobra.Command, forcible bool) *write {
@@ -162,13 +160,16 @@ func writeFlags(cmd *cobra.Command, forcible bool) *write {
 	return w
 }
 
-// send makes a request that succeeds only if the object is at the expected version. r.Path is relative to the object's path.
-func (w *write) send(ctx context.Context, c *client.Client, object string, r client.Request, mayCreate bool) (_ api.Receipt, err error) {
-	if r.Header, err = w.precondition(ctx, c, object, mayCreate); err != nil {
-		return api.Receipt{}, err
+// call returns a request to an object's path plus suffix, which succeeds only if the object is at the expected version.
+func (w *write) call(method, path, suffix string, mayCreate bool) call[api.Receipt] {
+	return func(ctx context.Context, c *client.Client, args []string) (api.Receipt, error) {
+		object := client.Path(path, args...)
+		header, err := w.precondition(ctx, c, object, mayCreate)
+		if err != nil {
+			return api.Receipt{}, err
+		}
+		return client.Call[api.Receipt](ctx, c, client.Request{Method: method, Path: object + suffix, Query: w.query.values(), Header: header, Body: w.body})
 	}
-	r.Path, r.Query = object+r.Path, w.query.values()
-	return client.Call[api.Receipt](ctx, c, r)
 }
 
 // precondition returns the header for --if-version or, without that, for the version that the object is at.

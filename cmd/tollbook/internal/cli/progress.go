@@ -29,7 +29,7 @@ func newProgress(stderr io.Writer) *progress {
 	return &progress{}
 }
 
-// show takes a total of 0 as unknown. A bar that cannot be drawn is no reason to fail.
+// show moves the bar. A total of 0 means unknown. Errors in drawing are ignored, since the work does not depend on it.
 func (p *progress) show(phase logs.Phase, done, total uint64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -55,7 +55,7 @@ func (p *progress) Write(b []byte) (int, error) {
 	return len(b), nil
 }
 
-// clear erases the bar for good.
+// clear erases the bar, and stops any more from being drawn.
 func (p *progress) clear() {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -24,9 +24,7 @@ func rulesCommand(conn *connector) *cobra.Command {
 		Example: `  tollbook rules promote exports-per-tenant`,
 	}
 	w := writeFlags(promote, true)
-	apiCommand(conn, promote, func(ctx context.Context, c *client.Client, args []string) (api.Receipt, error) {
-		return w.send(ctx, c, client.Path(o.path(), args[0]), client.Request{Method: http.MethodPost, Path: "/promote"}, false)
-	}, receiptView)
+	apiCommand(conn, promote, w.call(http.MethodPost, o.path(), "/promote", false), receiptView)
 	return group("rules", "Manage rules", append(o.commands("service"), promote, impactCommand(conn))...)
 }
 

@@ -178,6 +178,6 @@ func deleteKeyCommand(conn *connector) *cobra.Command {
 		if len(names) == 3 {
 			path += "/credentials/%s"
 		}
-		return w.send(ctx, c, client.Path(path, names...), client.Request{Method: http.MethodDelete}, false)
+		return w.call(http.MethodDelete, path, "", false)(ctx, c, names)
 	}, receiptView)
 }

@@ -4,19 +4,24 @@ package demo
 
 import (
 	"bytes"
+	"context"
 	"crypto/sha256"
 	_ "embed"
 	"fmt"
+	"io"
 	"math/rand/v2"
 	"net/http"
+	"sync"
 	"text/template"
 	"time"
+
+	"github.com/tollbook/tollbook/internal/loop"
 )
 
 // Tenant is one of the demo's callers.
 type Tenant struct {
 	ID, Name, Plan, Zone string
-	Address              string // where it calls from in the log
+	Address              string // its client address in the log
 	// Requests a second: usually, while the service is overloaded, and during the burst.
 	calm, overload, burst float64
 }
@@ -28,7 +33,7 @@ var Tenants = []Tenant{
 	{"northwind", "Northwind", "free", "America/New_York", "203.0.113.30", 2, 5, 15},
 }
 
-// Key is no secret: it opens only the toy upstream.
+// Key is the tenant's API key. It need not be secret, since it gives access only to the toy upstream.
 func (t Tenant) Key() string { return "demo-" + t.ID }
 
 // KeySHA256 is the key as the config holds it.
@@ -53,7 +58,8 @@ func Config(starts time.Time) ([]byte, error) {
 	return file.Bytes(), err
 }
 
-// Log is an access log from the second day of last month, when it has begun in every zone, until an hour ago.
+// Log is an access log that ends an hour ago. It starts on the second day of last month,
+// by when that month has begun in every time zone.
 func Log(now time.Time) []byte {
 	var log bytes.Buffer
 	random := rand.New(rand.NewPCG(1, 2))
@@ -83,4 +89,53 @@ func Upstream(w http.ResponseWriter, _ *http.Request) {
 	time.Sleep(5*time.Millisecond + rand.N(20*time.Millisecond))
 	w.Header().Set("Content-Type", "application/json")
 	_, _ = fmt.Fprintln(w, `{"orders":[{"id":1,"item":"tea","quantity":2}]}`)
+}
+
+// The traffic repeats. It opens with the overload, so that there is something to see at once.
+const (
+	cycle              = 5 * time.Minute
+	overloadTo         = 15 * time.Second
+	burstFrom, burstTo = 20 * time.Second, 25 * time.Second
+)
+
+func (t Tenant) rate(elapsed time.Duration) float64 {
+	switch at := elapsed % cycle; {
+	case at < overloadTo:
+		return t.overload
+	case at >= burstFrom && at < burstTo:
+		return t.burst
+	}
+	return t.calm
+}
+
+// Traffic calls the gateway as every tenant until ctx ends.
+func Traffic(ctx context.Context, gatewayURL string) {
+	client := &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 16}, Timeout: 5 * time.Second}
+	defer client.CloseIdleConnections()
+	var calls sync.WaitGroup
+	defer calls.Wait()
+	began := time.Now()
+	for i, t := range Tenants {
+		calls.Go(func() {
+			random := rand.New(rand.NewPCG(uint64(i), 1))
+			// Exponential gaps make the requests a Poisson process.
+			for loop.Pause(ctx, time.Duration(random.ExpFloat64()/t.rate(time.Since(began))*float64(time.Second)), nil) {
+				method, path := route(random)
+				calls.Go(func() { call(client, method, gatewayURL+path, t.Key()) })
+			}
+		})
+	}
+}
+
+// call ignores the response, since the demo shows what happened in the portal.
+func call(client *http.Client, method, url, key string) {
+	request, err := http.NewRequest(method, url, nil)
+	if err != nil {
+		return
+	}
+	request.Header.Set("X-Api-Key", key)
+	if response, err := client.Do(request); err == nil {
+		_, _ = io.Copy(io.Discard, response.Body)
+		_ = response.Body.Close()
+	}
 }

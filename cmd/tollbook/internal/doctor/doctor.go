@@ -15,8 +15,8 @@ import (
 )
 
 const (
-	// patience is how long one engine has to answer.
-	patience = 5 * time.Second
+	// checkTimeout is how long one engine has to answer.
+	checkTimeout = 5 * time.Second
 	// A clock that is off moves records between periods, and holds up proofs for as long.
 	skewWarning, skewFailure = time.Second, 30 * time.Second
 )
@@ -39,36 +39,37 @@ type Finding struct {
 	Mend   string `json:"mend"`
 }
 
-// notes is the findings about one subject.
-type notes struct {
+// report collects the findings of one check.
+type report struct {
 	subject string
 	list    []Finding
 }
 
-func (n *notes) add(status Status, mend, format string, args ...any) {
+func (r *report) add(status Status, mend, format string, args ...any) {
 	found := strings.Join(strings.Fields(fmt.Sprintf(format, args...)), " ") // drivers' errors have several lines
-	n.list = append(n.list, Finding{n.subject, status, found, mend})
+	r.list = append(r.list, Finding{r.subject, status, found, mend})
 }
 
-func (n *notes) ok(format string, args ...any) { n.add(OK, "", format, args...) }
+func (r *report) ok(format string, args ...any) { r.add(OK, "", format, args...) }
 
-// advised adds a message that ends in its own advice, after the last semicolon.
-func (n *notes) advised(status Status, message, otherwise string) {
+// addWithAdvice adds a message that ends in its own advice, after the last semicolon.
+// A message with no semicolon gets the advice in otherwise.
+func (r *report) addWithAdvice(status Status, message, otherwise string) {
 	if i := strings.LastIndex(message, "; "); i >= 0 {
 		message, otherwise = message[:i], message[i+2:]
 	}
-	n.add(status, otherwise, "%s", message)
+	r.add(status, otherwise, "%s", message)
 }
 
-// clock compares this machine's clock with one that read gives, rounded down to resolution.
-func (n *notes) clock(resolution time.Duration, read func() (time.Time, error)) {
+// compareClock compares this machine's clock with one that read gives, rounded down to resolution.
+func (r *report) compareClock(resolution time.Duration, read func() (time.Time, error)) {
 	before := time.Now()
 	theirs, err := read()
 	if err != nil {
-		n.add(Warn, "compare the clocks yourself", "its clock cannot be read: %v", err)
+		r.add(Warn, "compare the clocks yourself", "its clock cannot be read: %v", err)
 		return
 	}
-	// Only what the round trip cannot explain counts.
+	// The other clock was read at some moment of the round trip, so only a difference beyond that is skew.
 	skew, way := theirs.Sub(time.Now().Round(0)), "ahead of"
 	if skew <= 0 {
 		skew, way = before.Sub(theirs.Add(resolution)), "behind"
@@ -76,18 +77,18 @@ func (n *notes) clock(resolution time.Duration, read func() (time.Time, error)) 
 	status := Warn
 	switch {
 	case skew < skewWarning:
-		n.ok("its clock agrees with this machine's")
+		r.ok("its clock agrees with this machine's")
 		return
 	case skew >= skewFailure:
 		status = Fail
 	}
-	n.add(status, "run NTP on both machines", "its clock is %v %s this machine's", skew.Round(100*time.Millisecond), way)
+	r.add(status, "run NTP on both machines", "its clock is %v %s this machine's", skew.Round(100*time.Millisecond), way)
 }
 
 type check struct {
 	subject string
 	applies bool
-	run     func(context.Context, *notes, *server.Options)
+	run     func(context.Context, *report, *server.Options)
 }
 
 // Examine checks what a server with these options would use, whether or not one is running.
@@ -97,34 +98,34 @@ func Examine(ctx context.Context, o *server.Options) []Finding {
 	}
 	keepsBooks := has(server.Consumer, server.Control)
 	return run(ctx, o, []check{
-		{"options", true, options},
-		{"disk", has(server.Gateway, server.Control), disk},
-		{"clock", true, machineClock},
-		{"certificate", o.TLSCert != "", certificate},
-		{"kafka", o.Kafka != "" && (keepsBooks || has(server.Gateway)), kafka},
-		{"clickhouse", o.ClickHouse == "" && keepsBooks, embeddedClickHouse},
-		{"clickhouse", o.ClickHouse != "" && (keepsBooks || has(server.Allocator)), clickHouse},
-		{"postgres", o.Postgres != "" && (keepsBooks || has(server.Allocator)), postgres},
-		{"control", o.Control != "", control},
+		{"options", true, checkOptions},
+		{"disk", has(server.Gateway, server.Control), checkDisk},
+		{"clock", true, checkMachineClock},
+		{"certificate", o.TLSCert != "", checkCertificate},
+		{"kafka", o.Kafka != "" && (keepsBooks || has(server.Gateway)), checkKafka},
+		{"clickhouse", o.ClickHouse == "" && keepsBooks, checkEmbeddedClickHouse},
+		{"clickhouse", o.ClickHouse != "" && (keepsBooks || has(server.Allocator)), checkClickHouse},
+		{"postgres", o.Postgres != "" && (keepsBooks || has(server.Allocator)), checkPostgres},
+		{"control", o.Control != "", checkControl},
 	})
 }
 
 func run(ctx context.Context, o *server.Options, checks []check) []Finding {
 	return slices.Concat(iter.Mapper[check, []Finding]{MaxGoroutines: len(checks)}.Map(checks, func(c *check) []Finding {
-		ctx, cancel := context.WithTimeout(ctx, patience)
+		ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 		defer cancel()
-		n := notes{subject: c.subject}
+		r := report{subject: c.subject}
 		if c.applies {
-			c.run(ctx, &n, o)
+			c.run(ctx, &r, o)
 		}
-		return n.list
+		return r.list
 	})...)
 }
 
-func options(_ context.Context, n *notes, o *server.Options) {
+func checkOptions(_ context.Context, r *report, o *server.Options) {
 	if err := o.Check(); err != nil {
-		n.advised(Fail, strings.TrimPrefix(err.Error(), server.ErrOptions.Error()+": "), "give doctor the flags and variables that serve gets")
+		r.addWithAdvice(Fail, strings.TrimPrefix(err.Error(), server.ErrOptions.Error()+": "), "give doctor the flags and variables that serve gets")
 	} else {
-		n.ok("they suit the roles %s", strings.Trim(fmt.Sprint(o.Roles), "[]"))
+		r.ok("they suit the roles %s", strings.Trim(fmt.Sprint(o.Roles), "[]"))
 	}
 }

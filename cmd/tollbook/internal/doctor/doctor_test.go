@@ -37,7 +37,7 @@ func want(t *testing.T, findings []Finding, starts ...string) {
 	}
 }
 
-func TestTheMachine(t *testing.T) {
+func TestFaultsOfTheMachineAreFoundAndNoFileIsLeft(t *testing.T) {
 	dir := t.TempDir()
 	t.Setenv("TOLLBOOK_LIBCHDB", filepath.Join(dir, "missing.so"))
 	want(t, Examine(t.Context(), &server.Options{Roles: oneMachine, Dir: filepath.Join(dir, "not", "yet"), SpoolBytes: 1 << 60, TLSCert: dir}),
@@ -54,26 +54,26 @@ func TestTheMachine(t *testing.T) {
 		"ok options: ", "fail disk: "+c.CertFile, "ok certificate: ", "fail clickhouse: the embedded ClickHouse")
 }
 
-func TestClocksAndCertificates(t *testing.T) {
+func TestClockSkewAndCertificateExpiryAreGraded(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const day = 24 * time.Hour
 		for skew, start := range map[time.Duration]string{
 			-2 * time.Second: "ok", -5 * time.Second: "warn : its clock is 2s behind", time.Minute: "fail : its clock is 58s ahead",
 		} {
-			var n notes
-			n.clock(time.Second, func() (time.Time, error) { // read halfway through a slow round trip
+			var r report
+			r.compareClock(time.Second, func() (time.Time, error) { // read halfway through a slow round trip
 				time.Sleep(2 * time.Second)
 				defer time.Sleep(2 * time.Second)
 				return time.Now().Add(skew), nil
 			})
-			want(t, n.list, start)
+			want(t, r.list, start)
 		}
 		for days, start := range map[[2]time.Duration]string{
 			{-60, 30}: "ok", {-80, 10}: "warn", {-1, 1}: "ok", {-90, -1}: "fail : it expired", {1, 90}: "fail : it is not valid",
 		} {
-			var n notes
-			judgeValidity(&n, time.Now().Add(days[0]*day), time.Now().Add(days[1]*day))
-			want(t, n.list, start)
+			var r report
+			checkValidity(&r, time.Now().Add(days[0]*day), time.Now().Add(days[1]*day))
+			want(t, r.list, start)
 		}
 	})
 }
@@ -86,14 +86,14 @@ func TestAKafkaThatHangsIsSaidNotToAnswer(t *testing.T) {
 	defer func() { _ = hung.Close() }()
 	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
 	defer cancel()
-	var n notes
-	kafka(ctx, &n, &server.Options{Kafka: hung.Addr().String()})
-	if len(n.list) != 1 || !strings.Contains(n.list[0].Found, "did not answer in time") {
-		t.Errorf("the findings are %+v", n.list)
+	var r report
+	checkKafka(ctx, &r, &server.Options{Kafka: hung.Addr().String()})
+	if len(r.list) != 1 || !strings.Contains(r.list[0].Found, "did not answer in time") {
+		t.Errorf("the findings are %+v", r.list)
 	}
 }
 
-func TestEngines(t *testing.T) {
+func TestFaultsOfClickHouseAndPostgresAreFound(t *testing.T) {
 	closed := testengines.NewProxy(t, "")
 	closed.Refuse()
 	fleet := server.Options{

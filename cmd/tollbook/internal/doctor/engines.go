@@ -18,26 +18,26 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// backlog is more messages than consumers that keep up leave waiting.
-const backlog = 1_000_000
+// maxLag is how many messages may wait in Kafka before the consumers count as falling behind.
+const maxLag = 1_000_000
 
-func (n *notes) unreachable(ctx context.Context, flag string, err error) {
-	if ctx.Err() != nil { // a driver's own words may then be just "client closed"
-		n.add(Fail, "start it, or correct "+flag, "it cannot be used: it did not answer in time (%v)", err)
+func (r *report) unreachable(ctx context.Context, flag string, err error) {
+	if ctx.Err() != nil { // after a timeout, a driver's error may say only "client closed"
+		r.add(Fail, "start it, or correct "+flag, "it cannot be used: it did not answer in time (%v)", err)
 		return
 	}
-	n.add(Fail, "start it, or correct "+flag, "it cannot be used: %v", err)
+	r.add(Fail, "start it, or correct "+flag, "it cannot be used: %v", err)
 }
 
-func kafka(ctx context.Context, n *notes, o *server.Options) {
+func checkKafka(ctx context.Context, r *report, o *server.Options) {
 	opts, err := address.KafkaOptions(o.Kafka)
 	if err != nil {
-		n.advised(Fail, err.Error(), "correct --kafka")
+		r.addWithAdvice(Fail, err.Error(), "correct --kafka")
 		return
 	}
 	topics, err := engines.InspectTopics(ctx, opts)
 	if err != nil {
-		n.unreachable(ctx, "--kafka", err)
+		r.unreachable(ctx, "--kafka", err)
 		return
 	}
 	missing := false
@@ -45,14 +45,14 @@ func kafka(ctx context.Context, n *notes, o *server.Options) {
 		switch {
 		case t.Missing:
 			missing = true
-			n.add(Warn, "serve creates it, if its user may; otherwise create it with cleanup.policy=delete", "topic %s does not exist", t.Name)
+			r.add(Warn, "serve creates it, if its user may; otherwise create it with cleanup.policy=delete", "topic %s does not exist", t.Name)
 		case t.Fault != nil:
-			n.advised(Fail, t.Fault.Error(), "")
+			r.addWithAdvice(Fail, t.Fault.Error(), "")
 		case len(t.Risks) == 0:
-			n.ok("topic %s has %d partitions, and sound settings", t.Name, t.Partitions)
+			r.ok("topic %s has %d partitions, and sound settings", t.Name, t.Partitions)
 		}
 		for _, risk := range t.Risks {
-			n.advised(Warn, "topic "+t.Name+" "+risk, "")
+			r.addWithAdvice(Warn, "topic "+t.Name+" "+risk, "")
 		}
 	}
 	if missing {
@@ -61,79 +61,79 @@ func kafka(ctx context.Context, n *notes, o *server.Options) {
 	lag, err := engines.ConsumerLag(ctx, opts)
 	switch waiting := lag[schemas.AccessTopic] + lag[schemas.NotesTopic]; {
 	case err != nil:
-		n.add(Warn, "try again, and then allow Describe on the group "+engines.Group, "the consumers' lag is not known: %v", err)
-	case waiting > backlog:
-		n.add(Warn, "see that the consumers run, or add some", "the consumers' lag is %s", humanize.Comma(waiting))
+		r.add(Warn, "try again, and then allow Describe on the group "+engines.Group, "the consumers' lag is not known: %v", err)
+	case waiting > maxLag:
+		r.add(Warn, "see that the consumers run, or add some", "the consumers' lag is %s", humanize.Comma(waiting))
 	default:
-		n.ok("the consumers' lag is %s", humanize.Comma(waiting))
+		r.ok("the consumers' lag is %s", humanize.Comma(waiting))
 	}
 }
 
-func embeddedClickHouse(_ context.Context, n *notes, _ *server.Options) {
+func checkEmbeddedClickHouse(_ context.Context, r *report, _ *server.Options) {
 	switch path, err := embedded.FindLibrary(); {
 	case err != nil:
-		n.advised(Fail, err.Error(), "correct that variable, or unset it")
+		r.addWithAdvice(Fail, err.Error(), "correct that variable, or unset it")
 	case path == "":
-		n.ok("the first start will fetch the embedded engine with npm")
+		r.ok("the first start will fetch the embedded engine with npm")
 	default:
-		n.ok("the embedded engine is %s", path)
+		r.ok("the embedded engine is %s", path)
 	}
 }
 
-func clickHouse(ctx context.Context, n *notes, o *server.Options) {
-	conn, err := engines.OpenClickHouseServer(o.ClickHouse, patience)
+func checkClickHouse(ctx context.Context, r *report, o *server.Options) {
+	conn, err := engines.OpenClickHouseServer(o.ClickHouse, checkTimeout)
 	if err != nil {
-		n.advised(Fail, err.Error(), "correct --clickhouse")
+		r.addWithAdvice(Fail, err.Error(), "correct --clickhouse")
 		return
 	}
 	defer func() { _ = conn.Close() }()
 	hello, err := conn.ServerVersion()
 	if err != nil {
-		n.unreachable(ctx, "--clickhouse", err)
+		r.unreachable(ctx, "--clickhouse", err)
 		return
 	}
 	if v := hello.Version; v.Major < 26 || v.Major == 26 && v.Minor < 2 {
-		n.add(Fail, "upgrade it to 26.2 or later", "it is version %v", v)
+		r.add(Fail, "upgrade it to 26.2 or later", "it is version %v", v)
 		return
 	}
 	database, cluster, _ := engines.ClickHouseNames(o.ClickHouse) // it has been parsed once
 	var exists uint8
 	if err := conn.QueryRow(ctx, "EXISTS DATABASE `"+database+"`").Scan(&exists); err != nil {
-		n.unreachable(ctx, "--clickhouse", err)
+		r.unreachable(ctx, "--clickhouse", err)
 		return
 	}
-	if n.ok("it is version %v", hello.Version); exists == 0 {
-		n.add(Warn, "serve creates it, if its user may", "database %s does not exist", database)
+	if r.ok("it is version %v", hello.Version); exists == 0 {
+		r.add(Warn, "serve creates it, if its user may", "database %s does not exist", database)
 	}
 	var members uint64
 	if cluster != "" && conn.QueryRow(ctx, `SELECT count() FROM system.clusters WHERE cluster = ?`, cluster).Scan(&members) == nil && members == 0 {
-		n.add(Fail, "name one from system.clusters in --clickhouse", "it has no cluster %s", cluster)
+		r.add(Fail, "name one from system.clusters in --clickhouse", "it has no cluster %s", cluster)
 	}
-	n.clock(0, func() (now time.Time, err error) {
+	r.compareClock(0, func() (now time.Time, err error) {
 		err = conn.QueryRow(ctx, `SELECT now64(6)`).Scan(&now)
 		return now, err
 	})
-	clickHouseDisks(ctx, n, conn)
+	checkClickHouseDisks(ctx, r, conn)
 }
 
-func clickHouseDisks(ctx context.Context, n *notes, conn driver.Conn) {
+func checkClickHouseDisks(ctx context.Context, r *report, conn driver.Conn) {
 	var disks []struct {
 		Name  string `ch:"name"`
 		Free  uint64 `ch:"free_space"`
 		Total uint64 `ch:"total_space"`
 	}
 	if err := conn.Select(ctx, &disks, `SELECT name, free_space, total_space FROM system.disks WHERE NOT is_remote ORDER BY name`); err != nil {
-		n.add(Warn, "grant SELECT on system.disks, or watch them yourself", "its disks cannot be read: %v", err)
+		r.add(Warn, "grant SELECT on system.disks, or watch them yourself", "its disks cannot be read: %v", err)
 	}
 	for _, d := range disks {
-		warehouseRoom(n, "its disk "+d.Name, d.Free, d.Total)
+		checkWarehouseSpace(r, "its disk "+d.Name, d.Free, d.Total)
 	}
 }
 
-func postgres(ctx context.Context, n *notes, o *server.Options) {
+func checkPostgres(ctx context.Context, r *report, o *server.Options) {
 	db, err := engines.OpenPostgres(o.Postgres)
 	if err != nil {
-		n.advised(Fail, err.Error(), "correct --postgres")
+		r.addWithAdvice(Fail, err.Error(), "correct --postgres")
 		return
 	}
 	defer func() { _ = db.Close() }()
@@ -146,37 +146,37 @@ func postgres(ctx context.Context, n *notes, o *server.Options) {
 			current_setting('max_connections')::int - current_setting('superuser_reserved_connections')::int
 				- (SELECT sum(numbackends) - 1 FROM pg_stat_database)`).Scan(&version, &encoding, &synced, &mayCreate, &free)
 	if errors.Is(err, engines.ErrReadOnly) {
-		n.add(Fail, "name the primary in --postgres", "it takes no writes")
+		r.add(Fail, "name the primary in --postgres", "it takes no writes")
 		return
 	} else if err != nil {
-		n.unreachable(ctx, "--postgres", err)
+		r.unreachable(ctx, "--postgres", err)
 		return
 	}
-	if n.ok("it is version %s", version); encoding != "UTF8" {
-		n.add(Warn, "use a database with the encoding UTF8", "its encoding is %s, which may refuse or garble names", encoding)
+	if r.ok("it is version %s", version); encoding != "UTF8" {
+		r.add(Warn, "use a database with the encoding UTF8", "its encoding is %s, which may refuse or garble names", encoding)
 	}
 	if free < engines.PoolSize {
-		n.add(Warn, "raise max_connections", "it has room for %d more connections, and a process may open %d", free, engines.PoolSize)
+		r.add(Warn, "raise max_connections", "it has room for %d more connections, and a process may open %d", free, engines.PoolSize)
 	}
 	if !mayCreate {
-		n.add(Fail, "grant the user CREATE on a schema in its search_path", "the user cannot create tables")
+		r.add(Fail, "grant the user CREATE on a schema in its search_path", "the user cannot create tables")
 	}
 	if !synced {
-		n.add(Warn, "turn fsync on", "a crash can undo commits, such as an invoice or a seal whose spool was freed")
+		r.add(Warn, "turn fsync on", "a crash can undo commits, such as an invoice or a seal whose spool was freed")
 	}
-	n.clock(0, func() (now time.Time, err error) {
+	r.compareClock(0, func() (now time.Time, err error) {
 		err = db.QueryRowContext(ctx, `SELECT clock_timestamp()`).Scan(&now)
 		return now, err
 	})
 }
 
-// control asks what a gateway asks all the time, about a stream that there is not.
-func control(ctx context.Context, n *notes, o *server.Options) {
+// checkControl makes a gateway's usual request, for a stream that does not exist, to test the node token.
+func checkControl(ctx context.Context, r *report, o *server.Options) {
 	api, err := client.NewTransport(o.Trust).New(o.Control, strings.TrimSpace(o.NodeToken))
 	if err != nil {
-		return // the options' check has said so
+		return // checkOptions reports a bad URL
 	}
-	ask := func() (time.Time, error) {
+	probe := func() (time.Time, error) {
 		response, err := api.Do(ctx, client.Request{Method: http.MethodGet, Path: "/streams/doctor/verified"})
 		if err != nil {
 			return time.Time{}, err
@@ -184,14 +184,14 @@ func control(ctx context.Context, n *notes, o *server.Options) {
 		now, _ := http.ParseTime(response.Header.Get("Date")) // net/http always sends one
 		return now, response.Body.Close()
 	}
-	_, err = ask()
+	_, err = probe()
 	switch problem, _ := errors.AsType[*client.Problem](err); {
 	case problem != nil && (problem.Status == http.StatusUnauthorized || problem.Status == http.StatusForbidden):
-		n.add(Fail, "set TOLLBOOK_NODE_TOKEN to a token with the node role", "it refuses the node token: %v", err)
+		r.add(Fail, "set TOLLBOOK_NODE_TOKEN to a token with the node role", "it refuses the node token: %v", err)
 	case err != nil:
-		n.unreachable(ctx, "--control", err)
+		r.unreachable(ctx, "--control", err)
 	default:
-		n.ok("it answers, and takes the node token")
-		n.clock(time.Second, ask)
+		r.ok("it answers, and takes the node token")
+		r.compareClock(time.Second, probe)
 	}
 }

@@ -18,16 +18,16 @@ import (
 )
 
 const (
-	// slowSync is where a power cut would lose well over the 100 ms of records that the spool allows for.
+	// The spool syncs every 100 ms. If a sync takes longer than slowSync, a power cut loses more records than that.
 	slowSync = 100 * time.Millisecond
-	// spareBytes is wanted beside the spool, for snapshots and scratch.
+	// spareBytes is the free space needed beside the spool, for snapshots and scratch files.
 	spareBytes = 256 << 20
 	// lowDisk is the free share under which ClickHouse may lack room to merge.
 	lowDisk     = 0.1
 	renewWithin = 14 * 24 * time.Hour
 )
 
-func disk(_ context.Context, n *notes, o *server.Options) {
+func checkDisk(_ context.Context, r *report, o *server.Options) {
 	// A directory that serve has yet to create is judged by the one that it will be in.
 	dir := filepath.Clean(o.Dir)
 	info, err := os.Stat(dir)
@@ -44,21 +44,21 @@ func disk(_ context.Context, n *notes, o *server.Options) {
 		err = syscall.Statfs(dir, &volume)
 	}
 	if err != nil {
-		n.add(Fail, "give --data a directory that this user can write to", "%s cannot be written: %v", o.Dir, err)
+		r.add(Fail, "give --data a directory that this user can write to", "%s cannot be written: %v", o.Dir, err)
 		return
 	}
 	if took > slowSync {
-		n.add(Warn, "use a quicker disk, or a power cut loses more records", "a sync in %s takes %v", dir, took.Round(time.Millisecond))
+		r.add(Warn, "use a quicker disk, or a power cut loses more records", "a sync in %s takes %v", dir, took.Round(time.Millisecond))
 	} else {
-		n.ok("a sync in %s takes %v", dir, took.Round(10*time.Microsecond))
+		r.ok("a sync in %s takes %v", dir, took.Round(10*time.Microsecond))
 	}
 	if dir == filepath.Clean(o.Dir) && info.Mode()&0o007 != 0 {
-		n.add(Warn, "chmod o-rwx it", "%s is open to every user", dir)
+		r.add(Warn, "chmod o-rwx it", "%s is open to every user", dir)
 	}
-	if kind := fleeting(&volume); kind != "" {
-		n.add(Warn, "put --data on a persistent volume", "%s is on %s, which a reboot or a new container empties", dir, kind)
+	if kind := ephemeralKind(&volume); kind != "" {
+		r.add(Warn, "put --data on a persistent volume", "%s is on %s, which a reboot or a new container empties", dir, kind)
 	}
-	room(n, o, volume.Bavail*uint64(volume.Bsize), volume.Blocks*uint64(volume.Bsize))
+	checkFreeSpace(r, o, volume.Bavail*uint64(volume.Bsize), volume.Blocks*uint64(volume.Bsize))
 }
 
 // timeSync returns the best of three, so that a busy moment is not blamed on the disk.
@@ -78,11 +78,11 @@ func timeSync(dir string) (time.Duration, error) {
 	return slices.Min(times[:]), errors.Join(err, file.Close(), os.Remove(file.Name()))
 }
 
-func room(n *notes, o *server.Options, free, total uint64) {
+func checkFreeSpace(r *report, o *server.Options, free, total uint64) {
 	var growth int64
 	if slices.Contains(o.Roles, server.Gateway) {
 		growth = o.SpoolBytes
-		segments, _ := fs.Glob(os.DirFS(filepath.Join(o.Dir, embedded.SpoolDir)), "*/*") // the pattern is sound
+		segments, _ := fs.Glob(os.DirFS(filepath.Join(o.Dir, embedded.SpoolDir)), "*/*") // only a malformed pattern fails
 		for _, name := range segments {
 			if info, err := os.Stat(filepath.Join(o.Dir, embedded.SpoolDir, name)); err == nil {
 				growth = max(growth-info.Size(), 0)
@@ -91,52 +91,52 @@ func room(n *notes, o *server.Options, free, total uint64) {
 	}
 	switch {
 	case free < uint64(growth)+spareBytes:
-		n.add(Fail, "free some space, or lower --spool-size", "%s is free, and the spool may grow by %s with %s more needed beside it",
+		r.add(Fail, "free some space, or lower --spool-size", "%s is free, and the spool may grow by %s with %s more needed beside it",
 			humanize.IBytes(free), humanize.IBytes(uint64(growth)), humanize.IBytes(spareBytes))
 	case o.ClickHouse == "" && slices.Contains(o.Roles, server.Control):
-		warehouseRoom(n, "the warehouse's disk", free, total)
+		checkWarehouseSpace(r, "the warehouse's disk", free, total)
 	default:
-		n.ok("%s is free", humanize.IBytes(free))
+		r.ok("%s is free", humanize.IBytes(free))
 	}
 }
 
-func warehouseRoom(n *notes, disk string, free, total uint64) {
+func checkWarehouseSpace(r *report, disk string, free, total uint64) {
 	const found = "%s has %s free of %s"
 	if float64(free) < lowDisk*float64(total) {
-		n.add(Warn, "add space, or set retention.records_after_close", found, disk, humanize.IBytes(free), humanize.IBytes(total))
+		r.add(Warn, "add space, or set retention.records_after_close", found, disk, humanize.IBytes(free), humanize.IBytes(total))
 	} else {
-		n.ok(found, disk, humanize.IBytes(free), humanize.IBytes(total))
+		r.ok(found, disk, humanize.IBytes(free), humanize.IBytes(total))
 	}
 }
 
-func machineClock(_ context.Context, n *notes, _ *server.Options) {
+func checkMachineClock(_ context.Context, r *report, _ *server.Options) {
 	switch synced, known := clockSynced(); {
 	case synced:
-		n.ok("the kernel says that it is synchronised")
+		r.ok("the kernel says that it is synchronised")
 	case known:
-		n.add(Warn, "run NTP, such as chrony: this clock decides which period a request is billed in", "the kernel says that nothing synchronises it")
+		r.add(Warn, "run NTP, such as chrony: this clock decides which period a request is billed in", "the kernel says that nothing synchronises it")
 	}
 }
 
-func certificate(_ context.Context, n *notes, o *server.Options) {
+func checkCertificate(_ context.Context, r *report, o *server.Options) {
 	pair, err := tls.LoadX509KeyPair(o.TLSCert, o.TLSKey)
 	if err != nil {
-		n.add(Fail, "give --tls-cert and --tls-key a certificate and its key, in PEM", "%v", err)
+		r.add(Fail, "give --tls-cert and --tls-key a certificate and its key, in PEM", "%v", err)
 		return
 	}
-	judgeValidity(n, pair.Leaf.NotBefore, pair.Leaf.NotAfter)
+	checkValidity(r, pair.Leaf.NotBefore, pair.Leaf.NotAfter)
 }
 
-func judgeValidity(n *notes, from, until time.Time) {
+func checkValidity(r *report, from, until time.Time) {
 	const renew = "renew it; a running server takes up the new files by itself"
 	switch left := time.Until(until); {
 	case time.Until(from) > 0:
-		n.add(Fail, "check this machine's clock", "it is not valid until %s", from.Format(time.RFC3339))
+		r.add(Fail, "check this machine's clock", "it is not valid until %s", from.Format(time.RFC3339))
 	case left <= 0:
-		n.add(Fail, renew, "it expired at %s", until.Format(time.RFC3339))
-	case left < min(renewWithin, until.Sub(from)/4): // some are issued for a day
-		n.add(Warn, renew, "it expires at %s", until.Format(time.RFC3339))
+		r.add(Fail, renew, "it expired at %s", until.Format(time.RFC3339))
+	case left < min(renewWithin, until.Sub(from)/4): // some certificates last only a day
+		r.add(Warn, renew, "it expires at %s", until.Format(time.RFC3339))
 	default:
-		n.ok("it is valid until %s", until.Format(time.RFC3339))
+		r.ok("it is valid until %s", until.Format(time.RFC3339))
 	}
 }

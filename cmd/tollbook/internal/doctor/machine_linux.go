@@ -6,8 +6,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// fleeting names a file system that does not outlive its machine or its container.
-func fleeting(volume *syscall.Statfs_t) string {
+// ephemeralKind names a file system that does not outlive its machine or its container.
+func ephemeralKind(volume *syscall.Statfs_t) string {
 	switch uint32(volume.Type) {
 	case unix.TMPFS_MAGIC, unix.RAMFS_MAGIC:
 		return "a file system in memory"

@@ -4,6 +4,6 @@ package doctor
 
 import "syscall"
 
-func fleeting(*syscall.Statfs_t) string { return "" }
+func ephemeralKind(*syscall.Statfs_t) string { return "" }
 
 func clockSynced() (synced, known bool) { return false, false }

@@ -57,7 +57,7 @@ func NewBuffer(dir string) (*Buffer, error) {
 }
 
 // Close frees the buffer's disk space.
-func (b *Buffer) Close() error { return b.scratch.close() }
+func (b *Buffer) Close() error { return b.scratch.file.Close() }
 
 // Add reads a log to its end. After an error the buffer holds none of that log.
 // It calls progress now and then with the number of lines read from it.

@@ -31,7 +31,7 @@ func collect(t rapid.TB, entries iter.Seq2[*Entry, error]) []Entry {
 	return all
 }
 
-func TestBufferOrders(t *testing.T) {
+func TestABufferYieldsRequestsInFileOrderAndInTimeOrder(t *testing.T) {
 	dir, ctx := t.TempDir(), t.Context()
 	rapid.Check(t, func(t *rapid.T) {
 		var logs []string

@@ -95,7 +95,7 @@ func (e *Entry) AsVersion1() {
 	}
 }
 
-// Fingerprint is a hash of a line's text. Its high half covers the line only
+// Fingerprint is a hash of a line's text. Its high half, the stem, covers the line only
 // up to its status, which is the least that a readable line holds, so a line
 // that was read half written can be recognised once it is whole.
 //

@@ -127,7 +127,7 @@ var readableLines = []struct {
 	{"Envoy nulls", `{"start_time":"2026-05-17T10:05:03.000Z","method":null,"path":"-","response_code":"200","bytes_sent":"512","duration":null,"downstream_remote_address":"192.0.2.7:4711","authority":null}`, noRequest},
 }
 
-func TestReadableLines(t *testing.T) {
+func TestEachFormatGivesTheSameRequest(t *testing.T) {
 	var mixed strings.Builder
 	for _, c := range readableLines {
 		mixed.WriteString(c.line + "\n")
@@ -265,7 +265,7 @@ func (e *endless) Read(p []byte) (int, error) {
 	return len(p), nil
 }
 
-func TestFilesThatAreNotLogs(t *testing.T) {
+func TestFilesThatAreNotLogsAreRefusedWithTheirCause(t *testing.T) {
 	whole := gzipped(strings.Repeat(combined+"\n", 5000))
 	for content, want := range map[string]string{
 		"date,client\n":             "line 1: neither a JSON object",
@@ -342,7 +342,7 @@ func realLog(tb testing.TB) []byte {
 	return content
 }
 
-func TestRealLog(t *testing.T) {
+func TestTheRealLogIsReadWhole(t *testing.T) {
 	entries, sum, err := readAll(bytes.NewReader(realLog(t)))
 	if err != nil || sum.Lines() != 10_000 || len(entries) != 10_000 {
 		t.Fatalf("%+v, %v", sum, err)

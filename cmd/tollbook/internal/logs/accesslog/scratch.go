@@ -12,9 +12,8 @@ import (
 // scratch is a temporary file of blocks. A block is a 4-byte length, an 8-byte
 // checksum, and counted entries.
 type scratch struct {
-	file     *os.File
-	size     int64
-	unlinked bool
+	file *os.File
+	size int64
 }
 
 const (
@@ -27,15 +26,8 @@ func newScratch(dir string) (*scratch, error) {
 	if err != nil {
 		return nil, fmt.Errorf("making a scratch file for the logs: %w", err)
 	}
-	// Where an open file can be unlinked, even a killed process leaves nothing.
-	return &scratch{file: f, unlinked: os.Remove(f.Name()) == nil}, nil
-}
-
-func (s *scratch) close() error {
-	if err := s.file.Close(); err != nil || s.unlinked {
-		return err
-	}
-	return os.Remove(s.file.Name())
+	_ = os.Remove(f.Name()) // the open file stays usable, and even a killed process leaves nothing
+	return &scratch{file: f}, nil
 }
 
 // An extent is a run of whole blocks.

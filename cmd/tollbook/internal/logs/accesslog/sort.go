@@ -44,7 +44,7 @@ func (b *Buffer) sorted(ctx context.Context, progress func(uint64), emit func(st
 	if err != nil {
 		return err
 	}
-	defer func() { _ = s.close() }() // nothing in it is needed again
+	defer func() { _ = s.file.Close() }() // nothing in it is needed again
 	runs, err := b.writeRuns(ctx, s, progress)
 	if err != nil {
 		return err
