@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/price"
 )
 
@@ -46,7 +46,7 @@ type Account struct {
 }
 
 // Range returns the account's bounds.
-func (a *Account) Range() consumers.Range { return between(a.From, a.To) }
+func (a *Account) Range() books.Range { return between(a.From, a.To) }
 
 // Cuts returns the moments at which the account's parts and bounds begin and end, in order.
 func (a *Account) Cuts() []int64 {
@@ -68,15 +68,15 @@ func (a *Account) priced() bool {
 
 // Price prices the period from the given usage, on the terms that it was last billed on. No
 // row may reach across one of [Account.Cuts]; one outside every part costs nothing.
-func (a *Account) Price(usage []consumers.Metered) ([]Line, error) { return a.usageOf(usage).lines() }
+func (a *Account) Price(usage []books.Metered) ([]Line, error) { return a.usageOf(usage).lines() }
 
 // Due is like [Account.Price], but gives the lines that the next close would correct the period to.
-func (a *Account) Due(usage []consumers.Metered) ([]Line, error) {
+func (a *Account) Due(usage []books.Metered) ([]Line, error) {
 	_, lines, err := a.usageOf(usage).due()
 	return lines, err
 }
 
-func (a *Account) usageOf(usage []consumers.Metered) *accountUsage {
+func (a *Account) usageOf(usage []books.Metered) *accountUsage {
 	t := newUsage(a)
 	for _, u := range usage {
 		t.add(u)
@@ -106,7 +106,7 @@ func newUsage(a *Account) *accountUsage {
 	return t
 }
 
-func (t *accountUsage) add(u consumers.Metered) {
+func (t *accountUsage) add(u books.Metered) {
 	if t.amendment != nil {
 		t.amendment.add(u)
 	}

@@ -24,7 +24,8 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/internal/clock"
 	"github.com/tollbook/tollbook/internal/migrate"
@@ -52,15 +53,21 @@ type Options struct {
 // Ledger is the invoices, and the stores that they are made from. It is safe for concurrent use.
 type Ledger struct {
 	db    *sql.DB
-	books *consumers.Books
 	rules *store.Store
 	opts  Options
+
+	usage     *books.Usage
+	records   *books.History
+	catalog   *proof.Catalog
+	prover    *proof.Prover
+	retention *proof.Retention
+
 	// Series gives out the numbers of invoices and credit notes.
 	Series *Series
 }
 
-// Open creates or upgrades the tables in control, the database that books and config use.
-func Open(ctx context.Context, control *sql.DB, books *consumers.Books, config *store.Store, opts Options) (*Ledger, error) {
+// Open creates or upgrades the tables in control, the database that keeper and config use.
+func Open(ctx context.Context, control *sql.DB, warehouse *books.Warehouse, keeper *proof.Keeper, config *store.Store, opts Options) (*Ledger, error) {
 	if opts.Now == nil {
 		opts.Now = clock.Now
 	}
@@ -68,7 +75,10 @@ func Open(ctx context.Context, control *sql.DB, books *consumers.Books, config *
 	if err := migrate.Up(ctx, control, "billing", migrations); err != nil {
 		return nil, err
 	}
-	l := &Ledger{db: control, books: books, rules: config, opts: opts, Series: &Series{db: control, books: books, opts: opts}}
+	l := &Ledger{
+		db: control, rules: config, opts: opts, Series: &Series{db: control, numbers: warehouse.InvoiceNumbers, opts: opts},
+		usage: warehouse.Usage, records: warehouse.History, catalog: keeper.Catalog, prover: keeper.Prover, retention: keeper.Retention,
+	}
 	if err := l.Series.adoptStore(ctx); err != nil {
 		return nil, err
 	}

@@ -9,7 +9,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
@@ -40,7 +41,7 @@ func (l *Ledger) Close(ctx context.Context, req CloseRequest) (Result, error) {
 	deadline := time.Now().Add(req.Wait)
 	result, err := l.tryClose(ctx, req, deadline)
 	// Either error means that someone else got something done, so this cannot spin.
-	for errors.Is(err, errClosedMeanwhile) || errors.Is(err, consumers.ErrOvertaken) {
+	for errors.Is(err, errClosedMeanwhile) || errors.Is(err, proof.ErrOvertaken) {
 		result, err = l.tryClose(ctx, req, deadline)
 	}
 	if err == nil && !req.OmitInvoices {
@@ -76,7 +77,7 @@ func (l *Ledger) tryClose(ctx context.Context, req CloseRequest, deadline time.T
 	if err := d.checkBegun(ctx); err != nil {
 		return result, err
 	}
-	if err := d.gatherUsage(ctx, consumers.PinOf(proofs...), min(time.Until(deadline), correctionWait)); err != nil {
+	if err := d.gatherUsage(ctx, proof.PinOf(proofs...), min(time.Until(deadline), correctionWait)); err != nil {
 		return result, err
 	}
 	if err := d.checkApproved(ctx, req.Preview, &result); err != nil {
@@ -88,33 +89,33 @@ func (l *Ledger) tryClose(ctx context.Context, req CloseRequest, deadline time.T
 }
 
 // prove leaves on the roster those whose records are proven, and returns proofs that cover them, in order.
-func (d *draft) prove(ctx context.Context, result *Result, wait time.Duration) ([]consumers.Proof, error) {
+func (d *draft) prove(ctx context.Context, result *Result, wait time.Duration) ([]proof.Proof, error) {
 	if d.empty() {
 		return nil, nil
 	}
-	holds := func(p consumers.Proof) bool { return p.Complete && p.ThroughUS >= p.ToUS }
-	whole, err := d.ledger.books.Prove(ctx, d.span(), wait)
+	holds := func(p proof.Proof) bool { return p.Complete && p.ThroughUS >= p.ToUS }
+	whole, err := d.ledger.prover.Prove(ctx, d.span(), wait)
 	if err != nil || holds(whole) {
-		return []consumers.Proof{whole}, err
+		return []proof.Proof{whole}, err
 	}
 	// A gap near the month's edge is in some zones' periods only, so each stretch between two bounds is proven apart.
 	cuts := d.bounds()
-	var proofs []consumers.Proof
+	var proofs []proof.Proof
 	for i := 1; i < len(cuts) && !d.empty(); i++ {
 		p := whole
 		if len(cuts) > 2 {
-			if p, err = d.ledger.books.Prove(ctx, consumers.Range{FromUS: cuts[i-1], ToUS: cuts[i]}, 0); err != nil {
+			if p, err = d.ledger.prover.Prove(ctx, books.Range{FromUS: cuts[i-1], ToUS: cuts[i]}, 0); err != nil {
 				return nil, err
 			}
 		}
 		proofs = append(proofs, p)
 		if !holds(p) {
 			result.Gaps = whole.Gaps
-			result.note(d.leave(StatusIncomplete, func(r consumers.Range) bool { return overlap(r, p.Range) })...)
+			result.note(d.leave(StatusIncomplete, func(r books.Range) bool { return overlap(r, p.Range) })...)
 		}
 	}
 	span := d.span()
-	return slices.DeleteFunc(proofs, func(p consumers.Proof) bool { return !overlap(span, p.Range) }), nil
+	return slices.DeleteFunc(proofs, func(p proof.Proof) bool { return !overlap(span, p.Range) }), nil
 }
 
 // Status is what a close did for a tenant.
@@ -148,7 +149,7 @@ type Result struct {
 	Invoices []Invoice `json:"invoices"`
 	Tenants  []Outcome `json:"tenants"`
 	// Gaps is what the proof lacks for the incomplete tenants.
-	Gaps []consumers.Gap `json:"gaps"`
+	Gaps []proof.Gap `json:"gaps"`
 	// Deferred is the earlier periods whose late records are not proven yet. A later close corrects them.
 	Deferred []Period `json:"deferred"`
 	// Skipped is the periods that are not due although a priced tenant has records at their edge. See [Ledger.CloseDue].
@@ -156,7 +157,7 @@ type Result struct {
 }
 
 func newResult() Result {
-	return Result{Complete: true, Invoices: []Invoice{}, Tenants: []Outcome{}, Gaps: []consumers.Gap{}, Deferred: []Period{}}
+	return Result{Complete: true, Invoices: []Invoice{}, Tenants: []Outcome{}, Gaps: []proof.Gap{}, Deferred: []Period{}}
 }
 
 func (r *Result) note(outcomes ...Outcome) {

@@ -11,7 +11,8 @@ import (
 
 	"github.com/sourcegraph/conc"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/schemas"
@@ -192,7 +193,7 @@ func TestAFailedCloseLeavesNothing(t *testing.T) {
 	proxy := testengines.NewProxy(t, dsn.Host)
 	dsn.Host = proxy.Addr()
 	cutOff, _ := r.open(dsn.String(), r.db)
-	proof, err := r.books.Prove(r.ctx, req.Period.utc(), 0)
+	proven, err := r.books.Prover.Prove(r.ctx, req.Period.utc(), 0)
 	check(t, err)
 	config, err := r.configHistory(r.ctx)
 	check(t, err)
@@ -203,21 +204,21 @@ func TestAFailedCloseLeavesNothing(t *testing.T) {
 	_, err = cutOff.Close(r.ctx, req)
 	nothing("ClickHouse is down", err)
 	d.ledger = cutOff
-	nothing("ClickHouse goes down after the proof", d.gatherUsage(r.ctx, consumers.PinOf(proof), 0))
+	nothing("ClickHouse goes down after the proof", d.gatherUsage(r.ctx, proof.PinOf(proven), 0))
 	d.ledger = r.Ledger
 
-	check(t, r.warehouse.Exec(r.ctx, `ALTER TABLE rollups DETACH PARTITION 201505`))
-	if err := d.gatherUsage(r.ctx, consumers.PinOf(proof), 0); !errors.Is(err, consumers.ErrRollupsChanged) {
+	check(t, r.books.Conn.Exec(r.ctx, `ALTER TABLE rollups DETACH PARTITION 201505`))
+	if err := d.gatherUsage(r.ctx, proof.PinOf(proven), 0); !errors.Is(err, books.ErrRollupsChanged) {
 		t.Fatalf("with the rollups gone after the proof: %v", err)
 	}
-	check(t, r.warehouse.Exec(r.ctx, `ALTER TABLE rollups ATTACH PARTITION 201505`))
+	check(t, r.books.Conn.Exec(r.ctx, `ALTER TABLE rollups ATTACH PARTITION 201505`))
 
-	check(t, r.warehouse.Exec(r.ctx, `ALTER TABLE records DETACH PARTITION 20150511`))
+	check(t, r.books.Conn.Exec(r.ctx, `ALTER TABLE records DETACH PARTITION 20150511`))
 	result := r.close("2015-05")
-	if r.wantStatuses(result, "*=incomplete a=incomplete b=incomplete"); result.Gaps[0].Cause != consumers.Missing || len(result.Invoices) > 0 {
+	if r.wantStatuses(result, "*=incomplete a=incomplete b=incomplete"); result.Gaps[0].Cause != proof.Missing || len(result.Invoices) > 0 {
 		t.Fatalf("with a part detached: %+v", result)
 	}
-	check(t, r.warehouse.Exec(r.ctx, `ALTER TABLE records ATTACH PARTITION 20150511`))
+	check(t, r.books.Conn.Exec(r.ctx, `ALTER TABLE records ATTACH PARTITION 20150511`))
 
 	var seen []string
 	r.opts.Issued = func(_ context.Context, _ *sql.Tx, inv *Invoice) error {
@@ -233,7 +234,7 @@ func TestAFailedCloseLeavesNothing(t *testing.T) {
 	}
 
 	r.stream(call("a", "2015-05-12", 1))
-	if err := withWriteLock(r.ctx, r.db, func(tx *sql.Tx, _ *lastIDs) error { return consumers.Recheck(r.ctx, tx, proof) }); !errors.Is(err, consumers.ErrOvertaken) {
+	if err := withWriteLock(r.ctx, r.db, func(tx *sql.Tx, _ *lastIDs) error { return proof.Recheck(r.ctx, tx, proven) }); !errors.Is(err, proof.ErrOvertaken) {
 		t.Errorf("a stream registered after the proof: %v", err)
 	}
 }

@@ -11,16 +11,17 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 )
 
 // commit prices and numbers the draft's invoices, and stores them with all that they were made from.
-func (d *draft) commit(ctx context.Context, tx *sql.Tx, h *lastIDs, proofs []consumers.Proof, actor string) error {
+func (d *draft) commit(ctx context.Context, tx *sql.Tx, h *lastIDs, proofs []proof.Proof, actor string) error {
 	if h.pins != d.lastPin {
 		return errClosedMeanwhile
 	}
-	if err := consumers.Recheck(ctx, tx, proofs...); err != nil {
+	if err := proof.Recheck(ctx, tx, proofs...); err != nil {
 		return err
 	}
 	w := &writer{
@@ -28,7 +29,7 @@ func (d *draft) commit(ctx context.Context, tx *sql.Tx, h *lastIDs, proofs []con
 		prepared: map[string]*sql.Stmt{}, corrected: map[Period]int64{}, digests: sha256.New(),
 		summary: summary{Tenant: d.tenant, Tenants: len(d.usages)},
 	}
-	w.summary.Pin = w.pin(ctx, d.period, consumers.PinOf(proofs...))
+	w.summary.Pin = w.pin(ctx, d.period, proof.PinOf(proofs...))
 	for _, r := range d.revisions {
 		w.revision(ctx, r)
 	}
@@ -95,7 +96,7 @@ func (w *writer) exec(ctx context.Context, statement string, args ...any) {
 }
 
 // pin stores a period's usage under the next id, and returns that.
-func (w *writer) pin(ctx context.Context, p Period, usage *consumers.Pin) int64 {
+func (w *writer) pin(ctx context.Context, p Period, usage *books.Pin) int64 {
 	w.head.pins++
 	pin := Pin{formatVersion, w.head.pins, p, w.at, w.actor, w.draft.config.snapshot, usage}
 	w.exec(ctx, `INSERT INTO billing_pins (id, period, from_us, to_us, settled, checked_version, body) VALUES ($1, $2, $3, $4, $5, $6, $7)`,

@@ -7,7 +7,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
@@ -17,8 +18,8 @@ type revision struct {
 	period Period
 	pins   []pinState
 	// proof and usage are unset in an estimate. If the proof failed, nothing was priced.
-	proof       consumers.Proof
-	usage       *consumers.Pin
+	proof       proof.Proof
+	usage       *books.Pin
 	corrections []correction
 	// applied is the accounts whose corrections this close invoices.
 	applied []*Account
@@ -35,7 +36,7 @@ type correction struct {
 type pinState struct {
 	id     int64
 	period Period
-	consumers.Range
+	books.Range
 	// The range's count of changes, and the accounts' version, when the period last owed no correction.
 	checkedChanges uint64
 	checkedVersion int
@@ -50,7 +51,7 @@ func (d *draft) revise(ctx context.Context, proven bool, wait time.Duration) (re
 	if err != nil || len(pins) == 0 {
 		return nil, err
 	}
-	activity, err := d.ledger.books.Activity(ctx)
+	activity, err := d.ledger.catalog.Activity(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -95,15 +96,15 @@ func (d *draft) reprice(ctx context.Context, r *revision, proven bool, wait time
 		return err
 	}
 	who.accounts = append(who.accounts, newcomers...)
-	var span consumers.Range
+	var span books.Range
 	for _, p := range r.pins {
 		span = union(span, p.Range)
 	}
 	if proven {
-		if r.proof, err = d.ledger.books.Prove(ctx, span, wait); err != nil || !r.proof.Complete {
+		if r.proof, err = d.ledger.prover.Prove(ctx, span, wait); err != nil || !r.proof.Complete {
 			return err
 		}
-		r.usage = consumers.PinOf(r.proof)
+		r.usage = proof.PinOf(r.proof)
 	}
 	usages, err := d.ledger.measure(ctx, &who, r.usage, d.tenant)
 	if err != nil {

@@ -76,9 +76,9 @@ func TestAnInsertByAConsumerThatLostItsPartitionChangesNothing(t *testing.T) {
 	may := r.close("2015-05")
 	before := r.explain("INV-000001.1")
 
-	check(t, r.warehouse.Exec(r.ctx, `SYSTEM STOP MERGES records`))
+	check(t, r.books.Conn.Exec(r.ctx, `SYSTEM STOP MERGES records`))
 	r.deliver(messages...)
-	proof, err := r.books.Prove(r.ctx, Period("2015-05").utc(), 0)
+	proof, err := r.books.Prover.Prove(r.ctx, Period("2015-05").utc(), 0)
 	if check(t, err); !proof.Complete || proof.Records != 2 {
 		t.Errorf("the proof is %+v", proof)
 	}

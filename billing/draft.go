@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
@@ -152,7 +152,7 @@ func (d *draft) checkClosedTenant(ctx context.Context) error {
 }
 
 // leave takes off the roster those whose bounds cannot close, and returns their outcomes.
-func (d *draft) leave(why Status, cannot func(consumers.Range) bool) (left []Outcome) {
+func (d *draft) leave(why Status, cannot func(books.Range) bool) (left []Outcome) {
 	d.accounts = slices.DeleteFunc(d.accounts, func(a *Account) bool {
 		if !cannot(a.Range()) {
 			return false
@@ -171,11 +171,11 @@ func (d *draft) leave(why Status, cannot func(consumers.Range) bool) (left []Out
 }
 
 func (d *draft) leaveUnended() []Outcome {
-	return d.leave(StatusNotEnded, func(r consumers.Range) bool { return r.ToUS > d.now.UnixMicro() })
+	return d.leave(StatusNotEnded, func(r books.Range) bool { return r.ToUS > d.now.UnixMicro() })
 }
 
 // gatherUsage reads the roster's usage, from a pin or else from what has arrived, and finds the corrections that it is owed.
-func (d *draft) gatherUsage(ctx context.Context, pin *consumers.Pin, wait time.Duration) error {
+func (d *draft) gatherUsage(ctx context.Context, pin *books.Pin, wait time.Duration) error {
 	usages, err := d.ledger.measure(ctx, &d.roster, pin, d.tenant)
 	if err != nil {
 		return err

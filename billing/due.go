@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
@@ -49,13 +49,13 @@ func (l *Ledger) CloseDue(ctx context.Context, req CloseRequest) (Result, error)
 // booksRange knows when the books began, and so tells the months to bill from those before tollbook was in use.
 type booksRange struct {
 	sinceUS, nowUS int64
-	activity       consumers.Activity
+	activity       books.Activity
 	begun          []Period // closed for some tenant, in order
 }
 
 func (l *Ledger) booksRange(ctx context.Context, config *configHistory) (h *booksRange, err error) {
 	h = &booksRange{sinceUS: config.sinceUS, nowUS: l.opts.Now().UnixMicro()}
-	if h.activity, err = l.books.Activity(ctx); err != nil {
+	if h.activity, err = l.catalog.Activity(ctx); err != nil {
 		return nil, err
 	}
 	h.begun, err = sqlrows.Collect(ctx, l.db, func(p *Period) []any { return []any{p} }, `SELECT DISTINCT period FROM billing_pins ORDER BY period`)
@@ -84,8 +84,8 @@ func (h *booksRange) covers(p Period) bool {
 func (h *booksRange) bills(p Period) bool {
 	utc, inner := p.utc(), p.narrowest()
 	return h.covers(p) ||
-		h.activity.In(consumers.Range{FromUS: utc.FromUS, ToUS: inner.FromUS}) > 0 && !h.covers(p.plus(-1)) ||
-		h.activity.In(consumers.Range{FromUS: inner.ToUS, ToUS: utc.ToUS}) > 0 && !h.covers(p.plus(1))
+		h.activity.In(books.Range{FromUS: utc.FromUS, ToUS: inner.FromUS}) > 0 && !h.covers(p.plus(-1)) ||
+		h.activity.In(books.Range{FromUS: inner.ToUS, ToUS: utc.ToUS}) > 0 && !h.covers(p.plus(1))
 }
 
 // due lists the periods with something to close. If there are none it gives the

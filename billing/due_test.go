@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 )
 
 func (r *rig) closeDue() Result {
@@ -111,7 +111,7 @@ func TestRetentionDropsOnlyDaysThatAreClosedForAll(t *testing.T) {
 				dates = append(dates, day.Format(time.DateOnly))
 			}
 			var raw uint64
-			if check(t, r.warehouse.QueryRow(r.ctx, `SELECT count() FROM counted_records`).Scan(&raw)); fmt.Sprint(dates) != want || raw != left {
+			if check(t, r.books.Conn.QueryRow(r.ctx, `SELECT count() FROM counted_records`).Scan(&raw)); fmt.Sprint(dates) != want || raw != left {
 				t.Fatalf("on %s it dropped %s and left %d records, want %s and %d", on, dates, raw, want, left)
 			}
 		}
@@ -126,7 +126,7 @@ func TestRetentionDropsOnlyDaysThatAreClosedForAll(t *testing.T) {
 		r.deliver(messages...)
 		retire("2016-03-16", "[]", 0)
 
-		proof, err := r.books.Prove(r.ctx, consumers.Range{FromUS: at("2015-05-01").UnixMicro(), ToUS: at("2015-07-01").UnixMicro()}, 0)
+		proof, err := r.books.Prover.Prove(r.ctx, books.Range{FromUS: at("2015-05-01").UnixMicro(), ToUS: at("2015-07-01").UnixMicro()}, 0)
 		if check(t, err); !proof.Complete || proof.Records != 5 || !reflect.DeepEqual(r.close("2015-05").Invoices, may.Invoices) {
 			t.Errorf("the proof is %+v, or an invoice has changed", proof)
 		}

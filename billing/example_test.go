@@ -8,18 +8,20 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/billing"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 )
 
 func ExampleLedger_Close() {
 	var (
-		control *sql.DB          // the control store
-		books   *consumers.Books // from consumers.Open, on that store
-		config  *store.Store     // from store.Open, on the same
+		control   *sql.DB          // the control store
+		warehouse *books.Warehouse // from books.New
+		keeper    *proof.Keeper    // from proof.Open, on both
+		config    *store.Store     // from store.Open, on the control store
 	)
 	ctx := context.Background()
-	ledger, err := billing.Open(ctx, control, books, config, billing.Options{})
+	ledger, err := billing.Open(ctx, control, warehouse, keeper, config, billing.Options{})
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -37,8 +37,8 @@ type Explanation struct {
 	// Quantity is of Meter. The days, the routes and the credentials each sum to it.
 	Meter    string `json:"meter"`
 	Quantity int64  `json:"quantity"`
-	consumers.Breakdown
-	consumers.HistoryPage
+	books.Breakdown
+	books.HistoryPage
 	// Retired is the UTC days whose raw records have been dropped. They still count in the breakdown.
 	Retired []string `json:"retired"`
 }
@@ -46,8 +46,8 @@ type Explanation struct {
 // Explain reads the usage as it was pinned, whatever has arrived since.
 func (l *Ledger) Explain(ctx context.Context, q ExplainQuery) (Explanation, error) {
 	e := Explanation{
-		Breakdown:   consumers.Breakdown{Days: []consumers.Share{}, Routes: []consumers.Share{}, Credentials: []consumers.Share{}},
-		HistoryPage: consumers.HistoryPage{Records: []schemas.Record{}}, Retired: []string{},
+		Breakdown:   books.Breakdown{Days: []books.Share{}, Routes: []books.Share{}, Credentials: []books.Share{}},
+		HistoryPage: books.HistoryPage{Records: []schemas.Record{}}, Retired: []string{},
 	}
 	basis, err := l.findLine(ctx, q, &e)
 	if err != nil || basis.Meter == "" {
@@ -55,26 +55,26 @@ func (l *Ledger) Explain(ctx context.Context, q ExplainQuery) (Explanation, erro
 	}
 	e.Meter = basis.Meter
 	if q.After == "" {
-		if e.Breakdown, err = l.books.BreakDown(ctx, basis, e.Timezone); err != nil {
+		if e.Breakdown, err = l.usage.BreakDown(ctx, basis, e.Timezone); err != nil {
 			return e, err
 		}
 		for _, day := range e.Days {
 			e.Quantity += day.Quantity
 		}
 	}
-	frozen, err := l.books.FrozenDays(ctx, basis.Range)
+	frozen, err := l.catalog.FrozenDays(ctx, basis.Range)
 	if err != nil {
 		return e, err
 	}
 	for _, day := range frozen {
 		e.Retired = append(e.Retired, day.Format(time.DateOnly))
 	}
-	e.HistoryPage, err = l.books.RecordsBehind(ctx, basis, q.Limit, q.After)
+	e.HistoryPage, err = l.records.Behind(ctx, basis, q.Limit, q.After)
 	return e, err
 }
 
 // findLine fills in what the invoice itself says, and returns a basis with no meter if no usage is behind the line.
-func (l *Ledger) findLine(ctx context.Context, q ExplainQuery, e *Explanation) (basis consumers.Basis, err error) {
+func (l *Ledger) findLine(ctx context.Context, q ExplainQuery, e *Explanation) (basis books.Basis, err error) {
 	noLine := fmt.Errorf("line %.60q: %w; an id such as INV-000012.3 is the invoice's number and the line's", q.ID, ErrNotFound)
 	number, _, _ := strings.Cut(q.ID, ".")
 	inv, err := l.Invoice(ctx, number)
@@ -90,7 +90,7 @@ func (l *Ledger) findLine(ctx context.Context, q ExplainQuery, e *Explanation) (
 	}
 	line := inv.Lines[i]
 	e.Invoice, e.Tenant, e.Timezone, e.Line = inv.Number, inv.Tenant, inv.Timezone, line
-	basis = consumers.Basis{Range: between(line.From, line.To), Tenant: inv.Tenant, APIs: line.APIs, Meter: line.Meter}
+	basis = books.Basis{Range: between(line.From, line.To), Tenant: inv.Tenant, APIs: line.APIs, Meter: line.Meter}
 	switch j := slices.IndexFunc(line.Changes, func(c Change) bool { return c.ID == q.ID }); {
 	case j >= 0:
 		c := line.Changes[j]

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"testing"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -33,7 +33,7 @@ tenants: {a: {plan: p, timezone: Asia/Tokyo}, b: {plan: p}}`)
 	for _, line := range invoices[0].Lines {
 		e := r.explain(line.ID)
 		var sums [4]int64
-		for i, shares := range [][]consumers.Share{e.Days, e.Routes, e.Credentials} {
+		for i, shares := range [][]books.Share{e.Days, e.Routes, e.Credentials} {
 			for _, s := range shares {
 				sums[i] += s.Quantity
 			}
@@ -42,7 +42,7 @@ tenants: {a: {plan: p, timezone: Asia/Tokyo}, b: {plan: p}}`)
 			page, err := r.Explain(r.ctx, q)
 			check(t, err)
 			record := page.Records[0]
-			sums[3] += int64(consumers.Billable{Requests: 1, Units: record.Units, Bytes: record.Bytes, Meters: record.Meters}.Of(line.Meter))
+			sums[3] += int64(books.Billable{Requests: 1, Units: record.Units, Bytes: record.Bytes, Meters: record.Meters}.Of(line.Meter))
 			q.After = page.Next
 		}
 		if n := int64(line.Quantity); sums != [4]int64{n, n, n, n} {

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
@@ -16,9 +16,9 @@ import (
 // Series is the two gapless series of numbers, of invoices and of credit notes. It
 // gives no number twice, even after the control store is restored: see restore.go.
 type Series struct {
-	db    *sql.DB
-	books *consumers.Books
-	opts  Options
+	db      *sql.DB
+	numbers *books.InvoiceNumbers
+	opts    Options
 	// identity tells the control store from a restored one.
 	identity storeIdentity
 }
@@ -38,7 +38,7 @@ type LastNumbers struct {
 	CreditNote string `json:"credit_note" doc:"Such as CN-000003, or none."`
 }
 
-func lastNumbers(n consumers.Numbers) LastNumbers {
+func lastNumbers(n books.Numbers) LastNumbers {
 	name := func(prefix string, seq int64) string {
 		if seq == 0 {
 			return NoNumber
@@ -48,7 +48,7 @@ func lastNumbers(n consumers.Numbers) LastNumbers {
 	return LastNumbers{name(invoicePrefix, n.Invoices), name(creditPrefix, n.Credits)}
 }
 
-func (n LastNumbers) parse() (seqs consumers.Numbers, err error) {
+func (n LastNumbers) parse() (seqs books.Numbers, err error) {
 	if seqs.Invoices, err = parseLast("invoice", invoicePrefix, n.Invoice); err == nil {
 		seqs.Credits, err = parseLast("credit note", creditPrefix, n.CreditNote)
 	}
@@ -124,7 +124,7 @@ func loadRestores(ctx context.Context, db sqlrows.Querier) ([]Restore, error) {
 		FROM billing_restores ORDER BY seq`, nil, func(rows *sql.Rows) error {
 		r := Restore{Lost: []NumberRange{}}
 		var timeUS, confirmedUS int64
-		var held, last consumers.Numbers
+		var held, last books.Numbers
 		if err := rows.Scan(&timeUS, &r.Cause, &held.Invoices, &held.Credits, &last.Invoices, &last.Credits, &confirmedUS, &r.ConfirmedBy); err != nil {
 			return err
 		}
@@ -204,7 +204,7 @@ func (s *Series) Confirm(ctx context.Context, last LastNumbers, actor string) (N
 }
 
 // confirm moves both series on to seqs. The numbers that it passes over count as lost in the latest restore.
-func confirm(ctx context.Context, tx *sql.Tx, h *lastIDs, seqs consumers.Numbers, actor string, at time.Time) error {
+func confirm(ctx context.Context, tx *sql.Tx, h *lastIDs, seqs books.Numbers, actor string, at time.Time) error {
 	_, err := tx.ExecContext(ctx, `
 		UPDATE billing_restores SET held_invoices = $1, held_credits = $2, last_invoices = $3, last_credits = $4
 		WHERE seq = (SELECT max(seq) FROM billing_restores)`, h.invoices, h.credits, seqs.Invoices, seqs.Credits)

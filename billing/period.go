@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/civil"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -36,23 +36,23 @@ func (p Period) plus(months int) Period {
 }
 
 // utc returns the period's bounds for a tenant with no time zone.
-func (p Period) utc() consumers.Range {
-	return consumers.Range{FromUS: p.Start().UnixMicro(), ToUS: p.plus(1).Start().UnixMicro()}
+func (p Period) utc() books.Range {
+	return books.Range{FromUS: p.Start().UnixMicro(), ToUS: p.plus(1).Start().UnixMicro()}
 }
 
 // widestZoneUS is more than any time zone is from UTC.
 const widestZoneUS = int64(15 * time.Hour / time.Microsecond)
 
 // widest returns a range that holds the period in every time zone.
-func (p Period) widest() consumers.Range {
+func (p Period) widest() books.Range {
 	r := p.utc()
-	return consumers.Range{FromUS: r.FromUS - widestZoneUS, ToUS: r.ToUS + widestZoneUS}
+	return books.Range{FromUS: r.FromUS - widestZoneUS, ToUS: r.ToUS + widestZoneUS}
 }
 
 // narrowest returns a range that is within the period in every time zone.
-func (p Period) narrowest() consumers.Range {
+func (p Period) narrowest() books.Range {
 	r := p.utc()
-	return consumers.Range{FromUS: r.FromUS + widestZoneUS, ToUS: r.ToUS - widestZoneUS}
+	return books.Range{FromUS: r.FromUS + widestZoneUS, ToUS: r.ToUS - widestZoneUS}
 }
 
 // calendar is a period's days in one time zone.
@@ -81,12 +81,12 @@ func newCalendar(p Period, zone string) (*calendar, error) {
 	return c, nil
 }
 
-func (c *calendar) span() consumers.Range {
-	return consumers.Range{FromUS: c.startsUS[0], ToUS: c.startsUS[len(c.dates)]}
+func (c *calendar) span() books.Range {
+	return books.Range{FromUS: c.startsUS[0], ToUS: c.startsUS[len(c.dates)]}
 }
 
 // within returns the calendar with its first and last days cut or stretched to r.
-func (c calendar) within(r consumers.Range) *calendar {
+func (c calendar) within(r books.Range) *calendar {
 	starts := make([]int64, len(c.startsUS))
 	for i, start := range c.startsUS {
 		starts[i] = min(max(start, r.FromUS), r.ToUS)
@@ -96,15 +96,15 @@ func (c calendar) within(r consumers.Range) *calendar {
 	return &c
 }
 
-func union(a, b consumers.Range) consumers.Range {
-	if a == (consumers.Range{}) {
+func union(a, b books.Range) books.Range {
+	if a == (books.Range{}) {
 		return b
 	}
-	return consumers.Range{FromUS: min(a.FromUS, b.FromUS), ToUS: max(a.ToUS, b.ToUS)}
+	return books.Range{FromUS: min(a.FromUS, b.FromUS), ToUS: max(a.ToUS, b.ToUS)}
 }
 
-func overlap(a, b consumers.Range) bool { return a.FromUS < b.ToUS && b.FromUS < a.ToUS }
+func overlap(a, b books.Range) bool { return a.FromUS < b.ToUS && b.FromUS < a.ToUS }
 
-func between(from, to time.Time) consumers.Range {
-	return consumers.Range{FromUS: from.UnixMicro(), ToUS: to.UnixMicro()}
+func between(from, to time.Time) books.Range {
+	return books.Range{FromUS: from.UnixMicro(), ToUS: to.UnixMicro()}
 }

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/internal/price"
 )
 
@@ -24,14 +24,14 @@ type Preview struct {
 	// Ended says that the period is over for every tenant.
 	Ended bool `json:"ended"`
 	// Complete says that the open tenants' records are proven, up to now. Gaps is what the proof lacks.
-	Complete bool            `json:"complete"`
-	Gaps     []consumers.Gap `json:"gaps"`
+	Complete bool        `json:"complete"`
+	Gaps     []proof.Gap `json:"gaps"`
 }
 
 // Preview prices what has arrived, for one tenant or all, and issues nothing.
 // Tenants that are closed have their real invoices. Streams get up to wait to deliver.
 func (l *Ledger) Preview(ctx context.Context, p Period, tenant string, wait time.Duration) (Preview, error) {
-	out := Preview{Ended: true, Complete: true, Gaps: []consumers.Gap{}}
+	out := Preview{Ended: true, Complete: true, Gaps: []proof.Gap{}}
 	d, err := l.draftNow(ctx, p, tenant)
 	if err != nil {
 		return out, err
@@ -39,7 +39,7 @@ func (l *Ledger) Preview(ctx context.Context, p Period, tenant string, wait time
 	deadline := time.Now().Add(wait)
 	if !d.empty() {
 		span := d.span()
-		proof, err := l.books.Prove(ctx, span, wait)
+		proof, err := l.prover.Prove(ctx, span, wait)
 		if err != nil {
 			return out, err
 		}

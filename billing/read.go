@@ -9,7 +9,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
@@ -135,8 +135,8 @@ type Pin struct {
 	Time   time.Time `json:"time"`
 	Actor  string    `json:"actor"`
 	// Snapshot is the last version of the configuration that the close knew of.
-	Snapshot uint64         `json:"snapshot"`
-	Usage    *consumers.Pin `json:"usage"`
+	Snapshot uint64     `json:"snapshot"`
+	Usage    *books.Pin `json:"usage"`
 }
 
 // closedPeriod is what has been closed of a period.

@@ -15,7 +15,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 )
 
@@ -32,8 +32,8 @@ const (
 // restoreActor stands in the audit trail for whoever restored the store, whom tollbook cannot know.
 const restoreActor = "restore"
 
-func (h *lastIDs) numbers() consumers.Numbers {
-	return consumers.Numbers{Invoices: h.invoices, Credits: h.credits}
+func (h *lastIDs) numbers() books.Numbers {
+	return books.Numbers{Invoices: h.invoices, Credits: h.credits}
 }
 
 // adoptStore notes which store a new or newly upgraded ledger is in.
@@ -90,8 +90,8 @@ func auditRestore(ctx context.Context, tx *sql.Tx, h *lastIDs, cause string, at 
 
 // evidence is what the two stores say about whether the ledger has gone back.
 type evidence struct {
-	witness  consumers.Witness
-	held     consumers.Numbers
+	witness  books.Witness
+	held     books.Numbers
 	identity string
 	// replaced says that the control store is not the one that was last checked.
 	replaced bool
@@ -104,7 +104,7 @@ type evidence struct {
 // gather reads the warehouse first. Without the write lock, a close that commits
 // between the two reads then puts the ledger ahead, which is no sign of a restore.
 func (s *Series) gather(ctx context.Context, db rowQuerier) (e evidence, err error) {
-	if e.witness, err = s.books.Witness(ctx); err != nil {
+	if e.witness, err = s.numbers.Witness(ctx); err != nil {
 		return e, err
 	}
 	if e.identity, err = s.identity(ctx, db); err != nil {
@@ -155,10 +155,10 @@ func (s *Series) checkStores(ctx context.Context, tx *sql.Tx, h *lastIDs) (e evi
 	}
 	// A writer that died before its commit leaves numbers reserved that were never issued.
 	if e.witness.Reserved != e.held {
-		err = s.books.WitnessNumbers(ctx, e.held, false)
+		err = s.numbers.Store(ctx, e.held, false)
 	}
 	if err == nil && e.witness.Issued != e.held {
-		err = s.books.WitnessNumbers(ctx, e.held, true)
+		err = s.numbers.Store(ctx, e.held, true)
 	}
 	return e, err
 }
@@ -189,7 +189,7 @@ func (s *Series) issue(ctx context.Context, write func(*sql.Tx, *lastIDs) error)
 
 // witnessed checks the stores and runs write under one write lock, and tells the warehouse of the numbers that write took.
 func (s *Series) witnessed(ctx context.Context, write func(*sql.Tx, *lastIDs, evidence) error) error {
-	var before, after consumers.Numbers
+	var before, after books.Numbers
 	err := withWriteLock(ctx, s.db, func(tx *sql.Tx, h *lastIDs) error {
 		e, err := s.checkStores(ctx, tx, h)
 		if err == nil {
@@ -198,7 +198,7 @@ func (s *Series) witnessed(ctx context.Context, write func(*sql.Tx, *lastIDs, ev
 		if before, after = e.held, h.numbers(); err != nil || after == before {
 			return err
 		}
-		return s.books.WitnessNumbers(ctx, after, false)
+		return s.numbers.Store(ctx, after, false)
 	})
 	if err != nil || after == before {
 		return err
@@ -206,7 +206,7 @@ func (s *Series) witnessed(ctx context.Context, write func(*sql.Tx, *lastIDs, ev
 	// The numbers are issued, whether or not the caller still waits. If this fails, the next check makes up for it.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 10*time.Second)
 	defer cancel()
-	if err := s.books.WitnessNumbers(ctx, after, true); err != nil {
+	if err := s.numbers.Store(ctx, after, true); err != nil {
 		s.opts.Logger.Warn("the warehouse was not told of the numbers just issued", "error", err)
 	}
 	return nil

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/internal/engines"
 	"github.com/tollbook/tollbook/internal/testengines"
@@ -19,7 +19,7 @@ func (r *rig) moveTo(control *sql.DB, err error) {
 	r.t.Helper()
 	check(r.t, err)
 	r.t.Cleanup(func() { _ = control.Close() })
-	r.Ledger, r.warehouse = r.open(r.dsn, control)
+	r.Ledger, r.books = r.open(r.dsn, control)
 }
 
 // watchUntilUnbroken checks the stores until the warehouse's start, which it knows only to a second, is before the check.
@@ -152,15 +152,15 @@ func TestNumbersThatWereOnlyReservedMatterOnlyInAnotherStore(t *testing.T) {
 	r.price("10")
 	r.watchUntilUnbroken()
 	// A writer is killed between telling the warehouse and its commit.
-	killed := func(n consumers.Numbers) { check(t, r.books.WitnessNumbers(context.Background(), n, false)) }
-	killed(consumers.Numbers{Invoices: 7})
+	killed := func(n books.Numbers) { check(t, r.books.InvoiceNumbers.Store(context.Background(), n, false)) }
+	killed(books.Numbers{Invoices: 7})
 	r.close("2015-04")
 	r.copyStore()()
 	check(t, r.Series.checkConfirmed(r.ctx))
 
 	// After a failover, nothing tells that from a commit that was lost.
 	putBack := r.copyStore()
-	killed(consumers.Numbers{Invoices: 4})
+	killed(books.Numbers{Invoices: 4})
 	putBack()
 	r.wantBlocked(causeReplaced)
 	r.confirm("INV-000002", NoNumber)

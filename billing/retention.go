@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 )
 
 const retireEvery = time.Hour
@@ -45,9 +45,9 @@ func (l *Ledger) Retire(ctx context.Context) ([]time.Time, error) {
 		return nil, err
 	}
 	keep := time.Duration(snapshot.Settings().Retention.RecordsAfterClose)
-	held := map[Period]consumers.Range{}
+	held := map[Period]books.Range{}
 	var failed error
-	frozen, err := l.books.Retire(ctx, func(day consumers.Range) bool {
+	frozen, err := l.retention.Retire(ctx, func(day books.Range) bool {
 		for p := periodAt(day.FromUS - widestZoneUS); p <= periodAt(day.ToUS+widestZoneUS) && failed == nil; p = p.plus(1) {
 			if _, known := held[p]; !known {
 				held[p], failed = l.held(ctx, config, p, keep)
@@ -65,10 +65,10 @@ func (l *Ledger) Retire(ctx context.Context) ([]time.Time, error) {
 }
 
 // held returns the span of a period's tenants that are open, or were closed less than keep ago.
-func (l *Ledger) held(ctx context.Context, config *configHistory, p Period, keep time.Duration) (consumers.Range, error) {
+func (l *Ledger) held(ctx context.Context, config *configHistory, p Period, keep time.Duration) (books.Range, error) {
 	d, err := l.draft(ctx, config, p, "")
 	if err != nil {
-		return consumers.Range{}, err
+		return books.Range{}, err
 	}
 	span := d.span()
 	hold := func(a *Account) {

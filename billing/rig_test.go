@@ -4,20 +4,17 @@ import (
 	"context"
 	"database/sql"
 	"fmt"
-	"log/slog"
 	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
-	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
 	"github.com/twmb/franz-go/pkg/kgo"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/consumerstest"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules/config"
-	"github.com/tollbook/tollbook/internal/engines"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -46,35 +43,31 @@ func at(text string) time.Time {
 // rig is a ledger on real engines, with a clock that stands still in 2016 until a test sets it.
 type rig struct {
 	*Ledger
-	t         testing.TB
-	ctx       context.Context
-	dsn       string
-	warehouse driver.Conn
-	nowUS     atomic.Int64
-	streams   int
+	t       testing.TB
+	ctx     context.Context
+	dsn     string
+	books   *consumerstest.Books
+	nowUS   atomic.Int64
+	streams int
 }
 
 func newRig(t testing.TB, control *sql.DB) *rig {
 	t.Helper()
 	r := &rig{t: t, ctx: t.Context(), dsn: testengines.ClickHouse(t)}
 	r.set("2016-01-15")
-	r.Ledger, r.warehouse = r.open(r.dsn, control)
+	r.Ledger, r.books = r.open(r.dsn, control)
 	return r
 }
 
 // open returns another process's ledger on the same stores.
-func (r *rig) open(dsn string, control *sql.DB) (*Ledger, driver.Conn) {
+func (r *rig) open(dsn string, control *sql.DB) (*Ledger, *consumerstest.Books) {
 	now := func() time.Time { return time.UnixMicro(r.nowUS.Load()) }
-	warehouse, err := engines.OpenClickHouse(dsn)
-	check(r.t, err)
-	r.t.Cleanup(func() { _ = warehouse.Close() })
-	books, err := consumers.Open(r.ctx, warehouse, control, consumers.Options{Now: now, Logger: slog.New(slog.NewTextHandler(r.t.Output(), nil))})
-	check(r.t, err)
+	b := consumerstest.Open(r.t, dsn, control, now)
 	rules, err := store.Open(r.ctx, control)
 	check(r.t, err)
-	l, err := Open(r.ctx, control, books, rules, Options{Now: now})
+	l, err := Open(r.ctx, control, b.Warehouse, b.Keeper, rules, Options{Now: now})
 	check(r.t, err)
-	return l, warehouse
+	return l, b
 }
 
 func onSQLite(t *testing.T) *rig {
@@ -127,14 +120,14 @@ func (r *rig) stream(records ...schemas.Record) (messages []*kgo.Record) {
 		seal.Quarters[j].ToSeq, seal.Quarters[j].Totals = record.Seq, seal.Quarters[j].Plus(record.Totals())
 		messages = append(messages, &kgo.Record{Topic: schemas.AccessTopic, Value: record.AppendJSON(nil)})
 	}
-	check(r.t, r.books.Register(r.ctx, s))
+	check(r.t, r.books.Streams.Register(r.ctx, s))
 	note := schemas.Note{V: 1, Stream: s.ID, Seal: &seal}
 	return append(messages, &kgo.Record{Topic: schemas.NotesTopic, Value: note.AppendJSON(nil)})
 }
 
 func (r *rig) deliver(messages ...*kgo.Record) {
 	r.t.Helper()
-	check(r.t, r.books.Store(r.ctx, messages))
+	check(r.t, r.books.Store.Put(r.ctx, messages))
 }
 
 func (r *rig) record(records ...schemas.Record) {

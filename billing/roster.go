@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
@@ -17,7 +17,7 @@ type roster struct {
 	apart func(tenant string) bool
 }
 
-func (r *roster) span() (span consumers.Range) {
+func (r *roster) span() (span books.Range) {
 	for _, a := range r.accounts {
 		span = union(span, a.Range())
 	}
@@ -45,8 +45,8 @@ func (r *roster) isUnlisted(tenant string) bool {
 
 // measure returns the usage of each account, and of each unlisted tenant that
 // called and has a price. With no pin it reads what has arrived, for one tenant or all.
-func (l *Ledger) measure(ctx context.Context, r *roster, pin *consumers.Pin, tenant string) (map[string]*accountUsage, error) {
-	q := consumers.MeteredQuery{Pin: pin, Range: r.span(), Tenant: tenant, Cuts: map[string][]int64{}}
+func (l *Ledger) measure(ctx context.Context, r *roster, pin *books.Pin, tenant string) (map[string]*accountUsage, error) {
+	q := books.MeteredQuery{Pin: pin, Range: r.span(), Tenant: tenant, Cuts: map[string][]int64{}}
 	usages := map[string]*accountUsage{}
 	for _, a := range r.accounts {
 		usages[a.Tenant], q.Cuts[a.Tenant] = newUsage(a), a.Cuts()
@@ -54,7 +54,7 @@ func (l *Ledger) measure(ctx context.Context, r *roster, pin *consumers.Pin, ten
 	if r.unlisted != nil {
 		q.OtherCuts = slices.Compact(slices.Sorted(slices.Values(append(r.unlisted.Anonymous.Cuts(), r.unlisted.Named.Cuts()...))))
 	}
-	err := l.books.Metered(ctx, q, func(u consumers.Metered) {
+	err := l.usage.Metered(ctx, q, func(u books.Metered) {
 		if t := usages[u.Tenant]; t != nil {
 			t.add(u)
 		} else if r.isUnlisted(u.Tenant) {

@@ -7,13 +7,13 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 )
 
 // PeriodState is all that the ledger holds of a period, as of one moment.
 type PeriodState struct {
 	// Range holds the period in UTC and in the time zone of every account.
-	consumers.Range
+	books.Range
 	// Accounts is in the order of tenants. An open one has the terms that a close
 	// would give it now, and a Pin of 0.
 	Accounts []*Account
@@ -133,10 +133,10 @@ func byTenant(a, b *Account) int { return cmp.Compare(a.Tenant, b.Tenant) }
 
 // Span returns the range that holds a period in UTC and in the time zone of every
 // tenant, closed or open. A proof of it is a proof of every tenant's own month.
-func (l *Ledger) Span(ctx context.Context, p Period) (consumers.Range, error) {
+func (l *Ledger) Span(ctx context.Context, p Period) (books.Range, error) {
 	d, err := l.draftNow(ctx, p, "")
 	if err != nil {
-		return consumers.Range{}, err
+		return books.Range{}, err
 	}
 	span := union(d.span(), p.utc())
 	for _, a := range d.done.accounts {

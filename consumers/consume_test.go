@@ -1,4 +1,4 @@
-package consumers
+package consumers_test
 
 import (
 	"bytes"
@@ -9,20 +9,25 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sourcegraph/conc"
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
 
+	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/consumerstest"
 	"github.com/tollbook/tollbook/internal/embedded"
+	"github.com/tollbook/tollbook/internal/engines"
+	"github.com/tollbook/tollbook/internal/loop"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/schemas"
 )
 
 // pipeline is a rig whose messages go through Kafka.
 type pipeline struct {
-	*rig
-	kafka  []kgo.Opt
-	client *kgo.Client
+	*consumerstest.Rig
+	kafka    []kgo.Opt
+	client   *kgo.Client
+	consumer *consumers.Consumer // the last that was started
 }
 
 // onBothEngines is the contract suite: it runs a test on the embedded engines,
@@ -32,33 +37,29 @@ func onBothEngines(t *testing.T, test func(*testing.T, *pipeline)) {
 		client, err := kgo.NewClient(set.Kafka...)
 		check(t, err)
 		t.Cleanup(client.Close)
-		test(t, &pipeline{newRig(t, set.ClickHouse, set.Control), set.Kafka, client})
+		test(t, &pipeline{Rig: consumerstest.NewRig(t, set.ClickHouse, set.Control), kafka: set.Kafka, client: client})
 	})
 }
 
 // member starts a consumer, and returns what stops it.
 func (p *pipeline) member() (stop func()) {
-	ctx, cancel := context.WithCancel(p.ctx)
-	var running conc.WaitGroup
-	running.Go(func() { p.Consume(ctx, p.kafka, func(context.Context) error { return nil }) })
-	stop = func() {
-		cancel()
-		running.Wait()
-	}
-	p.t.Cleanup(stop)
+	consumer := consumers.NewConsumer(p.Store)
+	p.consumer = consumer
+	stop = loop.Start(func(ctx context.Context) { consumer.Run(ctx, p.kafka, func(context.Context) error { return nil }) })
+	p.T.Cleanup(stop)
 	return stop
 }
 
 // send produces copies of messages, and waits until the group has committed everything.
 func (p *pipeline) send(messages ...*kgo.Record) {
-	p.t.Helper()
+	p.T.Helper()
 	var copies []*kgo.Record
 	for _, m := range messages {
 		copies = append(copies, &kgo.Record{Topic: m.Topic, Key: m.Key, Value: m.Value})
 	}
-	check(p.t, p.client.ProduceSync(p.ctx, copies...).FirstErr())
+	check(p.T, p.client.ProduceSync(p.Ctx, copies...).FirstErr())
 	for deadline := time.Now().Add(2 * time.Minute); time.Now().Before(deadline); time.Sleep(50 * time.Millisecond) {
-		committed, err := kadm.NewClient(p.client).FetchOffsets(p.ctx, group)
+		committed, err := kadm.NewClient(p.client).FetchOffsets(p.Ctx, engines.Group)
 		if err == nil && !slices.ContainsFunc(copies, func(m *kgo.Record) bool {
 			at, ok := committed.Lookup(m.Topic, m.Partition)
 			return !ok || at.At <= m.Offset
@@ -66,52 +67,52 @@ func (p *pipeline) send(messages ...*kgo.Record) {
 			return
 		}
 	}
-	p.t.Fatal("the group never committed the messages")
+	p.T.Fatal("the group never committed the messages")
 }
 
-func TestR3ConsumingEverythingAgainChangesNoTotal(t *testing.T) {
+func TestConsumingEverythingAgainChangesNoTotal(t *testing.T) {
 	onBothEngines(t, func(t *testing.T, p *pipeline) {
-		p.sql(`SYSTEM STOP MERGES records`)
-		messages := slices.Concat(p.hour("a").messages, p.hour("b").messages, p.hour("c").messages)
+		p.SQL(`SYSTEM STOP MERGES records`)
+		messages := slices.Concat(p.Hour("a").Messages, p.Hour("b").Messages, p.Hour("c").Messages)
 		stop := p.member()
 		p.send(messages...)
-		p.wantGaps(may)
+		p.WantGaps(may)
 
 		// A second member shares the partitions, then takes them all.
 		p.member()
 		for range 2 {
 			p.send(messages...)
-			p.wantRequests(180)
-			p.wantGaps(may)
-			p.wantRequests(180)
+			p.WantRequests(180)
+			p.WantGaps(may)
+			p.WantRequests(180)
 			stop()
 		}
 		var copies uint64
-		if err := p.warehouse.QueryRow(p.ctx, `SELECT count() FROM records`).Scan(&copies); err != nil || copies < 3*180 {
+		if err := p.Conn.QueryRow(p.Ctx, `SELECT count() FROM records`).Scan(&copies); err != nil || copies < 3*180 {
 			t.Errorf("the raw table has %d rows (%v), so deduplication was not tested", copies, err)
 		}
 	})
 }
 
-func TestR4IdenticalRequestsBothCount(t *testing.T) {
+func TestIdenticalRequestsBothCount(t *testing.T) {
 	onBothEngines(t, func(_ *testing.T, p *pipeline) {
 		p.member()
-		w := p.stream("a")
-		w.add(may17)
-		w.add(may17)
-		w.seal(final)
-		p.send(w.messages...)
-		p.sql(`OPTIMIZE TABLE records FINAL`)
-		p.wantGaps(may)
-		p.wantRequests(2)
+		w := p.Stream("a")
+		w.Add(may17)
+		w.Add(may17)
+		w.Seal(final)
+		p.send(w.Messages...)
+		p.SQL(`OPTIMIZE TABLE records FINAL`)
+		p.WantGaps(may)
+		p.WantRequests(2)
 	})
 }
 
-func TestR6BadMessagesAreDeadLettersAndThePartitionMovesOn(t *testing.T) {
+func TestBadMessagesAreDeadLettersAndThePartitionMovesOn(t *testing.T) {
 	onBothEngines(t, func(t *testing.T, p *pipeline) {
 		p.member()
-		w := p.hour("a")
-		good := w.messages[0].Value
+		w := p.Hour("a")
+		good := w.Messages[0].Value
 		causes := map[string][]byte{
 			"not the expected JSON": []byte("hello"),
 			"nested":                bytes.Repeat([]byte("["), 10_000),
@@ -124,33 +125,33 @@ func TestR6BadMessagesAreDeadLettersAndThePartitionMovesOn(t *testing.T) {
 		for _, value := range causes {
 			bad = append(bad, &kgo.Record{Topic: schemas.AccessTopic, Key: []byte("a"), Value: value})
 		}
-		p.send(slices.Concat(bad, bad, w.messages)...)
-		p.wantGaps(may)
-		p.wantRequests(60)
+		p.send(slices.Concat(bad, bad, w.Messages)...)
+		p.WantGaps(may)
+		p.WantRequests(60)
 
-		letters, err := p.DeadLetters(p.ctx, "", 100)
+		letters, err := p.DeadLetters.List(p.Ctx, "", 100)
 		if err != nil || len(letters) != len(causes) {
 			t.Fatalf("dead letters: %+v, %v", letters, err)
 		}
 		for cause, value := range causes {
-			if !slices.ContainsFunc(letters, func(d DeadLetter) bool { return strings.Contains(d.Cause, cause) && d.Size == uint64(len(value)) }) {
+			if !slices.ContainsFunc(letters, func(d books.DeadLetter) bool { return strings.Contains(d.Cause, cause) && d.Size == uint64(len(value)) }) {
 				t.Errorf("no dead letter for %q in %+v", cause, letters)
 			}
 		}
 	})
 }
 
-func TestR11FourHundredDaysInOneBatch(t *testing.T) {
+func TestFourHundredDaysInOneBatch(t *testing.T) {
 	onBothEngines(t, func(_ *testing.T, p *pipeline) {
 		p.member()
-		w := p.stream("a")
+		w := p.Stream("a")
 		for day := range 400 {
-			w.add(may17.AddDate(0, 0, day))
+			w.Add(may17.AddDate(0, 0, day))
 		}
-		w.seal(final)
-		p.send(w.messages...)
-		p.wantGaps(AllTime())
-		p.wantRequests(400)
+		w.Seal(final)
+		p.send(w.Messages...)
+		p.WantGaps(books.AllTime())
+		p.WantRequests(400)
 	})
 }
 
@@ -161,23 +162,39 @@ func TestABatchThatOvertakesAFailingOneIsNotCommitted(t *testing.T) {
 	client, err := kgo.NewClient(broker.ClientOptions()...)
 	check(t, err)
 	t.Cleanup(client.Close)
-	p := &pipeline{onSQLite(t), broker.ClientOptions(), client}
-	w := p.stream("a")
-	for i := range batchMessages + 100 {
-		// More routes than a block has rows, and the empty one, test the dictionaries.
-		w.add(may17, func(r *schemas.Record) { r.API = strings.TrimLeft(strconv.Itoa(i/2%3000), "0") })
+	p := &pipeline{Rig: consumerstest.OnSQLite(t), kafka: broker.ClientOptions(), client: client}
+	w := p.Stream("a")
+	for i := range consumers.BatchMessages + 100 {
+		// More routes than a block has rows, and the empty one, test the LowCardinality columns.
+		w.Add(may17, func(r *schemas.Record) { r.API = strings.TrimLeft(strconv.Itoa(i/2%3000), "0") })
 	}
-	w.seal(final)
-	check(t, client.ProduceSync(p.ctx, w.messages...).FirstErr())
+	w.Seal(final)
+	check(t, client.ProduceSync(p.Ctx, w.Messages...).FirstErr())
 
-	p.sql(`ALTER TABLE records ADD CONSTRAINT refuse CHECK seq > 1`)
+	p.SQL(`ALTER TABLE records ADD CONSTRAINT refuse CHECK seq > 1`)
 	p.member()
-	testengines.Eventually(t, "the first batch fails", func() bool { return p.Status().Failing["consuming"] })
-	if committed, _ := kadm.NewClient(client).FetchOffsets(p.ctx, group); len(committed) > 0 {
+	testengines.Eventually(t, "the first batch fails", func() bool { return p.consumer.Task.Failing() })
+	if committed, _ := kadm.NewClient(client).FetchOffsets(p.Ctx, engines.Group); len(committed) > 0 {
 		t.Errorf("committed %v", committed)
 	}
-	p.sql(`ALTER TABLE records DROP CONSTRAINT refuse`)
-	if proof, err := p.Prove(p.ctx, may, 2*time.Minute); err != nil || !proof.Complete || proof.Records != batchMessages+100 {
+	p.SQL(`ALTER TABLE records DROP CONSTRAINT refuse`)
+	if proof, err := p.Prover.Prove(p.Ctx, may, 2*time.Minute); err != nil || !proof.Complete || proof.Records != consumers.BatchMessages+100 {
 		t.Fatalf("%+v, %v", proof, err)
 	}
+}
+
+func TestRedriveStoresWhatNowDecodes(t *testing.T) {
+	r := consumerstest.OnSQLite(t)
+	w := r.Hour("a")
+	junk := consumerstest.Message(schemas.Record{})
+	r.Deliver(append(consumerstest.Without(w.Messages, 0, 1), junk)...)
+	// As an older binary would have left a message that this one can read.
+	check(t, r.DeadLetters.Put(r.Ctx, []books.Rejected{{Topic: schemas.AccessTopic, Value: w.Messages[0].Value, Cause: "too new"}}, may17))
+	if p := r.WantGaps(may, "a missing 1-1"); p.DeadLetters != 2 {
+		t.Errorf("the proof shows %d dead letters", p.DeadLetters)
+	}
+	if redriven, remaining, err := r.Store.Redrive(r.Ctx); redriven != 1 || remaining != 1 || err != nil {
+		t.Errorf("redrove %d and left %d: %v", redriven, remaining, err)
+	}
+	r.WantGaps(may)
 }

@@ -1,23 +1,52 @@
 package consumers
 
 import (
+	"cmp"
 	"context"
-	"database/sql"
+	"log/slog"
 	"maps"
 	"slices"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
 
-	"github.com/tollbook/tollbook/internal/sqlrows"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
+	"github.com/tollbook/tollbook/internal/clock"
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// Store takes in messages as [Books.Consume] does, for a caller that has them in hand.
-func (b *Books) Store(ctx context.Context, messages []*kgo.Record) error {
-	b.paused.RLock()
-	defer b.paused.RUnlock()
-	_, err := b.finish(ctx, b.begin(ctx, messages))
+// redriveAtOnce bounds a redrive's memory, since a message may be a megabyte.
+const redriveAtOnce = 100
+
+// Options adjusts a [Store]. The zero value works.
+type Options struct {
+	Now    func() time.Time
+	Logger *slog.Logger
+}
+
+// Store decodes messages, and writes them to the warehouse and the control store. It is safe for concurrent use.
+type Store struct {
+	loader      *books.Loader
+	deadLetters *books.DeadLetters
+	intake      *proof.Intake
+	now         func() time.Time
+	log         *slog.Logger
+}
+
+// NewStore returns a store that writes to a warehouse, and tells intake what it wrote.
+func NewStore(warehouse *books.Warehouse, intake *proof.Intake, opts Options) *Store {
+	if opts.Now == nil {
+		opts.Now = clock.Now
+	}
+	return &Store{warehouse.Loader, warehouse.DeadLetters, intake, opts.Now, cmp.Or(opts.Logger, slog.Default())}
+}
+
+// Put stores messages as a [Consumer] does, for a caller that has them in hand.
+func (s *Store) Put(ctx context.Context, messages []*kgo.Record) error {
+	done := s.intake.Begin()
+	defer done()
+	_, err := s.finish(ctx, s.begin(ctx, messages))
 	return err
 }
 
@@ -29,20 +58,20 @@ type batch struct {
 	// These may be read once inserted has given nil.
 	quarters       map[int64]bool // of the records
 	seals, reports []schemas.Note
-	dead           []deadLetter
+	dead           []books.Rejected
 }
 
 // begin inserts the records among messages in the background. Any number of
 // batches may be at this step, since records need no order.
-func (b *Books) begin(ctx context.Context, messages []*kgo.Record) *batch {
+func (s *Store) begin(ctx context.Context, messages []*kgo.Record) *batch {
 	in := &batch{messages: messages, inserted: make(chan error, 1), quarters: map[int64]bool{}}
-	go func() { in.inserted <- b.insertRecords(ctx, in.decode) }()
+	go func() { in.inserted <- s.loader.InsertRecords(ctx, in.decode, s.now()) }()
 	return in
 }
 
 // decode yields the records a block at a time, and keeps the other messages.
 func (in *batch) decode(yield func([]schemas.Record) bool) {
-	block, n := make([]schemas.Record, min(blockRows, len(in.messages))), 0
+	block, n := make([]schemas.Record, min(books.BlockRows, len(in.messages))), 0
 	for _, m := range in.messages {
 		var err error
 		if m.Topic == schemas.NotesTopic {
@@ -52,7 +81,7 @@ func (in *batch) decode(yield func([]schemas.Record) bool) {
 			n++
 		}
 		if err != nil {
-			in.dead = append(in.dead, deadLetter{message: m, cause: err.Error()})
+			in.dead = append(in.dead, reject(m, err.Error(), nil))
 		}
 		if n == len(block) {
 			if n = 0; !yield(block) {
@@ -80,63 +109,83 @@ func (in *batch) addNote(m *kgo.Record) error {
 
 // finish stores the rest of a batch, and returns the messages that it had to set
 // aside. Batches must finish in the order of their messages, so that a seal never
-// overtakes a report. The control store is written after the warehouse, so that
-// it never speaks of something that the warehouse lacks.
-func (b *Books) finish(ctx context.Context, in *batch) ([]deadLetter, error) {
+// overtakes a report.
+func (s *Store) finish(ctx context.Context, in *batch) ([]books.Rejected, error) {
 	if err := <-in.inserted; err != nil {
 		return nil, err
 	}
-	if err := b.insertReports(ctx, in.reports); err != nil {
+	if err := s.loader.InsertReports(ctx, in.reports); err != nil {
 		return nil, err
 	}
-	var late []deadLetter
-	err := sqlrows.Transact(ctx, b.control, nil, func(tx *sql.Tx) error {
-		// Seals before days, as accept locks them, or PostgreSQL finds a deadlock.
-		if err := storeSeals(ctx, tx, in.seals); err != nil {
-			return err
-		}
-		frozen, err := b.markChanged(ctx, tx, slices.Collect(maps.Keys(in.quarters)))
-		if err != nil {
-			return err
-		}
-		late, err = lateRecords(ctx, tx, in, frozen)
-		return err
-	})
+	frozen, err := s.intake.Commit(ctx, in.seals, slices.Collect(maps.Keys(in.quarters)))
 	if err != nil {
 		return nil, err
 	}
+	late := lateRecords(in.messages, frozen)
 	if len(in.dead)+len(late) > 0 {
-		b.log.Warn("messages were set aside; see `tollbook deadletters list`", "undecodable", len(in.dead), "for_frozen_days", len(late))
+		s.log.Warn("messages were set aside; see `tollbook deadletters list`", "undecodable", len(in.dead), "for_frozen_days", len(late))
 	}
 	dead := slices.Concat(in.dead, late)
-	return dead, b.insertDeadLetters(ctx, dead)
+	return dead, s.deadLetters.Put(ctx, dead, s.now())
 }
 
-// lateRecords returns the records that came for frozen days, other than
-// redeliveries of what those days' rollups already hold.
-func lateRecords(ctx context.Context, tx *sql.Tx, in *batch, frozen map[int64]bool) (late []deadLetter, err error) {
+// lateRecords returns the records that came too late for their days' rollups.
+func lateRecords(messages []*kgo.Record, frozen proof.Frozen) (late []books.Rejected) {
 	if len(frozen) == 0 {
-		return nil, nil
+		return nil
 	}
-	sealed := map[int64]map[cellKey]cell{}
 	var r schemas.Record
-	for _, m := range in.messages {
-		if m.Topic == schemas.NotesTopic || r.Decode(m.Value) != nil {
-			continue
-		}
-		day, start := dayOf(r.TimeUS), schemas.QuarterOf(r.TimeUS)
-		if !frozen[day] {
-			continue
-		}
-		if sealed[day] == nil {
-			if sealed[day], err = loadCells(ctx, tx, `quarter_us >= $1 AND quarter_us < $2`, day, day+dayUS); err != nil {
-				return nil, err
-			}
-		}
-		if c := sealed[day][cellKey{start, r.Stream}]; r.Seq < c.FromSeq || r.Seq > c.ToSeq {
-			at := time.UnixMicro(start).UTC()
-			late = append(late, deadLetter{message: m, quarantined: &at, cause: "quarantined: " + at.Format(time.DateOnly) + " is frozen"})
+	for _, m := range messages {
+		if m.Topic != schemas.NotesTopic && r.Decode(m.Value) == nil && frozen.Late(&r) {
+			at := time.UnixMicro(schemas.QuarterOf(r.TimeUS)).UTC()
+			late = append(late, reject(m, "quarantined: "+at.Format(time.DateOnly)+" is frozen", &at))
 		}
 	}
-	return late, nil
+	return late
+}
+
+func reject(m *kgo.Record, cause string, quarantined *time.Time) books.Rejected {
+	return books.Rejected{Topic: m.Topic, Partition: m.Partition, Offset: m.Offset, Value: m.Value, Cause: cause, Quarantined: quarantined}
+}
+
+// Redrive decodes the dead letters again, as is worth doing after an upgrade,
+// and stores those that now make sense. It returns how many did, and how many
+// remain. Quarantined records stay where they are.
+func (s *Store) Redrive(ctx context.Context) (redriven, remaining uint64, err error) {
+	for after := ""; ; {
+		letters, last, err := s.deadLetters.Undecodable(ctx, after, redriveAtOnce)
+		if err != nil {
+			return redriven, 0, err
+		}
+		if len(letters) == 0 {
+			break
+		}
+		after = last
+		n, err := s.redrive(ctx, letters)
+		if redriven += n; err != nil {
+			return redriven, 0, err
+		}
+	}
+	undecodable, quarantined, err := s.deadLetters.Count(ctx, books.AllTime())
+	return redriven, undecodable + quarantined, err
+}
+
+func (s *Store) redrive(ctx context.Context, letters []books.Rejected) (uint64, error) {
+	var messages []*kgo.Record
+	for _, l := range letters {
+		messages = append(messages, &kgo.Record{Topic: l.Topic, Partition: l.Partition, Offset: l.Offset, Value: l.Value})
+	}
+	dead, err := s.finish(ctx, s.begin(ctx, messages))
+	if err != nil {
+		return 0, err
+	}
+	stillDead := map[string]bool{}
+	for _, l := range dead {
+		stillDead[l.ID()] = true
+	}
+	done := slices.DeleteFunc(letters, func(l books.Rejected) bool { return stillDead[l.ID()] })
+	for i := range done {
+		done[i].Redriven = true
+	}
+	return uint64(len(done)), s.deadLetters.Put(ctx, done, s.now())
 }

@@ -6,22 +6,25 @@ import (
 	"slices"
 
 	"github.com/tollbook/tollbook/billing"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 )
 
 // audit ties one period's invoices to the records.
 type audit struct {
-	source
-	books  *consumers.Books
-	ledger *billing.Ledger
-	period billing.Period
-	state  *billing.PeriodState
-	rows   int
+	books.Range
+	tenant    string
+	warehouse *books.Warehouse
+	keeper    *proof.Keeper
+	ledger    *billing.Ledger
+	period    billing.Period
+	state     *billing.PeriodState
+	rows      int
 }
 
 // fill adds Billing, Money, the worth of each excess, and the faults that it finds.
 func (a *audit) fill(ctx context.Context, r *Report) error {
-	present := consumers.PinOf(r.Proof)
+	present := proof.PinOf(r.Proof)
 	m, err := a.moments(ctx, present)
 	if err != nil {
 		return err
@@ -52,10 +55,10 @@ func (a *audit) fill(ctx context.Context, r *Report) error {
 // count counts the records without the audit's own query.
 func (a *audit) count(ctx context.Context) (uint64, error) {
 	if a.tenant == "" {
-		proof, err := a.books.Prove(ctx, a.Range, 0)
-		return proof.Records, err
+		proven, err := a.keeper.Prover.Prove(ctx, a.Range, 0)
+		return proven.Records, err
 	}
-	rows, err := a.books.Usage(ctx, consumers.UsageQuery{Filter: consumers.Filter{Range: a.Range, Tenant: a.tenant}})
+	rows, err := a.warehouse.Usage.Totals(ctx, books.UsageQuery{Filter: books.Filter{Range: a.Range, Tenant: a.tenant}})
 	if err != nil || len(rows) == 0 {
 		return 0, err
 	}
@@ -64,7 +67,7 @@ func (a *audit) count(ctx context.Context) (uint64, error) {
 
 // sum reads every tenant, and reads again if retention dropped a day meanwhile.
 func (a *audit) sum(ctx context.Context, m *moments, r *Report) (*statement, error) {
-	frozen, err := a.books.FrozenDays(ctx, a.Range)
+	frozen, err := a.keeper.Catalog.FrozenDays(ctx, a.Range)
 	for err == nil {
 		s := newStatement(a, m, r.Overshoot.Rows)
 		if err := a.read(ctx, m, r.Proof.Waivers, frozen, s.addTenant); err != nil {
@@ -76,7 +79,7 @@ func (a *audit) sum(ctx context.Context, m *moments, r *Report) (*statement, err
 			}
 		}
 		was := len(frozen)
-		if frozen, err = a.books.FrozenDays(ctx, a.Range); err == nil && len(frozen) == was {
+		if frozen, err = a.keeper.Catalog.FrozenDays(ctx, a.Range); err == nil && len(frozen) == was {
 			return s, nil
 		}
 	}

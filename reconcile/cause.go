@@ -3,6 +3,7 @@ package reconcile
 import (
 	"slices"
 
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -52,7 +53,7 @@ func anyIn(sortedUS []int64, fromUS, toUS int64) bool {
 	return i < len(sortedUS) && sortedUS[i] < toUS
 }
 
-func (c *clues) sawCount(n *count, st *stream, quarterUS int64) {
+func (c *clues) sawCount(n *books.ReportedCount, st *stream, quarterUS int64) {
 	version := n.Limit
 	version.PeriodFromUS, version.PeriodToUS = 0, 0 // a ceiling's next period is no change
 	if c.first == nil {

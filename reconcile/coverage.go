@@ -2,14 +2,10 @@ package reconcile
 
 import (
 	"context"
-	"errors"
-	"math"
 	"sort"
 
-	"github.com/ClickHouse/clickhouse-go/v2/ext"
-	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
-
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -20,7 +16,7 @@ const edgeUS = 1_000_000
 
 // stream is a registered stream and the time that its counter reports cover.
 type stream struct {
-	consumers.StreamState
+	proof.StreamState
 	spans []span // in order
 	// overflowed holds the quarter hours in which anonymous callers had to share a counter.
 	overflowed map[int64]bool
@@ -28,11 +24,11 @@ type stream struct {
 
 // span is a run of consecutive reports, each with all of its parts.
 type span struct {
-	consumers.Range
+	books.Range
 	first, last uint64
 }
 
-func (s *stream) add(report uint64, r consumers.Range) {
+func (s *stream) add(report uint64, r books.Range) {
 	if n := len(s.spans) - 1; n >= 0 && s.spans[n].last+1 == report && s.spans[n].ToUS == r.FromUS {
 		s.spans[n].last, s.spans[n].ToUS = report, r.ToUS
 		return
@@ -67,9 +63,9 @@ func (s *stream) mayBeServing(quarterUS int64) bool {
 	return s.Kind == schemas.Live && !s.Ended && s.WatermarkUS < quarterUS+2*schemas.QuarterUS
 }
 
-// streams returns the registered streams by id.
-func (s *source) streams(ctx context.Context, books *consumers.Books) (map[string]*stream, error) {
-	states, err := books.Streams(ctx)
+// loadStreams returns the registered streams by id, with what their reports cover.
+func loadStreams(ctx context.Context, registry *proof.Streams, counters *books.Counters) (map[string]*stream, error) {
+	states, err := registry.List(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -77,71 +73,40 @@ func (s *source) streams(ctx context.Context, books *consumers.Books) (map[strin
 	for _, state := range states {
 		streams[state.ID] = &stream{StreamState: state}
 	}
-	// Reading a minute to either side keeps the range's own ends from looking like edges.
-	err = s.ask(ctx, `
-		SELECT stream, report, min(from_us), max(to_us) FROM counter_reports FINAL
-		WHERE to_us >= {since:Int64} - 60000000 AND from_us <= {to:Int64} + 60000000
-		GROUP BY stream, report HAVING count() = max(parts) ORDER BY stream, report`, func(row driver.Rows) error {
-		var id string
-		var report uint64
-		var r consumers.Range
-		if err := row.Scan(&id, &report, &r.FromUS, &r.ToUS); err != nil {
-			return err
-		}
+	err = counters.Reports(ctx, func(id string, report uint64, r books.Range) {
 		// Reports and records travel apart, so a report waits until the records of its time are verified.
 		if st := streams[id]; st != nil && (st.Ended || r.ToUS <= st.WatermarkUS+1) {
 			st.add(report, r)
 		}
-		return nil
 	})
-	if err != nil || !s.hasOwn {
+	if err != nil || !counters.HasOwn {
 		return streams, err
 	}
-	// Overflow counters are not reported, so their refusals are the only sign of them.
-	return streams, s.ask(ctx, `
-		SELECT DISTINCT toString(stream), intDiv(`+decidedUS+`, 900000000) * 900000000 FROM records
-		WHERE quarter >= `+since+` AND quarter <= `+last+` AND startsWith(policy, unhex({overflow:String}))`, func(row driver.Rows) error {
-		var id string
-		var quarterUS int64
-		if err := row.Scan(&id, &quarterUS); err != nil {
-			return err
-		}
-		if st := streams[id]; st != nil {
+	overflows, err := counters.Overflows(ctx)
+	for _, o := range overflows {
+		if st := streams[o.Stream]; st != nil {
 			if st.overflowed == nil {
 				st.overflowed = map[int64]bool{}
 			}
-			st.overflowed[quarterUS] = true
+			st.overflowed[o.QuarterUS] = true
 		}
-		return nil
-	})
+	}
+	return streams, err
 }
 
 // coverage counts the records that reports do and do not speak for.
-func (s *source) coverage(ctx context.Context, streams map[string]*stream) (c Coverage, err error) {
-	spans, err := ext.NewTable("spans",
-		ext.Column("id", "String"), ext.Column("from_us", "Int64"), ext.Column("to_us", "Int64"), ext.Column("imported", "Bool"))
-	if err != nil {
-		return c, err
-	}
+func coverage(ctx context.Context, counters *books.Counters, streams map[string]*stream) (Coverage, error) {
+	var imports []string
+	covered := map[string][]books.Range{}
 	for id, st := range streams {
 		if st.Kind == schemas.Import {
-			err = errors.Join(err, spans.Append(id, int64(0), int64(math.MaxInt64), true))
+			imports = append(imports, id)
 			continue
 		}
 		for _, span := range st.spans {
-			err = errors.Join(err, spans.Append(id, span.FromUS, span.ToUS, false))
+			covered[id] = append(covered[id], span.Range)
 		}
 	}
-	if err != nil {
-		return c, err
-	}
-	var all uint64
-	err = s.ask(ctx, `
-		SELECT count(), countIf(decided_us < to_us AND NOT imported), countIf(imported)
-		FROM (SELECT toString(stream) AS name, `+decidedUS+` AS decided_us FROM counted_records
-			WHERE quarter >= `+from+` AND quarter <= `+last+` AND decided_us >= {from:Int64} AND decided_us < {to:Int64}`+s.ofTenant()+`) AS r
-		ASOF LEFT JOIN spans ON r.name = spans.id AND r.decided_us >= spans.from_us`,
-		func(row driver.Rows) error { return row.Scan(&all, &c.Reported, &c.Imported) }, spans)
-	c.Unknown = all - c.Reported - c.Imported
-	return c, err
+	all, reported, imported, err := counters.Coverage(ctx, covered, imports)
+	return Coverage{Reported: reported, Imported: imported, Unknown: all - reported - imported}, err
 }

@@ -6,20 +6,19 @@ import (
 	"log"
 	"time"
 
-	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
-
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/reconcile"
 )
 
 func ExampleRun() {
 	var (
-		warehouse driver.Conn      // from clickhouse.Open
-		books     *consumers.Books // from consumers.Open, on that connection
+		warehouse *books.Warehouse // from books.New
+		keeper    *proof.Keeper    // from proof.Open, on that warehouse
 	)
 	start := time.Date(2026, time.May, 1, 0, 0, 0, 0, time.UTC)
-	may := consumers.Range{FromUS: start.UnixMicro(), ToUS: start.AddDate(0, 1, 0).UnixMicro()}
-	report, err := reconcile.Run(context.Background(), warehouse, books, may, reconcile.Options{Rows: 10, Wait: time.Minute})
+	may := books.Range{FromUS: start.UnixMicro(), ToUS: start.AddDate(0, 1, 0).UnixMicro()}
+	report, err := reconcile.Run(context.Background(), warehouse, keeper, may, reconcile.Options{Rows: 10, Wait: time.Minute})
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/price"
 )
 
@@ -32,7 +33,7 @@ func (s *sums) money(currency string) Money {
 type tenantAudit struct {
 	account *billing.Account
 	papers
-	readings []reading
+	readings []books.Reading
 	// now and billed are by the raw records: all of them, and those that the invoices
 	// and corrections cover. pinned is billed again, by the rollups.
 	now, billed, pinned view
@@ -42,9 +43,9 @@ type tenantAudit struct {
 }
 
 // own is the tenant's usage within its period, as one source held it at a moment.
-func (t *tenantAudit) own(moment uint32, source func(*reading) bool) view {
+func (t *tenantAudit) own(moment uint32, source func(*books.Reading) bool) view {
 	bounds := t.account.Range()
-	return viewOf(t.readings, moment, func(r *reading) bool { return source(r) && bounds.FromUS <= r.FromUS && r.FromUS < bounds.ToUS })
+	return viewOf(t.readings, moment, func(r *books.Reading) bool { return source(r) && bounds.FromUS <= r.FromUS && r.FromUS < bounds.ToUS })
 }
 
 func (t *tenantAudit) row(currency string) *AccountRow {

@@ -15,10 +15,10 @@ import (
 	"github.com/sourcegraph/conc"
 
 	"github.com/tollbook/tollbook/billing"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/consumerstest"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules/config"
-	"github.com/tollbook/tollbook/internal/engines"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/producer"
 	"github.com/tollbook/tollbook/reconcile"
@@ -47,8 +47,8 @@ services:
     routes: [{api: GET /users, meters: {tokens: {header: X-Tokens}}}, {api: /}]
 `
 
-// books is a rig with a ledger.
-type books struct {
+// accounts is a rig with a ledger.
+type accounts struct {
 	*rig
 	ledger *billing.Ledger
 	// behind is how far the ledger's clock is behind.
@@ -66,11 +66,11 @@ func (r *rig) apply(yaml string, now time.Time) *store.Store {
 	return rules
 }
 
-func newBooks(r *rig, yaml string) *books {
+func newBooks(r *rig, yaml string) *accounts {
 	r.t.Helper()
-	b := &books{rig: r}
+	b := &accounts{rig: r}
 	var err error
-	b.ledger, err = billing.Open(r.t.Context(), r.set.Control, r.books, r.apply(yaml, time.Now()), billing.Options{Now: func() time.Time { return time.Now().Add(-b.behind) }})
+	b.ledger, err = billing.Open(r.t.Context(), r.set.Control, r.books.Warehouse, r.books.Keeper, r.apply(yaml, time.Now()), billing.Options{Now: func() time.Time { return time.Now().Add(-b.behind) }})
 	check(r.t, err)
 	return b
 }
@@ -102,7 +102,7 @@ func stranger(r *schemas.Record) {
 }
 
 // record imports records as one stream, and returns its id.
-func (b *books) record(lists ...[]schemas.Record) string {
+func (b *accounts) record(lists ...[]schemas.Record) string {
 	b.t.Helper()
 	stream := schemas.Stream{ID: schemas.NewStreamID(), Kind: schemas.Import, FromUS: at(-60 * 24 * time.Hour).UnixMicro(), ToUS: at(60 * 24 * time.Hour).UnixMicro()}
 	out, err := producer.OpenBackfill(b.producerOptions(), stream, schemas.Verified{})
@@ -115,7 +115,7 @@ func (b *books) record(lists ...[]schemas.Record) string {
 }
 
 // month is May's traffic. acme owes 10 + (7 − 2), idle 10, and tokyo (40 − 10) × ¥5.
-func month(r *rig) *books {
+func month(r *rig) *accounts {
 	b := newBooks(r, prices)
 	b.record(
 		calls(7, "acme", "05-10 12:00"), calls(3, "acme", "05-11 12:00", elsewhere), calls(4, "acme", "05-11 12:00", denied),
@@ -125,7 +125,7 @@ func month(r *rig) *books {
 	return b
 }
 
-func (b *books) close(p billing.Period, tenant string) []billing.Invoice {
+func (b *accounts) close(p billing.Period, tenant string) []billing.Invoice {
 	b.t.Helper()
 	result, err := b.ledger.Close(b.t.Context(), billing.CloseRequest{Period: p, Tenant: tenant, Actor: "finance", Wait: time.Minute})
 	if check(b.t, err); !result.Complete {
@@ -134,14 +134,14 @@ func (b *books) close(p billing.Period, tenant string) []billing.Invoice {
 	return result.Invoices
 }
 
-func (b *books) reconcile(p billing.Period, tenant string) reconcile.Report {
+func (b *accounts) reconcile(p billing.Period, tenant string) reconcile.Report {
 	b.t.Helper()
-	report, err := reconcile.RunPeriod(b.t.Context(), b.warehouse, b.books, b.ledger, p, reconcile.Options{Tenant: tenant, Wait: time.Minute})
+	report, err := reconcile.RunPeriod(b.t.Context(), b.books.Warehouse, b.books.Keeper, b.ledger, p, reconcile.Options{Tenant: tenant, Wait: time.Minute})
 	check(b.t, err)
 	return report
 }
 
-func (b *books) sql(statement string, args ...any) {
+func (b *accounts) sql(statement string, args ...any) {
 	b.t.Helper()
 	_, err := b.set.Control.ExecContext(b.t.Context(), statement, args...)
 	check(b.t, err)
@@ -169,7 +169,7 @@ func TestPeriodFromOpenToCorrectedToRetired(t *testing.T) {
 	testengines.EachControl(t, func(t *testing.T, db *sql.DB) { followPeriod(t, month(rigOn(t, db))) })
 }
 
-func followPeriod(t *testing.T, b *books) {
+func followPeriod(t *testing.T, b *accounts) {
 	report := b.reconcile(may, "")
 	equal(t, "open", verdict(report), "open: not_closed")
 	equal(t, "ties out while open", report.TiesOut(), true)
@@ -219,7 +219,7 @@ func followPeriod(t *testing.T, b *books) {
 	frozen, err := b.ledger.Retire(t.Context())
 	check(t, err)
 	var left uint64
-	check(t, b.warehouse.QueryRow(t.Context(), "SELECT count() FROM records").Scan(&left))
+	check(t, b.books.Conn.QueryRow(t.Context(), "SELECT count() FROM records").Scan(&left))
 	equal(t, "days frozen and raw records left", []int{len(frozen), int(left)}, []int{7, 0})
 	retired := b.reconcile(may, "")
 	equal(t, "frozen days of the month", len(retired.Coverage.Frozen), 6)
@@ -339,7 +339,7 @@ func TestWaivedRecordsThatTurnUpAreLate(t *testing.T) {
 	b.exec("CREATE TABLE lost ENGINE = Memory AS SELECT * FROM records WHERE toDayOfMonth(quarter) = 15")
 	b.exec("ALTER TABLE records DROP PARTITION ID '20150515'")
 	equal(t, "lost", b.reconcile(may, "").Complete, false)
-	_, err := b.books.Waive(t.Context(), stream, "ops", "a disk failed", func(*sql.Tx, consumers.Waiver) error { return nil })
+	_, err := b.books.Verifier.Waive(t.Context(), stream, "ops", "a disk failed", func(*sql.Tx, proof.Waiver) error { return nil })
 	check(t, err)
 	b.close(may, "")
 	equal(t, "waived", verdict(b.reconcile(may, "")), "review: waived")
@@ -448,10 +448,8 @@ func TestAProfileThatJoinsOneRowForEachKeyChangesNoReport(t *testing.T) {
 	b := month(newRig(t))
 	b.close(may, "")
 	want := b.reconcile(may, "")
-	warehouse, err := engines.OpenClickHouse(b.set.ClickHouse + "?join_default_strictness=ANY")
-	check(t, err)
-	defer func() { _ = warehouse.Close() }()
-	got, err := reconcile.RunPeriod(t.Context(), warehouse, b.books, b.ledger, may, reconcile.Options{Wait: time.Minute})
+	other := consumerstest.Open(t, b.set.ClickHouse+"?join_default_strictness=ANY", b.set.Control, nil)
+	got, err := reconcile.RunPeriod(t.Context(), other.Warehouse, b.books.Keeper, b.ledger, may, reconcile.Options{Wait: time.Minute})
 	check(t, err)
 	equal(t, "the verdict", verdict(got), "clean:")
 	equal(t, "the report", got, want)

@@ -20,10 +20,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
-
 	"github.com/tollbook/tollbook/billing"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 )
 
 // Bounds on [Options.Rows].
@@ -45,10 +44,10 @@ type Options struct {
 
 func (o Options) rows() int { return cmp.Or(o.Rows, DefaultRows) }
 
-// Run reconciles r, rounded out to quarter hours, and leaves money aside. warehouse
-// is the connection that books was opened on. Bad options are a [consumers.ErrBadQuery].
-func Run(ctx context.Context, warehouse driver.Conn, books *consumers.Books, r consumers.Range, opts Options) (Report, error) {
-	report, err := run(ctx, warehouse, books, r.Quarters(), r, opts)
+// Run reconciles r, rounded out to quarter hours, and leaves money aside.
+// Bad options are a [books.ErrBadQuery].
+func Run(ctx context.Context, warehouse *books.Warehouse, keeper *proof.Keeper, r books.Range, opts Options) (Report, error) {
+	report, err := run(ctx, warehouse, keeper, r.Quarters(), r, opts)
 	if err != nil {
 		return Report{}, err
 	}
@@ -58,19 +57,19 @@ func Run(ctx context.Context, warehouse driver.Conn, books *consumers.Books, r c
 
 // RunPeriod is [Run] for a UTC month, and also ties the period's invoices to the
 // records, in each tenant's own time zone. The period need not be closed.
-func RunPeriod(ctx context.Context, warehouse driver.Conn, books *consumers.Books, ledger *billing.Ledger, p billing.Period, opts Options) (Report, error) {
+func RunPeriod(ctx context.Context, warehouse *books.Warehouse, keeper *proof.Keeper, ledger *billing.Ledger, p billing.Period, opts Options) (Report, error) {
 	state, err := ledger.PeriodState(ctx, p, opts.Tenant)
 	if err != nil {
 		return Report{}, fmt.Errorf("reading the ledger: %w", err)
 	}
-	month := consumers.Range{FromUS: p.Start().UnixMicro(), ToUS: p.Start().AddDate(0, 1, 0).UnixMicro()}
-	report, err := run(ctx, warehouse, books, month, state.Range, opts)
+	month := books.Range{FromUS: p.Start().UnixMicro(), ToUS: p.Start().AddDate(0, 1, 0).UnixMicro()}
+	report, err := run(ctx, warehouse, keeper, month, state.Range, opts)
 	if err != nil {
 		return Report{}, err
 	}
 	a := audit{
-		source: source{warehouse: warehouse, Range: state.Range, tenant: opts.Tenant},
-		books:  books, ledger: ledger, period: p, state: state, rows: opts.rows(),
+		Range: state.Range, tenant: opts.Tenant, warehouse: warehouse, keeper: keeper,
+		ledger: ledger, period: p, state: state, rows: opts.rows(),
 	}
 	if err := a.fill(ctx, &report); err != nil {
 		return Report{}, fmt.Errorf("comparing records with invoices: %w", err)
@@ -85,30 +84,30 @@ func RunPeriod(ctx context.Context, warehouse driver.Conn, books *consumers.Book
 }
 
 // run reports on r, with a proof of proven, which holds it.
-func run(ctx context.Context, warehouse driver.Conn, books *consumers.Books, r, proven consumers.Range, opts Options) (Report, error) {
+func run(ctx context.Context, warehouse *books.Warehouse, keeper *proof.Keeper, r, proven books.Range, opts Options) (Report, error) {
 	if opts.Rows < 0 || opts.Rows > MaxRows {
-		return Report{}, fmt.Errorf("%w: cannot list %d rows; ask for 1 to %d", consumers.ErrBadQuery, opts.Rows, MaxRows)
+		return Report{}, fmt.Errorf("%w: cannot list %d rows; ask for 1 to %d", books.ErrBadQuery, opts.Rows, MaxRows)
 	}
 	if proven.ToUS < proven.FromUS {
-		return Report{}, fmt.Errorf("%w: the range ends before it starts", consumers.ErrBadQuery)
+		return Report{}, fmt.Errorf("%w: the range ends before it starts", books.ErrBadQuery)
 	}
 	report := Report{Range: r, Tenant: opts.Tenant, Money: []Money{}}
-	if err := report.tieOut(ctx, books, proven.Quarters(), opts.Wait); err != nil {
+	if err := report.tieOut(ctx, warehouse.Usage, keeper.Prover, proven.Quarters(), opts.Wait); err != nil {
 		return Report{}, fmt.Errorf("accounting for the records: %w", err)
 	}
-	if err := report.compare(ctx, warehouse, books, opts.rows()); err != nil {
+	if err := report.compare(ctx, warehouse.Audit, keeper, opts.rows()); err != nil {
 		return Report{}, fmt.Errorf("comparing records with counters: %w", err)
 	}
 	return report, nil
 }
 
 // tieOut fills in the proof, the totals and the remainder between them.
-func (r *Report) tieOut(ctx context.Context, books *consumers.Books, proven consumers.Range, wait time.Duration) (err error) {
-	if r.Proof, err = books.Prove(ctx, proven, wait); err != nil {
+func (r *Report) tieOut(ctx context.Context, usage *books.Usage, prover *proof.Prover, proven books.Range, wait time.Duration) (err error) {
+	if r.Proof, err = prover.Prove(ctx, proven, wait); err != nil {
 		return err
 	}
 	r.Complete = r.Proof.Complete
-	if err := r.total(ctx, books, proven, ""); err != nil {
+	if err := r.total(ctx, usage, proven, ""); err != nil {
 		return err
 	}
 	r.Unexplained = int64(r.Proof.Records - r.Totals.Records)
@@ -118,24 +117,24 @@ func (r *Report) tieOut(ctx context.Context, books *consumers.Books, proven cons
 	// them. A real remainder is outside every time.
 	for try := 0; try < 3 && r.Unexplained != 0; try++ {
 		before := r.Totals.Records
-		proof, err := books.Prove(ctx, proven, 0)
+		again, err := prover.Prove(ctx, proven, 0)
 		if err != nil {
 			return err
 		}
-		if err := r.total(ctx, books, proven, ""); err != nil {
+		if err := r.total(ctx, usage, proven, ""); err != nil {
 			return err
 		}
-		r.Unexplained = int64(proof.Records - min(max(proof.Records, before), r.Totals.Records))
+		r.Unexplained = int64(again.Records - min(max(again.Records, before), r.Totals.Records))
 	}
 	if r.Tenant != "" || proven != r.Range {
-		err = r.total(ctx, books, r.Range, r.Tenant)
+		err = r.total(ctx, usage, r.Range, r.Tenant)
 	}
 	return err
 }
 
 // total fills in Totals, Days and Tiers.
-func (r *Report) total(ctx context.Context, books *consumers.Books, span consumers.Range, tenant string) error {
-	rows, err := books.Usage(ctx, consumers.UsageQuery{Filter: consumers.Filter{Range: span, Tenant: tenant}, By: []string{"day", "tier"}})
+func (r *Report) total(ctx context.Context, usage *books.Usage, span books.Range, tenant string) error {
+	rows, err := usage.Totals(ctx, books.UsageQuery{Filter: books.Filter{Range: span, Tenant: tenant}, By: []string{"day", "tier"}})
 	r.Totals, r.Days, r.Tiers = Totals{}, []DayTotals{}, []TierTotals{}
 	for _, u := range rows {
 		t := totalsOf(u)
@@ -155,7 +154,7 @@ func (r *Report) total(ctx context.Context, books *consumers.Books, span consume
 	return err
 }
 
-func totalsOf(u consumers.UsageRow) Totals {
+func totalsOf(u books.UsageRow) Totals {
 	return Totals{
 		Records:  u.Allow + u.Deny + u.Shed - u.Counted.Deny - u.Counted.Shed,
 		Billable: u.Billable.Requests, NotBillable: u.Allow - u.Billable.Requests, Denied: u.Deny - u.Counted.Deny, Shed: u.Shed - u.Counted.Shed,
@@ -163,35 +162,43 @@ func totalsOf(u consumers.UsageRow) Totals {
 	}
 }
 
+// countsPerSort bounds a sort, whose memory grows with the runs that it has
+// spilled. Beyond it, tenants are read in several turns. Only tests change it.
+var countsPerSort uint64 = 7_000_000
+
 // compare fills in coverage, drift and overshoot.
-func (r *Report) compare(ctx context.Context, warehouse driver.Conn, books *consumers.Books, rows int) error {
-	src := &source{warehouse: warehouse, Range: r.Range, tenant: r.Tenant}
-	if err := src.survey(ctx); err != nil {
-		return err
-	}
-	streams, err := src.streams(ctx, books)
+func (r *Report) compare(ctx context.Context, queries *books.Audit, keeper *proof.Keeper, rows int) error {
+	counters, err := queries.Counters(ctx, r.Range, r.Tenant)
 	if err != nil {
 		return err
 	}
-	if r.Coverage, err = src.coverage(ctx, streams); err != nil {
+	streams, err := loadStreams(ctx, keeper.Streams, counters)
+	if err != nil {
 		return err
 	}
-	frozen, err := books.FrozenDays(ctx, r.Range)
+	if r.Coverage, err = coverage(ctx, counters, streams); err != nil {
+		return err
+	}
+	frozen, err := keeper.Catalog.FrozenDays(ctx, r.Range)
 	if err != nil {
 		return err
 	}
 	r.Coverage.Frozen = append([]time.Time{}, frozen...)
 
-	w := newWalk(r.FromUS, streams, frozen, rows)
-	for turn, turns := uint64(0), 1+src.counts/countsPerSort; src.hasOwn && turn < turns; turn++ {
-		if err := src.read(ctx, w, false, turn, turns); err != nil {
-			return err
-		}
+	var scans []books.Scan
+	for turn, turns := uint64(0), 1+counters.Rows/countsPerSort; counters.HasOwn && turn < turns; turn++ {
+		scans = append(scans, books.Scan{Turn: turn, Turns: turns})
 	}
-	if src.hasShared {
-		if err := src.read(ctx, w, true, 0, 1); err != nil {
+	if counters.HasShared {
+		scans = append(scans, books.Scan{Shared: true})
+	}
+	w := newWalk(r.FromUS, streams, frozen, rows)
+	for _, scan := range scans {
+		scan.Count, scan.Admission = w.count, w.admit
+		if err := counters.Scan(ctx, scan); err != nil {
 			return err
 		}
+		w.endGroup()
 	}
 	w.findings.fill(r)
 	return nil

@@ -11,7 +11,8 @@ import (
 
 	"github.com/sourcegraph/conc"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer"
 	"github.com/tollbook/tollbook/producer"
 	"github.com/tollbook/tollbook/reconcile"
@@ -66,7 +67,7 @@ rules:
 			equal(t, "admitted by the shared rule", row.Admitted, want.Billable+want.NotBillable)
 		}
 	}
-	equal(t, "the first rows", r.run(consumers.AllTime(), reconcile.Options{Rows: 3}).Overshoot.Rows, report.Overshoot.Rows[:3])
+	equal(t, "the first rows", r.run(books.AllTime(), reconcile.Options{Rows: 3}).Overshoot.Rows, report.Overshoot.Rows[:3])
 	clean(t, r.run(between(30*minute, 75*minute), reconcile.Options{}))
 
 	r.exec("SYSTEM STOP MERGES counts")
@@ -78,7 +79,7 @@ rules:
 	equal(t, "after a redelivery", again, report)
 
 	var counts uint64
-	check(t, r.warehouse.QueryRow(t.Context(), "SELECT count() FROM counts").Scan(&counts))
+	check(t, r.books.Conn.QueryRow(t.Context(), "SELECT count() FROM counts").Scan(&counts))
 	reconcile.SortAtMost(t, counts/4)
 	again = r.all()
 	again.Proof.ThroughUS = report.Proof.ThroughUS
@@ -142,8 +143,8 @@ func TestOvershootHasItsLikelyCause(t *testing.T) {
 	}
 	r.all()
 	lostUS := at(49 * time.Hour).UnixMicro()
-	check(t, r.books.Register(t.Context(), schemas.Stream{ID: "dead", Kind: schemas.Live, Node: "gw-3", FromUS: lostUS}))
-	_, err := r.books.Waive(t.Context(), "dead", "ops", "its disk is gone", func(*sql.Tx, consumers.Waiver) error { return nil })
+	check(t, r.books.Streams.Register(t.Context(), schemas.Stream{ID: "dead", Kind: schemas.Live, Node: "gw-3", FromUS: lostUS}))
+	_, err := r.books.Verifier.Waive(t.Context(), "dead", "ops", "its disk is gone", func(*sql.Tx, proof.Waiver) error { return nil })
 	check(t, err)
 
 	report := r.all()
@@ -359,7 +360,7 @@ func TestB10TenantNamesStayText(t *testing.T) {
 	}
 	n.stop()
 	for i, name := range names {
-		report := r.run(consumers.AllTime(), reconcile.Options{Tenant: "ip:" + name})
+		report := r.run(books.AllTime(), reconcile.Options{Tenant: "ip:" + name})
 		clean(t, report)
 		equal(t, name, report.Totals, reconcile.Totals{Records: uint64(6 + i), Billable: 5, Denied: uint64(1 + i)})
 		equal(t, "rows", report.Overshoot.TotalRows, 1)
@@ -373,7 +374,7 @@ func TestFrozenDayIsNotDrift(t *testing.T) {
 	n.send("a", 0, 3)
 	n.send("a", 24*time.Hour, 2)
 	n.stop()
-	_, err := r.books.Retire(t.Context(), func(day consumers.Range) bool { return day.ToUS <= at(14*time.Hour).UnixMicro() })
+	_, err := r.books.Retention.Retire(t.Context(), func(day books.Range) bool { return day.ToUS <= at(14*time.Hour).UnixMicro() })
 	check(t, err)
 	report := r.all()
 	clean(t, report)
@@ -443,9 +444,9 @@ func TestEmptyBooksAndBadOptions(t *testing.T) {
 	report := r.all()
 	equal(t, "ties out", report.TiesOut(), true)
 	equal(t, "lists", asJSON(t, report.DriftRows)+asJSON(t, report.Overshoot.Rows)+asJSON(t, report.Money)+asJSON(t, report.Drift), "[][][]null")
-	equal(t, "an empty range", r.run(consumers.Range{}, reconcile.Options{}).Totals, reconcile.Totals{})
+	equal(t, "an empty range", r.run(books.Range{}, reconcile.Options{}).Totals, reconcile.Totals{})
 	for _, rows := range []int{-1, reconcile.MaxRows + 1} {
-		if _, err := reconcile.Run(t.Context(), r.warehouse, r.books, consumers.AllTime(), reconcile.Options{Rows: rows}); !errors.Is(err, consumers.ErrBadQuery) {
+		if _, err := reconcile.Run(t.Context(), r.books.Warehouse, r.books.Keeper, books.AllTime(), reconcile.Options{Rows: rows}); !errors.Is(err, books.ErrBadQuery) {
 			t.Errorf("%d rows: %v", rows, err)
 		}
 	}

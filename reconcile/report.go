@@ -3,13 +3,14 @@ package reconcile
 import (
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/schemas"
 )
 
 // Report is the reconciliation of one range.
 type Report struct {
-	consumers.Range
+	books.Range
 	Tenant string `json:"tenant,omitempty"`
 
 	Verdict Verdict `json:"verdict" enum:"clean,review,open,failed"`
@@ -17,8 +18,8 @@ type Report struct {
 	Exceptions []Exception `json:"exceptions"`
 
 	// Complete is the proof's verdict. Without it, every figure is only of what has arrived.
-	Complete bool            `json:"complete"`
-	Proof    consumers.Proof `json:"proof"`
+	Complete bool        `json:"complete"`
+	Proof    proof.Proof `json:"proof"`
 
 	Totals Totals `json:"totals"`
 	// Days splits Totals by UTC day, and Tiers by tier, in the order of shedding.

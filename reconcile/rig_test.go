@@ -1,21 +1,17 @@
 package reconcile_test
 
 import (
-	"context"
 	"database/sql"
 	"encoding/json"
 	"log/slog"
 	"testing"
 	"time"
 
-	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
-	"github.com/sourcegraph/conc"
-
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/consumerstest"
 	"github.com/tollbook/tollbook/enforcer"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/enforcer/rules/config"
-	"github.com/tollbook/tollbook/internal/engines"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/producer"
 	"github.com/tollbook/tollbook/reconcile"
@@ -29,8 +25,8 @@ var ten = time.Date(2015, 5, 17, 10, 0, 0, 0, time.UTC)
 // at is a time after ten o'clock.
 func at(d time.Duration) time.Time { return ten.Add(d) }
 
-func between(from, to time.Duration) consumers.Range {
-	return consumers.Range{FromUS: at(from).UnixMicro(), ToUS: at(to).UnixMicro()}
+func between(from, to time.Duration) books.Range {
+	return books.Range{FromUS: at(from).UnixMicro(), ToUS: at(to).UnixMicro()}
 }
 
 func check(t testing.TB, err error) {
@@ -56,11 +52,10 @@ func equal[T any](t testing.TB, what string, got, want T) {
 
 // rig is the whole pipeline on embedded engines.
 type rig struct {
-	t         testing.TB
-	set       testengines.Set
-	warehouse driver.Conn
-	books     *consumers.Books
-	region    string // of the next node
+	t      testing.TB
+	set    testengines.Set
+	books  *consumerstest.Books
+	region string // of the next node
 }
 
 func newRig(t testing.TB) *rig { return rigOn(t, testengines.SQLite(t)) }
@@ -69,35 +64,27 @@ func rigOn(t testing.TB, control *sql.DB) *rig {
 	t.Helper()
 	r := &rig{t: t, set: testengines.Embedded(t)}
 	r.set.Control = control
-	var err error
-	r.warehouse, err = engines.OpenClickHouse(r.set.ClickHouse)
-	check(t, err)
-	t.Cleanup(func() { _ = r.warehouse.Close() })
-	r.books, err = consumers.Open(t.Context(), r.warehouse, r.set.Control, consumers.Options{Logger: slog.New(slog.DiscardHandler)})
-	check(t, err)
-	var running conc.WaitGroup
-	running.Go(func() { r.books.Consume(t.Context(), r.set.Kafka, func(context.Context) error { return nil }) })
-	running.Go(func() { r.books.Keep(t.Context()) })
-	t.Cleanup(running.Wait)
+	r.books = consumerstest.Open(t, r.set.ClickHouse, control, nil)
+	r.books.Start(t, r.set.Kafka)
 	return r
 }
 
 func (r *rig) exec(query string) {
 	r.t.Helper()
-	check(r.t, r.warehouse.Exec(r.t.Context(), query))
+	check(r.t, r.books.Conn.Exec(r.t.Context(), query))
 }
 
-func (r *rig) run(span consumers.Range, opts reconcile.Options) reconcile.Report {
+func (r *rig) run(span books.Range, opts reconcile.Options) reconcile.Report {
 	r.t.Helper()
 	opts.Wait = time.Minute
-	report, err := reconcile.Run(r.t.Context(), r.warehouse, r.books, span, opts)
+	report, err := reconcile.Run(r.t.Context(), r.books.Warehouse, r.books.Keeper, span, opts)
 	check(r.t, err)
 	return report
 }
 
 func (r *rig) all() reconcile.Report {
 	r.t.Helper()
-	return r.run(consumers.AllTime(), reconcile.Options{})
+	return r.run(books.AllTime(), reconcile.Options{})
 }
 
 // clean fails unless the books tie out with neither drift nor overshoot.
@@ -143,7 +130,7 @@ type node struct {
 }
 
 func (r *rig) producerOptions() producer.Options {
-	return producer.Options{Dir: r.t.TempDir(), Node: "gw", Kafka: r.set.Kafka, Registry: r.books, MaxBytes: 16 << 20, Logger: slog.New(slog.DiscardHandler)}
+	return producer.Options{Dir: r.t.TempDir(), Node: "gw", Kafka: r.set.Kafka, Registry: r.books.Streams, MaxBytes: 16 << 20, Logger: slog.New(slog.DiscardHandler)}
 }
 
 func (r *rig) node(kind schemas.StreamKind, yaml string, opts enforcer.Options) *node {

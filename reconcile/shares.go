@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/tollbook/tollbook/billing"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -72,7 +72,7 @@ func scale(n, part, whole uint64) uint64 {
 }
 
 // worth is how much less a tenant's usage would cost without a limit's excess.
-func worth(a *billing.Account, usage []consumers.Metered, row *OvershootRow) ([]Amount, error) {
+func worth(a *billing.Account, usage []books.Metered, row *OvershootRow) ([]Amount, error) {
 	with, err := a.Price(usage)
 	if err != nil {
 		return nil, err
@@ -96,8 +96,8 @@ func worth(a *billing.Account, usage []consumers.Metered, row *OvershootRow) ([]
 }
 
 // withoutExcess takes the excess in proportion from the routes that the limit counts, with their other meters.
-func withoutExcess(usage []consumers.Metered, row *OvershootRow) []consumers.Metered {
-	counts := func(u consumers.Metered) bool { return row.Worst.Key.API == "" || row.Worst.Key.API == u.API }
+func withoutExcess(usage []books.Metered, row *OvershootRow) []books.Metered {
+	counts := func(u books.Metered) bool { return row.Worst.Key.API == "" || row.Worst.Key.API == u.API }
 	var all uint64
 	for _, u := range usage {
 		if counts(u) {

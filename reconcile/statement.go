@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/price"
 )
 
@@ -88,16 +89,16 @@ func (s *statement) filePapers() {
 	}
 }
 
-func (s *statement) addTenant(tenant string, readings []reading) (err error) {
+func (s *statement) addTenant(tenant string, readings []books.Reading) (err error) {
 	issued, listed := s.unread[tenant]
 	delete(s.unread, tenant)
 	t := &tenantAudit{account: s.state.Account(tenant), papers: issued, readings: readings}
 	if t.account == nil { // an invoice was edited to name another tenant
 		t.account = &billing.Account{Tenant: tenant, Period: s.Period}
 	}
-	t.now = t.own(s.moments.now(), isRaw)
+	t.now = t.own(s.moments.Now(), isRaw)
 	s.addRecords(t)
-	if !listed && !slices.ContainsFunc(t.now, func(r reading) bool { return r.known }) {
+	if !listed && !slices.ContainsFunc(t.now, func(r books.Reading) bool { return r.Known }) {
 		return nil // it did not call in this period, or is no tenant
 	}
 
@@ -124,7 +125,7 @@ func (s *statement) addTenant(tenant string, readings []reading) (err error) {
 
 // addRecords holds all of a tenant's raw records against its rollups, and counts those that this period cannot bill.
 func (s *statement) addRecords(t *tenantAudit) {
-	raw, rolled := viewOf(t.readings, s.moments.now(), isRaw), viewOf(t.readings, s.moments.now(), isRolled)
+	raw, rolled := viewOf(t.readings, s.moments.Now(), isRaw), viewOf(t.readings, s.moments.Now(), isRolled)
 	all, own := raw.totals(), t.now.totals()
 	s.raw += all.Records
 	s.rolled += rolled.totals().Records

@@ -4,12 +4,11 @@ import (
 	"slices"
 	"time"
 
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/schemas"
 )
 
-const dayUS = 96 * schemas.QuarterUS
-
-// walk takes counts and records in the order of [source.read] and turns them
+// walk takes counts and records in the order of a [books.Scan] and turns them
 // into findings. It does no I/O, and holds only one group's keys: those counted
 // in the current quarter hour, and those with a longer window still open.
 type walk struct {
@@ -67,16 +66,17 @@ func (w *walk) moveTo(group uint64, quarterUS int64) {
 	w.group, w.quarterUS = group, quarterUS
 }
 
-func (w *walk) count(c *count) {
-	st := w.streams[c.stream]
-	if st == nil || !st.has(c.report) || w.frozen[w.quarterUS-w.quarterUS%dayUS] {
+func (w *walk) count(group uint64, c *books.ReportedCount) {
+	w.moveTo(group, c.QuarterUS)
+	st := w.streams[c.Stream]
+	if st == nil || !st.has(c.Report) || w.frozen[books.DayOf(w.quarterUS)] {
 		return
 	}
 	regional := c.PeriodToUS == 0
 	if regional && st.Region != "" {
-		c.identity += st.Region
+		c.Identity += st.Region
 	}
-	k := w.keys[c.identity]
+	k := w.keys[c.Identity]
 	if k == nil {
 		k = w.newKey(c)
 		if regional {
@@ -96,7 +96,7 @@ func (w *walk) count(c *count) {
 	}
 }
 
-func (w *walk) newKey(c *count) *key {
+func (w *walk) newKey(c *books.ReportedCount) *key {
 	subject := Subject{c.Tenant, c.Scope, c.Policy}
 	t := w.tallies[subject]
 	if t == nil {
@@ -110,25 +110,26 @@ func (w *walk) newKey(c *count) *key {
 	} else {
 		k = new(key)
 	}
-	*k = key{identity: c.identity, selector: c.Selector, tally: t, cells: k.cells, slots: k.slots}
-	w.keys[c.identity] = k
+	*k = key{identity: c.Identity, selector: c.Selector, tally: t, cells: k.cells, slots: k.slots}
+	w.keys[c.Identity] = k
 	return k
 }
 
-func (w *walk) admit(a *admission) {
+func (w *walk) admit(group uint64, a *books.Admission) {
+	w.moveTo(group, schemas.QuarterOf(a.DecidedUS))
 	if len(w.counted) == 0 {
 		return
 	}
-	st := w.streams[a.stream]
+	st := w.streams[a.Stream]
 	if st == nil || st.Kind == schemas.Import {
 		return
 	}
-	covered, nearEdge := st.covers(a.decidedUS)
+	covered, nearEdge := st.covers(a.DecidedUS)
 	for _, k := range w.index.matching(w.counted, &a.Selector) {
-		if n := a.amount(k.limit.Meter); n > 0 && (!k.regional || k.region == st.Region) {
-			k.cell(st).record(n, a.snapshot, covered, nearEdge)
-			k.note(a.decidedUS, a.snapshot, n)
-			if a.degraded {
+		if n := a.Amount(k.limit.Meter); n > 0 && (!k.regional || k.region == st.Region) {
+			k.cell(st).record(n, a.Snapshot, covered, nearEdge)
+			k.note(a.DecidedUS, a.Snapshot, n)
+			if a.Degraded {
 				k.tally.degraded.add(w.quarterUS)
 			}
 		}

@@ -81,7 +81,7 @@ func BenchmarkMiddleware(b *testing.B) {
 		check(b, err)
 	}
 	spool, err := producer.Open(producer.Options{
-		Dir: b.TempDir(), Node: "gw-1", Kafka: testengines.Broker(b).ClientOptions(), Registry: newWarehouse(b).books,
+		Dir: b.TempDir(), Node: "gw-1", Kafka: testengines.Broker(b).ClientOptions(), Registry: newWarehouse(b).books.Streams,
 		MaxBytes: 64 << 30, ResendAfter: never, Logger: slog.New(slog.DiscardHandler),
 	})
 	check(b, err)

@@ -5,7 +5,6 @@ import (
 	"flag"
 	"fmt"
 	"iter"
-	"log/slog"
 	"maps"
 	"math/rand/v2"
 	"os"
@@ -22,7 +21,8 @@ import (
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
 	"github.com/twmb/franz-go/pkg/kgo"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/consumerstest"
 	"github.com/tollbook/tollbook/internal/embedded"
 	"github.com/tollbook/tollbook/internal/engines"
 	"github.com/tollbook/tollbook/internal/testengines"
@@ -80,7 +80,7 @@ func traffic() iter.Seq[*schemas.Record] {
 // warehouse is empty books on a ClickHouse of their own, so that no run pays for another's merges.
 type warehouse struct {
 	driver.Conn
-	books *consumers.Books
+	books *consumerstest.Books
 	pid   int
 }
 
@@ -88,13 +88,8 @@ func newWarehouse(b *testing.B) *warehouse {
 	server, err := embedded.StartClickHouse(b.Context(), embedded.Options{Dir: b.TempDir()})
 	check(b, err)
 	b.Cleanup(func() { _ = server.Close() })
-	w := &warehouse{pid: server.PID()}
-	w.Conn, err = engines.OpenClickHouse(server.DSN())
-	check(b, err)
-	b.Cleanup(func() { _ = w.Close() })
-	w.books, err = consumers.Open(b.Context(), w.Conn, testengines.SQLite(b), consumers.Options{Logger: slog.Default()})
-	check(b, err)
-	return w
+	opened := consumerstest.Open(b, server.DSN(), testengines.SQLite(b), nil)
+	return &warehouse{opened.Conn, opened, server.PID()}
 }
 
 func (w *warehouse) number(b *testing.B, query string) (n uint64) {
@@ -181,18 +176,13 @@ func filledKafka(b *testing.B) *testengines.KafkaServer {
 func BenchmarkConsume(b *testing.B) {
 	kafka, w := filledKafka(b), newWarehouse(b)
 	for i := range streams {
-		check(b, w.books.Register(b.Context(), stream(i)))
+		check(b, w.books.Streams.Register(b.Context(), stream(i)))
 	}
-	ctx, stop := context.WithCancel(b.Context())
-	var loops sync.WaitGroup
-	defer loops.Wait()
-	defer stop()
 	var peakMB float64
 	w.timeLoad(b, func() {
-		loops.Go(func() { w.books.Consume(ctx, kafka.ClientOptions(), func(context.Context) error { return nil }) })
-		loops.Go(func() { w.books.Keep(ctx) })
+		w.books.Start(b, kafka.ClientOptions())
 		peakMB = w.awaitRecords(b)
-		if proof, err := w.books.Prove(ctx, consumers.AllTime(), time.Minute); err != nil || !proof.Complete {
+		if proof, err := w.books.Prover.Prove(b.Context(), books.AllTime(), time.Minute); err != nil || !proof.Complete {
 			b.Fatalf("%+v, %v", proof, err)
 		}
 	})

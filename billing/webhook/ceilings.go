@@ -12,7 +12,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/sqlrows"
@@ -33,17 +33,17 @@ const (
 
 // Watch adds an event when the records show a plan's ceiling 80% used, and when
 // they show it used up, until ctx ends. The processes on a store take turns.
-func (o *Outbox) Watch(ctx context.Context, books *consumers.Books, config *store.Store, log *slog.Logger) {
+func (o *Outbox) Watch(ctx context.Context, used *books.Ceilings, config *store.Store, log *slog.Logger) {
 	var last error
 	repeat(ctx, log, "watching the ceilings", func() error {
-		if scanned, err := o.takeTurn(ctx, books, config); scanned || err != nil {
+		if scanned, err := o.takeTurn(ctx, used, config); scanned || err != nil {
 			last = err
 		}
 		return last
 	})
 }
 
-func (o *Outbox) takeTurn(ctx context.Context, books *consumers.Books, config *store.Store) (scanned bool, err error) {
+func (o *Outbox) takeTurn(ctx context.Context, used *books.Ceilings, config *store.Store) (scanned bool, err error) {
 	began := o.now()
 	var dueUS, sinceUS int64
 	if err := o.db.QueryRowContext(ctx, `SELECT scan_due_us, scanned_us FROM webhook_state`).Scan(&dueUS, &sinceUS); err != nil {
@@ -59,7 +59,7 @@ func (o *Outbox) takeTurn(ctx context.Context, books *consumers.Books, config *s
 	}
 	limited, cancel := context.WithTimeout(ctx, scanFor)
 	defer cancel()
-	s := scan{books: books, config: config, now: began, periods: map[consumers.Range]map[string][]ceiling{}}
+	s := scan{used: used, config: config, now: began, periods: map[books.Range]map[string][]ceiling{}}
 	events, err := s.run(limited, min(sinceUS, began.UnixMicro())-overlap.Microseconds())
 	rest := max(scanEvery, o.now().Sub(began))
 	if err == nil {
@@ -95,11 +95,11 @@ func (o *Outbox) addAll(ctx context.Context, events []event) error {
 
 // scan is one look at the tenants that have called since the last.
 type scan struct {
-	books  *consumers.Books
+	used   *books.Ceilings
 	config *store.Store
 	now    time.Time
 	// periods has the ceilings to look at, by period and then by tenant.
-	periods  map[consumers.Range]map[string][]ceiling
+	periods  map[books.Range]map[string][]ceiling
 	lockouts map[lockout]uint64 // the latest snapshot of each
 }
 
@@ -132,8 +132,8 @@ type lockout struct {
 }
 
 func (s *scan) run(ctx context.Context, sinceUS int64) (events []event, err error) {
-	recent := consumers.Range{FromUS: s.now.Add(-lookBack).UnixMicro(), ToUS: s.now.UnixMicro() + 1}
-	callers, lockouts, err := s.books.Callers(ctx, recent, sinceUS, rules.AnonymousPrefix)
+	recent := books.Range{FromUS: s.now.Add(-lookBack).UnixMicro(), ToUS: s.now.UnixMicro() + 1}
+	callers, lockouts, err := s.used.Callers(ctx, recent, sinceUS, rules.AnonymousPrefix)
 	if err != nil || len(callers) == 0 {
 		return nil, err
 	}
@@ -160,17 +160,17 @@ func (s *scan) run(ctx context.Context, sinceUS int64) (events []event, err erro
 }
 
 // note adds the ceilings whose periods a tenant has called in, as they are now or were at the period's end.
-func (s *scan) note(snapshot *rules.Snapshot, c consumers.Caller) {
+func (s *scan) note(snapshot *rules.Snapshot, c books.Caller) {
 	principal := rules.NamedPrincipal(c.Tenant, "", "")
 	zone := snapshot.Standing(principal, s.now.UnixMicro()).Zone
 	if zone == nil {
 		return
 	}
-	seen := map[consumers.Range]bool{}
+	seen := map[books.Range]bool{}
 	for _, per := range []rules.Per{rules.Hour, rules.Day, rules.Month} {
 		for _, quarterUS := range c.QuartersUS {
 			from, to := per.Bounds(time.UnixMicro(quarterUS), zone)
-			period := consumers.Range{FromUS: from.UnixMicro(), ToUS: to.UnixMicro()}
+			period := books.Range{FromUS: from.UnixMicro(), ToUS: to.UnixMicro()}
 			if seen[period] {
 				continue
 			}
@@ -203,13 +203,13 @@ type ceilingData struct {
 	Percent int           `json:"percent"`
 }
 
-func (s *scan) measure(ctx context.Context, period consumers.Range, ceilings map[string][]ceiling) (events []event, err error) {
+func (s *scan) measure(ctx context.Context, period books.Range, ceilings map[string][]ceiling) (events []event, err error) {
 	type counter struct {
 		holder
 		ceiling
 	}
 	used := map[counter]uint64{}
-	err = s.books.Allowed(ctx, period, slices.Collect(maps.Keys(ceilings)), func(a consumers.Allowed) {
+	err = s.used.Allowed(ctx, period, slices.Collect(maps.Keys(ceilings)), func(a books.Allowed) {
 		for _, c := range ceilings[a.Tenant] {
 			used[counter{holder{a.Tenant, a.Application, a.Credential}.in(c.Each()), c}] += a.Totals.Of(cmp.Or(c.Meter, schemas.MeterUnits))
 		}

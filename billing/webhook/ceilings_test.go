@@ -11,10 +11,9 @@ import (
 	"github.com/sourcegraph/conc"
 	"github.com/twmb/franz-go/pkg/kgo"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/consumerstest"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules/config"
-	"github.com/tollbook/tollbook/internal/engines"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -33,15 +32,13 @@ tenants:
 // watcher is a rig with a warehouse, into which two nodes write in turn.
 type watcher struct {
 	*rig
-	books *consumers.Books
+	books *consumerstest.Books
 	seq   uint64
 	known map[string]bool
 }
 
 func newWatcher(r *rig) *watcher {
-	warehouse := must(engines.OpenClickHouse(testengines.ClickHouse(r.t)))
-	r.t.Cleanup(func() { _ = warehouse.Close() })
-	return &watcher{rig: r, books: must(consumers.Open(r.ctx, warehouse, r.db, consumers.Options{Now: r.now, Logger: quiet})), known: map[string]bool{}}
+	return &watcher{rig: r, books: consumerstest.Open(r.t, testengines.ClickHouse(r.t), r.db, r.now), known: map[string]bool{}}
 }
 
 func (w *watcher) apply(yaml string) {
@@ -60,7 +57,7 @@ func (w *watcher) call(tenant string, units uint64, edits ...func(*schemas.Recor
 		edit(&record)
 	}
 	for range 2 {
-		check(w.t, w.books.Store(w.ctx, []*kgo.Record{{Topic: schemas.AccessTopic, Value: record.AppendJSON(nil)}}))
+		check(w.t, w.books.Store.Put(w.ctx, []*kgo.Record{{Topic: schemas.AccessTopic, Value: record.AppendJSON(nil)}}))
 	}
 }
 
@@ -77,7 +74,7 @@ func (w *watcher) wantNew(want ...string) {
 	var processes conc.WaitGroup
 	var scanned [2]bool
 	for i := range scanned {
-		processes.Go(func() { scanned[i] = must(w.takeTurn(w.ctx, w.books, w.config)) })
+		processes.Go(func() { scanned[i] = must(w.takeTurn(w.ctx, w.books.Ceilings, w.config)) })
 	}
 	processes.Wait()
 	var got []string

@@ -12,7 +12,8 @@ import (
 	"github.com/xuri/excelize/v2"
 
 	"github.com/tollbook/tollbook/billing"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/reconcile"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -29,7 +30,7 @@ func failing(names ...string) *reconcile.Report {
 	money := reconcile.Money{Currency: "KWD", Invoiced: "1234567.125", Recomputed: "1234568.125", Difference: "-1.000", Unexplained: "-1.000"}
 	totals := reconcile.Totals{Records: 10, Billable: 7, Shed: 3}
 	r := &reconcile.Report{
-		Range: consumers.Range{FromUS: 1430438400e6, ToUS: 1433116800e6}, Tenant: names[0], Complete: true, Verdict: reconcile.Failed,
+		Range: books.Range{FromUS: 1430438400e6, ToUS: 1433116800e6}, Tenant: names[0], Complete: true, Verdict: reconcile.Failed,
 		Exceptions: []reconcile.Exception{{Kind: reconcile.Misstated, Fails: true, Detail: names[0]}},
 		Totals:     totals, Days: []reconcile.DayTotals{{Day: "2015-05-31", Totals: totals}}, Tiers: []reconcile.TierTotals{{Tier: names[0], Totals: totals}},
 		Overshoot: reconcile.Overshoot{Max: 0.25, Target: 0.02, Windows: 1}, Money: []reconcile.Money{money},
@@ -39,7 +40,7 @@ func failing(names ...string) *reconcile.Report {
 		row := reconcile.AccountRow{Tenant: name, Money: money, LateRecords: 2, Faults: []reconcile.Kind{reconcile.Misstated}}
 		r.Billing.Rows, r.Billing.CutOff.Rows = append(r.Billing.Rows, row), append(r.Billing.CutOff.Rows, row)
 		r.Billing.CreditNotes = append(r.Billing.CreditNotes, billing.CreditNote{Tenant: name, Reason: name, Actor: name, Amount: "1.000"})
-		r.Proof.Waivers = append(r.Proof.Waivers, consumers.Waiver{Actor: name, Reason: name})
+		r.Proof.Waivers = append(r.Proof.Waivers, proof.Waiver{Actor: name, Reason: name})
 		r.Overshoot.Rows = append(r.Overshoot.Rows, reconcile.OvershootRow{
 			Subject: reconcile.Subject{Tenant: name, Policy: name}, Limit: schemas.Limit{Rate: 2, PerUS: 1e6, Burst: 2},
 			Admitted: 5, Max: 0.25, Excess: 1, Worst: &reconcile.Window{LengthUS: 1e6, Admitted: 5, Allowed: 4},
@@ -113,7 +114,7 @@ func TestPageIsBoundedWithTenThousandTenants(t *testing.T) {
 }
 
 func TestReportWithNothingInIt(t *testing.T) {
-	r := &reconcile.Report{Range: consumers.AllTime(), Complete: true, Verdict: reconcile.Clean}
+	r := &reconcile.Report{Range: books.AllTime(), Complete: true, Verdict: reconcile.Clean}
 	written(t, r, (*Document).WriteXLSX)
 	if page := written(t, r, (*Document).WriteHTML).String(); strings.Contains(page, "Ready to sign") || !strings.Contains(page, "No invoice was checked") {
 		t.Error("a report of no period must not ask for a signature")

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/reconcile"
 )
@@ -114,7 +114,7 @@ func streams(r *reconcile.Report) *Table {
 		}
 		return count(n)
 	}
-	gaps := func(finding string, gaps []consumers.Gap) {
+	gaps := func(finding string, gaps []proof.Gap) {
 		for _, g := range gaps {
 			t.add(text(finding).badIf(finding == "gap"), text(g.Stream), seq(g.FromSeq), seq(g.ToSeq), text(g.Node), text(g.Cause), text(g.Detail))
 		}

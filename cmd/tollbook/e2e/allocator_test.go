@@ -11,7 +11,7 @@ import (
 	"testing"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/allocator/leaseserver"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/reconcile"
@@ -150,7 +150,7 @@ func TestGatewaysShareLimitsThroughTheDeathsOfGatewaysAndAllocators(t *testing.T
 		t.Errorf("OPEN admitted %d of 60, STATIC %d, and the ceiling %d", open, static, used)
 	}
 	s.wantComplete()
-	if last := ask[consumers.HistoryPage](t, s.args("history", "--limit", "1")...).Records[0]; !last.Degraded {
+	if last := ask[books.HistoryPage](t, s.args("history", "--limit", "1")...).Records[0]; !last.Degraded {
 		t.Errorf("with no allocator a record is %+v", last)
 	}
 	testengines.Eventually(t, "nodes says that the allocators are dead", func() bool {

@@ -13,7 +13,7 @@ import (
 	"github.com/sourcegraph/conc"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
@@ -100,7 +100,7 @@ func freshness(b *testing.B, s *site, admin string) {
 					return
 				}
 				if watermark := list.Streams[0].WatermarkUS; watermark > at.UnixMicro() {
-					if proof, err := client.Get[consumers.Proof](b.Context(), c, "/verify", nil); err == nil && proof.Complete {
+					if proof, err := client.Get[proof.Proof](b.Context(), c, "/verify", nil); err == nil && proof.Complete {
 						provenUS, provenAt = proof.ThroughUS, time.Now()
 					}
 				}

@@ -3,7 +3,6 @@ package e2e
 import (
 	"flag"
 	"fmt"
-	"log/slog"
 	"os"
 	"path/filepath"
 	"strings"
@@ -13,7 +12,8 @@ import (
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
 	"github.com/twmb/franz-go/pkg/kgo"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/consumerstest"
 	"github.com/tollbook/tollbook/internal/embedded"
 	"github.com/tollbook/tollbook/internal/engines"
 	"github.com/tollbook/tollbook/internal/human"
@@ -105,23 +105,20 @@ func generateMonth(b *testing.B, dir, edits string) {
 	engine, err := embedded.StartClickHouse(b.Context(), embedded.Options{Dir: dir})
 	check(b, err)
 	defer func() { check(b, engine.Close()) }()
-	warehouse, err := engines.OpenClickHouse(engine.DSN())
-	check(b, err)
-	defer func() { check(b, warehouse.Close()) }()
 	control, err := engines.OpenSQLite(filepath.Join(dir, embedded.ControlFile))
 	check(b, err)
 	defer func() { check(b, control.Close()) }()
-	books, err := consumers.Open(b.Context(), warehouse, control, consumers.Options{Logger: slog.New(slog.DiscardHandler)})
-	check(b, err)
+	stores := consumerstest.Open(b, engine.DSN(), control, nil)
+	warehouse := stores.Conn
 
 	var total uint64
 	for day := range 31 {
 		from := time.Date(2015, 5, day+1, 0, 0, 0, 0, time.UTC)
 		s := schemas.Stream{ID: fmt.Sprint("day", day), Kind: schemas.Import, FromUS: from.UnixMicro(), ToUS: from.AddDate(0, 0, 1).UnixMicro()}
-		check(b, books.Register(b.Context(), s))
+		check(b, stores.Streams.Register(b.Context(), s))
 		note := schemas.Note{V: 1, Stream: s.ID, Seal: generateDay(b, warehouse, s, (*closeRecords+day)/31, edits)}
-		check(b, books.Store(b.Context(), []*kgo.Record{{Topic: schemas.NotesTopic, Value: note.AppendJSON(nil)}}))
-		proof, err := books.Prove(b.Context(), consumers.Range{FromUS: s.FromUS, ToUS: s.ToUS}, 0)
+		check(b, stores.Store.Put(b.Context(), []*kgo.Record{{Topic: schemas.NotesTopic, Value: note.AppendJSON(nil)}}))
+		proof, err := stores.Prover.Prove(b.Context(), books.Range{FromUS: s.FromUS, ToUS: s.ToUS}, 0)
 		if check(b, err); !proof.Complete {
 			b.Fatalf("%s: %+v", from, proof.Gaps)
 		}

@@ -15,7 +15,8 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/schemas"
@@ -39,7 +40,7 @@ func (f *fleet) wantNamed(stream, cause, seqs string) {
 			return strings.HasPrefix(line, "  "+cause+": stream "+stream) && strings.Contains(line, seqs+":")
 		})
 	})
-	ask[consumers.Waiver](f.t, f.args("streams", "waive", stream, "--reason", "it was "+cause)...)
+	ask[proof.Waiver](f.t, f.args("streams", "waive", stream, "--reason", "it was "+cause)...)
 	if out, code := tollbook(f.t, f.args("verify")...); code != 0 || !strings.Contains(out, "it was "+cause) {
 		f.t.Fatalf("after the waiver, verify exited %d:\n%s", code, out)
 	}
@@ -49,7 +50,7 @@ func TestTheProofCanFail(t *testing.T) {
 	f := newFleet(t, configFile(t, "", 1))
 	// Each fault gets a stream of its own, proven first, so that no waiver covers the next.
 	provenStream := func() string {
-		id := ask[consumers.HistoryPage](t, f.args("history", "--request-id", f.wantRecorded(5))...).Records[0].Stream
+		id := ask[books.HistoryPage](t, f.args("history", "--request-id", f.wantRecorded(5))...).Records[0].Stream
 		f.gateway.stop()
 		f.wantComplete()
 		f.gateway.start()
@@ -75,7 +76,7 @@ func TestTheProofCanFail(t *testing.T) {
 	check(t, f.kafkaClient().ProduceSync(t.Context(), &kgo.Record{Topic: schemas.NotesTopic, Value: second.AppendJSON(nil)}).FirstErr())
 	f.wantNamed(stream.ID, "missing_seal", "seq 1 to 9")
 
-	silenced := ask[consumers.HistoryPage](t, f.args("history", "--request-id", f.wantRecorded(5))...).Records[0].Stream
+	silenced := ask[books.HistoryPage](t, f.args("history", "--request-id", f.wantRecorded(5))...).Records[0].Stream
 	f.wantComplete()
 	f.gateway.kill()
 	f.wantNamed(silenced, "silent", "(node gw-1), from seq 6")

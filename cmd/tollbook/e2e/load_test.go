@@ -14,7 +14,8 @@ import (
 
 	"github.com/sourcegraph/conc"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -93,15 +94,15 @@ type tie struct {
 // tieOut stops the load and holds the books against it: one record for each
 // whole response, and for any other record a request that was cut off. Refusals
 // that came while the spool was filling may have a count in place of records.
-func (l *load) tieOut() (tie, consumers.Proof) {
+func (l *load) tieOut() (tie, proof.Proof) {
 	l.t.Helper()
 	l.stop()
-	proof := l.wantComplete()
+	result := l.wantComplete()
 	var total tie
 	var floodedBeforeAKill int // a kill loses the counts since the last seal
 	for i, attempts := range l.attempts {
 		records := map[string]schemas.Record{}
-		for _, r := range ask[consumers.HistoryPage](l.t, l.args("history", "--credential", fmt.Sprint("k", i), "--limit", strconv.Itoa(2*mostAttempts))...).Records {
+		for _, r := range ask[books.HistoryPage](l.t, l.args("history", "--credential", fmt.Sprint("k", i), "--limit", strconv.Itoa(2*mostAttempts))...).Records {
 			if _, twice := records[r.RequestID]; twice {
 				l.t.Fatalf("request %s has two records", r.RequestID)
 			}
@@ -116,7 +117,7 @@ func (l *load) tieOut() (tie, consumers.Proof) {
 			}
 			r, ok := records[a.requestID]
 			if !ok && a.status == http.StatusTooManyRequests {
-				if total.flooded++; slices.ContainsFunc(proof.Unclean, func(s consumers.StreamState) bool { return strings.HasPrefix(a.requestID, s.ID) }) {
+				if total.flooded++; slices.ContainsFunc(result.Unclean, func(s proof.StreamState) bool { return strings.HasPrefix(a.requestID, s.ID) }) {
 					floodedBeforeAKill++
 				}
 				continue
@@ -141,7 +142,7 @@ func (l *load) tieOut() (tie, consumers.Proof) {
 	// Counts wait for a seal of their own, which a complete proof need not include.
 	testengines.Eventually(l.t, "the refusals that have no record are counted", func() bool {
 		total.counted = 0
-		for _, row := range ask[struct{ Rows []consumers.UsageRow }](l.t, l.args("usage")...).Rows {
+		for _, row := range ask[struct{ Rows []books.UsageRow }](l.t, l.args("usage")...).Rows {
 			total.counted += int(row.Counted.Deny)
 		}
 		return total.counted >= total.flooded-floodedBeforeAKill
@@ -149,10 +150,10 @@ func (l *load) tieOut() (tie, consumers.Proof) {
 	if total.counted > total.flooded+total.cut {
 		l.t.Fatalf("refusals were counted twice: %+v", total)
 	}
-	if total.whole == 0 || proof.Records != uint64(total.records) {
-		l.t.Fatalf("the proof has %d records, and the callers %+v", proof.Records, total)
+	if total.whole == 0 || result.Records != uint64(total.records) {
+		l.t.Fatalf("the proof has %d records, and the callers %+v", result.Records, total)
 	}
-	return total, proof
+	return total, result
 }
 
 // latency returns quantiles of the requests that were sent between two moments.

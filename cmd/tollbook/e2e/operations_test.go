@@ -25,7 +25,7 @@ import (
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/doctor"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/internal/address"
 	"github.com/tollbook/tollbook/internal/embedded"
 	"github.com/tollbook/tollbook/internal/engines"
@@ -194,7 +194,7 @@ services:
 		})
 		far.kill()
 		for _, stream := range ask[api.StreamList](t, "streams", "list", "--data", data).Streams[1:] {
-			ask[consumers.Waiver](t, "streams", "waive", stream.ID, "--reason", "its disk is lost", "--data", data)
+			ask[proof.Waiver](t, "streams", "waive", stream.ID, "--reason", "its disk is lost", "--data", data)
 		}
 	})
 
@@ -217,7 +217,7 @@ services:
 		}
 		fetch(c, at.Gateway)
 		allowed, recorded = 1+statuses[http.StatusOK], recorded+1
-		ask[consumers.Proof](t, "verify", "--wait", "1m", "--data", data)
+		ask[proof.Proof](t, "verify", "--wait", "1m", "--data", data)
 		ask[billing.Result](t, "bill", "close", "--period", "2015-05", "--data", data)
 
 		testengines.Eventually(t, "every engine answers in time", func() bool {

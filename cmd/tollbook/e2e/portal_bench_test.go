@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 )
 
 // overloads gives t0 a tenth of the month, and every record an id. For 7 minutes
@@ -58,7 +58,7 @@ func BenchmarkPortal(b *testing.B) {
 		}
 		load(b, ask[api.Link](b, "portal", "link", "--tenant", tenant[1], "--server", server.admin).URL, "Sign out")
 		idBefore := func(day string) string {
-			return ask[consumers.HistoryPage](b, "history", "--tenant", tenant[1], "--to", day, "--limit", "1", "--server", server.admin).Records[0].RequestID
+			return ask[books.HistoryPage](b, "history", "--tenant", tenant[1], "--to", day, "--limit", "1", "--server", server.admin).Records[0].RequestID
 		}
 		for _, page := range []struct{ name, path, phrase string }{
 			{"usage", "usage" + may, "By route"},

@@ -21,7 +21,8 @@ import (
 
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/internal/embedded"
 	"github.com/tollbook/tollbook/internal/engines"
 	"github.com/tollbook/tollbook/internal/testengines"
@@ -236,7 +237,7 @@ func (s *site) wantHistory(want []answer) {
 	var got []answer
 	testengines.Eventually(s.t, "the history has every request", func() bool {
 		got = nil
-		for _, r := range slices.Backward(ask[consumers.HistoryPage](s.t, s.args("history")...).Records) {
+		for _, r := range slices.Backward(ask[books.HistoryPage](s.t, s.args("history")...).Records) {
 			got = append(got, answer{int(r.Status), r.RequestID})
 		}
 		return len(got) >= len(want)
@@ -246,9 +247,9 @@ func (s *site) wantHistory(want []answer) {
 	}
 }
 
-func (s *site) wantComplete() consumers.Proof {
+func (s *site) wantComplete() proof.Proof {
 	s.t.Helper()
-	return ask[consumers.Proof](s.t, s.args("verify", "--wait", "3m")...)
+	return ask[proof.Proof](s.t, s.args("verify", "--wait", "3m")...)
 }
 
 // oneMachine is `serve` on embedded engines.

@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/reconcile"
 )
@@ -107,7 +107,7 @@ func TestCommandDeliversWhatAKilledServerLeft(t *testing.T) {
 	s := oneMachine(t)
 	answers := s.want(200, 200, 200)
 	s.gateway.kill()
-	if proof := ask[consumers.Proof](t, s.args("verify")...); proof.Records != 3 || len(proof.Unclean) != 1 {
+	if proof := ask[proof.Proof](t, s.args("verify")...); proof.Records != 3 || len(proof.Unclean) != 1 {
 		t.Errorf("the proof is %+v", proof)
 	}
 	s.wantHistory(answers)
@@ -126,7 +126,7 @@ func TestBackupUnderLoadRestoresToCompleteBooks(t *testing.T) {
 	l.tieOut()
 
 	ask[struct{ File string }](t, "restore", file, "--data", restored)
-	if proof := ask[consumers.Proof](t, "verify", "--data", restored); proof.Records < uint64(before) {
+	if proof := ask[proof.Proof](t, "verify", "--data", restored); proof.Records < uint64(before) {
 		t.Errorf("%d records were restored, of %d before the backup began", proof.Records, before)
 	}
 }
@@ -140,7 +140,7 @@ func TestFullSpoolServesOnAndNamesTheGap(t *testing.T) {
 	l.stop()
 	f.kafka.Proxy.Resume()
 
-	var stream consumers.StreamState
+	var stream proof.StreamState
 	testengines.Eventually(t, "every request is recorded or counted", func() bool {
 		stream = ask[api.StreamList](t, f.args("streams", "list")...).Streams[0]
 		return stream.Verified.Seq+stream.Unrecorded == uint64(l.served.Load())

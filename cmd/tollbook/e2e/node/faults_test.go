@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
 	"github.com/tollbook/tollbook/enforcer/node"
 	"github.com/tollbook/tollbook/internal/client"
@@ -76,7 +76,7 @@ func TestATenantsFloodOfRefusalsIsCountedAndPayingTenantsAreServed(t *testing.T)
 
 	span := map[string]string{"from": began.Add(-time.Hour).Format(time.RFC3339), "to": began.Add(time.Hour).Format(time.RFC3339)}
 	rows := ask[api.UsagePage](t, f, "/usage", span).Rows
-	if len(rows) != 2 || rows[0].Allow != seconds || rows[0].Deny != seconds/10 || rows[0].Counted != (consumers.Counted{}) ||
+	if len(rows) != 2 || rows[0].Allow != seconds || rows[0].Deny != seconds/10 || rows[0].Counted != (books.Counted{}) ||
 		rows[1].Deny != seconds*perSecond || rows[1].Counted.Deny != s.Counted {
 		t.Errorf("usage is %+v, with %d counted", rows, s.Counted)
 	}

@@ -14,7 +14,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/gateway"
@@ -304,7 +304,7 @@ func TestANodeStartsFromItsCacheAndRegistersLater(t *testing.T) {
 	n = p.open(n.dir)
 	n.want("k", "/", http.StatusOK)
 	n.want("revoked", "/", http.StatusUnauthorized)
-	streams := func() []consumers.StreamState { return must(p.books.Streams(t.Context())) }
+	streams := func() []proof.StreamState { return must(p.keeper.Streams.List(t.Context())) }
 	if got := streams(); len(got) != 1 {
 		t.Fatalf("the registry has %v", got)
 	}

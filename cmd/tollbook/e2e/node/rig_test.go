@@ -23,7 +23,8 @@ import (
 	"github.com/twmb/franz-go/pkg/kfake"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/allocator/leaseserver"
 	"github.com/tollbook/tollbook/enforcer/allocator/leasewire"
 	"github.com/tollbook/tollbook/enforcer/control/store"
@@ -101,12 +102,13 @@ func parse(text string) *rules.Config {
 // It has no warehouse, so records stay in the spools.
 type plane struct {
 	testing.TB
-	db    *sql.DB
-	store *store.Store
-	books *consumers.Books
-	kafka string
-	link  *testengines.Proxy
-	log   lines
+	db        *sql.DB
+	store     *store.Store
+	keeper    *proof.Keeper
+	warehouse *books.Warehouse // it has no ClickHouse behind it
+	kafka     string
+	link      *testengines.Proxy
+	log       lines
 
 	routes       atomic.Pointer[http.ServeMux]
 	sentBytes    atomic.Int64 // of snapshots
@@ -157,10 +159,11 @@ func (w countingWriter) Write(p []byte) (int, error) {
 // use restarts the control plane on another store.
 func (p *plane) use(db *sql.DB) {
 	p.db, p.store = db, must(store.Open(p.Context(), db))
-	p.books = must(consumers.Open(p.Context(), nil, db, consumers.Options{Unmigrated: true}))
+	p.warehouse = books.New(nil, "", proof.NewCatalog(db))
+	p.keeper = must(proof.Open(p.Context(), db, p.warehouse, proof.Options{}))
 	routes := http.NewServeMux()
 	api.Mount(routes, &api.Backend{
-		Books: p.books, Rules: p.store, AdminToken: adminToken, NodeToken: nodeToken, Now: time.Now, Logger: slog.New(slog.DiscardHandler),
+		Warehouse: p.warehouse, Keeper: p.keeper, Rules: p.store, AdminToken: adminToken, NodeToken: nodeToken, Now: time.Now, Logger: slog.New(slog.DiscardHandler),
 	})
 	standIn := must(leaseserver.Open(p.Context(), db, leaseserver.Options{
 		URL: "http://unused.test", StandIn: true, Logger: slog.New(slog.DiscardHandler),

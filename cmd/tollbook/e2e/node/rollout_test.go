@@ -37,7 +37,7 @@ func TestNodesInTwoRegionsGetARuleInTurn(t *testing.T) {
 		must(p.db.Exec(`UPDATE rules_versions SET body = replace(body, $1, $2) WHERE id = 'cap'`, from, to))
 	}
 	advance := func() {
-		check(p.store.AdvanceRollouts(t.Context(), p.books, time.Minute, time.Now().Add(30*time.Minute)))
+		check(p.store.AdvanceRollouts(t.Context(), p.warehouse.Traffic, time.Minute, time.Now().Add(30*time.Minute)))
 	}
 	replace(`"limit"`, `"novelty":1,"limit"`)
 	advance()

@@ -12,7 +12,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
 	"github.com/danielgtaylor/huma/v2"
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
@@ -21,13 +20,16 @@ import (
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/signin"
 	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 )
 
 // Backend is what the API serves.
 type Backend struct {
-	Books     *consumers.Books
-	Warehouse driver.Conn
+	Warehouse *books.Warehouse
+	Keeper    *proof.Keeper
+	Messages  *consumers.Store
 	Control   *sql.DB
 	Rules     *store.Store
 	Logs      *logs.Runner

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/enforcer/allocator/leaseserver"
 )
@@ -23,12 +23,12 @@ const (
 )
 
 // HotTenants returns the tenants with over 3% of the last minute's requests.
-func (b *Backend) HotTenants(ctx context.Context) ([]consumers.TenantShare, error) {
+func (b *Backend) HotTenants(ctx context.Context) ([]books.TenantShare, error) {
 	ctx, cancel := context.WithTimeout(ctx, hotTimeout)
 	defer cancel()
 	now := b.Now()
-	hot, err := b.Books.Busiest(ctx, consumers.Range{FromUS: now.Add(-time.Minute).UnixMicro(), ToUS: now.UnixMicro()}, hotShare)
-	return slices.DeleteFunc(hot, func(t consumers.TenantShare) bool { return t.Requests < hotRequests }), err
+	hot, err := b.Warehouse.Traffic.Busiest(ctx, books.Range{FromUS: now.Add(-time.Minute).UnixMicro(), ToUS: now.UnixMicro()}, hotShare)
+	return slices.DeleteFunc(hot, func(t books.TenantShare) bool { return t.Requests < hotRequests }), err
 }
 
 // addFleet adds the allocators, and what is hot.

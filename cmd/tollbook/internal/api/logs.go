@@ -14,7 +14,8 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules/config"
 	"github.com/tollbook/tollbook/reconcile"
@@ -37,11 +38,11 @@ const (
 type Summary struct {
 	logs.Result
 	// Complete says that the proof holds for the time that the logs cover.
-	Complete bool            `json:"complete"`
-	Gaps     []consumers.Gap `json:"gaps"`
+	Complete bool        `json:"complete"`
+	Gaps     []proof.Gap `json:"gaps"`
 	// A replay also says who was refused most, and reconciles.
-	MostRefused    []consumers.UsageRow `json:"most_refused,omitempty"`
-	Reconciliation *reconcile.Report    `json:"reconciliation,omitempty"`
+	MostRefused    []books.UsageRow  `json:"most_refused,omitempty"`
+	Reconciliation *reconcile.Report `json:"reconciliation,omitempty"`
 }
 
 // Event is one line of the response to an upload. Progress comes any number of
@@ -184,7 +185,7 @@ func (r *router) applyPart(ctx context.Context, part *multipart.Part, asWritten 
 }
 
 func (r *router) replay(ctx context.Context, in *replayRequest, progress logs.Progress) (*Summary, error) {
-	streams, err := r.Books.Streams(ctx)
+	streams, err := r.Keeper.Streams.List(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -205,13 +206,13 @@ func (r *router) replay(ctx context.Context, in *replayRequest, progress logs.Pr
 	}
 	result.Warnings = append(result.Warnings, applied.Notices...)
 	progress("reconciling", 0, 0)
-	span := consumers.Range{FromUS: result.FromUS, ToUS: result.ToUS}
-	report, err := reconcile.Run(ctx, r.Warehouse, r.Books, span, reconcile.Options{Rows: summaryRows})
+	span := books.Range{FromUS: result.FromUS, ToUS: result.ToUS}
+	report, err := reconcile.Run(ctx, r.Warehouse, r.Keeper, span, reconcile.Options{Rows: summaryRows})
 	if err != nil {
 		return nil, err
 	}
-	refused, err := r.Books.Usage(ctx, consumers.UsageQuery{
-		Filter: consumers.Filter{Range: span.Quarters()}, By: []string{"tenant", "scope", "policy"}, MostRefused: true, Limit: summaryRows,
+	refused, err := r.Warehouse.Usage.Totals(ctx, books.UsageQuery{
+		Filter: books.Filter{Range: span.Quarters()}, By: []string{"tenant", "scope", "policy"}, MostRefused: true, Limit: summaryRows,
 	})
 	return &Summary{Result: *result, Complete: report.Complete, Gaps: report.Proof.Gaps, MostRefused: refused, Reconciliation: &report}, err
 }
@@ -230,6 +231,6 @@ func (r *router) importLogs(ctx context.Context, in *importRequest, progress log
 		result.Warnings = append(result.Warnings, "the config has changed, but the lines that were imported before keep the tenants, routes and costs that they were given then")
 	}
 	progress("proving", 0, 0)
-	proof, err := r.Books.Prove(ctx, consumers.Range{FromUS: result.FromUS, ToUS: result.ToUS}, otherStreamsWait)
+	proof, err := r.Keeper.Prover.Prove(ctx, books.Range{FromUS: result.FromUS, ToUS: result.ToUS}, otherStreamsWait)
 	return &Summary{Result: *result, Complete: proof.Complete, Gaps: proof.Gaps}, err
 }

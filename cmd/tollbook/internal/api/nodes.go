@@ -6,7 +6,7 @@ import (
 
 	"github.com/danielgtaylor/huma/v2"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/allocator/leaseserver"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
 	"github.com/tollbook/tollbook/enforcer/control/store"
@@ -41,7 +41,7 @@ type NodeList struct {
 
 	Allocators []leaseserver.Member     `json:"allocators"`
 	Shards     []leaseserver.ShardState `json:"shards"`
-	HotTenants []consumers.TenantShare  `json:"hot_tenants"`
+	HotTenants []books.TenantShare      `json:"hot_tenants"`
 	Warnings   []string                 `json:"warnings"`
 }
 
@@ -71,10 +71,10 @@ func (r *router) mountNodes() {
 		if in.Body.ID != in.Stream {
 			return schemas.Stream{}, errOtherStream
 		}
-		return in.Body.Stream, r.Books.Register(ctx, in.Body.Stream)
+		return in.Body.Stream, r.Keeper.Streams.Register(ctx, in.Body.Stream)
 	})
 	handle(r, operation("GET /v1/streams/{stream}/verified", "Ask how far the warehouse holds a stream", Node),
 		inTurn(routine, func(ctx context.Context, in *streamRequest) (schemas.Verified, error) {
-			return r.Books.Verified(ctx, in.Stream)
+			return r.Keeper.Streams.Verified(ctx, in.Stream)
 		}))
 }

@@ -139,7 +139,11 @@ func schemaName(t reflect.Type, hint string) string {
 		return "Empty" // its hint has characters that OpenAPI does not allow in a name
 	}
 	name := huma.DefaultSchemaNamer(t, hint)
-	if pkg := path.Base(strings.TrimSuffix(t.PkgPath(), "/v2")); pkg != "." && pkg != "api" && pkg != "huma" {
+	pkg := path.Base(strings.TrimSuffix(t.PkgPath(), "/v2"))
+	if pkg == "books" || pkg == "proof" {
+		pkg = "consumers" // the name under which their types were published
+	}
+	if pkg != "." && pkg != "api" && pkg != "huma" {
 		return pkg + "." + name
 	}
 	return name

@@ -13,7 +13,8 @@ import (
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs/accesslog"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
@@ -25,9 +26,9 @@ func (r *router) problem(ctx context.Context, err error) huma.StatusError {
 	}
 	status := http.StatusInternalServerError
 	switch {
-	case errors.Is(err, consumers.ErrBadQuery), errors.Is(err, consumers.ErrBadStream), errors.Is(err, logs.ErrNoFiles), errors.Is(err, billing.ErrInvalid):
+	case errors.Is(err, books.ErrBadQuery), errors.Is(err, proof.ErrBadStream), errors.Is(err, logs.ErrNoFiles), errors.Is(err, billing.ErrInvalid):
 		status = http.StatusBadRequest
-	case errors.Is(err, consumers.ErrUnknownStream), errors.Is(err, store.ErrNotFound), errors.Is(err, billing.ErrNotFound):
+	case errors.Is(err, proof.ErrUnknownStream), errors.Is(err, store.ErrNotFound), errors.Is(err, billing.ErrNotFound):
 		status = http.StatusNotFound
 	case is[rules.Problems](err), is[store.Refusal](err), is[*accesslog.FileError](err), is[*logs.AmbiguousError](err):
 		status = http.StatusUnprocessableEntity

@@ -7,7 +7,8 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/billing"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/reconcile"
 )
@@ -26,7 +27,7 @@ type reconcileRequest struct {
 
 // StreamList is every registered stream, oldest first.
 type StreamList struct {
-	Streams []consumers.StreamState `json:"streams"`
+	Streams []proof.StreamState `json:"streams"`
 }
 
 // WaiverRequest is why an operator gives up on a stream.
@@ -46,8 +47,8 @@ type deadLettersRequest struct {
 
 // DeadLetterPage is dead letters, in the order of their ids.
 type DeadLetterPage struct {
-	DeadLetters []consumers.DeadLetter `json:"dead_letters"`
-	Next        string                 `json:"next"`
+	DeadLetters []books.DeadLetter `json:"dead_letters"`
+	Next        string             `json:"next"`
 }
 
 // Redriven is the outcome of a redrive.
@@ -60,13 +61,13 @@ func (r *router) mountProof() {
 	handle(r, operation("GET /v1/verify", "Prove that a range's records are complete; a period's in every tenant's time zone", Finance), r.verify)
 	handle(r, operation("GET /v1/reconcile", "Set the records beside the invoices, counters and limits", Finance), r.reconcile)
 	handle(r, operation("GET /v1/streams", "List the streams", Finance), func(ctx context.Context, _ *struct{}) (StreamList, error) {
-		streams, err := r.Books.Streams(ctx)
+		streams, err := r.Keeper.Streams.List(ctx)
 		return StreamList{streams}, err
 	})
 	handle(r, operation("POST /v1/streams/{stream}/waive", "Accept what a stream has lost"), r.waive)
 	handle(r, operation("GET /v1/deadletters", "List messages that could not be counted"), r.deadLetters)
 	handle(r, operation("POST /v1/deadletters/redrive", "Decode the dead letters again"), func(ctx context.Context, _ *struct{}) (out Redriven, err error) {
-		out.Redriven, out.Remaining, err = r.Books.Redrive(ctx)
+		out.Redriven, out.Remaining, err = r.Messages.Redrive(ctx)
 		return out, err
 	})
 }
@@ -82,17 +83,17 @@ func (r *router) waitLeft(ctx context.Context, waitMS int64) time.Duration {
 	return max(time.Until(deadline), 0)
 }
 
-func (r *router) verify(ctx context.Context, in *ProofRequest) (consumers.Proof, error) {
+func (r *router) verify(ctx context.Context, in *ProofRequest) (proof.Proof, error) {
 	span, err := in.Range()
 	if err != nil {
-		return consumers.Proof{}, err
+		return proof.Proof{}, err
 	}
 	if period, notBillable := billing.ParsePeriod(in.Period); notBillable == nil {
 		if span, err = r.Ledger.Span(ctx, period); err != nil {
-			return consumers.Proof{}, err
+			return proof.Proof{}, err
 		}
 	}
-	return r.Books.Prove(ctx, span, r.waitLeft(ctx, in.WaitMS))
+	return r.Keeper.Prover.Prove(ctx, span, r.waitLeft(ctx, in.WaitMS))
 }
 
 func (r *router) reconcile(ctx context.Context, in *reconcileRequest) (reconcile.Report, error) {
@@ -102,13 +103,13 @@ func (r *router) reconcile(ctx context.Context, in *reconcileRequest) (reconcile
 	}
 	opts := reconcile.Options{Tenant: in.Tenant, Rows: in.Rows, Wait: r.waitLeft(ctx, in.WaitMS)}
 	if in.Period != "" {
-		return reconcile.RunPeriod(ctx, r.Warehouse, r.Books, r.Ledger, billing.Period(in.Period), opts)
+		return reconcile.RunPeriod(ctx, r.Warehouse, r.Keeper, r.Ledger, billing.Period(in.Period), opts)
 	}
-	return reconcile.Run(ctx, r.Warehouse, r.Books, span, opts)
+	return reconcile.Run(ctx, r.Warehouse, r.Keeper, span, opts)
 }
 
-func (r *router) waive(ctx context.Context, in *waiveRequest) (consumers.Waiver, error) {
-	return r.Books.Waive(ctx, in.Stream, callerOf(ctx).name, in.Body.Reason, func(tx *sql.Tx, w consumers.Waiver) error {
+func (r *router) waive(ctx context.Context, in *waiveRequest) (proof.Waiver, error) {
+	return r.Keeper.Verifier.Waive(ctx, in.Stream, callerOf(ctx).name, in.Body.Reason, func(tx *sql.Tx, w proof.Waiver) error {
 		after, err := json.Marshal(w)
 		if err != nil {
 			return err
@@ -120,7 +121,7 @@ func (r *router) waive(ctx context.Context, in *waiveRequest) (consumers.Waiver,
 }
 
 func (r *router) deadLetters(ctx context.Context, in *deadLettersRequest) (page DeadLetterPage, err error) {
-	page.DeadLetters, err = r.Books.DeadLetters(ctx, in.After, in.Limit+1)
+	page.DeadLetters, err = r.Warehouse.DeadLetters.List(ctx, in.After, in.Limit+1)
 	if len(page.DeadLetters) > in.Limit {
 		page.DeadLetters = page.DeadLetters[:in.Limit]
 		page.Next = page.DeadLetters[in.Limit-1].ID

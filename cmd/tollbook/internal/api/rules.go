@@ -5,7 +5,7 @@ import (
 	"encoding/json"
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
@@ -26,7 +26,7 @@ type ImpactReport struct {
 	// Without a span, the report is of one version.
 	ShadowVersion uint64    `json:"shadow_version,omitempty" doc:"The last version in shadow. Absent if a span was given, which covers every version."`
 	Since         time.Time `json:"since,omitzero" doc:"When that version was written."`
-	consumers.Impact
+	books.Impact
 }
 
 func (r *router) mountRules() {
@@ -56,7 +56,7 @@ func (r *router) impact(ctx context.Context, in *impactRequest) (report ImpactRe
 		return value
 	}
 	s := rule.Scope
-	q := consumers.ImpactQuery{Rule: in.id, Limit: in.Limit, Plan: one(s.Plan), Filter: consumers.Filter{
+	q := books.ImpactQuery{Rule: in.id, Limit: in.Limit, Plan: one(s.Plan), Filter: books.Filter{
 		Service: one(s.Service), API: one(s.API), Tenant: one(s.Tenant), Application: one(s.Application), Credential: one(s.Credential),
 	}}
 	if q.Range, err = in.Range(); err != nil {
@@ -65,12 +65,12 @@ func (r *router) impact(ctx context.Context, in *impactRequest) (report ImpactRe
 	if in.Span == (Span{}) {
 		shadowed, next, err := r.Rules.LastInShadow(ctx, in.id)
 		if err != nil || shadowed.Version == 0 {
-			report.Rows = []consumers.ImpactRow{}
+			report.Rows = []books.ImpactRow{}
 			return report, err
 		}
 		report.ShadowVersion, report.Since = shadowed.Version, shadowed.Time
 		q.FromSnapshot, q.ToSnapshot, q.FromUS = shadowed.Snapshot, next.Snapshot, shadowed.Time.Add(-clockSlack).UnixMicro()
 	}
-	report.Impact, err = r.Books.Impact(ctx, q)
+	report.Impact, err = r.Warehouse.Traffic.Impact(ctx, q)
 	return report, err
 }

@@ -16,7 +16,7 @@ import (
 	"github.com/sourcegraph/conc/iter"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
@@ -66,7 +66,7 @@ func TestTheContosoExample(t *testing.T) {
 	if got := u.traffic(4, "contoso", "/v1/users"); got[429] != 4 {
 		t.Fatalf("once promoted the statuses are %v", got)
 	}
-	testengines.Eventually(t, "every record has arrived", func() bool { return len(get[consumers.HistoryPage](u, "/v1/history").Records) == 16 })
+	testengines.Eventually(t, "every record has arrived", func() bool { return len(get[books.HistoryPage](u, "/v1/history").Records) == 16 })
 	report := get[api.ImpactReport](u, "/v1/rules/tight/impact")
 	if report.Requests != 10 || report.WouldThrottle != 7 || report.Callers != 1 || len(report.Rows) != 1 || report.Rows[0].Tenant != "contoso" {
 		t.Errorf("the impact is %+v", report)

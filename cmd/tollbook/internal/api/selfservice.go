@@ -6,7 +6,7 @@ import (
 	"strconv"
 
 	"github.com/tollbook/tollbook/billing"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -29,8 +29,8 @@ type episodesRequest struct {
 
 // EpisodePage is episodes, the latest first.
 type EpisodePage struct {
-	Episodes []consumers.Episode `json:"episodes"`
-	Next     string              `json:"next,omitempty"`
+	Episodes []books.Episode `json:"episodes"`
+	Next     string          `json:"next,omitempty"`
 }
 
 type estimateRequest struct {
@@ -67,7 +67,7 @@ func (r *router) episodes(ctx context.Context, in *episodesRequest) (page Episod
 		return page, err
 	}
 	var more bool
-	page.Episodes, more, err = r.Books.Episodes(ctx, consumers.EpisodeQuery{Filter: filter, Limit: in.Limit, Offset: in.After})
+	page.Episodes, more, err = r.Warehouse.Usage.Episodes(ctx, books.EpisodeQuery{Filter: filter, Limit: in.Limit, Offset: in.After})
 	if more {
 		page.Next = strconv.Itoa(in.After + in.Limit)
 	}

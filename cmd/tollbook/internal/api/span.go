@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/civil"
 )
 
@@ -16,23 +16,23 @@ type Span struct {
 }
 
 // Range returns the span's bounds, with dates and months in UTC.
-func (s Span) Range() (consumers.Range, error) { return s.RangeIn("UTC") }
+func (s Span) Range() (books.Range, error) { return s.RangeIn("UTC") }
 
 // RangeIn returns the span's bounds, with dates and months in an IANA time zone.
-// An empty name means UTC. Its errors wrap [consumers.ErrBadQuery].
-func (s Span) RangeIn(zoneName string) (consumers.Range, error) {
-	all := consumers.AllTime()
+// An empty name means UTC. Its errors wrap [books.ErrBadQuery].
+func (s Span) RangeIn(zoneName string) (books.Range, error) {
+	all := books.AllTime()
 	zone, err := time.LoadLocation(zoneName)
 	if err != nil || zone == time.Local {
-		return all, fmt.Errorf("%w: %.60q is not an IANA time zone such as Europe/Copenhagen", consumers.ErrBadQuery, zoneName)
+		return all, fmt.Errorf("%w: %.60q is not an IANA time zone such as Europe/Copenhagen", books.ErrBadQuery, zoneName)
 	}
 	from, to := time.UnixMicro(all.FromUS), time.UnixMicro(all.ToUS)
 	if s.Period != "" {
 		if s.From != "" || s.To != "" {
-			return all, fmt.Errorf("%w: give a period, or from and to, but not both", consumers.ErrBadQuery)
+			return all, fmt.Errorf("%w: give a period, or from and to, but not both", books.ErrBadQuery)
 		}
 		if from, err = time.Parse("2006-01", s.Period); err != nil {
-			return all, fmt.Errorf("%w: period %.40q is not a month such as 2026-11", consumers.ErrBadQuery, s.Period)
+			return all, fmt.Errorf("%w: period %.40q is not a month such as 2026-11", books.ErrBadQuery, s.Period)
 		}
 		from, to = startOfDay(from, zone), startOfDay(from.AddDate(0, 1, 0), zone)
 	}
@@ -43,10 +43,10 @@ func (s Span) RangeIn(zoneName string) (consumers.Range, error) {
 		return all, err
 	}
 	if s.From != "" && s.To != "" && !from.Before(to) {
-		return all, fmt.Errorf("%w: from %s is not before to %s, which is exclusive", consumers.ErrBadQuery, s.From, s.To)
+		return all, fmt.Errorf("%w: from %s is not before to %s, which is exclusive", books.ErrBadQuery, s.From, s.To)
 	}
 	clamp := func(t time.Time) int64 { return min(max(t.UnixMicro(), all.FromUS), all.ToUS) }
-	return consumers.Range{FromUS: clamp(from), ToUS: clamp(to)}, nil
+	return books.Range{FromUS: clamp(from), ToUS: clamp(to)}, nil
 }
 
 func parseTime(name, text string, zone *time.Location, otherwise time.Time) (time.Time, error) {
@@ -59,7 +59,7 @@ func parseTime(name, text string, zone *time.Location, otherwise time.Time) (tim
 	}
 	t, err := time.Parse(layout, text)
 	if err != nil {
-		return t, fmt.Errorf("%w: %s %.40q is neither a date such as 2026-11-30 nor a time such as 2026-11-30T14:00:00Z", consumers.ErrBadQuery, name, text)
+		return t, fmt.Errorf("%w: %s %.40q is neither a date such as 2026-11-30 nor a time such as 2026-11-30T14:00:00Z", books.ErrBadQuery, name, text)
 	}
 	if layout == time.DateOnly {
 		return startOfDay(t, zone), nil

@@ -9,7 +9,7 @@ import (
 
 	"github.com/danielgtaylor/huma/v2"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/schemas"
@@ -69,9 +69,9 @@ func (r *router) mountTenants() {
 			return r.usage(ctx, &usageRequest{Filters{in.RecordFilters, in.id}, in.Totals})
 		})
 	handle(r, addressed("GET /v1/tenants/{id}/history", "List a tenant's records, newest first", Finance, Tenant),
-		func(ctx context.Context, in *tenantHistoryRequest) (consumers.HistoryPage, error) {
+		func(ctx context.Context, in *tenantHistoryRequest) (books.HistoryPage, error) {
 			if _, err := r.standing(ctx, in.id); err != nil {
-				return consumers.HistoryPage{}, err
+				return books.HistoryPage{}, err
 			}
 			return r.history(ctx, &historyRequest{Filters{in.RecordFilters, in.id}, in.Listing})
 		})
@@ -129,13 +129,13 @@ func (r *router) limits(ctx context.Context, in *getRequest) (TenantLimits, erro
 }
 
 func (r *router) addSpent(ctx context.Context, tenant string, l *TenantLimit) error {
-	spent, err := r.Books.Holders(ctx, consumers.HoldersQuery{
-		Range:  consumers.Range{FromUS: l.From.UnixMicro(), ToUS: l.Resets.UnixMicro()},
+	spent, err := r.Warehouse.Ceilings.Holders(ctx, books.HoldersQuery{
+		Range:  books.Range{FromUS: l.From.UnixMicro(), ToUS: l.Resets.UnixMicro()},
 		Tenant: tenant, Each: l.Scope, Meter: cmp.Or(l.Meter, schemas.MeterUnits), Limit: maxHolders,
 	})
 	left := func(used uint64) uint64 { return uint64(l.Ceiling) - min(used, uint64(l.Ceiling)) }
 	if l.Scope == schemas.ScopeTenant {
-		used := append(spent, consumers.Holder{})[0].Used
+		used := append(spent, books.Holder{})[0].Used
 		l.Used, l.Remaining = &used, new(left(used))
 		return err
 	}

@@ -10,7 +10,7 @@ import (
 	"github.com/sourcegraph/conc/iter"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
 
@@ -18,7 +18,7 @@ func TestTenants(t *testing.T) {
 	admin := newSite(t)
 	admin.traffic(4, "contoso", "/mail")
 	admin.traffic(1, "fabrikam", "/v1/users")
-	testengines.Eventually(t, "every record has arrived", func() bool { return len(get[consumers.HistoryPage](admin, "/v1/history").Records) == 5 })
+	testengines.Eventually(t, "every record has arrived", func() bool { return len(get[books.HistoryPage](admin, "/v1/history").Records) == 5 })
 	admin.run("B9 see their own data alone", seeTheirOwnDataAlone)
 	admin.run("B9 see their own invoices alone", seeTheirOwnInvoicesAlone)
 	admin.run("see what is left", seeWhatIsLeft)
@@ -56,8 +56,8 @@ func seeTheirOwnDataAlone(admin user) {
 			u.Errorf("%s of another tenant is not as of none", route)
 		}
 	}
-	theirs := get[consumers.HistoryPage](admin, "/v1/tenants/fabrikam/history").Records[0]
-	if got := get[consumers.HistoryPage](u, "/v1/tenants/contoso/history?request_id="+theirs.RequestID).Records; len(got) != 0 {
+	theirs := get[books.HistoryPage](admin, "/v1/tenants/fabrikam/history").Records[0]
+	if got := get[books.HistoryPage](u, "/v1/tenants/contoso/history?request_id="+theirs.RequestID).Records; len(got) != 0 {
 		u.Errorf("another's request id finds %+v", got)
 	}
 	owner := admin.granting(`{"role":"owner","services":["directory","busy"]}`)
@@ -79,7 +79,7 @@ func seeEveryShed(admin user) {
 	keys := slices.Repeat([]string{"contoso", "fabrikam"}, 60)
 	answers := iter.Mapper[string, answer]{MaxGoroutines: 8}.Map(keys, func(key *string) answer { return send("GET", admin.gateway+"/busy", *key, "") })
 	testengines.Eventually(admin, "every record has arrived", func() bool {
-		return len(get[consumers.HistoryPage](admin, "/v1/history?service=busy&limit=1000").Records) == len(keys)
+		return len(get[books.HistoryPage](admin, "/v1/history?service=busy&limit=1000").Records) == len(keys)
 	})
 	for _, tenant := range keys[:2] {
 		var told, shown []string
@@ -90,7 +90,7 @@ func seeEveryShed(admin user) {
 		}
 		u := tenantOf(admin, tenant)
 		for after := ""; after != "" || shown == nil; {
-			page := get[consumers.HistoryPage](u, "/v1/tenants/"+tenant+"/history?verdict=shed&limit=25&after="+after)
+			page := get[books.HistoryPage](u, "/v1/tenants/"+tenant+"/history?verdict=shed&limit=25&after="+after)
 			if len(page.Records) == 0 {
 				admin.Fatalf("%s has an empty page of sheds", tenant)
 			}

@@ -4,7 +4,7 @@ import (
 	"context"
 	"strconv"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 )
 
 // Filters picks records, as query parameters.
@@ -25,13 +25,13 @@ type RecordFilters struct {
 	Policy      string `query:"policy" maxLength:"1024"`
 }
 
-func (f *Filters) filter(c caller, zone string) (consumers.Filter, error) {
+func (f *Filters) filter(c caller, zone string) (books.Filter, error) {
 	services, err := c.narrow(f.Service)
 	if err != nil {
-		return consumers.Filter{}, err
+		return books.Filter{}, err
 	}
 	r, err := f.RangeIn(zone)
-	return consumers.Filter{
+	return books.Filter{
 		Range: r, Tenant: f.Tenant, Application: f.Application, Credential: f.Credential,
 		Services: services, API: f.API, Verdict: f.Verdict, Scope: f.Scope, Policy: f.Policy,
 	}, err
@@ -52,8 +52,8 @@ type Totals struct {
 
 // UsagePage is totals, in the order of their keys.
 type UsagePage struct {
-	Rows []consumers.UsageRow `json:"rows"`
-	Next string               `json:"next,omitempty"`
+	Rows []books.UsageRow `json:"rows"`
+	Next string           `json:"next,omitempty"`
 }
 
 // MaxHistory is the most records in a page, as [Listing] declares it.
@@ -83,25 +83,25 @@ func (r *router) usage(ctx context.Context, in *usageRequest) (page UsagePage, e
 		return page, err
 	}
 	in.Limit = r.rows(in.Limit)
-	page.Rows, err = r.Books.Usage(ctx, consumers.UsageQuery{Filter: filter, By: in.By, Zone: in.Zone, Limit: in.Limit + 1, Offset: in.After})
+	page.Rows, err = r.Warehouse.Usage.Totals(ctx, books.UsageQuery{Filter: filter, By: in.By, Zone: in.Zone, Limit: in.Limit + 1, Offset: in.After})
 	if len(page.Rows) > in.Limit {
 		page.Rows, page.Next = page.Rows[:in.Limit], strconv.Itoa(in.After+in.Limit)
 	}
 	return page, err
 }
 
-func (r *router) history(ctx context.Context, in *historyRequest) (consumers.HistoryPage, error) {
+func (r *router) history(ctx context.Context, in *historyRequest) (books.HistoryPage, error) {
 	filter, err := in.filter(callerOf(ctx), "UTC")
 	if err != nil {
-		return consumers.HistoryPage{}, err
+		return books.HistoryPage{}, err
 	}
-	page, err := r.Books.History(ctx, consumers.HistoryQuery{Filter: filter, Stream: in.Stream, RequestID: in.RequestID, Limit: r.rows(in.Limit), After: in.After})
+	page, err := r.Warehouse.History.Page(ctx, books.HistoryQuery{Filter: filter, Stream: in.Stream, RequestID: in.RequestID, Limit: r.rows(in.Limit), After: in.After})
 	callerOf(ctx).redact(page)
 	return page, err
 }
 
 // redact keeps from a tenant the names of the operator's machines, and of rules that are only on trial.
-func (c caller) redact(page consumers.HistoryPage) {
+func (c caller) redact(page books.HistoryPage) {
 	if c.role != Tenant {
 		return
 	}

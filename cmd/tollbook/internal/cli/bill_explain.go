@@ -10,7 +10,7 @@ import (
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -76,7 +76,7 @@ func explanationView(e billing.Explanation) view {
 	return v
 }
 
-func printShares(p page, key, meter string, shares []consumers.Share) {
+func printShares(p page, key, meter string, shares []books.Share) {
 	t := newTable(key, "requests", "quantity")
 	var requests, quantity int64
 	for _, s := range shares {

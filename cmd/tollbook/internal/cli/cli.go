@@ -21,7 +21,7 @@ import (
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/server"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/enforcer/rules/config"
@@ -176,7 +176,7 @@ func exitCode(err error) int {
 		return exitUsage
 	}
 	if is[*config.Error](err) || is[rules.Problems](err) || is[store.Refusal](err) || is[store.Conflicts](err) || errors.Is(err, server.ErrOptions) ||
-		errors.Is(err, consumers.ErrBadQuery) || errors.Is(err, billing.ErrInvalid) {
+		errors.Is(err, books.ErrBadQuery) || errors.Is(err, billing.ErrInvalid) {
 		return exitUsage
 	}
 	return exitFailed

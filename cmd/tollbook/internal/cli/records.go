@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -31,7 +31,7 @@ func usageCommand(conn *connector) *cobra.Command {
 	by := cmd.Flags().StringSlice("by", []string{"tenant"},
 		"what to group by: tenant, application, credential, plan, tier, service, api, scope, policy, status, hour, day, month")
 	fetch := func(ctx context.Context, c *client.Client, _ []string) (api.UsagePage, error) {
-		all := api.UsagePage{Rows: []consumers.UsageRow{}}
+		all := api.UsagePage{Rows: []books.UsageRow{}}
 		for i, name := range *by {
 			(*by)[i] = strings.TrimSpace(name)
 		}
@@ -51,7 +51,7 @@ func usageCommand(conn *connector) *cobra.Command {
 }
 
 // usageView has a column for each meter that any row has. People also get a row of totals.
-func usageView(rows []consumers.UsageRow, by []string) view {
+func usageView(rows []books.UsageRow, by []string) view {
 	named := map[string]uint64{}
 	for _, r := range rows {
 		maps.Copy(named, r.Billable.Meters)
@@ -101,11 +101,11 @@ func historyCommand(conn *connector) *cobra.Command {
 	q.flag(cmd, "stream", "only the stream with this `id`")
 	after := q.flag(cmd, "after", "go on from the `next` of the page before")
 	limit := cmd.Flags().Int("limit", 100, "the most records to show")
-	return apiCommand(conn, cmd, func(ctx context.Context, c *client.Client, _ []string) (consumers.HistoryPage, error) {
-		all := consumers.HistoryPage{Records: []schemas.Record{}, Next: *after}
+	return apiCommand(conn, cmd, func(ctx context.Context, c *client.Client, _ []string) (books.HistoryPage, error) {
+		all := books.HistoryPage{Records: []schemas.Record{}, Next: *after}
 		for more := true; more; more = all.Next != "" && len(all.Records) < *limit {
 			size := min(*limit-len(all.Records), api.MaxHistory)
-			next, err := getRecords[consumers.HistoryPage](ctx, c, "history", q.values("limit", strconv.Itoa(size), "after", all.Next))
+			next, err := getRecords[books.HistoryPage](ctx, c, "history", q.values("limit", strconv.Itoa(size), "after", all.Next))
 			if err != nil {
 				return all, err
 			}
@@ -115,7 +115,7 @@ func historyCommand(conn *connector) *cobra.Command {
 	}, historyView)
 }
 
-func historyView(all consumers.HistoryPage) view {
+func historyView(all books.HistoryPage) view {
 	brief := newTable("time", "tenant", "credential", "api", "verdict", "scope", "policy", "status", "units", "bytes", "request_id")
 	full := newTable(slices.Concat(brief.columns, []string{"application", "plan", "tier", "service", "billable", "meters", "shadow", "degraded",
 		"duration_us", "retry_after_ms", "node", "region", "snapshot", "stream", "seq"})...)

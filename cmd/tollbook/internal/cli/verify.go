@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -29,81 +29,81 @@ func verifyCommand(conn *connector) *cobra.Command {
 	}
 	q := proofFlags(cmd)
 	cmd.Flag("period").Usage = "a `month` such as 2026-11, in UTC and in each tenant's time zone, in place of --from and --to"
-	return apiCommand(conn, cmd, get[consumers.Proof]("/verify", q), func(result consumers.Proof) view {
+	return apiCommand(conn, cmd, get[proof.Proof]("/verify", q), func(result proof.Proof) view {
 		return view{rows: findingsTable(result), text: func(p page) { printProof(p, result) }, failure: incompleteUnless(result.Complete)}
 	})
 }
 
 // findingsTable has a row for each gap, unclean ending and waiver in a proof.
-func findingsTable(proof consumers.Proof) *table {
+func findingsTable(result proof.Proof) *table {
 	t := newTable("finding", "stream", "node", "from_seq", "to_seq", "cause", "detail")
-	addGaps := func(finding string, gaps []consumers.Gap) {
+	addGaps := func(finding string, gaps []proof.Gap) {
 		for _, g := range gaps {
 			t.add(text(finding), text(g.Stream), text(g.Node), number(g.FromSeq), number(g.ToSeq), text(g.Cause), text(g.Detail))
 		}
 	}
-	addGaps("gap", proof.Gaps)
-	addGaps("waived", proof.Waived)
-	for _, s := range proof.Unclean {
+	addGaps("gap", result.Gaps)
+	addGaps("waived", result.Waived)
+	for _, s := range result.Unclean {
 		t.add(text("unclean"), text(s.ID), text(s.Node), cell{}, number(s.Verified.Seq), cell{}, text("ended about "+timestampUS(s.WatermarkUS).shown))
 	}
-	for _, w := range proof.Waivers {
+	for _, w := range result.Waivers {
 		t.add(text("waiver"), text(w.Stream), cell{}, cell{}, number(w.ThroughSeq), cell{}, text(w.Actor+": "+w.Reason))
 	}
 	return t
 }
 
-func printProof(p page, proof consumers.Proof) {
-	verdict, span := "Complete", "up to "+timestampUS(proof.ThroughUS).shown
-	if !proof.Complete {
+func printProof(p page, result proof.Proof) {
+	verdict, span := "Complete", "up to "+timestampUS(result.ThroughUS).shown
+	if !result.Complete {
 		verdict = "INCOMPLETE"
 	}
-	if proof.FromUS > 0 {
-		span = "from " + timestampUS(proof.FromUS).shown + " " + span
+	if result.FromUS > 0 {
+		span = "from " + timestampUS(result.FromUS).shown + " " + span
 	}
-	if proof.ThroughUS < proof.ToUS && proof.ToUS < schemas.MaxTimeUS {
+	if result.ThroughUS < result.ToUS && result.ToUS < schemas.MaxTimeUS {
 		span += ", which is short of the range's end"
 	}
-	if proof.Complete && proof.Records == 0 && proof.ThroughUS == proof.FromUS {
-		p.line("Nothing to prove yet: the range begins at %s.", timestampUS(proof.FromUS).shown)
+	if result.Complete && result.Records == 0 && result.ThroughUS == result.FromUS {
+		p.line("Nothing to prove yet: the range begins at %s.", timestampUS(result.FromUS).shown)
 	} else {
-		p.line("%s: %s of %s, %s.", verdict, human.Count(proof.Records, "record"), human.Count(proof.Streams, "stream"), span)
+		p.line("%s: %s of %s, %s.", verdict, human.Count(result.Records, "record"), human.Count(result.Streams, "stream"), span)
 	}
-	printGaps(p, proof.Gaps)
+	printGaps(p, result.Gaps)
 
 	unclean := newTable("stream", "node", "ended_about", "last_seq")
-	for _, s := range proof.Unclean {
+	for _, s := range result.Unclean {
 		unclean.add(text(s.ID), text(s.Node), timestampUS(s.WatermarkUS), number(s.Verified.Seq))
 	}
 	p.section("Unclean endings. Requests in flight at the time have no record:", unclean)
 	waivers := newTable("stream", "time", "actor", "reason")
-	for _, w := range proof.Waivers {
+	for _, w := range result.Waivers {
 		waivers.add(text(w.Stream), timestampUS(w.TimeUS), text(w.Actor), text(w.Reason))
 	}
 	p.section("Waivers:", waivers)
-	for _, g := range proof.Waived {
+	for _, g := range result.Waived {
 		p.line("  waived: %s", describeGap(g))
 	}
-	if proof.DeadLetters+proof.Quarantined > 0 {
-		p.line("\n%s and %s: see `tollbook deadletters list`.", human.Count(proof.DeadLetters, "dead letter"), human.Count(proof.Quarantined, "quarantined record"))
+	if result.DeadLetters+result.Quarantined > 0 {
+		p.line("\n%s and %s: see `tollbook deadletters list`.", human.Count(result.DeadLetters, "dead letter"), human.Count(result.Quarantined, "quarantined record"))
 	}
 }
 
 // printGaps names each gap, and then what to do about them.
-func printGaps(p page, gaps []consumers.Gap) {
+func printGaps(p page, gaps []proof.Gap) {
 	for _, g := range gaps {
 		p.line("  %s", describeGap(g))
 	}
-	mayBeLate := []consumers.Cause{consumers.Silent, consumers.Missing, consumers.MissingSeal}
-	if slices.ContainsFunc(gaps, func(g consumers.Gap) bool { return slices.Contains(mayBeLate, g.Cause) }) {
+	mayBeLate := []proof.Cause{proof.Silent, proof.Missing, proof.MissingSeal}
+	if slices.ContainsFunc(gaps, func(g proof.Gap) bool { return slices.Contains(mayBeLate, g.Cause) }) {
 		p.line("Check that Kafka, a consumer and the node all run and have room on disk, so that its spool is delivered; or run an unfinished import again.")
 	}
-	if slices.ContainsFunc(gaps, func(g consumers.Gap) bool { return g.Stream != "" }) {
+	if slices.ContainsFunc(gaps, func(g proof.Gap) bool { return g.Stream != "" }) {
 		p.line("To accept a loss: tollbook streams waive STREAM --reason \"...\"")
 	}
 }
 
-func describeGap(g consumers.Gap) string {
+func describeGap(g proof.Gap) string {
 	if g.Stream == "" {
 		return fmt.Sprintf("%s: %s", g.Cause, printable(g.Detail))
 	}
@@ -137,7 +137,7 @@ func streamsCommand(conn *connector) *cobra.Command {
 	required(waive, "reason")
 	return group("streams", "List and waive the streams that proofs wait for",
 		apiCommand(conn, list, get[api.StreamList]("/streams", nil), streamsView),
-		apiCommand(conn, waive, send[consumers.Waiver](http.MethodPost, "/streams/%s/waive", nil, &why), waiverView))
+		apiCommand(conn, waive, send[proof.Waiver](http.MethodPost, "/streams/%s/waive", nil, &why), waiverView))
 }
 
 func streamsView(result api.StreamList) view {
@@ -149,7 +149,7 @@ func streamsView(result api.StreamList) view {
 	return view{rows: t, ifEmpty: "No stream has registered."}
 }
 
-func streamState(s consumers.StreamState) string {
+func streamState(s proof.StreamState) string {
 	state := "open"
 	if s.Unclean {
 		state = "unclean"
@@ -162,7 +162,7 @@ func streamState(s consumers.StreamState) string {
 	return state
 }
 
-func waiverView(w consumers.Waiver) view {
+func waiverView(w proof.Waiver) view {
 	t := newTable("stream", "time", "actor", "reason", "through_seq")
 	t.add(text(w.Stream), timestampUS(w.TimeUS), text(w.Actor), text(w.Reason), number(w.ThroughSeq))
 	return view{rows: t, text: sentence("Waived stream %s through seq %s. Every proof that it touches will show this.", w.Stream, number(w.ThroughSeq))}

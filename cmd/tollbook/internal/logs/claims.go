@@ -10,7 +10,7 @@ import (
 	"slices"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs/accesslog"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -38,7 +38,7 @@ type claim struct {
 	first, requests uint64
 	openEnded       bool   // the last line had no line ending
 	lastBytes       uint64 // the size on the last line, as it was read then
-	span            consumers.Range
+	span            books.Range
 	fileName        string
 	snapshot        uint64
 	node, region    string
@@ -114,7 +114,7 @@ func storeClaims(ctx context.Context, db *sql.DB, claims []*claim) error {
 func (c *claim) storeFingerprints(ctx context.Context, db *sql.DB) error {
 	var (
 		prints  []byte
-		span    consumers.Range
+		span    books.Range
 		written uint64
 	)
 	for e, err := range c.source.Entries(ctx, c.first, c.requests) {
@@ -130,7 +130,7 @@ func (c *claim) storeFingerprints(ctx context.Context, db *sql.DB) error {
 		if err != nil {
 			return err
 		}
-		prints, span = prints[:0], consumers.Range{}
+		prints, span = prints[:0], books.Range{}
 	}
 	return nil
 }
@@ -142,7 +142,7 @@ func (c *claim) markDone(ctx context.Context, db *sql.DB) error {
 
 // fingerprints yields those of the claim's lines in order, some at a time. It may
 // leave out lines that are outside the window.
-func (c *claim) fingerprints(ctx context.Context, db *sql.DB, window consumers.Range) iter.Seq2[[]accesslog.Fingerprint, error] {
+func (c *claim) fingerprints(ctx context.Context, db *sql.DB, window books.Range) iter.Seq2[[]accesslog.Fingerprint, error] {
 	if !c.stored {
 		return fingerprintsOf(c.source.Entries(ctx, c.first, c.requests))
 	}
@@ -187,15 +187,15 @@ func fingerprintsOf(entries iter.Seq2[*accesslog.Entry, error]) iter.Seq2[[]acce
 }
 
 // including returns the smallest range that holds r and a moment. The zero Range is empty.
-func including(r consumers.Range, timeUS int64) consumers.Range {
+func including(r books.Range, timeUS int64) books.Range {
 	if r.ToUS == 0 {
 		r.FromUS = timeUS
 	}
-	return consumers.Range{FromUS: min(r.FromUS, timeUS), ToUS: max(r.ToUS, timeUS+1)}
+	return books.Range{FromUS: min(r.FromUS, timeUS), ToUS: max(r.ToUS, timeUS+1)}
 }
 
 // intersect returns the time that two ranges share, if they share any.
-func intersect(a, b consumers.Range) (consumers.Range, bool) {
-	shared := consumers.Range{FromUS: max(a.FromUS, b.FromUS), ToUS: min(a.ToUS, b.ToUS)}
+func intersect(a, b books.Range) (books.Range, bool) {
+	shared := books.Range{FromUS: max(a.FromUS, b.FromUS), ToUS: min(a.ToUS, b.ToUS)}
 	return shared, shared.FromUS < shared.ToUS
 }

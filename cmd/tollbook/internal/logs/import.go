@@ -108,7 +108,7 @@ func (run *importRun) recordAll(ctx context.Context, claims []*claim) error {
 	// Every stream is registered before any is written, so that a run killed between two
 	// files leaves books that say they are incomplete.
 	for _, c := range claims {
-		if err := run.opts.Books.Register(ctx, c.asStream()); err != nil {
+		if err := run.opts.Streams.Register(ctx, c.asStream()); err != nil {
 			return err
 		}
 		run.total += c.requests
@@ -179,7 +179,7 @@ func (run *importRun) write(ctx context.Context, c *claim) (_ *producer.Backfill
 			return nil, err
 		}
 	}
-	verified, err := run.opts.Books.Verified(ctx, c.stream)
+	verified, err := run.opts.Streams.Verified(ctx, c.stream)
 	if err != nil {
 		return nil, err
 	}

@@ -18,7 +18,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs/accesslog"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -121,7 +121,7 @@ func TestOneFileHolds400Days(t *testing.T) {
 		log.WriteString(line(time.Duration(day*7%400)*24*time.Hour, "192.0.2.1", "/", 200, 1))
 	}
 	p.adds(400, log.String())
-	rows, err := p.books.Usage(t.Context(), consumers.UsageQuery{Filter: consumers.Filter{Range: consumers.AllTime()}, By: []string{"day"}, Limit: 1000})
+	rows, err := p.books.Usage.Totals(t.Context(), books.UsageQuery{Filter: books.Filter{Range: books.AllTime()}, By: []string{"day"}, Limit: 1000})
 	if err != nil || len(rows) != 400 {
 		t.Errorf("%d days, %v", len(rows), err)
 	}
@@ -290,7 +290,7 @@ func TestOverlapWithLiveTraffic(t *testing.T) {
 	t.Parallel()
 	p := start(t)
 	p.opts.Now = func() time.Time { return epoch.Add(200 * time.Second) }
-	must(t, p.books.Register(t.Context(), schemas.Stream{ID: "live", Kind: schemas.Live, Node: "gw-3", FromUS: epoch.Add(100 * time.Second).UnixMicro()}))
+	must(t, p.books.Streams.Register(t.Context(), schemas.Stream{ID: "live", Kind: schemas.Live, Node: "gw-3", FromUS: epoch.Add(100 * time.Second).UnixMicro()}))
 	_, err := p.Import(t.Context(), files(traffic(0, 102)), ImportOptions{})
 	if !is[*OverlapError](err) || !strings.Contains(err.Error(), "node gw-3 from 2024-03-10T09:01:40Z to 2024-03-10T09:01:41Z") {
 		t.Errorf("got %v", err)
@@ -302,7 +302,7 @@ func TestFrozenDaysTakeNoNewLines(t *testing.T) {
 	t.Parallel()
 	p := start(t)
 	p.adds(10, traffic(0, 10))
-	if days, err := p.books.Retire(t.Context(), func(consumers.Range) bool { return true }); err != nil || len(days) != 1 {
+	if days, err := p.books.Retention.Retire(t.Context(), func(books.Range) bool { return true }); err != nil || len(days) != 1 {
 		t.Fatalf("froze %v, %v", days, err)
 	}
 	_, err := p.Import(t.Context(), files(traffic(0, 11)), ImportOptions{AllowOverlap: true})
@@ -333,7 +333,7 @@ func TestOneBadFileRecordsNothing(t *testing.T) {
 			t.Errorf("no files: %v", err)
 		}
 	}
-	if streams, err := p.books.Streams(t.Context()); err != nil || len(streams) > 0 {
+	if streams, err := p.books.Streams.List(t.Context()); err != nil || len(streams) > 0 {
 		t.Errorf("%+v, %v", streams, err)
 	}
 	p.adds(100, log)
@@ -358,7 +358,7 @@ func TestKilledImportResumes(t *testing.T) {
 		defer cancel()
 		_, err := p.Import(ctx, files(log), ImportOptions{Progress: func(phase Phase, done, _ uint64) {
 			for deadline := time.Now().Add(time.Minute); phase == Recording && done >= requests && ctx.Err() == nil; time.Sleep(10 * time.Millisecond) {
-				if streams, err := p.books.Streams(ctx); err != nil || streams[0].Verified.Seq >= verified || time.Now().After(deadline) {
+				if streams, err := p.books.Streams.List(ctx); err != nil || streams[0].Verified.Seq >= verified || time.Now().After(deadline) {
 					cancel()
 				}
 			}
@@ -366,7 +366,7 @@ func TestKilledImportResumes(t *testing.T) {
 		if !errors.Is(err, context.Canceled) {
 			t.Fatalf("got %v", err)
 		}
-		if proof, err := p.books.Prove(t.Context(), consumers.AllTime(), 0); err != nil || proof.Complete {
+		if proof, err := p.books.Prover.Prove(t.Context(), books.AllTime(), 0); err != nil || proof.Complete {
 			t.Fatalf("the proof of a killed import: %+v, %v", proof, err)
 		}
 	}

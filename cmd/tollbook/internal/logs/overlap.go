@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs/accesslog"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -87,7 +87,7 @@ func (p *plan) checkStreams(c *claim) {
 		if s.Kind == schemas.Import {
 			continue
 		}
-		span := consumers.Range{FromUS: s.FromUS, ToUS: s.ToUS}
+		span := books.Range{FromUS: s.FromUS, ToUS: s.ToUS}
 		if s.Verified.Seq == 0 {
 			if s.Ended {
 				continue
@@ -109,7 +109,7 @@ func (p *plan) checkStreams(c *claim) {
 // earlier lines, which may be from any time and may be repeated.
 func (p *plan) checkFiles(ctx context.Context, c *claim, chain []*claim) error {
 	var others []*claim
-	var windows []consumers.Range
+	var windows []books.Range
 	for _, other := range p.claims {
 		if shared, ok := intersect(c.span, other.span); ok {
 			others, windows = append(others, other), append(windows, shared)
@@ -155,7 +155,7 @@ type lineIndex struct {
 	distinct uint64
 }
 
-func indexLines(ctx context.Context, c *claim, windows []consumers.Range) (*lineIndex, error) {
+func indexLines(ctx context.Context, c *claim, windows []books.Range) (*lineIndex, error) {
 	index := &lineIndex{lines: newSample[uint64](comparedLines), runs: newSample[uint64](comparedLines)}
 	var last lastLines
 	for e, err := range c.source.Entries(ctx, c.first, c.requests) {
@@ -163,7 +163,7 @@ func indexLines(ctx context.Context, c *claim, windows []consumers.Range) (*line
 			return nil, err
 		}
 		run, isRun := last.push(e.Fingerprint)
-		if !slices.ContainsFunc(windows, func(w consumers.Range) bool { return w.FromUS <= e.EndUS && e.EndUS < w.ToUS }) {
+		if !slices.ContainsFunc(windows, func(w books.Range) bool { return w.FromUS <= e.EndUS && e.EndUS < w.ToUS }) {
 			index.distinct++
 			continue
 		}
@@ -182,7 +182,7 @@ type repetition struct {
 	run   bool   // three different lines in a row
 }
 
-func (p *plan) repeats(ctx context.Context, index *lineIndex, other *claim, window consumers.Range) (repetition, error) {
+func (p *plan) repeats(ctx context.Context, index *lineIndex, other *claim, window books.Range) (repetition, error) {
 	var found repetition
 	var last lastLines
 	shared := map[uint64]struct{}{}

@@ -13,7 +13,8 @@ import (
 	"github.com/zeebo/xxh3"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs/accesslog"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -44,14 +45,14 @@ type plan struct {
 	*Runner
 	snapshot *rules.Snapshot
 	resolver *resolver // of the snapshot
-	streams  []consumers.StreamState
+	streams  []proof.StreamState
 
 	claims   []*claim // those stored, and then this run's
 	fresh    []*claim
 	overlaps []Overlap
 	warnings []string
 	heldBack map[*accesslog.File]SkippedLine // last lines that wait until they are whole
-	span     consumers.Range                 // of every request in the files
+	span     books.Range                     // of every request in the files
 }
 
 // makePlan compares each file with the claims so far, and drafts a claim for the
@@ -65,7 +66,7 @@ func (r *Runner) makePlan(ctx context.Context, files []*accesslog.File, snapshot
 	if p.claims, err = loadClaims(ctx, r.opts.Control); err != nil {
 		return nil, fmt.Errorf("reading the earlier imports: %w", err)
 	}
-	if p.streams, err = r.opts.Books.Streams(ctx); err != nil {
+	if p.streams, err = r.opts.Streams.List(ctx); err != nil {
 		return nil, fmt.Errorf("listing the streams: %w", err)
 	}
 	// The longest file goes first, so that its shorter copies find their lines claimed.
@@ -145,7 +146,7 @@ func (p *plan) follow(ctx context.Context, f *accesslog.File, parent *claim, max
 // matches reports whether a file has the lines of a claim. Where a last line may be
 // half written, in either of them, only the stems of its fingerprints must agree.
 func (p *plan) matches(ctx context.Context, f *accesslog.File, c *claim) (bool, error) {
-	next, stop := iter.Pull2(c.fingerprints(ctx, p.opts.Control, consumers.AllTime()))
+	next, stop := iter.Pull2(c.fingerprints(ctx, p.opts.Control, books.AllTime()))
 	defer stop()
 	var claimed []accesslog.Fingerprint
 	n := uint64(0)
@@ -218,7 +219,7 @@ func (p *plan) draft(ctx context.Context, f *accesslog.File, parent *claim, chai
 }
 
 func (p *plan) checkFrozen(ctx context.Context, c *claim) error {
-	days, err := p.opts.Books.FrozenDays(ctx, c.span)
+	days, err := p.opts.Catalog.FrozenDays(ctx, c.span)
 	if err != nil {
 		return fmt.Errorf("asking which days are frozen: %w", err)
 	}

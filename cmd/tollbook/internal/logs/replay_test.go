@@ -239,13 +239,13 @@ func TestTheExampleShowsEveryScopeAndAShadowRule(t *testing.T) {
 func (p *pipeline) reportsTile(result *Result, admitted uint64) {
 	p.t.Helper()
 	var from, to []int64
-	must(p.t, p.warehouse.QueryRow(p.t.Context(), `SELECT groupArray(from_us), groupArray(to_us)
+	must(p.t, p.books.Conn.QueryRow(p.t.Context(), `SELECT groupArray(from_us), groupArray(to_us)
 		FROM (SELECT DISTINCT report, from_us, to_us FROM counter_reports ORDER BY report)`).Scan(&from, &to))
 	if len(from) < 2 || !slices.Equal(append(from, result.ToUS), slices.Insert(to, 0, result.FromUS)) {
 		p.t.Errorf("reports from %v to %v do not tile %d to %d", from, to, result.FromUS, result.ToUS)
 	}
 	var counted uint64
-	must(p.t, p.warehouse.QueryRow(p.t.Context(), `SELECT sum(admitted) FROM counts FINAL WHERE scope = 'credential'`).Scan(&counted))
+	must(p.t, p.books.Conn.QueryRow(p.t.Context(), `SELECT sum(admitted) FROM counts FINAL WHERE scope = 'credential'`).Scan(&counted))
 	if counted != admitted {
 		p.t.Errorf("the counters admitted %d units, and the records %d", counted, admitted)
 	}

@@ -27,7 +27,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs/accesslog"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/internal/migrate"
 	"github.com/tollbook/tollbook/producer"
@@ -55,7 +55,8 @@ type Options struct {
 	Dir     string
 	Control *sql.DB
 	Rules   *store.Store
-	Books   *consumers.Books
+	Streams *proof.Streams
+	Catalog *proof.Catalog
 	// Producer says how to reach Kafka, and names the node and region in the
 	// records. The runner sets its Dir and Registry.
 	Producer producer.Options
@@ -205,7 +206,7 @@ func cleanName(name string) string {
 // openStream starts or resumes a stream, with a spool of its own.
 func (r *Runner) openStream(stream schemas.Stream, resume schemas.Verified) (*producer.Backfill, error) {
 	opts := r.opts.Producer
-	opts.Dir, opts.Registry = filepath.Join(r.opts.Dir, spoolPrefix+schemas.NewStreamID()), r.opts.Books
+	opts.Dir, opts.Registry = filepath.Join(r.opts.Dir, spoolPrefix+schemas.NewStreamID()), r.opts.Streams
 	// A run writes faster than the consumers load, and each seal covers tens of megabytes. With
 	// a gateway's settings it would fill the disk, and resend records that are only queued.
 	opts.MaxBytes, opts.ResendAfter = cmp.Or(opts.MaxBytes, 256<<20), cmp.Or(opts.ResendAfter, 30*time.Second)

@@ -1,7 +1,6 @@
 package logs
 
 import (
-	"context"
 	"flag"
 	"fmt"
 	"log/slog"
@@ -11,14 +10,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
-	"github.com/sourcegraph/conc"
-
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/consumerstest"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/enforcer/rules/config"
-	"github.com/tollbook/tollbook/internal/engines"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/producer"
 	"github.com/tollbook/tollbook/schemas"
@@ -35,9 +31,8 @@ func TestMain(m *testing.M) {
 // pipeline is a runner with everything behind it running.
 type pipeline struct {
 	*Runner
-	t         testing.TB
-	books     *consumers.Books
-	warehouse driver.Conn
+	t     testing.TB
+	books *consumerstest.Books
 }
 
 func must(t testing.TB, err error) {
@@ -51,25 +46,16 @@ func start(t testing.TB) *pipeline { return startOn(t, testengines.Embedded(t)) 
 
 func startOn(t testing.TB, set testengines.Set) *pipeline {
 	quiet := slog.New(slog.DiscardHandler)
-	warehouse, err := engines.OpenClickHouse(set.ClickHouse)
-	must(t, err)
-	books, err := consumers.Open(t.Context(), warehouse, set.Control, consumers.Options{Logger: quiet})
-	must(t, err)
+	stores := consumerstest.Open(t, set.ClickHouse, set.Control, nil)
+	stores.Start(t, set.Kafka)
 	configs, err := store.Open(t.Context(), set.Control)
 	must(t, err)
-	var loops conc.WaitGroup
-	loops.Go(func() { books.Consume(t.Context(), set.Kafka, func(context.Context) error { return nil }) })
-	loops.Go(func() { books.Keep(t.Context()) })
-	t.Cleanup(func() {
-		loops.Wait()
-		_ = warehouse.Close()
-	})
 	runner, err := Open(t.Context(), Options{
-		Dir: t.TempDir(), Control: set.Control, Rules: configs, Books: books,
+		Dir: t.TempDir(), Control: set.Control, Rules: configs, Streams: stores.Streams, Catalog: stores.Catalog,
 		Producer: producer.Options{Kafka: set.Kafka, Node: "first", Logger: quiet},
 	})
 	must(t, err)
-	return &pipeline{Runner: runner, t: t, books: books, warehouse: warehouse}
+	return &pipeline{Runner: runner, t: t, books: stores}
 }
 
 // elsewhere returns the pipeline as another process would have it.
@@ -94,17 +80,17 @@ func (p *pipeline) apply(yaml string) *rules.Snapshot {
 }
 
 // totals proves the books complete, and returns all that they hold.
-func (p *pipeline) totals() consumers.UsageRow {
+func (p *pipeline) totals() books.UsageRow {
 	p.t.Helper()
-	proof, err := p.books.Prove(p.t.Context(), consumers.AllTime(), 0)
+	proof, err := p.books.Prover.Prove(p.t.Context(), books.AllTime(), 0)
 	must(p.t, err)
 	if !proof.Complete {
 		p.t.Fatalf("the books are incomplete: %+v", proof)
 	}
-	rows, err := p.books.Usage(p.t.Context(), consumers.UsageQuery{Filter: consumers.Filter{Range: consumers.AllTime()}})
+	rows, err := p.books.Usage.Totals(p.t.Context(), books.UsageQuery{Filter: books.Filter{Range: books.AllTime()}})
 	must(p.t, err)
 	if len(rows) == 0 {
-		return consumers.UsageRow{}
+		return books.UsageRow{}
 	}
 	return rows[0]
 }
@@ -113,8 +99,8 @@ func (p *pipeline) totals() consumers.UsageRow {
 func (p *pipeline) records(stream string) []schemas.Record {
 	p.t.Helper()
 	var all []schemas.Record
-	for q := (consumers.HistoryQuery{Filter: consumers.Filter{Range: consumers.AllTime()}, Stream: stream, Limit: 1000}); ; {
-		page, err := p.books.History(p.t.Context(), q)
+	for q := (books.HistoryQuery{Filter: books.Filter{Range: books.AllTime()}, Stream: stream, Limit: 1000}); ; {
+		page, err := p.books.History.Page(p.t.Context(), q)
 		must(p.t, err)
 		if all, q.After = append(all, page.Records...), page.Next; page.Next == "" {
 			slices.SortFunc(all, func(a, b schemas.Record) int { return int(a.Seq) - int(b.Seq) })

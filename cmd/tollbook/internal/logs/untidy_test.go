@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs/accesslog"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 )
 
 const (
@@ -42,7 +42,7 @@ func eachCommand(t *testing.T, test func(p *pipeline, run func(config string, lo
 // bytesBy checks the billable bytes of each value of a field.
 func (p *pipeline) bytesBy(field string, want map[string]uint64) {
 	p.t.Helper()
-	rows, err := p.books.Usage(p.t.Context(), consumers.UsageQuery{Filter: consumers.Filter{Range: consumers.AllTime()}, By: []string{field}})
+	rows, err := p.books.Usage.Totals(p.t.Context(), books.UsageQuery{Filter: books.Filter{Range: books.AllTime()}, By: []string{field}})
 	must(p.t, err)
 	got := map[string]uint64{}
 	for _, row := range rows {
@@ -58,7 +58,7 @@ func (p *pipeline) isAmbiguous(err error, cause string) {
 	if !is[*AmbiguousError](err) || !strings.Contains(err.Error(), cause) {
 		p.t.Errorf("got %v, want %q", err, cause)
 	}
-	if streams, err := p.books.Streams(p.t.Context()); err != nil || len(streams) > 0 {
+	if streams, err := p.books.Streams.List(p.t.Context()); err != nil || len(streams) > 0 {
 		p.t.Fatalf("a refused run left %+v, %v", streams, err)
 	}
 }

@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/client"
 )
 
@@ -158,7 +158,7 @@ func (s *site) serveOnlyTenants(t *testing.T) {
 	}
 	s.importLog(t, logLines(1001, "192.0.2.1", "/v1/orders", 200, time.Date(2013, 1, 10, 0, 0, 0, 0, time.UTC), time.Second))
 	long := fetch(http.DefaultClient, http.MethodGet, s.Address.Portal+"/v1/tenants/contoso/history?period=2013-01&limit=10000", "", "Authorization: Bearer "+tenant)
-	if page := decoded[consumers.HistoryPage](long.body); len(page.Records) != 1000 || page.Next == "" {
+	if page := decoded[books.HistoryPage](long.body); len(page.Records) != 1000 || page.Next == "" {
 		t.Errorf("a page has %d records, and the next is %q", len(page.Records), page.Next)
 	}
 	for path := range decoded[struct{ Paths map[string]struct{} }](fetch(http.DefaultClient, http.MethodGet, s.Address.Portal+"/openapi.json", "").body).Paths {

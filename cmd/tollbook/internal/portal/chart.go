@@ -5,7 +5,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -13,11 +13,11 @@ import (
 // counts is the number of requests with each verdict, and of those that are billable.
 type counts struct{ Allow, Deny, Shed, Billable uint64 }
 
-func countsOf(r consumers.UsageRow) counts {
+func countsOf(r books.UsageRow) counts {
 	return counts{r.Allow, r.Deny, r.Shed, r.Billable.Requests}
 }
 
-func (c *counts) add(r consumers.UsageRow) {
+func (c *counts) add(r books.UsageRow) {
 	c.Allow, c.Deny, c.Shed, c.Billable = c.Allow+r.Allow, c.Deny+r.Deny, c.Shed+r.Shed, c.Billable+r.Billable.Requests
 }
 

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/schemas"
@@ -32,7 +32,7 @@ type shedding struct {
 var shedOrder = []schemas.Tier{schemas.Free, schemas.Paid, schemas.Enterprise}
 
 type streamRow struct {
-	consumers.StreamState
+	proof.StreamState
 	Late bool
 }
 
@@ -74,7 +74,7 @@ func fleetPage(p *page) (err error) {
 }
 
 // addStreams puts first the streams that are still open, and then the latest of the rest.
-func (d *fleetData) addStreams(streams []consumers.StreamState) {
+func (d *fleetData) addStreams(streams []proof.StreamState) {
 	var ended []streamRow
 	for _, s := range slices.Backward(streams) {
 		if s.Ended || s.Waived {

@@ -13,7 +13,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/human"
@@ -40,8 +40,8 @@ var templateFuncs = template.FuncMap{
 	"lasted": lasted,
 	"join":   strings.Join,
 	"record": func(r schemas.Record) *schemas.Record { return &r },
-	"reason": func(r schemas.Record) consumers.Reason {
-		return consumers.Reason{Verdict: r.Verdict, Scope: r.Scope, Policy: r.Policy, Service: r.Service, Tier: r.Tier}
+	"reason": func(r schemas.Record) books.Reason {
+		return books.Reason{Verdict: r.Verdict, Scope: r.Scope, Policy: r.Policy, Service: r.Service, Tier: r.Tier}
 	},
 	"sentence": sentence,
 	"side":     diffSide,
@@ -106,7 +106,7 @@ func pastTense(verdict schemas.Verdict) string {
 }
 
 // refusalReason gives a refusal's reason, to follow a colon.
-func refusalReason(r consumers.Reason) string {
+func refusalReason(r books.Reason) string {
 	switch r.Scope {
 	case schemas.ScopeOverload:
 		switch r.Tier {
@@ -138,7 +138,7 @@ func refusalReason(r consumers.Reason) string {
 // quoted puts a name in quotes and in Unicode isolates, so that right-to-left text cannot reorder the sentence.
 func quoted(name string) string { return "“\u2068" + name + "\u2069”" }
 
-func itsLimit(r consumers.Reason) string {
+func itsLimit(r books.Reason) string {
 	if r.Policy == "" || r.Policy == string(r.Scope) {
 		return "its limit"
 	}

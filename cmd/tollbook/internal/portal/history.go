@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 )
 
 const (
@@ -70,7 +70,7 @@ func requestsPage(p *page) error {
 	if p.wantsCSV() {
 		query["limit"] = strconv.Itoa(api.MaxHistory)
 	}
-	found, err := get[consumers.HistoryPage](p, p.tenantPath("history"), query)
+	found, err := get[books.HistoryPage](p, p.tenantPath("history"), query)
 	if err != nil {
 		return err
 	}
@@ -80,12 +80,12 @@ func requestsPage(p *page) error {
 	return render(p, "requests", "Requests", struct {
 		*page
 		Span span
-		consumers.HistoryPage
+		books.HistoryPage
 	}{p, s, found})
 }
 
 // recordsCSV sends a page of records. If there are more, the file's name says so.
-func recordsCSV(p *page, name string, found consumers.HistoryPage) error {
+func recordsCSV(p *page, name string, found books.HistoryPage) error {
 	if found.Next != "" {
 		name += fmt.Sprintf("-newest-%d-only", len(found.Records))
 	}
@@ -109,11 +109,11 @@ func requestPage(p *page) error {
 	if id == "" {
 		return p.redirect(p.To("requests"))
 	}
-	search := func(s span) (consumers.HistoryPage, error) {
-		return get[consumers.HistoryPage](p, p.tenantPath("history"), s.addTo(params{"request_id": id, "limit": "20"}))
+	search := func(s span) (books.HistoryPage, error) {
+		return get[books.HistoryPage](p, p.tenantPath("history"), s.addTo(params{"request_id": id, "limit": "20"}))
 	}
 	// Request ids have no index, and most that are looked up are recent, so the last days are searched first.
-	var found consumers.HistoryPage
+	var found books.HistoryPage
 	if s.length() > recentDays {
 		found, err = search(p.days(s.Last.AddDate(0, 0, 1-recentDays), s.Last))
 	}
@@ -127,6 +127,6 @@ func requestPage(p *page) error {
 		*page
 		Span span
 		ID   string
-		consumers.HistoryPage
+		books.HistoryPage
 	}{p, s, id, found})
 }

@@ -9,7 +9,7 @@ import (
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/client"
 )
 
@@ -102,6 +102,6 @@ func linePage(p *page) error {
 	return render(p, "line", "Line "+e.Line.ID, struct {
 		*page
 		E billing.Explanation
-		consumers.HistoryPage
+		books.HistoryPage
 	}{p, e, e.HistoryPage})
 }

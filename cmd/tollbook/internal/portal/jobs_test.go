@@ -12,7 +12,7 @@ import (
 	"github.com/chromedp/chromedp"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
@@ -28,7 +28,7 @@ func findTheEpisode(s *site, b tab) {
 	b.check("usage", "Requests 20", fmt.Sprint("Shed ", len(s.shed)), "GET /v1/reports", episode, "Times are in Asia/Kolkata")
 	b.press("Refusals")
 	b.press("Shed")
-	first := decoded[consumers.HistoryPage](s.call(b.T, "GET /v1/history?request_id="+s.shed[0], "")).Records[0]
+	first := decoded[books.HistoryPage](s.call(b.T, "GET /v1/history?request_id="+s.shed[0], "")).Records[0]
 	at := time.UnixMicro(first.TimeUS).In(must(time.LoadLocation("Asia/Kolkata")))
 	b.check("refusals", at.Format("2 Jan 2006"), at.Format("15:04"), episode)
 	b.press("See the requests")

@@ -7,7 +7,7 @@ import (
 	"strconv"
 
 	"github.com/tollbook/tollbook/billing"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -56,7 +56,7 @@ func (l location) During(fromUS, toUS int64, pairs ...string) string {
 }
 
 // Behind is the URL of an episode's requests.
-func (l location) Behind(e consumers.Episode) string {
+func (l location) Behind(e books.Episode) string {
 	return l.During(e.FirstUS, e.LastUS+1, "verdict", string(e.Verdict), "scope", string(e.Scope), "policy", e.Policy, "service", e.Service)
 }
 

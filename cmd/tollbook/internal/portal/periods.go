@@ -11,7 +11,7 @@ import (
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/reconcile"
@@ -72,7 +72,7 @@ func periodsPage(p *page) error {
 type periodData struct {
 	*page
 	Period    billing.Period
-	Proof     consumers.Proof
+	Proof     proof.Proof
 	Preview   billing.Preview
 	Numbering billing.Numbering
 	// Totals has an amount for each currency.
@@ -87,7 +87,7 @@ func periodPage(p *page) (err error) {
 	if data.Period, err = periodParam(p); err != nil {
 		return err
 	}
-	if data.Proof, err = get[consumers.Proof](p, "/verify", params{"period": string(data.Period), "wait_ms": proofWaitMS}); err != nil {
+	if data.Proof, err = get[proof.Proof](p, "/verify", params{"period": string(data.Period), "wait_ms": proofWaitMS}); err != nil {
 		return err
 	}
 	if data.Preview, err = get[billing.Preview](p, "/periods/"+string(data.Period)+"/preview", params{"wait_ms": "0"}); err != nil {

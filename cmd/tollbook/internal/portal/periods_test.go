@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/server"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/rules/config"
 )
 
@@ -41,7 +41,7 @@ func TestAPeriodsProofCoversEachTenantsOwnMonth(t *testing.T) {
 		{"period=2015-04", true, "2015-05-01 04:00:00"}, // closed
 		{"from=2015-05-01&to=2015-06-01", true, "2015-06-01 00:00:00"},
 	} {
-		proof := decoded[consumers.Proof](s.call(t, "GET /v1/verify?wait_ms=0&"+c.query, ""))
+		proof := decoded[proof.Proof](s.call(t, "GET /v1/verify?wait_ms=0&"+c.query, ""))
 		if to := time.UnixMicro(proof.ToUS).UTC().Format(time.DateTime); proof.Complete != c.complete || to != c.to {
 			t.Errorf("%s: complete is %v up to %s, want %v up to %s", c.query, proof.Complete, to, c.complete, c.to)
 		}

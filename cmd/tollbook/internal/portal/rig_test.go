@@ -16,7 +16,7 @@ import (
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/server"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/rules/config"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/testengines"
@@ -117,7 +117,7 @@ func newSite(t *testing.T) *site {
 	if s.shed = s.traffic("fabrikam", "/v1/reports", 20); len(s.shed) == 0 {
 		t.Fatal("nothing was shed")
 	}
-	if proof := must(client.Get[consumers.Proof](t.Context(), s.admin, "/verify", map[string]string{"wait_ms": "60000"})); !proof.Complete {
+	if proof := must(client.Get[proof.Proof](t.Context(), s.admin, "/verify", map[string]string{"wait_ms": "60000"})); !proof.Complete {
 		t.Fatalf("the records did not all arrive: %+v", proof.Gaps)
 	}
 	return s

@@ -9,7 +9,7 @@ import (
 	"github.com/sourcegraph/conc/pool"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
 )
 
 const (
@@ -32,7 +32,7 @@ type usageData struct {
 	Chart    chart
 	Routes   []routeUsage
 	Unshown  int // how many routes are left out
-	Episodes []consumers.Episode
+	Episodes []books.Episode
 }
 
 func usagePage(p *page) error {
@@ -72,7 +72,7 @@ func usagePage(p *page) error {
 	return render(p, "usage", "Usage", data)
 }
 
-func (d *usageData) addChart(overTime []consumers.UsageRow) {
+func (d *usageData) addChart(overTime []books.UsageRow) {
 	d.Unit = d.Span.unit()
 	byKey := map[string]counts{}
 	for _, row := range overTime {
@@ -83,7 +83,7 @@ func (d *usageData) addChart(overTime []consumers.UsageRow) {
 }
 
 // addRoutes lists the busiest routes, and counts the rest.
-func (d *usageData) addRoutes(byRoute []consumers.UsageRow) {
+func (d *usageData) addRoutes(byRoute []books.UsageRow) {
 	for _, row := range byRoute {
 		d.Routes = append(d.Routes, routeUsage{countsOf(row), row.Get("service"), row.Get("api")})
 	}

@@ -7,6 +7,8 @@ import (
 	"net"
 	"net/http"
 
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/allocator/leaseserver"
 	"github.com/tollbook/tollbook/enforcer/allocator/leasewire"
 	"github.com/tollbook/tollbook/enforcer/control/store"
@@ -25,8 +27,11 @@ func (s *Server) startAllocator(ctx context.Context, routes *http.ServeMux, admi
 	if opts.URL == "" {
 		opts.URL = s.scheme() + reachableAt(*admin).String()
 	}
-	if s.books != nil {
-		opts.Records = s.books
+	if s.warehouse != nil {
+		opts.Records = struct {
+			*proof.Streams
+			*books.Ceilings
+		}{s.keeper.Streams, s.warehouse.Ceilings}
 	} else {
 		s.opts.Logger.Warn("without --clickhouse, what a dead gateway held of a ceiling stays spent")
 	}

@@ -32,7 +32,7 @@ func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err e
 		}
 	}
 	logs, err := logs.Open(ctx, logs.Options{
-		Dir: filepath.Join(s.opts.Dir, embedded.TempDir, "backfill"), Control: s.control, Rules: s.rules, Books: s.books,
+		Dir: filepath.Join(s.opts.Dir, embedded.TempDir, "backfill"), Control: s.control, Rules: s.rules, Streams: s.keeper.Streams, Catalog: s.keeper.Catalog,
 		Producer: producer.Options{Node: s.opts.Node, Region: s.opts.Region, Kafka: s.broker.options, Logger: s.opts.Logger},
 	})
 	if err != nil {
@@ -42,12 +42,13 @@ func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err e
 	if err != nil {
 		return err
 	}
-	ledger, err := billing.Open(ctx, s.control, s.books, s.rules, billing.Options{Issued: webhook.InvoiceClosed, Logger: s.opts.Logger})
+	ledger, err := billing.Open(ctx, s.control, s.warehouse, s.keeper, s.rules, billing.Options{Issued: webhook.InvoiceClosed, Logger: s.opts.Logger})
 	if err != nil {
 		return err
 	}
 	backend := &api.Backend{
-		Books: s.books, Warehouse: s.warehouse, Control: s.control, Rules: s.rules, Logs: logs, Ledger: ledger, Outbox: outbox, Issuer: s.opts.Issuer,
+		Warehouse: s.warehouse, Keeper: s.keeper, Messages: s.messages, Control: s.control,
+		Rules: s.rules, Logs: logs, Ledger: ledger, Outbox: outbox, Issuer: s.opts.Issuer,
 		AdminToken: s.Token, NodeToken: s.opts.NodeToken, Fleet: s.opts.fleet(), Now: clock.Now, Logger: s.opts.Logger,
 	}
 	if s.opts.has(Gateway) {
@@ -61,7 +62,7 @@ func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err e
 		return err
 	}
 	s.watchBooks(backend)
-	s.onceMigrated(s.books.Keep)
+	s.onceMigrated(s.keeper.Run, s.keeper.Verifying, s.keeper.RollingUp)
 	if !s.opts.Temporary { // a command that only reads must drop nothing
 		s.onceMigrated(ledger.Keep)
 		s.driveRollouts()
@@ -93,7 +94,7 @@ func (s *Server) backup(ctx context.Context) (io.ReadCloser, error) {
 	}
 	defer func() { _ = os.RemoveAll(dir) }()
 	archive := filepath.Join(dir, "archive")
-	err = embedded.Backup(ctx, archive, embedded.Source{Dir: s.opts.Dir, Control: s.control, ClickHouse: s.embedded, Hold: s.books.Pause})
+	err = embedded.Backup(ctx, archive, embedded.Source{Dir: s.opts.Dir, Control: s.control, ClickHouse: s.embedded, Hold: s.keeper.Hold})
 	if err != nil {
 		return nil, err
 	}

@@ -11,10 +11,11 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/internal/address"
 	"github.com/tollbook/tollbook/internal/embedded"
 	"github.com/tollbook/tollbook/internal/engines"
@@ -68,13 +69,29 @@ func (s *Server) ensureTopics(ctx context.Context) (replicated bool, err error) 
 	return replicated, err
 }
 
+// startConsumer moves messages from Kafka to the stores.
+func (s *Server) startConsumer() {
+	consumer := consumers.NewConsumer(s.messages)
+	s.metrics.MustRegister(readings(func(send sender) {
+		send(counter, "consumed_messages_total", "Messages moved from Kafka to the stores, copies included.", float64(consumer.Stored()), nil)
+	}))
+	s.onceMigrated(func(ctx context.Context) {
+		consumer.Run(ctx, s.broker.options, func(ctx context.Context) error {
+			_, err := s.ensureTopics(ctx)
+			return err
+		})
+	}, consumer.Task)
+}
+
 // stores is the warehouse and the control store, embedded or not.
 type stores struct {
-	control   *sql.DB
-	warehouse driver.Conn
-	dsn       string
-	embedded  *embedded.ClickHouse // nil if external
-	books     *consumers.Books
+	control  *sql.DB
+	dsn      string
+	embedded *embedded.ClickHouse // nil if external
+	// These three are nil in an allocator that has no warehouse.
+	warehouse *books.Warehouse
+	keeper    *proof.Keeper
+	messages  *consumers.Store
 	// migrated is closed once the warehouse has this binary's tables.
 	migrated chan struct{}
 }
@@ -105,14 +122,16 @@ func (s *Server) openStores(ctx context.Context) (err error) {
 	if err != nil {
 		return fmt.Errorf("%w: %w", ErrOptions, err)
 	}
-	if s.warehouse, err = engines.OpenClickHouse(s.dsn); err != nil {
-		return err
-	}
-	s.onClose(s.warehouse.Close)
-	s.books, err = consumers.Open(ctx, s.warehouse, s.control, consumers.Options{Cluster: cluster, Unmigrated: true, Logger: s.opts.Logger})
+	conn, err := engines.OpenClickHouse(s.dsn)
 	if err != nil {
 		return err
 	}
+	s.onClose(conn.Close)
+	s.warehouse = books.New(conn, cluster, proof.NewCatalog(s.control))
+	if s.keeper, err = proof.Open(ctx, s.control, s.warehouse, proof.Options{Logger: s.opts.Logger}); err != nil {
+		return err
+	}
+	s.messages = consumers.NewStore(s.warehouse, s.keeper.Intake, consumers.Options{Logger: s.opts.Logger})
 
 	s.migrated = make(chan struct{})
 	err = s.migrateWarehouse(ctx)
@@ -143,7 +162,7 @@ func (s *Server) migrateWarehouse(ctx context.Context) error {
 			return err
 		}
 	}
-	if err := s.books.MigrateWarehouse(ctx); err != nil {
+	if err := s.warehouse.Migrate(ctx); err != nil {
 		return err
 	}
 	close(s.migrated)
@@ -151,11 +170,13 @@ func (s *Server) migrateWarehouse(ctx context.Context) error {
 }
 
 // onceMigrated runs work in the background, as soon as the warehouse is ready for it.
-func (s *Server) onceMigrated(work func(context.Context)) {
+// From then on, /metrics says whether each of its tasks is failing.
+func (s *Server) onceMigrated(work func(context.Context), tasks ...*loop.Task) {
 	s.background(func(ctx context.Context) error {
 		select {
 		case <-ctx.Done():
 		case <-s.migrated:
+			s.watchTasks(tasks...)
 			work(ctx)
 		}
 		return nil

@@ -60,7 +60,7 @@ func (s *Server) openNode(ctx context.Context) (*node.Node, error) {
 		Waiting:     func(cause error) { s.unready.Store(new(fmt.Sprint("waiting for the first snapshot: ", cause))) },
 	}
 	if s.opts.Control == "" {
-		host.Control, host.Recall = ownControl{s.books, s.rules.Feed(), s.rules}, s.rules.Feed().Recall
+		host.Control, host.Recall = ownControl{s.keeper.Streams, s.rules.Feed(), s.rules}, s.rules.Feed().Recall
 	}
 	if s.allocator != nil {
 		host.Allocator, host.AllocatorToken = s.allocator.Connect, s.allocator.Token()

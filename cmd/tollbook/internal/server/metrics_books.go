@@ -10,10 +10,12 @@ import (
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers"
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/allocator/leaseserver"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/internal/engines"
+	"github.com/tollbook/tollbook/internal/loop"
 )
 
 // watchStores adds what every role with a store has.
@@ -21,19 +23,16 @@ func (s *Server) watchStores() {
 	reach := func(task string, ping func(context.Context) error) {
 		s.watch(task, func(ctx context.Context, _ sender) error { return ping(ctx) })
 	}
-	if reach("the control store", s.control.PingContext); s.books == nil {
-		return
+	if reach("the control store", s.control.PingContext); s.warehouse != nil {
+		reach("the warehouse", s.warehouse.Ping)
 	}
-	reach("the warehouse", s.warehouse.Ping)
-	s.metrics.MustRegister(readings(func(send sender) {
-		status := s.books.Status()
-		if s.opts.has(Consumer) {
-			send(counter, "consumed_messages_total", "Messages moved from Kafka to the stores, copies included.", float64(status.Stored), nil)
-		}
-		for name, failing := range status.Failing {
-			send.task(name, failing)
-		}
-	}))
+}
+
+// watchTasks reports whether each task's last attempt failed.
+func (s *Server) watchTasks(tasks ...*loop.Task) {
+	for _, task := range tasks {
+		s.metrics.MustRegister(readings(func(send sender) { send.task(task.Name, task.Failing()) }))
+	}
 }
 
 // watchBooks adds the state of the whole installation, which every control process reports alike.
@@ -46,14 +45,14 @@ func (s *Server) watchBooks(backend *api.Backend) {
 		return err
 	})
 	s.watch("the proof's lag", func(ctx context.Context, send sender) error {
-		watermarksUS, err := s.books.Awaited(ctx)
+		watermarksUS, err := s.keeper.Streams.Awaited(ctx)
 		nowUS := time.Now().UnixMicro()
 		send(gauge, "open_streams", "Gateways' streams that have neither ended nor been waived.", float64(len(watermarksUS)), nil)
 		send(gauge, "proof_lag_seconds", "How far the least verified of them is behind.", float64(nowUS-slices.Min(append(watermarksUS, nowUS)))/1e6, nil)
 		return err
 	})
 	s.watch("the dead letters", func(ctx context.Context, send sender) error {
-		undecodable, quarantined, err := s.books.CountDeadLetters(ctx)
+		undecodable, quarantined, err := s.warehouse.DeadLetters.Count(ctx, books.AllTime())
 		for cause, count := range map[string]uint64{"undecodable": undecodable, "quarantined": quarantined} {
 			send(gauge, "dead_letters", "Messages that could not be counted.", float64(count), labels{"cause": cause})
 		}
@@ -75,8 +74,8 @@ func (s *Server) watchBooks(backend *api.Backend) {
 }
 
 func (s *Server) watchLosses() {
-	auditor := consumers.NewAuditor(s.books)
-	s.onceMigrated(auditor.Run)
+	auditor := proof.NewAuditor(s.keeper.Prover)
+	s.onceMigrated(auditor.Run, auditor.Task)
 	s.metrics.MustRegister(readings(func(send sender) {
 		if days, known := auditor.DaysWithLosses(); known {
 			send(gauge, "dates_with_lost_records", "UTC days in which the warehouse has lost or altered records that were verified.", float64(days), nil)

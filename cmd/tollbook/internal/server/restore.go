@@ -17,7 +17,7 @@ func (s *Server) recordRestore(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		ledger, err := billing.Open(ctx, s.control, s.books, config, billing.Options{Logger: s.opts.Logger})
+		ledger, err := billing.Open(ctx, s.control, s.warehouse, s.keeper, config, billing.Options{Logger: s.opts.Logger})
 		if err != nil {
 			return err
 		}

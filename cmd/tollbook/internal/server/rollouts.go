@@ -19,13 +19,13 @@ const (
 func (s *Server) driveRollouts() {
 	s.repeat("halting rejected rollouts", haltEvery, func(ctx context.Context) error { return s.rules.HaltRejected(ctx, time.Now()) })
 	s.repeat("advancing rollouts", advanceEvery, func(ctx context.Context) error {
-		return s.rules.AdvanceRollouts(ctx, s.books, warehousePatience, time.Now())
+		return s.rules.AdvanceRollouts(ctx, s.warehouse.Traffic, warehousePatience, time.Now())
 	})
 }
 
 func (s *Server) repeat(name string, every time.Duration, work func(context.Context) error) {
 	task := loop.NewTask(s.opts.Logger, name)
-	s.metrics.MustRegister(readings(func(send sender) { send.task(name, task.Failing()) }))
+	s.watchTasks(task)
 	s.background(func(ctx context.Context) error {
 		for loop.Pause(ctx, every, nil) {
 			if err := work(ctx); ctx.Err() == nil {

@@ -106,12 +106,7 @@ func (s *Server) start(ctx context.Context) (err error) {
 		s.watchStores()
 	}
 	if s.opts.has(Consumer) {
-		s.onceMigrated(func(ctx context.Context) {
-			s.books.Consume(ctx, s.broker.options, func(ctx context.Context) error {
-				_, err := s.ensureTopics(ctx)
-				return err
-			})
-		})
+		s.startConsumer()
 	}
 	routes := s.healthRoutes()
 	if s.opts.has(Control) {

@@ -1,0 +1,159 @@
+package books
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/ClickHouse/clickhouse-go/v2"
+	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+)
+
+// Audit has the reconciler's queries. It checks what billing priced, so it shares none
+// of billing's: a fault in one of those must not be repeated here.
+type Audit struct{ db database }
+
+// newQuery returns a query that spills to disk rather than grow, and returns its rows in blocks of the size given.
+func (a *Audit) newQuery(blockRows int) *query {
+	q := a.db.newQuery()
+	maps.Copy(q.settings, clickhouse.Settings{
+		"max_bytes_before_external_sort": 96 << 20, "max_bytes_before_external_group_by": 256 << 20,
+		"max_block_size": blockRows, "temporary_files_buffer_size": 128 << 10,
+		"max_threads": 2, "do_not_merge_across_partitions_select_final": 1,
+	})
+	return q
+}
+
+// ReadingsQuery asks for a period's usage as it stood at each of several moments. The
+// moments are numbered from 1. Each is that of a pin, but for the last, which is the present.
+type ReadingsQuery struct {
+	Range
+	Tenant string // all if empty
+	// PinnedMS has the time of each moment but the last.
+	PinnedMS []int64
+	// Generations has the first and the last moment at which each rollup was current.
+	Generations map[GenerationID][2]uint32
+	// Reach has, for each stream, the moments at which more of it was pinned.
+	Reach map[string][]Reach
+	// Cuts has the quarter hours at which a tenant's stretches of time start.
+	// OtherCuts are those of the tenants that it leaves out.
+	Cuts      map[string][]int64
+	OtherCuts []int64
+	// Waived lists the streams that have a waiver, and Frozen the days that have only rollups left.
+	Waived []string
+	Frozen []time.Time
+}
+
+// GenerationID names one generation of one quarter hour.
+type GenerationID struct {
+	QuarterUS int64
+	Number    uint64
+}
+
+// Reach says that a stream's records up to Seq were pinned at a moment.
+type Reach struct {
+	Seq    uint64
+	Moment uint32
+}
+
+// Now returns the number of the last moment.
+func (r *ReadingsQuery) Now() uint32 { return uint32(len(r.PinnedMS)) + 1 }
+
+// Reading is what one tenant did on one route in one stretch of time, as the
+// warehouse held it from the moment First to the moment Last.
+type Reading struct {
+	Metered
+	Records, Denied, Shed, NotBillable uint64
+	Known                              bool // not all are refusals of an unknown caller
+	First, Last                        uint32
+	// A reading is of raw records or of rollups. On a frozen day rollups stand for both.
+	Raw, Rolled bool
+}
+
+// Readings calls each in the order of tenant, stretch and route. It makes one pass over the raw records and the rollups.
+func (a *Audit) Readings(ctx context.Context, r *ReadingsQuery, each func(Reading) error) error {
+	q := a.newQuery(65536)
+	return q.each(ctx, r.sql(q), func(row driver.Rows) error {
+		var u Reading
+		var meters meterColumns
+		err := row.Scan(&u.Tenant, &u.FromUS, &u.API, &u.Raw, &u.Rolled, &u.First, &u.Last,
+			&u.Known, &u.Records, &u.Denied, &u.Shed, &u.NotBillable, &u.Requests, &u.Units, &u.Bytes, &meters.names, &meters.values)
+		if err != nil {
+			return err
+		}
+		u.Meters = meters.byName()
+		return each(u)
+	})
+}
+
+func (r *ReadingsQuery) sql(q *query) string {
+	var days []int64
+	for _, day := range r.Frozen {
+		days = append(days, day.UnixMicro()/DayUS)
+	}
+	isFrozen := `has(` + q.ints("Int64", days) + `, intDiv(toUInt32(quarter), 86400))`
+	now := `toUInt32(` + q.int(int64(r.Now())) + `)`
+	arrived := `if(p.moment = 0, ` + now + `, p.moment)`
+	if len(r.Waived) > 0 {
+		// A pin reaches past records that were waived as lost, and these may yet turn up.
+		arrived = `if(r.name IN ` + q.names(r.Waived) + `,
+			greatest(` + arrived + `, toUInt32(1 + arrayCount(t -> t < received_ms, ` + q.ints("Int64", r.PinnedMS) + `))), ` + arrived + `)`
+	}
+	reach, generations := r.momentTables(q)
+	cuts, otherCuts := r.cutTables(q)
+	const columns = `tenant, api, verdict, scope, billable, units, bytes, meter_names, meter_values`
+	during := q.during(r.Range) + q.equal("tenant", r.Tenant)
+	return `
+		SELECT tenant, toInt64(if(c.listed, c.cut, roundDown(at, ` + otherCuts + `))) * 1000000 AS stretch, api, raw, rolled, first, last,
+			toBool(max(scope != 'auth')), sum(n), sumIf(n, verdict = 'deny'), sumIf(n, verdict = 'shed'), sumIf(n, verdict = 'allow' AND NOT billable),
+			sumIf(n, billable), sumIf(units, billable), sumIf(bytes, billable),
+			sumMapIf(meter_names, meter_values, billable).1, sumMapIf(meter_names, meter_values, billable).2
+		FROM (
+			SELECT at, ` + columns + `, toUInt64(1) AS n, true AS raw, false AS rolled, toUInt32(` + arrived + `) AS first, ` + now + ` AS last
+			FROM (SELECT toUInt32(quarter) AS at, toString(stream) AS name, seq, received_ms, ` + columns + `
+				FROM counted_records WHERE ` + during + ` AND NOT ` + isFrozen + `) AS r
+			ASOF LEFT JOIN ` + reach + ` AS p ON r.name = p.id AND r.seq <= p.last_seq
+			UNION ALL
+			SELECT at, ` + columns + `, requests, frozen, true, g.since, g.until
+			FROM (SELECT toUInt32(quarter) AS at, toBool(` + isFrozen + `) AS frozen, generation, requests, ` + columns + ` FROM rollups WHERE ` + during + `) AS r
+			ALL INNER JOIN ` + generations + ` AS g ON r.at = g.start AND r.generation = g.number
+		) AS u ASOF LEFT JOIN ` + cuts + ` AS c ON u.tenant = c.name AND u.at >= c.cut
+		GROUP BY tenant, stretch, api, raw, rolled, first, last ORDER BY tenant, stretch, api`
+}
+
+func (r *ReadingsQuery) momentTables(q *query) (reach, generations string) {
+	reach, add := q.table("id String", "last_seq UInt64", "moment UInt32")
+	for stream, steps := range r.Reach {
+		for _, step := range steps {
+			add(stream, step.Seq, step.Moment)
+		}
+	}
+	generations, add = q.table("start UInt32", "number UInt64", "since UInt32", "until UInt32")
+	for g, moments := range r.Generations {
+		add(uint32(g.QuarterUS/1e6), g.Number, moments[0], moments[1])
+	}
+	return reach, generations
+}
+
+// cutTables returns a table of the cuts of the tenants that have their own, and an array of the others'. Both are in seconds.
+func (r *ReadingsQuery) cutTables(q *query) (own, others string) {
+	seconds := func(cutsUS []int64) []int64 {
+		all := []int64{0}
+		for _, cutUS := range cutsUS {
+			all = append(all, cutUS/1e6)
+		}
+		slices.Sort(all)
+		return slices.Compact(all)
+	}
+	usual := seconds(r.OtherCuts)
+	own, add := q.table("name String", "cut UInt32", "listed Bool")
+	for tenant, cutsUS := range r.Cuts {
+		if cuts := seconds(cutsUS); !slices.Equal(cuts, usual) {
+			for _, cut := range cuts {
+				add(tenant, uint32(cut), true)
+			}
+		}
+	}
+	return own, q.ints("Int64", usual)
+}

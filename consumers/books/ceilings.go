@@ -1,0 +1,129 @@
+package books
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// Ceilings reads how much callers have used of their calendar ceilings. Every allowed request counts, billable or not.
+type Ceilings struct{ db database }
+
+// Caller is a tenant that has records in some quarter hours.
+type Caller struct {
+	Tenant     string
+	QuartersUS []int64
+}
+
+// Lockout is refusals by a plan's limit that told a caller to wait for the start
+// of a quarter hour, as a ceiling does when nothing is left of it.
+type Lockout struct {
+	Tenant, Application, Credential, Plan string
+	Scope                                 schemas.Scope
+	Policy                                string
+	UntilUS                               int64
+	Snapshot                              uint64 // the latest that refused
+}
+
+// Callers reads the quarter hours of r that have changed since a time, and no
+// others. It leaves out the tenants whose names start with except.
+func (c *Ceilings) Callers(ctx context.Context, r Range, changedSinceUS int64, except string) (callers []Caller, lockouts []Lockout, err error) {
+	quarters, err := c.db.catalog.Quarters(ctx, r)
+	changed := slices.DeleteFunc(quarters, func(q Quarter) bool { return q.ChangedUS < changedSinceUS })
+	if err != nil || len(changed) == 0 {
+		return nil, nil, err
+	}
+	q := c.db.newQuery()
+	// A redelivered copy changes neither answer, so these skip the deduplication of counted_records.
+	from := ` FROM records WHERE ` + q.inQuarters(starts(changed)) + ` AND scope != 'auth' AND NOT startsWith(tenant, ` + q.text(except) + `)`
+	callers, err = collect(ctx, q, `SELECT tenant, groupUniqArray(`+quarterUS+`)`+from+` GROUP BY tenant`,
+		func(c *Caller) []any { return []any{&c.Tenant, &c.QuartersUS} })
+	if err != nil {
+		return nil, nil, err
+	}
+	// A node that cannot reach its allocator refuses too, but advises a wait of only a second.
+	lockouts, err = collect(ctx, q, `
+		SELECT tenant, application, credential, plan, scope, policy,
+			intDiv(time_us - toInt64(duration_us) + toInt64(retry_after_ms) * 1000 + 500000, 1000000) * 1000000 AS until_us, max(snapshot)`+
+		from+` AND verdict = 'deny' AND scope IN ('credential', 'application', 'tenant')
+			AND retry_after_ms > 1000 AND until_us % `+q.int(schemas.QuarterUS)+` = 0
+		GROUP BY tenant, application, credential, plan, scope, policy, until_us`, func(l *Lockout) []any {
+		return []any{&l.Tenant, &l.Application, &l.Credential, &l.Plan, (*string)(&l.Scope), &l.Policy, &l.UntilUS, &l.Snapshot}
+	})
+	return callers, lockouts, err
+}
+
+// Allowed is the totals of one credential's allowed requests, billable or not.
+type Allowed struct {
+	Tenant, Application, Credential string
+	Totals                          Billable
+}
+
+// Allowed totals a range for each credential of some tenants, in one query and in no order.
+func (c *Ceilings) Allowed(ctx context.Context, r Range, tenants []string, each func(Allowed)) error {
+	q := c.db.newQuery()
+	source, err := q.recorded(ctx, Filter{Range: r, Verdict: string(schemas.Allow)})
+	if err != nil {
+		return err
+	}
+	return q.each(ctx, `
+		SELECT tenant, application, credential, sum(requests), sum(units), sum(bytes),
+			sumMap(meter_names, meter_values).1, sumMap(meter_names, meter_values).2
+		FROM `+source+` WHERE tenant IN `+q.names(tenants)+` GROUP BY tenant, application, credential`, func(row driver.Rows) error {
+		var a Allowed
+		var meters meterColumns
+		err := row.Scan(&a.Tenant, &a.Application, &a.Credential, &a.Totals.Requests, &a.Totals.Units, &a.Totals.Bytes, &meters.names, &meters.values)
+		if a.Totals.Meters = meters.byName(); err == nil {
+			each(a)
+		}
+		return err
+	})
+}
+
+// HoldersQuery asks how much of a ceiling a tenant's allowed requests took, billable or not.
+type HoldersQuery struct {
+	Range
+	Tenant string
+	// Each is the ceiling's scope: credential, application or tenant.
+	Each  schemas.Scope
+	Meter string
+	Limit int
+}
+
+// Holder is what one holder of a ceiling has used. The names that its scope does not have are empty.
+type Holder struct {
+	Application, Credential string
+	Used                    uint64
+}
+
+// Holders lists the holders that have any records, those that used most first.
+func (c *Ceilings) Holders(ctx context.Context, s HoldersQuery) ([]Holder, error) {
+	q := c.db.newQuery()
+	source, err := q.recorded(ctx, Filter{Range: s.Range, Tenant: s.Tenant, Verdict: string(schemas.Allow)})
+	if err != nil {
+		return nil, err
+	}
+	application, credential := "application", "''"
+	switch s.Each {
+	case schemas.ScopeCredential:
+		credential = "credential"
+	case schemas.ScopeTenant:
+		application = "''"
+	}
+	return collect(ctx, q, `SELECT `+application+` AS a, `+credential+` AS c, sum(`+q.quantity(s.Meter)+`) AS used FROM `+source+`
+		GROUP BY a, c ORDER BY used DESC, a, c LIMIT `+q.int(int64(s.Limit)), func(h *Holder) []any { return []any{&h.Application, &h.Credential, &h.Used} })
+}
+
+// Spent totals a meter of a stream's allowed records from a time on. The empty meter is units.
+func (c *Ceilings) Spent(ctx context.Context, stream string, of schemas.Selector, meter string, sinceUS int64) (total uint64, err error) {
+	q := c.db.newQuery()
+	conditions := q.equal("stream", stream, "verdict", string(schemas.Allow), "tenant", of.Tenant, "application", of.Application,
+		"credential", of.Credential, "plan", of.Plan, "service", of.Service, "api", of.API)
+	err = q.one(ctx, `WITH toUInt64(1) AS requests SELECT sum(`+q.quantity(cmp.Or(meter, schemas.MeterUnits))+`)
+		FROM counted_records WHERE `+q.between(Range{sinceUS, schemas.MaxTimeUS})+conditions, &total)
+	return total, err
+}

@@ -1,0 +1,99 @@
+package books
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// Filter picks records. An empty field matches all.
+type Filter struct {
+	Range
+	Tenant, Application, Credential string
+	Service, API                    string
+	Verdict, Scope, Policy          string
+	// Services, unless empty, also keeps only the records of these.
+	Services []string
+}
+
+// matching gives f's conditions, for rollups and records alike. It leaves time to the caller.
+func (q *query) matching(f Filter) (sql string) {
+	if len(f.Services) > 0 {
+		sql = " AND service IN " + q.names(f.Services)
+	}
+	return sql + q.equal("tenant", f.Tenant, "application", f.Application, "credential", f.Credential, "service", f.Service,
+		"api", f.API, "verdict", f.Verdict, "scope", f.Scope, "policy", f.Policy)
+}
+
+// recorded is a subquery for the records that f picks, in the shape of rollups. It reads
+// rollups where they are current, and raw records for the rest and for part of a quarter hour.
+func (q *query) recorded(ctx context.Context, f Filter) (string, error) {
+	quarters, err := q.catalog.Quarters(ctx, f.Quarters())
+	if err != nil {
+		return "", err
+	}
+	var rolled []Quarter
+	var raw []int64
+	for _, quarter := range quarters {
+		whole := f.Holds(WholeQuarter(quarter.StartUS))
+		if whole && !quarter.Stale() {
+			rolled = append(rolled, quarter)
+			continue
+		}
+		raw = append(raw, quarter.StartUS)
+		if whole {
+			continue
+		}
+		frozen, err := q.catalog.FrozenDays(ctx, WholeQuarter(quarter.StartUS))
+		if err != nil {
+			return "", err
+		}
+		if len(frozen) > 0 {
+			return "", fmt.Errorf("%w: only rollups are left of %s, so the range must start and end there on a quarter hour", ErrBadQuery, frozen[0].Format(time.DateOnly))
+		}
+	}
+	const columns = `quarter, ` + rollupKey + `, units, bytes, meter_names, meter_values`
+	conditions := q.matching(f)
+	source := `SELECT ` + columns + `, requests FROM ` + q.rollupsOf(f.Quarters(), rolled) + conditions
+	if len(raw) > 0 {
+		source += ` UNION ALL SELECT ` + columns + `, toUInt64(1) FROM counted_records WHERE ` + q.inQuarters(raw) + ` AND ` + q.endedIn(f.Range) + conditions
+	}
+	return `(` + source + `)`, nil
+}
+
+// CountedRefusal stands for a flood of refusals that have no single records. Seals carry these, so the control store has them.
+type CountedRefusal struct {
+	schemas.RefusalCount
+	Region string
+}
+
+// counted is a subquery for the counted refusals that began in f's range and that f picks.
+// Its columns are named as in rollups.
+func (q *query) counted(ctx context.Context, f Filter) (string, error) {
+	counts, err := q.catalog.CountedRefusals(ctx, f.Range, f.Tenant)
+	if err != nil {
+		return "", err
+	}
+	list, add := q.table("quarter DateTime('UTC')", "tenant String", "application String", "credential String", "plan String", "tier String",
+		"service String", "api String", "verdict String", "scope String", "policy String", "status UInt16",
+		"region String", "requests UInt64", "first_us Int64", "last_us Int64")
+	for _, c := range counts {
+		add(time.UnixMicro(schemas.QuarterOf(c.FirstUS)), c.Tenant, c.Application, c.Credential, c.Plan, string(c.Tier),
+			c.Service, c.API, string(c.Verdict), string(c.Scope), c.Policy, c.Status, c.Region, c.Requests, c.FirstUS, c.LastUS)
+	}
+	return `(SELECT * FROM ` + list + ` WHERE TRUE` + q.matching(f) + `)`, nil
+}
+
+// requests is recorded and counted together. The column `counted` tells them apart.
+func (q *query) requests(ctx context.Context, f Filter) (string, error) {
+	records, err := q.recorded(ctx, f)
+	if err != nil {
+		return "", err
+	}
+	counts, err := q.counted(ctx, f)
+	return `(SELECT *, false AS counted FROM ` + records + ` UNION ALL
+		SELECT quarter, tenant, application, credential, plan, tier, service, api, verdict, scope, policy, status, false,
+			0, 0, [], [], requests, true FROM ` + counts + `)`, err
+}

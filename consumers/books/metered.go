@@ -1,0 +1,158 @@
+package books
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+
+	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+)
+
+// MeteredQuery asks for every tenant's usage, with each tenant's time cut into stretches of its own.
+type MeteredQuery struct {
+	// Pin gives the range and the rollups to read. Without it the query reads
+	// what has arrived in Range, for Tenant or for all.
+	Pin    *Pin
+	Range  Range
+	Tenant string
+	// Cuts lists, in order, the quarter hours at which a tenant's stretches
+	// start. OtherCuts are those of the tenants that it leaves out.
+	Cuts      map[string][]int64
+	OtherCuts []int64
+}
+
+// Metered is what one tenant used of one route in one stretch of time.
+type Metered struct {
+	Tenant string
+	FromUS int64 // the last cut before these records, or 0
+	API    string
+	Billable
+}
+
+// ErrRollupsChanged means that pinned rollups were lost or edited.
+var ErrRollupsChanged = errors.New("the warehouse's rollups are not those that were proven; run `tollbook verify`")
+
+// Metered reads the warehouse once, however many tenants there are, and calls
+// each in no order. A row with nothing billable still says that the tenant
+// called. Callers who were refused as unknown have no row.
+func (s *Usage) Metered(ctx context.Context, m MeteredQuery, each func(Metered)) (err error) {
+	q := s.db.newQuery()
+	var source string
+	var unread Generation // what the pin has and the query has not returned, so that lost rollups are an error
+	if m.Pin != nil {
+		source = `(SELECT * FROM ` + q.rollupsOf(m.Pin.Range, m.Pin.quarters()) + `)`
+		for _, g := range m.Pin.Generations {
+			unread.Records, unread.Units, unread.Bytes = unread.Records+g.Records, unread.Units+g.Units, unread.Bytes+g.Bytes
+		}
+	} else if source, err = q.recorded(ctx, Filter{Range: m.Range, Tenant: m.Tenant}); err != nil {
+		return err
+	}
+	stretch, join := m.stretches(q)
+	err = q.each(ctx, `
+		SELECT tenant, toInt64(`+stretch+`) * 1000000 AS stretch, api, max(scope != 'auth'), sum(requests), sum(units), sum(bytes),
+			sumIf(requests, billable), sumIf(units, billable), sumIf(bytes, billable),
+			sumMapIf(meter_names, meter_values, billable).1, sumMapIf(meter_names, meter_values, billable).2
+		FROM (SELECT *, toUInt32(quarter) AS at FROM `+source+`) AS r`+join+`
+		GROUP BY tenant, stretch, api`, func(row driver.Rows) error {
+		var u Metered
+		var known uint8
+		var all Generation
+		var meters meterColumns
+		err := row.Scan(&u.Tenant, &u.FromUS, &u.API, &known, &all.Records, &all.Units, &all.Bytes, &u.Requests, &u.Units, &u.Bytes, &meters.names, &meters.values)
+		unread.Records, unread.Units, unread.Bytes = unread.Records-all.Records, unread.Units-all.Units, unread.Bytes-all.Bytes
+		if u.Meters = meters.byName(); err == nil && known == 1 {
+			each(u)
+		}
+		return err
+	})
+	if err == nil && m.Pin != nil && unread != (Generation{}) {
+		return ErrRollupsChanged
+	}
+	return err
+}
+
+// stretches returns the SQL for the start of a row's stretch, and the join that it needs.
+func (m *MeteredQuery) stretches(q *query) (start, join string) {
+	others := []int64{0}
+	for _, cutUS := range m.OtherCuts {
+		others = append(others, cutUS/1e6)
+	}
+	start = `roundDown(at, ` + q.ints("UInt32", others) + `)`
+	own := maps.Clone(m.Cuts)
+	maps.DeleteFunc(own, func(_ string, cuts []int64) bool { return slices.Equal(cuts, m.OtherCuts) })
+	if len(own) == 0 {
+		return start, ""
+	}
+	list, add := q.table("name String", "cut UInt32", "listed Bool")
+	for tenant, cuts := range own {
+		add(tenant, uint32(0), true)
+		for _, cutUS := range cuts {
+			add(tenant, uint32(cutUS/1e6), true)
+		}
+	}
+	return `if(listed, cut, ` + start + `)`, ` ASOF LEFT JOIN ` + list + ` AS s ON r.tenant = s.name AND r.at >= s.cut`
+}
+
+// Basis picks the billable records behind one quantity.
+type Basis struct {
+	Range
+	Tenant string
+	APIs   []string // all if empty
+	Meter  string
+	// Pin holds the records. Those that Since holds too, if it is set, are left out.
+	Pin, Since *Pin
+}
+
+// Share is the part of a quantity that falls on one day, route or credential.
+// It is negative where records were lost between two pins.
+type Share struct {
+	Key      string `json:"key"`
+	Requests int64  `json:"requests"`
+	Quantity int64  `json:"quantity"`
+}
+
+// Breakdown is one quantity, cut in three ways. A credential's key is application/credential.
+type Breakdown struct {
+	Days        []Share `json:"days"`
+	Routes      []Share `json:"routes"`
+	Credentials []Share `json:"credentials"`
+}
+
+func (b *Basis) conditions(q *query) string {
+	sql := ` AND billable AND tenant = ` + q.text(b.Tenant)
+	if len(b.APIs) > 0 {
+		sql += ` AND api IN ` + q.names(b.APIs)
+	}
+	if !builtIn(b.Meter) {
+		sql += ` AND has(meter_names, ` + q.text(b.Meter) + `)`
+	}
+	return sql
+}
+
+// BreakDown reads pinned rollups, so it outlasts the raw records. Days are those of an IANA zone.
+func (s *Usage) BreakDown(ctx context.Context, b Basis, zone string) (Breakdown, error) {
+	q := s.db.newQuery()
+	signed := func(sign string, pin *Pin) string {
+		return `SELECT quarter, api, application, credential, ` + sign + `toInt64(requests) AS n, ` + sign + `toInt64(` + q.quantity(b.Meter) + `) AS quantity
+			FROM ` + q.rollupsOf(b.Range, pin.quarters()) + b.conditions(q)
+	}
+	source := signed("", b.Pin)
+	if b.Since != nil {
+		source += ` UNION ALL ` + signed("-", b.Since)
+	}
+	out := Breakdown{[]Share{}, []Share{}, []Share{}}
+	lists := []*[]Share{&out.Days, &out.Routes, &out.Credentials}
+	err := q.each(ctx, `
+		SELECT list, key, sum(n) AS net_requests, sum(quantity) AS net_quantity FROM (`+source+`)
+		ARRAY JOIN [0, 1, 2] AS list,
+			[formatDateTime(toTimeZone(quarter, `+q.text(zone)+`), '%F'), toString(api), concat(application, '/', credential)] AS key
+		GROUP BY list, key HAVING net_requests != 0 OR net_quantity != 0 ORDER BY list, key`, func(row driver.Rows) error {
+		var list uint8
+		var share Share
+		err := row.Scan(&list, &share.Key, &share.Requests, &share.Quantity)
+		*lists[list] = append(*lists[list], share)
+		return err
+	})
+	return out, err
+}

@@ -1,0 +1,203 @@
+package books
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// Records inspects the raw records, so that they can be compared with their seals and rollups.
+type Records struct{ db database }
+
+// SealID names one seal.
+type SealID struct {
+	Stream string
+	Number uint64
+}
+
+// Checksum sums a set of records by their fingerprints, which are the low halves of their hashes.
+// The low half of a sum of hashes is the sum of their low halves, so it needs only key columns.
+type Checksum struct {
+	Count        uint64
+	Fingerprints uint32
+}
+
+// Checksums sums what the warehouse holds under each seal. Each stream's seals must be in order.
+func (r *Records) Checksums(ctx context.Context, seals map[string][]*schemas.Seal) (map[SealID]Checksum, error) {
+	q := r.db.newQuery()
+	spans, add := q.table("stream String", "number UInt64", "from_seq UInt64", "to_seq UInt64")
+	firstSeqs, quarters := map[string]uint64{}, map[int64]bool{}
+	lowest, highest := uint64(math.MaxUint64), uint64(0)
+	for stream, list := range seals {
+		for _, seal := range list {
+			if len(seal.Quarters) == 0 {
+				continue
+			}
+			add(stream, seal.Number, seal.FromSeq, seal.ToSeq)
+			firstSeqs[stream] = list[0].FromSeq
+			lowest, highest = min(lowest, seal.FromSeq), max(highest, seal.ToSeq)
+			for _, quarter := range seal.Quarters {
+				quarters[quarter.QuarterUS] = true
+			}
+		}
+	}
+	if len(quarters) == 0 {
+		return nil, nil
+	}
+	sums := map[SealID]Checksum{}
+	// This counts what counted_records would. That view's FINAL would merge each whole quarter
+	// hour at every call, whereas here the index on seq skips all but the new parts.
+	// No seal has 2^32 records, so within one the low half of a seq tells them apart.
+	return sums, q.each(ctx, `
+		SELECT s.stream, s.number, length(groupUniqArray(bitShiftLeft(r.seq, 32) + r.fingerprint) AS once), toUInt32(arraySum(once))
+		FROM (SELECT toString(stream) AS id, seq, fingerprint FROM records
+			WHERE `+q.inQuarters(slices.Collect(maps.Keys(quarters)))+` AND seq BETWEEN `+q.uint(lowest)+` AND `+q.uint(highest)+`
+				AND seq >= `+q.seqOfStream(firstSeqs, math.MaxUint64)+`
+				AND (stream, seq, fingerprint) NOT IN (SELECT stream, seq, fingerprint FROM conflicts)) AS r
+		ASOF JOIN `+spans+` AS s ON r.id = s.stream AND r.seq >= s.from_seq
+		WHERE r.seq <= s.to_seq
+		GROUP BY s.stream, s.number`, func(row driver.Rows) error {
+		var id SealID
+		var sum Checksum
+		err := row.Scan(&id.Stream, &id.Number, &sum.Count, &sum.Fingerprints)
+		sums[id] = sum
+		return err
+	})
+}
+
+// Totals sums the records of quarter hours, by their starts.
+func (r *Records) Totals(ctx context.Context, quartersUS []int64) (map[int64]schemas.Totals, error) {
+	q := r.db.newQuery()
+	return q.totalsByQuarter(ctx, `count()`, `counted_records WHERE `+q.inQuarters(quartersUS))
+}
+
+// StreamTotals sums one stream's records in one quarter hour: those that its seals reach, or those beyond them.
+type StreamTotals struct {
+	schemas.SealedQuarter
+	Stream string
+	Beyond bool
+}
+
+// TotalsByStream sums the records of quarter hours. sealed has the last seq that each stream has sealed.
+func (r *Records) TotalsByStream(ctx context.Context, quartersUS []int64, sealed map[string]uint64) ([]StreamTotals, error) {
+	q := r.db.newQuery()
+	return collect(ctx, q, `
+		SELECT start, name, toBool(seq > last_seq) AS beyond, min(seq), max(seq), count(), sum(units), sum(bytes), sum(hash)
+		FROM (SELECT `+quarterUS+` AS start, toString(stream) AS name, seq, units, bytes, hash
+			FROM counted_records WHERE `+q.inQuarters(quartersUS)+`) AS r
+		LEFT JOIN `+q.seqTable(sealed)+` AS s ON r.name = s.id
+		GROUP BY start, name, beyond`, func(t *StreamTotals) []any {
+		return []any{&t.QuarterUS, &t.Stream, &t.Beyond, &t.FromSeq, &t.ToSeq, &t.Count, &t.Units, &t.Bytes, &t.Hash}
+	})
+}
+
+// Edit is a record whose columns no longer give the fingerprint that it was stored with.
+type Edit struct {
+	QuarterUS int64
+	Seq       uint64
+}
+
+// Edits lists up to limit of a stream's edited records in some quarter hours, by seq.
+func (r *Records) Edits(ctx context.Context, stream string, quartersUS []int64, limit int) ([]Edit, error) {
+	q := r.db.newQuery()
+	return collect(ctx, q, `
+		SELECT `+quarterUS+`, seq FROM counted_records
+		WHERE `+q.inQuarters(quartersUS)+` AND stream = `+q.text(stream)+` AND toUInt32(hash) != fingerprint
+		ORDER BY seq LIMIT `+q.int(int64(limit)), func(e *Edit) []any { return []any{&e.QuarterUS, &e.Seq} })
+}
+
+// Missing calls each, in order, on every run of a stream's seqs within a range that has no record.
+// It searches all time, because an import's lines may be in any order.
+func (r *Records) Missing(ctx context.Context, stream string, within schemas.SeqRange, each func(schemas.SeqRange)) error {
+	q := r.db.newQuery()
+	return q.each(ctx, `
+		SELECT before + 1, toUInt64(seq - 1) FROM (
+			SELECT seq, lagInFrame(seq, 1, `+q.uint(within.FromSeq-1)+`) OVER (ORDER BY seq) AS before FROM (
+				SELECT seq FROM records WHERE `+q.inSeqs(stream, within)+`
+				UNION ALL SELECT `+q.uint(within.ToSeq+1)+`))
+		WHERE seq > before + 1 ORDER BY seq`, func(row driver.Rows) error {
+		var hole schemas.SeqRange
+		err := row.Scan(&hole.FromSeq, &hole.ToSeq)
+		each(hole)
+		return err
+	})
+}
+
+// LastSeq returns the highest seq that the warehouse has of a stream, or 0.
+func (r *Records) LastSeq(ctx context.Context, stream string) (seq uint64, err error) {
+	q := r.db.newQuery()
+	err = q.one(ctx, `SELECT max(seq) FROM records WHERE stream = `+q.text(stream), &seq)
+	return seq, err
+}
+
+// Digests returns a digest of the table's parts for each day that within touches, by the day's
+// start. ClickHouse never edits a part: an insert, merge, mutation, delete or detach changes
+// the set of their names. So a day whose digest is unchanged has the same rows.
+func (r *Records) Digests(ctx context.Context, within Range) (map[int64]string, error) {
+	digests := map[int64]string{}
+	// The patch parts of a lightweight UPDATE have the day at the end of a longer partition id.
+	return digests, r.db.newQuery().each(ctx, `
+		SELECT toInt64(YYYYMMDDToDate(toUInt32(right(partition_id, 8)))) * 86400000000 AS day,
+			hex(sum(cityHash64(name, rows, hash_of_all_files)))
+		FROM system.parts WHERE database = currentDatabase() AND table = 'records' AND active GROUP BY day`, func(row driver.Rows) error {
+		var startUS int64
+		var digest string
+		err := row.Scan(&startUS, &digest)
+		if WholeDay(startUS).Overlaps(within) {
+			digests[startUS] = digest
+		}
+		return err
+	})
+}
+
+// DropDay deletes the raw records of a UTC day.
+func (r *Records) DropDay(ctx context.Context, day time.Time) error {
+	// By default a server refuses to drop a partition of over 50 GB.
+	return r.db.conn.Exec(ctx, `ALTER TABLE records DROP PARTITION ID ? SETTINGS max_partition_size_to_drop = 0`, day.Format("20060102"))
+}
+
+// Conflicts keeps the identities that arrived with more than one content. Only the first to arrive is counted.
+type Conflicts struct{ db database }
+
+// SetAside finds the conflicts among a stream's seqs, and stops their later contents from
+// being counted. It returns the quarter hours whose totals have changed as a result.
+func (c *Conflicts) SetAside(ctx context.Context, stream string, seqs schemas.SeqRange) (quartersUS []int64, err error) {
+	q := c.db.newQuery()
+	among := q.inSeqs(stream, seqs)
+	later := `
+		SELECT stream, seq, fingerprint, quarter, kept_quarter FROM (
+			SELECT stream, seq, fingerprint, quarter, row_number() OVER arrival AS nth, first_value(quarter) OVER arrival AS kept_quarter
+			FROM counted_records
+			WHERE ` + among + ` AND seq IN (SELECT seq FROM counted_records WHERE ` + among + ` GROUP BY seq HAVING count() > 1)
+			WINDOW arrival AS (PARTITION BY seq ORDER BY received_ms, fingerprint))
+		WHERE nth > 1`
+	quartersUS, err = collect(ctx, q, `SELECT DISTINCT `+quarterUS+` FROM (`+later+`)`, func(us *int64) []any { return []any{us} })
+	if err != nil || len(quartersUS) == 0 {
+		return nil, err
+	}
+	if err := q.exec(ctx, `INSERT INTO conflicts (stream, seq, fingerprint, quarter, kept_quarter) `+later); err != nil {
+		return nil, fmt.Errorf("setting aside conflicting records: %w", err)
+	}
+	return quartersUS, nil
+}
+
+// Identity names one record.
+type Identity struct {
+	Stream string
+	Seq    uint64
+}
+
+// In lists the conflicts that have either content within r. Of each stream it lists the highest seqs, up to limit.
+func (c *Conflicts) In(ctx context.Context, r Range, limit int) ([]Identity, error) {
+	q := c.db.newQuery()
+	return collect(ctx, q, `
+		SELECT DISTINCT stream, seq FROM (SELECT stream, seq, arrayJoin([c.quarter, c.kept_quarter]) AS quarter FROM conflicts AS c)
+		WHERE `+q.during(r)+` ORDER BY seq DESC LIMIT `+q.int(int64(limit))+` BY stream`, func(id *Identity) []any { return []any{&id.Stream, &id.Seq} })
+}

@@ -1,0 +1,77 @@
+package books
+
+import (
+	"context"
+
+	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// Quarter is the state of one quarter hour's rollup, as the [Catalog] has it.
+type Quarter struct {
+	StartUS int64
+	// Changes counts the times that its records may have changed. The last was at ChangedUS.
+	Changes   uint64
+	ChangedUS int64
+	// Generation is the number of its current rollup, which takes in the first RolledChanges of the changes.
+	Generation, RolledChanges uint64
+}
+
+// Stale reports whether records may have arrived since the current generation.
+func (q Quarter) Stale() bool { return q.Changes > q.RolledChanges }
+
+func starts(quarters []Quarter) []int64 {
+	startsUS := make([]int64, len(quarters))
+	for i, q := range quarters {
+		startsUS[i] = q.StartUS
+	}
+	return startsUS
+}
+
+// rollupKey lists the columns by which a quarter hour's records are grouped.
+const rollupKey = `tenant, application, credential, plan, tier, service, api, verdict, scope, policy, status, billable`
+
+// rollupsOf follows FROM, and picks the rows of these quarters' generations within r. More conditions may follow it.
+func (q *query) rollupsOf(r Range, quarters []Quarter) string {
+	list, add := q.table("start UInt32", "number UInt64")
+	for _, quarter := range quarters {
+		add(uint32(quarter.StartUS/1e6), quarter.Generation)
+	}
+	return `rollups WHERE ` + q.during(r) + ` AND (quarter, generation) IN (SELECT toDateTime(start, 'UTC'), number FROM ` + list + `)`
+}
+
+// Rollups writes and sums generations of rollups. A generation is written once and never changed.
+type Rollups struct{ db database }
+
+// Write computes a new generation of quarter hours from their records. Nothing reads it until the [Catalog] names it.
+func (r *Rollups) Write(ctx context.Context, generation uint64, quarters []Quarter) error {
+	q := r.db.newQuery()
+	return q.exec(ctx, `
+		INSERT INTO rollups (quarter, generation, `+rollupKey+`, requests, units, bytes, hash, meter_names, meter_values)
+		SELECT quarter, `+q.uint(generation)+`, `+rollupKey+`,
+			count(), sum(units), sum(bytes), sum(hash), sumMap(meter_names, meter_values).1, sumMap(meter_names, meter_values).2
+		FROM counted_records WHERE `+q.inQuarters(starts(quarters))+`
+		GROUP BY quarter, `+rollupKey)
+}
+
+// Totals sums the current generation of each quarter hour, by its start. The quarters must be in order.
+func (r *Rollups) Totals(ctx context.Context, quarters []Quarter) (map[int64]schemas.Totals, error) {
+	if len(quarters) == 0 {
+		return nil, nil
+	}
+	q := r.db.newQuery()
+	span := Range{quarters[0].StartUS, quarters[len(quarters)-1].StartUS + schemas.QuarterUS}
+	return q.totalsByQuarter(ctx, `sum(requests)`, q.rollupsOf(span, quarters))
+}
+
+func (q *query) totalsByQuarter(ctx context.Context, count, from string) (map[int64]schemas.Totals, error) {
+	totals := map[int64]schemas.Totals{}
+	return totals, q.each(ctx, `SELECT `+quarterUS+`, `+count+`, sum(units), sum(bytes), sum(hash) FROM `+from+` GROUP BY quarter`, func(row driver.Rows) error {
+		var startUS int64
+		var t schemas.Totals
+		err := row.Scan(&startUS, &t.Count, &t.Units, &t.Bytes, &t.Hash)
+		totals[startUS] = t
+		return err
+	})
+}

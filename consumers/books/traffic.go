@@ -1,0 +1,137 @@
+package books
+
+import (
+	"cmp"
+	"context"
+	"math"
+	"slices"
+
+	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+
+	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/rules"
+)
+
+// Traffic reads recent raw records, to warn of hot tenants and to show what a rule does.
+type Traffic struct{ db database }
+
+// TenantShare is one tenant's part of the requests in a range.
+type TenantShare struct {
+	Tenant   string  `json:"tenant"`
+	Requests uint64  `json:"requests"`
+	Share    float64 `json:"share"`
+}
+
+// Busiest returns the tenants with over a share of the requests in r, busiest first.
+// It is for warnings, and so skips the removal of redelivered copies.
+func (t *Traffic) Busiest(ctx context.Context, r Range, over float64) ([]TenantShare, error) {
+	q := t.db.newQuery()
+	shares, err := collect(ctx, q, `
+		SELECT tenant, count() AS requests, requests / sum(requests) OVER () FROM records
+		WHERE `+q.between(r)+` AND tenant != ''
+		GROUP BY tenant ORDER BY requests DESC, tenant LIMIT `+q.int(int64(1/over)), func(s *TenantShare) []any { return []any{&s.Tenant, &s.Requests, &s.Share} })
+	return slices.DeleteFunc(shares, func(s TenantShare) bool { return s.Share <= over }), err
+}
+
+// ImpactQuery asks whom a shadow rule marked, among the records in its scope.
+type ImpactQuery struct {
+	Filter
+	Plan string
+	Rule string
+	// FromSnapshot and ToSnapshot bound the snapshots that decided. The second is exclusive, and 0 is no bound.
+	FromSnapshot, ToSnapshot uint64
+	Limit                    int
+}
+
+// Impact is what a shadow rule would have refused.
+type Impact struct {
+	Requests      uint64 `json:"requests" doc:"The requests in the rule's scope."`
+	WouldThrottle uint64 `json:"would_throttle"`
+	// Callers counts those with a marked request. Rows may list fewer.
+	Callers uint64      `json:"callers" doc:"How many credentials it would have throttled."`
+	Rows    []ImpactRow `json:"rows" doc:"The most throttled first."`
+}
+
+// ImpactRow is one credential's share of an [Impact].
+type ImpactRow struct {
+	Tenant        string `json:"tenant"`
+	Application   string `json:"application"`
+	Credential    string `json:"credential"`
+	Requests      uint64 `json:"requests"`
+	WouldThrottle uint64 `json:"would_throttle"`
+	FirstUS       int64  `json:"first_us"`
+	LastUS        int64  `json:"last_us"`
+}
+
+// Impact reads raw records, since rollups do not keep the marks. Frozen days have none.
+func (t *Traffic) Impact(ctx context.Context, i ImpactQuery) (Impact, error) {
+	q := t.db.newQuery()
+	impact := Impact{Rows: []ImpactRow{}}
+	err := q.each(ctx, `
+		WITH has(shadow, `+q.text(i.Rule)+`) AS marked
+		SELECT tenant, application, credential, count() AS requests, countIf(marked) AS throttled, minIf(time_us, marked), maxIf(time_us, marked),
+			sum(requests) OVER (), sum(throttled) OVER (), countIf(throttled > 0) OVER ()
+		FROM counted_records
+		WHERE `+q.between(i.Range)+`
+			AND snapshot >= `+q.uint(i.FromSnapshot)+` AND snapshot < `+q.uint(cmp.Or(i.ToSnapshot, math.MaxInt64))+` AND scope != 'auth'`+q.matching(i.Filter)+q.equal("plan", i.Plan)+`
+		GROUP BY tenant, application, credential
+		ORDER BY throttled DESC, tenant, application, credential LIMIT `+q.int(int64(i.Limit)), func(row driver.Rows) error {
+		var r ImpactRow
+		err := row.Scan(&r.Tenant, &r.Application, &r.Credential, &r.Requests, &r.WouldThrottle, &r.FirstUS, &r.LastUS,
+			&impact.Requests, &impact.WouldThrottle, &impact.Callers)
+		if r.WouldThrottle > 0 {
+			impact.Rows = append(impact.Rows, r)
+		}
+		return err
+	})
+	return impact, err
+}
+
+// Refusing returns the names of the limits that have refused any request between two times.
+func (t *Traffic) Refusing(ctx context.Context, fromUS, toUS int64) (map[string]bool, error) {
+	q := t.db.newQuery()
+	names := map[string]bool{}
+	// A redelivery adds no name, so this skips the deduplication of counted_records.
+	err := q.each(ctx, `SELECT DISTINCT policy FROM records WHERE `+q.between(Range{fromUS, toUS})+` AND verdict = 'deny'`, func(row driver.Rows) error {
+		var name string
+		err := row.Scan(&name)
+		names[name] = true
+		return err
+	})
+	return names, err
+}
+
+// Refusals counts by region the requests in a rule's scope, and those that it refused.
+func (t *Traffic) Refusals(ctx context.Context, rule string, scope rules.RuleScope, within store.Window) (map[string]store.Refusals, error) {
+	q := t.db.newQuery()
+	named := []string{
+		"service", scope.Service, "api", scope.API, "plan", scope.Plan,
+		"tenant", scope.Tenant, "application", scope.Application, "credential", scope.Credential,
+	}
+	for i := range named {
+		if named[i] == rules.Each {
+			named[i] = ""
+		}
+	}
+	regions := map[string]store.Refusals{}
+	// A count has no snapshot, so it is taken if it overlaps the window's time.
+	counts, err := q.counted(ctx, Filter{Range: Range{within.FromUS, within.ToUS}.Quarters()})
+	if err != nil {
+		return nil, err
+	}
+	inScope := ` AND scope != 'auth'` + q.equal(named...)
+	err = q.each(ctx, `
+		SELECT region, sum(requests), sumIf(requests, verdict = 'deny' AND policy = `+q.text(rule)+`) FROM (
+			SELECT region, verdict, policy, toUInt64(1) AS requests FROM counted_records
+			WHERE `+q.between(Range{within.FromUS, within.ToUS})+` AND snapshot >= `+q.uint(within.FromSnapshot)+` AND snapshot < `+q.uint(within.ToSnapshot)+inScope+`
+			UNION ALL SELECT region, verdict, policy, requests FROM `+counts+`
+			WHERE last_us >= `+q.int(within.FromUS)+` AND first_us < `+q.int(within.ToUS)+inScope+`)
+		GROUP BY region`, func(row driver.Rows) error {
+		var region string
+		var count store.Refusals
+		err := row.Scan(&region, &count.Requests, &count.Refused)
+		regions[region] = count
+		return err
+	})
+	return regions, err
+}

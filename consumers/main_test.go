@@ -1,0 +1,27 @@
+package consumers_test
+
+import (
+	"testing"
+
+	"github.com/tollbook/tollbook/consumers/consumerstest"
+	"github.com/tollbook/tollbook/internal/embedded"
+	"github.com/tollbook/tollbook/internal/testengines"
+	"github.com/tollbook/tollbook/internal/testengines/leaks"
+)
+
+func TestMain(m *testing.M) {
+	embedded.RunChild()
+	leaks.Main(m, testengines.Run)
+}
+
+var (
+	may17, may = consumerstest.May17, consumerstest.May
+	final      = consumerstest.Final
+)
+
+func check(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}

@@ -1,0 +1,127 @@
+package proof
+
+import (
+	"context"
+	"database/sql"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/internal/sqlrows"
+)
+
+// Catalog is the control store's index of the warehouse: which quarter hours have records,
+// which generation of each one's rollup is current, and which days are frozen.
+type Catalog struct{ control *sql.DB }
+
+// NewCatalog returns what [books.New] needs. Its tables exist once [Open] has run.
+func NewCatalog(control *sql.DB) *Catalog { return &Catalog{control} }
+
+// Quarters implements [books.Catalog].
+func (c *Catalog) Quarters(ctx context.Context, r books.Range) ([]books.Quarter, error) {
+	return quartersIn(ctx, c.control, r)
+}
+
+// FrozenDays implements [books.Catalog].
+func (c *Catalog) FrozenDays(ctx context.Context, r books.Range) (frozen []time.Time, err error) {
+	startsUS, err := sqlrows.Collect(ctx, c.control, func(us *int64) []any { return []any{us} },
+		`SELECT day_us FROM days WHERE day_us >= $1 AND day_us < $2 AND frozen_proof != '' ORDER BY day_us`, books.DayOf(r.FromUS), r.ToUS)
+	for _, startUS := range startsUS {
+		frozen = append(frozen, time.UnixMicro(startUS).UTC())
+	}
+	return frozen, err
+}
+
+// CountedRefusals implements [books.Catalog].
+func (c *Catalog) CountedRefusals(ctx context.Context, within books.Range, tenant string) ([]books.CountedRefusal, error) {
+	rows, err := sqlrows.Collect(ctx, c.control, func(r *books.CountedRefusal) []any {
+		return []any{&r.Tenant, &r.Application, &r.Credential, &r.Plan, &r.Tier, &r.Service, &r.API, &r.Verdict, &r.Scope, &r.Policy,
+			&r.Status, &r.Region, &r.Requests, &r.FirstUS, &r.LastUS}
+	}, `SELECT tenant, application, credential, plan, tier, service, api, verdict, scope, policy, status, region, requests, first_us, last_us
+		FROM counted_refusals JOIN streams ON streams.id = stream
+		WHERE quarter_us >= $1 AND quarter_us < $3 AND first_us >= $2 AND first_us < $3 AND (tenant = $4 OR $4 = '')`,
+		within.Quarters().FromUS, within.FromUS, within.ToUS, sqlrows.Text(tenant))
+	if err != nil {
+		return nil, fmt.Errorf("reading counted refusals: %w", err)
+	}
+	return rows, nil
+}
+
+// Activity reads the counts for all time.
+func (c *Catalog) Activity(ctx context.Context) (books.Activity, error) {
+	quarters, err := quartersIn(ctx, c.control, books.AllTime())
+	return books.ActivityOf(quarters), err
+}
+
+func loadQuarters(ctx context.Context, db sqlrows.Querier, where string, args ...any) ([]books.Quarter, error) {
+	return sqlrows.Collect(ctx, db, func(q *books.Quarter) []any {
+		return []any{&q.StartUS, &q.Changes, &q.ChangedUS, &q.RolledChanges, &q.Generation}
+	}, `SELECT quarter_us, changes, changed_us, rolled_changes, generation FROM quarters WHERE `+where+` ORDER BY quarter_us`, args...)
+}
+
+func quartersIn(ctx context.Context, db sqlrows.Querier, r books.Range) ([]books.Quarter, error) {
+	return loadQuarters(ctx, db, `quarter_us >= $1 AND quarter_us < $2`, r.FromUS, r.ToUS)
+}
+
+// day is the stored state of one UTC day, which is one partition of the raw table.
+type day struct {
+	startUS      int64
+	checkedParts string // the digest of its raw parts when they were last compared with its rollups
+	frozenProof  string // empty unless the day is frozen
+}
+
+func daysIn(ctx context.Context, db sqlrows.Querier, r books.Range) (map[int64]day, error) {
+	rows, err := sqlrows.Collect(ctx, db, func(d *day) []any { return []any{&d.startUS, &d.checkedParts, &d.frozenProof} },
+		`SELECT day_us, audited_parts, frozen_proof FROM days WHERE day_us >= $1 AND day_us < $2`, books.DayOf(r.FromUS), r.ToUS)
+	days := make(map[int64]day, len(rows))
+	for _, d := range rows {
+		days[d.startUS] = d
+	}
+	return days, err
+}
+
+// markChanged makes quarter hours stale. It skips those of frozen days,
+// and returns these days.
+func (s *stores) markChanged(ctx context.Context, tx *sql.Tx, quartersUS []int64) (frozen map[int64]bool, err error) {
+	frozen = map[int64]bool{}
+	lockedDay := int64(-1)
+	// Rows are locked in time order, so that two writers cannot deadlock.
+	for _, start := range slices.Compact(slices.Sorted(slices.Values(quartersUS))) {
+		day := books.DayOf(start)
+		if day != lockedDay {
+			// The update changes nothing, but locks the day against a freeze until tx commits.
+			var proof string
+			err := tx.QueryRowContext(ctx, `
+				INSERT INTO days (day_us) VALUES ($1) ON CONFLICT (day_us) DO UPDATE SET day_us = $1
+				RETURNING frozen_proof`, day).Scan(&proof)
+			if err != nil {
+				return nil, fmt.Errorf("control store: %w", err)
+			}
+			if lockedDay = day; proof != "" {
+				frozen[day] = true
+			}
+		}
+		if frozen[day] {
+			continue
+		}
+		_, err := tx.ExecContext(ctx, `
+			INSERT INTO quarters (quarter_us, changes, changed_us) VALUES ($1, 1, $2)
+			ON CONFLICT (quarter_us) DO UPDATE SET changes = quarters.changes + 1, changed_us = $2`, start, s.now().UnixMicro())
+		if err != nil {
+			return nil, fmt.Errorf("control store: %w", err)
+		}
+	}
+	return frozen, nil
+}
+
+// invalidate is markChanged in a transaction of its own.
+func (s *stores) invalidate(ctx context.Context, quartersUS []int64) error {
+	if len(quartersUS) == 0 {
+		return nil
+	}
+	return sqlrows.Transact(ctx, s.control, nil, func(tx *sql.Tx) error {
+		_, err := s.markChanged(ctx, tx, quartersUS)
+		return err
+	})
+}

@@ -1,0 +1,233 @@
+package proof
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/internal/loop"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// Proof is the answer to whether the warehouse holds exactly what was recorded in a range.
+type Proof struct {
+	Complete bool `json:"complete"`
+	books.Range
+	// ThroughUS is how far the proof reaches: the range's end or, if that is
+	// still to come, the moment at which it was asked for.
+	ThroughUS int64  `json:"through_us"`
+	Records   uint64 `json:"records"`
+	Streams   int    `json:"streams"`
+	Gaps      []Gap  `json:"gaps"`
+	// Unclean streams ended in a crash. Requests then in flight have no record,
+	// nor, after a power cut, those since the last sync.
+	Unclean []StreamState `json:"unclean"`
+	Waivers []Waiver      `json:"waivers"`
+	Waived  []Gap         `json:"waived"` // the gaps that Waivers cover
+	// DeadLetters counts all that await a redrive, since they have no time.
+	DeadLetters uint64 `json:"dead_letters"`
+	// Quarantined counts records that came for a day of the range after it was frozen.
+	Quarantined uint64 `json:"quarantined"`
+
+	quarters []books.Quarter          // the generations that were proven
+	totals   map[int64]schemas.Totals // and their totals
+	reach    map[string]uint64        // by stream, the last seq that was accounted for
+}
+
+// Prover proves ranges of time complete, or names what is wrong with them.
+type Prover struct {
+	*stores
+	verifier *Verifier
+	roller   *Roller
+}
+
+// Prove checks r, rounded out to quarter hours. It first gives the streams up
+// to wait to deliver what they had written when it was called.
+//
+// The range is complete when every registered stream has unbroken seals past
+// its end, and the rollups of each quarter hour add up to those seals. Raw
+// records are read only where something changed, does not add up, or is still
+// being written.
+func (pr *Prover) Prove(ctx context.Context, r books.Range, wait time.Duration) (Proof, error) {
+	r = r.Quarters()
+	due := books.Range{FromUS: r.FromUS, ToUS: min(r.ToUS, pr.now().UnixMicro())}
+	patience, cancel := context.WithTimeout(ctx, wait)
+	defer cancel()
+	for {
+		if err := pr.awaitStreams(ctx, patience, r, due); err != nil {
+			return Proof{}, err
+		}
+		proof, err := pr.prove(ctx, r, due)
+		arriving := slices.ContainsFunc(proof.Gaps, func(g Gap) bool { return g.Cause == Arriving })
+		if err != nil || !arriving || patience.Err() != nil {
+			return proof, err
+		}
+	}
+}
+
+// awaitStreams verifies seals until no stream owes the proof any more, or patience ends.
+func (pr *Prover) awaitStreams(ctx, patience context.Context, r, due books.Range) error {
+	for {
+		moved, err := pr.verifier.Round(ctx)
+		if err != nil {
+			return err
+		}
+		behind, err := loadStreams(ctx, pr.control, `NOT ended AND NOT EXISTS (SELECT 1 FROM waivers WHERE stream = id AND through_seal = verified_seal)`)
+		if err != nil || !slices.ContainsFunc(behind, func(s StreamState) bool { return s.mustSeal(r, due) }) {
+			return err
+		}
+		if moved && patience.Err() == nil {
+			continue
+		}
+		if !loop.Pause(patience, 50*time.Millisecond, nil) {
+			return ctx.Err()
+		}
+	}
+}
+
+// prove does not wait. due is the part of r that live streams must have sealed.
+func (pr *Prover) prove(ctx context.Context, r, due books.Range) (Proof, error) {
+	p := Proof{Range: r, ThroughUS: max(r.FromUS, due.ToUS)}
+	m, err := pr.loadManifest(ctx, r, due)
+	if err != nil {
+		return p, err
+	}
+	parts, err := pr.roller.checkDays(ctx, r)
+	if err != nil {
+		return p, err
+	}
+	open := m.stillWritten()
+	if _, err := pr.roller.roll(ctx, r, func(q books.Quarter) bool { return !open(q.StartUS) }); err != nil {
+		return p, err
+	}
+	if p.quarters, err = quartersIn(ctx, pr.control, r); err != nil {
+		return p, err
+	}
+	if p.totals, err = pr.warehouse.Rollups.Totals(ctx, p.quarters); err != nil {
+		return p, err
+	}
+
+	sealed := map[int64]schemas.Totals{}
+	for _, q := range p.quarters {
+		sealed[q.StartUS] = schemas.Totals{}
+	}
+	for key, c := range m.cells {
+		if books.WholeQuarter(key.quarterUS).Overlaps(r) && m.days[books.DayOf(key.quarterUS)].frozenProof == "" {
+			sealed[key.quarterUS] = sealed[key.quarterUS].Plus(c.Totals)
+		}
+	}
+	gaps, err := m.checkFrozen(&p)
+	if err != nil {
+		return p, err
+	}
+	var doubtful []int64
+	for _, start := range slices.Sorted(maps.Keys(sealed)) {
+		switch {
+		case m.days[books.DayOf(start)].frozenProof != "":
+		case open(start) || sealed[start] != p.totals[start]:
+			doubtful = append(doubtful, start)
+		default:
+			p.Records += sealed[start].Count
+		}
+	}
+
+	found, raw, err := examiner{pr.stores, m}.examine(ctx, doubtful)
+	if err != nil {
+		return p, err
+	}
+	for _, t := range raw {
+		p.Records += t.Count
+	}
+	unsound, err := pr.checkRollups(ctx, parts, slices.DeleteFunc(doubtful, func(start int64) bool {
+		return open(start) || raw[start] == p.totals[start]
+	}))
+	if err != nil {
+		return p, err
+	}
+	conflicts, err := pr.conflictsIn(ctx, r)
+	if err != nil {
+		return p, err
+	}
+	if p.DeadLetters, p.Quarantined, err = pr.warehouse.DeadLetters.Count(ctx, r); err != nil {
+		return p, err
+	}
+	m.conclude(&p, slices.Concat(m.gaps, gaps, found, unsound, conflicts))
+	return p, nil
+}
+
+// checkRollups explains quarter hours whose rollups are not the sum of their
+// records, and has them recomputed.
+func (pr *Prover) checkRollups(ctx context.Context, checked map[int64]string, differing []int64) ([]Gap, error) {
+	if len(differing) == 0 {
+		return nil, nil
+	}
+	parts, err := pr.warehouse.Records.Digests(ctx, books.AllTime())
+	if err != nil {
+		return nil, err
+	}
+	g := Gap{Cause: Arriving, Detail: "the records changed while the proof ran; verify again"}
+	tampered := slices.DeleteFunc(slices.Clone(differing), func(start int64) bool { return parts[books.DayOf(start)] != checked[books.DayOf(start)] })
+	states, err := quartersIn(ctx, pr.control, books.Range{FromUS: differing[0], ToUS: differing[len(differing)-1] + 1})
+	if err != nil {
+		return nil, err
+	}
+	for _, q := range states {
+		if q.Stale() {
+			tampered = slices.DeleteFunc(tampered, func(start int64) bool { return start == q.StartUS })
+		}
+	}
+	if len(tampered) > 0 {
+		g = Gap{Cause: BadRollup, Detail: fmt.Sprintf("the rollups of %d quarter hours, from %s on, were not the sum of their records; they will be recomputed, so verify again",
+			len(tampered), formatUS(tampered[0]))}
+	}
+	return []Gap{g}, pr.invalidate(ctx, differing)
+}
+
+// conflictsIn names the identities that have two contents, either of them in r. Where there are too
+// many it names the highest seqs, because a waiver that covers those covers the rest.
+func (pr *Prover) conflictsIn(ctx context.Context, r books.Range) (gaps []Gap, err error) {
+	conflicts, err := pr.warehouse.Conflicts.In(ctx, r, maxNamed)
+	for _, c := range conflicts {
+		gaps = append(gaps, seqGap(c.Stream, schemas.SeqRange{FromSeq: c.Seq, ToSeq: c.Seq}, Conflict, "arrived with two different contents; only the first is counted"))
+	}
+	return gaps, err
+}
+
+// PinOf returns what complete proofs, of ranges that follow each other, have proven.
+func PinOf(proofs ...Proof) *books.Pin {
+	pin := &books.Pin{Range: books.Range{FromUS: proofs[0].FromUS, ToUS: proofs[len(proofs)-1].ToUS}, Generations: []books.Generation{}, Streams: map[string]uint64{}}
+	for _, p := range proofs {
+		for _, q := range p.quarters {
+			t := p.totals[q.StartUS]
+			pin.Generations = append(pin.Generations, books.Generation{
+				QuarterUS: q.StartUS, Number: q.Generation, Changes: q.RolledChanges, Records: t.Count, Units: t.Units, Bytes: t.Bytes,
+			})
+		}
+		for stream, seq := range p.reach {
+			pin.Streams[stream] = max(pin.Streams[stream], seq)
+		}
+	}
+	return pin
+}
+
+// ErrOvertaken means that a proof no longer holds.
+var ErrOvertaken = errors.New("a stream registered for the range after it was proven")
+
+// Recheck returns [ErrOvertaken] if the registry, as tx sees it, has a stream
+// for a proof's range that the proof did not know.
+func Recheck(ctx context.Context, tx *sql.Tx, proofs ...Proof) error {
+	streams, err := loadStreams(ctx, tx, `TRUE`)
+	for _, p := range proofs {
+		for _, s := range streams {
+			if _, known := p.reach[s.ID]; !known && s.span().Overlaps(p.Range) {
+				return ErrOvertaken
+			}
+		}
+	}
+	return err
+}

@@ -1,0 +1,147 @@
+package proof
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/internal/sqlrows"
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// Errors in what a caller said of a stream.
+var (
+	ErrUnknownStream = errors.New("no such stream")
+	ErrBadStream     = errors.New("the stream cannot be registered")
+)
+
+// StreamState is a registered stream and how far the warehouse holds it.
+type StreamState struct {
+	schemas.Stream
+	Verified schemas.Verified `json:"verified"`
+	// WatermarkUS is the time before which the stream has nothing more to write.
+	// For a live stream that has ended, it is about when it did.
+	WatermarkUS int64 `json:"watermark_us"`
+	// Ended says that the final seal is verified, Unclean that recovery wrote
+	// it, and Torn that recovery found part of one more record.
+	Ended   bool `json:"ended"`
+	Unclean bool `json:"unclean"`
+	Torn    bool `json:"torn"`
+	// Requests without a record; see [schemas.Seal].
+	Unrecorded uint64 `json:"unrecorded"`
+	Refused    uint64 `json:"refused"`
+	Unknown    uint64 `json:"unknown"`
+	// PendingSeals have arrived, and wait for their records or an earlier seal.
+	PendingSeals uint64 `json:"pending_seals"`
+	Waived       bool   `json:"waived"`
+
+	forkedSeal    uint64 // a number under which two different seals arrived, or 0
+	intact        bool   // see [schemas.Seal]
+	rewoundFromUS int64  // the latest time that its clock was set back from, or 0
+}
+
+// span is the time in which the stream has, or may yet have, records.
+func (s *StreamState) span() books.Range {
+	switch {
+	case s.ToUS != 0:
+		return books.Range{FromUS: s.FromUS, ToUS: s.ToUS}
+	case s.Ended:
+		return books.Range{FromUS: s.FromUS, ToUS: max(s.WatermarkUS, s.rewoundFromUS) + 1}
+	}
+	return books.Range{FromUS: s.FromUS, ToUS: schemas.MaxTimeUS}
+}
+
+// mayWrite reports whether a record within r could follow the stream's position.
+func (s *StreamState) mayWrite(r books.Range) bool {
+	return !s.Ended && books.Range{FromUS: s.WatermarkUS, ToUS: s.span().ToUS}.Overlaps(r)
+}
+
+// mustSeal reports whether a proof of r must wait for more of the stream's seals. A live
+// stream cannot seal the future, so it is asked only for due, the part of r that has passed.
+func (s *StreamState) mustSeal(r, due books.Range) bool {
+	if s.Kind == schemas.Live {
+		return due.FromUS < due.ToUS && s.mayWrite(due)
+	}
+	return s.mayWrite(r)
+}
+
+// Streams is the registry of streams.
+type Streams struct {
+	control *sql.DB
+	now     func() time.Time
+}
+
+// Register adds a stream to those that every proof waits for. Registering it
+// again changes nothing.
+func (r *Streams) Register(ctx context.Context, s schemas.Stream) error {
+	switch {
+	case !schemas.ValidStreamID(s.ID):
+		return fmt.Errorf("%w: its id is not 1 to 64 letters, digits, hyphens and underscores", ErrBadStream)
+	case s.FromUS < 0 || s.ToUS != 0 && s.ToUS <= s.FromUS:
+		return fmt.Errorf("%w: it starts at %d and ends at %d", ErrBadStream, s.FromUS, s.ToUS)
+	}
+	if nowUS := r.now().UnixMicro(); s.Kind == schemas.Live && s.FromUS > nowUS+schemas.MaxSkewUS {
+		s.FromUS = nowUS // the node's clock is ahead, but its requests are being served now
+	}
+	_, err := r.control.ExecContext(ctx, `
+		INSERT INTO streams (id, kind, node, region, from_us, to_us, watermark_us) VALUES ($1, $2, $3, $4, $5, $6, $5)
+		ON CONFLICT (id) DO NOTHING`, s.ID, s.Kind, s.Node, s.Region, s.FromUS, s.ToUS)
+	if err != nil {
+		return fmt.Errorf("registering stream %s: %w", s.ID, err)
+	}
+	return nil
+}
+
+// Verified says how far the warehouse holds a stream, which is how much of its
+// spool may be freed. It is zero for a stream that is not registered.
+func (r *Streams) Verified(ctx context.Context, stream string) (schemas.Verified, error) {
+	var v schemas.Verified
+	err := r.control.QueryRowContext(ctx, `SELECT verified_seal, verified_seq FROM streams WHERE id = $1`, stream).Scan(&v.Seal, &v.Seq)
+	if err != nil && !errors.Is(err, sql.ErrNoRows) {
+		return v, fmt.Errorf("reading stream %s: %w", stream, err)
+	}
+	return v, nil
+}
+
+// List returns every registered stream, oldest first.
+func (r *Streams) List(ctx context.Context) ([]StreamState, error) {
+	return loadStreams(ctx, r.control, `TRUE`)
+}
+
+// Awaited returns the watermarks of the gateways' streams that a proof of the
+// present would wait for: those that have not ended, unless their silence is waived.
+func (r *Streams) Awaited(ctx context.Context) (watermarksUS []int64, err error) {
+	watermarksUS, err = sqlrows.Collect(ctx, r.control, func(us *int64) []any { return []any{us} }, `
+		SELECT watermark_us FROM streams WHERE NOT ended AND to_us = 0
+		AND NOT EXISTS (SELECT 1 FROM waivers WHERE stream = id AND through_seal >= verified_seal)`)
+	if err != nil {
+		return nil, fmt.Errorf("reading the streams' watermarks: %w", err)
+	}
+	return watermarksUS, nil
+}
+
+// Whole reports whether a stream has ended, and the warehouse has a record of every request that it answered.
+// That is not proven of one that was waived, served requests unrecorded or had its clock set back,
+// nor of one that crashed, unless recovery found it intact.
+func (r *Streams) Whole(ctx context.Context, stream string) (bool, error) {
+	streams, err := loadStreams(ctx, r.control, `id = $1`, stream)
+	if len(streams) != 1 {
+		return false, err
+	}
+	s := &streams[0]
+	return s.Ended && (!s.Unclean || s.intact) && !s.Waived && s.Unrecorded == 0 && s.rewoundFromUS == 0, err
+}
+
+func loadStreams(ctx context.Context, db sqlrows.Querier, where string, args ...any) ([]StreamState, error) {
+	return sqlrows.Collect(ctx, db, func(s *StreamState) []any {
+		return []any{&s.ID, &s.Kind, &s.Node, &s.Region, &s.FromUS, &s.ToUS, &s.Verified.Seal, &s.Verified.Seq, &s.WatermarkUS,
+			&s.Ended, &s.Unclean, &s.Torn, &s.Unrecorded, &s.Refused, &s.Unknown, &s.forkedSeal, &s.intact, &s.rewoundFromUS, &s.PendingSeals, &s.Waived}
+	}, `SELECT id, kind, node, region, from_us, to_us, verified_seal, verified_seq, watermark_us,
+			ended, unclean, torn, unrecorded, refused, unknown, forked_seal, intact, rewound_from_us,
+			(SELECT count(*) FROM pending_seals WHERE stream = id AND number > verified_seal),
+			EXISTS (SELECT 1 FROM waivers WHERE stream = id)
+		FROM streams WHERE `+where+` ORDER BY from_us, id`, args...)
+}
