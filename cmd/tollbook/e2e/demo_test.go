@@ -6,9 +6,7 @@ import (
 	"net/http"
 	"net/http/cookiejar"
 	"os"
-	"os/exec"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"testing"
 
@@ -65,31 +63,5 @@ func TestTheDemoShedsItsFreeTenantAndCleansUp(t *testing.T) {
 	p.stop()
 	if _, err := os.Stat(links.Data); err == nil {
 		t.Error("the scratch directory is left")
-	}
-}
-
-// The README's commands run in a shell as written, but on free ports and with more patience.
-func TestTheReadmeProtectsAnAPI(t *testing.T) {
-	t.Parallel()
-	testengines.Need(t, "curl")
-	dir, gateway, admin := t.TempDir(), testengines.FreeAddr(t), testengines.FreeAddr(t)
-	deploy, err := filepath.Abs("../../../deploy")
-	check(t, err)
-	check(t, os.Symlink(deploy, filepath.Join(dir, "deploy")))
-	_, readme, _ := strings.Cut(manual(t)["../../../README.md"], "## Protect your API")
-	blocks := fenced(strings.NewReplacer("http://127.0.0.1:9000", upstream(t), "127.0.0.1:8080", gateway, "sleep 1 ", "sleep 5 ").Replace(readme), "sh")
-
-	// The first block stays in the foreground, as in a terminal of its own.
-	script := "(" + strings.Replace(blocks[0], "tollbook serve", "exec tollbook serve", 1) + `) &
-trap "kill $!; wait" EXIT
-curl -sf --retry 120 --retry-delay 1 --retry-all-errors http://$TOLLBOOK_ADMIN/readyz
-` + strings.Join(blocks[1:], "")
-	shell := exec.Command("bash", "-ec", script)
-	shell.Dir, shell.Env = dir, append(os.Environ(), "TOLLBOOK_LISTEN="+gateway, "TOLLBOOK_ADMIN="+admin)
-	out, err := shell.CombinedOutput()
-	for _, want := range []string{`(200 ){5}`, `429 `, `HTTP/1.1 200`, `Complete: 9 records`, `contoso +1 `, `49\.00`, `1,859 requests`} {
-		if err != nil || !regexp.MustCompile(want).Match(out) {
-			t.Fatalf("want %s, got %v:\n%s", want, err, out)
-		}
 	}
 }

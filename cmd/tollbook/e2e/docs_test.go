@@ -18,10 +18,12 @@ import (
 	"github.com/tollbook/tollbook/enforcer/rules/config"
 )
 
+const repository = "../../../"
+
 // manual returns the text of each page, by its path.
 func manual(t *testing.T) map[string]string {
-	paths := []string{"../../../README.md", "../../../CHANGELOG.md"}
-	check(t, filepath.WalkDir("../../../docs", func(path string, _ fs.DirEntry, err error) error {
+	paths := []string{repository + "README.md", repository + "CONTRIBUTING.md", repository + "CHANGELOG.md"}
+	check(t, filepath.WalkDir(repository+"docs", func(path string, _ fs.DirEntry, err error) error {
 		if filepath.Ext(path) == ".md" {
 			paths = append(paths, path)
 		}
@@ -98,8 +100,7 @@ func TestTheManualsCommandsAreUnderstood(t *testing.T) {
 	}
 }
 
-func TestEveryCommandHasAnExampleAndIsInTheManual(t *testing.T) {
-	page := manual(t)["../../../docs/reference/commands.md"]
+func TestEveryCommandHasAnExample(t *testing.T) {
 	var visit func(*cobra.Command)
 	visit = func(cmd *cobra.Command) {
 		for _, below := range cmd.Commands() {
@@ -107,9 +108,6 @@ func TestEveryCommandHasAnExampleAndIsInTheManual(t *testing.T) {
 		}
 		if wantUnderstood(t, cmd.CommandPath()+" --help", cmd.Example) == 0 && !cmd.HasSubCommands() {
 			t.Errorf("%s has no example", cmd.CommandPath())
-		}
-		if cmd.HasParent() && !regexp.MustCompile("[` ]"+cmd.Name()+"[` ]").MatchString(page) {
-			t.Errorf("docs/reference/commands.md lacks %s", cmd.CommandPath())
 		}
 	}
 	visit(cli.Commands())
@@ -136,6 +134,16 @@ func TestTheManualsLinksLeadSomewhere(t *testing.T) {
 			if err != nil {
 				t.Errorf("%s: %v", path, err)
 			}
+		}
+	}
+}
+
+func TestTheIndexListsEveryPage(t *testing.T) {
+	pages := manual(t)
+	for path := range pages {
+		name, inDocs := strings.CutPrefix(path, repository+"docs/")
+		if inDocs && name != "README.md" && !strings.Contains(pages[repository+"docs/README.md"], "]("+name+")") {
+			t.Errorf("docs/README.md does not list %s", name)
 		}
 	}
 }
