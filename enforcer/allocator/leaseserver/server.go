@@ -45,7 +45,7 @@ type Options struct {
 	Logger  *slog.Logger
 }
 
-// Records is the warehouse. A *consumers.Books is one.
+// Records is what the warehouse and its proof know of a stream.
 type Records interface {
 	// Whole reports whether a stream has ended, and the warehouse has a record of all that it served.
 	Whole(ctx context.Context, stream string) (bool, error)

@@ -7,10 +7,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
 	"github.com/dustin/go-humanize"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/server"
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/address"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/embedded"
@@ -97,32 +97,23 @@ func checkClickHouse(ctx context.Context, r *report, o *server.Options) {
 		return
 	}
 	database, cluster, _ := engines.ClickHouseNames(o.ClickHouse) // it has been parsed once
-	var exists uint8
-	if err := conn.QueryRow(ctx, "EXISTS DATABASE `"+database+"`").Scan(&exists); err != nil {
+	warehouse := books.Server{Conn: conn}
+	exists, err := warehouse.HasDatabase(ctx, database)
+	if err != nil {
 		r.unreachable(ctx, "--clickhouse", err)
 		return
 	}
-	if r.ok("it is version %v", hello.Version); exists == 0 {
+	if r.ok("it is version %v", hello.Version); !exists {
 		r.add(Warn, "serve creates it, if its user may", "database %s does not exist", database)
 	}
-	var members uint64
-	if cluster != "" && conn.QueryRow(ctx, `SELECT count() FROM system.clusters WHERE cluster = ?`, cluster).Scan(&members) == nil && members == 0 {
-		r.add(Fail, "name one from system.clusters in --clickhouse", "it has no cluster %s", cluster)
+	if cluster != "" {
+		if known, err := warehouse.HasCluster(ctx, cluster); err == nil && !known {
+			r.add(Fail, "name one from system.clusters in --clickhouse", "it has no cluster %s", cluster)
+		}
 	}
-	r.compareClock(0, func() (now time.Time, err error) {
-		err = conn.QueryRow(ctx, `SELECT now64(6)`).Scan(&now)
-		return now, err
-	})
-	checkClickHouseDisks(ctx, r, conn)
-}
-
-func checkClickHouseDisks(ctx context.Context, r *report, conn driver.Conn) {
-	var disks []struct {
-		Name  string `ch:"name"`
-		Free  uint64 `ch:"free_space"`
-		Total uint64 `ch:"total_space"`
-	}
-	if err := conn.Select(ctx, &disks, `SELECT name, free_space, total_space FROM system.disks WHERE NOT is_remote ORDER BY name`); err != nil {
+	r.compareClock(0, func() (time.Time, error) { return warehouse.Now(ctx) })
+	disks, err := warehouse.Disks(ctx)
+	if err != nil {
 		r.add(Warn, "grant SELECT on system.disks, or watch them yourself", "its disks cannot be read: %v", err)
 	}
 	for _, d := range disks {
