@@ -17,15 +17,15 @@ import (
 	"github.com/tollbook/tollbook/reconcile"
 )
 
-// sharing is a fleet with allocators of its own and several gateways.
-type sharing struct {
+// sharingFleet is a fleet with allocators of its own and several gateways.
+type sharingFleet struct {
 	*fleet
 	allocators, gateways []*process
 	urls                 []string
 }
 
-func newSharing(t testing.TB, config string, allocators, gateways int) *sharing {
-	s := &sharing{fleet: newFleet(t, config)}
+func newSharingFleet(t testing.TB, config string, allocators, gateways int) *sharingFleet {
+	s := &sharingFleet{fleet: newFleet(t, config)}
 	s.gateways, s.urls = []*process{s.gateway}, []string{s.url}
 	for i := range allocators {
 		s.allocators = append(s.allocators, newServer(t, append([]string{"--roles", "allocator", "--node", fmt.Sprint("allocator-", i)}, s.stores...)...).start())
@@ -58,7 +58,7 @@ func (p *process) metric(name string) (sum float64, series int) {
 }
 
 // awaitOwners waits until these allocators have all the shards between them, and every gateway can reach them.
-func (s *sharing) awaitOwners(owners ...*process) {
+func (s *sharingFleet) awaitOwners(owners ...*process) {
 	s.t.Helper()
 	testengines.Eventually(s.t, "the allocators have the shards", func() bool {
 		return !slices.ContainsFunc(owners, func(p *process) bool {
@@ -69,7 +69,7 @@ func (s *sharing) awaitOwners(owners ...*process) {
 	s.awaitShardsDown(0)
 }
 
-func (s *sharing) awaitShardsDown(want float64) {
+func (s *sharingFleet) awaitShardsDown(want float64) {
 	s.t.Helper()
 	testengines.Eventually(s.t, fmt.Sprint("every gateway has ", want, " shards down"), func() bool {
 		return !slices.ContainsFunc(s.gateways, func(p *process) bool {
@@ -80,7 +80,7 @@ func (s *sharing) awaitShardsDown(want float64) {
 }
 
 // inTurn sends requests one at a time, to one gateway after another, and counts the 200s.
-func (s *sharing) inTurn(requests int, path string, urls ...string) (allowed int) {
+func (s *sharingFleet) inTurn(requests int, path string, urls ...string) (allowed int) {
 	for i := range requests {
 		got, err := call(http.DefaultClient, urls[i%len(urls)]+path, "k0")
 		if check(s.t, err); got.status == http.StatusOK {
@@ -107,7 +107,7 @@ func withRules(t testing.TB, rules map[string]string) string {
 // Nothing here depends on how fast the machine is. BenchmarkFleet has what does.
 func TestGatewaysShareLimitsThroughTheDeathsOfGatewaysAndAllocators(t *testing.T) {
 	const ceiling = 300
-	s := newSharing(t, withRules(t, map[string]string{
+	s := newSharingFleet(t, withRules(t, map[string]string{
 		"month":  fmt.Sprintf("limit: {ceiling: %d, per: month}", ceiling),
 		"open":   "limit: {rate: 30, per: 1000h}",
 		"static": "limit: {rate: 30, per: 1000h}, failMode: STATIC",
@@ -124,7 +124,7 @@ func TestGatewaysShareLimitsThroughTheDeathsOfGatewaysAndAllocators(t *testing.T
 	s.gateway.kill()
 	used += s.inTurn(ceiling, "/month", s.urls[1:]...)
 	if used >= ceiling {
-		t.Fatalf("%d were admitted while the dead gateway's grant was unsettled", used)
+		t.Fatalf("%d were admitted while the dead gateway's lease was not yet reclaimed", used)
 	}
 	s.gateway.start()
 	testengines.Eventually(t, "the ceiling is used up", func() bool {

@@ -29,7 +29,7 @@ func BenchmarkCostOfARequest(b *testing.B) {
 	}
 	path := filepath.Join(b.TempDir(), "tollbook.yaml")
 	check(b, os.WriteFile(path, []byte(config.String()), 0o600))
-	s := newSharing(b, path, 1, 1)
+	s := newSharingFleet(b, path, 1, 1)
 	for _, consumer := range s.consumers {
 		consumer.stop()
 	}

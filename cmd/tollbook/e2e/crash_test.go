@@ -31,7 +31,7 @@ const crashSpool = "4MiB"
 // The limit refuses part of the load, so that refusals are tied out too.
 const crashLimits = "credential: {rate: 100, per: 1s, burst: 20}"
 
-// crash deals faults in shuffled rounds, so that even a short run has each kind,
+// crash injects faults in shuffled rounds, so that even a short run has each kind,
 // until enough of them were kills. Faults overlap within a round, and the books
 // must be complete after it. In the end it ties the books to the requests.
 func crash(t *testing.T, l *load, faults map[string]func()) {
@@ -60,7 +60,7 @@ func crash(t *testing.T, l *load, faults map[string]func()) {
 	t.Logf("%d more were refusals in a flood, of which %d were counted", total.flooded, total.counted)
 }
 
-// awaitRecovery allows for a store that is still starting, which fails a command outright.
+// awaitRecovery waits until the books are complete. It retries, since verify fails at once while a store is starting.
 func (s *site) awaitRecovery() {
 	s.t.Helper()
 	testengines.Eventually(s.t, "the books are complete", func() bool {
@@ -290,7 +290,7 @@ func writeLog(t testing.TB, lines, clients int) string {
 	return path
 }
 
-func TestR2KillAtEachStepGivesTheSameTotals(t *testing.T) {
+func TestAnImportKilledAtEachStepGivesTheSameTotals(t *testing.T) {
 	log := writeLog(t, 120_000, 50)
 	finish := func(t *testing.T, dir string) string {
 		if out, code := tollbook(t, "import", log, "--data", dir); code != 0 {

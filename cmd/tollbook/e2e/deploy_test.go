@@ -70,7 +70,7 @@ func tool(t testing.TB, input string, args ...string) string {
 	return string(out)
 }
 
-// checkNamedMetrics is part of [TestOperations], whose server has every series.
+// checkNamedMetrics is part of [TestAServerWithTLSIsMonitoredDiagnosedAndStopped], whose server has every series.
 func checkNamedMetrics(t *testing.T, metrics scraped) {
 	files := operationsFiles(t)
 	for path, text := range files {

@@ -47,7 +47,7 @@ func paced(perSecond int, span time.Duration, send func(i int)) {
 }
 
 // flood returns the 200s of each second of the clients' clock.
-func (s *sharing) flood(path string, perSecond int, span time.Duration) (bySecond map[int64]int) {
+func (s *sharingFleet) flood(path string, perSecond int, span time.Duration) (bySecond map[int64]int) {
 	c := &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 64}, Timeout: 10 * time.Second}
 	defer c.CloseIdleConnections()
 	var mu sync.Mutex
@@ -89,7 +89,7 @@ func overshootOf(bySecond map[int64]int) (p99, most float64) {
 	return all[(len(all)*99+99)/100-1], all[len(all)-1]
 }
 
-func (s *sharing) counted(name string) (sum float64) {
+func (s *sharingFleet) counted(name string) (sum float64) {
 	for _, gateway := range s.gateways {
 		n, _ := gateway.metric(name)
 		sum += n
@@ -100,7 +100,7 @@ func (s *sharing) counted(name string) (sum float64) {
 // BenchmarkFleet runs five gateways and two allocators, on Apache Kafka and PostgreSQL. Use -benchtime 1x.
 func BenchmarkFleet(b *testing.B) {
 	const limit = "limit: {rate: 1000, per: 1s}"
-	s := newSharing(b, withRules(b, map[string]string{"open": limit, "static": limit + ", failMode: STATIC"}), 2, 5)
+	s := newSharingFleet(b, withRules(b, map[string]string{"open": limit, "static": limit + ", failMode: STATIC"}), 2, 5)
 	for b.Loop() {
 		s.flood("/open", 800, 20*time.Second)
 		b.ReportMetric(100*s.counted("tollbook_lease_waits_total")/s.counted("tollbook_lease_decisions_total"), "waited-at-800/s-%")
@@ -164,7 +164,7 @@ func fiveHundredNodes(b *testing.B, deliver bool) {
 		return configFile(b, fmt.Sprintf(`credential: {rate: 50, per: 1s}, application: {rate: %d, per: 1s},
 			tenant: [{name: second, rate: 5000, per: 1s}, {name: month, ceiling: 100000000, per: month}]`, rate), keys)
 	}
-	s := newSharing(b, limits(5000), 1, 1)
+	s := newSharingFleet(b, limits(5000), 1, 1)
 	// Real nodes have a disk each. On one disk, 500 spools' syncs would be all that is measured.
 	memory, err := os.MkdirTemp("/dev/shm", "tollbook")
 	check(b, err)

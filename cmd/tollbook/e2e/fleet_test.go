@@ -119,7 +119,7 @@ func TestKcatReadsMessagesThatFitTheSchema(t *testing.T) {
 	}
 }
 
-func TestR7WhatKafkaLosesIsResent(t *testing.T) {
+func TestWhatKafkaLosesIsResent(t *testing.T) {
 	f := newFleet(t, configFile(t, "", 1))
 	answers := f.want(200)
 	f.wantComplete()

@@ -97,8 +97,8 @@ func (p *process) readyAt() (at struct {
 	return at
 }
 
-// TestOperations takes one server with every role, and TLS, through an operator's day.
-func TestOperations(t *testing.T) {
+// TestAServerWithTLSIsMonitoredDiagnosedAndStopped takes one server with every role, and TLS, through an operator's day.
+func TestAServerWithTLSIsMonitoredDiagnosedAndStopped(t *testing.T) {
 	arrived, release := make(chan struct{}), make(chan struct{})
 	behind := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.URL.Path == "/slow" {

@@ -33,7 +33,7 @@ const (
 	mostRecordBytes = 500
 )
 
-// A gauge must be flat: the last third of a life may be higher than the third before it by a quarter, and its slack.
+// A gauge must not grow: the last third of a process's life may exceed the third before it by a quarter, plus its slack.
 type gauge struct {
 	unit  string
 	slack float64
@@ -45,7 +45,7 @@ type soak struct {
 	*site
 	dir    string
 	client *http.Client
-	// restarting is held to write while the gateway is down on purpose, so that no request has an excuse to fail.
+	// restarting is write-locked while the gateway is down on purpose. Requests wait for it, so any failure is a fault.
 	restarting sync.RWMutex
 	answered   atomic.Uint64
 	failed     atomic.Pointer[string]

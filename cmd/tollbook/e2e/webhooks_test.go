@@ -21,7 +21,7 @@ import (
 	"github.com/tollbook/tollbook/internal/testengines"
 )
 
-func TestWebhooks(t *testing.T) {
+func TestWebhooksAnnounceCeilingsAndInvoices(t *testing.T) {
 	secret := base64.StdEncoding.EncodeToString([]byte("a key for this test and no other"))
 	verifier, err := standard.NewWebhook(secret)
 	check(t, err)
