@@ -93,7 +93,7 @@ func (p *plan) claimable(ctx context.Context, f *accesslog.File) (uint64, error)
 	if err != nil {
 		return 0, err
 	}
-	if cause := p.whyHoldBack(f, last); cause != "" {
+	if cause := p.resolver.whyHoldBack(f, last); cause != "" {
 		p.heldBack[f.Whole] = SkippedLine{File: f.Name, Line: last.Line, Cause: cause}
 		return f.Requests - 1, nil
 	}
@@ -101,14 +101,14 @@ func (p *plan) claimable(ctx context.Context, f *accesslog.File) (uint64, error)
 }
 
 // whyHoldBack returns why a last line with no line ending must wait for a later import, or "" if it need not.
-func (p *plan) whyHoldBack(f *accesslog.File, last *accesslog.Entry) string {
+func (res *resolver) whyHoldBack(f *accesslog.File, last *accesslog.Entry) string {
 	var r schemas.Record
 	peer, _ := netip.ParseAddr(last.Client) // a host name gives the zero address, which is never trusted
 	switch {
-	case p.resolver.resolve(last, &r) == exempt:
-	case last.Flags&accesslog.OpenSize != 0 && p.resolver.chargesBytes(&r):
+	case res.resolve(last, &r) == exempt:
+	case last.Flags&accesslog.OpenSize != 0 && res.chargesBytes(&r):
 		return causeOpenSize
-	case last.Flags&accesslog.OpenForwarded != 0 && f.Whole.HasForwarded && gateway.IsTrustedProxy(p.snapshot, peer):
+	case last.Flags&accesslog.OpenForwarded != 0 && f.Whole.HasForwarded && gateway.IsTrustedProxy(res.configured.Snapshot(), peer):
 		return causeOpenForwarded
 	}
 	return ""

@@ -43,8 +43,8 @@ func (r *Runner) Import(ctx context.Context, inputs Inputs, opts ImportOptions) 
 	if err != nil {
 		return nil, err
 	}
-	run := &importRun{Runner: r, resultBuilder: newResultBuilder(l), progress: opts.Progress, added: map[*accesslog.File]uint64{}}
-	run.Overlaps, run.Warnings = append(run.Overlaps, p.overlaps...), append(run.Warnings, p.warnings...)
+	run := &importRun{runner: r, resultBuilder: newResultBuilder(l), progress: opts.Progress, added: map[*accesslog.File]uint64{}}
+	run.Overlaps, run.Warnings = append(run.Overlaps, p.overlaps.found...), append(run.Warnings, p.warnings...)
 	run.cover(p.span.FromUS, p.span.ToUS)
 	if err := run.recordAll(ctx, slices.DeleteFunc(p.claims, func(c *claim) bool { return c.done || c.source == nil })); err != nil {
 		return nil, err
@@ -82,8 +82,8 @@ func (r *Runner) claimNewLines(ctx context.Context, files []*accesslog.File, opt
 		if err != nil {
 			return nil, err
 		}
-		if len(p.overlaps) > 0 && !opts.AllowOverlap {
-			return nil, &OverlapError{Overlaps: p.overlaps}
+		if len(p.overlaps.found) > 0 && !opts.AllowOverlap {
+			return nil, &OverlapError{Overlaps: p.overlaps.found}
 		}
 		if err := storeClaims(ctx, r.opts.Control, p.fresh); err == nil {
 			return p, nil
@@ -95,7 +95,7 @@ func (r *Runner) claimNewLines(ctx context.Context, files []*accesslog.File, opt
 
 // importRun records the claims of one import.
 type importRun struct {
-	*Runner
+	runner *Runner
 	*resultBuilder
 	progress       Progress
 	done, total    uint64 // requests
@@ -108,7 +108,7 @@ func (run *importRun) recordAll(ctx context.Context, claims []*claim) error {
 	// Every stream is registered before any is written, so that a run killed between two
 	// files leaves books that say they are incomplete.
 	for _, c := range claims {
-		if err := run.opts.Streams.Register(ctx, c.asStream()); err != nil {
+		if err := run.runner.opts.Streams.Register(ctx, c.asStream()); err != nil {
 			return err
 		}
 		run.total += c.requests
@@ -158,7 +158,7 @@ func (run *importRun) record(ctx context.Context, claims []*claim, streams uint6
 			if err := outs[i].Finish(ctx); err != nil {
 				return fmt.Errorf("verifying %s: %w", c.source.Name, err)
 			}
-			return c.markDone(ctx, run.opts.Control)
+			return c.markDone(ctx, run.runner.opts.Control)
 		})
 	}
 	if err := finishing.Wait(); err != nil {
@@ -171,7 +171,7 @@ func (run *importRun) record(ctx context.Context, claims []*claim, streams uint6
 // write appends the claim's records that the warehouse is not known to hold.
 func (run *importRun) write(ctx context.Context, c *claim) (_ *producer.Backfill, err error) {
 	if run.resolver == nil || run.resolver.configured.Snapshot().Number() != c.snapshot || run.resolver.version != c.version {
-		snapshot, err := run.opts.Rules.SnapshotAt(ctx, c.snapshot)
+		snapshot, err := run.runner.opts.Rules.SnapshotAt(ctx, c.snapshot)
 		if err != nil {
 			return nil, err
 		}
@@ -179,11 +179,11 @@ func (run *importRun) write(ctx context.Context, c *claim) (_ *producer.Backfill
 			return nil, err
 		}
 	}
-	verified, err := run.opts.Streams.Verified(ctx, c.stream)
+	verified, err := run.runner.opts.Streams.Verified(ctx, c.stream)
 	if err != nil {
 		return nil, err
 	}
-	out, err := run.openStream(c.asStream(), verified)
+	out, err := run.runner.openStream(c.asStream(), verified)
 	if err != nil {
 		return nil, err
 	}

@@ -135,8 +135,8 @@ func TestImportRealLogInRotatedParts(t *testing.T) {
 	part := func(from, to int) string { return strings.Join(lines[from:to], "") }
 	// Wherever the log is cut, its two sides only meet.
 	for cut := 7; cut < 10_000; cut += 97 {
-		if plan := p.planned(part(max(0, cut-300), cut), part(cut, min(cut+300, 10_000))); len(plan.overlaps) > 0 {
-			t.Errorf("cut at %d: %v", cut, plan.overlaps)
+		if plan := p.planned(part(max(0, cut-300), cut), part(cut, min(cut+300, 10_000))); len(plan.overlaps.found) > 0 {
+			t.Errorf("cut at %d: %v", cut, plan.overlaps.found)
 		}
 	}
 	p.adds(6667, part(6000, 10_000), part(3333, 6000))
@@ -237,7 +237,7 @@ services: {api: {routes: [{api: GET /big, cost: 10}, {api: GET /healthz, exempt:
 	p.holds(2, 20, 10)
 }
 
-func TestOverlaps(t *testing.T) {
+func TestFilesThatOverlapAreRefusedAndThoseThatOnlyMeetAreNot(t *testing.T) {
 	t.Parallel()
 	p, log := start(t), traffic(0, 1000)
 	other := func(from, to int) string { return strings.ReplaceAll(traffic(from, to), "test/1.0", "other/1.0") }
@@ -262,14 +262,14 @@ func TestOverlaps(t *testing.T) {
 	} {
 		plan := p.planned(c.log)
 		switch {
-		case c.refused != (len(plan.overlaps) == 1), c.refused && plan.overlaps[0].RepeatedLines != c.repeated:
-			t.Errorf("%s: %+v", name, plan.overlaps)
+		case c.refused != (len(plan.overlaps.found) == 1), c.refused && plan.overlaps.found[0].RepeatedLines != c.repeated:
+			t.Errorf("%s: %+v", name, plan.overlaps.found)
 		case !c.refused && (c.repeated > 0) != (len(plan.warnings) == 1):
 			t.Errorf("%s: warnings %q", name, plan.warnings)
 		}
 	}
-	if plan := p.planned(traffic(2000, 2010), traffic(2005, 2020)); len(plan.overlaps) != 1 {
-		t.Errorf("two files of one run: %+v", plan.overlaps)
+	if plan := p.planned(traffic(2000, 2010), traffic(2005, 2020)); len(plan.overlaps.found) != 1 {
+		t.Errorf("two files of one run: %+v", plan.overlaps.found)
 	}
 
 	_, err := p.Import(t.Context(), files(traffic(5000, 5001), other(500, 1500)), ImportOptions{})

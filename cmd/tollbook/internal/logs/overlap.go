@@ -2,6 +2,7 @@ package logs
 
 import (
 	"context"
+	"database/sql"
 	"fmt"
 	"math/bits"
 	"slices"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs/accesslog"
 	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -70,20 +72,28 @@ func (e *OverlapError) Error() string {
 	return b.String()
 }
 
-// addOverlap puts overlaps with repeated lines first, so that they are the last to be dropped.
-func (p *plan) addOverlap(o Overlap) {
+// overlapFinder compares new claims with what the books hold already.
+type overlapFinder struct {
+	control *sql.DB
+	now     func() time.Time
+	streams []proof.StreamState
+	found   []Overlap
+}
+
+// add puts overlaps with repeated lines first, so that they are the last to be dropped.
+func (f *overlapFinder) add(o Overlap) {
 	if o.RepeatedLines > 0 {
-		p.overlaps = slices.Insert(p.overlaps, 0, o)
+		f.found = slices.Insert(f.found, 0, o)
 	} else {
-		p.overlaps = append(p.overlaps, o)
+		f.found = append(f.found, o)
 	}
-	p.overlaps = p.overlaps[:min(len(p.overlaps), maxOverlaps)]
+	f.found = f.found[:min(len(f.found), maxOverlaps)]
 }
 
 // checkStreams finds overlaps with streams that came from no file. They have no
 // lines to compare, so there is no allowance for interleaving.
-func (p *plan) checkStreams(c *claim) {
-	for _, s := range p.streams {
+func (f *overlapFinder) checkStreams(c *claim) {
+	for _, s := range f.streams {
 		if s.Kind == schemas.Import {
 			continue
 		}
@@ -96,36 +106,36 @@ func (p *plan) checkStreams(c *claim) {
 		}
 		if s.ToUS == 0 {
 			if span.ToUS = s.WatermarkUS + 1; !s.Ended && !s.Waived {
-				span.ToUS = max(span.ToUS, p.opts.Now().UnixMicro())
+				span.ToUS = max(span.ToUS, f.now().UnixMicro())
 			}
 		}
 		if shared, ok := intersect(c.span, span); ok {
-			p.addOverlap(Overlap{File: c.fileName, Kind: s.Kind, With: s.Node, FromUS: shared.FromUS, ToUS: shared.ToUS})
+			f.add(Overlap{File: c.fileName, Kind: s.Kind, With: s.Node, FromUS: shared.FromUS, ToUS: shared.ToUS})
 		}
 	}
 }
 
-// checkFiles finds overlaps with other claims. Chain holds the file's own
-// earlier lines, which may be from any time and may be repeated.
-func (p *plan) checkFiles(ctx context.Context, c *claim, chain []*claim) error {
+// checkFiles finds overlaps with other claims, and returns warnings of repeats that are too few to
+// be one. Chain holds the file's own earlier lines, which may be from any time and may be repeated.
+func (f *overlapFinder) checkFiles(ctx context.Context, c *claim, claims, chain []*claim) (warnings []string, err error) {
 	var others []*claim
 	var windows []books.Range
-	for _, other := range p.claims {
+	for _, other := range claims {
 		if shared, ok := intersect(c.span, other.span); ok {
 			others, windows = append(others, other), append(windows, shared)
 		}
 	}
 	if len(others) == 0 {
-		return nil
+		return nil, nil
 	}
 	index, err := indexLines(ctx, c, windows)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	for i, other := range others {
-		found, err := p.repeats(ctx, index, other, windows[i])
+		found, err := index.repeats(ctx, f.control, other, windows[i])
 		if err != nil {
-			return err
+			return nil, err
 		}
 		o := Overlap{File: c.fileName, Kind: schemas.Import, With: other.fileName, FromUS: windows[i].FromUS, ToUS: windows[i].ToUS,
 			RepeatedLines: found.lines, Line: found.line}
@@ -136,16 +146,16 @@ func (p *plan) checkFiles(ctx context.Context, c *claim, chain []*claim) error {
 		switch {
 		case slices.Contains(chain, other):
 			if found.run {
-				p.warnings = append(p.warnings, fmt.Sprintf("the new lines of %s repeat %d of its earlier ones (such as line %d); they count as separate requests",
+				warnings = append(warnings, fmt.Sprintf("the new lines of %s repeat %d of its earlier ones (such as line %d); they count as separate requests",
 					c.fileName, found.lines, found.line))
 			}
 		case copied || overlapUS > interleaveUS:
-			p.addOverlap(o)
+			f.add(o)
 		case found.lines > 0:
-			p.warnings = append(p.warnings, o.String()+"; they count as separate requests")
+			warnings = append(warnings, o.String()+"; they count as separate requests")
 		}
 	}
-	return nil
+	return warnings, nil
 }
 
 // lineIndex holds the lines of a claim that others could share, with their numbers.
@@ -182,11 +192,11 @@ type repetition struct {
 	run   bool   // three different lines in a row
 }
 
-func (p *plan) repeats(ctx context.Context, index *lineIndex, other *claim, window books.Range) (repetition, error) {
+func (index *lineIndex) repeats(ctx context.Context, db *sql.DB, other *claim, window books.Range) (repetition, error) {
 	var found repetition
 	var last lastLines
 	shared := map[uint64]struct{}{}
-	for prints, err := range other.fingerprints(ctx, p.opts.Control, window) {
+	for prints, err := range other.fingerprints(ctx, db, window) {
 		if err != nil {
 			return found, err
 		}

@@ -14,7 +14,6 @@ import (
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs/accesslog"
 	"github.com/tollbook/tollbook/consumers/books"
-	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -42,14 +41,13 @@ func (e *UnfinishedError) Error() string {
 
 // plan is what an import will do, given the claims that it saw.
 type plan struct {
-	*Runner
+	opts     *Options
 	snapshot *rules.Snapshot
 	resolver *resolver // of the snapshot
-	streams  []proof.StreamState
 
 	claims   []*claim // those stored, and then this run's
-	fresh    []*claim
-	overlaps []Overlap
+	fresh    []*claim // this run's
+	overlaps overlapFinder
 	warnings []string
 	heldBack map[*accesslog.File]SkippedLine // last lines that wait until they are whole
 	span     books.Range                     // of every request in the files
@@ -58,7 +56,10 @@ type plan struct {
 // makePlan compares each file with the claims so far, and drafts a claim for the
 // lines that are new. It stores nothing.
 func (r *Runner) makePlan(ctx context.Context, files []*accesslog.File, snapshot *rules.Snapshot, progress Progress) (*plan, error) {
-	p := &plan{Runner: r, snapshot: snapshot, heldBack: map[*accesslog.File]SkippedLine{}}
+	p := &plan{
+		opts: &r.opts, snapshot: snapshot, heldBack: map[*accesslog.File]SkippedLine{},
+		overlaps: overlapFinder{control: r.opts.Control, now: r.opts.Now},
+	}
 	var err error
 	if p.resolver, err = newResolver(snapshot, claimVersion); err != nil {
 		return nil, err
@@ -66,7 +67,7 @@ func (r *Runner) makePlan(ctx context.Context, files []*accesslog.File, snapshot
 	if p.claims, err = loadClaims(ctx, r.opts.Control); err != nil {
 		return nil, fmt.Errorf("reading the earlier imports: %w", err)
 	}
-	if p.streams, err = r.opts.Streams.List(ctx); err != nil {
+	if p.overlaps.streams, err = r.opts.Streams.List(ctx); err != nil {
 		return nil, fmt.Errorf("listing the streams: %w", err)
 	}
 	// The longest file goes first, so that its shorter copies find their lines claimed.
@@ -210,10 +211,12 @@ func (p *plan) draft(ctx context.Context, f *accesslog.File, parent *claim, chai
 	if err := p.checkFrozen(ctx, c); err != nil {
 		return err
 	}
-	p.checkStreams(c)
-	if err := p.checkFiles(ctx, c, chain); err != nil {
+	p.overlaps.checkStreams(c)
+	warnings, err := p.overlaps.checkFiles(ctx, c, p.claims, chain)
+	if err != nil {
 		return fmt.Errorf("comparing %s with earlier imports: %w", f.Name, err)
 	}
+	p.warnings = append(p.warnings, warnings...)
 	p.claims, p.fresh = append(p.claims, c), append(p.fresh, c)
 	return nil
 }
