@@ -13,7 +13,7 @@ import (
 
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/consumers/proof"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/internal/audit"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -170,7 +170,7 @@ func TestClosesAtOnceGiveEachNumberOnce(t *testing.T) {
 				t.Errorf("invoice %d of %d is %s", i+1, len(all), inv.Number)
 			}
 		}
-		if entries, _, err := r.rules.Audit(r.ctx, store.AuditQuery{Action: "close", Actor: "finance"}); err != nil || len(entries) != 2 {
+		if entries, _, err := audit.List(r.ctx, r.db, audit.Query{Action: "close", Actor: "finance"}); err != nil || len(entries) != 2 {
 			t.Errorf("the audit trail has %+v, %v", entries, err)
 		}
 	})

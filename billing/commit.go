@@ -13,7 +13,7 @@ import (
 
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/consumers/proof"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/internal/audit"
 )
 
 // commit prices and numbers the draft's invoices, and stores them with all that they were made from.
@@ -53,7 +53,7 @@ func (d *draft) commit(ctx context.Context, tx *sql.Tx, h *lastIDs, proofs []pro
 		return fmt.Errorf("storing the invoices: %w", w.err)
 	}
 	w.summary.Digest = hex.EncodeToString(w.digests.Sum(nil))
-	return store.AddAudit(ctx, tx, store.AuditEntry{
+	return audit.Add(ctx, tx, audit.Entry{
 		Time: w.at, Actor: actor, Action: "close", Kind: "period", ID: string(d.period), After: []byte(encode(w.summary)),
 	})
 }

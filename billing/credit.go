@@ -9,8 +9,8 @@ import (
 	"time"
 	"unicode/utf8"
 
-	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/audit"
 	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
@@ -108,7 +108,7 @@ func (n *CreditNote) issue(ctx context.Context, tx *sql.Tx, h *lastIDs, leftMino
 	if _, err := tx.ExecContext(ctx, `INSERT INTO billing_credits (seq, id, invoice, body) VALUES ($1, $2, $3, $4)`, h.credits, n.ID, invoice, encode(n)); err != nil {
 		return fmt.Errorf("storing the credit note: %w", err)
 	}
-	return store.AddAudit(ctx, tx, store.AuditEntry{
+	return audit.Add(ctx, tx, audit.Entry{
 		Time: n.IssuedAt, Actor: n.Actor, Action: "credit", Kind: "invoice", ID: n.Invoice, After: []byte(encode(n)), Reason: n.Reason,
 	})
 }

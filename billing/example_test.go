@@ -18,7 +18,7 @@ func ExampleLedger_Close() {
 		control   *sql.DB          // the control store
 		warehouse *books.Warehouse // from books.New
 		keeper    *proof.Keeper    // from proof.Open, on both
-		config    *store.Store     // from store.Open, on the control store
+		config    *store.Store     // from control.Open, on the control store
 	)
 	ctx := context.Background()
 	ledger, err := billing.Open(ctx, control, warehouse, keeper, config, billing.Options{})

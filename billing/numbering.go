@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/consumers/books"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/internal/audit"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
@@ -216,7 +216,7 @@ func confirm(ctx context.Context, tx *sql.Tx, h *lastIDs, seqs books.Numbers, ac
 	}
 	before := lastNumbers(h.numbers())
 	h.invoices, h.credits = seqs.Invoices, seqs.Credits
-	return store.AddAudit(ctx, tx, store.AuditEntry{
+	return audit.Add(ctx, tx, audit.Entry{
 		Time: at, Actor: actor, Action: "confirm", Kind: auditKind, ID: auditID, Before: []byte(encode(before)), After: []byte(encode(lastNumbers(seqs))),
 	})
 }

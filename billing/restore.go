@@ -16,7 +16,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/consumers/books"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/internal/audit"
 )
 
 // ErrRestored means that nothing can be issued until [Series.Confirm] has been called.
@@ -83,7 +83,7 @@ func addRestore(ctx context.Context, tx *sql.Tx, h *lastIDs, cause string, at ti
 }
 
 func auditRestore(ctx context.Context, tx *sql.Tx, h *lastIDs, cause string, at time.Time) error {
-	return store.AddAudit(ctx, tx, store.AuditEntry{
+	return audit.Add(ctx, tx, audit.Entry{
 		Time: at, Actor: restoreActor, Action: "restore", Kind: auditKind, ID: auditID, After: []byte(encode(lastNumbers(h.numbers()))), Reason: cause,
 	})
 }

@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/tollbook/tollbook/consumers/books"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/internal/audit"
 	"github.com/tollbook/tollbook/internal/engines"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
@@ -70,7 +70,7 @@ func (r *rig) wantMayFrom(number string) []Invoice {
 
 func (r *rig) wantRestoresAudited(want int) {
 	r.t.Helper()
-	entries, _, err := r.rules.Audit(r.ctx, store.AuditQuery{Kind: auditKind, Action: "restore", Limit: 10})
+	entries, _, err := audit.List(r.ctx, r.db, audit.Query{Kind: auditKind, Action: "restore", Limit: 10})
 	if check(r.t, err); len(entries) != want {
 		r.t.Fatalf("the audit trail has %d restores, want %d", len(entries), want)
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/tollbook/tollbook/consumers/consumerstest"
+	"github.com/tollbook/tollbook/enforcer/control"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules/config"
 	"github.com/tollbook/tollbook/internal/testengines"
@@ -51,21 +52,21 @@ type rig struct {
 	streams int
 }
 
-func newRig(t testing.TB, control *sql.DB) *rig {
+func newRig(t testing.TB, db *sql.DB) *rig {
 	t.Helper()
 	r := &rig{t: t, ctx: t.Context(), dsn: testengines.ClickHouse(t)}
 	r.set("2016-01-15")
-	r.Ledger, r.books = r.open(r.dsn, control)
+	r.Ledger, r.books = r.open(r.dsn, db)
 	return r
 }
 
 // open returns another process's ledger on the same stores.
-func (r *rig) open(dsn string, control *sql.DB) (*Ledger, *consumerstest.Books) {
+func (r *rig) open(dsn string, db *sql.DB) (*Ledger, *consumerstest.Books) {
 	now := func() time.Time { return time.UnixMicro(r.nowUS.Load()) }
-	b := consumerstest.Open(r.t, dsn, control, now)
-	rules, err := store.Open(r.ctx, control)
+	b := consumerstest.Open(r.t, dsn, db, now)
+	plane, err := control.Open(r.ctx, db)
 	check(r.t, err)
-	l, err := Open(r.ctx, control, b.Warehouse, b.Keeper, rules, Options{Now: now})
+	l, err := Open(r.ctx, db, b.Warehouse, b.Keeper, plane.Rules, Options{Now: now})
 	check(r.t, err)
 	return l, b
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/consumers/consumerstest"
 	"github.com/tollbook/tollbook/consumers/proof"
+	"github.com/tollbook/tollbook/enforcer/control"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules/config"
 	"github.com/tollbook/tollbook/internal/testengines"
@@ -59,11 +60,11 @@ func (r *rig) apply(yaml string, now time.Time) *store.Store {
 	r.t.Helper()
 	cfg, _, err := config.Parse("test.yaml", []byte(yaml))
 	check(r.t, err)
-	rules, err := store.Open(r.t.Context(), r.set.Control)
+	plane, err := control.Open(r.t.Context(), r.set.Control)
 	check(r.t, err)
-	_, err = rules.Apply(r.t.Context(), cfg, store.Options{Actor: "test", Now: now})
+	_, err = plane.Rules.Apply(r.t.Context(), cfg, store.Options{Actor: "test", Now: now})
 	check(r.t, err)
-	return rules
+	return plane.Rules
 }
 
 func newBooks(r *rig, yaml string) *accounts {

@@ -240,7 +240,7 @@ func (s *scan) measure(ctx context.Context, period books.Range, ceilings map[str
 func (s *scan) unchangedSince(ctx context.Context, snapshot uint64, tenant, plan string) (bool, error) {
 	for kind, id := range map[rules.Kind]string{rules.KindTenant: tenant, rules.KindPlan: plan} {
 		stored, err := s.config.Get(ctx, kind, id)
-		if err != nil && !errors.Is(err, store.ErrNotFound) || stored.Snapshot > snapshot {
+		if err != nil && !errors.Is(err, sqlrows.ErrNotFound) || stored.Snapshot > snapshot {
 			return false, err
 		}
 	}

@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/internal/audit"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
@@ -110,9 +110,9 @@ func (o *Outbox) Retry(ctx context.Context, id, actor string) (n int64, err erro
 		n, err = sqlrows.Changed(tx.ExecContext(ctx, `UPDATE webhook_events SET state = 'pending', attempts = 0, due_us = 0 WHERE `+where, which))
 		switch {
 		case err == nil && n > 0:
-			return store.AddAudit(ctx, tx, store.AuditEntry{Time: o.now(), Actor: actor, Action: "retry", Kind: "webhook", ID: which})
+			return audit.Add(ctx, tx, audit.Entry{Time: o.now(), Actor: actor, Action: "retry", Kind: "webhook", ID: which})
 		case err == nil && id != "":
-			return fmt.Errorf("event %.80q: %w", id, store.ErrNotFound)
+			return fmt.Errorf("event %.80q: %w", id, sqlrows.ErrNotFound)
 		}
 		return err
 	})

@@ -21,6 +21,7 @@ import (
 	standard "github.com/standard-webhooks/standard-webhooks/libraries/go"
 
 	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/enforcer/control"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/internal/testengines"
@@ -58,7 +59,7 @@ type rig struct {
 }
 
 func newRig(t testing.TB, db *sql.DB) *rig {
-	r := &rig{t: t, ctx: t.Context(), config: must(store.Open(t.Context(), db))}
+	r := &rig{t: t, ctx: t.Context(), config: must(control.Open(t.Context(), db)).Rules}
 	r.nowUS.Store(time.Date(2026, 3, 10, 22, 30, 0, 0, time.UTC).UnixMicro())
 	r.Outbox = must(Open(r.ctx, db, func() time.Time { return instant(r.nowUS.Load()) }))
 	return r
@@ -158,7 +159,7 @@ func TestRetriesBackOffEndAndKeepTheirID(t *testing.T) {
 			t.Fatalf("retried %d", n)
 		}
 		r.want(Delivered, 1)
-		if _, err := r.Retry(r.ctx, "msg_none", "finance"); !errors.Is(err, store.ErrNotFound) {
+		if _, err := r.Retry(r.ctx, "msg_none", "finance"); !errors.Is(err, sqlrows.ErrNotFound) {
 			t.Errorf("an unknown id: %v", err)
 		}
 		r.pass(keepFor + time.Second)

@@ -8,7 +8,7 @@ import (
 
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
 
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control/rollouts"
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
@@ -102,7 +102,7 @@ func (t *Traffic) Refusing(ctx context.Context, fromUS, toUS int64) (map[string]
 }
 
 // Refusals counts by region the requests in a rule's scope, and those that it refused.
-func (t *Traffic) Refusals(ctx context.Context, rule string, scope rules.RuleScope, within store.Window) (map[string]store.Refusals, error) {
+func (t *Traffic) Refusals(ctx context.Context, rule string, scope rules.RuleScope, within rollouts.Window) (map[string]rollouts.Refusals, error) {
 	q := t.db.newQuery()
 	named := []string{
 		"service", scope.Service, "api", scope.API, "plan", scope.Plan,
@@ -113,7 +113,7 @@ func (t *Traffic) Refusals(ctx context.Context, rule string, scope rules.RuleSco
 			named[i] = ""
 		}
 	}
-	regions := map[string]store.Refusals{}
+	regions := map[string]rollouts.Refusals{}
 	// A count has no snapshot, so it is taken if it overlaps the window's time.
 	counts, err := q.counted(ctx, Filter{Range: Range{within.FromUS, within.ToUS}.Quarters()})
 	if err != nil {
@@ -128,7 +128,7 @@ func (t *Traffic) Refusals(ctx context.Context, rule string, scope rules.RuleSco
 			WHERE last_us >= `+q.int(within.FromUS)+` AND first_us < `+q.int(within.ToUS)+inScope+`)
 		GROUP BY region`, func(row driver.Rows) error {
 		var region string
-		var count store.Refusals
+		var count rollouts.Refusals
 		err := row.Scan(&region, &count.Requests, &count.Refused)
 		regions[region] = count
 		return err

@@ -7,7 +7,7 @@ import (
 
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/consumers/consumerstest"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control/rollouts"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -105,8 +105,8 @@ func TestCountedRefusalsReachTheBooksOnceAndAreNoGap(t *testing.T) {
 		if err != nil || len(rows) != 1 || *rows[0].Tenant != "o'hobby" || *rows[0].Hour != "2015-05-17T10:00+0000" {
 			t.Errorf("the sheds are %+v (%v)", rows, err)
 		}
-		regions, err := r.Traffic.Refusals(r.Ctx, "rule", rules.RuleScope{Tenant: "contoso"}, store.Window{FromUS: may.FromUS, ToUS: may.ToUS, ToSnapshot: 1})
-		if err != nil || regions[""] != (store.Refusals{Requests: 1003, Refused: 1000}) {
+		regions, err := r.Traffic.Refusals(r.Ctx, "rule", rules.RuleScope{Tenant: "contoso"}, rollouts.Window{FromUS: may.FromUS, ToUS: may.ToUS, ToSnapshot: 1})
+		if err != nil || regions[""] != (rollouts.Refusals{Requests: 1003, Refused: 1000}) {
 			t.Errorf("a rollout sees %+v (%v)", regions, err)
 		}
 	})

@@ -3,9 +3,12 @@ package rules
 import (
 	"cmp"
 	"encoding/json"
+	"fmt"
 	"net/url"
 	"slices"
 	"strings"
+
+	fastjson "github.com/segmentio/encoding/json"
 )
 
 // Kind is what an [Object] holds.
@@ -35,6 +38,51 @@ type Object struct {
 	// Body is the JSON of the kind's type, without its children. Nil deletes the object.
 	Body json.RawMessage `json:"body,omitempty"`
 }
+
+// Decode returns an object's body as its kind's type, or the zero T if it has none. It validates nothing.
+func Decode[T any](o Object) (value T, err error) {
+	if o.Body == nil {
+		return value, nil
+	}
+	if err := json.Unmarshal(o.Body, &value); err != nil {
+		return value, fmt.Errorf("read %s %.80q: %w", o.Kind, o.ID, err)
+	}
+	return value, nil
+}
+
+// DecodeBoth is [Decode] for an object before and after a change.
+func DecodeBoth[T any](before, after Object) (was, is T, err error) {
+	if was, err = Decode[T](before); err == nil {
+		is, err = Decode[T](after)
+	}
+	return was, is, err
+}
+
+// Scope returns a rule's scope, or the zero scope if its body cannot be read. It is
+// called for every rule that is sent to a cluster, so it decodes nothing else.
+func (o Object) Scope() RuleScope {
+	var rule struct {
+		Scope RuleScope `json:"scope"`
+	}
+	_ = fastjson.Unmarshal(o.Body, &rule) // compiling the rule reports a bad body
+	return rule.Scope
+}
+
+// Service returns the one service that an object belongs to, or "" if it has none.
+func (o Object) Service() string {
+	switch o.Kind {
+	case KindService:
+		return o.ID
+	case KindRule:
+		if service := o.Scope().Service; NamesOne(service) {
+			return service
+		}
+	}
+	return ""
+}
+
+// NamesOne reports whether a field of a rule's scope names one thing, and not all or [Each].
+func NamesOne(field string) bool { return field != "" && field != Each }
 
 // ChildID returns the ID of an application (tenant, application) or of a
 // credential (tenant, application, credential): the names, path-escaped and joined by slashes.

@@ -1,12 +1,25 @@
-// Package sqlrows reads and changes the control store's rows, in the same way on SQLite and PostgreSQL.
+// Package sqlrows reads and changes the control store's rows, in the same way on
+// SQLite and PostgreSQL. It knows no table, and links neither driver.
 package sqlrows
 
 import (
 	"context"
 	"database/sql"
+	"errors"
 	"fmt"
 	"strings"
 )
+
+// ErrNotFound means that the control store does not have what was asked for.
+var ErrNotFound = errors.New("not found")
+
+// InvalidError is a write that the control store's rules do not allow. It is the caller's to correct.
+type InvalidError string
+
+func (e InvalidError) Error() string { return string(e) }
+
+// Invalidf formats an [InvalidError].
+func Invalidf(format string, args ...any) error { return InvalidError(fmt.Sprintf(format, args...)) }
 
 // Querier is a *sql.DB or a *sql.Tx.
 type Querier interface {
@@ -43,6 +56,27 @@ func Collect[T any](ctx context.Context, db Querier, into func(*T) []any, query 
 	return all, nil
 }
 
+// One is the into of [Collect] for a query with one column.
+func One[T any](column *T) []any { return []any{column} }
+
+const (
+	defaultPage = 100
+	maxPage     = 1000
+)
+
+// Page is [Collect] for the first limit rows of an ordered query: 100 if limit is 0, and at
+// most 1,000. If more rows follow, next is the key of the last one returned.
+func Page[T, K any](ctx context.Context, db Querier, into func(*T) []any, key func(T) K, limit int, query string, args ...any) (page []T, next K, err error) {
+	if limit = min(limit, maxPage); limit <= 0 {
+		limit = defaultPage
+	}
+	page, err = Collect(ctx, db, into, fmt.Sprintf("%s LIMIT $%d", query, len(args)+1), append(args, limit+1)...)
+	if len(page) > limit {
+		return page[:limit], key(page[limit-1]), nil
+	}
+	return page, next, err
+}
+
 // Changed takes what ExecContext returned, and gives the number of rows that the statement changed.
 func Changed(result sql.Result, err error) (int64, error) {
 	if err != nil {
@@ -64,21 +98,44 @@ func Transact(ctx context.Context, db *sql.DB, opts *sql.TxOptions, work func(*s
 	return tx.Commit()
 }
 
-// Bits scans a BIGINT that stores the bits of a uint64.
-func Bits(into *uint64) sql.Scanner { return bits{into} }
-
-type bits struct{ into *uint64 }
-
-func (b bits) Scan(value any) error {
-	n, ok := value.(int64)
-	if !ok {
-		return fmt.Errorf("%T is not a BIGINT", value)
-	}
-	*b.into = uint64(n)
-	return nil
+// Where builds a condition from only the comparisons that a query needs, so that the
+// planner can pick an index. The zero Where matches every row.
+type Where struct {
+	comparisons []string
+	Args        []any // the values of its parameters
 }
 
-// Text drops what SQLite would store and PostgreSQL refuses: NUL, and bytes that are not UTF-8.
-func Text(text string) string {
-	return strings.ToValidUTF8(strings.ReplaceAll(text, "\x00", ""), "")
+// SQL returns the condition.
+func (w *Where) SQL() string {
+	return strings.Join(append([]string{"TRUE"}, w.comparisons...), " AND ")
+}
+
+// Bind adds a parameter, and returns its placeholder.
+func (w *Where) Bind(value any) string {
+	w.Args = append(w.Args, value)
+	return fmt.Sprintf("$%d", len(w.Args))
+}
+
+// And compares with a value, as in And("id >", after).
+func (w *Where) And(comparison string, value any) {
+	w.comparisons = append(w.comparisons, comparison+" "+w.Bind(value))
+}
+
+// AndIf is [Where.And] for an optional filter.
+func (w *Where) AndIf(used bool, comparison string, value any) {
+	if used {
+		w.And(comparison, value)
+	}
+}
+
+// In requires a column to have one of some values. With no values it requires nothing.
+func In[T ~string | ~int64](w *Where, column string, values []T) {
+	if len(values) == 0 {
+		return
+	}
+	placeholders := make([]string, len(values))
+	for i, value := range values {
+		placeholders[i] = w.Bind(value)
+	}
+	w.comparisons = append(w.comparisons, column+" IN ("+strings.Join(placeholders, ", ")+")")
 }

@@ -15,8 +15,10 @@ import (
 	"unicode"
 	"unicode/utf8"
 
+	"github.com/tollbook/tollbook/enforcer/control/controldb"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 const (
@@ -51,7 +53,7 @@ func (s *Store) Follow(ctx context.Context, cfg *rules.Config, opts Options) (Re
 
 func (s *Store) applyFile(ctx context.Context, m *fileMerge) (Result, error) {
 	if name := m.opts.File; len(name) > maxFileName || !utf8.ValidString(name) || strings.ContainsFunc(name, unicode.IsControl) {
-		return Result{}, refusef("%.40q cannot be a file's name; use up to %d bytes of printable text", name, maxFileName)
+		return Result{}, sqlrows.Invalidf("%.40q cannot be a file's name; use up to %d bytes of printable text", name, maxFileName)
 	}
 	result, err := s.write(ctx, m.opts, func(tx *sql.Tx, head uint64) (Result, error) {
 		m.store, m.tx, m.head = s, tx, head
@@ -152,7 +154,7 @@ func (m *fileMerge) read(ctx context.Context) (err error) {
 	for key, value := range splitSettings(m.settings.Body) {
 		m.stored[key] = Stored{Object: rules.Object{Body: value}}
 	}
-	err = inBatches(keys, func(w where) error { return selectFiled(ctx, m.tx, m.filed, "TRUE"+w.sql, w.args...) })
+	err = inBatches(keys, func(w sqlrows.Where) error { return selectFiled(ctx, m.tx, m.filed, w.SQL(), w.Args...) })
 	if err == nil {
 		err = m.readStored(ctx, keys)
 	}
@@ -197,8 +199,8 @@ func (m *fileMerge) readStored(ctx context.Context, keys []objectKey) error {
 	for _, key := range keys {
 		m.stored[key] = Stored{Object: rules.Object{Kind: key.kind, ID: key.id}}
 	}
-	return inBatches(keys, func(w where) error {
-		found, err := selectStored(ctx, m.tx, `'', '' FROM rules_objects WHERE TRUE`+w.sql, w.args)
+	return inBatches(keys, func(w sqlrows.Where) error {
+		found, err := sqlrows.Collect(ctx, m.tx, (*Stored).fields, selectLatest+w.SQL(), w.Args...)
 		for _, o := range found {
 			m.stored[objectKey{o.Kind, o.ID}] = o
 		}
@@ -368,7 +370,7 @@ func (m *fileMerge) revoked(ctx context.Context) (now, before map[string]bool, e
 }
 
 // changes lists the objects whose merged bodies are not the stored ones, in the order of their kinds.
-func (m *fileMerge) changes() (changes []Change, err error) {
+func (m *fileMerge) changes() (changes []controldb.Change, err error) {
 	m.stored[settingsKey] = m.settings
 	for _, key := range slices.SortedFunc(maps.Keys(m.wanted), objectKey.compare) {
 		old := m.stored[key]

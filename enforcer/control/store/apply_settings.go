@@ -69,7 +69,7 @@ func (m *fileMerge) mergeSettings(whole bool) (rules.Settings, error) {
 	}
 	maps.DeleteFunc(merged, func(_ string, value json.RawMessage) bool { return value == nil })
 	m.wanted[settingsKey] = encode(merged)
-	settings, err := decode[rules.Settings](rules.Object{Kind: rules.KindSettings, Body: m.wanted[settingsKey]})
+	settings, err := rules.Decode[rules.Settings](rules.Object{Kind: rules.KindSettings, Body: m.wanted[settingsKey]})
 	if len(removed) > 0 {
 		m.notef("no longer in the file, and so removed: %s", named(removed, true))
 	}

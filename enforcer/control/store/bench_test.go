@@ -2,13 +2,12 @@ package store_test
 
 import (
 	"crypto/sha256"
-	"database/sql"
-	"encoding/json"
 	"fmt"
 	"runtime"
 	"testing"
 	"time"
 
+	"github.com/tollbook/tollbook/enforcer/control"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/testengines"
@@ -16,11 +15,11 @@ import (
 
 // BenchmarkChange times single changes on SQLite, each with its commit:
 //
-//	go test ./enforcer/rules/store -run '^$' -bench Change -benchtime 100x -timeout 30m
+//	go test ./enforcer/control/store -run '^$' -bench Change -benchtime 100x -timeout 30m
 func BenchmarkChange(b *testing.B) {
 	for _, tenants := range []int{1000, 100_000} {
 		b.Run(fmt.Sprintf("%d_rules_%d_credentials", tenants, 10*tenants), func(b *testing.B) {
-			ctx, s := b.Context(), must(store.Open(b.Context(), testengines.SQLite(b)))
+			ctx, s := b.Context(), must(control.Open(b.Context(), testengines.SQLite(b))).Rules
 			must(s.Apply(ctx, largeConfig(tenants), store.Options{Actor: "load", Now: time.Now(), AsWritten: true}))
 			n := 0
 			timed := func(name string, change func() (store.Result, error)) {
@@ -59,46 +58,4 @@ func largeConfig(tenants int) *rules.Config {
 		cfg.Rules[fmt.Sprint("r", t)] = rules.Rule{Scope: rules.RuleScope{Tenant: name}, Limit: rules.Limit{Rate: 10, Per: "1s"}, Mode: rules.Enforce}
 	}
 	return cfg
-}
-
-// BenchmarkRollout works beside 100,000 rules, of which 900 are rolling out: 30 minutes of one change every 2 s.
-//
-//	go test ./enforcer/rules/store -run '^$' -bench Rollout -benchtime 100x
-func BenchmarkRollout(b *testing.B) {
-	for name, open := range map[string]func(testing.TB) *sql.DB{"sqlite": testengines.SQLite, "postgres": testengines.PostgresDB} {
-		b.Run(name, func(b *testing.B) {
-			ctx, s, cfg := b.Context(), must(store.Open(b.Context(), open(b))), parse(threeWaves+base)
-			scope := func(i int) rules.RuleScope { return rules.RuleScope{Application: fmt.Sprint("a", i)} }
-			cfg.Rules = map[string]rules.Rule{}
-			for i := range 100_000 {
-				cfg.Rules[fmt.Sprint("r", i)] = rules.Rule{Scope: scope(i), Limit: rules.Limit{Rate: 1, Per: "1s"}}
-			}
-			must(s.Apply(ctx, cfg, ada))
-			n, opts := 0, ada
-			put := func(prefix string) {
-				n, opts.Now = n+1, opts.Now.Add(2*time.Second)
-				body := must(json.Marshal(rules.Rule{Scope: scope(n), Limit: rules.Limit{Rate: 2, Per: "1s"}}))
-				must(s.Put(ctx, rules.Object{Kind: rules.KindRule, ID: fmt.Sprint(prefix, n), Body: body}, opts))
-			}
-			for range 900 {
-				put("r")
-			}
-			feed, node := s.Feed(), replica{region: "west"}
-			catchUp := func() {
-				must(0, s.AdvanceRollouts(ctx, noTraffic{}, time.Minute, opts.Now))
-				must(0, node.pull(ctx, feed, 0, nil))
-			}
-			catchUp()
-			timed := func(name string, work func()) {
-				b.Run(name, func(b *testing.B) {
-					for b.Loop() {
-						work()
-					}
-				})
-			}
-			timed("edit_advance_and_delta", func() { put("r"); catchUp() })
-			timed("edit", func() { put("r") })
-			timed("create", func() { put("new") })
-		})
-	}
 }

@@ -8,7 +8,10 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/tollbook/tollbook/enforcer/control/controldb"
+	"github.com/tollbook/tollbook/enforcer/control/rollouts"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/audit"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
@@ -38,13 +41,6 @@ func (e *StaleError) Error() string {
 	}
 	return fmt.Sprintf("%s %.80q exists, at version %d", e.Current.Kind, e.Current.ID, e.Current.Version)
 }
-
-// Refusal is a change that is well formed, and against a rule of the store.
-type Refusal string
-
-func (r Refusal) Error() string { return string(r) }
-
-func refusef(format string, args ...any) error { return Refusal(fmt.Sprintf(format, args...)) }
 
 // edit is [Store.write] for one object, which plan gets only if opts allow. It
 // reads no other, so its cost does not grow with the store.
@@ -82,16 +78,36 @@ func (s *Store) Put(ctx context.Context, o rules.Object, opts Options) (Result, 
 func (s *Store) RollBack(ctx context.Context, kind rules.Kind, id string, version uint64, opts Options) (Result, error) {
 	key := objectKey{kind, id}
 	return s.edit(ctx, key, opts, false, func(tx *sql.Tx, old Stored) (Result, error) {
-		earlier, err := first(ctx, tx, "rules_versions", key, "version = $3", int64(version))
+		earlier, err := first(ctx, tx, selectVersions, key, "version = $3", int64(version))
 		switch {
 		case err != nil:
 			return Result{}, err
 		case earlier.Version == 0:
 			return Result{}, fmt.Errorf("version %d of %w", version, errNoObject(kind, id))
 		case earlier.Body == nil:
-			return Result{}, refusef("version %d of %s %.80q is its deletion; choose another, or delete it", version, kind, id)
+			return Result{}, sqlrows.Invalidf("version %d of %s %.80q is its deletion; choose another, or delete it", version, kind, id)
 		}
 		return replace(old, earlier.Object, true)
+	})
+}
+
+// RollBackRollout gives each of a rollout's rules, everywhere and at once, the body
+// that all regions last had. Rules that have been edited since are left alone.
+//
+// While some region still runs that body it needs no time in shadow. Once the
+// rollout has reached them all, the checks of [Store.RollBack] apply.
+func (s *Store) RollBackRollout(ctx context.Context, id uint64, opts Options) (Result, error) {
+	return s.write(ctx, opts, func(tx *sql.Tx, _ uint64) (Result, error) {
+		changes, everywhere, err := rollouts.Revert(ctx, tx, id, opts.Author())
+		result := Result{Changes: changes, skipsShadow: !everywhere, skipsWaves: true}
+		for i := 0; i < len(changes) && err == nil; i++ {
+			if c := &changes[i]; everywhere && c.After != nil {
+				var notices []string
+				c.After, notices, err = keepMode(c.Old(), c.New(), true)
+				result.Notices = append(result.Notices, notices...)
+			}
+		}
+		return result, err
 	})
 }
 
@@ -99,37 +115,30 @@ func (s *Store) RollBack(ctx context.Context, kind rules.Kind, id string, versio
 func replace(old Stored, o rules.Object, rollingBack bool) (result Result, err error) {
 	switch o.Kind {
 	case rules.KindRule:
-		o.Body, result.Notices, err = settleMode(old.Object, o, rollingBack)
+		o.Body, result.Notices, err = keepMode(old.Object, o, rollingBack)
 	case rules.KindSettings:
 		var was, settings rules.Settings
-		if was, settings, err = decodeBoth[rules.Settings](old.Object, o); settings.EnforceOff != was.EnforceOff {
+		if was, settings, err = rules.DecodeBoth[rules.Settings](old.Object, o); settings.EnforceOff != was.EnforceOff {
 			result.Notices = []string{"enforce_off stays as it was; only `tollbook enforce` changes it"}
 		}
 		settings.EnforceOff = was.EnforceOff
 		o.Body = encode(settings)
 	case rules.KindCredential:
 		var credential rules.Credential
-		credential, err = decode[rules.Credential](o)
+		credential, err = rules.Decode[rules.Credential](o)
 		credential.KeySHA256 = strings.ToLower(credential.KeySHA256)
 		o.Body = encode(credential)
 	}
 	change := old.change(o.Body)
 	if rollingBack {
-		change.Action = RolledBack
+		change.Action = audit.RolledBack
 	}
-	result.Changes = []Change{change}
+	result.Changes = []controldb.Change{change}
 	return result, err
 }
 
-func decodeBoth[T any](old, o rules.Object) (was, is T, err error) {
-	if was, err = decode[T](old); err == nil {
-		is, err = decode[T](o)
-	}
-	return was, is, err
-}
-
-func settleMode(old, o rules.Object, rollingBack bool) (body []byte, notices []string, err error) {
-	was, rule, err := decodeBoth[rules.Rule](old, o)
+func keepMode(old, o rules.Object, rollingBack bool) (body []byte, notices []string, err error) {
+	was, rule, err := rules.DecodeBoth[rules.Rule](old, o)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -140,7 +149,7 @@ func settleMode(old, o rules.Object, rollingBack bool) (body []byte, notices []s
 	case rollingBack:
 		rule.Mode, notices = rules.Shadow, []string{fmt.Sprintf("rule %q was enforced in that version, but is in SHADOW until it is promoted again", o.ID)}
 	default:
-		return nil, nil, refusef("rule %.80q is enforced only by promotion; write it with mode SHADOW, see its impact, and then promote it", o.ID)
+		return nil, nil, sqlrows.Invalidf("rule %.80q is enforced only by promotion; write it with mode SHADOW, see its impact, and then promote it", o.ID)
 	}
 	return encode(rule), notices, nil
 }
@@ -148,9 +157,9 @@ func settleMode(old, o rules.Object, rollingBack bool) (body []byte, notices []s
 // Delete removes one object, unless others refer to it.
 func (s *Store) Delete(ctx context.Context, kind rules.Kind, id string, opts Options) (Result, error) {
 	return s.edit(ctx, objectKey{kind, id}, opts, true, func(_ *sql.Tx, old Stored) (Result, error) {
-		result := Result{Changes: []Change{old.change(nil)}}
+		result := Result{Changes: []controldb.Change{old.change(nil)}}
 		if kind == rules.KindSettings {
-			return result, Refusal("the settings can be emptied but not deleted")
+			return result, sqlrows.InvalidError("the settings can be emptied but not deleted")
 		}
 		if keyID(old.Object) != "" {
 			result.Notices = []string{"its key is not revoked, so a roll back or `apply --overwrite` can bring it back; `tollbook keys revoke` is final"}
@@ -162,16 +171,16 @@ func (s *Store) Delete(ctx context.Context, kind rules.Kind, id string, opts Opt
 // SetEnforcement turns enforcement on or off. Nothing else does.
 func (s *Store) SetEnforcement(ctx context.Context, on bool, opts Options) (Result, error) {
 	return s.edit(ctx, settingsKey, opts, true, func(_ *sql.Tx, old Stored) (Result, error) {
-		settings, err := decode[rules.Settings](old.Object)
+		settings, err := rules.Decode[rules.Settings](old.Object)
 		if err != nil || settings.EnforceOff != on {
 			return Result{}, err
 		}
 		settings.EnforceOff = !on
 		change := old.change(encode(settings))
-		if change.Action = SwitchedOff; on {
-			change.Action = SwitchedOn
+		if change.Action = switchedOff; on {
+			change.Action = switchedOn
 		}
-		return Result{Changes: []Change{change}}, nil
+		return Result{Changes: []controldb.Change{change}}, nil
 	})
 }
 
@@ -182,5 +191,5 @@ func storedSettings(ctx context.Context, q sqlrows.Querier) (rules.Settings, err
 	if err != nil {
 		return rules.Settings{}, err
 	}
-	return decode[rules.Settings](o.Object)
+	return rules.Decode[rules.Settings](o.Object)
 }

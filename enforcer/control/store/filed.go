@@ -52,23 +52,23 @@ func selectFiled(ctx context.Context, tx *sql.Tx, into map[objectKey]filed, cond
 	return sqlrows.Each(ctx, tx, `SELECT kind, id, body, file, successor, made, followed, served FROM rules_filed WHERE `+condition, args, func(rows *sql.Rows) error {
 		var key objectKey
 		var f filed
-		err := rows.Scan(&key.kind, &key.id, (*[]byte)(&f.body), &f.file, &f.successor, &f.made, &f.followed, &f.served)
+		err := rows.Scan(&key.kind, &key.id, sqlrows.Raw(&f.body), &f.file, &f.successor, &f.made, &f.followed, &f.served)
 		into[key] = f
 		return err
 	})
 }
 
 // inBatches calls query with conditions that together pick the rows with these keys.
-func inBatches(keys []objectKey, query func(w where) error) error {
+func inBatches(keys []objectKey, query func(w sqlrows.Where) error) error {
 	ids := map[rules.Kind][]string{}
 	for _, key := range keys {
 		ids[key.kind] = append(ids[key.kind], key.id)
 	}
 	for kind, all := range ids {
 		for some := range slices.Chunk(all, keysPerQuery) {
-			var w where
-			w.and("kind =", string(kind))
-			w.among("id", some)
+			var w sqlrows.Where
+			w.And("kind =", string(kind))
+			sqlrows.In(&w, "id", some)
 			if err := query(w); err != nil {
 				return err
 			}
@@ -95,8 +95,8 @@ func saveFiled(ctx context.Context, tx *sql.Tx, rows map[objectKey]filed) error 
 			return err
 		}
 	}
-	return inBatches(forgotten, func(w where) error {
-		_, err := tx.ExecContext(ctx, `DELETE FROM rules_filed WHERE TRUE`+w.sql, w.args...)
+	return inBatches(forgotten, func(w sqlrows.Where) error {
+		_, err := tx.ExecContext(ctx, `DELETE FROM rules_filed WHERE `+w.SQL(), w.Args...)
 		return err
 	})
 }
@@ -107,6 +107,6 @@ func madeByFile(ctx context.Context, tx *sql.Tx, f filed, o Stored) (bool, error
 	if f.made == 0 || f.made == o.Version || f.file == builtInFile {
 		return f.made == o.Version, nil
 	}
-	deletion, err := first(ctx, tx, "rules_versions", objectKey{o.Kind, o.ID}, "body IS NULL AND version > $3", int64(f.made))
+	deletion, err := first(ctx, tx, selectVersions, objectKey{o.Kind, o.ID}, "body IS NULL AND version > $3", int64(f.made))
 	return deletion.Version == 0, err
 }

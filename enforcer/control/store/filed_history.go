@@ -18,16 +18,16 @@ import (
 //
 // An apply that changed one object looks like a PUT, and is taken for one. That
 // errs on the safe side: the change is neither undone nor pruned.
-const fileVersions = `'', '' FROM rules_versions
-	WHERE reason = '--config' OR snapshot IN (
+const fileVersions = selectVersions + `
+	reason = '--config' OR snapshot IN (
 		SELECT snapshot FROM rules_versions GROUP BY snapshot
 		HAVING count(*) > 2 OR count(*) = 2 AND NOT (min(kind) = 'application' AND max(kind) = 'credential' AND count(body) = 2)
 		EXCEPT SELECT snapshot FROM audit WHERE action IN ('rollback', 'force-rollback'))
 	ORDER BY snapshot`
 
 func (s *Store) deriveFiled(ctx context.Context) error {
-	return s.inTurn(ctx, func(tx *sql.Tx, _ uint64) error {
-		if due, err := affects(ctx, tx, `UPDATE rules_head SET filed = TRUE WHERE NOT filed`); err != nil || !due {
+	return s.db.Write(ctx, func(tx *sql.Tx, _ uint64) error {
+		if due, err := sqlrows.Changed(tx.ExecContext(ctx, `UPDATE rules_head SET filed = TRUE WHERE NOT filed`)); err != nil || due == 0 {
 			return err
 		}
 		rows := map[objectKey]filed{}
@@ -41,12 +41,12 @@ func (s *Store) deriveFiled(ctx context.Context) error {
 				return err
 			}
 		}
-		return tx.Commit()
+		return nil
 	})
 }
 
 func filedFromVersions(ctx context.Context, tx *sql.Tx, rows map[objectKey]filed) error {
-	versions, err := selectStored(ctx, tx, fileVersions, nil)
+	versions, err := sqlrows.Collect(ctx, tx, (*Stored).fields, fileVersions)
 	if err != nil {
 		return err
 	}
@@ -66,7 +66,7 @@ func filedFromVersions(ctx context.Context, tx *sql.Tx, rows map[objectKey]filed
 		case v.Version == 1:
 			f.made = 1
 		default:
-			before, err := first(ctx, tx, "rules_versions", key, "version = $3", int64(v.Version-1))
+			before, err := first(ctx, tx, selectVersions, key, "version = $3", int64(v.Version-1))
 			if err != nil {
 				return err
 			} else if before.Body == nil {
@@ -127,10 +127,10 @@ func filedFromFollowed(ctx context.Context, tx *sql.Tx, rows map[objectKey]filed
 
 // bodyWithDigest returns the version of an object that a file wrote, or nil.
 func bodyWithDigest(ctx context.Context, tx *sql.Tx, key objectKey, digest string) (json.RawMessage, error) {
-	versions, err := selectStored(ctx, tx, `'', '' FROM rules_versions WHERE kind = $1 AND id = $2 AND body IS NOT NULL`, []any{string(key.kind), key.id})
+	versions, err := sqlrows.Collect(ctx, tx, (*Stored).fields, selectVersions+`kind = $1 AND id = $2 AND body IS NOT NULL`, string(key.kind), key.id)
 	for _, v := range versions {
 		if key == settingsKey {
-			settings, _ := decode[rules.Settings](v.Object) // one that cannot be read matches no digest
+			settings, _ := rules.Decode[rules.Settings](v.Object) // one that cannot be read matches no digest
 			settings.EnforceOff = false
 			v.Body = encode(settings)
 		}
@@ -149,7 +149,7 @@ func filedFromModes(ctx context.Context, tx *sql.Tx, rows map[objectKey]filed) e
 			rows[key] = f
 		}
 	}
-	ids, err := sqlrows.Collect(ctx, tx, func(id *string) []any { return []any{id} }, `SELECT id FROM rules_filed_in_shadow`)
+	ids, err := sqlrows.Collect(ctx, tx, sqlrows.One[string], `SELECT id FROM rules_filed_in_shadow`)
 	for _, id := range ids {
 		key := objectKey{rules.KindRule, id}
 		f := rows[key]

@@ -30,7 +30,7 @@ rules:
 // made the tenant signup with a key, promoted cap, and turned enforcement off.
 func onReleasedStore(t *testing.T, test func(f fixture)) {
 	released := fstest.MapFS{}
-	for _, path := range must(filepath.Glob("migrations/0000[1-4]_*.sql")) {
+	for _, path := range must(filepath.Glob("../controldb/migrations/0000[1-4]_*.sql")) {
 		released[filepath.Base(path)] = &fstest.MapFile{Data: must(os.ReadFile(path))}
 	}
 	testengines.EachControl(t, func(t *testing.T, db *sql.DB) {

@@ -9,10 +9,12 @@ import (
 
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/audit"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 func refused(err error) bool {
-	_, ok := errors.AsType[store.Refusal](err)
+	_, ok := errors.AsType[sqlrows.InvalidError](err)
 	return ok
 }
 
@@ -59,7 +61,7 @@ func TestWhatTightensAnEnforcedRule(t *testing.T) {
 			}
 			if opts.Force, opts.Reason = true, "incident"; err != nil {
 				must(f.Apply(f.Context(), after, opts))
-				if e := f.audit(store.AuditQuery{Limit: 2}); !strings.Contains(fmt.Sprint(e[0].Action, e[1].Action), "force-") || e[0].Reason != "incident" {
+				if e := f.audit(audit.Query{Limit: 2}); !strings.Contains(fmt.Sprint(e[0].Action, e[1].Action), "force-") || e[0].Reason != "incident" {
 					f.Errorf("forcing {%s} is audited as %+v", c.after, e)
 				}
 			}

@@ -11,15 +11,14 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/tollbook/tollbook/enforcer/control/controldb"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/audit"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
-// The prefixes tell a secret's kind to a person, and to a scanner of leaks.
-const (
-	keyPrefix   = "tbk_"
-	tokenPrefix = "tbt_"
-)
+// keyPrefix lets a person, or a scanner of leaks, recognize an API key.
+const keyPrefix = "tbk_"
 
 func digestOf(secret string) string {
 	sum := sha256.Sum256([]byte(secret))
@@ -31,7 +30,7 @@ func digestOf(secret string) string {
 func (s *Store) CreateKey(ctx context.Context, tenant, application, name string, opts Options) (key string, result Result, err error) {
 	key, opts.If = keyPrefix+rand.Text(), Condition{Absent: true}
 	result, err = s.edit(ctx, objectKey{rules.KindCredential, rules.ChildID(tenant, application, name)}, opts, false, func(tx *sql.Tx, old Stored) (Result, error) {
-		var changes []Change
+		var changes []controldb.Change
 		parent, err := latest(ctx, tx, objectKey{rules.KindApplication, rules.ChildID(tenant, application)})
 		if parent.Body == nil {
 			changes = append(changes, parent.change([]byte("{}")))
@@ -49,19 +48,19 @@ func (s *Store) CreateKey(ctx context.Context, tenant, application, name string,
 func (s *Store) RevokeKey(ctx context.Context, id string, opts Options) (Result, error) {
 	key := objectKey{rules.KindCredential, id}
 	return s.edit(ctx, key, opts, false, func(tx *sql.Tx, old Stored) (Result, error) {
-		last, err := first(ctx, tx, "rules_versions", key, "body IS NOT NULL")
+		last, err := first(ctx, tx, selectVersions, key, "body IS NOT NULL")
 		switch {
 		case err != nil:
 			return Result{}, err
 		case last.Body == nil:
 			return Result{}, errNoObject(key.kind, id)
 		case keyID(last.Object) == "":
-			return Result{}, refusef("credential %.80q is a network, and has no key to revoke; delete it instead", id)
+			return Result{}, sqlrows.Invalidf("credential %.80q is a network, and has no key to revoke; delete it instead", id)
 		}
 		if revoked, err := revokedAmong(ctx, tx, []rules.Object{last.Object}); err != nil || revoked[id] {
 			return Result{}, err
 		}
-		changes := []Change{{Action: Revoked, Kind: key.kind, ID: id, Version: old.Version + 1, Before: last.Body}}
+		changes := []controldb.Change{{Action: audit.Revoked, Kind: key.kind, ID: id, Version: old.Version + 1, Before: last.Body}}
 		if old.Body != nil {
 			return Result{Changes: changes}, nil
 		}
@@ -71,7 +70,7 @@ func (s *Store) RevokeKey(ctx context.Context, id string, opts Options) (Result,
 			return Result{}, err
 		}
 		if holder := current.Owner(lookupOf(keyID(last.Object))); holder != nil {
-			return Result{}, refusef("the key of %.80q now belongs to credential %q; revoke that one", id, rules.ChildID(holder.Tenant, holder.Application, holder.Credential))
+			return Result{}, sqlrows.Invalidf("the key of %.80q now belongs to credential %q; revoke that one", id, rules.ChildID(holder.Tenant, holder.Application, holder.Credential))
 		}
 		return Result{Changes: changes}, nil
 	})
@@ -85,7 +84,7 @@ func keyID(o rules.Object) string {
 	if o.Kind != rules.KindCredential {
 		return ""
 	}
-	credential, _ := decode[rules.Credential](o) // validation reports a bad body
+	credential, _ := rules.Decode[rules.Credential](o) // validation reports a bad body
 	if len(credential.KeySHA256) < keyIDDigits {
 		return ""
 	}
@@ -111,9 +110,9 @@ func revokedAmong(ctx context.Context, tx *sql.Tx, objects []rules.Object) (map[
 		if len(holders) == 0 {
 			continue
 		}
-		var w where
-		w.among("key_id", slices.Collect(maps.Keys(holders)))
-		err := sqlrows.Each(ctx, tx, `SELECT key_id FROM revoked_keys WHERE TRUE`+w.sql, w.args, func(rows *sql.Rows) error {
+		var w sqlrows.Where
+		sqlrows.In(&w, "key_id", slices.Collect(maps.Keys(holders)))
+		err := sqlrows.Each(ctx, tx, `SELECT key_id FROM revoked_keys WHERE `+w.SQL(), w.Args, func(rows *sql.Rows) error {
 			var key string
 			err := rows.Scan(&key)
 			for _, id := range holders[key] {
@@ -131,22 +130,9 @@ func revokedAmong(ctx context.Context, tx *sql.Tx, objects []rules.Object) (map[
 func guardRevoked(ctx context.Context, tx *sql.Tx, objects []rules.Object) error {
 	revoked, err := revokedAmong(ctx, tx, objects)
 	for id := range revoked {
-		return refusef("the key of credential %.80q has been revoked, which is final; make a new one with `tollbook keys create`", id)
+		return sqlrows.Invalidf("the key of credential %.80q has been revoked, which is final; make a new one with `tollbook keys create`", id)
 	}
 	return err
-}
-
-// hadKeys reports whether any credential has had a key, up to a snapshot. No version is ever
-// forgotten, so this holds for keys that were revoked, deleted or pruned, by any release.
-func hadKeys(ctx context.Context, q sqlrows.Querier, snapshot uint64) (had bool, err error) {
-	// The first two conditions are spelled as in the index rules_versions_with_keys, so that it is used.
-	err = sqlrows.Each(ctx, q, `SELECT snapshot FROM rules_versions
-		WHERE kind = 'credential' AND body LIKE '%"key_sha256"%' AND snapshot <= $1 ORDER BY snapshot LIMIT 1`,
-		[]any{int64(snapshot)}, func(*sql.Rows) error {
-			had = true
-			return nil
-		})
-	return had, err
 }
 
 // firstKeyNotices warn that bearer tokens which were meant for the upstream will be taken for keys.

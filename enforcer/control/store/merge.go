@@ -257,7 +257,7 @@ var recoders = map[rules.Kind]func(rules.Object) (json.RawMessage, error){
 }
 
 func recode[T any](o rules.Object) (json.RawMessage, error) {
-	value, err := decode[T](o)
+	value, err := rules.Decode[T](o)
 	if err != nil {
 		return nil, err
 	}

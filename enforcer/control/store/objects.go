@@ -2,12 +2,12 @@ package store
 
 import (
 	"context"
-	"database/sql"
 	"encoding/json"
 	"fmt"
 	"strings"
 	"time"
 
+	"github.com/tollbook/tollbook/enforcer/control/controldb"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
@@ -18,35 +18,22 @@ type Stored struct {
 	Version      uint64
 	Snapshot     uint64 // the one that this version made
 	Time         time.Time
-	// Actor and Reason are set only by [Store.Versions].
+	// Actor and Reason are not set by [Store.Get] and [Store.List].
 	Actor, Reason string
-}
-
-// ServiceOf returns the one service that an object belongs to, or "" if it has none.
-func ServiceOf(o rules.Object) string {
-	switch o.Kind {
-	case rules.KindService:
-		return o.ID
-	case rules.KindRule:
-		if service := scopeOf(o.Body).Service; namesOne(service) {
-			return service
-		}
-	}
-	return ""
 }
 
 func parentOf(o rules.Object) string {
 	if o.Kind == rules.KindApplication || o.Kind == rules.KindCredential {
 		return o.ID[:strings.LastIndexByte(o.ID, '/')]
 	}
-	return ServiceOf(o)
+	return o.Service()
 }
 
 func errNoObject(kind rules.Kind, id string) error {
-	return fmt.Errorf("%s %.80q: %w", kind, id, ErrNotFound)
+	return fmt.Errorf("%s %.80q: %w", kind, id, sqlrows.ErrNotFound)
 }
 
-// Get returns an object as it is now, or [ErrNotFound].
+// Get returns an object as it is now, or [sqlrows.ErrNotFound].
 func (s *Store) Get(ctx context.Context, kind rules.Kind, id string) (Stored, error) {
 	o, err := latest(ctx, s.db, objectKey{kind, id})
 	if err == nil && o.Body == nil {
@@ -57,33 +44,27 @@ func (s *Store) Get(ctx context.Context, kind rules.Kind, id string) (Stored, er
 
 // latest returns an object's last version, which is 0 if it never had one.
 func latest(ctx context.Context, q sqlrows.Querier, key objectKey) (Stored, error) {
-	return first(ctx, q, "rules_objects", key, "TRUE")
+	return first(ctx, q, selectLatest, key, "TRUE")
 }
 
 // first returns the newest of an object's rows that meets a condition, whose parameters start at $3.
-func first(ctx context.Context, q sqlrows.Querier, table string, key objectKey, condition string, args ...any) (Stored, error) {
-	found, err := selectStored(ctx, q, `'', '' FROM `+table+` WHERE kind = $1 AND id = $2 AND `+condition+` ORDER BY version DESC LIMIT 1`,
-		append([]any{string(key.kind), key.id}, args...))
+func first(ctx context.Context, q sqlrows.Querier, from string, key objectKey, condition string, args ...any) (Stored, error) {
+	found, err := sqlrows.Collect(ctx, q, (*Stored).fields, from+`kind = $1 AND id = $2 AND `+condition+` ORDER BY version DESC LIMIT 1`,
+		append([]any{string(key.kind), key.id}, args...)...)
 	if len(found) == 0 {
 		return Stored{Object: rules.Object{Kind: key.kind, ID: key.id}}, err
 	}
 	return found[0], err
 }
 
-// selectStored runs a query whose text goes on from the columns for actor and reason.
-func selectStored(ctx context.Context, q sqlrows.Querier, rest string, args []any) (found []Stored, err error) {
-	err = sqlrows.Each(ctx, q, `SELECT kind, id, version, snapshot, time_us, body, `+rest, args, func(rows *sql.Rows) error {
-		var o Stored
-		var timeUS int64
-		err := rows.Scan(&o.Kind, &o.ID, &o.Version, &o.Snapshot, &timeUS, (*[]byte)(&o.Body), &o.Actor, &o.Reason)
-		o.Time = time.UnixMicro(timeUS).UTC()
-		found = append(found, o)
-		return err
-	})
-	if err != nil {
-		return nil, fmt.Errorf("read the configuration: %w", err)
-	}
-	return found, nil
+// The queries for [Stored.fields], up to their conditions. Only the table of versions has an author.
+const (
+	selectLatest   = `SELECT kind, id, version, snapshot, time_us, body, '', '' FROM rules_objects WHERE `
+	selectVersions = `SELECT kind, id, version, snapshot, time_us, body, actor, reason FROM rules_versions WHERE `
+)
+
+func (o *Stored) fields() []any {
+	return []any{&o.Kind, &o.ID, &o.Version, &o.Snapshot, sqlrows.Time(&o.Time), sqlrows.Raw(&o.Body), &o.Actor, &o.Reason}
 }
 
 // ListQuery picks a page of the objects of one kind.
@@ -98,16 +79,11 @@ type ListQuery struct {
 
 // List returns objects in the order of their ids. If there are more, next is the After that fetches them.
 func (s *Store) List(ctx context.Context, q ListQuery) (objects []Stored, next string, err error) {
-	limit := pageSize(q.Limit)
-	w := where{args: []any{limit + 1}}
-	w.and("kind =", string(q.Kind))
-	w.and("id >", q.After)
-	w.among("parent", q.Parents)
-	objects, err = selectStored(ctx, s.db, `'', '' FROM rules_objects WHERE body IS NOT NULL`+w.sql+` ORDER BY id LIMIT $1`, w.args)
-	if len(objects) > limit {
-		return objects[:limit], objects[limit-1].ID, nil
-	}
-	return objects, "", err
+	var w sqlrows.Where
+	w.And("kind =", string(q.Kind))
+	w.And("id >", q.After)
+	sqlrows.In(&w, "parent", q.Parents)
+	return sqlrows.Page(ctx, s.db, (*Stored).fields, func(o Stored) string { return o.ID }, q.Limit, selectLatest+w.SQL()+` AND body IS NOT NULL ORDER BY id`, w.Args...)
 }
 
 // VersionsQuery picks a page of one object's versions.
@@ -120,52 +96,32 @@ type VersionsQuery struct {
 }
 
 // Versions lists versions newest first, deletions included, or returns
-// [ErrNotFound]. If there are more, next is the Before that fetches them.
+// [sqlrows.ErrNotFound]. If there are more, next is the Before that fetches them.
 func (s *Store) Versions(ctx context.Context, q VersionsQuery) (versions []Stored, next uint64, err error) {
-	limit := pageSize(q.Limit)
-	w := where{args: []any{limit + 1}}
-	w.and("kind =", string(q.Kind))
-	w.and("id =", q.ID)
-	w.among("parent", q.Parents)
-	if q.Before != 0 {
-		w.and("version <", int64(q.Before))
-	}
-	versions, err = selectStored(ctx, s.db, `actor, reason FROM rules_versions WHERE TRUE`+w.sql+` ORDER BY version DESC LIMIT $1`, w.args)
-	switch {
-	case len(versions) > limit:
-		return versions[:limit], versions[limit-1].Version, nil
-	case err == nil && len(versions) == 0 && q.Before == 0:
+	var w sqlrows.Where
+	w.And("kind =", string(q.Kind))
+	w.And("id =", q.ID)
+	w.AndIf(q.Before != 0, "version <", int64(q.Before))
+	sqlrows.In(&w, "parent", q.Parents)
+	versions, next, err = sqlrows.Page(ctx, s.db, (*Stored).fields, func(o Stored) uint64 { return o.Version }, q.Limit, selectVersions+w.SQL()+` ORDER BY version DESC`, w.Args...)
+	if err == nil && len(versions) == 0 && q.Before == 0 {
 		err = errNoObject(q.Kind, q.ID)
 	}
-	return versions, 0, err
+	return versions, next, err
 }
 
 // Past returns every version of every object of these kinds, deletions
 // included, oldest first. They are read at one moment.
 func (s *Store) Past(ctx context.Context, kinds ...rules.Kind) ([]Stored, error) {
-	names := make([]string, len(kinds))
-	for i, kind := range kinds {
-		names[i] = string(kind)
-	}
-	var w where
-	w.among("kind", names)
-	return selectStored(ctx, s.db, `'', '' FROM rules_versions WHERE TRUE`+w.sql+` ORDER BY snapshot`, w.args)
+	var w sqlrows.Where
+	sqlrows.In(&w, "kind", kinds)
+	return sqlrows.Collect(ctx, s.db, (*Stored).fields, selectVersions+w.SQL()+` ORDER BY snapshot`, w.Args...)
 }
 
 // BuiltIn reports whether the version is one of the defaults that a new store holds.
-func (o Stored) BuiltIn() bool { return o.Snapshot == seeded }
+func (o Stored) BuiltIn() bool { return o.Snapshot == controldb.FirstSnapshot }
 
-func decode[T any](o rules.Object) (value T, err error) {
-	if o.Body == nil {
-		return value, nil
-	}
-	if err := json.Unmarshal(o.Body, &value); err != nil {
-		return value, fmt.Errorf("read %s %.80q: %w", o.Kind, o.ID, err)
-	}
-	return value, nil
-}
-
-func encode[T rules.Rule | rules.Settings | rules.Credential | rules.Mode | Token | jsonFields | []json.RawMessage](value T) json.RawMessage {
+func encode[T rules.Rule | rules.Settings | rules.Credential | rules.Mode | jsonFields | []json.RawMessage](value T) json.RawMessage {
 	body, _ := json.Marshal(value) // none of these types can fail
 	return body
 }

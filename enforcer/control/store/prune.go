@@ -8,6 +8,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/tollbook/tollbook/enforcer/control/controldb"
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
@@ -18,7 +19,7 @@ func (m *fileMerge) owns(f filed) bool { return f.file == m.opts.File || f.succe
 func (m *fileMerge) prunes(f filed) bool {
 	switch {
 	case f.file == builtInFile:
-		return m.opts.Prune || m.head == seeded
+		return m.opts.Prune || m.head == controldb.FirstSnapshot
 	case m.following:
 		return f.file == m.opts.File && f.followed != "" || m.opts.Serving && (f.served || f.file == m.opts.File)
 	}
@@ -62,7 +63,7 @@ func (m *fileMerge) readLacking(ctx context.Context) (lacking []objectKey, all b
 }
 
 // prune returns the deletions that go with a file's other changes, and says what it keeps.
-func (m *fileMerge) prune(ctx context.Context, changes []Change, lacking []objectKey, all bool) (deletions []Change, err error) {
+func (m *fileMerge) prune(ctx context.Context, changes []controldb.Change, lacking []objectKey, all bool) (deletions []controldb.Change, err error) {
 	var left, foreign, used []objectKey
 	var candidates []rules.Object
 	for _, key := range lacking {

@@ -5,8 +5,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/tollbook/tollbook/enforcer/control/nodes"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
-	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
@@ -22,7 +22,7 @@ services: {edge: {hosts: edge.test, routes: [{api: /a}]}, direct: {hosts: direct
 
 func (f fixture) report(r nodewire.Report, at time.Time) {
 	r.Stream, r.Name = "s1", "gw-1"
-	if err := f.NoteNode(f.Context(), r, at); err != nil {
+	if err := nodes.New(f.db).Report(f.Context(), r, at); err != nil {
 		f.Fatal(err)
 	}
 }
@@ -102,7 +102,7 @@ func TestEveryWriteIsHeldToTheForwardAuthNodesThatRun(t *testing.T) {
 		wantAll("")
 
 		starting := from("tollbook.yaml")
-		starting.Serving, starting.ForwardAuth = true, []store.ForwardAuthNode{{Name: "gw-1"}}
+		starting.Serving, starting.ForwardAuth = true, []nodes.ForwardAuth{{Name: "gw-1"}}
 		_, err := f.Follow(f.Context(), parse("plans: {new: "+byteCharge+"}"), starting)
 		f.wantNeedsResponse(err, "charges for bytes")
 	})

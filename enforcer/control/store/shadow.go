@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/tollbook/tollbook/enforcer/control/controldb"
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
@@ -72,10 +73,10 @@ func withMode(rule json.RawMessage, mode rules.Mode) json.RawMessage {
 
 // Promote enforces a rule whose present version has been in shadow for
 // shadow_for; an edit starts that time again. Otherwise the error wraps
-// [ErrTooEarly] or [ErrNotFound]. A rule that is enforced already is left as it is.
+// [ErrTooEarly] or [sqlrows.ErrNotFound]. A rule that is enforced already is left as it is.
 func (s *Store) Promote(ctx context.Context, id string, opts Options) (Result, error) {
 	return s.edit(ctx, objectKey{rules.KindRule, id}, opts, true, func(tx *sql.Tx, old Stored) (Result, error) {
-		rule, err := decode[rules.Rule](old.Object)
+		rule, err := rules.Decode[rules.Rule](old.Object)
 		if err != nil || rule.Mode == rules.Enforce {
 			return Result{}, err
 		}
@@ -90,7 +91,7 @@ func (s *Store) Promote(ctx context.Context, id string, opts Options) (Result, e
 		rule.Mode = rules.Enforce
 		change := old.change(encode(rule))
 		change.Action = Promoted
-		return Result{Changes: []Change{change}}, nil
+		return Result{Changes: []controldb.Change{change}}, nil
 	})
 }
 
@@ -99,9 +100,9 @@ func (s *Store) Promote(ctx context.Context, id string, opts Options) (Result, e
 func (s *Store) LastInShadow(ctx context.Context, id string) (shadowed, next Stored, err error) {
 	key := objectKey{rules.KindRule, id}
 	// Bodies are written by one encoder, and a quote within a name is escaped.
-	if shadowed, err = first(ctx, s.db, "rules_versions", key, `body LIKE '%"mode":"SHADOW"%'`); err != nil || shadowed.Version == 0 {
+	if shadowed, err = first(ctx, s.db, selectVersions, key, `body LIKE '%"mode":"SHADOW"%'`); err != nil || shadowed.Version == 0 {
 		return shadowed, next, err
 	}
-	next, err = first(ctx, s.db, "rules_versions", key, "version = $3", int64(shadowed.Version+1))
+	next, err = first(ctx, s.db, selectVersions, key, "version = $3", int64(shadowed.Version+1))
 	return shadowed, next, err
 }

@@ -15,9 +15,12 @@ import (
 
 	"github.com/sourcegraph/conc"
 
+	"github.com/tollbook/tollbook/enforcer/control"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/enforcer/rules/config"
+	"github.com/tollbook/tollbook/internal/audit"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
 
@@ -49,7 +52,7 @@ func onBothEngines(t *testing.T, test func(f fixture)) {
 
 // reopened is another process's view of the same database.
 func (f fixture) reopened() fixture {
-	f.Store = must(store.Open(f.Context(), f.db))
+	f.Store = must(control.Open(f.Context(), f.db)).Rules
 	return f
 }
 
@@ -109,8 +112,8 @@ func (f fixture) wantMode(want rules.Mode) {
 	}
 }
 
-func (f fixture) audit(q store.AuditQuery) []store.AuditEntry {
-	entries, _, err := f.Audit(f.Context(), q)
+func (f fixture) audit(q audit.Query) []audit.Entry {
+	entries, _, err := audit.List(f.Context(), f.db, q)
 	return must(entries, err)
 }
 
@@ -133,12 +136,12 @@ func TestANewStoreHoldsTheDefaultsUntilTheFirstApply(t *testing.T) {
 func TestApplyChangesOnlyWhatDiffers(t *testing.T) {
 	onBothEngines(t, func(f fixture) {
 		f.apply(base, ada)
-		before, entries := must(f.Snapshot(f.Context())), len(f.audit(store.AuditQuery{}))
+		before, entries := must(f.Snapshot(f.Context())), len(f.audit(audit.Query{}))
 		f.wantChanges(f.apply(base, ada), 2)
 		raised, dry := strings.Replace(base, "rate: 5", "rate: 6", 1), ada
 		dry.DryRun = true
 		f.wantChanges(f.apply(raised, dry), 2, "update plan team v2")
-		if must(f.Snapshot(f.Context())) != before || len(f.audit(store.AuditQuery{})) != entries {
+		if must(f.Snapshot(f.Context())) != before || len(f.audit(audit.Query{})) != entries {
 			f.Fatal("an apply with no difference, or a dry run, left a trace")
 		}
 		f.wantChanges(f.reopened().apply(raised, ada), 3, "update plan team v2")
@@ -148,7 +151,7 @@ func TestApplyChangesOnlyWhatDiffers(t *testing.T) {
 		if got := must(f.Snapshot(f.Context())).Number(); got != 3 {
 			f.Fatalf("another process's change is not seen: snapshot %d", got)
 		}
-		if _, _, err := store.ChangesSince(f.Context(), f.db, 4); !errors.Is(err, store.ErrNotFound) {
+		if _, _, err := store.ChangesSince(f.Context(), f.db, 4); !errors.Is(err, sqlrows.ErrNotFound) {
 			f.Fatalf("changes since the future: %v", err)
 		}
 	})
@@ -187,7 +190,7 @@ func TestSnapshotAtIsTheConfigurationOfThatTime(t *testing.T) {
 				f.Errorf("in snapshot %d the network is %q's, want %q's", snapshot.Number(), got, want)
 			}
 		}
-		if _, err := f.SnapshotAt(f.Context(), 6); !errors.Is(err, store.ErrNotFound) {
+		if _, err := f.SnapshotAt(f.Context(), 6); !errors.Is(err, sqlrows.ErrNotFound) {
 			f.Errorf("a snapshot to come: %v", err)
 		}
 	})
@@ -201,7 +204,7 @@ func TestAnApplyThatBreaksWhatStaysIsRefusedWhole(t *testing.T) {
 		if _, ok := errors.AsType[rules.Problems](err); !ok {
 			f.Fatalf("got %v, want problems", err)
 		}
-		if number, objects := f.changes(2); number != 2 || len(objects) != 0 || len(f.audit(store.AuditQuery{ID: "fabrikam"})) != 0 {
+		if number, objects := f.changes(2); number != 2 || len(objects) != 0 || len(f.audit(audit.Query{ID: "fabrikam"})) != 0 {
 			f.Fatalf("snapshot %d has %v", number, objects)
 		}
 		if _, err := f.Apply(f.Context(), parse(withRule(1, "")), store.Options{Now: noon}); err == nil {
@@ -234,7 +237,7 @@ func TestARuleIsBornInShadowAndStaysPromoted(t *testing.T) {
 		must(f.Promote(f.Context(), "cap", at(30)))
 		f.wantNotice(f.apply(withRule(2, "SHADOW"), at(31)), "stays enforced")
 		f.wantMode(rules.Enforce)
-		if _, err := f.Promote(f.Context(), "other", at(31)); !errors.Is(err, store.ErrNotFound) {
+		if _, err := f.Promote(f.Context(), "other", at(31)); !errors.Is(err, sqlrows.ErrNotFound) {
 			f.Fatalf("an unknown rule: %v", err)
 		}
 	})
@@ -285,27 +288,27 @@ func TestWritersTakeTurnsAndAFollowerMissesNothing(t *testing.T) {
 func TestAuditPagesFiltersAndJoinsATransaction(t *testing.T) {
 	onBothEngines(t, func(f fixture) {
 		f.apply(base, ada)
-		waiver := store.AuditEntry{Time: noon.Add(time.Hour), Actor: "'; DROP", Action: "waive", Kind: "stream", ID: "7c1e", Reason: "disk lost"}
+		waiver := audit.Entry{Time: noon.Add(time.Hour), Actor: "'; DROP", Action: "waive", Kind: "stream", ID: "7c1e", Reason: "disk lost"}
 		for _, end := range []func(*sql.Tx) error{(*sql.Tx).Rollback, (*sql.Tx).Commit} {
 			tx := must(f.db.BeginTx(f.Context(), nil))
-			if err := errors.Join(store.AddAudit(f.Context(), tx, waiver), end(tx)); err != nil {
+			if err := errors.Join(audit.Add(f.Context(), tx, waiver), end(tx)); err != nil {
 				f.Fatal(err)
 			}
 		}
 		waiver.Seq = 7
-		for _, q := range []store.AuditQuery{{Actor: waiver.Actor}, {Action: "waive"}, {From: waiver.Time}} {
-			if got := f.audit(q); !reflect.DeepEqual(got, []store.AuditEntry{waiver}) {
+		for _, q := range []audit.Query{{Actor: waiver.Actor}, {Action: "waive"}, {From: waiver.Time}} {
+			if got := f.audit(q); !reflect.DeepEqual(got, []audit.Entry{waiver}) {
 				f.Errorf("%+v gives %+v", q, got)
 			}
 		}
-		want := store.AuditEntry{Seq: 2, Time: noon, Actor: "ada", Action: store.Updated, Kind: "settings", ID: "settings",
+		want := audit.Entry{Seq: 2, Time: noon, Actor: "ada", Action: audit.Updated, Kind: "settings", ID: "settings",
 			Before: []byte(`{"anonymous":{"plan":"default"}}`), After: []byte(`{}`), Reason: "launch", Snapshot: 2}
-		if got := f.audit(store.AuditQuery{Kind: "settings", ID: "settings", To: waiver.Time}); !reflect.DeepEqual(got, []store.AuditEntry{want}) {
+		if got := f.audit(audit.Query{Kind: "settings", ID: "settings", To: waiver.Time}); !reflect.DeepEqual(got, []audit.Entry{want}) {
 			f.Errorf("got %+v", got)
 		}
 		var seqs []uint64
-		for q := (store.AuditQuery{Limit: 3}); ; {
-			page, next, err := f.Audit(f.Context(), q)
+		for q := (audit.Query{Limit: 3}); ; {
+			page, next, err := audit.List(f.Context(), f.db, q)
 			for _, e := range must(page, err) {
 				seqs = append(seqs, e.Seq)
 			}

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/tollbook/tollbook/enforcer/control/controldb"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/schemas"
@@ -16,11 +17,11 @@ import (
 
 // guardEnforced refuses changes after which an enforced rule may refuse requests
 // that no time in shadow has shown. Forced, it marks them for the audit trail.
-func guardEnforced(ctx context.Context, tx *sql.Tx, changes []Change, force bool) error {
+func guardEnforced(ctx context.Context, tx *sql.Tx, changes []controldb.Change, force bool) error {
 	changed := map[string]rules.Rule{} // a deleted rule is the zero Rule
 	for _, c := range changes {
 		if c.Kind == rules.KindRule {
-			rule, err := decode[rules.Rule](c.after())
+			rule, err := rules.Decode[rules.Rule](c.New())
 			if changed[c.ID] = rule; err != nil {
 				return err
 			}
@@ -44,13 +45,13 @@ func guardEnforced(ctx context.Context, tx *sql.Tx, changes []Change, force bool
 	if len(causes) == 0 {
 		return nil
 	}
-	return Refusal(strings.Join(causes, "; ") +
+	return sqlrows.InvalidError(strings.Join(causes, "; ") +
 		". Shadow a rule of higher priority and then promote it, or have an admin force the change with a reason (--force --reason, on `tollbook apply` too)")
 }
 
 // tightening says how a change to a rule tightens what is enforced, if it does.
-func tightening(ctx context.Context, tx *sql.Tx, c Change, changed map[string]rules.Rule) (string, error) {
-	was, err := decode[rules.Rule](c.before())
+func tightening(ctx context.Context, tx *sql.Tx, c controldb.Change, changed map[string]rules.Rule) (string, error) {
+	was, err := rules.Decode[rules.Rule](c.Old())
 	if err != nil || was.Mode != rules.Enforce {
 		return "", err
 	}
@@ -133,25 +134,25 @@ func scopeValues(s rules.RuleScope) [len(scopeColumns)]string {
 
 // rivalsOf returns the enforced rules that set the scope's fields and share requests with it.
 func rivalsOf(ctx context.Context, tx *sql.Tx, scope rules.RuleScope, changed map[string]rules.Rule) (rivals []rival, err error) {
-	var w where
+	var w sqlrows.Where
 	for f, value := range scopeValues(scope) {
 		switch column := scopeColumns[f]; value {
 		case "":
-			w.and(column+" =", "")
+			w.And(column+" =", "")
 		case rules.Each:
-			w.and(column+" <>", "")
+			w.And(column+" <>", "")
 		default:
-			w.among(column, []string{value, rules.Each})
+			sqlrows.In(&w, column, []string{value, rules.Each})
 		}
 	}
 	// A join would leave SQLite free to go through every rule instead.
 	err = sqlrows.Each(ctx, tx, `SELECT e.id, (SELECT body FROM rules_objects o WHERE o.kind = 'rule' AND o.id = e.id)
-		FROM rules_enforced e WHERE TRUE`+w.sql, w.args, func(rows *sql.Rows) error {
+		FROM rules_enforced e WHERE `+w.SQL(), w.Args, func(rows *sql.Rows) error {
 		o := rules.Object{Kind: rules.KindRule}
-		if err := rows.Scan(&o.ID, (*[]byte)(&o.Body)); err != nil {
+		if err := rows.Scan(&o.ID, sqlrows.Raw(&o.Body)); err != nil {
 			return err
 		}
-		was, err := decode[rules.Rule](o)
+		was, err := rules.Decode[rules.Rule](o)
 		is, edited := changed[o.ID]
 		if !edited {
 			is = was
@@ -167,8 +168,8 @@ func rivalsOf(ctx context.Context, tx *sql.Tx, scope rules.RuleScope, changed ma
 }
 
 // indexEnforced keeps rules_enforced in step with a change to a rule.
-func indexEnforced(ctx context.Context, tx *sql.Tx, c Change) error {
-	was, is, err := decodeBoth[rules.Rule](c.before(), c.after())
+func indexEnforced(ctx context.Context, tx *sql.Tx, c controldb.Change) error {
+	was, is, err := rules.DecodeBoth[rules.Rule](c.Old(), c.New())
 	if err == nil && was.Mode == rules.Enforce {
 		_, err = tx.ExecContext(ctx, `DELETE FROM rules_enforced WHERE id = $1`, c.ID)
 	}

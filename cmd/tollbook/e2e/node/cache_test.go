@@ -10,8 +10,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/tollbook/tollbook/enforcer/control/nodes"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
-	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/node"
 )
 
@@ -133,13 +133,13 @@ func TestACacheThatCannotBeWrittenIsDeletedAndRebuilt(t *testing.T) {
 	p.push(withKeys(many...)) // enough to call for a compaction, which has nowhere to write
 	eventually(t, "the cache is deleted", func() bool { _, err := os.Stat(cachePath(n.dir)); return os.IsNotExist(err) })
 	p.push(withKeys("a"))
-	p.awaitReport("the failure", func(r store.Node) bool { return strings.Contains(r.Problem, "cannot be cached") })
+	p.awaitReport("the failure", func(r nodes.Node) bool { return strings.Contains(r.Problem, "cannot be cached") })
 	n.want("a", "/", 200)
 
 	check(os.Mkdir(temp, 0o700))
 	n.SkipRebuildWait()
 	p.push(withKeys("b"))
-	p.awaitReport("the recovery", func(r store.Node) bool { return !strings.Contains(r.Problem, "cannot be cached") })
+	p.awaitReport("the recovery", func(r nodes.Node) bool { return !strings.Contains(r.Problem, "cannot be cached") })
 	p.goDown()
 	p.open(n.crashed()).want("b", "/", 200)
 }

@@ -17,9 +17,9 @@ func TestTheLastKeyDoesNotBecomeAnAnonymousCaller(t *testing.T) {
 	const id = "contoso/web/only"
 	opts := store.Options{Actor: "test", Now: time.Now()}
 	for way, remove := range map[string]func(*plane) uint64{
-		"revoked": func(p *plane) uint64 { return must(p.store.RevokeKey(p.Context(), id, opts)).Snapshot },
+		"revoked": func(p *plane) uint64 { return must(p.Rules.RevokeKey(p.Context(), id, opts)).Snapshot },
 		"deleted": func(p *plane) uint64 {
-			return must(p.store.Delete(p.Context(), rules.KindCredential, id, opts)).Snapshot
+			return must(p.Rules.Delete(p.Context(), rules.KindCredential, id, opts)).Snapshot
 		},
 		"pruned": func(p *plane) uint64 { return p.apply(withKeys() + openToAll) },
 	} {

@@ -15,6 +15,8 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/consumers/proof"
+	"github.com/tollbook/tollbook/enforcer/control"
+	"github.com/tollbook/tollbook/enforcer/control/nodes"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/gateway"
@@ -75,7 +77,7 @@ func TestARevokedKeyStopsWorkingWithinFiveSeconds(t *testing.T) {
 	sent := p.sentBytes.Load()
 
 	// Another control process makes the change, so only the watcher can tell.
-	must(must(store.Open(t.Context(), p.db)).Apply(t.Context(), parse(withKeys("kept")), store.Options{Actor: "test", Now: time.Now(), Prune: true}))
+	must(must(control.Open(t.Context(), p.db)).Rules.Apply(t.Context(), parse(withKeys("kept")), store.Options{Actor: "test", Now: time.Now(), Prune: true}))
 	revoked := time.Now()
 	eventually(t, "the node runs the change", func() bool { return n.snapshot().Number() == 3 })
 	if took := time.Since(revoked); took > 5*time.Second {
@@ -94,11 +96,11 @@ func TestABadSnapshotIsRejectedUntilAGoodOneFollows(t *testing.T) {
 	n := p.open(t.TempDir())
 
 	bad := p.writeAsNewerRelease("rule", "odd", `{"scope":{},"limit":{"rate":1,"per":"1s"},"colour":"red"}`)
-	p.awaitReport("the rejection", func(r store.Node) bool {
-		return r.Rejected == bad && r.Snapshot == good && r.State == store.NodeBehind && strings.Contains(r.Problem, "colour")
+	p.awaitReport("the rejection", func(r nodes.Node) bool {
+		return r.Rejected == bad && r.Snapshot == good && r.State == nodes.Behind && strings.Contains(r.Problem, "colour")
 	})
 	n.want("a", "/", 200)
-	if must(p.store.PropagatedTo(t.Context(), "", bad, time.Now())) {
+	if must(p.Nodes.PropagatedTo(t.Context(), "", bad, time.Now())) {
 		t.Error("a rejected snapshot counts as propagated")
 	}
 	n.stop()
@@ -117,7 +119,7 @@ func TestABadSnapshotIsRejectedUntilAGoodOneFollows(t *testing.T) {
 	p.awaitPropagation(mended)
 	n.want("a", "/other", 429) // the other node has spent it
 	for _, r := range p.nodes() {
-		if r.Rejected != 0 || strings.Contains(r.Problem, "rejected") || r.State != store.NodeLive {
+		if r.Rejected != 0 || strings.Contains(r.Problem, "rejected") || r.State != nodes.Live {
 			t.Errorf("after the mending a node reports %+v", r)
 		}
 	}
@@ -184,8 +186,8 @@ func TestAReplacedStoreMakesTheNodeStartOver(t *testing.T) {
 			p.goDown()
 			replace(p, backup)
 			p.comeUp()
-			head := must(p.store.Snapshot(t.Context())).Number()
-			p.awaitReport("the new number", func(r store.Node) bool { return r.Snapshot == head })
+			head := must(p.Rules.Snapshot(t.Context())).Number()
+			p.awaitReport("the new number", func(r nodes.Node) bool { return r.Snapshot == head })
 			for _, n := range []*running{n, p.open(sleeper)} {
 				eventually(t, "the node starts over", func() bool { return n.status("lost", "/") == 401 })
 				n.want("old", "/", 200)
@@ -212,7 +214,7 @@ rules:
 	if cached := string(must(os.ReadFile(cachePath(mail.dir)))); strings.Contains(cached, "files") {
 		t.Errorf("the mail node was sent %s", cached)
 	}
-	p.awaitReport("the misspelt service", func(r store.Node) bool { return strings.Contains(r.Problem, `["flies"]`) })
+	p.awaitReport("the misspelt service", func(r nodes.Node) bool { return strings.Contains(r.Problem, `["flies"]`) })
 
 	// The rule has not changed, and yet it must reach the service that gains its route.
 	p.push(withKeys("k") + strings.NewReplacer("GET /mail}", "GET /mail}, {api: GET /files}", "  mail: {", "  # {").Replace(services))
@@ -222,35 +224,35 @@ rules:
 
 func TestReportsFollowNodesNotNames(t *testing.T) {
 	p := newPlane(t)
-	states := func() (states []store.NodeState) {
+	states := func() (states []nodes.State) {
 		for _, r := range p.nodes() {
 			states = append(states, r.State)
 		}
 		slices.Sort(states)
 		return states
 	}
-	wantStates := func(when string, want ...store.NodeState) {
+	wantStates := func(when string, want ...nodes.State) {
 		t.Helper()
 		if got := states(); !slices.Equal(got, want) {
 			t.Fatalf("%s the nodes are %q, want %q", when, got, want)
 		}
 	}
 	one, twin := p.open(t.TempDir()), p.open(t.TempDir())
-	wantStates("with one host name", store.NodeLive, store.NodeLive)
+	wantStates("with one host name", nodes.Live, nodes.Live)
 	if r := p.nodes()[0]; r.Name != must(os.Hostname()) || r.Snapshot != 1 || r.SpoolUsedBytes == 0 || r.SpoolMaxBytes != 1<<20 {
 		t.Errorf("the report is %+v", r)
 	}
 	twin.stop()
-	wantStates("after a stop", store.NodeLive, store.NodeStopped)
+	wantStates("after a stop", nodes.Live, nodes.Stopped)
 	p.push(withKeys("k"))
 
 	p.goDown()
 	one.stop()
 	p.comeUp()
 	p.apply(withKeys("other"))
-	wantStates("after a silent death", store.NodeBehind, store.NodeStopped)
+	wantStates("after a silent death", nodes.Behind, nodes.Stopped)
 	p.open(one.dir)
-	wantStates("after its restart", store.NodeLive, store.NodeStopped)
+	wantStates("after its restart", nodes.Live, nodes.Stopped)
 }
 
 func TestANodeWithNothingToStartFromWaitsAndSaysWhy(t *testing.T) {
@@ -311,7 +313,7 @@ func TestANodeStartsFromItsCacheAndRegistersLater(t *testing.T) {
 	missed := p.apply(withKeys("later"))
 	p.comeUp()
 	eventually(t, "the stream is registered", func() bool { return len(streams()) == 2 })
-	p.awaitReport("what it missed", func(r store.Node) bool { return r.Snapshot == missed })
+	p.awaitReport("what it missed", func(r nodes.Node) bool { return r.Snapshot == missed })
 	n.want("later", "/", http.StatusOK)
 }
 

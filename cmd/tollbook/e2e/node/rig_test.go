@@ -27,6 +27,8 @@ import (
 	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/allocator/leaseserver"
 	"github.com/tollbook/tollbook/enforcer/allocator/leasewire"
+	"github.com/tollbook/tollbook/enforcer/control"
+	"github.com/tollbook/tollbook/enforcer/control/nodes"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/node"
 	"github.com/tollbook/tollbook/enforcer/rules"
@@ -102,8 +104,8 @@ func parse(text string) *rules.Config {
 // It has no warehouse, so records stay in the spools.
 type plane struct {
 	testing.TB
-	db        *sql.DB
-	store     *store.Store
+	db *sql.DB
+	control.Plane
 	keeper    *proof.Keeper
 	warehouse *books.Warehouse // it has no ClickHouse behind it
 	kafka     string
@@ -158,12 +160,12 @@ func (w countingWriter) Write(p []byte) (int, error) {
 
 // use restarts the control plane on another store.
 func (p *plane) use(db *sql.DB) {
-	p.db, p.store = db, must(store.Open(p.Context(), db))
+	p.db, p.Plane = db, must(control.Open(p.Context(), db))
 	p.warehouse = books.New(nil, "", proof.NewCatalog(db))
 	p.keeper = must(proof.Open(p.Context(), db, p.warehouse, proof.Options{}))
 	routes := http.NewServeMux()
 	api.Mount(routes, &api.Backend{
-		Warehouse: p.warehouse, Keeper: p.keeper, Rules: p.store, AdminToken: adminToken, NodeToken: nodeToken, Now: time.Now, Logger: slog.New(slog.DiscardHandler),
+		Warehouse: p.warehouse, Keeper: p.keeper, Plane: p.Plane, AdminToken: adminToken, NodeToken: nodeToken, Now: time.Now, Logger: slog.New(slog.DiscardHandler),
 	})
 	standIn := must(leaseserver.Open(p.Context(), db, leaseserver.Options{
 		URL: "http://unused.test", StandIn: true, Logger: slog.New(slog.DiscardHandler),
@@ -181,7 +183,7 @@ func (p *plane) use(db *sql.DB) {
 func (p *plane) apply(text string) uint64 { return p.applyConfig(parse(text)) }
 
 func (p *plane) applyConfig(cfg *rules.Config) uint64 {
-	return must(p.store.Apply(p.Context(), cfg, store.Options{Actor: "test", Now: time.Now(), Prune: true, AsWritten: true})).Snapshot
+	return must(p.Rules.Apply(p.Context(), cfg, store.Options{Actor: "test", Now: time.Now(), Prune: true, AsWritten: true})).Snapshot
 }
 
 // push applies a configuration and waits until the nodes say that they run it.
@@ -194,15 +196,15 @@ func (p *plane) push(text string) uint64 {
 
 func (p *plane) awaitPropagation(snapshot uint64) {
 	p.Helper()
-	eventually(p, "the snapshot has propagated", func() bool { return must(p.store.PropagatedTo(p.Context(), "", snapshot, time.Now())) })
+	eventually(p, "the snapshot has propagated", func() bool { return must(p.Nodes.PropagatedTo(p.Context(), "", snapshot, time.Now())) })
 }
 
-func (p *plane) nodes() []store.Node {
-	_, nodes, err := p.store.Nodes(p.Context(), time.Now())
+func (p *plane) nodes() []nodes.Node {
+	_, nodes, err := p.Nodes.List(p.Context(), time.Now())
 	return must(nodes, err)
 }
 
-func (p *plane) awaitReport(what string, holds func(store.Node) bool) {
+func (p *plane) awaitReport(what string, holds func(nodes.Node) bool) {
 	p.Helper()
 	eventually(p, "a node reports "+what, func() bool { return slices.ContainsFunc(p.nodes(), holds) })
 }

@@ -6,7 +6,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/tollbook/tollbook/enforcer/control/nodes"
+	"github.com/tollbook/tollbook/enforcer/control/rollouts"
 	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/internal/audit"
 )
 
 func TestNodesInTwoRegionsGetARuleInTurn(t *testing.T) {
@@ -37,22 +40,22 @@ func TestNodesInTwoRegionsGetARuleInTurn(t *testing.T) {
 		must(p.db.Exec(`UPDATE rules_versions SET body = replace(body, $1, $2) WHERE id = 'cap'`, from, to))
 	}
 	advance := func() {
-		check(p.store.AdvanceRollouts(t.Context(), p.warehouse.Traffic, time.Minute, time.Now().Add(30*time.Minute)))
+		check(p.Rollouts.Advance(t.Context(), p.warehouse.Traffic, time.Minute, time.Now().Add(30*time.Minute)))
 	}
 	replace(`"limit"`, `"novelty":1,"limit"`)
 	advance()
-	revoked := must(p.store.RevokeKey(t.Context(), "contoso/web/b", store.Options{Actor: "test", Now: time.Now()})).Snapshot
-	p.awaitReport("the rejection", func(n store.Node) bool { return n.Rejected == revoked })
-	check(p.store.HaltRejected(t.Context(), time.Now()))
+	revoked := must(p.Rules.RevokeKey(t.Context(), "contoso/web/b", store.Options{Actor: "test", Now: time.Now()})).Snapshot
+	p.awaitReport("the rejection", func(n nodes.Node) bool { return n.Rejected == revoked })
+	check(p.Rollouts.HaltRejected(t.Context(), time.Now()))
 	p.awaitPropagation(revoked + 1)
-	if r := must(p.store.Rollout(t.Context(), id)); r.State != store.Halted || r.Wave != 1 || !strings.Contains(r.Cause, "novelty") {
+	if r := must(p.Rollouts.Get(t.Context(), id)); r.State != rollouts.Halted || r.Wave != 1 || !strings.Contains(r.Cause, "novelty") {
 		t.Fatalf("the rollout is %+v", r)
 	}
 	us.want("b", "/", 401)
 	want(us, false)
 
 	replace(`"novelty":1,`, ``)
-	check(p.store.ResumeRollout(t.Context(), id, store.Options{Actor: "test", Now: time.Now()}))
+	check(p.Rollouts.Resume(t.Context(), id, audit.Author{Actor: "test", Now: time.Now()}))
 	advance()
 	p.awaitPropagation(revoked + 2)
 	want(eu, true)

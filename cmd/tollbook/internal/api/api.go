@@ -22,7 +22,7 @@ import (
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/consumers/proof"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control"
 )
 
 // Backend is what the API serves.
@@ -31,10 +31,10 @@ type Backend struct {
 	Keeper    *proof.Keeper
 	Messages  *consumers.Store
 	Control   *sql.DB
-	Rules     *store.Store
-	Logs      *logs.Runner
-	Ledger    *billing.Ledger
-	Outbox    *webhook.Outbox
+	control.Plane
+	Logs   *logs.Runner
+	Ledger *billing.Ledger
+	Outbox *webhook.Outbox
 
 	// AdminToken and NodeToken, where set, work beside the tokens in the store.
 	AdminToken, NodeToken string

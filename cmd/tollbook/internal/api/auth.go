@@ -16,23 +16,25 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/signin"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control/controldb"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 const bearer = "bearer"
 
 // Role is what a token may do.
-type Role = store.Role
+type Role = tokens.Role
 
 // The roles. A route that admits Owner must itself keep to the caller's
 // services. One that admits Tenant names the tenant in {id}, which is checked for it.
 const (
-	Admin   = store.RoleAdmin
-	Owner   = store.RoleOwner
-	Finance = store.RoleFinance
-	Node    = store.RoleNode
-	Tenant  = store.RoleTenant
+	Admin   = tokens.RoleAdmin
+	Owner   = tokens.RoleOwner
+	Finance = tokens.RoleFinance
+	Node    = tokens.RoleNode
+	Tenant  = tokens.RoleTenant
 )
 
 // caller is who holds a request's token.
@@ -58,7 +60,7 @@ func (b *Backend) authorize(api huma.API) func(huma.Context, func(huma.Context))
 		refuse := func(status int, why string) { _ = huma.WriteErr(api, ctx, status, why) }
 		c, err := b.identify(ctx)
 		switch allowed := ctx.Operation().Security[0][bearer]; {
-		case errors.Is(err, store.ErrNotFound):
+		case errors.Is(err, sqlrows.ErrNotFound):
 			ctx.SetHeader("WWW-Authenticate", "Bearer")
 			refuse(http.StatusUnauthorized, "the bearer token is missing or not known, or has been revoked")
 		case err != nil:
@@ -81,11 +83,11 @@ func (b *Backend) authorize(api huma.API) func(huma.Context, func(huma.Context))
 
 // As returns a context in which requests need no token, and are held to grant.
 // It is for callers in this process that have established the grant themselves.
-func As(ctx context.Context, grant store.Grant) context.Context {
+func As(ctx context.Context, grant tokens.Grant) context.Context {
 	return context.WithValue(ctx, callerKey{}, callerWith(grant))
 }
 
-func callerWith(grant store.Grant) caller {
+func callerWith(grant tokens.Grant) caller {
 	return caller{grant.Name, grant.Role, grant.Services, grant.Tenant}
 }
 
@@ -105,19 +107,19 @@ func BearerToken(header string) string {
 	return ""
 }
 
-// Authenticate returns what a token grants, or [store.ErrNotFound]. It reads the
+// Authenticate returns what a token grants, or [sqlrows.ErrNotFound]. It reads the
 // store every time, so that a revocation needs no message between processes.
-func (b *Backend) Authenticate(ctx context.Context, token string) (store.Grant, error) {
+func (b *Backend) Authenticate(ctx context.Context, token string) (tokens.Grant, error) {
 	// Tokens are compared by digest, so that timing says nothing about them.
 	switch digest := sha256.Sum256([]byte(token)); {
 	case token == "":
-		return store.Grant{}, store.ErrNotFound
+		return tokens.Grant{}, sqlrows.ErrNotFound
 	case digest == sha256.Sum256([]byte(b.AdminToken)):
-		return store.Grant{Name: signin.BuiltInAdmin, Role: Admin}, nil
+		return tokens.Grant{Name: signin.BuiltInAdmin, Role: Admin}, nil
 	case digest == sha256.Sum256([]byte(b.NodeToken)):
-		return store.Grant{Name: "node", Role: Node}, nil
+		return tokens.Grant{Name: "node", Role: Node}, nil
 	}
-	return b.Rules.Authenticate(ctx, token)
+	return b.Tokens.Authenticate(ctx, token)
 }
 
 // isText keeps from the control store what PostgreSQL would fail on.
@@ -144,13 +146,13 @@ func (c caller) narrow(service string) ([]string, error) {
 }
 
 // permit holds an owner to their services, on both sides of a change.
-func (c caller) permit(change store.Change) error {
+func (c caller) permit(change controldb.Change) error {
 	if c.role != Owner {
 		return nil
 	}
 	before, after := change.Sides()
 	for _, side := range []rules.Object{before, after} {
-		if err := c.mayTouch(store.ServiceOf(side)); err != nil {
+		if err := c.mayTouch(side.Service()); err != nil {
 			return err
 		}
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/enforcer/rules/config"
+	"github.com/tollbook/tollbook/internal/audit"
 )
 
 type applyRequest struct {
@@ -46,8 +47,8 @@ type auditRequest struct {
 
 // AuditPage is audit entries, newest first.
 type AuditPage struct {
-	Entries []store.AuditEntry `json:"entries"`
-	Next    string             `json:"next"`
+	Entries []audit.Entry `json:"entries"`
+	Next    string        `json:"next"`
 }
 
 func (r *router) mountConfig() {
@@ -94,11 +95,11 @@ func (r *router) audit(ctx context.Context, in *auditRequest) (page AuditPage, e
 	if err != nil {
 		return page, err
 	}
-	entries, next, err := r.Rules.Audit(ctx, store.AuditQuery{
+	entries, next, err := audit.List(ctx, r.Control, audit.Query{
 		Actor: in.Actor, Kind: in.Kind, ID: in.ID, From: time.UnixMicro(span.FromUS), To: time.UnixMicro(span.ToUS), Before: uint64(in.After), Limit: in.Limit,
 		Services: callerOf(ctx).services,
 	})
-	page.Entries = append([]store.AuditEntry{}, entries...)
+	page.Entries = append([]audit.Entry{}, entries...)
 	if next != 0 {
 		page.Next = strconv.FormatUint(next, 10)
 	}

@@ -8,8 +8,8 @@ import (
 
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/allocator/leaseserver"
+	"github.com/tollbook/tollbook/enforcer/control/nodes"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
-	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -37,7 +37,7 @@ type nodeReportRequest struct {
 // NodeList is the nodes, and the snapshot that they should run.
 type NodeList struct {
 	Snapshot uint64       `json:"snapshot"`
-	Nodes    []store.Node `json:"nodes"`
+	Nodes    []nodes.Node `json:"nodes"`
 
 	Allocators []leaseserver.Member     `json:"allocators"`
 	Shards     []leaseserver.ShardState `json:"shards"`
@@ -49,7 +49,7 @@ var errOtherStream = huma.Error400BadRequest("the body names another stream than
 
 func (r *router) mountNodes() {
 	handle(r, operation("GET /v1/nodes", "List the nodes, and the snapshot that each runs"), func(ctx context.Context, _ *struct{}) (out NodeList, err error) {
-		if out.Snapshot, out.Nodes, err = r.Rules.Nodes(ctx, r.Now()); err != nil {
+		if out.Snapshot, out.Nodes, err = r.Nodes.List(ctx, r.Now()); err != nil {
 			return out, err
 		}
 		return out, r.addFleet(ctx, &out)
@@ -61,7 +61,7 @@ func (r *router) mountNodes() {
 		if in.Body.Stream != in.Stream {
 			return none, errOtherStream
 		}
-		if err = r.Rules.NoteNode(ctx, in.Body.Report, r.Now()); errors.Is(err, store.ErrTooManyNodes) {
+		if err = r.Nodes.Report(ctx, in.Body.Report, r.Now()); errors.Is(err, nodes.ErrTooMany) {
 			err = huma.Error409Conflict(err.Error())
 		}
 		return none, err

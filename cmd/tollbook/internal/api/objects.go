@@ -10,6 +10,7 @@ import (
 
 	"github.com/danielgtaylor/huma/v2"
 
+	"github.com/tollbook/tollbook/enforcer/control/rollouts"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
@@ -158,7 +159,7 @@ func (o objects[V, P]) id(a Address) string {
 }
 
 func (r *router) propagation(ctx context.Context, o store.Stored) (Propagation, error) {
-	if done, err := r.Rules.PropagatedTo(ctx, store.ServiceOf(o.Object), o.Snapshot, r.Now()); err != nil || !done {
+	if done, err := r.Nodes.PropagatedTo(ctx, o.Service(), o.Snapshot, r.Now()); err != nil || !done {
 		return Pending, err
 	}
 	return Complete, nil
@@ -166,16 +167,23 @@ func (r *router) propagation(ctx context.Context, o store.Stored) (Propagation, 
 
 // states says how far each of some versions has got.
 func (r *router) states(ctx context.Context, versions ...store.Stored) ([]State, error) {
-	stages, err := r.Rules.Stages(ctx, versions...)
+	var ruleVersions []rollouts.Version
+	for _, o := range versions {
+		if o.Kind == rules.KindRule {
+			ruleVersions = append(ruleVersions, rollouts.Version{Rule: o.ID, Snapshot: o.Snapshot})
+		}
+	}
+	stages, err := r.Rollouts.Stages(ctx, ruleVersions)
 	states := make([]State, len(versions))
 	// A snapshot that has reached a service's nodes answers for all before it.
 	reached := map[string]uint64{}
 	for i := 0; i < len(versions) && err == nil; i++ {
 		awaited, propagation := versions[i], Complete
-		if stages[i] != nil {
-			awaited.Snapshot = stages[i].Everywhere()
+		stage := stages[rollouts.Version{Rule: awaited.ID, Snapshot: awaited.Snapshot}]
+		if stage != nil {
+			awaited.Snapshot = stage.Everywhere()
 		}
-		if service := store.ServiceOf(awaited.Object); awaited.Snapshot == 0 {
+		if service := awaited.Service(); awaited.Snapshot == 0 {
 			propagation = Pending
 		} else if awaited.Snapshot > reached[service] {
 			propagation, err = r.propagation(ctx, awaited)
@@ -183,7 +191,7 @@ func (r *router) states(ctx context.Context, versions ...store.Stored) ([]State,
 				reached[service] = awaited.Snapshot
 			}
 		}
-		states[i] = stateOf(versions[i], propagation, stages[i])
+		states[i] = stateOf(versions[i], propagation, stage)
 	}
 	return states, err
 }
@@ -208,7 +216,7 @@ func (r *router) read(ctx context.Context, kind rules.Kind, id string) (store.St
 	if err != nil {
 		return stored, err
 	}
-	return stored, callerOf(ctx).mayTouch(store.ServiceOf(stored.Object))
+	return stored, callerOf(ctx).mayTouch(stored.Service())
 }
 
 func (o objects[V, P]) get(ctx context.Context, in *getRequest) (*tagged[V], error) {

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"net/http"
 	"path"
 	"reflect"
@@ -130,6 +131,12 @@ func describeQuoted(registry huma.Registry) {
 	}
 }
 
+// storeSchemas are published under the prefix "store", which generated clients rely on.
+var storeSchemas = map[string]string{
+	"audit.Entry": "store.AuditEntry", "controldb.Change": "store.Change", "nodes.Node": "store.Node",
+	"rollouts.Rollout": "store.Rollout", "rollouts.Stage": "store.Stage", "tokens.Grant": "store.Grant", "tokens.Token": "store.Token",
+}
+
 // schemaName keeps apart types of one name from different packages.
 func schemaName(t reflect.Type, hint string) string {
 	for t.Kind() == reflect.Pointer {
@@ -144,7 +151,7 @@ func schemaName(t reflect.Type, hint string) string {
 		pkg = "consumers" // the name under which their types were published
 	}
 	if pkg != "." && pkg != "api" && pkg != "huma" {
-		return pkg + "." + name
+		return cmp.Or(storeSchemas[pkg+"."+name], pkg+"."+name)
 	}
 	return name
 }

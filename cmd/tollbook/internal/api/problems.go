@@ -15,8 +15,11 @@ import (
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs/accesslog"
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/consumers/proof"
+	"github.com/tollbook/tollbook/enforcer/control/rollouts"
 	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 // problem gives an error its status.
@@ -28,11 +31,11 @@ func (r *router) problem(ctx context.Context, err error) huma.StatusError {
 	switch {
 	case errors.Is(err, books.ErrBadQuery), errors.Is(err, proof.ErrBadStream), errors.Is(err, logs.ErrNoFiles), errors.Is(err, billing.ErrInvalid):
 		status = http.StatusBadRequest
-	case errors.Is(err, proof.ErrUnknownStream), errors.Is(err, store.ErrNotFound), errors.Is(err, billing.ErrNotFound):
+	case errors.Is(err, proof.ErrUnknownStream), errors.Is(err, sqlrows.ErrNotFound), errors.Is(err, billing.ErrNotFound):
 		status = http.StatusNotFound
-	case is[rules.Problems](err), is[store.Refusal](err), is[*accesslog.FileError](err), is[*logs.AmbiguousError](err):
+	case is[rules.Problems](err), is[sqlrows.InvalidError](err), is[*accesslog.FileError](err), is[*logs.AmbiguousError](err):
 		status = http.StatusUnprocessableEntity
-	case errors.Is(err, store.ErrTooEarly), errors.Is(err, store.ErrNameTaken), errors.Is(err, billing.ErrConflict), errors.Is(err, store.ErrRolloutEnded), is[store.Conflicts](err),
+	case errors.Is(err, store.ErrTooEarly), errors.Is(err, tokens.ErrNameTaken), errors.Is(err, billing.ErrConflict), errors.Is(err, rollouts.ErrEnded), is[store.Conflicts](err),
 		is[*logs.OverlapError](err), is[*logs.FrozenError](err), is[*logs.UnfinishedError](err):
 		status = http.StatusConflict
 	case ctx.Err() == nil:

@@ -9,7 +9,7 @@ import (
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/consumers/proof"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/internal/audit"
 	"github.com/tollbook/tollbook/reconcile"
 )
 
@@ -114,7 +114,7 @@ func (r *router) waive(ctx context.Context, in *waiveRequest) (proof.Waiver, err
 		if err != nil {
 			return err
 		}
-		return store.AddAudit(ctx, tx, store.AuditEntry{
+		return audit.Add(ctx, tx, audit.Entry{
 			Time: time.UnixMicro(w.TimeUS), Actor: w.Actor, Action: "waive", Kind: "stream", ID: w.Stream, After: after, Reason: w.Reason,
 		})
 	})

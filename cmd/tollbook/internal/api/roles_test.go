@@ -14,7 +14,7 @@ import (
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/enforcer/allocator/leasewire"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
 
@@ -131,7 +131,7 @@ var routeRoles = map[string]string{
 
 // operations returns the document that the handlers make, and its operations by pattern.
 func operations(t *testing.T) (*huma.OpenAPI, map[string]*huma.Operation) {
-	doc := api.Mount(http.NewServeMux(), &api.Backend{Rules: must(store.Open(t.Context(), testengines.SQLite(t)))}).OpenAPI()
+	doc := api.Mount(http.NewServeMux(), &api.Backend{Plane: must(control.Open(t.Context(), testengines.SQLite(t)))}).OpenAPI()
 	ops := map[string]*huma.Operation{}
 	for _, item := range doc.Paths {
 		for _, op := range []*huma.Operation{item.Get, item.Head, item.Put, item.Post, item.Patch, item.Delete, item.Options, item.Trace} {

@@ -4,7 +4,8 @@ import (
 	"context"
 	"strconv"
 
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control/rollouts"
+	"github.com/tollbook/tollbook/internal/audit"
 )
 
 type rolloutsRequest struct {
@@ -31,13 +32,13 @@ type undoRequest struct {
 
 // RolloutPage is rollouts, newest first.
 type RolloutPage struct {
-	Rollouts []store.Rollout `json:"rollouts"`
-	Next     string          `json:"next"`
+	Rollouts []rollouts.Rollout `json:"rollouts"`
+	Next     string             `json:"next"`
 }
 
 // Steered is a rollout after it was paused, resumed or rolled back.
 type Steered struct {
-	store.Rollout
+	rollouts.Rollout
 	Notices []string `json:"notices,omitempty"`
 }
 
@@ -45,13 +46,13 @@ type Steered struct {
 func (r *router) mountRollouts() {
 	handle(r, operation("GET /v1/rollouts", "List rollouts, newest first", Owner), r.rollouts)
 	handle(r, operation("GET /v1/rollouts/{rollout}", "Read a rollout", Owner), r.rollout)
-	steering := func(do func(context.Context, uint64, store.Options) error) func(context.Context, *steerRequest) (Steered, error) {
+	steering := func(do func(context.Context, uint64, audit.Author) error) func(context.Context, *steerRequest) (Steered, error) {
 		return func(ctx context.Context, in *steerRequest) (Steered, error) {
-			return r.steer(ctx, &in.RolloutAddress, func(id uint64) ([]string, error) { return nil, do(ctx, id, r.change(ctx, in.Because)) })
+			return r.steer(ctx, &in.RolloutAddress, func(id uint64) ([]string, error) { return nil, do(ctx, id, r.change(ctx, in.Because).Author()) })
 		}
 	}
-	handle(r, operation("POST /v1/rollouts/{rollout}/pause", "Keep a rollout from further waves", Owner), steering(r.Rules.PauseRollout))
-	handle(r, operation("POST /v1/rollouts/{rollout}/resume", "Let a paused or halted rollout go on", Owner), steering(r.Rules.ResumeRollout))
+	handle(r, operation("POST /v1/rollouts/{rollout}/pause", "Keep a rollout from further waves", Owner), steering(r.Rollouts.Pause))
+	handle(r, operation("POST /v1/rollouts/{rollout}/resume", "Let a paused or halted rollout go on", Owner), steering(r.Rollouts.Resume))
 	handle(r, operation("POST /v1/rollouts/{rollout}/rollback", "Undo a rollout, everywhere at once", Owner), func(ctx context.Context, in *undoRequest) (Steered, error) {
 		return r.steer(ctx, &in.RolloutAddress, func(id uint64) ([]string, error) {
 			opts, err := r.forcibleChange(ctx, in.Forcible)
@@ -66,19 +67,19 @@ func (r *router) mountRollouts() {
 }
 
 func (r *router) rollouts(ctx context.Context, in *rolloutsRequest) (page RolloutPage, err error) {
-	q := store.RolloutQuery{Before: uint64(in.After), Limit: in.Limit}
+	q := rollouts.Query{Before: uint64(in.After), Limit: in.Limit}
 	if q.Services, err = callerOf(ctx).narrow(in.Service); err != nil {
 		return page, err
 	}
 	switch in.State {
 	case "all":
 	case "under-way":
-		q.States = []store.RolloutState{store.Running, store.Paused, store.Halted}
+		q.States = []rollouts.State{rollouts.Running, rollouts.Paused, rollouts.Halted}
 	default:
-		q.States = []store.RolloutState{store.RolloutState(in.State)}
+		q.States = []rollouts.State{rollouts.State(in.State)}
 	}
 	var next uint64
-	page.Rollouts, next, err = r.Rules.Rollouts(ctx, q)
+	page.Rollouts, next, err = r.Rollouts.List(ctx, q)
 	if next != 0 {
 		page.Next = strconv.FormatUint(next, 10)
 	}
@@ -86,8 +87,8 @@ func (r *router) rollouts(ctx context.Context, in *rolloutsRequest) (page Rollou
 }
 
 // rollout returns one that the caller may see. Its service never changes, so that holds for a later write too.
-func (r *router) rollout(ctx context.Context, in *RolloutAddress) (store.Rollout, error) {
-	found, err := r.Rules.Rollout(ctx, uint64(in.Rollout))
+func (r *router) rollout(ctx context.Context, in *RolloutAddress) (rollouts.Rollout, error) {
+	found, err := r.Rollouts.Get(ctx, uint64(in.Rollout))
 	if err != nil {
 		return found, err
 	}

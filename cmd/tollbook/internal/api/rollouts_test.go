@@ -8,8 +8,9 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
+	"github.com/tollbook/tollbook/enforcer/control"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control/rollouts"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
 
@@ -47,7 +48,7 @@ func TestAnOwnerSteersOnlyTheirRollouts(t *testing.T) {
 
 		owner.want(200, "POST /v1/rollouts/"+own+"/pause?reason=lunch", "")
 		read := owner.want(200, "GET /v1/rules/own", "")
-		if rule := decoded[api.RuleView](read); rule.Propagation != api.Pending || rule.Stage.State != store.Paused || rule.Stage.Wave != 1 || rule.Stage.Waves != 2 {
+		if rule := decoded[api.RuleView](read); rule.Propagation != api.Pending || rule.Stage.State != rollouts.Paused || rule.Stage.Wave != 1 || rule.Stage.Waves != 2 {
 			t.Fatalf("the rule is %s", read.body)
 		}
 		if entries := get[api.AuditPage](owner, "/v1/audit?kind=rollout").Entries; len(entries) != 1 || entries[0].Actor != "ci" || entries[0].Reason != "lunch" {
@@ -56,10 +57,10 @@ func TestAnOwnerSteersOnlyTheirRollouts(t *testing.T) {
 		owner.want(200, "POST /v1/rollouts/"+own+"/resume", "")
 
 		// Propagation waits for the last wave, and then for its nodes.
-		s := must(store.Open(t.Context(), db))
+		s := must(control.Open(t.Context(), db))
 		report := func() {
-			err := s.Feed().Next(t.Context(), nodewire.Ask{Region: "us"}, func(u nodewire.Update) error {
-				return s.NoteNode(t.Context(), nodewire.Report{Stream: "a", Region: "us", Version: u.Version}, time.Now())
+			err := s.Feed.Next(t.Context(), nodewire.Ask{Region: "us"}, func(u nodewire.Update) error {
+				return s.Nodes.Report(t.Context(), nodewire.Report{Stream: "a", Region: "us", Version: u.Version}, time.Now())
 			})
 			must(0, err)
 		}
@@ -72,7 +73,7 @@ func TestAnOwnerSteersOnlyTheirRollouts(t *testing.T) {
 		}
 		report()
 		want(api.Pending)
-		must(0, s.AdvanceRollouts(t.Context(), nil, time.Minute, time.Now().Add(30*time.Minute)))
+		must(0, s.Rollouts.Advance(t.Context(), nil, time.Minute, time.Now().Add(30*time.Minute)))
 		want(api.Pending)
 		report()
 		want(api.Complete)
@@ -82,7 +83,7 @@ func TestAnOwnerSteersOnlyTheirRollouts(t *testing.T) {
 		}
 		owner.want(404, "GET /v1/rules/own", "")
 		owner.want(409, "POST /v1/rollouts/"+own+"/resume", "")
-		if again := owner.want(201, "PUT /v1/rules/own", read.body, create); decoded[api.Receipt](again).Stage.State != store.Running {
+		if again := owner.want(201, "PUT /v1/rules/own", read.body, create); decoded[api.Receipt](again).Stage.State != rollouts.Running {
 			t.Fatalf("sending back what was read gave %s", again.body)
 		}
 	})

@@ -17,6 +17,7 @@ import (
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/enforcer/control"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
@@ -86,7 +87,7 @@ func TestTheContosoExample(t *testing.T) {
 func twoProcesses(t *testing.T, db *sql.DB) (admins [2]user) {
 	for i := range admins {
 		routes := http.NewServeMux()
-		api.Mount(routes, &api.Backend{Rules: must(store.Open(t.Context(), db)), AdminToken: adminToken, Now: time.Now, Logger: slog.New(slog.DiscardHandler)})
+		api.Mount(routes, &api.Backend{Control: db, Plane: must(control.Open(t.Context(), db)), AdminToken: adminToken, Now: time.Now, Logger: slog.New(slog.DiscardHandler)})
 		server := httptest.NewServer(routes)
 		t.Cleanup(server.Close)
 		admins[i] = user{T: t, admin: server.URL, token: adminToken}

@@ -11,6 +11,7 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
@@ -19,7 +20,7 @@ const maxSecretRequestBytes = 64 << 10
 // NewToken is the only answer that holds a token's secret.
 type NewToken struct {
 	Secret string `json:"token"`
-	store.Token
+	tokens.Token
 	Notices []string `json:"notices,omitempty"`
 }
 
@@ -44,7 +45,7 @@ type Revocation struct {
 
 type tokenRequest struct {
 	Because
-	Body store.Grant
+	Body tokens.Grant
 }
 
 type keyRequest struct {
@@ -72,12 +73,12 @@ func creation(pattern, summary string) huma.Operation {
 
 func (r *router) mountSecrets() {
 	register(r, creation("POST /v1/tokens", "Make a token, and show it once"), r.createToken)
-	handle(r, operation("GET /v1/tokens", "List tokens"), func(ctx context.Context, in *Paging) (page Page[store.Token], err error) {
-		page.Items, page.Next, err = r.Rules.Tokens(ctx, in.After, in.Limit)
+	handle(r, operation("GET /v1/tokens", "List tokens"), func(ctx context.Context, in *Paging) (page Page[tokens.Token], err error) {
+		page.Items, page.Next, err = r.Tokens.List(ctx, in.After, in.Limit)
 		return page, err
 	})
-	handle(r, addressed("POST /v1/tokens/{id}/revoke", "Revoke a token"), func(ctx context.Context, in *revokeRequest) (store.Token, error) {
-		return r.Rules.RevokeToken(ctx, in.id, r.change(ctx, in.Because))
+	handle(r, addressed("POST /v1/tokens/{id}/revoke", "Revoke a token"), func(ctx context.Context, in *revokeRequest) (tokens.Token, error) {
+		return r.Tokens.Revoke(ctx, in.id, r.change(ctx, in.Because).Author())
 	})
 	register(r, creation("POST "+applicationPath+"/keys", "Make a credential with a new key, and show the key once"), r.createKey)
 	// A revocation takes no precondition: whatever the credential has become, it is to stop.
@@ -93,7 +94,7 @@ func (r *router) createToken(ctx context.Context, in *tokenRequest) (*secret[New
 		return nil, err
 	}
 	var out NewToken
-	if out.Token, out.Secret, err = r.Rules.CreateToken(ctx, in.Body, r.change(ctx, in.Because)); err != nil {
+	if out.Token, out.Secret, err = r.Tokens.Create(ctx, in.Body, r.change(ctx, in.Because).Author()); err != nil {
 		return nil, err
 	}
 	// A token may come before what it names, so a name that is unknown is only pointed out.

@@ -11,7 +11,6 @@ import (
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
-	"github.com/tollbook/tollbook/enforcer/control/store"
 )
 
 // stalledAfter is how long a node may take no bytes of its update.
@@ -43,7 +42,7 @@ func (in *snapshotRequest) ask() (ask nodewire.Ask, err error) {
 }
 
 func (r *router) mountSnapshot() {
-	feed, op := r.Rules.Feed(), operation("GET /v1/snapshot", "Wait for what has changed since a snapshot", Node)
+	op := operation("GET /v1/snapshot", "Wait for what has changed since a snapshot", Node)
 	op.Responses = map[string]*huma.Response{
 		"200": {Description: "A header, the objects and a checksum, one to a line.", Content: map[string]*huma.MediaType{nodewire.ContentType: {}}},
 		"204": {Description: "Nothing changed during the wait."},
@@ -53,14 +52,14 @@ func (r *router) mountSnapshot() {
 		if err != nil {
 			return nil, huma.Error400BadRequest(err.Error())
 		}
-		return &huma.StreamResponse{Body: func(call huma.Context) { r.sendUpdate(call, feed, ask) }}, nil
+		return &huma.StreamResponse{Body: func(call huma.Context) { r.sendUpdate(call, ask) }}, nil
 	})
 }
 
-func (r *router) sendUpdate(call huma.Context, feed *store.Feed, ask nodewire.Ask) {
+func (r *router) sendUpdate(call huma.Context, ask nodewire.Ask) {
 	ctx, begun := call.Context(), false
 	call.SetHeader("Cache-Control", "no-store")
-	err := feed.Next(ctx, ask, func(update nodewire.Update) error {
+	err := r.Feed.Next(ctx, ask, func(update nodewire.Update) error {
 		begun = true
 		call.SetHeader("Content-Type", nodewire.ContentType)
 		call.SetStatus(http.StatusOK)

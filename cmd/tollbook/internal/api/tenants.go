@@ -10,8 +10,8 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/tollbook/tollbook/consumers/books"
-	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -94,7 +94,7 @@ func (r *router) standing(ctx context.Context, tenant string) (st rules.Standing
 // listed returns a tenant as it is configured, or the zero Tenant for one that is not.
 func (r *router) listed(ctx context.Context, name string) (tenant rules.Tenant, err error) {
 	stored, err := r.Rules.Get(ctx, rules.KindTenant, name)
-	if errors.Is(err, store.ErrNotFound) {
+	if errors.Is(err, sqlrows.ErrNotFound) {
 		return tenant, nil
 	} else if err != nil {
 		return tenant, err

@@ -14,6 +14,7 @@ import (
 
 	"github.com/danielgtaylor/huma/v2"
 
+	"github.com/tollbook/tollbook/enforcer/control/rollouts"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
@@ -30,17 +31,17 @@ const (
 // State is what the store knows of an object besides its body. A request may
 // carry it, so that what was read can be sent back, and it is ignored there.
 type State struct {
-	RuleID      string       `json:"ruleId,omitempty" readOnly:"true" doc:"A rule's id."`
-	ID          string       `json:"id,omitempty" readOnly:"true" doc:"The id of any other kind."`
-	Version     uint64       `json:"version,omitempty" readOnly:"true"`
-	Snapshot    string       `json:"snapshot,omitempty" readOnly:"true" example:"v812" doc:"The snapshot that this version made."`
-	Propagation Propagation  `json:"propagation,omitempty" readOnly:"true" enum:"PENDING,COMPLETE"`
-	Stage       *store.Stage `json:"stage,omitempty" readOnly:"true" doc:"Where a rule's rollout stands, if it has one."`
+	RuleID      string          `json:"ruleId,omitempty" readOnly:"true" doc:"A rule's id."`
+	ID          string          `json:"id,omitempty" readOnly:"true" doc:"The id of any other kind."`
+	Version     uint64          `json:"version,omitempty" readOnly:"true"`
+	Snapshot    string          `json:"snapshot,omitempty" readOnly:"true" example:"v812" doc:"The snapshot that this version made."`
+	Propagation Propagation     `json:"propagation,omitempty" readOnly:"true" enum:"PENDING,COMPLETE"`
+	Stage       *rollouts.Stage `json:"stage,omitempty" readOnly:"true" doc:"Where a rule's rollout stands, if it has one."`
 }
 
 func (s *State) state() *State { return s }
 
-func stateOf(o store.Stored, p Propagation, stage *store.Stage) State {
+func stateOf(o store.Stored, p Propagation, stage *rollouts.Stage) State {
 	s := State{ID: o.ID, Version: o.Version, Snapshot: snapshotName(o.Snapshot), Propagation: p, Stage: stage}
 	if o.Kind == rules.KindRule {
 		s.RuleID, s.ID = o.ID, ""

@@ -11,7 +11,7 @@ import (
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/signin"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/internal/client"
 )
 
@@ -27,16 +27,16 @@ func tokensCommand(conn *connector) *cobra.Command {
 		Example: `  tollbook tokens revoke directory-ci`,
 	}
 	return group("tokens", "Manage the admin API's tokens", createTokenCommand(conn),
-		apiCommand(conn, list, get[api.Page[store.Token]]("/tokens", pageFlags(list, query{})), func(result api.Page[store.Token]) view {
+		apiCommand(conn, list, get[api.Page[tokens.Token]]("/tokens", pageFlags(list, query{})), func(result api.Page[tokens.Token]) view {
 			return view{rows: tokenTable(result.Items...), ifEmpty: "No token has been made.", next: result.Next}
 		}),
-		apiCommand(conn, revoke, post[store.Token]("/tokens/%s/revoke", reasonFlag(revoke)), func(token store.Token) view {
+		apiCommand(conn, revoke, post[tokens.Token]("/tokens/%s/revoke", reasonFlag(revoke)), func(token tokens.Token) view {
 			return view{rows: tokenTable(token)}
 		}))
 }
 
 func createTokenCommand(conn *connector) *cobra.Command {
-	var grant store.Grant
+	var grant tokens.Grant
 	role := choice{"", []string{"admin", "owner", "finance", "node", "tenant"}}
 	cmd := &cobra.Command{
 		Use: "create --role ROLE", Short: "Make a token for the admin API, and show it once", Args: cobra.NoArgs,
@@ -49,7 +49,7 @@ func createTokenCommand(conn *connector) *cobra.Command {
 	cmd.Flags().StringVar(&grant.Tenant, "tenant", "", "the `name` of a tenant token's tenant")
 	required(cmd, "role")
 	beforeRun(cmd, func([]string) error {
-		grant.Role = store.Role(role.value)
+		grant.Role = tokens.Role(role.value)
 		return nil
 	})
 	return apiCommand(conn, cmd, send[api.NewToken](http.MethodPost, "/tokens", reasonFlag(cmd), &grant), func(made api.NewToken) view {
@@ -57,9 +57,9 @@ func createTokenCommand(conn *connector) *cobra.Command {
 	})
 }
 
-func tokenTable(tokens ...store.Token) *table {
+func tokenTable(list ...tokens.Token) *table {
 	t := newTable("name", "role", "services", "tenant", "created", "revoked")
-	for _, token := range tokens {
+	for _, token := range list {
 		t.add(text(token.Name), text(token.Role), text(strings.Join(token.Services, ",")), text(token.Tenant), timestamp(token.Created), timestamp(token.Revoked))
 	}
 	return t

@@ -27,6 +27,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/rules/config"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/embedded"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 // Exit codes.
@@ -175,7 +176,7 @@ func exitCode(err error) int {
 	if hasStatus(err, http.StatusBadRequest, http.StatusUnprocessableEntity) {
 		return exitUsage
 	}
-	if is[*config.Error](err) || is[rules.Problems](err) || is[store.Refusal](err) || is[store.Conflicts](err) || errors.Is(err, server.ErrOptions) ||
+	if is[*config.Error](err) || is[rules.Problems](err) || is[sqlrows.InvalidError](err) || is[store.Conflicts](err) || errors.Is(err, server.ErrOptions) ||
 		errors.Is(err, books.ErrBadQuery) || errors.Is(err, billing.ErrInvalid) {
 		return exitUsage
 	}

@@ -7,7 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control/nodes"
 )
 
 func nodesCommand(conn *connector) *cobra.Command {
@@ -40,7 +40,7 @@ func printNodes(p page, list api.NodeList) {
 		p.line("No node has reported in the last 24 hours. The latest snapshot is %s.", number(list.Snapshot))
 		return
 	}
-	states := map[store.NodeState]int{}
+	states := map[nodes.State]int{}
 	t, problems := newTable("name", "state", "snapshot", "region", "services", "spool", "seen", "stream"), newTable("name", "stream", "problem")
 	for _, n := range list.Nodes {
 		states[n.State]++
@@ -51,7 +51,7 @@ func printNodes(p page, list api.NodeList) {
 		}
 	}
 	p.line("Snapshot %s: %d live, %d behind, %d gone, %d stopped.\n", number(list.Snapshot),
-		states[store.NodeLive], states[store.NodeBehind], states[store.NodeGone], states[store.NodeStopped])
+		states[nodes.Live], states[nodes.Behind], states[nodes.Gone], states[nodes.Stopped])
 	p.table(t)
 	p.section("Problems:", problems)
 }

@@ -9,7 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control/rollouts"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/human"
@@ -125,11 +125,11 @@ func steerCommand(conn *connector, verb, short string) *cobra.Command {
 	})
 }
 
-func rolloutsView(rollouts ...store.Rollout) view {
+func rolloutsView(list ...rollouts.Rollout) view {
 	const named = 3
 	all := newTable("rollout", "state", "wave", "waves", "next_wave", "service", "rules", "actor", "started", "cause")
 	brief, causes := newTable("rollout", "state", "wave", "next_wave", "service", "rules", "actor"), newTable("rollout", "cause")
-	for _, r := range rollouts {
+	for _, r := range list {
 		id, next := text(fmt.Sprint(r.ID)), timestamp(r.NextWave) // the id has no commas, so that it can be pasted into a command
 		all.add(id, text(r.State), number(r.Wave), number(r.Waves), next, text(r.Service), text(strings.Join(r.Rules, ",")), text(r.Actor), timestamp(r.Started), text(r.Cause))
 		if len(r.Rules) > named {

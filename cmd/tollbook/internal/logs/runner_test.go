@@ -12,6 +12,7 @@ import (
 
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/consumers/consumerstest"
+	"github.com/tollbook/tollbook/enforcer/control"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/enforcer/rules/config"
@@ -48,10 +49,10 @@ func startOn(t testing.TB, set testengines.Set) *pipeline {
 	quiet := slog.New(slog.DiscardHandler)
 	stores := consumerstest.Open(t, set.ClickHouse, set.Control, nil)
 	stores.Start(t, set.Kafka)
-	configs, err := store.Open(t.Context(), set.Control)
+	plane, err := control.Open(t.Context(), set.Control)
 	must(t, err)
 	runner, err := Open(t.Context(), Options{
-		Dir: t.TempDir(), Control: set.Control, Rules: configs, Streams: stores.Streams, Catalog: stores.Catalog,
+		Dir: t.TempDir(), Control: set.Control, Rules: plane.Rules, Streams: stores.Streams, Catalog: stores.Catalog,
 		Producer: producer.Options{Kafka: set.Kafka, Node: "first", Logger: quiet},
 	})
 	must(t, err)

@@ -7,7 +7,7 @@ import (
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/consumers/proof"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control/nodes"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -40,7 +40,7 @@ type fleetData struct {
 	*page
 	api.NodeList
 	Live     int
-	Fullest  store.Node
+	Fullest  nodes.Node
 	Streams  []streamRow
 	Unshown  int   // how many ended streams are left out
 	OldestUS int64 // the earliest watermark of a running stream, or 0
@@ -55,9 +55,9 @@ func fleetPage(p *page) (err error) {
 	if data.NodeList, err = get[api.NodeList](p, "/nodes", nil); err != nil {
 		return err
 	}
-	filled := func(n store.Node) float64 { return float64(n.SpoolUsedBytes) / float64(max(n.SpoolMaxBytes, 1)) }
+	filled := func(n nodes.Node) float64 { return float64(n.SpoolUsedBytes) / float64(max(n.SpoolMaxBytes, 1)) }
 	for _, n := range data.Nodes {
-		if n.State == store.NodeLive {
+		if n.State == nodes.Live {
 			data.Live++
 		}
 		if filled(n) >= filled(data.Fullest) {

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/internal/client"
 )
 
@@ -27,7 +27,7 @@ type page struct {
 	release func() // frees the request's slots in the throttle
 
 	// Who is empty until a session has been found. CSRF is the token that the session's forms must send back.
-	Who  store.Grant
+	Who  tokens.Grant
 	CSRF string
 	// Account is the tenant that the page is about, if any.
 	Account api.Account

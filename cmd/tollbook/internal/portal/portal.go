@@ -13,7 +13,7 @@ import (
 	"slices"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/internal/client"
 )
 
@@ -48,17 +48,17 @@ func Public(admin http.Handler, b *api.Backend) http.Handler {
 // section is an entry of the menu, and the roles that have it besides admins.
 type section struct {
 	Page, Label string
-	roles       []store.Role
+	roles       []tokens.Role
 }
 
 var (
 	staffSections = []section{
 		{"fleet", "Fleet", nil},
-		{"periods", "Periods", []store.Role{api.Finance}},
-		{"tenants", "Tenants", []store.Role{api.Finance}},
-		{"rules", "Rules", []store.Role{api.Owner}},
-		{"rollouts", "Rollouts", []store.Role{api.Owner}},
-		{"audit", "Audit", []store.Role{api.Owner}},
+		{"periods", "Periods", []tokens.Role{api.Finance}},
+		{"tenants", "Tenants", []tokens.Role{api.Finance}},
+		{"rules", "Rules", []tokens.Role{api.Owner}},
+		{"rollouts", "Rollouts", []tokens.Role{api.Owner}},
+		{"audit", "Audit", []tokens.Role{api.Owner}},
 	}
 	tenantSections = []section{
 		{Page: "usage", Label: "Usage"}, {Page: "limits", Label: "Limits"}, {Page: "refusals", Label: "Refusals"},
@@ -66,7 +66,7 @@ var (
 	}
 )
 
-func menuOf(role store.Role) []section {
+func menuOf(role tokens.Role) []section {
 	if role == api.Tenant {
 		return tenantSections
 	}

@@ -11,7 +11,8 @@ import (
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/signin"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 var errForged = pageError{http.StatusForbidden, "That form came from another site, or from an earlier session, so nothing was done."}
@@ -41,15 +42,15 @@ func sessionSecret(p *page) string {
 
 // admit takes the outcome of checking a session, a link or a token, and reports whether
 // that may sign in at this listener. Valid or not, the request then waits in the throttle.
-func admit(p *page, grant store.Grant, err error) (valid bool, _ error) {
-	if err != nil && !errors.Is(err, signin.ErrInvalid) && !errors.Is(err, store.ErrNotFound) {
+func admit(p *page, grant tokens.Grant, err error) (valid bool, _ error) {
+	if err != nil && !errors.Is(err, signin.ErrInvalid) && !errors.Is(err, sqlrows.ErrNotFound) {
 		return false, err
 	}
 	if !p.Public() {
 		return err == nil && grant.Role != api.Node, nil
 	}
 	if valid = err == nil && grant.Role == api.Tenant; !valid {
-		grant = store.Grant{}
+		grant = tokens.Grant{}
 	}
 	ctx, release, err := p.site.throttle.acquire(p.w, p.r, grant.Tenant)
 	if err != nil {
@@ -131,7 +132,7 @@ func followLink(p *page) error {
 	return startSession(p, grant, root)
 }
 
-func startSession(p *page, grant store.Grant, next string) error {
+func startSession(p *page, grant tokens.Grant, next string) error {
 	if err := p.site.SignIn.EndSession(p.ctx, sessionSecret(p)); err != nil {
 		return err
 	}

@@ -15,7 +15,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 // What the public listener of one process allows.
@@ -116,7 +116,7 @@ func (s *site) throttleAPI(routes http.Handler) http.HandlerFunc {
 			_ = json.NewEncoder(w).Encode(huma.NewError(status, why)) // this fails only if the client has gone
 		}
 		grant, err := s.Authenticate(r.Context(), api.BearerToken(r.Header.Get("Authorization")))
-		if err != nil && !errors.Is(err, store.ErrNotFound) {
+		if err != nil && !errors.Is(err, sqlrows.ErrNotFound) {
 			refuse(http.StatusServiceUnavailable, "the token cannot be checked just now; try again")
 			return
 		}

@@ -11,12 +11,14 @@ import (
 	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/allocator/leaseserver"
 	"github.com/tollbook/tollbook/enforcer/allocator/leasewire"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 func (s *Server) startAllocator(ctx context.Context, routes *http.ServeMux, admin *net.TCPAddr) (err error) {
-	if s.rules == nil { // an allocator apart from the control role still checks stored tokens
-		if s.rules, err = store.Open(ctx, s.control); err != nil {
+	if s.plane.Rules == nil { // an allocator apart from the control role still checks stored tokens
+		if s.plane, err = control.Open(ctx, s.control); err != nil {
 			return err
 		}
 	}
@@ -69,9 +71,9 @@ func (s *Server) isNodeToken(ctx context.Context, token string) (bool, error) {
 	if token != "" && sha256.Sum256([]byte(token)) == sha256.Sum256([]byte(s.opts.NodeToken)) {
 		return true, nil
 	}
-	grant, err := s.rules.Authenticate(ctx, token)
-	if errors.Is(err, store.ErrNotFound) {
+	grant, err := s.plane.Tokens.Authenticate(ctx, token)
+	if errors.Is(err, sqlrows.ErrNotFound) {
 		return false, nil
 	}
-	return grant.Role == store.RoleNode, err
+	return grant.Role == tokens.RoleNode, err
 }

@@ -12,6 +12,8 @@ import (
 	"github.com/tollbook/tollbook/billing/webhook"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs"
+	"github.com/tollbook/tollbook/enforcer/control"
+	"github.com/tollbook/tollbook/enforcer/control/nodes"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/internal/clock"
@@ -23,7 +25,7 @@ func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err e
 	if s.Token, err = s.adminToken(); err != nil {
 		return err
 	}
-	if s.rules, err = store.Open(ctx, s.control); err != nil {
+	if s.plane, err = control.Open(ctx, s.control); err != nil {
 		return err
 	}
 	if s.opts.Config != nil {
@@ -32,7 +34,7 @@ func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err e
 		}
 	}
 	logs, err := logs.Open(ctx, logs.Options{
-		Dir: filepath.Join(s.opts.Dir, embedded.TempDir, "backfill"), Control: s.control, Rules: s.rules, Streams: s.keeper.Streams, Catalog: s.keeper.Catalog,
+		Dir: filepath.Join(s.opts.Dir, embedded.TempDir, "backfill"), Control: s.control, Rules: s.plane.Rules, Streams: s.keeper.Streams, Catalog: s.keeper.Catalog,
 		Producer: producer.Options{Node: s.opts.Node, Region: s.opts.Region, Kafka: s.broker.options, Logger: s.opts.Logger},
 	})
 	if err != nil {
@@ -42,13 +44,13 @@ func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err e
 	if err != nil {
 		return err
 	}
-	ledger, err := billing.Open(ctx, s.control, s.warehouse, s.keeper, s.rules, billing.Options{Issued: webhook.InvoiceClosed, Logger: s.opts.Logger})
+	ledger, err := billing.Open(ctx, s.control, s.warehouse, s.keeper, s.plane.Rules, billing.Options{Issued: webhook.InvoiceClosed, Logger: s.opts.Logger})
 	if err != nil {
 		return err
 	}
 	backend := &api.Backend{
 		Warehouse: s.warehouse, Keeper: s.keeper, Messages: s.messages, Control: s.control,
-		Rules: s.rules, Logs: logs, Ledger: ledger, Outbox: outbox, Issuer: s.opts.Issuer,
+		Plane: s.plane, Logs: logs, Ledger: ledger, Outbox: outbox, Issuer: s.opts.Issuer,
 		AdminToken: s.Token, NodeToken: s.opts.NodeToken, Fleet: s.opts.fleet(), Now: clock.Now, Logger: s.opts.Logger,
 	}
 	if s.opts.has(Gateway) {
@@ -77,9 +79,9 @@ func (s *Server) applyConfig(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		opts.ForwardAuth = []store.ForwardAuthNode{{Name: s.opts.Node, Services: services}}
+		opts.ForwardAuth = []nodes.ForwardAuth{{Name: s.opts.Node, Services: services}}
 	}
-	applied, err := s.rules.Follow(ctx, s.opts.Config, opts)
+	applied, err := s.plane.Rules.Follow(ctx, s.opts.Config, opts)
 	for _, notice := range applied.Notices {
 		s.opts.Logger.Warn(notice)
 	}

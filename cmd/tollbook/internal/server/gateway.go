@@ -13,8 +13,9 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/tollbook/tollbook/enforcer/allocator"
+	"github.com/tollbook/tollbook/enforcer/control/feed"
+	"github.com/tollbook/tollbook/enforcer/control/nodes"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
-	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/gateway"
 	"github.com/tollbook/tollbook/enforcer/gateway/envoy"
 	"github.com/tollbook/tollbook/enforcer/node"
@@ -44,12 +45,12 @@ func (o *Options) answersProxies() bool {
 // ownControl is the control plane of a node in the same process.
 type ownControl struct {
 	producer.Registry
-	*store.Feed
-	rules *store.Store
+	*feed.Feed
+	nodes *nodes.Registry
 }
 
 func (c ownControl) Report(ctx context.Context, report nodewire.Report) error {
-	return c.rules.NoteNode(ctx, report, time.Now())
+	return c.nodes.Report(ctx, report, time.Now())
 }
 
 func (s *Server) openNode(ctx context.Context) (*node.Node, error) {
@@ -60,7 +61,7 @@ func (s *Server) openNode(ctx context.Context) (*node.Node, error) {
 		Waiting:     func(cause error) { s.unready.Store(new(fmt.Sprint("waiting for the first snapshot: ", cause))) },
 	}
 	if s.opts.Control == "" {
-		host.Control, host.Recall = ownControl{s.keeper.Streams, s.rules.Feed(), s.rules}, s.rules.Feed().Recall
+		host.Control, host.Recall = ownControl{s.keeper.Streams, s.plane.Feed, s.plane.Nodes}, s.plane.Feed.Recall
 	}
 	if s.allocator != nil {
 		host.Allocator, host.AllocatorToken = s.allocator.Connect, s.allocator.Token()

@@ -13,7 +13,8 @@ import (
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/allocator/leaseserver"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control/nodes"
+	"github.com/tollbook/tollbook/internal/audit"
 	"github.com/tollbook/tollbook/internal/engines"
 	"github.com/tollbook/tollbook/internal/loop"
 )
@@ -84,11 +85,11 @@ func (s *Server) watchLosses() {
 }
 
 func (s *Server) surveyNodes(ctx context.Context, send sender) error {
-	snapshot, nodes, err := s.rules.Nodes(ctx, time.Now())
-	states := map[store.NodeState]int{store.NodeLive: 0, store.NodeBehind: 0, store.NodeGone: 0, store.NodeStopped: 0}
+	snapshot, fleet, err := s.plane.Nodes.List(ctx, time.Now())
+	states := map[nodes.State]int{nodes.Live: 0, nodes.Behind: 0, nodes.Gone: 0, nodes.Stopped: 0}
 	var fullest float64
-	for _, n := range nodes {
-		if states[n.State]++; n.State == store.NodeLive || n.State == store.NodeBehind {
+	for _, n := range fleet {
+		if states[n.State]++; n.State == nodes.Live || n.State == nodes.Behind {
 			fullest = max(fullest, float64(n.SpoolUsedBytes)/float64(max(n.SpoolMaxBytes, 1)))
 		}
 	}
@@ -116,7 +117,7 @@ func (s *Server) watchCloses(backend *api.Backend) {
 		}
 	}
 	s.watch("the last close", func(ctx context.Context, send sender) error {
-		entries, _, err := s.rules.Audit(ctx, store.AuditQuery{Kind: "period", Action: "close", Limit: 1})
+		entries, _, err := audit.List(ctx, s.control, audit.Query{Kind: "period", Action: "close", Limit: 1})
 		for _, last := range entries {
 			send(gauge, "last_close_timestamp_seconds", "When a period was last closed for any tenant.", float64(last.Time.Unix()), nil)
 		}

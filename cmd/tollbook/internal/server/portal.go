@@ -31,7 +31,7 @@ func (s *Server) startPortal(ctx context.Context, routes *http.ServeMux, backend
 	if s.opts.Temporary {
 		return nil
 	}
-	if s.signIn, err = signin.Open(ctx, s.control, s.rules, s.Token); err != nil {
+	if s.signIn, err = signin.Open(ctx, s.control, s.plane.Tokens, s.Token); err != nil {
 		return err
 	}
 	backend.SignIn, backend.PortalURL = s.signIn, s.portalURL()

@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/billing"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control"
 	"github.com/tollbook/tollbook/internal/embedded"
 )
 
@@ -13,11 +13,11 @@ import (
 // It runs before the control role starts, so that the restore is the next entry in the audit trail.
 func (s *Server) recordRestore(ctx context.Context) error {
 	return embedded.TakeRestore(s.opts.Dir, func(backup string, at time.Time) error {
-		config, err := store.Open(ctx, s.control)
+		plane, err := control.Open(ctx, s.control)
 		if err != nil {
 			return err
 		}
-		ledger, err := billing.Open(ctx, s.control, s.warehouse, s.keeper, config, billing.Options{Logger: s.opts.Logger})
+		ledger, err := billing.Open(ctx, s.control, s.warehouse, s.keeper, plane.Rules, billing.Options{Logger: s.opts.Logger})
 		if err != nil {
 			return err
 		}

@@ -17,9 +17,9 @@ const (
 
 // driveRollouts has two loops, so that a slow warehouse never delays a rejection.
 func (s *Server) driveRollouts() {
-	s.repeat("halting rejected rollouts", haltEvery, func(ctx context.Context) error { return s.rules.HaltRejected(ctx, time.Now()) })
+	s.repeat("halting rejected rollouts", haltEvery, func(ctx context.Context) error { return s.plane.Rollouts.HaltRejected(ctx, time.Now()) })
 	s.repeat("advancing rollouts", advanceEvery, func(ctx context.Context) error {
-		return s.rules.AdvanceRollouts(ctx, s.warehouse.Traffic, warehousePatience, time.Now())
+		return s.plane.Rollouts.Advance(ctx, s.warehouse.Traffic, warehousePatience, time.Now())
 	})
 }
 

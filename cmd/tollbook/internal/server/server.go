@@ -19,7 +19,7 @@ import (
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/signin"
 	"github.com/tollbook/tollbook/enforcer/allocator/leaseserver"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control"
 	"github.com/tollbook/tollbook/enforcer/node"
 )
 
@@ -41,7 +41,7 @@ type Server struct {
 	opts   Options
 	broker broker
 	stores
-	rules     *store.Store
+	plane     control.Plane
 	signIn    *signin.Store
 	allocator *leaseserver.Server
 	node      *node.Node

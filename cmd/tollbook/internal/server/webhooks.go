@@ -20,7 +20,7 @@ func (s *Server) startWebhooks(ctx context.Context) (*webhook.Outbox, error) {
 		outbox.Send(ctx, s.opts.Webhook, s.opts.Logger)
 		return nil
 	})
-	s.onceMigrated(func(ctx context.Context) { outbox.Watch(ctx, s.warehouse.Ceilings, s.rules, s.opts.Logger) })
+	s.onceMigrated(func(ctx context.Context) { outbox.Watch(ctx, s.warehouse.Ceilings, s.plane.Rules, s.opts.Logger) })
 	s.watch("the outbox", func(ctx context.Context, send sender) error {
 		for _, state := range []webhook.State{webhook.Pending, webhook.Failed} {
 			n, err := outbox.Count(ctx, state)

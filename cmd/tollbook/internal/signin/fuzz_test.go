@@ -8,14 +8,14 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/signin"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
 
 // FuzzTicket edits a true ticket, since each process signs with a key of its own.
 func FuzzTicket(f *testing.F) {
 	db, now := testengines.SQLite(f), time.Date(2026, 3, 10, 9, 0, 0, 0, time.UTC)
-	sessions := must(signin.Open(f.Context(), db, must(store.Open(f.Context(), db)), "secret"))
+	sessions := must(signin.Open(f.Context(), db, must(control.Open(f.Context(), db)).Tokens, "secret"))
 	link := must(sessions.SignLink(f.Context(), signin.Identity{Token: signin.BuiltInAdmin, Tenant: "contoso"}, now, time.Minute))
 	signed := strings.TrimPrefix(link, signin.LinkPath)
 	f.Add(uint8(0), uint8(0), "")

@@ -22,8 +22,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/internal/migrate"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 //go:embed migrations
@@ -50,7 +51,7 @@ type Identity struct {
 // Store issues sessions and links, and checks them.
 type Store struct {
 	db         *sql.DB
-	tokens     *store.Store
+	tokens     *tokens.Store
 	adminToken string
 
 	mu   sync.Mutex
@@ -58,19 +59,19 @@ type Store struct {
 }
 
 // Open brings the package's tables up to date.
-func Open(ctx context.Context, db *sql.DB, tokens *store.Store, adminToken string) (*Store, error) {
+func Open(ctx context.Context, db *sql.DB, tokens *tokens.Store, adminToken string) (*Store, error) {
 	return &Store{db: db, tokens: tokens, adminToken: adminToken, keys: map[string]signingKey{}}, migrate.Up(ctx, db, "signin", migrations)
 }
 
 // grant returns what an identity may do. It reads the token every time, so that a revocation needs no message between processes.
-func (s *Store) grant(ctx context.Context, who Identity) (grant store.Grant, err error) {
+func (s *Store) grant(ctx context.Context, who Identity) (grant tokens.Grant, err error) {
 	if who.Token == BuiltInAdmin {
-		grant = store.Grant{Name: BuiltInAdmin, Role: store.RoleAdmin}
-	} else if grant, err = s.tokens.Granted(ctx, who.Token); errors.Is(err, store.ErrNotFound) {
+		grant = tokens.Grant{Name: BuiltInAdmin, Role: tokens.RoleAdmin}
+	} else if grant, err = s.tokens.Granted(ctx, who.Token); errors.Is(err, sqlrows.ErrNotFound) {
 		return grant, ErrInvalid
 	}
 	if who.Tenant != "" {
-		grant = store.Grant{Name: grant.Name, Role: store.RoleTenant, Tenant: who.Tenant}
+		grant = tokens.Grant{Name: grant.Name, Role: tokens.RoleTenant, Tenant: who.Tenant}
 	}
 	return grant, err
 }
@@ -104,16 +105,16 @@ func (s *Store) StartSession(ctx context.Context, who Identity, now time.Time) (
 }
 
 // CheckSession returns what a session grants, or [ErrInvalid].
-func (s *Store) CheckSession(ctx context.Context, secret string, now time.Time) (store.Grant, error) {
+func (s *Store) CheckSession(ctx context.Context, secret string, now time.Time) (tokens.Grant, error) {
 	var who Identity
 	var binding string
 	err := s.db.QueryRowContext(ctx, `SELECT token, tenant, binding FROM signin_sessions WHERE sha256 = $1 AND expires_us > $2`,
 		digest([]byte(secret)), now.UnixMicro()).Scan(&who.Token, &who.Tenant, &binding)
 	switch {
 	case errors.Is(err, sql.ErrNoRows), err == nil && binding != digest(s.bind(secret, who.Token)):
-		return store.Grant{}, ErrInvalid
+		return tokens.Grant{}, ErrInvalid
 	case err != nil:
-		return store.Grant{}, fmt.Errorf("read a session: %w", err)
+		return tokens.Grant{}, fmt.Errorf("read a session: %w", err)
 	}
 	return s.grant(ctx, who)
 }
@@ -184,26 +185,26 @@ func (s *Store) key(ctx context.Context, token string, now time.Time) (signingKe
 }
 
 // CheckLink returns what a link's ticket grants, or [ErrInvalid].
-func (s *Store) CheckLink(ctx context.Context, ticket string, now time.Time) (store.Grant, error) {
+func (s *Store) CheckLink(ctx context.Context, ticket string, now time.Time) (tokens.Grant, error) {
 	parts := ticketFormat.FindStringSubmatch(ticket)
 	if parts == nil {
-		return store.Grant{}, ErrInvalid
+		return tokens.Grant{}, ErrInvalid
 	}
 	claim, id := parts[1], parts[2]
 	expires, badExpiry := strconv.ParseInt(parts[3], 10, 64)
 	tenant, badTenant := encoding.DecodeString(parts[4])
 	signature, badSignature := encoding.DecodeString(parts[5])
 	if errors.Join(badExpiry, badTenant, badSignature) != nil || now.Unix() > expires {
-		return store.Grant{}, ErrInvalid
+		return tokens.Grant{}, ErrInvalid
 	}
 	var token, stored string
 	err := s.db.QueryRowContext(ctx, `SELECT token, public_key FROM signin_keys WHERE id = $1`, id).Scan(&token, &stored)
 	if err != nil && !errors.Is(err, sql.ErrNoRows) {
-		return store.Grant{}, fmt.Errorf("check a link: %w", err)
+		return tokens.Grant{}, fmt.Errorf("check a link: %w", err)
 	}
 	public, err := encoding.DecodeString(stored)
 	if err != nil || len(public) != ed25519.PublicKeySize || !ed25519.Verify(public, s.bind(claim, token), signature) {
-		return store.Grant{}, ErrInvalid
+		return tokens.Grant{}, ErrInvalid
 	}
 	return s.grant(ctx, Identity{token, string(tenant)})
 }

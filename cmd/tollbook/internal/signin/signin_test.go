@@ -8,7 +8,9 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/signin"
-	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
+	"github.com/tollbook/tollbook/internal/audit"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
 
@@ -24,17 +26,17 @@ func must[T any](value T, err error) T {
 func TestSessionsAndLinksHoldInEveryProcessUntilTheyEnd(t *testing.T) {
 	testengines.EachControl(t, func(t *testing.T, db *sql.DB) {
 		ctx, now := t.Context(), time.Date(2026, 3, 10, 9, 0, 0, 0, time.UTC)
-		tokens, by := must(store.Open(ctx, db)), store.Options{Actor: "test", Now: now}
-		_, _, err := tokens.CreateToken(ctx, store.Grant{Name: "website", Role: store.RoleFinance}, by)
+		issued, by := must(control.Open(ctx, db)).Tokens, audit.Author{Actor: "test", Now: now}
+		_, _, err := issued.Create(ctx, tokens.Grant{Name: "website", Role: tokens.RoleFinance}, by)
 		must(0, err)
-		process := func(adminToken string) *signin.Store { return must(signin.Open(ctx, db, tokens, adminToken)) }
+		process := func(adminToken string) *signin.Store { return must(signin.Open(ctx, db, issued, adminToken)) }
 		first, second, rekeyed := process("first-secret"), process("first-secret"), process("second-secret")
 
 		type entry struct{ secret, ticket string }
 		enter := func(p signin.Identity) entry {
 			return entry{must(first.StartSession(ctx, p, now)), strings.TrimPrefix(must(first.SignLink(ctx, p, now, time.Minute)), signin.LinkPath)}
 		}
-		describe := func(grant store.Grant, err error) string {
+		describe := func(grant tokens.Grant, err error) string {
 			if errors.Is(err, signin.ErrInvalid) {
 				return "refused"
 			}
@@ -70,7 +72,7 @@ func TestSessionsAndLinksHoldInEveryProcessUntilTheyEnd(t *testing.T) {
 
 		must(0, second.EndSession(ctx, admin.secret))
 		want("signed out", first, admin, 0, "refused", "admin")
-		must(tokens.RevokeToken(ctx, "website", by))
+		must(issued.Revoke(ctx, "website", by))
 		want("revoked", second, finance, 0, "refused", "refused")
 		want("revoked behind a tenant", first, tenant, 0, "refused", "refused")
 

@@ -1,4 +1,9 @@
-package store
+// Package feed sends nodes the configuration: a whole snapshot at first, and then deltas.
+//
+// Each node gets only its cluster's services and rules, in the versions that have reached
+// its region, and its deltas add up to exactly that snapshot. The feed does not compile
+// what it sends, so a node may yet reject it.
+package feed
 
 import (
 	"context"
@@ -9,6 +14,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/tollbook/tollbook/enforcer/control/controldb"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/sqlrows"
@@ -31,9 +37,8 @@ const (
 // store with one query at a time, and reads each delta once for each cluster and region.
 // It has no goroutine: one of the waiting callers watches for all of them.
 type Feed struct {
-	db                           *sql.DB
-	lastTurn                     func() *turn
-	watching, looking, longReads turns
+	db                           *controldb.DB
+	watching, looking, longReads controldb.Semaphore
 
 	mu      sync.Mutex
 	head    nodewire.Version
@@ -50,17 +55,17 @@ type deltaKey struct {
 }
 
 type sharedDelta struct {
-	reading turns
+	reading controldb.Semaphore
 	read    bool
 	whole   bool // there is no such delta, or it is too large
 	hadKeys bool
 	objects []rules.Object
 }
 
-// Feed returns a new feed, which all the nodes that a process serves should share.
-func (s *Store) Feed() *Feed {
+// New returns a feed, which all the nodes that a process serves should share.
+func New(db *controldb.DB) *Feed {
 	return &Feed{
-		db: s.db, lastTurn: s.lastTurn.Load, watching: make(turns, 1), looking: make(turns, 1), longReads: make(turns, maxLongReads),
+		db: db, watching: make(controldb.Semaphore, 1), looking: make(controldb.Semaphore, 1), longReads: make(controldb.Semaphore, maxLongReads),
 		changed: make(chan struct{}), deltas: map[deltaKey]*sharedDelta{},
 	}
 }
@@ -138,16 +143,18 @@ func (f *Feed) await(ctx context.Context, seen nodewire.Version, wait time.Durat
 func (f *Feed) watch(ctx context.Context, changed <-chan struct{}, over <-chan time.Time) error {
 	for {
 		_, readAt, _ := f.latest()
-		due, last := readAt.Add(watchEvery), f.lastTurn()
-		if last.ended.After(readAt) {
-			due = last.ended
+		due := readAt.Add(watchEvery)
+		// This process's own writes need not wait for the next poll.
+		written, nextWrite := f.db.LastWrite()
+		if written.After(readAt) {
+			due = written
 		}
 		select {
 		case <-time.After(time.Until(due)):
 			if err := f.look(ctx, due); err != nil {
 				return err
 			}
-		case <-last.next:
+		case <-nextWrite:
 		case <-changed:
 			return nil
 		case <-over:
@@ -160,12 +167,12 @@ func (f *Feed) watch(ctx context.Context, changed <-chan struct{}, over <-chan t
 
 // look reads the head, unless a query that began after the given time has done so.
 func (f *Feed) look(ctx context.Context, after time.Time) error {
-	return f.looking.do(ctx, func() error {
+	return f.looking.Do(ctx, func() error {
 		if _, readAt, _ := f.latest(); readAt.After(after) {
 			return nil
 		}
 		began := time.Now()
-		head, err := markedHead(ctx, f.db)
+		head, err := markedHead(ctx, f.db.DB)
 		if err != nil {
 			return err
 		}
@@ -211,19 +218,19 @@ func (f *Feed) delta(ctx context.Context, ask nodewire.Ask, head nodewire.Versio
 	}
 	d := f.deltas[key]
 	if d == nil {
-		d = &sharedDelta{reading: make(turns, 1)}
+		d = &sharedDelta{reading: make(controldb.Semaphore, 1)}
 		f.deltas[key] = d
 		f.shared += 1 + len(ask.Services)
 	}
 	f.mu.Unlock()
-	return d, d.reading.do(ctx, func() (err error) {
+	return d, d.reading.Do(ctx, func() (err error) {
 		if d.read {
 			return nil
 		}
 		if d.objects, d.whole, err = f.view(head, ask).since(ctx, ask.Since); err != nil {
 			return err
 		}
-		if d.hadKeys, err = hadKeys(ctx, f.db, head.Number); err != nil {
+		if d.hadKeys, err = controldb.HadKeys(ctx, f.db, head.Number); err != nil {
 			return err
 		}
 		f.mu.Lock()

@@ -1,4 +1,4 @@
-package store
+package feed
 
 import (
 	"bytes"
@@ -11,6 +11,7 @@ import (
 
 	"github.com/segmentio/encoding/json"
 
+	"github.com/tollbook/tollbook/enforcer/control/controldb"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/sqlrows"
@@ -31,12 +32,26 @@ func bodyAt(parameter string) string {
 		ORDER BY v.version DESC LIMIT 1) END`
 }
 
+// bodyIn is [bodyAt] for the nodes of the region in a parameter: of a rule that
+// has been rolled out, the newest version whose rollout had reached that region's wave.
+func bodyIn(region, snapshot string) string {
+	return `CASE WHEN o.moved = 0 THEN ` + bodyAt(snapshot) + ` ELSE (
+		SELECT CASE WHEN v.outlived_at <= ` + snapshot + ` THEN NULL ELSE v.body END FROM rules_versions v
+		WHERE v.kind = o.kind AND v.id = o.id AND v.snapshot <= ` + snapshot + ` AND COALESCE((
+			SELECT COALESCE((SELECT w.wave FROM rollout_regions w WHERE w.plan = r.plan AND w.region = ` + region + `), r.waves) <= (
+				SELECT s.wave FROM rollout_steps s
+				WHERE s.rollout = r.id AND s.snapshot <= ` + snapshot + ` AND (m.superseded_at IS NULL OR s.snapshot < m.superseded_at)
+				ORDER BY s.snapshot DESC LIMIT 1)
+			FROM rollout_rules m JOIN rollouts r ON r.id = m.rollout WHERE m.rollout = v.snapshot AND m.id = v.id), TRUE)
+		ORDER BY v.version DESC LIMIT 1) END`
+}
+
 // view is one snapshot as the nodes of one cluster and region see it: without the
 // other services, the rules that could only apply to those, and the versions
 // that have yet to reach the region.
 type view struct {
-	db        *sql.DB
-	longReads turns
+	db        *controldb.DB
+	longReads controldb.Semaphore
 	at        nodewire.Version
 	region    string
 	services  []string        // empty for all
@@ -110,11 +125,11 @@ func (v *view) each(ctx context.Context, kind rules.Kind, visit func(rules.Objec
 	var page []rules.Object
 	for after := ""; ; after = page[len(page)-1].ID {
 		page = page[:0]
-		err := v.longReads.do(ctx, func() error {
+		err := v.longReads.Do(ctx, func() error {
 			return sqlrows.Each(ctx, v.db, `SELECT o.id, `+bodyIn("$5", "$1")+` FROM rules_objects o WHERE o.kind = $2 AND o.id > $3 ORDER BY o.id LIMIT $4`,
 				[]any{int64(v.at.Number), string(kind), after, pageObjects, v.region}, func(rows *sql.Rows) error {
 					o := rules.Object{Kind: kind}
-					err := rows.Scan(&o.ID, (*[]byte)(&o.Body))
+					err := rows.Scan(&o.ID, sqlrows.Raw(&o.Body))
 					page = append(page, o)
 					return err
 				})
@@ -135,7 +150,7 @@ func (v *view) since(ctx context.Context, from nodewire.Version) (objects []rule
 	if known, err := v.knows(ctx, from); err != nil || !known {
 		return nil, true, err
 	}
-	var changes []Change
+	var changes []controldb.Change
 	// The order makes PostgreSQL use the index, though the limit tempts it to scan. What
 	// rollouts have moved is read first, so that a rule edited in between is not missed by both.
 	for _, changed := range []string{`o.moved > 0 AND o.moved > $5 AND o.snapshot <= $5 ORDER BY o.moved`, `o.snapshot > $5 ORDER BY o.snapshot`} {
@@ -143,8 +158,8 @@ func (v *view) since(ctx context.Context, from nodewire.Version) (objects []rule
 			SELECT o.kind, o.id, CASE WHEN o.kind = 'rule' THEN `+bodyIn("$4", "$1")+` END, `+bodyIn("$4", "$2")+`
 			FROM rules_objects o WHERE `+changed+` LIMIT $3`,
 			[]any{int64(from.Number), int64(v.at.Number), maxDeltaObjects + 1, v.region, int64(min(from.Number, v.at.Number))}, func(rows *sql.Rows) error {
-				var c Change
-				err := rows.Scan(&c.Kind, &c.ID, (*[]byte)(&c.Before), (*[]byte)(&c.After))
+				var c controldb.Change
+				err := rows.Scan(&c.Kind, &c.ID, sqlrows.Raw(&c.Before), sqlrows.Raw(&c.After))
 				changes = append(changes, c)
 				return err
 			})
@@ -156,8 +171,8 @@ func (v *view) since(ctx context.Context, from nodewire.Version) (objects []rule
 	return objects, false, err
 }
 
-// narrow turns the store's changes into the cluster's. What has left the cluster is a deletion.
-func (v *view) narrow(ctx context.Context, changes []Change) (objects []rules.Object, err error) {
+// narrow controldb.Semaphore the store's changes into the cluster's. What has left the cluster is a deletion.
+func (v *view) narrow(ctx context.Context, changes []controldb.Change) (objects []rules.Object, err error) {
 	add := func(o rules.Object, mayHaveIt bool) error {
 		served, err := v.serves(ctx, o)
 		if served {
@@ -170,11 +185,11 @@ func (v *view) narrow(ctx context.Context, changes []Change) (objects []rules.Ob
 	rerouted := false
 	for _, c := range changes {
 		rerouted = rerouted || c.Kind == rules.KindService && slices.Contains(v.services, c.ID)
-		mayHaveIt := c.Kind == rules.KindRule && c.Before != nil && !v.namesAnother(scopeOf(c.Before))
+		mayHaveIt := c.Kind == rules.KindRule && c.Before != nil && !v.namesAnother(c.Old().Scope())
 		if c.Kind == rules.KindRule && (c.After == nil && !mayHaveIt || bytes.Equal(c.Before, c.After)) {
 			continue
 		}
-		if err := add(rules.Object{Kind: c.Kind, ID: c.ID, Body: c.After}, mayHaveIt); err != nil {
+		if err := add(c.New(), mayHaveIt); err != nil {
 			return nil, err
 		}
 	}
@@ -183,7 +198,7 @@ func (v *view) narrow(ctx context.Context, changes []Change) (objects []rules.Ob
 	}
 	// The rules that follow a route come and go with it, though they have not changed.
 	err = v.each(ctx, rules.KindRule, func(o rules.Object) error {
-		if !followsRoute(scopeOf(o.Body)) {
+		if !followsRoute(o.Scope()) {
 			return nil
 		}
 		return add(o, true)
@@ -200,7 +215,7 @@ func (v *view) serves(ctx context.Context, o rules.Object) (bool, error) {
 	case o.Kind != rules.KindRule:
 		return true, nil
 	}
-	scope := scopeOf(o.Body)
+	scope := o.Scope() // a rule that cannot be read has none, and so goes to the node, which rejects it
 	if !followsRoute(scope) {
 		return !v.namesAnother(scope), nil
 	}
@@ -208,26 +223,14 @@ func (v *view) serves(ctx context.Context, o rules.Object) (bool, error) {
 	return v.routes[scope.API], err
 }
 
-// scopeOf returns no scope for a body that it cannot read, which sends the rule
-// to the node. Judging it is the node's job.
-func scopeOf(body []byte) rules.RuleScope {
-	var rule struct {
-		Scope rules.RuleScope `json:"scope"`
-	}
-	_ = json.Unmarshal(body, &rule)
-	return rule.Scope
-}
-
-func namesOne(value string) bool { return value != "" && value != rules.Each }
-
 func (v *view) namesAnother(scope rules.RuleScope) bool {
-	return len(v.services) > 0 && namesOne(scope.Service) && !slices.Contains(v.services, scope.Service)
+	return len(v.services) > 0 && rules.NamesOne(scope.Service) && !slices.Contains(v.services, scope.Service)
 }
 
 // followsRoute reports whether a rule belongs to whichever services have its
 // route. A snapshot that has the rule without the route is not valid.
 func followsRoute(scope rules.RuleScope) bool {
-	return !namesOne(scope.Service) && namesOne(scope.API)
+	return !rules.NamesOne(scope.Service) && rules.NamesOne(scope.API)
 }
 
 func (v *view) loadRoutes(ctx context.Context) error {
@@ -241,7 +244,7 @@ func (v *view) loadRoutes(ctx context.Context) error {
 				var body []byte
 				var service rules.Service
 				err := rows.Scan(&body)
-				_ = json.Unmarshal(body, &service) // as in scopeOf
+				_ = json.Unmarshal(body, &service) // the node rejects a body that cannot be read
 				for _, route := range service.Routes {
 					routes[route.API] = true
 				}

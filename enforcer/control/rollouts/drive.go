@@ -1,16 +1,18 @@
-package store
+package rollouts
 
 import (
 	"context"
 	"database/sql"
-	"encoding/json"
 	"fmt"
 	"math"
 	"strings"
 	"time"
 
+	"github.com/tollbook/tollbook/enforcer/control/controldb"
+	"github.com/tollbook/tollbook/enforcer/control/nodes"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/audit"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
@@ -24,8 +26,8 @@ const (
 	// A wave with fewer requests in a rule's scope is too thin to tell.
 	fewestRequests = 100
 
-	// driver is the actor of what rollouts do by themselves.
-	driver         = "tollbook"
+	// actor is the audit trail's name for what rollouts do by themselves.
+	actor          = "tollbook"
 	rejectedPrefix = "rejected: "
 )
 
@@ -48,50 +50,16 @@ type Refusals struct{ Requests, Refused uint64 }
 
 func (r Refusals) percent() float64 { return 100 * float64(r.Refused) / float64(max(r.Requests, 1)) }
 
-func (r *rollout) wasRejected() bool { return strings.HasPrefix(r.Cause, rejectedPrefix) }
+func (r *row) wasRejected() bool { return strings.HasPrefix(r.Cause, rejectedPrefix) }
 
 // HaltRejected halts each rollout that has a rule which a node has rejected, and
 // takes it back from that node's wave on. A node that rejects a snapshot takes no
 // later change either, so this is what lets revocations reach it again. It reads
 // only the control store. Any number of processes may call it.
-func (s *Store) HaltRejected(ctx context.Context, now time.Time) error {
-	type rejection struct {
-		node, region, problem string
-		snapshot              uint64
-		rules                 []string
-	}
-	var rejections []rejection
-	err := sqlrows.Each(ctx, s.db, `
-		SELECT MIN(name), region, MIN(problem), MAX(rejected), rejected_rules FROM nodes
-		WHERE rejected_rules <> '' AND seen_us > $1 AND NOT stopped GROUP BY region, rejected_rules`, []any{silentSinceUS(now)}, func(rows *sql.Rows) error {
-		var j rejection
-		var ids []byte
-		err := rows.Scan(&j.node, &j.region, &j.problem, &j.snapshot, &ids)
-		if err == nil {
-			err = json.Unmarshal(ids, &j.rules)
-		}
-		rejections = append(rejections, j)
-		return err
-	})
+func (c *Controller) HaltRejected(ctx context.Context, now time.Time) error {
+	rejections, err := c.nodes.Rejections(ctx, now)
 	for i := 0; i < len(rejections) && err == nil; i++ {
-		j, w := rejections[i], where{}
-		w.among("o.id", j.rules)
-		// A report from before the rollout's last step is about something else.
-		offered := w.bind(int64(j.snapshot))
-		var found, halted []*rollout
-		found, err = selectRollouts(ctx, s.db, underWay+` AND r.wave_snapshot <= `+offered+`
-			AND r.id IN (SELECT o.snapshot FROM rules_objects o WHERE o.kind = 'rule'`+w.sql+`)`, w.args...)
-		for _, r := range found {
-			if wave := r.plan.WaveOf(j.region); wave <= r.Wave {
-				r.goTo(wave-1, now)
-				r.State, r.dueUS = Halted, now.UnixMicro()
-				r.Cause = fmt.Sprintf("%snode %q in region %q says: %s", rejectedPrefix, j.node, j.region, j.problem)
-				halted = append(halted, r)
-			}
-		}
-		if err == nil {
-			err = s.saveDriven(ctx, halted, now)
-		}
+		err = c.haltFor(ctx, rejections[i], now)
 	}
 	if err != nil {
 		return fmt.Errorf("halt the rollouts that nodes reject: %w", err)
@@ -99,25 +67,47 @@ func (s *Store) HaltRejected(ctx context.Context, now time.Time) error {
 	return nil
 }
 
-// AdvanceRollouts gives each running rollout to its next wave if that is due, or
+func (c *Controller) haltFor(ctx context.Context, rejection nodes.Rejection, now time.Time) error {
+	var w sqlrows.Where
+	sqlrows.In(&w, "o.id", rejection.Rules)
+	// A rejection from before the rollout's last step is about an earlier attempt.
+	offered := w.Bind(int64(rejection.Snapshot))
+	found, err := sqlrows.Collect(ctx, c.db, (*row).fields, selectRows+underWay+` AND r.wave_snapshot <= `+offered+`
+		AND r.id IN (SELECT o.snapshot FROM rules_objects o WHERE o.kind = 'rule' AND `+w.SQL()+`)`, w.Args...)
+	if err != nil {
+		return err
+	}
+	var halted []*row
+	for _, r := range found {
+		if wave := r.plan.WaveOf(rejection.Region); wave <= r.Wave {
+			r.stepTo(wave-1, now)
+			r.State, r.dueUS = Halted, now.UnixMicro()
+			r.Cause = fmt.Sprintf("%snode %q in region %q says: %s", rejectedPrefix, rejection.Node, rejection.Region, rejection.Problem)
+			halted = append(halted, &r)
+		}
+	}
+	return c.saveAll(ctx, halted, now)
+}
+
+// Advance gives each running rollout to its next wave if that is due, or
 // halts it if its refusals have jumped. One whose records cannot be read waits,
 // and says so. ctx bounds the call, and patience the reading of records within it.
 // Any number of processes may call it.
-func (s *Store) AdvanceRollouts(ctx context.Context, records Records, patience time.Duration, now time.Time) error {
+func (c *Controller) Advance(ctx context.Context, records Records, patience time.Duration, now time.Time) error {
 	nowUS := now.UnixMicro()
 	// Those that have waited longest come first, in case there is not time for all.
-	due, err := selectRollouts(ctx, s.db, `r.state = 'running' AND (r.wave = r.waves OR r.due_us <= $1 OR r.judged_us <= $2) ORDER BY r.judged_us`,
+	due, err := sqlrows.Collect(ctx, c.db, (*row).fields, selectRows+`r.state = 'running' AND (r.wave = r.waves OR r.due_us <= $1 OR r.judged_us <= $2) ORDER BY r.judged_us`,
 		nowUS, now.Add(-judgeEvery).UnixMicro())
 	asking, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	j := judge{db: s.db, records: records, now: now}
-	var changed []*rollout
+	j := judge{db: c.db.DB, records: records, now: now}
+	var changed []*row
 	for i := 0; i < len(due) && err == nil; i++ {
-		r := due[i]
+		r := &due[i]
 		if r.Wave == r.Waves {
 			// It stays under way for as long as the last wave may yet reject it.
 			var taken bool
-			if taken, err = s.PropagatedTo(ctx, r.Service, r.waveSnapshot, now); taken || nowUS-r.waveUS >= nodewire.GoneAfter.Microseconds() {
+			if taken, err = c.nodes.PropagatedTo(ctx, r.Service, r.waveSnapshot, now); taken || nowUS-r.waveUS >= nodewire.GoneAfter.Microseconds() {
 				r.State, changed = Completed, append(changed, r)
 			}
 			continue
@@ -137,13 +127,13 @@ func (s *Store) AdvanceRollouts(ctx context.Context, records Records, patience t
 			r.State, r.Cause = Halted, jump
 		default:
 			if r.Cause, r.judgedUS = "", nowUS; r.dueUS <= nowUS {
-				r.goTo(r.Wave+1, now)
+				r.stepTo(r.Wave+1, now)
 			}
 		}
 		changed = append(changed, r)
 	}
 	if err == nil {
-		err = s.saveDriven(ctx, changed, now)
+		err = c.saveAll(ctx, changed, now)
 	}
 	if err == nil {
 		err = j.failure
@@ -154,26 +144,26 @@ func (s *Store) AdvanceRollouts(ctx context.Context, records Records, patience t
 	return nil
 }
 
-// saveDriven stores what has been decided about rollouts, with one snapshot for all
+// saveAll stores what has been decided about rollouts, with one snapshot for all
 // their steps. It drops a decision about one that has changed meanwhile.
-func (s *Store) saveDriven(ctx context.Context, rollouts []*rollout, now time.Time) error {
+func (c *Controller) saveAll(ctx context.Context, rollouts []*row, now time.Time) error {
 	if len(rollouts) == 0 {
 		return nil
 	}
-	return s.inTurn(ctx, func(tx *sql.Tx, head uint64) error {
+	return c.db.Write(ctx, func(tx *sql.Tx, head uint64) error {
 		for _, r := range rollouts {
 			saved, err := r.save(ctx, tx, head+1)
 			if err == nil && saved && r.stepped {
-				_, err = tx.ExecContext(ctx, `UPDATE rules_head SET snapshot = $1`, int64(head+1))
+				err = controldb.SetHead(ctx, tx, head+1)
 			}
 			if err == nil && saved && r.State == Halted {
-				err = r.audit(ctx, tx, "halt", Options{Actor: driver, Reason: r.Cause, Now: now})
+				err = r.audit(ctx, tx, "halt", audit.Author{Actor: actor, Reason: r.Cause, Now: now})
 			}
 			if err != nil {
 				return err
 			}
 		}
-		return tx.Commit()
+		return nil
 	})
 }
 
@@ -194,25 +184,21 @@ type enforcedRule struct {
 }
 
 // enforcedBy returns those of a rollout's rules that are to be judged. Only an enforced one can refuse.
-func (j *judge) enforcedBy(ctx context.Context, r *rollout) (enforced []enforcedRule, err error) {
+func (j *judge) enforcedBy(ctx context.Context, r *row) ([]enforcedRule, error) {
 	if r.unjudged || r.Wave == 0 || r.plan.JumpPercent() == 100 {
 		return nil, nil
 	}
-	err = sqlrows.Each(ctx, j.db, `
+	fields := func(e *enforcedRule) []any {
+		return []any{&e.id, &e.scope.Service, &e.scope.API, &e.scope.Plan, &e.scope.Tenant, &e.scope.Application, &e.scope.Credential}
+	}
+	return sqlrows.Collect(ctx, j.db, fields, `
 		SELECT e.id, e.service, e.api, e.plan, e.tenant, e.application, e.credential FROM rollout_rules m CROSS JOIN rules_enforced e
-		WHERE m.rollout = $1 AND m.superseded_at IS NULL AND e.id = m.id ORDER BY m.id`, []any{int64(r.ID)}, func(rows *sql.Rows) error {
-		var e enforcedRule
-		s := &e.scope
-		err := rows.Scan(&e.id, &s.Service, &s.API, &s.Plan, &s.Tenant, &s.Application, &s.Credential)
-		enforced = append(enforced, e)
-		return err
-	})
-	return enforced, err
+		WHERE m.rollout = $1 AND m.superseded_at IS NULL AND e.id = m.id ORDER BY m.id`, int64(r.ID))
 }
 
 // jump says how a rollout's refusals have jumped, if they have. It counts only
 // what its own rules refused, so that one rollout is never halted for another's fault.
-func (j *judge) jump(ctx context.Context, r *rollout, enforced []enforcedRule) (string, error) {
+func (j *judge) jump(ctx context.Context, r *row, enforced []enforcedRule) (string, error) {
 	if len(enforced) == 0 {
 		return "", nil
 	}
@@ -244,7 +230,7 @@ func (j *judge) jump(ctx context.Context, r *rollout, enforced []enforcedRule) (
 }
 
 // byWave keeps the waves apart, so that a large healthy one cannot hide a small one.
-func (j *judge) byWave(ctx context.Context, r *rollout, rule enforcedRule, within Window) map[int]Refusals {
+func (j *judge) byWave(ctx context.Context, r *row, rule enforcedRule, within Window) map[int]Refusals {
 	var regions map[string]Refusals
 	if j.failure == nil {
 		regions, j.failure = j.records.Refusals(ctx, rule.id, rule.scope, within)

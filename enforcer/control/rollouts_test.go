@@ -1,7 +1,8 @@
-package store_test
+package control_test
 
 import (
 	"context"
+	"database/sql"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -14,9 +15,13 @@ import (
 
 	"github.com/sourcegraph/conc"
 
+	"github.com/tollbook/tollbook/enforcer/control"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
+	"github.com/tollbook/tollbook/enforcer/control/rollouts"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/audit"
+	"github.com/tollbook/tollbook/internal/testengines"
 )
 
 const (
@@ -28,7 +33,7 @@ const (
 var regions = []string{"north", "west", "south", "elsewhere"}
 
 // noTraffic is the records of an idle fleet. The tests of consumers judge real ones.
-type noTraffic struct{ store.Records }
+type noTraffic struct{ rollouts.Records }
 
 func (noTraffic) Refusing(context.Context, int64, int64) (map[string]bool, error) { return nil, nil }
 
@@ -36,14 +41,13 @@ func (noTraffic) Refusing(context.Context, int64, int64) (map[string]bool, error
 type fleet struct {
 	fixture
 	now   time.Time
-	feed  *store.Feed
 	nodes []*replica
 }
 
 // onAFleet starts with the rule cap enforced everywhere, at a rate of 1.
 func onAFleet(t *testing.T, test func(f *fleet)) {
 	onBothEngines(t, func(on fixture) {
-		f := &fleet{fixture: on, now: noon, feed: on.Feed()}
+		f := &fleet{fixture: on, now: noon}
 		f.apply(threeWaves+withRule(1, "ENFORCE"), verbatim)
 		for _, region := range regions {
 			f.nodes = append(f.nodes, &replica{region: region})
@@ -58,7 +62,7 @@ func (f *fleet) by() store.Options { return store.Options{Actor: "ada", Reason: 
 // put returns the number of the rollout that it begins.
 func (f *fleet) put(id string, rate int) uint64 {
 	body := fmt.Sprintf(`{"scope":{"tenant":"contoso"},"limit":{"rate":%d,"per":"1s"}}`, rate)
-	return must(f.Put(f.Context(), rules.Object{Kind: rules.KindRule, ID: id, Body: []byte(body)}, f.by())).Stage.ID
+	return must(f.Rules.Put(f.Context(), rules.Object{Kind: rules.KindRule, ID: id, Body: []byte(body)}, f.by())).Stage.ID
 }
 
 func (f *fleet) do(err error) {
@@ -73,8 +77,8 @@ func (f *fleet) after(d time.Duration) {
 	f.Helper()
 	f.now = f.now.Add(d)
 	process := f.reopened()
-	f.do(process.HaltRejected(f.Context(), f.now))
-	f.do(process.AdvanceRollouts(f.Context(), noTraffic{}, time.Minute, f.now))
+	f.do(process.Rollouts.HaltRejected(f.Context(), f.now))
+	f.do(process.Rollouts.Advance(f.Context(), noTraffic{}, time.Minute, f.now))
 }
 
 // catchUp also holds each node's deltas against the whole snapshot of a node that starts now.
@@ -82,8 +86,8 @@ func (f *fleet) catchUp() {
 	f.Helper()
 	for _, node := range f.nodes {
 		was, had := node.version.Number, maps.Clone(node.objects)
-		fresh := f.pulled(&replica{region: node.region, services: node.services}, f.feed)
-		if f.pulled(node, f.feed); !maps.Equal(node.objects, fresh.objects) || node.wholes != 1 {
+		fresh := f.pulled(&replica{region: node.region, services: node.services}, f.Feed)
+		if f.pulled(node, f.Feed); !maps.Equal(node.objects, fresh.objects) || node.wholes != 1 {
 			f.Fatalf("in %s, after %d whole snapshots, deltas gave\n%v\nand a fresh node has\n%v", node.region, node.wholes, node.objects, fresh.objects)
 		}
 		if node.version.Number <= was && !maps.Equal(had, node.objects) {
@@ -107,9 +111,9 @@ func (f *fleet) wantRates(id string, want ...int64) {
 	}
 }
 
-func (f *fleet) wantStage(id uint64, state store.RolloutState, wave int) store.Rollout {
+func (f *fleet) wantStage(id uint64, state rollouts.State, wave int) rollouts.Rollout {
 	f.Helper()
-	r := must(f.Rollout(f.Context(), id))
+	r := must(f.Rollouts.Get(f.Context(), id))
 	if r.State != state || r.Wave != wave {
 		f.Fatalf("got %+v, want %s in wave %d", r, state, wave)
 	}
@@ -119,7 +123,8 @@ func (f *fleet) wantStage(id uint64, state store.RolloutState, wave int) store.R
 func (f *fleet) wantAudited(id uint64, want ...string) {
 	f.Helper()
 	var got []string
-	for _, e := range slices.Backward(f.audit(store.AuditQuery{Kind: "rollout", ID: fmt.Sprint(id)})) {
+	entries, _, err := audit.List(f.Context(), f.db, audit.Query{Kind: "rollout", ID: fmt.Sprint(id)})
+	for _, e := range slices.Backward(must(entries, err)) {
 		got = append(got, e.Actor+" "+string(e.Action))
 	}
 	if !slices.Equal(got, want) {
@@ -130,8 +135,8 @@ func (f *fleet) wantAudited(id uint64, want ...string) {
 // reject reports that a region's node has rejected the latest snapshot for a rule.
 func (f *fleet) reject(region, rule string) {
 	f.Helper()
-	f.do(f.NoteNode(f.Context(), nodewire.Report{
-		Stream: region, Name: "gw-1", Region: region, Rejected: must(f.Snapshot(f.Context())).Number(), RejectedRules: []string{rule}, Problem: "too new",
+	f.do(f.Nodes.Report(f.Context(), nodewire.Report{
+		Stream: region, Name: "gw-1", Region: region, Rejected: must(f.Rules.Snapshot(f.Context())).Number(), RejectedRules: []string{rule}, Problem: "too new",
 	}, f.now))
 }
 
@@ -139,7 +144,7 @@ func TestARuleReachesTheWavesInOrder(t *testing.T) {
 	onAFleet(t, func(f *fleet) {
 		id := f.put("cap", 2)
 		f.wantRates("cap", 2, 1, 1, 1)
-		if r := f.wantStage(id, store.Running, 1); !r.NextWave.Equal(noon.Add(waveEvery)) || !slices.Equal(r.Rules, []string{"cap"}) {
+		if r := f.wantStage(id, rollouts.Running, 1); !r.NextWave.Equal(noon.Add(waveEvery)) || !slices.Equal(r.Rules, []string{"cap"}) {
 			f.Fatalf("got %+v", r)
 		}
 		f.after(waveEvery - time.Second)
@@ -149,7 +154,7 @@ func TestARuleReachesTheWavesInOrder(t *testing.T) {
 		var processes conc.WaitGroup
 		for range 4 {
 			processes.Go(func() {
-				if err := f.reopened().AdvanceRollouts(f.Context(), noTraffic{}, time.Minute, noon.Add(waveEvery)); err != nil {
+				if err := f.reopened().Rollouts.Advance(f.Context(), noTraffic{}, time.Minute, noon.Add(waveEvery)); err != nil {
 					f.Error(err)
 				}
 			})
@@ -165,9 +170,9 @@ func TestARuleReachesTheWavesInOrder(t *testing.T) {
 		f.after(waveEvery + time.Second)
 		f.wantRates("cap", 2, 2, 2, 2)
 		f.after(time.Second)
-		f.wantStage(id, store.Completed, 3)
+		f.wantStage(id, rollouts.Completed, 3)
 
-		must(f.Delete(f.Context(), rules.KindRule, "cap", f.by()))
+		must(f.Rules.Delete(f.Context(), rules.KindRule, "cap", f.by()))
 		f.wantRates("cap", 0, 2, 2, 2)
 		// Time that passed with no process at work lets no wave be skipped.
 		f.after(24 * time.Hour)
@@ -184,21 +189,21 @@ func TestASecondEditStopsTheFirstWhereItIs(t *testing.T) {
 		first := both(2)
 		f.after(waveEvery)
 		second := both(3)
-		f.wantStage(first, store.Superseded, 2)
+		f.wantStage(first, rollouts.Superseded, 2)
 		f.wantRates("cap", 3, 2, 1, 1)
 
 		// The rest of a rollout goes on without the rule that was edited.
 		third := f.put("new", 4)
-		f.do(f.PauseRollout(f.Context(), third, f.by()))
+		f.do(f.Rollouts.Pause(f.Context(), third, f.by().Author()))
 		f.after(waveEvery)
 		f.after(waveEvery)
-		f.wantStage(second, store.Running, 3)
+		f.wantStage(second, rollouts.Running, 3)
 		f.wantRates("cap", 3, 3, 3, 3)
 		f.wantRates("new", 4, 2, 0, 0)
 
-		must(f.RollBackRollout(f.Context(), third, f.by()))
+		must(f.Rules.RollBackRollout(f.Context(), third, f.by()))
 		f.wantRates("new", 0, 0, 0, 0)
-		if _, err := f.RollBackRollout(f.Context(), first, f.by()); !errors.Is(err, store.ErrRolloutEnded) {
+		if _, err := f.Rules.RollBackRollout(f.Context(), first, f.by()); !errors.Is(err, rollouts.ErrEnded) {
 			f.Fatalf("rolling back a superseded rollout gave %v", err)
 		}
 	})
@@ -207,26 +212,28 @@ func TestASecondEditStopsTheFirstWhereItIs(t *testing.T) {
 func TestPauseResumeAndRollBack(t *testing.T) {
 	onAFleet(t, func(f *fleet) {
 		id := f.put("cap", 2)
-		f.do(f.PauseRollout(f.Context(), id, f.by()))
-		f.do(f.PauseRollout(f.Context(), id, f.by()))
+		f.do(f.Rollouts.Pause(f.Context(), id, f.by().Author()))
+		f.do(f.Rollouts.Pause(f.Context(), id, f.by().Author()))
 		other := f.put("other", 7)
 		f.after(waveEvery)
 		f.after(waveEvery)
 		f.wantRates("cap", 2, 1, 1, 1)
 		f.wantRates("other", 7, 7, 7, 7)
-		f.do(f.ResumeRollout(f.Context(), id, f.by()))
+		f.do(f.Rollouts.Resume(f.Context(), id, f.by().Author()))
 		f.after(time.Second)
 		f.wantRates("cap", 2, 2, 1, 1)
 
 		// The last wave still enforces the tighter version, so going back to it needs no force.
-		must(f.RollBackRollout(f.Context(), id, f.by()))
-		f.wantMode(rules.Enforce)
+		must(f.Rules.RollBackRollout(f.Context(), id, f.by()))
+		if rule := f.latest()["rule cap"]; !strings.Contains(rule, `"mode":"ENFORCE"`) {
+			f.Fatalf("the rule is %s, want it enforced", rule)
+		}
 		f.after(waveEvery)
 		f.wantRates("cap", 1, 1, 1, 1)
-		f.wantStage(id, store.Reverted, 2)
+		f.wantStage(id, rollouts.Reverted, 2)
 		f.wantAudited(id, "ada pause", "ada resume", "ada rollback")
 		for _, ended := range []uint64{id, other} {
-			if err := f.PauseRollout(f.Context(), ended, f.by()); !errors.Is(err, store.ErrRolloutEnded) {
+			if err := f.Rollouts.Pause(f.Context(), ended, f.by().Author()); !errors.Is(err, rollouts.ErrEnded) {
 				f.Fatalf("pausing a rollout that has ended gave %v", err)
 			}
 		}
@@ -235,12 +242,12 @@ func TestPauseResumeAndRollBack(t *testing.T) {
 		f.after(waveEvery)
 		f.after(waveEvery)
 		forced := f.by()
-		if _, err := f.RollBackRollout(f.Context(), id, forced); err == nil || !strings.Contains(err.Error(), "tightens its limit") {
+		if _, err := f.Rules.RollBackRollout(f.Context(), id, forced); err == nil || !strings.Contains(err.Error(), "tightens its limit") {
 			f.Fatalf("undoing a looser limit that every region has gave %v", err)
 		}
 		f.wantAudited(id)
 		forced.Force = true
-		must(f.RollBackRollout(f.Context(), id, forced))
+		must(f.Rules.RollBackRollout(f.Context(), id, forced))
 		f.wantRates("cap", 1, 1, 1, 1)
 	})
 }
@@ -251,14 +258,14 @@ func TestARejectedRuleIsHaltedAndTakenBack(t *testing.T) {
 		f.after(waveEvery)
 		f.reject("west", "cap")
 		f.after(time.Second)
-		if r := f.wantStage(id, store.Halted, 1); !strings.Contains(r.Cause, `node "gw-1" in region "west" says: too new`) {
+		if r := f.wantStage(id, rollouts.Halted, 1); !strings.Contains(r.Cause, `node "gw-1" in region "west" says: too new`) {
 			f.Fatalf("the cause is %q", r.Cause)
 		}
-		f.wantStage(innocent, store.Running, 2)
+		f.wantStage(innocent, rollouts.Running, 2)
 		f.wantRates("cap", 2, 1, 1, 1)
 
 		// The node's old report does not halt the second try.
-		f.do(f.ResumeRollout(f.Context(), id, f.by()))
+		f.do(f.Rollouts.Resume(f.Context(), id, f.by().Author()))
 		f.after(time.Second)
 		f.after(time.Second)
 		f.wantRates("cap", 2, 2, 1, 1)
@@ -266,7 +273,7 @@ func TestARejectedRuleIsHaltedAndTakenBack(t *testing.T) {
 		// Nor is a rollout over as soon as its last wave is offered it.
 		f.after(waveEvery)
 		f.reject("elsewhere", "cap")
-		f.do(f.AdvanceRollouts(f.Context(), noTraffic{}, time.Minute, f.now))
+		f.do(f.Rollouts.Advance(f.Context(), noTraffic{}, time.Minute, f.now))
 		f.after(time.Second)
 		f.wantRates("cap", 2, 2, 1, 1)
 		f.wantAudited(id, "tollbook halt", "ada resume", "tollbook halt")
@@ -276,7 +283,7 @@ func TestARejectedRuleIsHaltedAndTakenBack(t *testing.T) {
 func TestOnlyRulesWaitForWaves(t *testing.T) {
 	onAFleet(t, func(f *fleet) {
 		put := func(kind rules.Kind, id, body string) store.Result {
-			return must(f.Put(f.Context(), rules.Object{Kind: kind, ID: id, Body: []byte(body)}, f.by()))
+			return must(f.Rules.Put(f.Context(), rules.Object{Kind: kind, ID: id, Body: []byte(body)}, f.by()))
 		}
 		const key = "contoso/web/key"
 		put(rules.KindCredential, key, fmt.Sprintf(`{"key_sha256":"%064d"}`, 1))
@@ -287,13 +294,13 @@ func TestOnlyRulesWaitForWaves(t *testing.T) {
 		f.after(waveEvery)
 		f.reject("west", "cap")
 		f.after(time.Second)
-		f.wantStage(id, store.Halted, 1)
+		f.wantStage(id, rollouts.Halted, 1)
 		if f.catchUp(); f.nodes[3].snapshot.Keys() != 1 {
 			f.Fatal("the last wave lacks the key")
 		}
 
-		must(f.RevokeKey(f.Context(), key, f.by()))
-		must(f.SetEnforcement(f.Context(), false, f.by()))
+		must(f.Rules.RevokeKey(f.Context(), key, f.by()))
+		must(f.Rules.SetEnforcement(f.Context(), false, f.by()))
 		resized := put(rules.KindRule, "monthly", `{"scope":{},"limit":{"ceiling":6,"per":"month"}}`)
 		f.wantRates("cap", 2, 1, 1, 1)
 		for _, node := range f.nodes {
@@ -323,13 +330,13 @@ func TestARolloutKeepsTheWavesThatItBeganWith(t *testing.T) {
 
 func TestEarlierVersionsMakeRoomInAFullGroup(t *testing.T) {
 	onAFleet(t, func(f *fleet) {
-		f.do(f.PauseRollout(f.Context(), must(f.Delete(f.Context(), rules.KindRule, "cap", f.by())).Stage.ID, f.by()))
+		f.do(f.Rollouts.Pause(f.Context(), must(f.Rules.Delete(f.Context(), rules.KindRule, "cap", f.by())).Stage.ID, f.by().Author()))
 		cfg := parse(threeWaves + base)
 		cfg.Rules = map[string]rules.Rule{}
 		for i := range 63 {
 			cfg.Rules[fmt.Sprint("r", i)] = rules.Rule{Scope: rules.RuleScope{Tenant: "contoso"}, Limit: rules.Limit{Rate: 1, Per: "1s"}}
 		}
-		must(f.Apply(f.Context(), cfg, f.by()))
+		must(f.Rules.Apply(f.Context(), cfg, f.by()))
 		f.after(waveEvery)
 		f.wantRates("cap", 0, 1, 1, 1)
 		f.put("last", 1)
@@ -363,27 +370,27 @@ func TestEveryRegionCompilesAndEndsWithTheLatestRules(t *testing.T) {
 		random, opts := rand.New(rand.NewPCG(5, 5)), verbatim
 		f.nodes[1] = &replica{region: "west", services: []string{"a"}}
 		f.nodes[3] = &replica{region: "elsewhere", services: []string{"b", "c"}}
-		underWay := store.RolloutQuery{States: []store.RolloutState{store.Running, store.Paused, store.Halted}}
-		list := func() []store.Rollout {
-			page, _, err := f.Rollouts(f.Context(), underWay)
+		underWay := rollouts.Query{States: []rollouts.State{rollouts.Running, rollouts.Paused, rollouts.Halted}}
+		list := func() []rollouts.Rollout {
+			page, _, err := f.Rollouts.List(f.Context(), underWay)
 			return must(page, err)
 		}
 		for range 50 {
 			opts.Now = f.now
 			opts.Resolution = store.Overwrite
-			must(f.Apply(f.Context(), randomReferences(random), opts))
+			must(f.Rules.Apply(f.Context(), randomReferences(random), opts))
 			for _, r := range list() {
 				switch random.IntN(12) {
 				case 0:
-					f.do(f.PauseRollout(f.Context(), r.ID, f.by()))
+					f.do(f.Rollouts.Pause(f.Context(), r.ID, f.by().Author()))
 				case 1:
 					f.reject(regions[random.IntN(3)], r.Rules[0])
 				case 2:
-					if _, err := f.RollBackRollout(f.Context(), r.ID, f.by()); r.Wave < r.Waves {
+					if _, err := f.Rules.RollBackRollout(f.Context(), r.ID, f.by()); r.Wave < r.Waves {
 						f.do(err)
 					}
 				case 3, 4, 5:
-					f.do(f.ResumeRollout(f.Context(), r.ID, f.by()))
+					f.do(f.Rollouts.Resume(f.Context(), r.ID, f.by().Author()))
 				}
 			}
 			if f.after(time.Duration(random.IntN(3)) * waveEvery / 2); random.IntN(2) == 0 {
@@ -393,12 +400,54 @@ func TestEveryRegionCompilesAndEndsWithTheLatestRules(t *testing.T) {
 		for range 5 {
 			f.after(waveEvery)
 			for _, r := range list() {
-				f.do(f.ResumeRollout(f.Context(), r.ID, f.by()))
+				f.do(f.Rollouts.Resume(f.Context(), r.ID, f.by().Author()))
 			}
 		}
 		f.catchUp()
-		if _, latest := f.changes(0); len(list()) > 0 || !maps.Equal(f.nodes[0].objects, latest) || !maps.Equal(f.nodes[2].objects, latest) {
+		if latest := f.latest(); len(list()) > 0 || !maps.Equal(f.nodes[0].objects, latest) || !maps.Equal(f.nodes[2].objects, latest) {
 			f.Fatalf("with %v under way, the last wave has\n%v\nwant\n%v", list(), f.nodes[2].objects, latest)
 		}
 	})
+}
+
+// BenchmarkRollout works beside 100,000 rules, of which 900 are rolling out: 30 minutes of one change every 2 s.
+//
+//	go test ./enforcer/control -run '^$' -bench Rollout -benchtime 100x
+func BenchmarkRollout(b *testing.B) {
+	for name, open := range map[string]func(testing.TB) *sql.DB{"sqlite": testengines.SQLite, "postgres": testengines.PostgresDB} {
+		b.Run(name, func(b *testing.B) {
+			ctx, s, cfg := b.Context(), must(control.Open(b.Context(), open(b))), parse(threeWaves+base)
+			scope := func(i int) rules.RuleScope { return rules.RuleScope{Application: fmt.Sprint("a", i)} }
+			cfg.Rules = map[string]rules.Rule{}
+			for i := range 100_000 {
+				cfg.Rules[fmt.Sprint("r", i)] = rules.Rule{Scope: scope(i), Limit: rules.Limit{Rate: 1, Per: "1s"}}
+			}
+			must(s.Rules.Apply(ctx, cfg, ada))
+			n, opts := 0, ada
+			put := func(prefix string) {
+				n, opts.Now = n+1, opts.Now.Add(2*time.Second)
+				body := must(json.Marshal(rules.Rule{Scope: scope(n), Limit: rules.Limit{Rate: 2, Per: "1s"}}))
+				must(s.Rules.Put(ctx, rules.Object{Kind: rules.KindRule, ID: fmt.Sprint(prefix, n), Body: body}, opts))
+			}
+			for range 900 {
+				put("r")
+			}
+			feed, node := s.Feed, replica{region: "west"}
+			catchUp := func() {
+				must(0, s.Rollouts.Advance(ctx, noTraffic{}, time.Minute, opts.Now))
+				must(0, node.pull(ctx, feed, 0, nil))
+			}
+			catchUp()
+			timed := func(name string, work func()) {
+				b.Run(name, func(b *testing.B) {
+					for b.Loop() {
+						work()
+					}
+				})
+			}
+			timed("edit_advance_and_delta", func() { put("r"); catchUp() })
+			timed("edit", func() { put("r") })
+			timed("create", func() { put("new") })
+		})
+	}
 }

@@ -1,8 +1,7 @@
-package store_test
+package control_test
 
 import (
 	"context"
-	"database/sql"
 	"errors"
 	"fmt"
 	"maps"
@@ -14,10 +13,10 @@ import (
 
 	"github.com/sourcegraph/conc"
 
+	"github.com/tollbook/tollbook/enforcer/control/feed"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
-	"github.com/tollbook/tollbook/internal/testengines"
 )
 
 var verbatim = store.Options{Actor: "ada", Now: noon, Prune: true, AsWritten: true}
@@ -34,7 +33,7 @@ type replica struct {
 }
 
 // pull calls during, if it is not nil, after the first object.
-func (r *replica) pull(ctx context.Context, feed *store.Feed, wait time.Duration, during func()) error {
+func (r *replica) pull(ctx context.Context, feed *feed.Feed, wait time.Duration, during func()) error {
 	return feed.Next(ctx, nodewire.Ask{Since: r.version, Seen: r.version, Services: r.services, Region: r.region, Wait: wait}, r.take(during))
 }
 
@@ -63,7 +62,7 @@ func (r *replica) take(during func()) func(nodewire.Update) error {
 	}
 }
 
-func (f fixture) pulled(r *replica, feed *store.Feed) *replica {
+func (f fixture) pulled(r *replica, feed *feed.Feed) *replica {
 	f.Helper()
 	if err := r.pull(f.Context(), feed, 0, nil); err != nil {
 		f.Fatalf("the cluster %q: %v", r.services, err)
@@ -93,11 +92,11 @@ func randomServices(random *rand.Rand) *rules.Config {
 
 func TestDeltasAddUpToExactlyTheClustersSnapshot(t *testing.T) {
 	onBothEngines(t, func(f fixture) {
-		random, feed := rand.New(rand.NewPCG(4, 4)), f.Feed()
+		random, feed := rand.New(rand.NewPCG(4, 4)), f.Feed
 		replicas := []*replica{{}, {services: []string{"a"}}, {services: []string{"b", "c"}}}
 		for range 60 {
 			cfg := randomServices(random)
-			must(f.Apply(f.Context(), cfg, verbatim))
+			must(f.Rules.Apply(f.Context(), cfg, verbatim))
 			for _, r := range replicas {
 				if random.IntN(3) == 0 {
 					continue
@@ -134,11 +133,11 @@ func inCluster(cfg *rules.Config, o rules.Object, services []string) bool {
 
 func TestRecallLeadsFromAnySnapshotToAnyOther(t *testing.T) {
 	onBothEngines(t, func(f fixture) {
-		random, feed := rand.New(rand.NewPCG(5, 5)), f.Feed()
+		random, feed := rand.New(rand.NewPCG(5, 5)), f.Feed
 		for _, r := range []*replica{{}, {services: []string{"b", "c"}}} {
 			var had []replica
 			for range 15 {
-				must(f.Apply(f.Context(), randomServices(random), verbatim))
+				must(f.Rules.Apply(f.Context(), randomServices(random), verbatim))
 				had = append(had, replica{version: f.pulled(r, feed).version, objects: maps.Clone(r.objects)})
 			}
 			for range 40 {
@@ -154,18 +153,18 @@ func TestRecallLeadsFromAnySnapshotToAnyOther(t *testing.T) {
 
 func TestAWholeSnapshotIgnoresChangesMadeWhileItIsRead(t *testing.T) {
 	onBothEngines(t, func(f fixture) {
-		before, feed := parse(withRule(1, "SHADOW")), f.Feed()
+		before, feed := parse(withRule(1, "SHADOW")), f.Feed
 		for i := range 2100 { // more than a page
 			before.Tenants[fmt.Sprint("t", i)] = rules.Tenant{Plan: rules.PlanList{{Plan: "team"}}}
 		}
-		must(f.Apply(f.Context(), before, verbatim))
+		must(f.Rules.Apply(f.Context(), before, verbatim))
 		after := parse(withRule(2, "SHADOW"))
 		after.Tenants = maps.Clone(before.Tenants)
 		after.Tenants["new"] = after.Tenants["t999"]
 		delete(after.Tenants, "t999")
 
 		var r replica
-		err := r.pull(f.Context(), feed, 0, func() { must(f.Apply(f.Context(), after, verbatim)) })
+		err := r.pull(f.Context(), feed, 0, func() { must(f.Rules.Apply(f.Context(), after, verbatim)) })
 		if err != nil || r.version.Number != 2 || !maps.Equal(r.objects, bodies(before.Objects())) {
 			f.Fatalf("got snapshot %d with %d objects: %v", r.version.Number, len(r.objects), err)
 		}
@@ -177,7 +176,7 @@ func TestAWholeSnapshotIgnoresChangesMadeWhileItIsRead(t *testing.T) {
 
 func TestWaitingNodesSeeAnotherProcessCommit(t *testing.T) {
 	onBothEngines(t, func(f fixture) {
-		feed := f.Feed()
+		feed := f.Feed
 		first := f.pulled(&replica{}, feed)
 		// The one that watches for all may leave at any time.
 		leaving, leave := context.WithCancel(f.Context())
@@ -209,70 +208,12 @@ func TestWaitingNodesSeeAnotherProcessCommit(t *testing.T) {
 
 func TestAFeedThatLagsTakesNoNodeBack(t *testing.T) {
 	onBothEngines(t, func(f fixture) {
-		lagging := f.Feed()
+		lagging := f.Feed
 		r := f.pulled(&replica{}, lagging)
 		f.apply(base, ada)
-		f.pulled(r, f.reopened().Feed())
+		f.pulled(r, f.reopened().Feed)
 		if err := r.pull(f.Context(), lagging, time.Millisecond, nil); err != nil || r.version.Number != 2 || r.wholes != 1 {
 			f.Fatalf("the node has snapshot %d after %d whole ones: %v", r.version.Number, r.wholes, err)
-		}
-	})
-}
-
-func TestOnlyLiveNodesOfTheServiceHoldUpPropagation(t *testing.T) {
-	onBothEngines(t, func(f fixture) {
-		old := f.pulled(&replica{}, f.Feed()).version
-		f.apply(base, ada)
-		latest := f.pulled(&replica{}, f.Feed()).version
-		note := func(r nodewire.Report) { must(0, f.NoteNode(f.Context(), r, noon)) }
-		want := func(service string, after time.Duration, want bool, states string) {
-			f.Helper()
-			_, nodes, err := f.Nodes(f.Context(), noon.Add(after))
-			var got []string
-			for _, n := range must(nodes, err) {
-				got = append(got, n.Stream+":"+string(n.State))
-			}
-			if done := must(f.PropagatedTo(f.Context(), service, latest.Number, noon.Add(after))); done != want || strings.Join(got, " ") != states {
-				f.Fatalf("for %q after %v: propagated is %v with %q, want %v with %q", service, after, done, got, want, states)
-			}
-		}
-		want("", 0, true, "")
-		note(nodewire.Report{Stream: "all", Version: latest})
-		note(nodewire.Report{Stream: "mail", Services: []string{"mail"}, Version: old, Problem: "a\x00b"})
-		want("files", 0, true, "all:live mail:behind")
-		for _, service := range []string{"mail", "", rules.Each} {
-			want(service, 19*time.Second, false, "all:live mail:behind")
-		}
-		want("mail", 20*time.Second, true, "all:gone mail:gone")
-		want("mail", 25*time.Hour, true, "")
-
-		note(nodewire.Report{Stream: "mail", Version: old, Stopped: true})
-		note(nodewire.Report{Stream: "mail", Version: old}) // overtaken
-		want("mail", 0, true, "all:live mail:stopped")
-		note(nodewire.Report{Stream: "all", Version: nodewire.Version{Number: latest.Number, Mark: "of another store"}})
-		want("files", 0, false, "all:behind mail:stopped")
-	})
-}
-
-func TestTheTableOfNodesIsBounded(t *testing.T) {
-	testengines.EachControl(t, func(t *testing.T, db *sql.DB) {
-		s := must(store.Open(t.Context(), db))
-		must(db.Exec(`
-			WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 10000)
-			INSERT INTO nodes (stream, name, region, services, snapshot, rejected, problem, spool_used_bytes, spool_max_bytes, stopped, seen_us, rejected_rules) SELECT 'n' || i, '', '', '[]', 0, 0, '', 0, 0, FALSE, CAST($1 AS BIGINT), '' FROM n`, noon.UnixMicro()))
-		if err := s.NoteNode(t.Context(), nodewire.Report{Stream: "late"}, noon); !errors.Is(err, store.ErrTooManyNodes) {
-			t.Fatalf("with 10,000 live nodes: %v", err)
-		}
-		for _, c := range []struct {
-			stream string
-			after  time.Duration
-			rows   int
-		}{{"n1", 0, 10_000}, {"late", time.Minute, 10_000}, {"next-day", 25 * time.Hour, 1}} {
-			var rows int
-			err := s.NoteNode(t.Context(), nodewire.Report{Stream: c.stream}, noon.Add(c.after))
-			if err = errors.Join(err, db.QueryRow(`SELECT count(*) FROM nodes`).Scan(&rows)); err != nil || rows != c.rows {
-				t.Errorf("after %s the table has %d rows, want %d: %v", c.stream, rows, c.rows, err)
-			}
 		}
 	})
 }
