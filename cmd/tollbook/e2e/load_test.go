@@ -100,6 +100,8 @@ func (l *load) tieOut() (tie, proof.Proof) {
 	result := l.wantComplete()
 	var total tie
 	var floodedBeforeAKill int // a kill loses the counts since the last seal
+	killed := map[string]bool{}
+	processOf := func(requestID string) string { prefix, _, _ := strings.Cut(requestID, "-"); return prefix }
 	for i, attempts := range l.attempts {
 		records := map[string]schemas.Record{}
 		for _, r := range ask[books.HistoryPage](l.t, l.args("history", "--credential", fmt.Sprint("k", i), "--limit", strconv.Itoa(2*mostAttempts))...).Records {
@@ -107,6 +109,9 @@ func (l *load) tieOut() (tie, proof.Proof) {
 				l.t.Fatalf("request %s has two records", r.RequestID)
 			}
 			records[r.RequestID] = r
+			if slices.ContainsFunc(result.Unclean, func(s proof.StreamState) bool { return s.ID == r.Stream }) {
+				killed[processOf(r.RequestID)] = true
+			}
 		}
 		total.records += len(records)
 		var cut []attempt
@@ -117,7 +122,7 @@ func (l *load) tieOut() (tie, proof.Proof) {
 			}
 			r, ok := records[a.requestID]
 			if !ok && a.status == http.StatusTooManyRequests {
-				if total.flooded++; slices.ContainsFunc(result.Unclean, func(s proof.StreamState) bool { return strings.HasPrefix(a.requestID, s.ID) }) {
+				if total.flooded++; killed[processOf(a.requestID)] {
 					floodedBeforeAKill++
 				}
 				continue
