@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/consumers/books"
@@ -84,4 +85,135 @@ func (a *audit) sum(ctx context.Context, m *moments, r *Report) (*statement, err
 		}
 	}
 	return nil, err
+}
+
+// moments numbers the times at which a period's usage was pinned, from 1, with the present as
+// the last. Each record or rollup is then in the books for one run of moments, so one
+// query can say what the books held at the close, at each correction and now.
+type moments struct {
+	// ReadingsQuery has only what describes the moments. The audit fills in the rest.
+	books.ReadingsQuery
+	byPin map[int64]uint32
+}
+
+// addRollups says that the next moment has these generations.
+func (m *moments) addRollups(usage *books.Pin) {
+	for _, g := range usage.Generations {
+		key := books.GenerationID{QuarterUS: g.QuarterUS, Number: g.Number}
+		span, known := m.Generations[key]
+		if !known {
+			span[0] = m.Now()
+		}
+		m.Generations[key] = [2]uint32{span[0], m.Now()}
+	}
+}
+
+// moments reads the pins that the accounts name, one at a time, since each may be large.
+func (a *audit) moments(ctx context.Context, present *books.Pin) (*moments, error) {
+	m := &moments{byPin: map[int64]uint32{}}
+	m.Generations, m.Reach = map[books.GenerationID][2]uint32{}, map[string][]books.Reach{}
+	for _, account := range slices.Concat(a.state.Accounts, a.state.Unlisted) {
+		m.byPin[account.Pin], m.byPin[account.BilledPin] = 0, 0
+	}
+	delete(m.byPin, 0)
+	for _, id := range slices.Sorted(maps.Keys(m.byPin)) {
+		pin, err := a.ledger.Pin(ctx, id)
+		if err != nil {
+			return nil, err
+		}
+		m.byPin[id] = m.Now()
+		m.addRollups(pin.Usage)
+		for stream, seq := range pin.Usage.Streams {
+			if before := m.Reach[stream]; len(before) == 0 || before[len(before)-1].Seq < seq {
+				m.Reach[stream] = append(before, books.Reach{Seq: seq, Moment: m.Now()})
+			}
+		}
+		m.PinnedMS = append(m.PinnedMS, pin.Time.UnixMilli())
+	}
+	m.addRollups(present)
+	return m, nil
+}
+
+func isRaw(r *books.Reading) bool    { return r.Raw }
+func isRolled(r *books.Reading) bool { return r.Rolled }
+
+// read gives each tenant's readings to each. The slice is valid only during the call.
+func (a *audit) read(ctx context.Context, m *moments, waivers []proof.Waiver, frozen []time.Time, each func(string, []books.Reading) error) error {
+	q := m.ReadingsQuery
+	q.Range, q.Tenant, q.Frozen, q.Cuts = a.Range, a.tenant, frozen, map[string][]int64{}
+	for _, account := range a.state.Unlisted {
+		q.OtherCuts = append(q.OtherCuts, account.Cuts()...)
+	}
+	for _, account := range a.state.Accounts {
+		q.Cuts[account.Tenant] = account.Cuts()
+	}
+	for _, w := range waivers {
+		q.Waived = append(q.Waived, w.Stream)
+	}
+	var readings []books.Reading
+	err := a.warehouse.Audit.Readings(ctx, &q, func(r books.Reading) (err error) {
+		if len(readings) > 0 && readings[0].Tenant != r.Tenant {
+			err = each(readings[0].Tenant, readings)
+			readings = readings[:0]
+		}
+		readings = append(readings, r)
+		return err
+	})
+	if err != nil || len(readings) == 0 {
+		return err
+	}
+	return each(readings[0].Tenant, readings)
+}
+
+func readingTotals(r *books.Reading) Totals {
+	return Totals{Records: r.Records, Billable: r.Requests, NotBillable: r.NotBillable, Denied: r.Denied, Shed: r.Shed}
+}
+
+// view is a tenant's usage at one moment, with one reading for each stretch and route.
+type view []books.Reading
+
+// viewOf sums the readings that keep picks, of those held at a moment. They are in the order of stretch and route.
+func viewOf(readings []books.Reading, moment uint32, keep func(*books.Reading) bool) (v view) {
+	for _, r := range readings {
+		if moment < r.First || r.Last < moment || !keep(&r) {
+			continue
+		}
+		if n := len(v); n == 0 || v[n-1].FromUS != r.FromUS || v[n-1].API != r.API {
+			v = append(v, books.Reading{Metered: books.Metered{Tenant: r.Tenant, FromUS: r.FromUS, API: r.API}})
+		}
+		sum := &v[len(v)-1]
+		sum.Records, sum.Denied, sum.Shed, sum.NotBillable = sum.Records+r.Records, sum.Denied+r.Denied, sum.Shed+r.Shed, sum.NotBillable+r.NotBillable
+		sum.Known, sum.Requests, sum.Units, sum.Bytes = sum.Known || r.Known, sum.Requests+r.Requests, sum.Units+r.Units, sum.Bytes+r.Bytes
+		for name, n := range r.Meters {
+			if sum.Meters == nil {
+				sum.Meters = map[string]uint64{}
+			}
+			sum.Meters[name] += n
+		}
+	}
+	return v
+}
+
+func (v view) equal(other view) bool {
+	return slices.EqualFunc(v, other, func(a, b books.Reading) bool {
+		return a.FromUS == b.FromUS && a.API == b.API && readingTotals(&a) == readingTotals(&b) && a.Known == b.Known &&
+			a.Units == b.Units && a.Bytes == b.Bytes && maps.Equal(a.Meters, b.Meters)
+	})
+}
+
+func (v view) totals() (sum Totals) {
+	for i := range v {
+		sum.add(readingTotals(&v[i]))
+	}
+	return sum
+}
+
+// usage is the view as an account prices it.
+func (v view) usage() (usage []books.Metered) {
+	for i := range v {
+		if v[i].Known {
+			usage = append(usage, v[i].Metered)
+		}
+	}
+	return usage
 }

@@ -24,8 +24,8 @@ const (
 // aftermathUS is how long after a node's loss its traffic and leases may still be on the move.
 const aftermathUS = 60 * secondUS
 
-// clues is what a tally notes of the circumstances, quarter hour by quarter hour.
-type clues struct {
+// circumstances is what else happened to a limit, by quarter hour. Causes are picked from it.
+type circumstances struct {
 	degraded, changed quarters
 	version           schemas.Limit // the last reported
 	first             *stream
@@ -53,7 +53,7 @@ func anyIn(sortedUS []int64, fromUS, toUS int64) bool {
 	return i < len(sortedUS) && sortedUS[i] < toUS
 }
 
-func (c *clues) sawCount(n *books.ReportedCount, st *stream, quarterUS int64) {
+func (c *circumstances) sawCount(n *books.ReportedCount, st *stream, quarterUS int64) {
 	version := n.Limit
 	version.PeriodFromUS, version.PeriodToUS = 0, 0 // a ceiling's next period is no change
 	if c.first == nil {
@@ -64,7 +64,7 @@ func (c *clues) sawCount(n *books.ReportedCount, st *stream, quarterUS int64) {
 	c.version, c.several = version, c.several || st != c.first
 }
 
-func (c *clues) sawDrift(difference uint64, st *stream, quarterUS int64) {
+func (c *circumstances) sawDrift(difference uint64, st *stream, quarterUS int64) {
 	// Streams come in no fixed order, so a tie goes to the one that was lost.
 	if difference > c.largest || difference == c.largest && difference > 0 && st.lostAbout(quarterUS) {
 		c.largest, c.largestStream, c.largestUS = difference, st, quarterUS
@@ -88,7 +88,7 @@ func losses(streams map[string]*stream) (timesUS []int64) {
 	return timesUS
 }
 
-func (t *tally) overshootCause(lostUS []int64) Cause {
+func (t *limitStats) overshootCause(lostUS []int64) Cause {
 	fromUS, toUS := t.worst.StartUS, t.worst.StartUS+t.worst.LengthUS
 	switch {
 	case t.degraded.touch(fromUS, toUS):
@@ -105,7 +105,7 @@ func (t *tally) overshootCause(lostUS []int64) Cause {
 	return Unknown
 }
 
-func (t *tally) driftCause() Cause {
+func (t *limitStats) driftCause() Cause {
 	switch {
 	case t.largestStream.lostAbout(t.largestUS):
 		return NodeLost

@@ -8,8 +8,8 @@ import (
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
-// cell is what one stream counted and recorded for one key in one quarter hour.
-type cell struct {
+// streamCount is what one stream counted and recorded for one key in one quarter hour.
+type streamCount struct {
 	stream   *stream
 	reported bool // the stream has a count of this key
 	refused  bool
@@ -20,26 +20,26 @@ type cell struct {
 	// What was decided just within, and just outside, an edge of that time.
 	justInside, justOutside uint64
 
-	// excused says that the difference, if any, has an innocent reading. settle sets it.
-	excused bool
+	// inconclusive says that a difference may have another cause than drift, such as requests in flight. findDrift sets it.
+	inconclusive bool
 }
 
 // epoch is what was admitted under one snapshot, during which a limit either applies to a key or does not.
 type epoch struct{ snapshot, recorded uint64 }
 
-func (k *key) cell(st *stream) *cell {
-	for i := range k.cells {
-		if k.cells[i].stream == st {
-			return &k.cells[i]
+func (k *counter) countOf(st *stream) *streamCount {
+	for i := range k.counts {
+		if k.counts[i].stream == st {
+			return &k.counts[i]
 		}
 	}
-	k.cells = slices.Grow(k.cells, 1)[:len(k.cells)+1]
-	c := &k.cells[len(k.cells)-1]
-	*c = cell{stream: st, epochs: c.epochs[:0]}
+	k.counts = slices.Grow(k.counts, 1)[:len(k.counts)+1]
+	c := &k.counts[len(k.counts)-1]
+	*c = streamCount{stream: st, epochs: c.epochs[:0]}
 	return c
 }
 
-func (c *cell) record(n, snapshot uint64, covered, nearEdge bool) {
+func (c *streamCount) record(n, snapshot uint64, covered, nearEdge bool) {
 	if !covered {
 		if nearEdge {
 			c.justOutside += n
@@ -57,29 +57,31 @@ func (c *cell) record(n, snapshot uint64, covered, nearEdge bool) {
 	c.epochs[i].recorded += n
 }
 
-// settle decides which of the quarter hour's differences are drift. It appends
+// findDrift decides which of the quarter hour's differences are drift. It appends
 // the snapshots under which the limit is known to have applied, in order.
-func (k *key) settle(quarterUS int64, inForce []uint64) []uint64 {
+func (k *counter) findDrift(quarterUS int64, inForce []uint64) []uint64 {
 	anonymous := strings.HasPrefix(k.selector.Tenant, rules.AnonymousPrefix)
-	crowdedOut := func(c *cell) bool { return anonymous && c.stream.overflowed[quarterUS] && c.counted < c.recorded }
-	doubted := false
-	for i := range k.cells {
-		c := &k.cells[i]
+	mayHaveOverflowed := func(c *streamCount) bool {
+		return anonymous && c.stream.overflowed[quarterUS] && c.counted < c.recorded
+	}
+	overflowed := false
+	for i := range k.counts {
+		c := &k.counts[i]
 		if !c.reported {
 			continue
 		}
 		serving := c.stream.mayBeServing(quarterUS)
 		switch {
-		case crowdedOut(c):
-			c.excused, doubted = true, true
+		case mayHaveOverflowed(c):
+			c.inconclusive, overflowed = true, true
 			continue
 		case c.counted >= c.recorded:
-			c.excused = serving || c.counted-c.recorded <= c.justOutside
+			c.inconclusive = serving || c.counted-c.recorded <= c.justOutside
 		case c.appliedInPart(serving):
-			c.excused = true
+			c.inconclusive = true
 			continue
 		default:
-			c.excused = c.recorded-c.counted <= c.justInside
+			c.inconclusive = c.recorded-c.counted <= c.justInside
 		}
 		for _, e := range c.epochs {
 			inForce = append(inForce, e.snapshot)
@@ -90,14 +92,14 @@ func (k *key) settle(quarterUS int64, inForce []uint64) []uint64 {
 
 	// A stream that has records and no count should have had one only if it ran
 	// the very rules under which another stream did count.
-	for i := range k.cells {
-		if c := &k.cells[i]; !c.reported {
-			doubted = doubted || crowdedOut(c)
-			c.excused = crowdedOut(c) || c.recorded <= c.justInside ||
+	for i := range k.counts {
+		if c := &k.counts[i]; !c.reported {
+			overflowed = overflowed || mayHaveOverflowed(c)
+			c.inconclusive = mayHaveOverflowed(c) || c.recorded <= c.justInside ||
 				slices.ContainsFunc(c.epochs, func(e epoch) bool { return !holds(inForce, e.snapshot) })
 		}
 	}
-	if doubted {
+	if overflowed {
 		return nil
 	}
 	return inForce
@@ -110,7 +112,7 @@ func holds(sorted []uint64, n uint64) bool {
 
 // appliedInPart reports whether a count below the records is what a limit
 // would leave that was switched on, off, or both, as the snapshot changed.
-func (c *cell) appliedInPart(serving bool) bool {
+func (c *streamCount) appliedInPart(serving bool) bool {
 	switch {
 	case c.counted == 0 && c.refused:
 		return true // it only refused, under a snapshot that admitted nothing
@@ -123,7 +125,7 @@ func (c *cell) appliedInPart(serving bool) bool {
 }
 
 // hasRun reports whether some consecutive epochs recorded exactly n.
-func (c *cell) hasRun(n uint64) bool {
+func (c *streamCount) hasRun(n uint64) bool {
 	var sum uint64
 	first := 0
 	for _, e := range c.epochs {

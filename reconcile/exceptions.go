@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/internal/human"
 )
 
@@ -55,14 +56,14 @@ type Exception struct {
 	Action string `json:"action"`
 }
 
-// offenders counts names, and keeps the first few. Equal names must come together.
-type offenders struct {
+// nameSample counts names, and keeps the first few. Equal names must come together.
+type nameSample struct {
 	count uint64
 	first []string
 	last  string
 }
 
-func (o *offenders) add(name string) {
+func (o *nameSample) add(name string) {
 	if o.count > 0 && name == o.last {
 		return
 	}
@@ -72,7 +73,7 @@ func (o *offenders) add(name string) {
 	}
 }
 
-func (o *offenders) of(noun string) string {
+func (o *nameSample) of(noun string) string {
 	names := strings.Join(o.first, ", ")
 	if o.count > uint64(len(o.first)) {
 		names += ", …"
@@ -92,7 +93,7 @@ func (r *Report) note(found bool, kind Kind, detail, action string) {
 	}
 }
 
-func (r *Report) ledgerExceptions(faults map[Kind]*offenders, lost int64, pending []Amount) {
+func (r *Report) ledgerExceptions(faults map[Kind]*nameSample, lost int64, pending []Amount) {
 	const restore = "Restore the control store from a backup, and find out who can write to it."
 	r.fail(faults[Altered].count > 0, Altered,
 		"The ledger's copy of "+faults[Altered].of("document")+" was changed after issue.", restore)
@@ -168,4 +169,23 @@ func (r *Report) conclude() {
 	default:
 		r.Verdict = Clean
 	}
+}
+
+// restoreExceptions reports a restore that is unconfirmed, and the numbers that
+// restores have lost. What those documents were for is lost with them, so they
+// are reported for every period that had begun by then.
+func (r *Report) restoreExceptions(n billing.Numbering, beganUS int64) {
+	if !n.Confirmed {
+		r.note(true, Restored, "Invoices and credit notes may have been issued that the ledger lacks: "+n.Restores[len(n.Restores)-1].String()+".",
+			"Look up the last numbers in the system that takes the invoices, and run `tollbook bill confirm`.")
+		return
+	}
+	var losses []string
+	for _, restore := range n.Restores {
+		if len(restore.Lost) > 0 && beganUS < restore.ConfirmedAt.UnixMicro() {
+			losses = append(losses, "Issued before a restore, and no longer held: "+restore.LostNumbers()+", as "+restore.ConfirmedBy+" confirmed after "+restore.String()+".")
+		}
+	}
+	r.note(len(losses) > 0, Restored, strings.Join(losses, " "),
+		"They are in no figure here. If any is for this period, its tenant may be billed or credited twice: cancel one of the two in the system that takes the invoices.")
 }

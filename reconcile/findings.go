@@ -11,33 +11,33 @@ import (
 // target is the overshoot that a fleet promises to stay within, at p99.
 const target = 0.02
 
-// tally gathers the figures of one tenant's limit.
-type tally struct {
+// limitStats gathers the figures of one tenant's limit.
+type limitStats struct {
 	OvershootRow
-	inRange bool
-	worst   Window
-	spread  spread
+	inRange   bool
+	worst     Window
+	histogram histogram
 	// excess is summed apart for each of the short windows, and last for the limit's own period.
 	excess [len(shortWindowsUS) + 1]float64
 
 	drift     DriftRow
 	uncertain uint64
-	clues
+	circumstances
 }
 
-// addQuarter takes a key's quarter hour, once that is settled and judged.
-func (t *tally) addQuarter(k *key, quarterUS int64) {
+// addQuarter takes a key's quarter hour, once its drift and overshoot have been found.
+func (t *limitStats) addQuarter(k *counter, quarterUS int64) {
 	t.inRange, t.drift.Meter = true, max(t.drift.Meter, k.limit.Meter)
 	if t.worst.LengthUS == 0 && compareLimits(&k.limit, &t.Limit) > 0 {
 		t.Limit = k.limit
 	}
-	for _, s := range k.slots {
+	for _, s := range k.admissions {
 		t.Admitted += s.admitted
 	}
-	for i := range k.cells {
-		c := &k.cells[i]
+	for i := range k.counts {
+		c := &k.counts[i]
 		difference := max(c.counted, c.recorded) - min(c.counted, c.recorded)
-		if c.excused && difference > 0 {
+		if c.inconclusive && difference > 0 {
 			t.uncertain += difference
 			continue
 		}
@@ -48,15 +48,15 @@ func (t *tally) addQuarter(k *key, quarterUS int64) {
 	}
 }
 
-func (t *tally) addWindow(w *Window, l *schemas.Limit) {
-	t.spread.add(w.overshoot())
+func (t *limitStats) addWindow(w *Window, l *schemas.Limit) {
+	t.histogram.add(w.overshoot())
 	if over := float64(w.Admitted) - w.Allowed; over > 0 {
 		length := slices.Index(shortWindowsUS[:], w.LengthUS)
 		t.excess[(length+len(t.excess))%len(t.excess)] += over
 	}
 	order := cmp.Compare(w.fill(), t.worst.fill())
 	if order == 0 {
-		// Keys come in no fixed order, so ties are broken to the end.
+		// Keys come in no fixed order, so every tie must be broken for the report to be repeatable.
 		order = cmp.Or(cmp.Compare(t.worst.StartUS, w.StartUS), cmp.Compare(t.worst.LengthUS, w.LengthUS))
 		if order == 0 {
 			order = cmp.Or(compareSelectors(&t.worst.Key, &w.Key), cmp.Compare(t.worst.Region, w.Region), compareLimits(l, &t.Limit))
@@ -80,24 +80,24 @@ func compareSubjects(a, b *Subject) int {
 	return cmp.Or(cmp.Compare(a.Tenant, b.Tenant), cmp.Compare(a.Scope, b.Scope), cmp.Compare(a.Policy, b.Policy))
 }
 
-// findings sums the tallies of all tenants, and keeps the rows that a report lists.
+// findings sums the figures of all limits, and keeps the rows that a report lists.
 type findings struct {
 	lostUS           []int64 // when nodes were lost
 	drift, uncertain uint64
 	overTarget       uint64
-	spread           spread
-	driftRows        leaders[DriftRow]
-	overshootRows    leaders[OvershootRow]
-	spare            []*tally
+	histogram        histogram
+	driftRows        topRows[DriftRow]
+	overshootRows    topRows[OvershootRow]
+	spare            []*limitStats
 }
 
 func newFindings(rows int, streams map[string]*stream) *findings {
 	return &findings{
 		lostUS: losses(streams),
-		driftRows: leaders[DriftRow]{keep: rows, compare: func(a, b *DriftRow) int {
+		driftRows: topRows[DriftRow]{keep: rows, compare: func(a, b *DriftRow) int {
 			return cmp.Or(cmp.Compare(b.Absolute, a.Absolute), compareSubjects(&a.Subject, &b.Subject))
 		}},
-		overshootRows: leaders[OvershootRow]{keep: rows, compare: func(a, b *OvershootRow) int {
+		overshootRows: topRows[OvershootRow]{keep: rows, compare: func(a, b *OvershootRow) int {
 			if order := cmp.Or(cmp.Compare(b.Max, a.Max), cmp.Compare(b.Refused, a.Refused), cmp.Compare(b.Admitted, a.Admitted)); order != 0 {
 				return order
 			}
@@ -106,18 +106,18 @@ func newFindings(rows int, streams map[string]*stream) *findings {
 	}
 }
 
-func (f *findings) newTally(s Subject) (t *tally) {
+func (f *findings) newStats(s Subject) (t *limitStats) {
 	if n := len(f.spare) - 1; n >= 0 {
 		t, f.spare = f.spare[n], f.spare[:n]
 	} else {
-		t = new(tally)
+		t = new(limitStats)
 	}
-	*t = tally{OvershootRow: OvershootRow{Subject: s}}
+	*t = limitStats{OvershootRow: OvershootRow{Subject: s}}
 	return t
 }
 
-// add takes a finished tally, which must not be used again.
-func (f *findings) add(t *tally) {
+// add takes finished stats, which must not be used again.
+func (f *findings) add(t *limitStats) {
 	f.spare = append(f.spare, t)
 	if !t.inRange {
 		return
@@ -129,19 +129,19 @@ func (f *findings) add(t *tally) {
 		t.drift.Cause = t.driftCause()
 		f.driftRows.offer(&t.drift)
 	}
-	f.spread.merge(&t.spread)
-	t.Max = t.spread.max
+	f.histogram.merge(&t.histogram)
+	t.Max = t.histogram.max
 	if t.Max > 0 {
 		t.Excess, t.Cause = uint64(math.Ceil(slices.Max(t.excess[:]))), t.overshootCause(f.lostUS)
 		// A metered ceiling counts after the response, so it is no harder than a rate.
-		if hard := t.Limit.PeriodToUS != 0 && t.Limit.Meter == ""; hard || t.spread.p99() > target {
+		if hard := t.Limit.PeriodToUS != 0 && t.Limit.Meter == ""; hard || t.histogram.p99() > target {
 			t.OverTarget = true
 			f.overTarget++
 		}
 	}
 	if row := f.overshootRows.offer(&t.OvershootRow); row != nil && t.worst.LengthUS != 0 {
 		worst := t.worst
-		row.P99, row.Worst = t.spread.p99(), &worst
+		row.P99, row.Worst = t.histogram.p99(), &worst
 	}
 }
 
@@ -152,41 +152,41 @@ func (f *findings) fill(r *Report) {
 	r.DriftRows, r.DriftTotalRows = f.driftRows.list(), f.driftRows.offered
 	r.Coverage.Uncertain = f.uncertain
 	r.Overshoot = Overshoot{
-		P99: f.spread.p99(), Max: f.spread.max, Windows: f.spread.windows, Target: target, OverTarget: f.overTarget,
+		P99: f.histogram.p99(), Max: f.histogram.max, Windows: f.histogram.windows, Target: target, OverTarget: f.overTarget,
 		Rows: f.overshootRows.list(), TotalRows: f.overshootRows.offered,
 	}
 }
 
-// leaders keeps the first rows, in the order of compare, of any number offered.
-type leaders[Row DriftRow | OvershootRow | AccountRow] struct {
+// topRows keeps the first rows, in the order of compare, of any number offered.
+type topRows[Row DriftRow | OvershootRow | AccountRow] struct {
 	keep    int
 	compare func(a, b *Row) int
 	offered uint64
 	rows    []*Row
-	bar     *Row // no row after it can be among the first
+	cutoff  *Row // no row after it can be among the first
 }
 
 // offer returns the copy of row that it keeps for now, or nil.
-func (l *leaders[Row]) offer(row *Row) *Row {
+func (l *topRows[Row]) offer(row *Row) *Row {
 	l.offered++
-	if l.bar != nil && l.compare(row, l.bar) > 0 {
+	if l.cutoff != nil && l.compare(row, l.cutoff) > 0 {
 		return nil
 	}
 	if len(l.rows) == 2*l.keep {
 		l.trim()
-		l.bar = l.rows[l.keep-1]
+		l.cutoff = l.rows[l.keep-1]
 	}
 	kept := *row
 	l.rows = append(l.rows, &kept)
 	return &kept
 }
 
-func (l *leaders[Row]) trim() {
+func (l *topRows[Row]) trim() {
 	slices.SortFunc(l.rows, l.compare)
 	l.rows = l.rows[:min(len(l.rows), l.keep)]
 }
 
-func (l *leaders[Row]) list() []Row {
+func (l *topRows[Row]) list() []Row {
 	l.trim()
 	rows := make([]Row, len(l.rows))
 	for i, row := range l.rows {

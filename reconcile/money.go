@@ -32,7 +32,7 @@ func (s *sums) money(currency string) Money {
 // tenantAudit is one tenant's period, by the ledger and by the warehouse.
 type tenantAudit struct {
 	account *billing.Account
-	papers
+	documents
 	readings []books.Reading
 	// now and billed are by the raw records: all of them, and those that the invoices
 	// and corrections cover. pinned is billed again, by the rollups.
@@ -72,7 +72,7 @@ func (r *AccountRow) alter(number string, found bool) {
 	}
 }
 
-// rows prices the raw records and sets the tenant's papers against them. It returns at least one row.
+// rows prices the raw records and sets the tenant's documents against them. It returns at least one row.
 func (t *tenantAudit) rows() ([]*AccountRow, error) {
 	a := t.account
 	lines, err := a.Due(t.now.usage())

@@ -14,8 +14,8 @@ const secondUS = 1_000_000
 // shortWindowsUS all divide a quarter hour, so none sees two quarter hours' limits.
 var shortWindowsUS = [...]int64{secondUS, 10 * secondUS, 60 * secondUS}
 
-// slot is what one key was admitted under one snapshot, in a span of time that no window divides.
-type slot struct {
+// admission is what one key was admitted under one snapshot, in a span of time that no window divides.
+type admission struct {
 	startUS            int64
 	snapshot, admitted uint64
 }
@@ -25,14 +25,14 @@ type longWindow struct {
 	startUS, lengthUS int64
 	admitted          uint64
 	limit             schemas.Limit
-	// worst is the window as it will be judged, or has no length while the range holds none of its traffic.
+	// worst is the window as it will be reported, or has no length while the range holds none of its traffic.
 	worst Window
 }
 
 func (l *longWindow) endUS() int64 { return l.startUS + l.lengthUS }
 
-// generous returns a limit that allows whatever either of two versions does.
-func generous(a, b schemas.Limit) schemas.Limit {
+// looserOf returns a limit that allows whatever either of two versions does.
+func looserOf(a, b schemas.Limit) schemas.Limit {
 	// Of two equal rates the longer period is kept, so that the order of the versions does not matter.
 	if cmp.Or(cmp.Compare(refill(b, secondUS), refill(a, secondUS)), cmp.Compare(b.PerUS, a.PerUS)) > 0 {
 		a.Rate, a.PerUS = b.Rate, b.PerUS
@@ -57,19 +57,19 @@ func (w *Window) overshoot() float64 {
 }
 
 // note keeps an admission until the quarter hour ends, when it is known whether the limit applied to it.
-func (k *key) note(decidedUS int64, snapshot, n uint64) {
+func (k *counter) note(decidedUS int64, snapshot, n uint64) {
 	step := schemas.QuarterUS
 	if k.limit.PerUS > 0 {
 		step = gcd(secondUS, k.limit.PerUS)
 	}
 	startUS := decidedUS - decidedUS%step
-	for i := len(k.slots) - 1; i >= 0 && k.slots[i].startUS == startUS; i-- {
-		if k.slots[i].snapshot == snapshot {
-			k.slots[i].admitted += n
+	for i := len(k.admissions) - 1; i >= 0 && k.admissions[i].startUS == startUS; i-- {
+		if k.admissions[i].snapshot == snapshot {
+			k.admissions[i].admitted += n
 			return
 		}
 	}
-	k.slots = append(k.slots, slot{startUS, snapshot, n})
+	k.admissions = append(k.admissions, admission{startUS, snapshot, n})
 }
 
 func gcd(a, b int64) int64 {
@@ -79,60 +79,60 @@ func gcd(a, b int64) int64 {
 	return a
 }
 
-// judge sets the quarter hour's admissions against the limit. It leaves in
-// slots only those to which the limit applied.
-func (k *key) judge(inForce []uint64, inRange bool) {
-	k.slots = slices.DeleteFunc(k.slots, func(s slot) bool { return !holds(inForce, s.snapshot) })
+// findOvershoot sets the quarter hour's admissions against the limit. It leaves in
+// admissions only those to which the limit applied.
+func (k *counter) findOvershoot(inForce []uint64, inRange bool) {
+	k.admissions = slices.DeleteFunc(k.admissions, func(s admission) bool { return !holds(inForce, s.snapshot) })
 	switch {
-	case len(k.slots) == 0:
+	case len(k.admissions) == 0:
 	case k.limit.PeriodToUS != 0:
-		k.judgeCeiling(inRange)
+		k.addToCeiling(inRange)
 	case k.limit.PerUS > 0:
 		for _, lengthUS := range shortWindowsUS {
-			k.judgeShort(lengthUS)
+			k.addShortWindows(lengthUS)
 		}
 		if !slices.Contains(shortWindowsUS[:], k.limit.PerUS) {
-			k.judgePeriod()
+			k.addToPeriod()
 		}
 	}
 }
 
-func (k *key) window(l schemas.Limit, startUS, lengthUS int64, admitted uint64) Window {
+func (k *counter) window(l schemas.Limit, startUS, lengthUS int64, admitted uint64) Window {
 	return Window{k.selector, startUS, lengthUS, admitted, float64(l.Burst) + refill(l, lengthUS), k.region}
 }
 
-func (k *key) judgeShort(lengthUS int64) {
+func (k *counter) addShortWindows(lengthUS int64) {
 	w := k.window(k.limit, 0, lengthUS, 0)
-	for i := 0; i < len(k.slots); {
-		w.StartUS, w.Admitted = k.slots[i].startUS-k.slots[i].startUS%lengthUS, 0
-		for ; i < len(k.slots) && k.slots[i].startUS < w.StartUS+lengthUS; i++ {
-			w.Admitted += k.slots[i].admitted
+	for i := 0; i < len(k.admissions); {
+		w.StartUS, w.Admitted = k.admissions[i].startUS-k.admissions[i].startUS%lengthUS, 0
+		for ; i < len(k.admissions) && k.admissions[i].startUS < w.StartUS+lengthUS; i++ {
+			w.Admitted += k.admissions[i].admitted
 		}
-		k.tally.addWindow(&w, &k.limit)
+		k.stats.addWindow(&w, &k.limit)
 	}
 }
 
-// judgePeriod allows a window that spans quarter hours the most generous of their limits.
-func (k *key) judgePeriod() {
+// addToPeriod allows a window that spans quarter hours the most generous of their limits.
+func (k *counter) addToPeriod() {
 	l := &k.long
-	for _, s := range k.slots {
+	for _, s := range k.admissions {
 		if l.lengthUS != k.limit.PerUS || s.startUS >= l.endUS() {
 			k.endLong()
 			*l = longWindow{startUS: s.startUS - s.startUS%k.limit.PerUS, lengthUS: k.limit.PerUS, limit: k.limit}
 		}
 		l.admitted += s.admitted
-		l.limit = generous(l.limit, k.limit)
+		l.limit = looserOf(l.limit, k.limit)
 		l.worst = k.window(l.limit, l.startUS, l.lengthUS, l.admitted)
 	}
 }
 
-// judgeCeiling holds the period's running total against the ceiling of each
+// addToCeiling holds the period's running total against the ceiling of each
 // quarter hour that added to it, and keeps the worst. So lowering a ceiling
 // below what is spent raises no alarm, and raising it hides no earlier excess.
-func (k *key) judgeCeiling(inRange bool) {
+func (k *counter) addToCeiling(inRange bool) {
 	l := &k.long
 	l.startUS, l.lengthUS = k.limit.PeriodFromUS, k.limit.PeriodToUS-k.limit.PeriodFromUS
-	for _, s := range k.slots {
+	for _, s := range k.admissions {
 		l.admitted += s.admitted
 	}
 	if now := (Window{k.selector, l.startUS, l.lengthUS, l.admitted, float64(k.limit.Ceiling), ""}); inRange && now.fill() >= l.worst.fill() {
@@ -140,15 +140,15 @@ func (k *key) judgeCeiling(inRange bool) {
 	}
 }
 
-func (k *key) endLong() {
+func (k *counter) endLong() {
 	if k.long.worst.LengthUS != 0 {
-		k.tally.addWindow(&k.long.worst, &k.long.limit)
+		k.stats.addWindow(&k.long.worst, &k.long.limit)
 	}
 }
 
-// spread is a distribution of overshoots, in bounded memory. Values within
+// histogram is a distribution of overshoots, in bounded memory. Values within
 // 0.025% of each other share a bin, which stands for the largest of them.
-type spread struct {
+type histogram struct {
 	windows uint64
 	max     float64
 	bins    map[uint64]bin // of values above 0
@@ -159,14 +159,14 @@ type bin struct {
 	max     float64
 }
 
-func (s *spread) add(overshoot float64) {
+func (s *histogram) add(overshoot float64) {
 	s.windows++
 	if overshoot > 0 {
 		s.addBin(math.Float64bits(overshoot)>>40, bin{1, overshoot})
 	}
 }
 
-func (s *spread) addBin(at uint64, b bin) {
+func (s *histogram) addBin(at uint64, b bin) {
 	if s.bins == nil {
 		s.bins = map[uint64]bin{}
 	}
@@ -174,7 +174,7 @@ func (s *spread) addBin(at uint64, b bin) {
 	s.max = max(s.max, b.max)
 }
 
-func (s *spread) merge(other *spread) {
+func (s *histogram) merge(other *histogram) {
 	s.windows += other.windows
 	for at, b := range other.bins {
 		s.addBin(at, b)
@@ -182,7 +182,7 @@ func (s *spread) merge(other *spread) {
 }
 
 // p99 is the least value that 99% of the windows do not exceed.
-func (s *spread) p99() float64 {
+func (s *histogram) p99() float64 {
 	if len(s.bins) == 0 {
 		return 0
 	}

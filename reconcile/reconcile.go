@@ -25,24 +25,23 @@ import (
 	"github.com/tollbook/tollbook/consumers/proof"
 )
 
-// Bounds on [Options.Rows].
-const (
-	DefaultRows = 100
-	MaxRows     = 10_000
-)
+const defaultRows = 100
+
+// MaxRows bounds [Options.Rows].
+const MaxRows = 10_000
 
 // Options narrows a report. The zero value works.
 type Options struct {
 	// Tenant keeps one tenant's totals, limits and invoices, and leaves out the
 	// rules that tenants share. The proof still covers everyone.
 	Tenant string
-	// Rows bounds each list of rows. 0 is [DefaultRows].
+	// Rows bounds each list of rows. 0 means 100.
 	Rows int
 	// Wait is how long streams get to deliver what they have already written.
 	Wait time.Duration
 }
 
-func (o Options) rows() int { return cmp.Or(o.Rows, DefaultRows) }
+func (o Options) rows() int { return cmp.Or(o.Rows, defaultRows) }
 
 // Run reconciles r, rounded out to quarter hours, and leaves money aside.
 // Bad options are a [books.ErrBadQuery].
@@ -192,7 +191,7 @@ func (r *Report) compare(ctx context.Context, queries *books.Audit, keeper *proo
 	if counters.HasShared {
 		scans = append(scans, books.Scan{Shared: true})
 	}
-	w := newWalk(r.FromUS, streams, frozen, rows)
+	w := newComparison(r.FromUS, streams, frozen, rows)
 	for _, scan := range scans {
 		scan.Count, scan.Admission = w.count, w.admit
 		if err := counters.Scan(ctx, scan); err != nil {

@@ -10,27 +10,27 @@ import (
 	"github.com/tollbook/tollbook/internal/price"
 )
 
-// papers is what the ledger has issued to one tenant.
-type papers struct {
+// documents is what the ledger has issued to one tenant.
+type documents struct {
 	invoices []*billing.Invoice
 	credits  []*billing.CreditNote
 }
 
-// statement sums the tenants, and keeps the rows that a report lists. It does no I/O.
+// statement sums the tenants' money and control totals, and keeps the rows that a report lists. It does no I/O.
 type statement struct {
 	Billing
 	state   *billing.PeriodState
 	moments *moments
 	// unread has the tenants of the ledger that have not been added yet.
-	unread   map[string]papers
+	unread   map[string]documents
 	excesses map[string][]*OvershootRow
 
 	money          map[string]*sums
-	accounts, late leaders[AccountRow]
-	faults         map[Kind]*offenders
-	// raw and rolled count all records now, by the two sources, and stray the tenants for whom those differ.
+	accounts, late topRows[AccountRow]
+	faults         map[Kind]*nameSample
+	// raw and rolled count all records now, by the two sources, and mismatched the tenants for whom those differ.
 	raw, rolled uint64
-	stray       offenders
+	mismatched  nameSample
 }
 
 func newStatement(a *audit, m *moments, overshoots []OvershootRow) *statement {
@@ -43,13 +43,13 @@ func newStatement(a *audit, m *moments, overshoots []OvershootRow) *statement {
 			Period: a.period, Ended: a.state.Ended, Closed: true,
 			CreditNotes: credits[:min(len(credits), a.rows)], TotalCreditNotes: uint64(len(credits)),
 		},
-		state: a.state, moments: m, unread: map[string]papers{}, excesses: map[string][]*OvershootRow{},
-		money: map[string]*sums{}, faults: map[Kind]*offenders{Misstated: {}, Altered: {}, Rollups: {}, Lapsed: {}},
-		accounts: leaders[AccountRow]{keep: a.rows, compare: func(a, b *AccountRow) int {
+		state: a.state, moments: m, unread: map[string]documents{}, excesses: map[string][]*OvershootRow{},
+		money: map[string]*sums{}, faults: map[Kind]*nameSample{Misstated: {}, Altered: {}, Rollups: {}, Lapsed: {}},
+		accounts: topRows[AccountRow]{keep: a.rows, compare: func(a, b *AccountRow) int {
 			return cmp.Or(cmp.Compare(len(b.Faults), len(a.Faults)), cmp.Compare(a.Currency, b.Currency),
 				cmp.Compare(b.sums.recomputed+b.sums.open, a.sums.recomputed+a.sums.open), byName(a, b))
 		}},
-		late: leaders[AccountRow]{keep: a.rows, compare: func(a, b *AccountRow) int {
+		late: topRows[AccountRow]{keep: a.rows, compare: func(a, b *AccountRow) int {
 			return cmp.Or(cmp.Compare(b.LateRecords, a.LateRecords), byName(a, b))
 		}},
 	}
@@ -59,7 +59,7 @@ func newStatement(a *audit, m *moments, overshoots []OvershootRow) *statement {
 			s.ClosedAt = account.ClosedAt
 		}
 	}
-	s.filePapers()
+	s.groupDocuments()
 	for i := range overshoots {
 		if row := &overshoots[i]; row.Excess > 0 && row.Tenant != "" {
 			s.excesses[row.Tenant] = append(s.excesses[row.Tenant], row)
@@ -68,15 +68,15 @@ func newStatement(a *audit, m *moments, overshoots []OvershootRow) *statement {
 	return s
 }
 
-// filePapers sorts the ledger's invoices and credit notes by tenant, and counts the period's own.
-func (s *statement) filePapers() {
+// groupDocuments sorts the ledger's invoices and credit notes by tenant, and counts the period's own.
+func (s *statement) groupDocuments() {
 	for _, account := range s.state.Accounts {
-		s.unread[account.Tenant] = papers{}
+		s.unread[account.Tenant] = documents{}
 	}
 	for i := range s.state.Invoices {
 		inv := &s.state.Invoices[i]
 		p := s.unread[inv.Tenant]
-		s.unread[inv.Tenant] = papers{append(p.invoices, inv), p.credits}
+		s.unread[inv.Tenant] = documents{append(p.invoices, inv), p.credits}
 		if inv.Period == s.Period {
 			s.Invoices++
 			s.FirstInvoice, s.LastInvoice = cmp.Or(s.FirstInvoice, inv.Number), inv.Number
@@ -85,14 +85,14 @@ func (s *statement) filePapers() {
 	for i := range s.state.Credits {
 		note := &s.state.Credits[i]
 		p := s.unread[note.Tenant]
-		s.unread[note.Tenant] = papers{p.invoices, append(p.credits, note)}
+		s.unread[note.Tenant] = documents{p.invoices, append(p.credits, note)}
 	}
 }
 
 func (s *statement) addTenant(tenant string, readings []books.Reading) (err error) {
 	issued, listed := s.unread[tenant]
 	delete(s.unread, tenant)
-	t := &tenantAudit{account: s.state.Account(tenant), papers: issued, readings: readings}
+	t := &tenantAudit{account: s.state.Account(tenant), documents: issued, readings: readings}
 	if t.account == nil { // an invoice was edited to name another tenant
 		t.account = &billing.Account{Tenant: tenant, Period: s.Period}
 	}
@@ -130,7 +130,7 @@ func (s *statement) addRecords(t *tenantAudit) {
 	s.raw += all.Records
 	s.rolled += rolled.totals().Records
 	if !raw.equal(rolled) {
-		s.stray.add(t.account.Tenant)
+		s.mismatched.add(t.account.Tenant)
 	}
 	s.Control.OtherPeriods += all.Records - own.Records
 	s.Control.Denied += own.Denied
@@ -203,7 +203,7 @@ func (s *statement) finish(r *Report) {
 	}
 	// Rollups that count fewer records than have arrived are only behind.
 	if s.raw == s.rolled && s.faults[Rollups].count == 0 {
-		s.faults[Rollups] = &s.stray
+		s.faults[Rollups] = &s.mismatched
 	}
 	r.ledgerExceptions(s.faults, s.state.Lost, pending)
 }

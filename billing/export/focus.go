@@ -38,10 +38,10 @@ func (e entry) charges(issuer string) ([]charge, error) {
 		return []charge{c.at(e.UnitPrice)}, nil
 	}
 	c.sku, c.skuMeter = cmp.Or(e.Code, e.Name), e.Meter
-	parts, err := partsOf(e.Line.Line, e.Currency)
-	charges := make([]charge, len(parts))
-	for i, p := range parts {
-		charges[i] = c.forPart(p)
+	portions, err := portionsOf(e.Line.Line, e.Currency)
+	charges := make([]charge, len(portions))
+	for i, p := range portions {
+		charges[i] = c.forPortion(p)
 	}
 	return charges, err
 }
@@ -63,7 +63,7 @@ func (c charge) corrections() (charges []charge) {
 	return charges
 }
 
-func (c charge) forPart(p part) charge {
+func (c charge) forPortion(p portion) charge {
 	c.billed, c.list, c.quantity, c.unit = price.Format(p.billedMinor, c.Currency), p.cost, whole(p.quantity), "Units"
 	if p.label != "" {
 		c.description += ": " + p.label

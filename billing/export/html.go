@@ -20,8 +20,8 @@ var pages = template.Must(template.New("").Funcs(template.FuncMap{
 	"month": func(p billing.Period) string { return p.Start().Format("January 2006") },
 }).Parse(pageSource))
 
-// sheet is a statement as the template reads it.
-type sheet struct {
+// statementView is a statement as the template reads it.
+type statementView struct {
 	*Statement
 	Issuer, Address string
 	zone            *time.Location
@@ -31,7 +31,7 @@ type sheet struct {
 type detail struct{ Label, Quantity, UnitPrice, Amount string }
 
 func writeHTML(w io.Writer, b Batch) error {
-	sheets, zones := make([]sheet, len(b.Statements)), map[string]*time.Location{}
+	views, zones := make([]statementView, len(b.Statements)), map[string]*time.Location{}
 	issuer, address := b.issuer()
 	for i := range b.Statements {
 		s := &b.Statements[i]
@@ -42,16 +42,16 @@ func writeHTML(w io.Writer, b Batch) error {
 			}
 			zones[s.Timezone] = zone
 		}
-		sheets[i] = sheet{s, issuer, address, zones[s.Timezone]}
+		views[i] = statementView{s, issuer, address, zones[s.Timezone]}
 	}
-	return pages.Execute(w, sheets)
+	return pages.Execute(w, views)
 }
 
 // Day is the tenant's date at a time.
-func (s sheet) Day(t time.Time) string { return t.In(s.zone).Format("2 January 2006") }
+func (s statementView) Day(t time.Time) string { return t.In(s.zone).Format("2 January 2006") }
 
 // Days is the tenant's first and last days in a range that excludes its end.
-func (s sheet) Days(from, to time.Time) string {
+func (s statementView) Days(from, to time.Time) string {
 	first, last := from.In(s.zone), to.Add(-time.Second).In(s.zone)
 	switch {
 	case s.Day(first) == s.Day(last):
@@ -63,7 +63,7 @@ func (s sheet) Days(from, to time.Time) string {
 }
 
 // Heading names the plan and the days of the lines from the ith on, if they differ from those before.
-func (s sheet) Heading(i int) string {
+func (s statementView) Heading(i int) string {
 	heading := func(l billing.Line) string {
 		if l.Kind == price.Correction {
 			return "Corrections to earlier periods"
@@ -77,7 +77,7 @@ func (s sheet) Heading(i int) string {
 }
 
 // Details explains a line that is more than one quantity at one price.
-func (s sheet) Details(l billing.Line) (details []detail, err error) {
+func (s statementView) Details(l billing.Line) (details []detail, err error) {
 	for _, c := range l.Changes {
 		d := detail{Label: fmt.Sprintf("%s: now %s, was %s", c.Name, human.Money(c.Amount), human.Money(c.WasAmount)), Amount: human.Money(price.Format(c.AmountMinor-c.WasAmountMinor, l.Currency))}
 		if c.Kind == price.Usage {
@@ -88,8 +88,8 @@ func (s sheet) Details(l billing.Line) (details []detail, err error) {
 	if l.Kind != price.Usage {
 		return details, nil
 	}
-	parts, err := partsOf(l.Line, l.Currency)
-	for _, p := range parts {
+	portions, err := portionsOf(l.Line, l.Currency)
+	for _, p := range portions {
 		if p.label != "" {
 			details = append(details, detail{p.label, human.Number(p.quantity), human.Price(p.unitPrice, s.Currency), human.Price(p.cost, s.Currency)})
 		}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/sourcegraph/conc/pool"
 
+	"github.com/tollbook/tollbook/internal/loop"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
@@ -38,22 +39,12 @@ func (o *Outbox) Send(ctx context.Context, to *Endpoint, log *slog.Logger) {
 	})
 }
 
-// repeat polls, and logs when the work starts to fail and when it works again.
+// repeat runs work every pollEvery until ctx ends.
 func repeat(ctx context.Context, log *slog.Logger, name string, work func() error) {
-	for failing := false; ; {
-		err := work()
-		switch {
-		case ctx.Err() != nil:
+	task := loop.NewTask(log, name)
+	for err := work(); ctx.Err() == nil; err = work() {
+		if task.Report(err); !loop.Pause(ctx, pollEvery, nil) {
 			return
-		case err != nil && !failing:
-			log.Warn(name+" failed, and will be tried again", "error", err)
-		case err == nil && failing:
-			log.Info(name + " works again")
-		}
-		failing = err != nil
-		select {
-		case <-ctx.Done():
-		case <-time.After(pollEvery):
 		}
 	}
 }
@@ -79,7 +70,7 @@ func (o *Outbox) attempt(ctx context.Context, to *Endpoint, d Delivery, log *slo
 		return err // another process has it
 	}
 	got := to.post(ctx, d, o.now())
-	state, wait := got.verdict(d.Attempts + 1)
+	state, wait := got.outcome(d.Attempts + 1)
 	if ctx.Err() != nil && got.status == 0 {
 		state, wait, got.result = Pending, 0, "tollbook was stopped"
 	}
@@ -96,8 +87,8 @@ func (o *Outbox) attempt(ctx context.Context, to *Endpoint, d Delivery, log *slo
 	return err
 }
 
-// verdict says what the answer to the nth attempt leaves, and how long to wait for the next.
-func (a answer) verdict(n int) (State, time.Duration) {
+// outcome gives an event's state after this answer to its nth attempt, and how long to wait for the next.
+func (a answer) outcome(n int) (State, time.Duration) {
 	switch {
 	case a.status/100 == 2:
 		return Delivered, 0

@@ -29,7 +29,7 @@ func checks(all []Check) *Table {
 }
 
 func money(r *reconcile.Report) *Table {
-	t := &Table{Name: "money", Title: "Money", IfEmpty: "No tenant has a price in this period.", Keys: 1, upright: true, Columns: []Column{
+	t := &Table{Name: "money", Title: "Money", IfEmpty: "No tenant has a price in this period.", Keys: 1, transposed: true, Columns: []Column{
 		column("currency", "Currency"),
 		column("invoiced", "Invoiced for the period"), column("corrections", "Plus corrections on later invoices"),
 		column("recomputed", "Less recomputed from the records"), total("difference", "Difference"),
@@ -50,7 +50,7 @@ func money(r *reconcile.Report) *Table {
 }
 
 func control(r *reconcile.Report) *Table {
-	t := &Table{Name: "control", Title: "Control totals", Keys: 1, upright: true}
+	t := &Table{Name: "control", Title: "Control totals", Keys: 1, transposed: true}
 	t.add()
 	line := func(c Column, value Cell) {
 		t.Columns, t.Rows[0].Cells = append(t.Columns, c), append(t.Rows[0].Cells, value)
@@ -89,7 +89,7 @@ func control(r *reconcile.Report) *Table {
 
 func completeness(r *reconcile.Report) *Table {
 	p := &r.Proof
-	t := &Table{Name: "completeness", Title: "Completeness", Keys: 1, upright: true, Columns: []Column{
+	t := &Table{Name: "completeness", Title: "Completeness", Keys: 1, transposed: true, Columns: []Column{
 		column("unit", "Unit"), column("records", "Records"), column("streams", "Streams"), column("gaps", "Gaps"), column("unclean", "Unclean endings"),
 		column("waivers", "Waivers"), column("dead_letters", "Dead letters"), column("quarantined", "Quarantined records"),
 		column("frozen_days", "Days whose raw records were dropped"),

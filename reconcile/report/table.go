@@ -32,7 +32,7 @@ type Cell struct {
 // Numeric reports whether the cell is a number.
 func (c Cell) Numeric() bool { return c.Kind >= Count }
 
-// Zero reports whether the cell has nothing to say.
+// Zero reports whether the cell is blank or 0.
 func (c Cell) Zero() bool { return c.Shown == "" || c.Numeric() && strings.Trim(c.Exact, "0.") == "" }
 
 func (c Cell) badIf(bad bool) Cell {
@@ -74,7 +74,7 @@ type Column struct {
 	Name, Heading string
 	// optional columns are not shown to people if all their cells are zero.
 	optional bool
-	// total marks a line of an upright table that sums those before it.
+	// total marks a line of a transposed table that sums those before it.
 	total bool
 }
 
@@ -103,8 +103,8 @@ type Table struct {
 	Of uint64
 	// notable is how many of the first rows have a finding.
 	notable int
-	// upright tables are read like a statement: each column is a line.
-	upright bool
+	// transposed tables are shown to people with each column as a line, like a financial statement.
+	transposed bool
 }
 
 func (t *Table) add(cells ...Cell) { t.Rows = append(t.Rows, Row{Cells: cells}) }
@@ -122,7 +122,7 @@ func (t *Table) Numeric(column int) bool {
 	return slices.ContainsFunc(t.Rows, func(r Row) bool { return r.Cells[column].Numeric() })
 }
 
-// ForPeople returns the table without the optional columns that say nothing, and turned if it is upright.
+// ForPeople returns the table without the optional columns that are all blank or 0, and with rows and columns swapped if it is transposed.
 func (t *Table) ForPeople() *Table {
 	out := *t
 	out.Columns, out.Rows = nil, make([]Row, len(t.Rows))
@@ -135,7 +135,7 @@ func (t *Table) ForPeople() *Table {
 			out.Rows[j].Cells = append(out.Rows[j].Cells, row.Cells[i])
 		}
 	}
-	if !t.upright || len(t.Rows) == 0 {
+	if !t.transposed || len(t.Rows) == 0 {
 		return &out
 	}
 	turned := out

@@ -18,9 +18,9 @@ import (
 // WriteXLSX writes a workbook: a summary, and a sheet for each further table
 // that has rows. Numbers are numbers, and no cell is a formula.
 func (d *Document) WriteXLSX(w io.Writer) error {
-	b := &workbook{file: excelize.NewFile(), styles: map[look]int{}}
-	b.note(b.file.SetSheetName("Sheet1", "Summary"))
-	b.note(b.file.SetDocProps(&excelize.DocProperties{Title: d.Title, Creator: "tollbook"}))
+	b := &workbook{file: excelize.NewFile(), styles: map[cellStyle]int{}}
+	b.check(b.file.SetSheetName("Sheet1", "Summary"))
+	b.check(b.file.SetDocProps(&excelize.DocProperties{Title: d.Title, Creator: "tollbook"}))
 	b.summary(d)
 	for _, t := range d.Tables {
 		if len(t.Rows) > 0 && !slices.Contains([]string{"exceptions", "checks", "money"}, t.Name) {
@@ -28,7 +28,7 @@ func (d *Document) WriteXLSX(w io.Writer) error {
 		}
 	}
 	for _, sheet := range b.file.GetSheetList() { // last, because a filter resets it
-		b.note(b.file.SetSheetProps(sheet, &excelize.SheetPropsOptions{FitToPage: new(true)}))
+		b.check(b.file.SetSheetProps(sheet, &excelize.SheetPropsOptions{FitToPage: new(true)}))
 	}
 	if b.err == nil {
 		b.err = b.file.Write(w)
@@ -39,39 +39,38 @@ func (d *Document) WriteXLSX(w io.Writer) error {
 // workbook writes sheets from the top down, and keeps its first error.
 type workbook struct {
 	file   *excelize.File
-	styles map[look]int
+	styles map[cellStyle]int
 	sheet  string
 	widths []float64
 	row    int // the last that was written
 	err    error
 }
 
-// look is a cell's style.
-type look struct {
-	format, ink, fill  string
-	size               float64
-	bold, right, ruled bool
+type cellStyle struct {
+	format, color, fill string
+	size                float64
+	bold, right, ruled  bool
 }
 
-const quietInk, badInk = "586474", "AD1F1F"
+const grey, red = "586474", "AD1F1F"
 
-var verdictLooks = map[reconcile.Verdict]look{
-	reconcile.Clean: {ink: "14653A", fill: "E4F5EA"}, reconcile.Review: {ink: "7D5200", fill: "FDF2D5"},
-	reconcile.Open: {ink: "1D4F91", fill: "E6EFFB"}, reconcile.Failed: {ink: badInk, fill: "FDE8E7"},
+var verdictStyles = map[reconcile.Verdict]cellStyle{
+	reconcile.Clean: {color: "14653A", fill: "E4F5EA"}, reconcile.Review: {color: "7D5200", fill: "FDF2D5"},
+	reconcile.Open: {color: "1D4F91", fill: "E6EFFB"}, reconcile.Failed: {color: red, fill: "FDE8E7"},
 }
 
-var outcomeLooks = map[Outcome]look{
-	Pass: verdictLooks[reconcile.Clean], Look: verdictLooks[reconcile.Review], Fail: verdictLooks[reconcile.Failed], Untested: {ink: quietInk, fill: "ECEFF3"},
+var outcomeStyles = map[Outcome]cellStyle{
+	Pass: verdictStyles[reconcile.Clean], Look: verdictStyles[reconcile.Review], Fail: verdictStyles[reconcile.Failed], Untested: {color: grey, fill: "ECEFF3"},
 }
 
-func (b *workbook) note(err error) { b.err = cmp.Or(b.err, err) }
+func (b *workbook) check(err error) { b.err = cmp.Or(b.err, err) }
 
-func (b *workbook) style(l look) int {
+func (b *workbook) style(l cellStyle) int {
 	if id, known := b.styles[l]; known {
 		return id
 	}
 	style := &excelize.Style{
-		Font:      &excelize.Font{Family: "Arial", Size: cmp.Or(l.size, 10), Bold: l.bold, Color: cmp.Or(l.ink, "1C2430")},
+		Font:      &excelize.Font{Family: "Arial", Size: cmp.Or(l.size, 10), Bold: l.bold, Color: cmp.Or(l.color, "1C2430")},
 		Alignment: &excelize.Alignment{Horizontal: "left", Vertical: "center", WrapText: true, Indent: 1},
 	}
 	if l.right {
@@ -87,57 +86,57 @@ func (b *workbook) style(l look) int {
 		style.Border = []excelize.Border{{Type: "bottom", Color: "D5DAE1", Style: 1}}
 	}
 	id, err := b.file.NewStyle(style)
-	b.note(err)
+	b.check(err)
 	b.styles[l] = id
 	return id
 }
 
 func (b *workbook) at(column int) string {
 	name, err := excelize.CoordinatesToCellName(column+1, b.row)
-	b.note(err)
+	b.check(err)
 	return name
 }
 
 func (b *workbook) begin(sheet string, widths []float64) {
 	b.sheet, b.widths, b.row = sheet, widths, 0
 	_, err := b.file.NewSheet(sheet)
-	b.note(err)
+	b.check(err)
 	for i, width := range widths {
 		name, err := excelize.ColumnNumberToName(i + 1)
-		b.note(cmp.Or(err, b.file.SetColWidth(sheet, name, name, width)))
+		b.check(cmp.Or(err, b.file.SetColWidth(sheet, name, name, width)))
 	}
-	b.note(b.file.SetSheetView(sheet, 0, &excelize.ViewOptions{ShowGridLines: new(false)}))
-	b.note(b.file.SetPageLayout(sheet, &excelize.PageLayoutOptions{Orientation: new("landscape"), FitToWidth: new(1), FitToHeight: new(0)}))
+	b.check(b.file.SetSheetView(sheet, 0, &excelize.ViewOptions{ShowGridLines: new(false)}))
+	b.check(b.file.SetPageLayout(sheet, &excelize.PageLayoutOptions{Orientation: new("landscape"), FitToWidth: new(1), FitToHeight: new(0)}))
 }
 
-// piece is a cell of a row, and how many columns it takes.
-type piece struct {
+// styledCell is a cell of a row, and how many columns it takes.
+type styledCell struct {
 	Cell
-	look
+	cellStyle
 	span int
 }
 
-// put writes the next row. Spreadsheets do not fit a merged cell's height to its text, so it is estimated.
-func (b *workbook) put(pieces ...piece) {
+// addRow writes the next row. Spreadsheets do not fit a merged cell's height to its text, so it is estimated.
+func (b *workbook) addRow(cells ...styledCell) {
 	b.row++
 	column, height := 0, 0.0
-	for _, p := range pieces {
+	for _, p := range cells {
 		first, last := column, min(column+max(p.span, 1), len(b.widths))-1
 		if p.Bad {
-			p.ink, p.bold = badInk, true
+			p.color, p.bold = red, true
 		}
 		if n, err := strconv.ParseFloat(p.Exact, 64); p.Numeric() {
 			p.format, p.right = numberFormat(p.Cell), true
-			b.note(cmp.Or(err, b.file.SetCellFloat(b.sheet, b.at(first), n, -1, 64)))
+			b.check(cmp.Or(err, b.file.SetCellFloat(b.sheet, b.at(first), n, -1, 64)))
 		} else if p.Shown != "" {
 			if strings.ContainsAny(p.Shown[:1], "=+-@") {
 				p.format = "@" // so that it stays text even if someone edits the cell
 			}
-			b.note(b.file.SetCellStr(b.sheet, b.at(first), escapeLike.ReplaceAllStringFunc(p.Shown, escapeUnderscores)))
+			b.check(b.file.SetCellStr(b.sheet, b.at(first), escapeLike.ReplaceAllStringFunc(p.Shown, escapeUnderscores)))
 		}
-		b.note(b.file.SetCellStyle(b.sheet, b.at(first), b.at(last), b.style(p.look)))
+		b.check(b.file.SetCellStyle(b.sheet, b.at(first), b.at(last), b.style(p.cellStyle)))
 		if last > first {
-			b.note(b.file.MergeCell(b.sheet, b.at(first), b.at(last)))
+			b.check(b.file.MergeCell(b.sheet, b.at(first), b.at(last)))
 		}
 		room, size := -2.0, cmp.Or(p.size, 10)
 		for _, width := range b.widths[first : last+1] {
@@ -146,7 +145,7 @@ func (b *workbook) put(pieces ...piece) {
 		lines := 1 + int(float64(utf8.RuneCountInString(p.Shown))*size/10/room)
 		column, height = last+1, max(height, float64(lines)*size*1.3+5)
 	}
-	b.note(b.file.SetRowHeight(b.sheet, b.row, min(height, excelize.MaxRowHeight)))
+	b.check(b.file.SetRowHeight(b.sheet, b.row, min(height, excelize.MaxRowHeight)))
 }
 
 // escapeLike finds text that a spreadsheet would read as its own escapes: _x0041_ as A.
@@ -165,25 +164,25 @@ func numberFormat(c Cell) string {
 }
 
 // line writes text across the sheet.
-func (b *workbook) line(s string, l look) { b.put(piece{text(s), l, len(b.widths)}) }
+func (b *workbook) line(s string, l cellStyle) { b.addRow(styledCell{text(s), l, len(b.widths)}) }
 
 // table gives its first column span columns of the sheet.
 func (b *workbook) table(t *Table, span int) {
-	pieces := make([]piece, len(t.Columns))
+	cells := make([]styledCell, len(t.Columns))
 	for i, c := range t.Columns {
-		pieces[i] = piece{Cell: text(c.Heading), look: look{bold: true, ink: "FFFFFF", fill: "33475F", right: t.Numeric(i)}}
+		cells[i] = styledCell{Cell: text(c.Heading), cellStyle: cellStyle{bold: true, color: "FFFFFF", fill: "33475F", right: t.Numeric(i)}}
 	}
-	pieces[0].span = span
-	b.put(pieces...)
+	cells[0].span = span
+	b.addRow(cells...)
 	for _, row := range t.Rows {
-		l := look{ruled: true}
+		l := cellStyle{ruled: true}
 		if row.Total {
 			l.bold, l.fill = true, "F1F3F6"
 		}
 		for i, c := range row.Cells {
-			pieces[i].Cell, pieces[i].look = c, l
+			cells[i].Cell, cells[i].cellStyle = c, l
 		}
-		b.put(pieces...)
+		b.addRow(cells...)
 	}
 }
 
@@ -193,29 +192,29 @@ func (b *workbook) summary(d *Document) {
 		widths = append(widths, 20)
 	}
 	b.begin("Summary", widths)
-	b.line(d.Title, look{size: 14, bold: true})
-	b.line(d.Scope, look{ink: quietInk})
-	verdict := verdictLooks[d.Verdict]
-	b.line(d.Headline, look{size: 16, bold: true, ink: verdict.ink, fill: verdict.fill})
-	b.line(d.Summary, look{fill: verdict.fill})
+	b.line(d.Title, cellStyle{size: 14, bold: true})
+	b.line(d.Scope, cellStyle{color: grey})
+	verdict := verdictStyles[d.Verdict]
+	b.line(d.Headline, cellStyle{size: 16, bold: true, color: verdict.color, fill: verdict.fill})
+	b.line(d.Summary, cellStyle{fill: verdict.fill})
 	heading := func(title string) {
-		b.put(piece{look: look{size: 2}})
-		b.line(title, look{size: 12, bold: true})
+		b.addRow(styledCell{cellStyle: cellStyle{size: 2}})
+		b.line(title, cellStyle{size: 12, bold: true})
 	}
-	tag := func(o Outcome) piece {
-		l := outcomeLooks[o]
+	tag := func(o Outcome) styledCell {
+		l := outcomeStyles[o]
 		l.bold, l.ruled = true, true
-		return piece{Cell: text(outcomeWords[o]), look: l}
+		return styledCell{Cell: text(outcomeWords[o]), cellStyle: l}
 	}
 	if len(d.Exceptions) > 0 {
 		heading("Exceptions")
 	}
 	for _, e := range d.Exceptions {
-		b.put(tag(outcomeOf(e)), piece{text(e.Detail + " " + strings.ReplaceAll(e.Action, "`", "")), look{ruled: true}, len(widths)})
+		b.addRow(tag(outcomeOf(e)), styledCell{text(e.Detail + " " + strings.ReplaceAll(e.Action, "`", "")), cellStyle{ruled: true}, len(widths)})
 	}
 	heading("Checks")
 	for _, c := range d.Checks {
-		b.put(tag(c.Outcome), piece{Cell: text(c.Name), look: look{bold: true, ruled: true}}, piece{text(c.Answer), look{ruled: true}, len(widths)})
+		b.addRow(tag(c.Outcome), styledCell{Cell: text(c.Name), cellStyle: cellStyle{bold: true, ruled: true}}, styledCell{text(c.Answer), cellStyle{ruled: true}, len(widths)})
 	}
 	if len(d.Money) > 0 {
 		heading("Money")
@@ -225,7 +224,7 @@ func (b *workbook) summary(d *Document) {
 
 // details gives a table a sheet. A list keeps all its columns, so that a formula written for one month fits the next.
 func (b *workbook) details(t *Table) {
-	list := !t.upright
+	list := !t.transposed
 	if !list {
 		t = t.ForPeople()
 	}
@@ -238,11 +237,11 @@ func (b *workbook) details(t *Table) {
 		widths[i] = float64(min(max(most, 8), 64) + 4)
 	}
 	b.begin(cmp.Or(map[string]string{"streams": "Gaps and waivers"}[t.Name], t.Title), widths)
-	b.line(t.Title, look{size: 14, bold: true})
-	b.line(strings.TrimSpace(t.Note+" "+t.Cut()), look{ink: quietInk})
+	b.line(t.Title, cellStyle{size: 14, bold: true})
+	b.line(strings.TrimSpace(t.Note+" "+t.Cut()), cellStyle{color: grey})
 	b.table(t, 1)
 	if list {
-		b.note(b.file.AutoFilter(b.sheet, "A3:"+b.at(len(widths)-1), nil))
-		b.note(b.file.SetPanes(b.sheet, &excelize.Panes{Freeze: true, YSplit: 3, TopLeftCell: "A4", ActivePane: "bottomLeft"}))
+		b.check(b.file.AutoFilter(b.sheet, "A3:"+b.at(len(widths)-1), nil))
+		b.check(b.file.SetPanes(b.sheet, &excelize.Panes{Freeze: true, YSplit: 3, TopLeftCell: "A4", ActivePane: "bottomLeft"}))
 	}
 }

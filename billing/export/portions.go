@@ -9,15 +9,15 @@ import (
 	"github.com/tollbook/tollbook/internal/price"
 )
 
-// part is a piece of a usage line that has one price: its included units, a
+// portion is a piece of a usage line that has one price: its included units, a
 // tier, a tier's flat fee or its packages.
-type part struct {
+type portion struct {
 	label     string // empty where the line needs no explaining
 	quantity  uint64
 	unitPrice string
 	size      uint64 // of a package
 	flat      bool
-	// consumed is the part's share of the line's quantity.
+	// consumed is the portion's share of the line's quantity.
 	consumed uint64
 	// cost is quantity times unitPrice, not rounded. billedMinor sums to the line's amount.
 	cost        string
@@ -31,47 +31,47 @@ var exact = func() *apd.Context {
 	return c
 }()
 
-func partsOf(l price.Line, currency string) ([]part, error) {
-	var parts []part
+func portionsOf(l price.Line, currency string) ([]portion, error) {
+	var portions []portion
 	due := l.Quantity - l.Included
 	if l.Included > 0 {
-		parts = append(parts, part{label: "Included", quantity: l.Included, consumed: l.Included, unitPrice: "0"})
+		portions = append(portions, portion{label: "Included", quantity: l.Included, consumed: l.Included, unitPrice: "0"})
 	}
 	if len(l.Tiers) == 0 && (due > 0 || l.Included == 0) {
-		p := part{quantity: due, consumed: due, unitPrice: l.UnitPrice}
+		p := portion{quantity: due, consumed: due, unitPrice: l.UnitPrice}
 		if l.Included > 0 {
 			p.label = "Beyond those included"
 		}
-		parts = append(parts, p)
+		portions = append(portions, p)
 	}
 	var below uint64
 	for i, t := range l.Tiers {
-		p := part{label: tierLabel(l.Model, t, below, l.TierIsBounded(i)), quantity: t.Quantity, consumed: t.Quantity, unitPrice: t.UnitPrice, size: t.Size}
+		p := portion{label: tierLabel(l.Model, t, below, l.TierIsBounded(i)), quantity: t.Quantity, consumed: t.Quantity, unitPrice: t.UnitPrice, size: t.Size}
 		if t.Size > 0 {
 			p.consumed = due
 		}
-		parts, below = append(parts, p), t.UpTo
+		portions, below = append(portions, p), t.UpTo
 		if !isZero(t.Flat) {
-			parts = append(parts, part{label: p.label + ", flat fee", quantity: 1, unitPrice: t.Flat, flat: true})
+			portions = append(portions, portion{label: p.label + ", flat fee", quantity: 1, unitPrice: t.Flat, flat: true})
 		}
 	}
-	if err := spread(parts, l.AmountMinor, currency); err != nil {
+	if err := priceEach(portions, l.AmountMinor, currency); err != nil {
 		return nil, fmt.Errorf("the line %q: %w", l.Name, err)
 	}
-	return parts, nil
+	return portions, nil
 }
 
-// spread prices the parts. It rounds their running total and not each of them,
+// priceEach prices the portions. It rounds their running total and not each of them,
 // so they sum to the line, which was rounded once. A line that was rounded
-// together with others of its charge may be a minor unit off, which its dearest part takes.
-func spread(parts []part, lineMinor int64, currency string) error {
+// together with others of its charge may be a minor unit off, which its dearest portion takes.
+func priceEach(portions []portion, lineMinor int64, currency string) error {
 	decimals, _ := price.MinorUnits(currency)
 	var total, rounded, most apd.Decimal
 	var billed int64
 	var dearest int
 	math := apd.MakeErrDecimal(exact)
-	for i := range parts {
-		p := &parts[i]
+	for i := range portions {
+		p := &portions[i]
 		cost, _, err := apd.NewFromString(p.unitPrice)
 		if err != nil {
 			return err
@@ -86,7 +86,7 @@ func spread(parts []part, lineMinor int64, currency string) error {
 			most.Set(cost)
 		}
 	}
-	parts[dearest].billedMinor += lineMinor - billed
+	portions[dearest].billedMinor += lineMinor - billed
 	return math.Err()
 }
 

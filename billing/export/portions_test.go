@@ -15,7 +15,7 @@ func TestATierProratedDownToNothingIsNotNamedAsTheTopTier(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	parts, err := partsOf(lines[0].Line, "USD")
+	parts, err := portionsOf(lines[0].Line, "USD")
 	if err != nil {
 		t.Fatal(err)
 	}
