@@ -55,22 +55,22 @@ func (e *Enforcer) Save(w io.Writer, now time.Time) error {
 func (s *shard) appendSpent(buf []byte, nowUS int64, overflow bool) []byte {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for slot := int32(1); slot <= s.slots; slot++ {
-		c := s.at(slot)
+	for place := int32(1); place <= s.places; place++ {
+		c := s.at(place)
 		if c.size == 0 || c.full(nowUS) {
 			continue
 		}
-		whole, part, toUS := c.whole, c.annex().before, c.toUS()
+		whole, part, toUS := c.whole, c.before, c.toUS()
 		if c.isBucket() {
-			whole, part, toUS = whole-c.annex().debt, c.part, 0
+			whole, part, toUS = whole-c.debt, c.part, 0
 		}
-		for _, n := range [...]uint64{c.annex().id.Hi, c.annex().id.Lo, whole, part, uint64(c.atUS), c.size, c.rate, uint64(c.spanUS), uint64(toUS)} {
+		for _, n := range [...]uint64{c.id.Hi, c.id.Lo, whole, part, uint64(c.atUS), c.size, c.rate, uint64(c.spanUS), uint64(toUS)} {
 			buf = binary.LittleEndian.AppendUint64(buf, n)
 		}
 		var flags byte
 		if overflow {
 			flags = flagOverflow
-		} else if c.annex().anonymous {
+		} else if c.anonymous {
 			flags = flagAnonymous
 		}
 		buf = append(buf, flags)
@@ -91,15 +91,15 @@ func (e *Enforcer) Load(r io.Reader) error {
 		return err
 	}
 	for saved := range slices.Chunk(body, savedBytes) {
-		d := decodeCounter(saved)
-		e.savedUS = max(e.savedUS, d.counter.atUS)
-		s := &e.shards[e.home(d.annex.id)]
+		state, detail := decodeCounter(saved)
+		e.savedUS = max(e.savedUS, state.atUS)
+		s := &e.shards[e.shardOf(detail.id)]
 		if saved[savedBytes-1] == flagOverflow {
 			s = &e.shards[e.overflow()]
 		}
 		s.mu.Lock()
-		if s.find(d.annex.id) == nil {
-			s.insert(d)
+		if _, found := s.find(detail.id); !found {
+			s.insert(state, detail)
 		}
 		s.mu.Unlock()
 	}
@@ -121,31 +121,30 @@ func checkpointBody(data []byte) ([]byte, error) {
 		return nil, errDamaged
 	}
 	for saved := range slices.Chunk(body, savedBytes) {
-		if !decodeCounter(saved).sound() {
+		if state, detail := decodeCounter(saved); !(counter{&counterHead{level: state}, &detail}).valid() {
 			return nil, errDamaged
 		}
 	}
 	return body, nil
 }
 
-func decodeCounter(saved []byte) draft {
+func decodeCounter(saved []byte) (level, counterDetail) {
 	n := func(i int) uint64 { return binary.LittleEndian.Uint64(saved[8*i:]) }
 	whole := int64(n(2))
-	d := draft{
-		counterFields{whole: uint64(max(whole, 0)), part: n(3), atUS: int64(n(4)), size: n(5), rate: n(6), spanUS: int64(n(7))},
-		annex{id: rules.ID{Hi: n(0), Lo: n(1)}, debt: uint64(-min(whole, 0)), savedUS: int64(n(4)), anonymous: saved[savedBytes-1] == flagAnonymous},
+	c := level{whole: uint64(max(whole, 0)), part: n(3), atUS: int64(n(4)), size: n(5), rate: n(6), spanUS: int64(n(7))}
+	detail := counterDetail{
+		id: rules.ID{Hi: n(0), Lo: n(1)}, debt: uint64(-min(whole, 0)), savedUS: c.atUS, anonymous: saved[savedBytes-1] == flagAnonymous,
 	}
-	if d.counter.rate == 0 {
-		d.annex.before, d.counter.part = n(3), n(8)
+	if c.rate == 0 {
+		detail.before, c.part = n(3), n(8)
 	}
-	return d
+	return c, detail
 }
 
-// sound reports whether the counter's divisions cannot overflow.
-func (d draft) sound() bool {
-	c := &d.counter
-	if c.rate == 0 {
-		return c.size > 0 && d.annex.debt == 0
+// valid reports whether a decoded counter's arithmetic is safe from overflow and division by 0.
+func (c counter) valid() bool {
+	if !c.isBucket() {
+		return c.size > 0 && c.debt == 0
 	}
 	hi, _ := bits.Mul64(c.size, uint64(c.spanUS))
 	return c.size > 0 && c.whole <= c.size && c.spanUS > 0 && c.part < uint64(c.spanUS) && hi <= c.rate/4 && c.rate <= schemas.MaxQuantity
@@ -168,21 +167,21 @@ func (e *Enforcer) Restore(r *schemas.Record) {
 		return
 	}
 	d.counters = snapshot.AppendCounters(nil, p, &d.standing, rules.RecordedEndpoint(r))
-	// Evicting now would forget which records a counter holds.
+	// Nothing is evicted, since a counter's savedUS says which records it already includes.
 	defer e.unlock(e.acquire(&d, decidedUS, false))
 	for _, cl := range d.claims {
 		c, q := cl.counter, cl.quota
 		chargedUS, cost := decidedUS, d.need(q)
 		if q.Counts == rules.Metered {
-			chargedUS, cost = r.TimeUS, reading(r, q.Meter)
+			chargedUS, cost = r.TimeUS, meterQuantity(r, q.Meter)
 		}
 		if !c.isBucket() && q.Counts != rules.Slots {
 			if e.restored == nil {
-				e.restored = map[*counter]uint64{}
+				e.restored = map[counter]uint64{}
 			}
 			e.restored[c] = max(e.restored[c], cost)
 		}
-		if q.Counts == rules.Slots || chargedUS <= c.annex().savedUS || slices.Contains(r.Shadow, q.Name) {
+		if q.Counts == rules.Slots || chargedUS <= c.savedUS || slices.Contains(r.Shadow, q.Name) {
 			continue
 		}
 		switch c.advance(q, d.standing.Zone, decidedUS); {
@@ -196,18 +195,18 @@ func (e *Enforcer) Restore(r *schemas.Record) {
 	}
 }
 
-// RestoreLost accounts for records that were written before a time and cannot be read, unless
-// the checkpoint holds them. Whose they were is unknown, so each ceiling that [Enforcer.Restore]
-// has met is charged for all of them, at the cost of its dearest request.
+// RestoreLost charges for records that were written before a time and cannot be read, unless the checkpoint
+// already includes them. Their callers are unknown, so each ceiling that [Enforcer.Restore] has charged is
+// charged for all of them, at the cost of its most expensive request.
 func (e *Enforcer) RestoreLost(records uint64, beforeUS int64) {
 	if beforeUS <= e.savedUS {
 		return
 	}
 	for c, cost := range e.restored {
-		if hi, lost := bits.Mul64(records, cost); hi > 0 || lost > mostSpent {
-			c.whole = mostSpent
+		if hi, lost := bits.Mul64(records, cost); hi > 0 || lost > maxSpent {
+			c.whole = maxSpent
 		} else {
-			c.whole = min(c.whole+lost, mostSpent)
+			c.whole = min(c.whole+lost, maxSpent)
 		}
 	}
 }

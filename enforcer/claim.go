@@ -12,27 +12,66 @@ import (
 type claim struct {
 	quota   *rules.Quota
 	shard   *shard
-	counter *counter // to be read only while the shard is locked
-	shared  bool     // the overflow counter stands in for the caller's own
+	counter counter // to be read only while the shard is locked
+	need    uint64  // the room that the request must find
+	shared  bool    // the overflow counter stands in for the caller's own
 	refused bool
 	held    bool // the request is one of the counter's holders
 
-	// What settle left, so that describe can do its divisions with no lock held:
-
-	left uint64
-	debt uint64
-	part int64 // a bucket's fraction, or the length of a ceiling's period
-	atUS int64 // a bucket's clock, or the end of a ceiling's period
+	fromUS, toUS int64 // in a fleet, a ceiling's period
 }
 
-// makeClaims returns n claims, which still hold what an earlier request left.
-func (d *Decision) makeClaims(n int) []claim {
-	d.claims = slices.Grow(d.claims[:0], n)[:n]
-	return d.claims
+// acquire locks the shards of d's counters, and gives d a claim on each counter. The locks are held until the
+// claims are committed, so no other request ever sees some of them spent and others not.
+func (e *Enforcer) acquire(d *Decision, nowUS int64, evict bool) (locked uint64) {
+	for i := range d.counters {
+		locked |= 1 << e.shardOf(d.counters[i].ID)
+	}
+	e.lock(locked)
+	d.claims = d.claims[:0]
+	for _, want := range d.counters {
+		s := &e.shards[e.shardOf(want.ID)]
+		c, found := s.find(want.ID)
+		if !found {
+			return e.create(d, nowUS, evict, locked)
+		}
+		d.claims = append(d.claims, claim{quota: want.Quota, shard: s, counter: c})
+	}
+	return locked
 }
 
-// need is the room that the request must find in a limit. What a meter will come to
-// is not known yet, so any room will do.
+// create finishes acquire for a request that needs a new counter. It evicts before it claims anything, so that
+// a claimed counter is never evicted.
+func (e *Enforcer) create(d *Decision, nowUS int64, evict bool, locked uint64) uint64 {
+	for _, want := range d.counters {
+		s := &e.shards[e.shardOf(want.ID)]
+		if _, found := s.find(want.ID); evict && !found {
+			s.makeRoom(want.Anonymous, nowUS)
+		}
+	}
+	d.claims = d.claims[:0]
+	for _, want := range d.counters {
+		s, shared := &e.shards[e.shardOf(want.ID)], false
+		c, found := s.find(want.ID)
+		if !found && want.Anonymous && s.anonymous >= s.maxAnonymous {
+			if s = &e.shards[e.overflow()]; locked>>e.overflow() == 0 {
+				s.mu.Lock()
+				locked |= 1 << e.overflow()
+			}
+			want.ID, _ = want.Quota.Overflow()
+			want.Anonymous, shared = false, true
+			c, found = s.find(want.ID)
+		}
+		if !found {
+			c = s.insert(newCounter(want, d.standing.Zone, max(nowUS, s.evictedUS)))
+		}
+		d.claims = append(d.claims, claim{quota: want.Quota, shard: s, counter: c, shared: shared})
+	}
+	return locked
+}
+
+// need is the room that the request must find in a limit. A meter's quantity is not known until the request
+// ends, so any room will do.
 func (d *Decision) need(q *rules.Quota) uint64 {
 	if q.Counts == rules.Units {
 		return d.Units
@@ -42,50 +81,54 @@ func (d *Decision) need(q *rules.Quota) uint64 {
 
 // judge brings every counter up to now, and denies the request if one lacks room.
 func (d *Decision) judge(nowUS int64) {
-	enforcing := !d.snapshot.EnforceOff()
-	for i := range d.claims {
-		cl := &d.claims[i]
-		q := cl.quota
-		cl.counter.advance(q, d.standing.Zone, nowUS)
-		cl.refused, cl.held = cl.counter.available(nowUS) < d.need(q) && (enforcing || q.Shadow), false
-		if cl.refused && !q.Shadow {
-			d.Verdict = schemas.Deny
+	claims := d.claims
+	for i := range claims {
+		cl := &claims[i]
+		c, q := cl.counter, cl.quota
+		c.advance(q, d.standing.Zone, nowUS)
+		cl.need, cl.refused, cl.held = d.need(q), false, false
+		if c.available(nowUS) < cl.need && (q.Shadow || !d.snapshot.EnforceOff()) {
+			if cl.refused = true; !q.Shadow {
+				d.Verdict = schemas.Deny
+			}
 		}
 	}
 }
 
-// settle charges the counters if the request is admitted, and tallies them.
-func (d *Decision) settle(nowUS int64) {
-	quarterUS := schemas.QuarterOf(nowUS)
-	admitted := d.Verdict == schemas.Allow
-	for i := range d.claims {
-		cl := &d.claims[i]
-		c, q, need := cl.counter, cl.quota, d.need(cl.quota)
+// commit spends the judged claims and counts them for the report. A claim on slots or on a
+// meter is held instead, until the request ends. In a fleet, the tokens come from the leases.
+func (d *Decision) commit(nowUS int64) {
+	claims, admitted, quarterUS := d.claims, d.Verdict == schemas.Allow, schemas.QuarterOf(nowUS)
+	for i := range claims {
+		cl := &claims[i]
+		c, q, spends := cl.counter, cl.quota, true
 		switch {
 		case cl.refused:
-			if cl.tallied() {
-				cl.shard.tally(c, q, d, quarterUS).refused++
+			if spends = false; cl.reported() {
+				cl.shard.countOf(c, q, d, quarterUS).refused++
 			}
-		case admitted && q.Counts >= rules.Slots:
-			c.annex().holders++
+		case !admitted: // a shadow rule spends what it would if it were enforced
+			spends = q.Shadow && q.Counts < rules.Slots && d.Verdict == schemas.Deny && d.admittedIfPromoted(q)
+		case q.Counts >= rules.Slots:
+			c.holders++
 			cl.held, d.holds = true, true
-		case admitted:
-			if c.take(need, nowUS); cl.tallied() {
-				cl.shard.admit(c, q, d, need, quarterUS)
-			}
-		case q.Shadow && q.Counts < rules.Slots && d.Verdict == schemas.Deny && d.admittedIfPromoted(q):
-			c.take(need, nowUS)
+		case cl.reported() && !c.addPending(q, cl.need, quarterUS):
+			cl.shard.countAdmitted(c, q, d, cl.need, quarterUS)
 		}
-		if cl.left = c.available(nowUS); c.isBucket() {
-			cl.part, cl.atUS, cl.debt = int64(c.part), c.atUS, c.owed()
-		} else {
-			cl.part, cl.atUS = c.toUS()-c.spanUS, c.resetUS(need, nowUS)
+		if d.leases != nil {
+			d.ticket.Claims[i].Take, d.ticket.Claims[i].Hold = spends, cl.held
+		} else if spends && !cl.held {
+			c.take(cl.need, nowUS)
 		}
+	}
+	if d.leases != nil {
+		d.leases.Commit(&d.ticket, nowUS)
+		d.Degraded = d.ticket.Degraded
 	}
 }
 
-// tallied reports whether the claim's counter is in the reports.
-func (cl *claim) tallied() bool {
+// reported reports whether the claim's counter is in the reports.
+func (cl *claim) reported() bool {
 	return !cl.quota.Shadow && !cl.shared && cl.quota.Counts != rules.Slots
 }
 
@@ -101,51 +144,63 @@ func (d *Decision) admittedIfPromoted(shadow *rules.Quota) bool {
 	return true
 }
 
-// describe turns the settled claims into the decision's public fields.
+// describe turns the committed claims into the decision's public fields.
 func (d *Decision) describe(nowUS int64) {
-	for i := range d.claims {
-		cl := &d.claims[i]
-		q := cl.quota
+	claims, n := d.claims, 0
+	limits := slices.Grow(d.Limits, len(claims))[:len(claims)] // every field is set below
+	for i := range claims {
+		cl := &claims[i]
+		c, q := cl.counter, cl.quota
 		if q.Shadow {
 			if cl.refused {
 				d.Shadow = append(d.Shadow, q.Name)
 			}
 			continue
 		}
-		d.Limits = slices.Grow(d.Limits, 1)[:len(d.Limits)+1] // every field is set below
-		l := &d.Limits[len(d.Limits)-1]
-		l.Window, l.Reset = 0, 0
-		l.Name, l.Scope, l.Counts, l.Meter, l.Remaining, l.Refused = q.Name, q.Scope, q.Counts, q.Meter, cl.left, cl.refused
+		l := &limits[n]
+		n++
+		l.Name, l.Scope, l.Counts, l.Meter, l.Refused = q.Name, q.Scope, q.Counts, q.Meter, cl.refused
 		if cl.shared {
 			_, l.Name = q.Overflow()
 		}
-		want := cl.left + 1
-		if cl.refused {
-			want = d.need(q)
-		}
 		switch {
-		case q.PerUS != 0:
-			if l.Quota, l.Window = q.Rate, micros(q.PerUS); want <= q.Size {
-				l.Reset = micros(cl.atUS - nowUS + refillUS(want-cl.left+cl.debt, uint64(cl.part), q.Rate, q.PerUS))
-			}
-		case q.Counts != rules.Slots:
-			l.Quota, l.Window, l.Reset = q.Size, micros(cl.part), micros(cl.atUS-nowUS)
-		case cl.refused:
-			l.Quota, l.Reset = q.Size, slotWait
+		case d.leases != nil:
+			d.describeLease(l, i)
+		case c.isBucket():
+			l.setRate(q, c.whole, cl.need, c.owed(), c.part, c.atUS-nowUS)
 		default:
-			l.Quota = q.Size
-		}
-		if d.leases != nil && d.ticket.Claims[i].WaitUS > 0 {
-			l.Reset = micros(d.ticket.Claims[i].WaitUS)
+			l.setCeiling(q, c.available(nowUS), c.toUS()-c.spanUS, c.resetUS(cl.need, nowUS)-nowUS)
 		}
 		if cl.refused {
-			d.blame(l, want > q.Size)
+			d.noteRefusal(l, cl.need > q.Size)
 		}
+	}
+	d.Limits = limits[:n]
+}
+
+// setRate describes a bucket that has left tokens and the fraction part, and refills from aheadUS on.
+func (l *LimitState) setRate(q *rules.Quota, left, need, debt, part uint64, aheadUS int64) {
+	if !l.Refused {
+		need = left + 1
+	}
+	if l.Quota, l.Window, l.Remaining, l.Reset = q.Rate, micros(q.PerUS), left, 0; need <= q.Size {
+		l.Reset = micros(aheadUS + refillUS(need-left+debt, part, q.Rate, q.PerUS))
 	}
 }
 
-// blame names the refusing limit l in the decision, if it is the worst so far.
-func (d *Decision) blame(l *LimitState, oversize bool) {
+// setCeiling describes a ceiling, or slots, which have no period.
+func (l *LimitState) setCeiling(q *rules.Quota, left uint64, periodUS, resetUS int64) {
+	l.Quota, l.Window, l.Remaining, l.Reset = q.Size, 0, left, 0
+	if q.Counts != rules.Slots {
+		l.Window, l.Reset = micros(periodUS), micros(resetUS)
+	} else if l.Refused {
+		l.Reset = slotWait
+	}
+}
+
+// noteRefusal makes l the decision's cause of refusal if it is the worst so far: one that the request can
+// never fit, or else the one with the longest wait.
+func (d *Decision) noteRefusal(l *LimitState, oversize bool) {
 	if oversize {
 		l.Reset = l.Window
 	}

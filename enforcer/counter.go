@@ -3,6 +3,7 @@ package enforcer
 import (
 	"math"
 	"math/bits"
+	"sync/atomic"
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
@@ -17,89 +18,89 @@ const graceUS = int64(time.Minute / time.Microsecond)
 // centuryUS bounds every wait, so that it fits a Duration.
 const centuryUS = int64(100 * 365 * 24 * time.Hour / time.Microsecond)
 
-// mostSpent is where a ceiling's use and a bucket's debt stop: beyond any limit, and far from overflow.
-const mostSpent = 2 * schemas.MaxQuantity
+// maxSpent caps a ceiling's use and a bucket's debt. It is beyond any limit, and far from overflow.
+const maxSpent = 2 * schemas.MaxQuantity
 
-// counter is a token bucket, a calendar ceiling or a set of slots. It holds no pointer, so the
-// garbage collector skips the tables, and it holds its own limit, so that it can
-// be evicted or saved without a snapshot.
+// counter is a token bucket, a calendar ceiling or a set of slots. It holds its own limit, so that
+// it can be evicted or saved without a snapshot.
 //
 // A bucket's level is whole tokens plus a fraction in token-microseconds, so a
 // rate such as 3 per second refills without rounding and never drifts.
 //
-// It fills one cache line, which is all that most decisions read. The rest is in its annex.
+// A counter points to its two halves, which its shard keeps in separate arrays. Most decisions read only
+// the head, and among thousands of keys their time depends on how closely the heads are packed.
 type counter struct {
+	*counterHead
+	*counterDetail
+}
+
+// counterHead fills one line of the processor's cache.
+type counterHead struct {
+	level
+	// pending is admitted units that have yet to be added to the current quarterCount, which
+	// spares most decisions a read of it. stamp identifies that count's limit and quarter hour.
+	stamp   uint64
+	pending uint32
+	// evictions counts the earlier counters in this place, which tells the cache when an entry is stale.
+	evictions atomic.Uint32
+}
+
+type level struct {
 	whole  uint64 // tokens in a bucket; units used under a ceiling
 	part   uint64 // a bucket's fraction, below spanUS; the end of a ceiling's period
 	atUS   int64  // the latest time seen; only Rewind takes it back
-	size   uint64 // burst, ceiling or slots; 0 marks a free place
+	size   uint64 // burst, ceiling or slots; 0 marks a free place in the shard
 	rate   uint64 // 0 for a ceiling
 	spanUS int64  // a bucket's period; the start of a ceiling's
-	// pending is admitted units not yet in the current tally. It spares most
-	// decisions a cache miss, and grows only while stamp matches.
-	stamp   uint64
-	pending uint32
-	life    uint32 // how often the place has been vacated, so that a docket can tell
 }
 
-// annex is what is seldom read of a counter.
-type annex struct {
+type counterDetail struct {
 	id      rules.ID
 	before  uint64   // units used in a ceiling's previous period
 	savedUS int64    // atUS in the checkpoint that the counter came from
-	tallies [2]int32 // 1 + its place in the shard's tallies, by the parity of the quarter hour
-	current int32    // the one that pending belongs to
+	counts  [2]int32 // 1 + an index in the shard's counts, for even and for odd quarter hours
+	current int32    // the one of those that pending belongs to
 
-	// holders is the requests in flight that will come back to the counter, which
-	// is not evicted meanwhile. For slots it is the count itself.
+	// holders is the number of requests in flight that will come back to the counter, which
+	// is not evicted meanwhile. For slots it is the number in use.
 	holders uint32
 	// debt is what a meter took from an empty bucket. Refills pay it first.
 	// A ceiling has no debt, and keeps here the end of its previous period, or 0 if that is unknown.
 	debt uint64
 
 	anonymous bool
-	slots     bool
-	slot      int32 // its place in the shard
+	isSlots   bool
+	place     int32 // in the shard, from 1
 }
 
-// draft is a counter that is not in a page yet, and so has none of its methods.
-type draft struct {
-	counter counterFields
-	annex   annex
-}
-
-type counterFields counter
-
-func newCounter(want rules.Counter, zone *time.Location, nowUS int64) draft {
+func newCounter(want rules.Counter, zone *time.Location, nowUS int64) (c level, detail counterDetail) {
 	q := want.Quota
-	d := draft{
-		counterFields{atUS: nowUS, size: q.Size, rate: q.Rate},
-		annex{id: want.ID, savedUS: math.MinInt64, anonymous: want.Anonymous},
-	}
+	c = level{atUS: nowUS, size: q.Size, rate: q.Rate}
+	detail = counterDetail{id: want.ID, savedUS: math.MinInt64, anonymous: want.Anonymous}
 	switch {
 	case q.Rate != 0:
-		d.counter.whole, d.counter.spanUS = q.Size, q.PerUS
+		c.whole, c.spanUS = q.Size, q.PerUS
 	case q.Counts == rules.Slots:
-		d.annex.slots = true
+		detail.isSlots = true
 	default:
-		fromUS, toUS := period(q, zone, nowUS)
-		d.counter.spanUS, d.counter.part = fromUS, uint64(toUS)
+		fromUS, toUS := periodBounds(q, zone, nowUS)
+		c.spanUS, c.part = fromUS, uint64(toUS)
 	}
-	return d
+	return c, detail
 }
 
-func period(q *rules.Quota, zone *time.Location, nowUS int64) (fromUS, toUS int64) {
+func periodBounds(q *rules.Quota, zone *time.Location, nowUS int64) (fromUS, toUS int64) {
 	from, to := q.Per.Bounds(time.UnixMicro(nowUS), q.Zone(zone))
 	return from.UnixMicro(), to.UnixMicro()
 }
 
-func (c *counter) isBucket() bool { return c.rate != 0 }
+func (c counter) isBucket() bool { return c.rate != 0 }
 
 // toUS is the end of a ceiling's period.
-func (c *counter) toUS() int64 { return int64(c.part) }
+func (c counter) toUS() int64 { return int64(c.part) }
 
 // advance brings the counter up to now, under the limit q.
-func (c *counter) advance(q *rules.Quota, zone *time.Location, nowUS int64) {
+func (c counter) advance(q *rules.Quota, zone *time.Location, nowUS int64) {
 	if c.isBucket() {
 		if c.rate != q.Rate || c.spanUS != q.PerUS || c.size != q.Size {
 			c.reshape(q, nowUS)
@@ -107,26 +108,25 @@ func (c *counter) advance(q *rules.Quota, zone *time.Location, nowUS int64) {
 		c.refill(nowUS)
 		return
 	}
-	if c.rewound(nowUS) && !c.annex().slots {
-		c.returnTo(period(q, zone, c.atUS))
+	if c.rewound(nowUS) && !c.isSlots {
+		c.returnTo(periodBounds(q, zone, c.atUS))
 	}
 	c.size, c.atUS = q.Size, max(c.atUS, nowUS)
-	if nowUS < c.toUS() || c.annex().slots {
+	if nowUS < c.toUS() || c.isSlots {
 		return
 	}
-	fromUS, toUS := period(q, zone, nowUS)
+	fromUS, toUS := periodBounds(q, zone, nowUS)
 	if fromUS+(toUS-fromUS)/2 < c.toUS() {
 		c.part = uint64(toUS) // the tenant moved west: this is still the same day or month
 		return
 	}
-	c.annex().debt = c.part
-	c.whole, c.annex().before, c.spanUS, c.part = 0, c.whole, max(fromUS, c.toUS()), uint64(toUS)
+	c.debt = c.part
+	c.whole, c.before, c.spanUS, c.part = 0, c.whole, max(fromUS, c.toUS()), uint64(toUS)
 }
 
-// reshape moves a bucket to a changed limit, which neither fills nor empties it.
-// When the change came is not known, so the old limit holds until it would have
-// filled the bucket.
-func (c *counter) reshape(q *rules.Quota, nowUS int64) {
+// reshape moves a bucket to a changed limit, which neither fills nor empties it. The time of the change is not
+// known, so the bucket refills under the old limit until now or until it would have been full.
+func (c counter) reshape(q *rules.Quota, nowUS int64) {
 	c.refill(min(nowUS, c.fullAtUS()))
 	hi, lo := bits.Mul64(c.part, uint64(q.PerUS))
 	c.part, _ = bits.Div64(hi, lo, uint64(c.spanUS))
@@ -136,7 +136,7 @@ func (c *counter) reshape(q *rules.Quota, nowUS int64) {
 	}
 }
 
-func (c *counter) refill(nowUS int64) {
+func (c counter) refill(nowUS int64) {
 	if nowUS <= c.atUS {
 		return
 	}
@@ -150,28 +150,28 @@ func (c *counter) refill(nowUS int64) {
 		c.whole, c.part = c.size, 0
 		return
 	}
-	tokens, part := bits.Div64(hi, lo, uint64(c.spanUS)) // below the room, so it fits
+	tokens, part := bits.Div64(hi, lo, uint64(c.spanUS)) // fewer tokens than the bucket has room for, so the quotient fits
 	paid := min(tokens, debt)
 	c.repay(paid)
 	c.whole, c.part = c.whole+tokens-paid, part
 }
 
-// owed returns a bucket's debt. Like repay, it keeps to the first cache line if it can.
-func (c *counter) owed() uint64 {
+// owed returns a bucket's debt. Only an empty bucket can have one, which saves reading the field.
+func (c counter) owed() uint64 {
 	if c.whole > 0 {
 		return 0
 	}
-	return c.annex().debt
+	return c.debt
 }
 
-func (c *counter) repay(tokens uint64) {
+func (c counter) repay(tokens uint64) {
 	if tokens > 0 {
-		c.annex().debt -= tokens
+		c.debt -= tokens
 	}
 }
 
-// refillUS is how long a bucket that holds the fraction part takes to gain
-// tokens, at least 1. Only a debt can take it past ten years.
+// refillUS is how long a bucket that holds the fraction part takes to gain the given number of tokens, which
+// is at least 1. Only a debt can make that more than ten years.
 func refillUS(tokens, part, rate uint64, perUS int64) int64 {
 	hi, lo := bits.Mul64(tokens-1, uint64(perUS))
 	lo, carry := bits.Add64(lo, uint64(perUS)-part+rate-1, 0)
@@ -182,69 +182,84 @@ func refillUS(tokens, part, rate uint64, perUS int64) int64 {
 	return int64(min(us, uint64(centuryUS)))
 }
 
-func (c *counter) fullAtUS() int64 {
+func (c counter) fullAtUS() int64 {
 	if c.whole == c.size {
 		return c.atUS
 	}
 	return c.atUS + refillUS(c.size-c.whole+c.owed(), c.part, c.rate, c.spanUS)
 }
 
-// late reports whether now is in the last moments of a ceiling's previous
-// period. A clock that is further back spends the current period.
-func (c *counter) late(nowUS int64) bool { return nowUS < c.spanUS && nowUS >= c.spanUS-graceUS }
+// inGrace reports whether now is in the last graceUS of a ceiling's previous period, so that the request is
+// charged to that period. A time further back is charged to the current one.
+func (c counter) inGrace(nowUS int64) bool { return nowUS < c.spanUS && nowUS >= c.spanUS-graceUS }
 
-func (c *counter) resetUS(units uint64, nowUS int64) int64 {
-	if c.late(nowUS) && c.whole+units <= c.size {
+func (c counter) resetUS(units uint64, nowUS int64) int64 {
+	if c.inGrace(nowUS) && c.whole+units <= c.size {
 		return c.spanUS
 	}
 	return c.toUS()
 }
 
-func (c *counter) available(nowUS int64) uint64 {
+func (c counter) available(nowUS int64) uint64 {
 	switch {
 	case c.isBucket():
 		return c.whole
-	case c.annex().slots:
-		return c.size - min(uint64(c.annex().holders), c.size)
-	case c.late(nowUS):
-		return c.size - min(c.annex().before, c.size)
+	case c.isSlots:
+		return c.size - min(uint64(c.holders), c.size)
+	case c.inGrace(nowUS):
+		return c.size - min(c.before, c.size)
 	default:
 		return c.size - min(c.whole, c.size)
 	}
 }
 
-func (c *counter) take(units uint64, nowUS int64) {
+func (c counter) take(units uint64, nowUS int64) {
 	switch {
 	case c.isBucket():
 		c.whole -= min(units, c.whole)
-	case c.late(nowUS):
-		c.annex().before = min(c.annex().before+units, mostSpent)
+	case c.inGrace(nowUS):
+		c.before = min(c.before+units, maxSpent)
 	default:
-		c.whole = min(c.whole+units, mostSpent)
+		c.whole = min(c.whole+units, maxSpent)
 	}
 }
 
 // charge spends a meter's quantity, whether or not there is room, for a request
 // decided at decidedUS. A ceiling counts it in the period of that decision.
-func (c *counter) charge(n uint64, decidedUS, nowUS int64) {
+func (c counter) charge(n uint64, decidedUS, nowUS int64) {
 	switch {
 	case c.isBucket():
 		c.refill(nowUS)
 		paid := min(n, c.whole)
-		c.whole, c.annex().debt = c.whole-paid, min(c.annex().debt+n-paid, mostSpent)
+		c.whole, c.debt = c.whole-paid, min(c.debt+n-paid, maxSpent)
 	case decidedUS < c.spanUS && nowUS >= c.spanUS-graceUS:
-		c.annex().before = min(c.annex().before+n, mostSpent)
+		c.before = min(c.before+n, maxSpent)
 	default:
-		c.whole = min(c.whole+n, mostSpent)
+		c.whole = min(c.whole+n, maxSpent)
 	}
 	c.atUS = max(c.atUS, nowUS)
 }
 
-// full reports whether a new counter would be no more generous than this one,
-// were no request in flight.
-func (c *counter) full(nowUS int64) bool {
+// full reports whether the counter has all its room back, so that replacing it with a new one would give the
+// caller nothing. It ignores requests in flight.
+func (c counter) full(nowUS int64) bool {
 	if c.isBucket() {
 		return c.whole == c.size || nowUS >= c.fullAtUS()
 	}
-	return c.annex().slots || nowUS >= c.toUS()+graceUS || (c.whole == 0 && (c.annex().before == 0 || nowUS >= c.spanUS+graceUS))
+	return c.isSlots || nowUS >= c.toUS()+graceUS || (c.whole == 0 && (c.before == 0 || nowUS >= c.spanUS+graceUS))
+}
+
+// rewound reports whether a ceiling's period is one that the clock has gone back from.
+// Only Rewind leaves a counter's time before its period.
+func (c counter) rewound(nowUS int64) bool {
+	return max(c.atUS, nowUS) < c.spanUS-graceUS
+}
+
+// returnTo moves a rewound ceiling to the period that it was rewound into. It adds the use
+// of its previous period, unless that is known to be an earlier one.
+func (c counter) returnTo(fromUS, toUS int64) {
+	if beforeToUS := int64(c.debt); beforeToUS == 0 || beforeToUS > fromUS {
+		c.whole = min(c.whole+c.before, maxSpent)
+	}
+	c.before, c.debt, c.spanUS, c.part = 0, 0, fromUS, uint64(toUS)
 }

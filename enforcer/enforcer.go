@@ -41,27 +41,27 @@ type Options struct {
 
 // Enforcer holds one node's counters. It is safe for concurrent use.
 type Enforcer struct {
-	era      atomic.Pointer[era]
-	changing sync.Mutex // held to replace era
+	inForce  atomic.Pointer[ruleset]
+	changing sync.Mutex // held to replace inForce
 	// A tenant's counters share a shard, so most requests take one lock. The last
 	// shard holds only the counters that anonymous callers overflow into.
-	shards  []shard
-	mask    uint64
-	callers callers
-	maxKeys int
-	leases  *allocator.Node // nil if it counts alone
+	shards     []shard
+	mask       uint64
+	principals principals
+	maxKeys    int
+	leases     *allocator.Node // nil if it counts alone
 
-	// These serve a restart, before the first decision:
+	// These are used only during a restart, before the first decision.
 
-	savedUS  int64               // the latest time in the checkpoint
-	restored map[*counter]uint64 // the most that one restored request cost each ceiling
+	savedUS  int64              // the latest time in the checkpoint
+	restored map[counter]uint64 // the most that one restored request cost each ceiling
 }
 
-// era is the time for which one snapshot is in force.
-type era struct {
-	number   uint64 // from 1; a snapshot's own number may repeat
+// ruleset is a snapshot together with what the enforcer keeps for it.
+type ruleset struct {
+	serial   uint64 // counts the calls of SetSnapshot, since a snapshot's own number may repeat
 	snapshot *rules.Snapshot
-	dockets  *dockets
+	cache    *callerCache
 	services map[string]*service
 }
 
@@ -73,8 +73,8 @@ func New(snapshot *rules.Snapshot, opts Options) *Enforcer {
 	for i := range e.shards {
 		e.shards[i].init(maxKeys/n, rand.Uint64())
 	}
-	e.callers.init(maxKeys)
-	e.era.Store(new(era))
+	e.principals.init(maxKeys)
+	e.inForce.Store(new(ruleset))
 	e.SetSnapshot(snapshot)
 	return e
 }
@@ -83,10 +83,10 @@ func New(snapshot *rules.Snapshot, opts Options) *Enforcer {
 func (e *Enforcer) SetSnapshot(snapshot *rules.Snapshot) {
 	e.changing.Lock()
 	defer e.changing.Unlock()
-	last := e.era.Load()
-	e.era.Store(&era{
-		number: last.number + 1, snapshot: snapshot,
-		dockets: last.dockets.sizedFor(snapshot.Keys(), e.maxKeys), services: e.servicesOf(snapshot, last.services),
+	last := e.inForce.Load()
+	e.inForce.Store(&ruleset{
+		serial: last.serial + 1, snapshot: snapshot,
+		cache: last.cache.sizedFor(snapshot.Keys(), e.maxKeys), services: e.servicesOf(snapshot, last.services),
 	})
 	if e.leases != nil {
 		e.leases.SetSnapshot(snapshot.Number())
@@ -94,7 +94,7 @@ func (e *Enforcer) SetSnapshot(snapshot *rules.Snapshot) {
 }
 
 // Snapshot returns the rules in force.
-func (e *Enforcer) Snapshot() *rules.Snapshot { return e.era.Load().snapshot }
+func (e *Enforcer) Snapshot() *rules.Snapshot { return e.inForce.Load().snapshot }
 
 // Decide admits or refuses a request at the time now, and overwrites d with the
 // answer. With a reused d and a caller seen before under these rules, it does not allocate.
@@ -102,36 +102,41 @@ func (e *Enforcer) Snapshot() *rules.Snapshot { return e.era.Load().snapshot }
 //
 // In a fleet there may be no answer yet: see [Decision.Pending].
 func (e *Enforcer) Decide(req *Request, now time.Time, d *Decision) {
-	era, nowUS := e.era.Load(), now.UnixMicro()
-	d.begin(era.snapshot, req.Route(era.snapshot))
-	var s search
-	keyed := req.Key != "" && era.snapshot.Keys() > 0 && !vouched(era.snapshot, req) && !d.Exempt
-	if keyed {
-		era.dockets.find(req.Key, d.endpoint, &s)
+	inForce, nowUS := e.inForce.Load(), now.UnixMicro()
+	d.begin(inForce.snapshot, req.Route(inForce.snapshot))
+	var lookup cacheLookup
+	cacheable := req.Key != "" && inForce.snapshot.Keys() > 0 && !namedByProxy(inForce.snapshot, req) && !d.Exempt
+	if cacheable {
+		inForce.cache.find(req.Key, d.endpoint, &lookup)
 	}
-	locked, recalled := e.recall(era, &s, nowUS, d)
-	if !recalled {
+	locked, cached := e.acquireCached(inForce, &lookup, nowUS, d)
+	if !cached {
 		if e.identify(req, nowUS, d); d.Verdict != schemas.Allow || d.Exempt {
 			return
 		}
-		d.counters = era.snapshot.AppendCounters(d.counters[:0], d.principal, &d.standing, d.endpoint)
-		if locked = e.acquire(d, nowUS, true); keyed {
-			e.remember(era, &s, d)
+		d.counters = inForce.snapshot.AppendCounters(d.counters[:0], d.principal, &d.standing, d.endpoint)
+		if locked = e.acquire(d, nowUS, true); cacheable {
+			e.remember(inForce, &lookup, d)
 		}
 	}
 	d.decidedUS = nowUS
 	if e.leases != nil {
-		e.decideLeased(era, d, locked)
-		return
-	}
-	if recalled && d.endpoint.Capacity == nil && d.admitUsual(nowUS) {
-		e.unlock(locked)
+		e.decideLeased(inForce, d, locked)
 		return
 	}
 	if d.judge(nowUS); d.endpoint.Capacity != nil && d.Verdict == schemas.Allow {
-		era.services[d.Service].admit(d)
+		inForce.services[d.Service].admit(d)
 	}
-	d.settle(nowUS)
-	e.unlock(locked)
+	d.commit(nowUS)
 	d.describe(nowUS)
+	e.unlock(locked)
+}
+
+// Rewind brings back the counters that a wrong clock took into the future. Call it when
+// the clock has been set back to now. Nothing is refilled: a bucket keeps its level and
+// refills from now on, and a ceiling takes what it has spent back into the present period.
+func (e *Enforcer) Rewind(now time.Time) {
+	for i := range e.shards {
+		e.shards[i].rewind(now.UnixMicro())
+	}
 }

@@ -12,15 +12,15 @@ import (
 // maxZoneMoveUS is how much longer a calendar period can last, if its tenant moves west.
 const maxZoneMoveUS = int64(26 * time.Hour / time.Microsecond)
 
-// leased is the lease that a counter stands for. In a fleet a counter is never
-// spent: it only keeps the tallies, and bounds the number of leases.
+// leased is the lease that a counter stands for. In a fleet a counter is never spent. It only keeps the counts
+// for the report, and bounds the number of leases.
 type leased struct {
 	lease        *allocator.Lease
 	fromUS, toUS int64 // a ceiling's period
 }
 
-func (s *shard) isLeased(c *counter) bool {
-	return int(c.annex().slot) < len(s.leases) && s.leases[c.annex().slot].lease != nil && s.leases[c.annex().slot].lease.Live()
+func (s *shard) isLeased(c counter) bool {
+	return int(c.place) < len(s.leases) && s.leases[c.place].lease != nil && s.leases[c.place].lease.Live()
 }
 
 // Pending reports whether the decision is waiting for an allocator, and has no
@@ -43,10 +43,10 @@ func (e *Enforcer) Resume(now time.Time, d *Decision) {
 	}
 	e.lock(locked)
 	for i := range d.claims {
-		d.claims[i].counter.annex().holders--
+		d.claims[i].counter.holders--
 	}
 	d.decidedUS, d.Verdict = now.UnixMicro(), schemas.Allow
-	e.decideLeased(e.era.Load(), d, locked)
+	e.decideLeased(e.inForce.Load(), d, locked)
 }
 
 // abandon gives up a pending decision.
@@ -54,13 +54,13 @@ func (d *Decision) abandon() {
 	d.leases.Abandon(&d.ticket)
 	for _, cl := range d.claims {
 		cl.shard.mu.Lock()
-		cl.counter.annex().holders--
+		cl.counter.holders--
 		cl.shard.mu.Unlock()
 	}
 }
 
-// decideLeased is the end of Decide, on leases. It unlocks the shards.
-func (e *Enforcer) decideLeased(era *era, d *Decision, locked uint64) {
+// decideLeased finishes Decide for a node in a fleet. It unlocks the shards.
+func (e *Enforcer) decideLeased(inForce *ruleset, d *Decision, locked uint64) {
 	t, nowUS, resumed := &d.ticket, d.decidedUS, d.Pending()
 	if d.leases = e.leases; !resumed {
 		t.Claims = t.Claims[:0]
@@ -69,14 +69,14 @@ func (e *Enforcer) decideLeased(era *era, d *Decision, locked uint64) {
 		}
 	} else if d.periodEnded() {
 		e.leases.Abandon(t)
-		e.decideLeased(era, d, locked)
+		e.decideLeased(inForce, d, locked)
 		return
 	}
 	e.leases.Judge(t, nowUS)
 	for i := range d.claims {
 		cl, c := &d.claims[i], &t.Claims[i]
 		if !resumed {
-			cl.shard.leases[cl.counter.annex().slot].lease = c.Lease
+			cl.shard.leases[cl.counter.place].lease = c.Lease
 		}
 		if cl.refused, cl.held = c.Refused && !t.Pending(), false; cl.refused && c.Mode == allocator.Enforced {
 			d.Verdict = schemas.Deny
@@ -85,29 +85,30 @@ func (e *Enforcer) decideLeased(era *era, d *Decision, locked uint64) {
 	if t.Pending() {
 		d.Verdict = ""
 		for i := range d.claims {
-			d.claims[i].counter.annex().holders++
+			d.claims[i].counter.holders++
 		}
 		e.unlock(locked)
 		return
 	}
-	if s := era.services[d.Service]; s != nil && d.Verdict == schemas.Allow {
+	if s := inForce.services[d.Service]; s != nil && d.Verdict == schemas.Allow {
 		s.admit(d)
 	}
-	d.settleLeased()
-	e.unlock(locked)
+	d.commit(nowUS)
 	d.describe(nowUS)
+	e.unlock(locked)
 }
 
 // leaseClaim says what the request needs of a counter's lease, and notes a ceiling's period in cl.
 func (d *Decision) leaseClaim(cl *claim) allocator.Claim {
-	q, s, slot := cl.quota, cl.shard, int(cl.counter.annex().slot)
-	if slot >= len(s.leases) {
-		s.leases = append(s.leases, make([]leased, slot+1-len(s.leases))...)
+	q, s, place := cl.quota, cl.shard, int(cl.counter.place)
+	if place >= len(s.leases) {
+		s.leases = append(s.leases, make([]leased, place+1-len(s.leases))...)
 	}
-	at := &s.leases[slot]
+	at := &s.leases[place]
+	cl.need = d.need(q)
 	c := allocator.Claim{
 		Limit: allocator.Limit{Size: int64(q.Size), Rate: int64(q.Rate), PerUS: q.PerUS},
-		Need:  int64(d.need(q)), Static: q.Static,
+		Need:  int64(cl.need), Static: q.Static,
 	}
 	switch {
 	case q.Shadow:
@@ -115,21 +116,20 @@ func (d *Decision) leaseClaim(cl *claim) allocator.Claim {
 	case d.snapshot.EnforceOff():
 		c.Mode = allocator.Counted
 	}
-	key := allocator.Key{ID: cl.counter.annex().id}
-	cl.part, cl.atUS, cl.debt = 0, d.decidedUS, 0
+	key := allocator.Key{ID: cl.counter.id}
 	switch {
 	case q.Counts == rules.Slots:
 		c.Limit.Kind = allocator.Slots
 	case q.PerUS == 0:
 		if at.lease == nil || d.decidedUS < at.fromUS || d.decidedUS >= at.toUS {
-			at.fromUS, at.toUS = period(q, d.standing.Zone, d.decidedUS)
+			at.fromUS, at.toUS = periodBounds(q, d.standing.Zone, d.decidedUS)
 			at.lease, key.Period = nil, periodName(q, d.standing.Zone, at.fromUS)
 		}
-		cl.part, cl.atUS = at.toUS-at.fromUS, at.toUS
-		c.Limit.Kind, c.Limit.ExpiresUS = allocator.Ceiling, at.toUS+min(cl.part, maxZoneMoveUS)
+		cl.fromUS, cl.toUS = at.fromUS, at.toUS
+		c.Limit.Kind, c.Limit.ExpiresUS = allocator.Ceiling, at.toUS+min(at.toUS-at.fromUS, maxZoneMoveUS)
 	}
 	if at.lease == nil {
-		subject := allocator.Subject{Policy: q.Name, Meter: q.Meter, Unlisted: cl.counter.annex().anonymous}
+		subject := allocator.Subject{Policy: q.Name, Meter: q.Meter, Unlisted: cl.counter.anonymous}
 		if !cl.shared {
 			subject.Selector = q.Selector(d.principal, d.standing.Terms, d.endpoint)
 		}
@@ -139,7 +139,8 @@ func (d *Decision) leaseClaim(cl *claim) allocator.Claim {
 	return c
 }
 
-// periodName is the same for a day or a month in every zone, so that a move resets no ceiling.
+// periodName identifies a calendar period. A day or a month has the same name in every zone, so that a
+// tenant's change of zone resets no ceiling.
 func periodName(q *rules.Quota, zone *time.Location, fromUS int64) int64 {
 	if q.Per == rules.Hour {
 		return fromUS
@@ -148,46 +149,25 @@ func periodName(q *rules.Quota, zone *time.Location, fromUS int64) int64 {
 	return int64(y*10_000 + int(m)*100 + day)
 }
 
-// periodEnded reports whether a request has waited its way out of a ceiling's period.
+// periodEnded reports whether the period of one of the ceilings ended while the request was waiting.
 func (d *Decision) periodEnded() bool {
 	for i := range d.claims {
-		if cl := &d.claims[i]; d.ticket.Claims[i].Limit.Kind == allocator.Ceiling && (d.decidedUS >= cl.atUS || d.decidedUS < cl.atUS-cl.part) {
+		if cl := &d.claims[i]; d.ticket.Claims[i].Limit.Kind == allocator.Ceiling && (d.decidedUS >= cl.toUS || d.decidedUS < cl.fromUS) {
 			return true
 		}
 	}
 	return false
 }
 
-// settleLeased is settle, on leases. A meter takes one token now, and the rest when the request ends.
-func (d *Decision) settleLeased() {
-	t, quarterUS := &d.ticket, schemas.QuarterOf(d.decidedUS)
-	admitted := d.Verdict == schemas.Allow
-	for i := range d.claims {
-		cl, c := &d.claims[i], &t.Claims[i]
-		q := cl.quota
-		c.Take, c.Hold = admitted && !cl.refused, false
-		switch {
-		case cl.refused:
-			if cl.tallied() {
-				cl.shard.tally(cl.counter, q, d, quarterUS).refused++
-			}
-		case admitted && q.Counts >= rules.Slots:
-			cl.counter.annex().holders++
-			c.Hold, cl.held, d.holds = true, true, true
-		case admitted:
-			if cl.tallied() {
-				cl.shard.admit(cl.counter, q, d, uint64(c.Need), quarterUS)
-			}
-		case q.Shadow && q.Counts < rules.Slots && d.Verdict == schemas.Deny:
-			c.Take = d.admittedIfPromoted(q)
-		}
+// describeLease describes the i'th claim by what the node knows of the fleet's count.
+func (d *Decision) describeLease(l *LimitState, i int) {
+	cl, c := &d.claims[i], &d.ticket.Claims[i]
+	if cl.quota.PerUS != 0 {
+		l.setRate(cl.quota, uint64(c.Left), cl.need, 0, 0, 0)
+	} else {
+		l.setCeiling(cl.quota, uint64(c.Left), cl.toUS-cl.fromUS, cl.toUS-d.decidedUS)
 	}
-	d.leases.Commit(t, d.decidedUS)
-	for i := range d.claims {
-		cl := &d.claims[i]
-		if cl.left = uint64(t.Claims[i].Left); cl.quota.PerUS != 0 {
-			cl.atUS = d.decidedUS
-		}
+	if c.WaitUS > 0 {
+		l.Reset = micros(c.WaitUS)
 	}
-	d.Degraded = t.Degraded
 }

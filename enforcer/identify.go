@@ -19,7 +19,7 @@ func (e *Enforcer) Resolve(req *Request, now time.Time, d *Decision) {
 	e.identify(req, now.UnixMicro(), d)
 }
 
-func vouched(snapshot *rules.Snapshot, req *Request) bool {
+func namedByProxy(snapshot *rules.Snapshot, req *Request) bool {
 	return req.Tenant != "" && snapshot.TenantHeader() != ""
 }
 
@@ -28,10 +28,10 @@ func (e *Enforcer) identify(req *Request, nowUS int64, d *Decision) {
 	var p *rules.Principal
 	var anonymous bool
 	policy := PolicyUnknownKey
-	if vouched(d.snapshot, req) {
-		p, policy = e.callers.vouchedFor(req.Tenant), PolicyUnknownTenant
+	if namedByProxy(d.snapshot, req) {
+		p, policy = e.principals.proxyTenant(req.Tenant), PolicyUnknownTenant
 	} else if p, anonymous = d.snapshot.Identify(req.Key, req.Addr); anonymous {
-		p = e.callers.anonymous(req.Addr, req.Client)
+		p = e.principals.anonymous(req.Addr, req.Client)
 	} else if req.Key == "" {
 		policy = PolicyNoCredential
 	}
@@ -51,44 +51,44 @@ func (e *Enforcer) identify(req *Request, nowUS int64, d *Decision) {
 }
 
 const (
-	maxClientBytes = 253 // the longest host name
-	callerShards   = 16
-	minCallers     = 1024
+	maxClientBytes  = 253 // the longest host name
+	principalShards = 16
+	minPrincipals   = 1024
 )
 
-// callers remembers the principals that no snapshot holds, so that each is built once.
-// Forgetting one costs an allocation and nothing else: counters go by name.
-type callers struct {
+// principals keeps the principals that no snapshot has, such as anonymous callers, so that each is built once.
+// Forgetting one costs only an allocation, because counters are found by name.
+type principals struct {
 	seed   maphash.Seed
 	most   int // per shard
-	shards [callerShards]struct {
+	shards [principalShards]struct {
 		mu    sync.Mutex
-		known map[caller]*rules.Principal
+		known map[callerKey]*rules.Principal
 		_     [48]byte // a cache line each
 	}
 }
 
-// caller is an IPv4 address, the first of an IPv6 /64, a host name, or a tenant that a proxy named.
-type caller struct {
-	addr    netip.Addr
-	client  string
-	vouched bool
+// callerKey is an IPv4 address, the first of an IPv6 /64, a host name, or a tenant that a proxy named.
+type callerKey struct {
+	addr         netip.Addr
+	client       string
+	namedByProxy bool
 }
 
-func (cs *callers) init(maxKeys int) {
+func (cs *principals) init(maxKeys int) {
 	// A name takes about twice a counter's memory.
-	cs.seed, cs.most = maphash.MakeSeed(), max(maxKeys/4, minCallers)/callerShards
+	cs.seed, cs.most = maphash.MakeSeed(), max(maxKeys/4, minPrincipals)/principalShards
 	for i := range cs.shards {
-		cs.shards[i].known = map[caller]*rules.Principal{}
+		cs.shards[i].known = map[callerKey]*rules.Principal{}
 	}
 }
 
-func (cs *callers) vouchedFor(tenant string) *rules.Principal {
-	return cs.principal(caller{client: rules.TenantName(tenant), vouched: true})
+func (cs *principals) proxyTenant(tenant string) *rules.Principal {
+	return cs.principal(callerKey{client: rules.TenantName(tenant), namedByProxy: true})
 }
 
-func (cs *callers) anonymous(addr netip.Addr, client string) *rules.Principal {
-	var c caller
+func (cs *principals) anonymous(addr netip.Addr, client string) *rules.Principal {
+	var c callerKey
 	switch addr = addr.Unmap(); {
 	case addr.Is4():
 		c.addr = addr
@@ -101,8 +101,8 @@ func (cs *callers) anonymous(addr netip.Addr, client string) *rules.Principal {
 	return cs.principal(c)
 }
 
-func (cs *callers) principal(c caller) *rules.Principal {
-	s := &cs.shards[maphash.Comparable(cs.seed, c.addr.As16())%callerShards^maphash.String(cs.seed, c.client)%callerShards]
+func (cs *principals) principal(c callerKey) *rules.Principal {
+	s := &cs.shards[maphash.Comparable(cs.seed, c.addr.As16())%principalShards^maphash.String(cs.seed, c.client)%principalShards]
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	p := s.known[c]
@@ -111,7 +111,7 @@ func (cs *callers) principal(c caller) *rules.Principal {
 			clear(s.known)
 		}
 		c.client = strings.Clone(c.client) // it may be part of a buffer that the caller reuses
-		if c.vouched {
+		if c.namedByProxy {
 			p = rules.NamedPrincipal(c.client, rules.VouchedName, rules.VouchedName)
 		} else {
 			p = rules.NamedPrincipal(rules.AnonymousPrefix+c.name(), rules.AnonymousName, rules.AnonymousName)
@@ -121,7 +121,7 @@ func (cs *callers) principal(c caller) *rules.Principal {
 	return p
 }
 
-func (c caller) name() string {
+func (c callerKey) name() string {
 	switch {
 	case c.addr.Is4():
 		return c.addr.String()

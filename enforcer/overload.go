@@ -15,8 +15,8 @@ import (
 type service struct {
 	mu         sync.Mutex
 	controller shed.Controller
-	// gauge is nil unless the node is one of a fleet. The controller then has the whole
-	// capacity still: it acts at once, while the fleet's level takes a second or two.
+	// gauge is nil unless the node is one of a fleet. The controller still has the whole capacity then,
+	// because it reacts at once, while the fleet's level takes a second or two.
 	gauge *allocator.Gauge
 }
 
@@ -32,7 +32,7 @@ func (e *Enforcer) servicesOf(snapshot *rules.Snapshot, last map[string]*service
 		if s == nil {
 			s = new(service)
 		}
-		per, _ := c.Per.Duration() // a rate's is valid
+		per, _ := c.Per.Duration() // the snapshot has validated it
 		var gauge *allocator.Gauge
 		if e.leases != nil {
 			gauge = e.leases.Gauge(name, c.Concurrency, float64(c.Rate)/max(per.Seconds(), 1e-6))
@@ -55,7 +55,7 @@ func (e *Enforcer) servicesOf(snapshot *rules.Snapshot, last map[string]*service
 // from 0 to 3. At 1.25 all free requests are shed, and a quarter of the paid ones.
 func (e *Enforcer) ShedLevels(now time.Time) map[string]float64 {
 	levels := map[string]float64{}
-	for name, s := range e.era.Load().services {
+	for name, s := range e.inForce.Load().services {
 		s.mu.Lock()
 		levels[name] = s.controller.LevelAt(now.UnixMicro())
 		s.mu.Unlock()
@@ -63,7 +63,7 @@ func (e *Enforcer) ShedLevels(now time.Time) map[string]float64 {
 	return levels
 }
 
-func (d *Decision) rank() shed.Tier {
+func (d *Decision) shedTier() shed.Tier {
 	switch d.standing.Terms.Tier {
 	case schemas.Enterprise:
 		return shed.Enterprise
@@ -73,16 +73,16 @@ func (d *Decision) rank() shed.Tier {
 	return shed.Free
 }
 
-// admit sheds a request that fits its limits, or counts it as in flight.
+// admit takes a request that fits its limits. It sheds it if the service has no room, and otherwise counts it as in flight.
 func (s *service) admit(d *Decision) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	fleetHasRoom := s.gauge == nil || s.gauge.Ask(int(d.rank()), d.decidedUS)
-	if wait, ok := s.controller.Ask(d.rank(), fleetHasRoom, d.decidedUS); !ok && !d.snapshot.EnforceOff() {
+	fleetHasRoom := s.gauge == nil || s.gauge.Ask(int(d.shedTier()), d.decidedUS)
+	if wait, ok := s.controller.Ask(d.shedTier(), fleetHasRoom, d.decidedUS); !ok && !d.snapshot.EnforceOff() {
 		d.Verdict, d.Scope, d.Policy, d.RetryAfter = schemas.Shed, schemas.ScopeOverload, PolicyCapacity, wait
 		return
 	}
-	if s.controller.Start(d.rank()); s.gauge != nil {
+	if s.controller.Start(d.shedTier()); s.gauge != nil {
 		s.gauge.Start(d.decidedUS)
 	}
 	d.served, d.answered = s, false
@@ -91,7 +91,7 @@ func (s *service) admit(d *Decision) {
 func (s *service) answered(d *Decision, nowUS int64, served bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.controller.Answered(d.rank(), shed.Answer{Route: d.endpoint.ID.Lo, WaitedUS: max(nowUS-d.decidedUS, 0), Served: served}, nowUS)
+	s.controller.Answered(d.shedTier(), shed.Answer{Route: d.endpoint.ID.Lo, WaitedUS: max(nowUS-d.decidedUS, 0), Served: served}, nowUS)
 	d.answered = true
 }
 
@@ -102,7 +102,7 @@ func (s *service) end(d *Decision, r *schemas.Record) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.controller.End(d.rank()); s.gauge != nil {
+	if s.controller.End(d.shedTier()); s.gauge != nil {
 		s.gauge.End(d.endUS(r))
 	}
 	d.served = nil

@@ -125,7 +125,7 @@ func between(t *testing.T, what string, got, least, most float64) {
 }
 
 // lastLevel is the shed level that the last request met.
-func (s *simulation) lastLevel() float64 { return s.era.Load().services["s"].controller.Level() }
+func (s *simulation) lastLevel() float64 { return s.inForce.Load().services["s"].controller.Level() }
 
 func TestTheShedLevelFallsWhenRequestsStop(t *testing.T) {
 	s := simulate(t, capacities[0], 1)
@@ -158,7 +158,7 @@ func TestThreeTimesCapacity(t *testing.T) {
 }
 
 // Each step must be met within 3 s, and every second after that must be alike.
-func TestSheddingSettlesAfterEveryStep(t *testing.T) {
+func TestSheddingStabilisesAfterEveryStep(t *testing.T) {
 	for _, capacity := range capacities {
 		t.Run(capacity, func(t *testing.T) {
 			s := simulate(t, capacity, 2)

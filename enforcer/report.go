@@ -10,15 +10,15 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// tally is what one counter did in one quarter hour since the last report.
-// Only counters that were touched have one, so only they need names.
-type tally struct {
+// quarterCount is what one counter admitted and refused in one quarter hour since the last report. Counters
+// have no names, so it also keeps what the report needs to name this one.
+type quarterCount struct {
 	quarterUS         int64
 	quota             *rules.Quota // the latest in force
 	admitted, refused uint64
 
 	widened   *schemas.Limit // the most generous limit, if it has changed
-	counter   *counter
+	counter   counter
 	principal *rules.Principal
 	terms     *rules.Terms
 	endpoint  *rules.Endpoint
@@ -28,46 +28,51 @@ type tally struct {
 // stampOf tells one version of a limit in one quarter hour from the others. It is never 0.
 func stampOf(q *rules.Quota, quarterUS int64) uint64 { return (q.Digest + uint64(quarterUS)) | 1 }
 
-// admit counts the units of an admitted request.
-func (s *shard) admit(c *counter, q *rules.Quota, d *Decision, units uint64, quarterUS int64) {
-	stamp := stampOf(q, quarterUS)
-	if c.stamp == stamp && units <= uint64(math.MaxUint32-c.pending) {
-		c.pending += uint32(units)
-		return
+// addPending counts admitted units in the counter itself. It reports false if they
+// belong to another quarterCount than its pending units do, or do not fit.
+func (c counter) addPending(q *rules.Quota, units uint64, quarterUS int64) bool {
+	if c.stamp != stampOf(q, quarterUS) || units > uint64(math.MaxUint32-c.pending) {
+		return false
 	}
-	s.flush(c)
-	s.tally(c, q, d, quarterUS).admitted += units
-	c.stamp, c.annex().current = stamp, c.annex().tallies[parity(quarterUS)]
+	c.pending += uint32(units)
+	return true
 }
 
-func (s *shard) flush(c *counter) {
+// countAdmitted adds units to the counter's count for the quarter hour, and makes that the current one.
+func (s *shard) countAdmitted(c counter, q *rules.Quota, d *Decision, units uint64, quarterUS int64) {
+	s.flush(c)
+	s.countOf(c, q, d, quarterUS).admitted += units
+	c.stamp, c.current = stampOf(q, quarterUS), c.counts[parity(quarterUS)]
+}
+
+func (s *shard) flush(c counter) {
 	if c.stamp != 0 {
-		s.tallies[c.annex().current-1].admitted += uint64(c.pending)
+		s.counts[c.current-1].admitted += uint64(c.pending)
 		c.pending, c.stamp = 0, 0
 	}
 }
 
 func parity(quarterUS int64) int64 { return quarterUS / schemas.QuarterUS & 1 }
 
-// tally returns the counter's tally for the quarter hour. A counter remembers
-// two, because requests on both sides of a boundary arrive interleaved.
-func (s *shard) tally(c *counter, q *rules.Quota, d *Decision, quarterUS int64) *tally {
-	place := &c.annex().tallies[parity(quarterUS)]
-	if *place != 0 {
-		if t := &s.tallies[*place-1]; t.quarterUS == quarterUS && (t.quota == q || t.follow(q)) {
+// countOf returns the counter's count for the quarter hour. A counter remembers two, because requests from
+// both sides of a boundary arrive interleaved.
+func (s *shard) countOf(c counter, q *rules.Quota, d *Decision, quarterUS int64) *quarterCount {
+	index := &c.counts[parity(quarterUS)]
+	if *index != 0 {
+		if t := &s.counts[*index-1]; t.quarterUS == quarterUS && (t.quota == q || t.moveTo(q)) {
 			return t
 		}
 	}
-	s.tallies = append(s.tallies, tally{
+	s.counts = append(s.counts, quarterCount{
 		quarterUS: quarterUS, quota: q, counter: c,
 		principal: d.principal, terms: d.standing.Terms, endpoint: d.endpoint, zone: d.standing.Zone,
 	})
-	*place = int32(len(s.tallies))
-	return &s.tallies[*place-1]
+	*index = int32(len(s.counts))
+	return &s.counts[*index-1]
 }
 
-// follow moves the tally to a new version of its limit, unless that has another name.
-func (t *tally) follow(q *rules.Quota) bool {
+// moveTo moves the count to a new version of its limit. It reports false if the limit has another name.
+func (t *quarterCount) moveTo(q *rules.Quota) bool {
 	if q.Name != t.quota.Name {
 		return false
 	}
@@ -90,7 +95,7 @@ func faster(q *rules.Quota, than schemas.Limit) bool {
 	return aHi > bHi || (aHi == bHi && aLo > bLo)
 }
 
-func (t *tally) limit() schemas.Limit {
+func (t *quarterCount) limit() schemas.Limit {
 	q := t.quota
 	switch {
 	case t.widened != nil:
@@ -98,7 +103,7 @@ func (t *tally) limit() schemas.Limit {
 	case q.PerUS != 0:
 		return schemas.Limit{Meter: q.Meter, Rate: q.Rate, PerUS: q.PerUS, Burst: q.Size}
 	}
-	fromUS, toUS := period(q, t.zone, t.quarterUS)
+	fromUS, toUS := periodBounds(q, t.zone, t.quarterUS)
 	return schemas.Limit{Meter: q.Meter, Ceiling: q.Size, PeriodFromUS: fromUS, PeriodToUS: toUS}
 }
 
@@ -111,40 +116,40 @@ func (t *tally) limit() schemas.Limit {
 // Call it at least once a quarter hour: a counter cannot be evicted until it is
 // reported. Its cost follows the counters that were touched.
 func (e *Enforcer) Report(now time.Time) []schemas.Count {
-	// Counts are three times the size of tallies, so their slice is made once: a flood brings a million.
-	drained, total := make([][]tally, len(e.shards)), 0
+	// A flood brings a million counts, so the report's slice is allocated once, at its full size.
+	drained, total := make([][]quarterCount, len(e.shards)), 0
 	for i := range e.shards {
 		drained[i] = e.shards[i].drain(now.UnixMicro())
 		total += len(drained[i])
 	}
-	counts := slices.Grow([]schemas.Count(nil), total)
-	for _, tallies := range drained {
-		for j := range tallies {
-			t := &tallies[j]
-			counts = append(counts, schemas.Count{
+	report := slices.Grow([]schemas.Count(nil), total)
+	for _, counts := range drained {
+		for j := range counts {
+			t := &counts[j]
+			report = append(report, schemas.Count{
 				QuarterUS: t.quarterUS, Scope: t.quota.Scope, Policy: t.quota.Name,
 				Selector: t.quota.Selector(t.principal, t.terms, t.endpoint), Limit: t.limit(),
 				Admitted: t.admitted, Refused: t.refused,
 			})
 		}
 	}
-	return counts
+	return report
 }
 
-// drain takes the shard's tallies. The list keeps its capacity, so that
-// the decisions that fill it again do not allocate.
-func (s *shard) drain(nowUS int64) []tally {
+// drain removes and returns the shard's counts. Their slice keeps its capacity, so that the decisions that
+// fill it again do not allocate.
+func (s *shard) drain(nowUS int64) []quarterCount {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for i := range s.tallies {
-		s.flush(s.tallies[i].counter)
-		s.tallies[i].counter.annex().tallies = [2]int32{}
+	for i := range s.counts {
+		s.flush(s.counts[i].counter)
+		s.counts[i].counter.counts = [2]int32{}
 	}
-	drained := slices.Clone(s.tallies)
-	clear(s.tallies)
-	s.tallies = s.tallies[:0]
+	drained := slices.Clone(s.counts)
+	clear(s.counts)
+	s.counts = s.counts[:0]
 	if s.anonymous >= s.maxAnonymous {
-		s.makeRoom(true, nowUS) // before the next requests pin these counters again
+		s.makeRoom(true, nowUS) // evict now: a counter that has a count again cannot be evicted
 	}
 	return drained
 }

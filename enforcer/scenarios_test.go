@@ -63,14 +63,14 @@ func equal[T any](t *testing.T, what string, got, want T) {
 
 const fiveAndHundred = `"credential":{"rate":5,"per":"1s"},"tenant":{"ceiling":100,"per":"month"}`
 
-func TestE1RefusalsDrainNoOtherScope(t *testing.T) {
+func TestRefusalsDrainNoOtherScope(t *testing.T) {
 	c := newClient(fiveAndHundred, "")
 	equal(t, "allowed", c.send(50, t0, 0), 5)
 	equal(t, "scope", c.d.Scope, schemas.ScopeCredential)
 	equal(t, "tenant's remainder", c.d.Limits[1].Remaining, 95)
 }
 
-func TestE2DoubleTheLimitGetsTheFullRate(t *testing.T) {
+func TestDoubleTheLimitGetsTheFullRate(t *testing.T) {
 	c := newClient(`"credential":{"rate":50,"per":"1s"}`, "")
 	c.send(100, t0, 10*time.Millisecond)
 	for s := range time.Duration(59) {
@@ -78,15 +78,15 @@ func TestE2DoubleTheLimitGetsTheFullRate(t *testing.T) {
 	}
 }
 
-func TestE3UnderTheLimitIsNeverRefused(t *testing.T) {
+func TestUnderTheLimitIsNeverRefused(t *testing.T) {
 	equal(t, "allowed", newClient(`"credential":{"rate":50,"per":"1s","burst":1}`, "").send(4800, t0, time.Second/48), 4800)
 }
 
-func TestE4BurstIsExact(t *testing.T) {
+func TestBurstIsExact(t *testing.T) {
 	equal(t, "allowed", newClient(`"credential":{"rate":10,"per":"1s","burst":50}`, "").send(200, t0, 0), 50)
 }
 
-func TestE5FractionsAccumulate(t *testing.T) {
+func TestFractionsAccumulate(t *testing.T) {
 	c := newClient(`"credential":{"rate":10,"per":"1m"}`, "")
 	c.send(10, t0, 0)
 	for s := time.Duration(1); s < 600; s++ {
@@ -94,7 +94,7 @@ func TestE5FractionsAccumulate(t *testing.T) {
 	}
 }
 
-func TestE6ChangesHandOutNothing(t *testing.T) {
+func TestChangesHandOutNothing(t *testing.T) {
 	const large = `"credential":{"rate":1000,"per":"1h"},"tenant":{"ceiling":5000,"per":"month"}`
 	c := newClient(large, "")
 	c.send(100, t0, 0)
@@ -105,7 +105,7 @@ func TestE6ChangesHandOutNothing(t *testing.T) {
 	equal(t, "raised", c.send(50, t0, 0), 0)
 }
 
-func TestE7RetryAfterIsTheLongestWait(t *testing.T) {
+func TestRetryAfterIsTheLongestWait(t *testing.T) {
 	c := newClient(`"credential":{"rate":1,"per":"1s"},"application":{"rate":1,"per":"40s"}`, "")
 	c.send(2, t0, 0)
 	equal(t, "wait", c.d.RetryAfter, 40*time.Second)
@@ -114,7 +114,7 @@ func TestE7RetryAfterIsTheLongestWait(t *testing.T) {
 	equal(t, "on time", c.send(1, t0.Add(40*time.Second), 0), 1)
 }
 
-func TestE8ShadowMarksWhatPromotionRefuses(t *testing.T) {
+func TestShadowMarksWhatPromotionRefuses(t *testing.T) {
 	const pair = `"old":{"scope":{"tenant":"*"},"limit":{"rate":2,"per":"1s"},"mode":"ENFORCE"},
 		"new":{"scope":{"tenant":"t"},"limit":{"rate":3,"per":"1s"},"priority":1,"mode":%q}`
 	shadow, promoted := newClient("", fmt.Sprintf(pair, "SHADOW")), newClient("", fmt.Sprintf(pair, "ENFORCE"))
@@ -132,7 +132,7 @@ func (c *client) visit(i int, now time.Time) int {
 	return c.send(1, now, 0)
 }
 
-func TestE10CallersAreBounded(t *testing.T) {
+func TestCallersAreBounded(t *testing.T) {
 	c := &client{Enforcer: New(snapshot(`"tenant":{"rate":1,"per":"1h"}`, ""), Options{MaxKeys: 100})}
 	allowed := 0
 	for i := range 20_000 {
@@ -141,7 +141,7 @@ func TestE10CallersAreBounded(t *testing.T) {
 	}
 	equal(t, "own limits and the shared one", allowed, 101)
 	equal(t, "policy", c.d.Policy, "overflow:tenant")
-	equal(t, "slots", c.shards[0].slots, 100)
+	equal(t, "slots", c.shards[0].places, 100)
 	equal(t, "a spent caller", c.visit(0, t0), 0)
 	c.req = Request{Key: "k"}
 	equal(t, "a configured tenant", c.send(1, t0, 0), 1)
@@ -150,7 +150,7 @@ func TestE10CallersAreBounded(t *testing.T) {
 	}
 }
 
-func BenchmarkE10TenMillionCallers(b *testing.B) {
+func BenchmarkTenMillionCallers(b *testing.B) {
 	for b.Loop() {
 		c := newClient(`"tenant":{"ceiling":5,"per":"month"}`, "")
 		for i := range 10_000_000 {
@@ -164,7 +164,7 @@ func BenchmarkE10TenMillionCallers(b *testing.B) {
 	}
 }
 
-func TestE11CeilingsTurnAtLocalMidnight(t *testing.T) {
+func TestCeilingsTurnAtLocalMidnight(t *testing.T) {
 	c, now := newClient(`"tenant":{"ceiling":2,"per":"month"}`, ""), t0
 	for _, end := range []string{"2026-01-31T23:00:00Z", "2026-02-28T23:00:00Z", "2026-03-31T22:00:00Z"} {
 		equal(t, "allowed", c.send(3, now, 0), 2)
@@ -176,7 +176,7 @@ func TestE11CeilingsTurnAtLocalMidnight(t *testing.T) {
 	equal(t, "a late arrival from the spent month", c.send(1, now.Add(-time.Microsecond), 0), 0)
 }
 
-func TestE12NoSpellingEscapes(t *testing.T) {
+func TestNoSpellingEscapes(t *testing.T) {
 	c := newClient("", "")
 	for path := range strings.FieldsSeq("/v1//users /v1/./users /x/../v1/users /v1/%75sers /v1%2Fusers /v1/%2e/users /v1/users/ /v1/users?a=/ http://h/v1/users") {
 		c.Decide(&Request{Method: "HEAD", Path: path}, t0, &c.d)

@@ -2,8 +2,8 @@ package enforcer
 
 import (
 	"math"
+	"math/bits"
 	"sync"
-	"unsafe"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
@@ -19,17 +19,17 @@ const (
 // shard is a table of counters under one lock. Counters sit in pages in order
 // of arrival, so they never move and a caller's counters are neighbours.
 type shard struct {
-	mu      sync.Mutex
-	_       [56]byte // keeps the lock's cache line apart from what is only read
-	index   []entry  // open addressing, at most half full
-	seed    uint64   // odd and secret, so that callers cannot aim at one run of the index
-	pages   []*page
-	tallies []tally
-	leases  []leased // by slot, in a fleet
+	mu     sync.Mutex
+	_      [56]byte // keeps the lock's cache line apart from what is only read
+	index  []entry  // open addressing, at most half full
+	seed   uint64   // odd and secret, so that callers cannot choose IDs that collide in the index
+	pages  []page
+	counts []quarterCount
+	leases []leased // by the counter's place, in a fleet
 
-	slots int32 // ever used
-	free  []int32
-	hand  int32 // the next slot to examine for eviction
+	places  int32 // how many places have ever been used
+	free    []int32
+	sweepAt int32 // the place that was last examined for eviction
 
 	anonymous, maxAnonymous int
 	// evictedUS is the latest time at which a counter was evicted as full. New
@@ -37,23 +37,15 @@ type shard struct {
 	evictedUS int64
 }
 
-// page keeps counters apart from their annexes, so that twice as many fit the processor's cache.
+// page has pageSize counters. They hold no pointers, so the garbage collector does not read them.
 type page struct {
-	counters [pageSize]counter
-	annexes  [pageSize]annex
-}
-
-// This compiles only if the two are of one size, which puts every annex equally far from its counter.
-var _ [unsafe.Sizeof(counter{})]byte = [unsafe.Sizeof(annex{})]byte{}
-
-// annex relies on every counter being in a page.
-func (c *counter) annex() *annex {
-	return (*annex)(unsafe.Add(unsafe.Pointer(c), unsafe.Offsetof(page{}.annexes)))
+	heads   []counterHead
+	details []counterDetail
 }
 
 type entry struct {
-	hash uint32
-	slot int32 // from 1; 0 is empty
+	hash  uint32
+	place int32 // from 1; 0 is empty
 }
 
 func (s *shard) init(maxAnonymous int, seed uint64) {
@@ -62,66 +54,62 @@ func (s *shard) init(maxAnonymous int, seed uint64) {
 
 func (s *shard) hash(id rules.ID) uint32 { return uint32(id.Lo * s.seed >> 32) }
 
-func (s *shard) at(slot int32) *counter {
-	i := uint32(slot - 1)
-	return &s.pages[i/pageSize].counters[i%pageSize]
+func (s *shard) at(place int32) counter {
+	i := uint32(place - 1)
+	p := &s.pages[i/pageSize]
+	return counter{&p.heads[i%pageSize], &p.details[i%pageSize]}
 }
 
-// guess returns the counter that is most likely id's, without reading it.
-func (s *shard) guess(id rules.ID) *counter {
-	hash, mask := s.hash(id), uint32(len(s.index)-1)
-	e := s.index[hash&mask]
-	if next := s.index[(hash+1)&mask]; e.hash != hash {
-		e = next
-	}
-	if e.slot == 0 {
-		return nil
-	}
-	return s.at(e.slot)
+// neighbourhood is a counter's head and those that follow it. A page ends in unused heads, so that its last counter has one too.
+type neighbourhood [4]counterHead
+
+func (s *shard) neighbours(c counter) *neighbourhood {
+	i := c.place - 1
+	return (*neighbourhood)(s.pages[i/pageSize].heads[i%pageSize:])
 }
 
-func (s *shard) find(id rules.ID) *counter {
+func (s *shard) find(id rules.ID) (_ counter, found bool) {
 	hash, mask := s.hash(id), uint32(len(s.index)-1)
-	for i := hash & mask; s.index[i].slot != 0; i = (i + 1) & mask {
+	for i := hash & mask; s.index[i].place != 0; i = (i + 1) & mask {
 		if s.index[i].hash == hash {
-			if c := s.at(s.index[i].slot); c.annex().id == id {
-				return c
+			if c := s.at(s.index[i].place); c.id == id {
+				return c, true
 			}
 		}
 	}
-	return nil
+	return counter{}, false
 }
 
 // insert adds a counter that the shard does not have.
-func (s *shard) insert(d draft) *counter {
-	var slot int32
+func (s *shard) insert(state level, detail counterDetail) counter {
+	var place int32
 	if n := len(s.free); n > 0 {
-		slot, s.free = s.free[n-1], s.free[:n-1]
+		place, s.free = s.free[n-1], s.free[:n-1]
 	} else {
 		s.grow()
-		slot = s.slots
+		place = s.places
 	}
-	if d.annex.anonymous {
+	if detail.anonymous {
 		s.anonymous++
 	}
-	s.link(entry{s.hash(d.annex.id), slot})
-	c := s.at(slot)
-	d.counter.life, d.annex.slot = c.life, slot
-	*c, *c.annex() = counter(d.counter), d.annex
+	s.link(entry{s.hash(detail.id), place})
+	c := s.at(place)
+	detail.place = place
+	c.level, *c.counterDetail = state, detail
 	return c
 }
 
 func (s *shard) grow() {
-	if s.slots%pageSize == 0 {
-		s.pages = append(s.pages, new(page))
+	if s.places%pageSize == 0 {
+		s.pages = append(s.pages, page{make([]counterHead, pageSize+len(neighbourhood{})-1), make([]counterDetail, pageSize)})
 	}
-	if s.slots++; int(s.slots)*2 <= len(s.index) {
+	if s.places++; int(s.places)*2 <= len(s.index) {
 		return
 	}
 	old := s.index
 	s.index = make([]entry, 2*len(old))
 	for _, e := range old {
-		if e.slot != 0 {
+		if e.place != 0 {
 			s.link(e)
 		}
 	}
@@ -130,7 +118,7 @@ func (s *shard) grow() {
 func (s *shard) link(e entry) {
 	mask := uint32(len(s.index) - 1)
 	i := e.hash & mask
-	for s.index[i].slot != 0 {
+	for s.index[i].place != 0 {
 		i = (i + 1) & mask
 	}
 	s.index[i] = e
@@ -144,35 +132,67 @@ func (s *shard) makeRoom(anonymous bool, nowUS int64) {
 	} else if len(s.free) > 0 {
 		return
 	}
-	for range min(examine, s.slots) {
-		s.hand = s.hand%s.slots + 1
-		if c := s.at(s.hand); c.size != 0 && c.annex().holders == 0 && c.annex().tallies == [2]int32{} && c.full(nowUS) && !s.isLeased(c) {
-			s.evict(s.hand)
+	for range min(examine, s.places) {
+		s.sweepAt = s.sweepAt%s.places + 1
+		if c := s.at(s.sweepAt); c.size != 0 && c.holders == 0 && c.counts == [2]int32{} && c.full(nowUS) && !s.isLeased(c) {
+			s.evict(s.sweepAt)
 			s.evictedUS = max(s.evictedUS, nowUS)
 		}
 	}
 }
 
-func (s *shard) evict(slot int32) {
-	c := s.at(slot)
+func (s *shard) evict(place int32) {
+	c := s.at(place)
 	mask := uint32(len(s.index) - 1)
-	i := s.hash(c.annex().id) & mask
-	for s.index[i].slot != slot {
+	i := s.hash(c.id) & mask
+	for s.index[i].place != place {
 		i = (i + 1) & mask
 	}
-	// Whatever had probed past the removed entry is placed again.
+	// The entries after the removed one are inserted again, since a search would now stop short of them.
 	s.index[i] = entry{}
-	for i = (i + 1) & mask; s.index[i].slot != 0; i = (i + 1) & mask {
+	for i = (i + 1) & mask; s.index[i].place != 0; i = (i + 1) & mask {
 		e := s.index[i]
 		s.index[i] = entry{}
 		s.link(e)
 	}
-	if c.annex().anonymous {
+	if c.anonymous {
 		s.anonymous--
 	}
-	if int(slot) < len(s.leases) {
-		s.leases[slot] = leased{}
+	if int(place) < len(s.leases) {
+		s.leases[place] = leased{}
 	}
-	*c, *c.annex() = counter{life: c.life + 1}, annex{}
-	s.free = append(s.free, slot)
+	c.level, *c.counterDetail = level{}, counterDetail{}
+	c.evictions.Add(1)
+	s.free = append(s.free, place)
+}
+
+// lock locks the shards whose bits are set. It goes in rising order, which rules out a deadlock.
+func (e *Enforcer) lock(set uint64) {
+	for ; set != 0; set &= set - 1 {
+		e.shards[bits.TrailingZeros64(set)].mu.Lock()
+	}
+}
+
+func (e *Enforcer) unlock(locked uint64) {
+	for ; locked != 0; locked &= locked - 1 {
+		e.shards[bits.TrailingZeros64(locked)].mu.Unlock()
+	}
+}
+
+// shardOf goes by the bits of an ID that all of a tenant's counters have in common.
+func (e *Enforcer) shardOf(id rules.ID) uint64 { return id.Hi >> 48 & e.mask }
+
+// overflow is the number of the last shard.
+func (e *Enforcer) overflow() uint64 { return e.mask + 1 }
+
+func (s *shard) rewind(nowUS int64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.evictedUS = min(s.evictedUS, nowUS)
+	for place := int32(1); place <= s.places; place++ {
+		if c := s.at(place); c.size != 0 {
+			c.atUS = min(c.atUS, nowUS)
+			c.savedUS = min(c.savedUS, nowUS)
+		}
+	}
 }

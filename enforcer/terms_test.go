@@ -109,7 +109,7 @@ func TestDocketsOutliveNeitherKeysNorCounters(t *testing.T) {
 	c.send(2, t0, 0)
 	c.Report(t0)
 	c.visit(1, later) // takes the place of the key's counter, which is full again
-	equal(t, "slots", c.shards[0].slots, 1)
+	equal(t, "slots", c.shards[0].places, 1)
 	c.req = keyed
 	equal(t, "after eviction", c.send(5, later, 0), 2)
 	equal(t, "the newcomer's second", c.visit(1, later), 1)

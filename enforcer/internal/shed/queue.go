@@ -32,7 +32,8 @@ type queue struct {
 	// Smoothed over windows:
 	demand   load
 	answered float64
-	// before is the state from which cuts of the limit are expected to lower the delay.
+	// before is the state before the limit was cut. If cuts do not lower the delay from there, they are
+	// undone.
 	before struct{ waiting, delayUS float64 }
 }
 
@@ -50,8 +51,8 @@ func (q *queue) ask(t Tier, nowUS int64) bool {
 	}
 	q.lastUS = nowUS
 	q.window.demand.add(t, 1)
-	// A queue that lower tiers made holds up higher ones too, so that many of
-	// those wait. That sheds them only if they alone ask more than the service does.
+	// A queue that lower tiers built up delays higher ones too, so that many of those are waiting. They are
+	// shed only if their own demand is more than the service answers.
 	if q.limit == 0 || q.waiting.fits(t, q.limit) || t > Free && q.demand[t] <= q.answered {
 		return true
 	}
@@ -115,7 +116,7 @@ func (q *queue) adjust(boundUS, spanUS float64) {
 	case !q.slow || !wasSlow || waiting > q.before.waiting:
 		q.before.waiting, q.before.delayUS = waiting, delayUS
 	case waiting < 1 || waiting < q.before.waiting/2 && delayUS > q.before.delayUS*0.9:
-		// Half as many wait, and as long as before. That is no queue of ours: the
+		// Half as many requests wait, yet each waits as long as before. So the delay is not a queue: the
 		// service has become slower, and shedding does not help.
 		q.limit, q.slow = 0, false
 		clear(q.floorUS)

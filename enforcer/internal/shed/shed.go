@@ -73,7 +73,7 @@ type Controller struct {
 	backlog  load // requests admitted ahead of the capacity's rate
 	queue    queue
 
-	asked, shed [tiers]float64 // lately, of each tier alone
+	asked, shed [tiers]float64 // recent requests of each tier, decaying with time
 	jitter      uint64
 }
 
@@ -138,8 +138,9 @@ func (c *Controller) fitsConcurrency(t Tier) bool {
 	return c.capacity.Concurrency == 0 || c.inFlight.fits(t, float64(c.capacity.Concurrency))
 }
 
-// fitsRate lets lower tiers use up most of a higher one's burst, which costs it
-// none of its rate. Otherwise each tier would overload the service in its turn.
+// fitsRate reports whether the capacity's rate has room. The backlog of lower tiers uses up most of a higher
+// tier's burst, though none of its rate. Otherwise each tier could overload the service with a burst of its
+// own.
 func (c *Controller) fitsRate(t Tier) bool {
 	burst, below := c.capacity.burst(), c.backlog[Free]-c.backlog[t]
 	return burst == 0 || c.backlog.fits(t, max(burst-below, burst/4, min(burst, minBurst)))

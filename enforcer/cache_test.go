@@ -9,8 +9,8 @@ import (
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
-// A new era forgets every docket, so the second enforcer takes the long way each time.
-func TestShortcutsChangeNoDecision(t *testing.T) {
+// Setting a snapshot empties the cache, so the second enforcer never decides from it.
+func TestTheCacheChangesNoDecision(t *testing.T) {
 	for seed := range uint64(40) {
 		random := rand.New(rand.NewPCG(seed, 1))
 		someRules := func() *rules.Snapshot {
