@@ -131,7 +131,7 @@ func TestGatewaysShareLimitsThroughTheDeathsOfGatewaysAndAllocators(t *testing.T
 		used += s.inTurn(10, "/month", s.urls...)
 		return used >= ceiling
 	})
-	list := ask[api.NodeList](t, s.args("nodes")...)
+	list := runJSON[api.NodeList](t, s.args("nodes")...)
 	if len(list.HotTenants) != 1 || !slices.ContainsFunc(list.Warnings, func(w string) bool { return strings.HasPrefix(w, `hot tenant: "contoso"`) }) {
 		t.Errorf("nodes has %+v and warns %q", list.HotTenants, list.Warnings)
 	}
@@ -150,17 +150,17 @@ func TestGatewaysShareLimitsThroughTheDeathsOfGatewaysAndAllocators(t *testing.T
 		t.Errorf("OPEN admitted %d of 60, STATIC %d, and the ceiling %d", open, static, used)
 	}
 	s.wantComplete()
-	if last := ask[books.HistoryPage](t, s.args("history", "--limit", "1")...).Records[0]; !last.Degraded {
+	if last := runJSON[books.HistoryPage](t, s.args("history", "--limit", "1")...).Records[0]; !last.Degraded {
 		t.Errorf("with no allocator a record is %+v", last)
 	}
 	testengines.Eventually(t, "nodes says that the allocators are dead", func() bool {
-		list = ask[api.NodeList](t, s.args("nodes")...)
+		list = runJSON[api.NodeList](t, s.args("nodes")...)
 		return strings.Contains(list.Nodes[0].Problem, "degraded") && !slices.ContainsFunc(list.Allocators, func(m leaseserver.Member) bool { return m.Alive && !m.StandIn })
 	})
 	for _, gateway := range s.gateways {
 		gateway.stop() // which publishes its counts
 	}
-	report := ask[reconcile.Report](t, s.args("reconcile")...)
+	report := runJSON[reconcile.Report](t, s.args("reconcile")...)
 	// The clock may split any short window. In the limit's own, at least 75 passed an allowance of 60.
 	if worst := report.Overshoot.Rows[0]; report.Drift == nil || *report.Drift != 0 || worst.Policy != "open" || worst.Max < 0.25 {
 		t.Errorf("reconcile gave the drift %+v and the overshoot %+v", report.DriftRows, report.Overshoot)

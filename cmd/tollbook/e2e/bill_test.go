@@ -108,8 +108,8 @@ func TestInvoicesOfTheRealLogEqualACalculationFromIt(t *testing.T) {
 		t.Skipf("web-2015.log is absent: %v", err)
 	}
 	dir := t.TempDir()
-	ask[struct{}](t, "import", path, "--config", writeFile(t, "tollbook.yaml", realLogConfig), "--data", dir)
-	may, want := ask[invoiceList](t, "bill", "close", "--period", "2015-05", "--data", dir), centsFromLog(t, string(log))
+	runJSON[struct{}](t, "import", path, "--config", writeFile(t, "tollbook.yaml", realLogConfig), "--data", dir)
+	may, want := runJSON[invoiceList](t, "bill", "close", "--period", "2015-05", "--data", dir), centsFromLog(t, string(log))
 	if len(may.Invoices) != len(want) || len(want) < 1000 {
 		t.Fatalf("there are %d invoices, want %d", len(may.Invoices), len(want))
 	}
@@ -118,13 +118,13 @@ func TestInvoicesOfTheRealLogEqualACalculationFromIt(t *testing.T) {
 			t.Errorf("%s is invoiced %s, want %s", tenant, total, dollars(want[tenant]))
 		}
 	}
-	ask[struct{}](t, "reconcile", "--period", "2015-05", "--data", dir)
+	runJSON[struct{}](t, "reconcile", "--period", "2015-05", "--data", dir)
 
 	const caller = "ip:198.18.0.1"
 	late := strings.Repeat(`198.18.0.1 - - [25/May/2015:10:00:00 +0000] "GET /presentations/a.png HTTP/1.1" 200 400000`+"\n", 40)
-	ask[struct{}](t, "import", writeFile(t, "late.log", late), "--data", dir)
+	runJSON[struct{}](t, "import", writeFile(t, "late.log", late), "--data", dir)
 	correction := dollars(centsFromLog(t, string(log)+late)[caller] - want[caller])
-	june := ask[invoiceList](t, "bill", "close", "--period", "2015-06", "--data", dir)
+	june := runJSON[invoiceList](t, "bill", "close", "--period", "2015-06", "--data", dir)
 	var corrections []string
 	for _, inv := range june.Invoices {
 		for _, l := range inv.Lines {
@@ -137,10 +137,10 @@ func TestInvoicesOfTheRealLogEqualACalculationFromIt(t *testing.T) {
 		!maps.Equal(june.totals(), map[string]string{"idle": "62.00", "office": "62.00", caller: correction}) {
 		t.Errorf("June has the corrections %q and the totals %v; want one of %s", got, june.totals(), correction)
 	}
-	if after := ask[invoiceList](t, "bill", "list", "--period", "2015-05", "--data", dir); fmt.Sprint(after) != fmt.Sprint(may) {
+	if after := runJSON[invoiceList](t, "bill", "list", "--period", "2015-05", "--data", dir); fmt.Sprint(after) != fmt.Sprint(may) {
 		t.Error("May's invoices have changed")
 	}
-	ask[struct{}](t, "reconcile", "--period", "2015-05", "--data", dir)
+	runJSON[struct{}](t, "reconcile", "--period", "2015-05", "--data", dir)
 }
 
 func TestAServerDropsRecordsOnceTheirRetentionHasPassed(t *testing.T) {
@@ -149,17 +149,17 @@ func TestAServerDropsRecordsOnceTheirRetentionHasPassed(t *testing.T) {
 192.0.2.1 - - [10/Jun/2015:09:00:00 +0000] "GET / HTTP/1.1" 200 10
 `
 	dir := t.TempDir()
-	ask[struct{}](t, "import", writeFile(t, "access.log", log), "--config", writeFile(t, "tollbook.yaml", config), "--data", dir)
-	ask[struct{}](t, "bill", "close", "--period", "2015-05", "--data", dir)
+	runJSON[struct{}](t, "import", writeFile(t, "access.log", log), "--config", writeFile(t, "tollbook.yaml", config), "--data", dir)
+	runJSON[struct{}](t, "bill", "close", "--period", "2015-05", "--data", dir)
 	time.Sleep(time.Second) // SQLite's clock counts whole seconds, and retention looks once an hour
 	server := newServer(t, "--data", dir, "--listen", testengines.FreeAddr(t), "--upstream", upstream(t)).start()
 	testengines.Eventually(t, "retention has run", func() bool { return strings.Contains(server.output(), "retention dropped raw records") })
 
-	history := ask[struct{ Records []struct{ Seq int } }](t, "history", "--data", dir)
-	proof := ask[struct{ Records int }](t, "verify", "--period", "2015-05", "--data", dir)
-	line := ask[struct{ Quantity int }](t, "bill", "explain", "INV-000001.1", "--data", dir)
+	history := runJSON[struct{ Records []struct{ Seq int } }](t, "history", "--data", dir)
+	proof := runJSON[struct{ Records int }](t, "verify", "--period", "2015-05", "--data", dir)
+	line := runJSON[struct{ Quantity int }](t, "bill", "explain", "INV-000001.1", "--data", dir)
 	if fmt.Sprint(history, proof, line) != "{[{2}]} {1} {1}" {
 		t.Errorf("the history, May's proof and its line are %+v, %+v and %+v", history, proof, line)
 	}
-	ask[struct{}](t, "reconcile", "--period", "2015-05", "--data", dir)
+	runJSON[struct{}](t, "reconcile", "--period", "2015-05", "--data", dir)
 }

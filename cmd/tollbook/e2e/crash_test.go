@@ -179,7 +179,7 @@ func TestCrashesDuringCloses(t *testing.T) {
 	closeMonth := func(fault func(job *process)) {
 		period := month.Format("2006-01")
 		log, want := monthLog(t, month, issued > 0)
-		ask[struct{}](t, s.args("import", log)...)
+		runJSON[struct{}](t, s.args("import", log)...)
 		_, err := control.Exec(`PRAGMA wal_checkpoint(TRUNCATE)`)
 		check(t, err)
 		job := newProcess(t, s.args("bill", "close", "--period", period)...).launch()
@@ -194,7 +194,7 @@ func TestCrashesDuringCloses(t *testing.T) {
 		} else if left != billedTenants {
 			t.Fatalf("the close of %s ended with %s, and left %d invoices", period, job.cmd.ProcessState, left)
 		}
-		got := ask[invoiceList](t, s.args("bill", "close", "--period", period)...)
+		got := runJSON[invoiceList](t, s.args("bill", "close", "--period", period)...)
 		if len(got.Invoices) != len(want) || !maps.Equal(got.totals(), want) {
 			t.Fatalf("%s has %d invoices, which are not what the records of %d tenants are worth", period, len(got.Invoices), len(want))
 		}
@@ -238,7 +238,7 @@ func TestCrashesDuringCloses(t *testing.T) {
 		closeMonth(faults[i%len(faults)])
 	}
 	for _, back := range []int{-2, -1} {
-		ask[struct{}](t, s.args("reconcile", "--period", month.AddDate(0, back, 0).Format("2006-01"))...)
+		runJSON[struct{}](t, s.args("reconcile", "--period", month.AddDate(0, back, 0).Format("2006-01"))...)
 	}
 	t.Logf("seed %d: %d kills, of which %d undid a close; %d invoices", *seed, months, undone, issued)
 }

@@ -48,12 +48,12 @@ func TestTheDemoShedsItsFreeTenantAndCleansUp(t *testing.T) {
 	token, err := os.ReadFile(filepath.Join(links.Data, "admin.token"))
 	check(t, err)
 	books := []string{"--data", links.Data, "--token", strings.TrimSpace(string(token))}
-	if rows := ask[api.UsagePage](t, append([]string{"usage", "--tenant", "contoso"}, books...)...).Rows; rows[0].Shed > 0 {
+	if rows := runJSON[api.UsagePage](t, append([]string{"usage", "--tenant", "contoso"}, books...)...).Rows; rows[0].Shed > 0 {
 		t.Errorf("the enterprise tenant was shed: %+v", rows)
 	}
 	public, _, _ := strings.Cut(usage, "/portal/")
-	own := ask[api.NewToken](t, append([]string{"tokens", "create", "--role", "tenant", "--tenant", "fabrikam"}, books...)...).Secret
-	if rows := ask[api.UsagePage](t, "usage", "--tenant", "fabrikam", "--server", public, "--token", own).Rows; len(rows) != 1 {
+	own := runJSON[api.NewToken](t, append([]string{"tokens", "create", "--role", "tenant", "--tenant", "fabrikam"}, books...)...).Secret
+	if rows := runJSON[api.UsagePage](t, "usage", "--tenant", "fabrikam", "--server", public, "--token", own).Rows; len(rows) != 1 {
 		t.Errorf("at the public address, a tenant's usage is %+v", rows)
 	}
 	if out, _ := tollbook(t, append([]string{"bill", "list"}, books...)...); strings.Count(out, "INV-") != 2 {

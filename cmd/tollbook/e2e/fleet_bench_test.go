@@ -115,11 +115,11 @@ func BenchmarkFleet(b *testing.B) {
 			gateway.stop() // which publishes its counts
 			gateway.start()
 		}
-		report := ask[reconcile.Report](b, s.args("reconcile")...)
+		report := runJSON[reconcile.Report](b, s.args("reconcile")...)
 		b.ReportMetric(100*report.Overshoot.P99, "reconcile-overshoot-p99-%")
 		b.ReportMetric(100*report.Overshoot.Max, "reconcile-overshoot-max-%")
 		b.ReportMetric(float64(*report.Drift), "drift")
-		b.ReportMetric(total(over)-float64(ask[api.UsagePage](b, s.args("usage", "--api", "/static")...).Rows[0].Allow), "clients-minus-records")
+		b.ReportMetric(total(over)-float64(runJSON[api.UsagePage](b, s.args("usage", "--api", "/static")...).Rows[0].Allow), "clients-minus-records")
 
 		var load conc.WaitGroup
 		load.Go(func() { s.flood("/static", 2000, 10*time.Second) })
@@ -211,7 +211,7 @@ func fiveHundredNodes(b *testing.B, deliver bool) {
 			}
 			file := limits(5001 + change)
 			changed, reached := time.Now(), 0
-			ask[struct{}](b, s.args("apply", file)...)
+			runJSON[struct{}](b, s.args("apply", file)...)
 			// A node counts once the control plane has its report, which is after it has the change.
 			for reached < nodes+1 && time.Since(changed) < time.Minute {
 				list, err := client.Get[api.NodeList](b.Context(), control, "/nodes", nil)

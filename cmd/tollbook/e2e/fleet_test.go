@@ -40,7 +40,7 @@ func (f *fleet) wantNamed(stream, cause, seqs string) {
 			return strings.HasPrefix(line, "  "+cause+": stream "+stream) && strings.Contains(line, seqs+":")
 		})
 	})
-	ask[proof.Waiver](f.t, f.args("streams", "waive", stream, "--reason", "it was "+cause)...)
+	runJSON[proof.Waiver](f.t, f.args("streams", "waive", stream, "--reason", "it was "+cause)...)
 	if out, code := tollbook(f.t, f.args("verify")...); code != 0 || !strings.Contains(out, "it was "+cause) {
 		f.t.Fatalf("after the waiver, verify exited %d:\n%s", code, out)
 	}
@@ -50,7 +50,7 @@ func TestTheProofCanFail(t *testing.T) {
 	f := newFleet(t, configFile(t, "", 1))
 	// Each fault gets a stream of its own, proven first, so that no waiver covers the next.
 	provenStream := func() string {
-		id := ask[books.HistoryPage](t, f.args("history", "--request-id", f.wantRecorded(5))...).Records[0].Stream
+		id := runJSON[books.HistoryPage](t, f.args("history", "--request-id", f.wantRecorded(5))...).Records[0].Stream
 		f.gateway.stop()
 		f.wantComplete()
 		f.gateway.start()
@@ -76,12 +76,12 @@ func TestTheProofCanFail(t *testing.T) {
 	check(t, f.kafkaClient().ProduceSync(t.Context(), &kgo.Record{Topic: schemas.NotesTopic, Value: second.AppendJSON(nil)}).FirstErr())
 	f.wantNamed(stream.ID, "missing_seal", "seq 1 to 9")
 
-	silenced := ask[books.HistoryPage](t, f.args("history", "--request-id", f.wantRecorded(5))...).Records[0].Stream
+	silenced := runJSON[books.HistoryPage](t, f.args("history", "--request-id", f.wantRecorded(5))...).Records[0].Stream
 	f.wantComplete()
 	f.gateway.kill()
 	f.wantNamed(silenced, "silent", "(node gw-1), from seq 6")
 
-	if entries := ask[api.AuditPage](t, f.args("audit", "--kind", "stream")...).Entries; len(entries) != 5 || entries[0].Reason != "it was silent" {
+	if entries := runJSON[api.AuditPage](t, f.args("audit", "--kind", "stream")...).Entries; len(entries) != 5 || entries[0].Reason != "it was silent" {
 		t.Errorf("the audit trail has %+v", entries)
 	}
 }

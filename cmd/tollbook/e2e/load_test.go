@@ -82,7 +82,7 @@ func (l *load) caller(ctx context.Context, i int) {
 	}
 }
 
-// tie is how a load's requests and the records pair up.
+// tie counts how a load's requests match the records.
 type tie struct {
 	whole, cut int // responses
 	records    int
@@ -91,7 +91,7 @@ type tie struct {
 	flooded, counted int
 }
 
-// tieOut stops the load and holds the books against it: one record for each
+// tieOut stops the load and compares the books with it: one record for each
 // whole response, and for any other record a request that was cut off. Refusals
 // that came while the spool was filling may have a count in place of records.
 func (l *load) tieOut() (tie, proof.Proof) {
@@ -104,7 +104,7 @@ func (l *load) tieOut() (tie, proof.Proof) {
 	processOf := func(requestID string) string { prefix, _, _ := strings.Cut(requestID, "-"); return prefix }
 	for i, attempts := range l.attempts {
 		records := map[string]schemas.Record{}
-		for _, r := range ask[books.HistoryPage](l.t, l.args("history", "--credential", fmt.Sprint("k", i), "--limit", strconv.Itoa(2*mostAttempts))...).Records {
+		for _, r := range runJSON[books.HistoryPage](l.t, l.args("history", "--credential", fmt.Sprint("k", i), "--limit", strconv.Itoa(2*mostAttempts))...).Records {
 			if _, twice := records[r.RequestID]; twice {
 				l.t.Fatalf("request %s has two records", r.RequestID)
 			}
@@ -147,7 +147,7 @@ func (l *load) tieOut() (tie, proof.Proof) {
 	// Counts wait for a seal of their own, which a complete proof need not include.
 	testengines.Eventually(l.t, "the refusals that have no record are counted", func() bool {
 		total.counted = 0
-		for _, row := range ask[struct{ Rows []books.UsageRow }](l.t, l.args("usage")...).Rows {
+		for _, row := range runJSON[struct{ Rows []books.UsageRow }](l.t, l.args("usage")...).Rows {
 			total.counted += int(row.Counted.Deny)
 		}
 		return total.counted >= total.flooded-floodedBeforeAKill

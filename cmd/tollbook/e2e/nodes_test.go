@@ -99,7 +99,7 @@ func TestEveryDoorSpendsTheSameLimitAndNoNodeLingers(t *testing.T) {
 	if proof := s.wantComplete(); proof.Records != 4 {
 		t.Errorf("the books hold %d records, want 4", proof.Records)
 	}
-	if list := ask[api.NodeList](t, s.args("nodes")...); len(list.Nodes) != 1 || list.Nodes[0].State == nodes.Stopped {
+	if list := runJSON[api.NodeList](t, s.args("nodes")...); len(list.Nodes) != 1 || list.Nodes[0].State == nodes.Stopped {
 		t.Errorf("the nodes are %+v, want only the one that was killed", list.Nodes)
 	}
 }

@@ -156,7 +156,7 @@ services:
 				t.Errorf("%s answers plain text with %d", url, status)
 			}
 		}
-		if list := ask[api.NodeList](t, "nodes", "--server", at.Admin, "--tls-ca", certificate.CertFile); list.Allocators[0].URL != at.Admin {
+		if list := runJSON[api.NodeList](t, "nodes", "--server", at.Admin, "--tls-ca", certificate.CertFile); list.Allocators[0].URL != at.Admin {
 			t.Errorf("the allocator advertises %s", list.Allocators[0].URL)
 		}
 		wantRefusal(t, exitFailed, "name that authority with --tls-ca", "nodes", "--server", at.Admin)
@@ -193,13 +193,13 @@ services:
 			return status == http.StatusServiceUnavailable && strings.Contains(why, "disk")
 		})
 		far.kill()
-		for _, stream := range ask[api.StreamList](t, "streams", "list", "--data", data).Streams[1:] {
-			ask[proof.Waiver](t, "streams", "waive", stream.ID, "--reason", "its disk is lost", "--data", data)
+		for _, stream := range runJSON[api.StreamList](t, "streams", "list", "--data", data).Streams[1:] {
+			runJSON[proof.Waiver](t, "streams", "waive", stream.ID, "--reason", "its disk is lost", "--data", data)
 		}
 	})
 
 	t.Run("doctor works beside a running server", func(t *testing.T) {
-		findings := ask[diagnosis](t, append([]string{"doctor"}, p.args[1:]...)...).Findings
+		findings := runJSON[diagnosis](t, append([]string{"doctor"}, p.args[1:]...)...).Findings
 		for _, subject := range []string{"options", "disk", "certificate", "clickhouse"} {
 			if !slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.Check == subject }) {
 				t.Errorf("nothing about %s in %v", subject, findings)
@@ -217,8 +217,8 @@ services:
 		}
 		fetch(c, at.Gateway)
 		allowed, recorded = 1+statuses[http.StatusOK], recorded+1
-		ask[proof.Proof](t, "verify", "--wait", "1m", "--data", data)
-		ask[billing.Result](t, "bill", "close", "--period", "2015-05", "--data", data)
+		runJSON[proof.Proof](t, "verify", "--wait", "1m", "--data", data)
+		runJSON[billing.Result](t, "bill", "close", "--period", "2015-05", "--data", data)
 
 		testengines.Eventually(t, "every engine answers in time", func() bool {
 			_, body := fetch(c, at.Admin+"/metrics")
@@ -262,7 +262,7 @@ services:
 		if status, body := fetch(c, at.Admin+"/readyz"); status != http.StatusOK {
 			t.Errorf("%d %s", status, body)
 		}
-		ask[api.NodeList](t, "nodes", "--data", data)
+		runJSON[api.NodeList](t, "nodes", "--data", data)
 	})
 
 	t.Run("SIGTERM drains requests and the spool", func(t *testing.T) {
@@ -289,7 +289,7 @@ services:
 		if left, _ := filepath.Glob(filepath.Join(data, "spool", "*.stream")); len(left) > 0 {
 			t.Errorf("the spool still has %v", left)
 		}
-		if s := ask[api.StreamList](t, "streams", "list", "--data", data).Streams[0]; !s.Ended || s.Unclean || float64(s.Verified.Seq) != recorded+1 {
+		if s := runJSON[api.StreamList](t, "streams", "list", "--data", data).Streams[0]; !s.Ended || s.Unclean || float64(s.Verified.Seq) != recorded+1 {
 			t.Errorf("after %v requests the stream is %+v", recorded+1, s)
 		}
 		for line := range strings.Lines(p.output()) {

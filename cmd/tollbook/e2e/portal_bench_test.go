@@ -56,9 +56,9 @@ func BenchmarkPortal(b *testing.B) {
 			}
 			return time.Since(began)
 		}
-		load(b, ask[api.Link](b, "portal", "link", "--tenant", tenant[1], "--server", server.admin).URL, "Sign out")
+		load(b, runJSON[api.Link](b, "portal", "link", "--tenant", tenant[1], "--server", server.admin).URL, "Sign out")
 		idBefore := func(day string) string {
-			return ask[books.HistoryPage](b, "history", "--tenant", tenant[1], "--to", day, "--limit", "1", "--server", server.admin).Records[0].RequestID
+			return runJSON[books.HistoryPage](b, "history", "--tenant", tenant[1], "--to", day, "--limit", "1", "--server", server.admin).Records[0].RequestID
 		}
 		for _, page := range []struct{ name, path, phrase string }{
 			{"usage", "usage" + may, "By route"},

@@ -149,8 +149,8 @@ func tollbook(t testing.TB, args ...string) (stdout string, code int) {
 	return out.String(), code
 }
 
-// ask runs a command that must succeed, and decodes its JSON.
-func ask[T any](t testing.TB, args ...string) (result T) {
+// runJSON runs a command that must succeed, and decodes its JSON.
+func runJSON[T any](t testing.TB, args ...string) (result T) {
 	t.Helper()
 	out, code := tollbook(t, append(args, "--format", "json")...)
 	if code != 0 {
@@ -237,7 +237,7 @@ func (s *site) wantHistory(want []answer) {
 	var got []answer
 	testengines.Eventually(s.t, "the history has every request", func() bool {
 		got = nil
-		for _, r := range slices.Backward(ask[books.HistoryPage](s.t, s.args("history")...).Records) {
+		for _, r := range slices.Backward(runJSON[books.HistoryPage](s.t, s.args("history")...).Records) {
 			got = append(got, answer{int(r.Status), r.RequestID})
 		}
 		return len(got) >= len(want)
@@ -249,7 +249,7 @@ func (s *site) wantHistory(want []answer) {
 
 func (s *site) wantComplete() proof.Proof {
 	s.t.Helper()
-	return ask[proof.Proof](s.t, s.args("verify", "--wait", "3m")...)
+	return runJSON[proof.Proof](s.t, s.args("verify", "--wait", "3m")...)
 }
 
 // oneMachine is `serve` on embedded engines.

@@ -212,7 +212,7 @@ func TestAReleasedBackupRestores(t *testing.T) {
 	if check(t, json.Unmarshal([]byte(out), &numbering)); code != exitIncomplete {
 		t.Errorf("the restore was not noticed: %s", out)
 	}
-	ask[billing.Numbering](t, s.args("bill", "confirm", "--last-invoice", numbering.Last.Invoice, "--last-credit-note", numbering.Last.CreditNote)...)
+	runJSON[billing.Numbering](t, s.args("bill", "confirm", "--last-invoice", numbering.Last.Invoice, "--last-credit-note", numbering.Last.CreditNote)...)
 	r.wantTranscript(s, "backup.txtar")
 	r.wantRefusals(s)
 	wantProven(s, 2, func() { r.wantKeys(s.url) })

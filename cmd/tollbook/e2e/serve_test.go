@@ -25,7 +25,7 @@ func TestServeWithNoConfig(t *testing.T) {
 	testengines.Need(t, "pgrep", "ps")
 	s := oneMachine(t)
 	s.wantHistory(s.want(200, 200))
-	if rows := ask[api.UsagePage](t, s.args("usage")...).Rows; len(rows) != 1 || !strings.HasPrefix(rows[0].Get("tenant"), "ip:127.0.0.") || rows[0].Billable.Bytes != 10 {
+	if rows := runJSON[api.UsagePage](t, s.args("usage")...).Rows; len(rows) != 1 || !strings.HasPrefix(rows[0].Get("tenant"), "ip:127.0.0.") || rows[0].Billable.Bytes != 10 {
 		t.Errorf("usage is %+v", rows)
 	}
 	if _, code := tollbook(t, s.args("serve", "--listen", testengines.FreeAddr(t), "--admin", testengines.FreeAddr(t))...); code != exitFailed {
@@ -63,13 +63,13 @@ func TestRequestsAndCeilingsOutliveRestarts(t *testing.T) {
 		s.gateway.start()
 		s.wantHistory(append(answers, s.want(429)...))
 
-		if rows := ask[api.UsagePage](t, s.args("usage")...).Rows; len(rows) != 1 || rows[0].Allow != 5 || rows[0].Deny != 4 || rows[0].Billable.Units != 5 {
+		if rows := runJSON[api.UsagePage](t, s.args("usage")...).Rows; len(rows) != 1 || rows[0].Allow != 5 || rows[0].Deny != 4 || rows[0].Billable.Units != 5 {
 			t.Errorf("usage is %+v", rows)
 		}
 		if proof := s.wantComplete(); proof.Records != 9 || len(proof.Unclean) != 2 {
 			t.Errorf("the proof is %+v", proof)
 		}
-		if r := ask[reconcile.Report](t, s.args("reconcile")...); r.Drift == nil || *r.Drift != 0 || r.Overshoot.Max != 0 || r.Overshoot.Rows[0].Admitted != 5 {
+		if r := runJSON[reconcile.Report](t, s.args("reconcile")...); r.Drift == nil || *r.Drift != 0 || r.Overshoot.Max != 0 || r.Overshoot.Rows[0].Admitted != 5 {
 			t.Errorf("the reconciliation is %+v", r)
 		}
 	})
@@ -86,7 +86,7 @@ func TestAKillChargesNoRequestToLimitsThatItNeverMet(t *testing.T) {
 			t.Fatalf("apply exited %d:\n%s", code, out)
 		}
 		testengines.Eventually(t, "the node has the change", func() bool {
-			list := ask[api.NodeList](t, s.args("nodes")...)
+			list := runJSON[api.NodeList](t, s.args("nodes")...)
 			return len(list.Nodes) == 1 && list.Nodes[0].Snapshot == list.Snapshot
 		})
 	}
@@ -107,7 +107,7 @@ func TestCommandDeliversWhatAKilledServerLeft(t *testing.T) {
 	s := oneMachine(t)
 	answers := s.want(200, 200, 200)
 	s.gateway.kill()
-	if proof := ask[proof.Proof](t, s.args("verify")...); proof.Records != 3 || len(proof.Unclean) != 1 {
+	if proof := runJSON[proof.Proof](t, s.args("verify")...); proof.Records != 3 || len(proof.Unclean) != 1 {
 		t.Errorf("the proof is %+v", proof)
 	}
 	s.wantHistory(answers)
@@ -117,16 +117,16 @@ func TestBackupUnderLoadRestoresToCompleteBooks(t *testing.T) {
 	s := oneMachine(t, "--config", configFile(t, "", callers))
 	l := s.startLoad()
 	testengines.Eventually(t, "some records are verified and some not", func() bool {
-		streams := ask[api.StreamList](t, s.args("streams", "list")...).Streams
+		streams := runJSON[api.StreamList](t, s.args("streams", "list")...).Streams
 		return streams[0].Verified.Seq > 0
 	})
 	before := l.served.Load()
 	file, restored := filepath.Join(t.TempDir(), "backup"), filepath.Join(t.TempDir(), "restored")
-	ask[struct{ File string }](t, s.args("backup", file)...)
+	runJSON[struct{ File string }](t, s.args("backup", file)...)
 	l.tieOut()
 
-	ask[struct{ File string }](t, "restore", file, "--data", restored)
-	if proof := ask[proof.Proof](t, "verify", "--data", restored); proof.Records < uint64(before) {
+	runJSON[struct{ File string }](t, "restore", file, "--data", restored)
+	if proof := runJSON[proof.Proof](t, "verify", "--data", restored); proof.Records < uint64(before) {
 		t.Errorf("%d records were restored, of %d before the backup began", proof.Records, before)
 	}
 }
@@ -142,7 +142,7 @@ func TestFullSpoolServesOnAndNamesTheGap(t *testing.T) {
 
 	var stream proof.StreamState
 	testengines.Eventually(t, "every request is recorded or counted", func() bool {
-		stream = ask[api.StreamList](t, f.args("streams", "list")...).Streams[0]
+		stream = runJSON[api.StreamList](t, f.args("streams", "list")...).Streams[0]
 		return stream.Verified.Seq+stream.Unrecorded == uint64(l.served.Load())
 	})
 	if out, code := tollbook(t, f.args("verify")...); code != exitIncomplete || !strings.Contains(out, "unrecorded: stream "+stream.ID) || l.turnedAway.Load() > 0 {

@@ -53,15 +53,15 @@ func TestWebhooksAnnounceCeilingsAndInvoices(t *testing.T) {
 	onBothSizes(t, config, func(t *testing.T, s *site) {
 		await := func(state webhook.State, n int) {
 			testengines.Eventually(t, fmt.Sprint(n, " events are ", state), func() bool {
-				return len(ask[webhook.Page](t, s.args("webhooks", "list", "--state", string(state))...).Deliveries) == n
+				return len(runJSON[webhook.Page](t, s.args("webhooks", "list", "--state", string(state))...).Deliveries) == n
 			})
 		}
 		s.want(200, 200, 429)
 		for range 2 {
-			ask[billing.Result](t, s.args("bill", "close", "--period", "2015-05")...)
+			runJSON[billing.Result](t, s.args("bill", "close", "--period", "2015-05")...)
 		}
 		await(webhook.Failed, 1)
-		if got := ask[api.Retried](t, s.args("webhooks", "retry")...); got.Retried != 1 {
+		if got := runJSON[api.Retried](t, s.args("webhooks", "retry")...); got.Retried != 1 {
 			t.Errorf("got %+v", got)
 		}
 		await(webhook.Delivered, 3)
