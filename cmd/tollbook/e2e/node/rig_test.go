@@ -165,7 +165,8 @@ func (p *plane) use(db *sql.DB) {
 	p.keeper = must(proof.Open(p.Context(), db, p.warehouse, proof.Options{}))
 	routes := http.NewServeMux()
 	api.Mount(routes, &api.Backend{
-		Warehouse: p.warehouse, Keeper: p.keeper, Plane: p.Plane, AdminToken: adminToken, NodeToken: nodeToken, Now: time.Now, Logger: slog.New(slog.DiscardHandler),
+		Warehouse: p.warehouse, Keeper: p.keeper, Plane: p.Plane, Auth: api.Authenticator{AdminToken: adminToken, NodeToken: nodeToken, Stored: p.Tokens},
+		Now: time.Now, Logger: slog.New(slog.DiscardHandler),
 	})
 	standIn := must(leaseserver.Open(p.Context(), db, leaseserver.Options{
 		URL: "http://unused.test", StandIn: true, Logger: slog.New(slog.DiscardHandler),

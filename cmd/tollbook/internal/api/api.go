@@ -1,5 +1,14 @@
-// Package api is the admin HTTP API. Every command goes through it, and so does
-// every gateway that runs apart from the control plane.
+// Package api is the admin HTTP API. Every command goes through it, and so do the
+// portal and every gateway that runs apart from the control plane.
+//
+// It checks each request's token against the route's roles, and gives errors their
+// statuses. The rules of the books, of billing and of the configuration are not
+// here: a handler parses its request and calls the package that owns them.
+//
+// Each file of routes has a mount function, listed in [Mount], which takes what its
+// handlers need from the [Backend]. The OpenAPI document is made from the handlers'
+// types, so the name of a type that is sent as JSON is part of the API. A struct of
+// parameters that a request embeds is exported only because huma would otherwise skip it.
 package api
 
 import (
@@ -7,9 +16,8 @@ import (
 	"database/sql"
 	"io"
 	"log/slog"
+	"math"
 	"net/http"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/danielgtaylor/huma/v2"
@@ -36,14 +44,13 @@ type Backend struct {
 	Ledger *billing.Ledger
 	Outbox *webhook.Outbox
 
-	// AdminToken and NodeToken, where set, work beside the tokens in the store.
-	AdminToken, NodeToken string
+	Auth Authenticator
 	// Issuer is the seller that exports name. It may be empty.
 	Issuer string
 	// SignIn signs links to the portal, and is nil where there is none. PortalURL is where tenants reach it, if that is not here.
 	SignIn    *signin.Store
 	PortalURL string
-	// Fleet refuses a config that comes along with a replay or an import.
+	// Fleet says that other processes share the control store. A replay, and a config sent with an import, are then refused.
 	Fleet bool
 	// Drain waits until this machine's spool is verified. It may be nil.
 	Drain func(context.Context) error
@@ -56,116 +63,31 @@ type Backend struct {
 	Logger *slog.Logger
 }
 
-// Mount adds /v1 and /openapi.json to mux.
+// Mount adds every route, and /openapi.json, to mux.
 func Mount(mux *http.ServeMux, b *Backend) huma.API {
-	r := newRouter(mux, b)
-	r.mountUsage()
-	r.mountProof()
-	r.mountBilling()
-	r.mountNumbering()
-	r.mountExports()
-	r.mountWebhooks()
-	r.mountLogs()
-	r.mountConfig()
-	r.mountObjects()
-	r.mountRules()
-	r.mountRollouts()
-	r.mountTenants()
-	r.mountSelfService()
-	r.mountLinks()
-	r.mountSecrets()
-	r.mountEnforcement()
-	r.mountNodes()
-	r.mountBackup()
-	describeQuoted(r.api.OpenAPI().Components.Schemas)
-	return r.api
+	return mount(&router{logger: b.Logger, maxRows: math.MaxInt}, mux, b,
+		mountUsage, mountProof, mountBilling, mountExports, mountWebhooks, mountLogs, mountConfig, mountObjects,
+		mountRules, mountRollouts, mountTenants, mountLinks, mountSecrets, mountNodes, mountSnapshot, mountBackup)
 }
-
-// maxPublicRows is the most rows in a page of [MountPublic], whatever limit is asked for.
-const maxPublicRows = 1000
 
 // MountPublic adds only the routes that admit a tenant, with shorter pages.
 func MountPublic(mux *http.ServeMux, b *Backend) {
-	r := newRouter(mux, b)
-	r.public = true
-	r.mountBilling()
-	r.mountExports()
-	r.mountTenants()
-	r.mountSelfService()
-	r.mountLinks()
-	describeQuoted(r.api.OpenAPI().Components.Schemas)
+	mount(&router{logger: b.Logger, maxRows: 1000, tenantsOnly: true}, mux, b, mountUsage, mountBilling, mountExports, mountTenants, mountLinks)
 }
 
-// rows is how many rows a page gets, of those asked for.
-func (r *router) rows(limit int) int {
-	if r.public {
-		return min(limit, maxPublicRows)
-	}
-	return limit
-}
-
-func newRouter(mux *http.ServeMux, b *Backend) *router {
+func mount(r *router, mux *http.ServeMux, b *Backend, groups ...func(*router, *Backend)) huma.API {
 	config := huma.DefaultConfig("tollbook", "1")
 	config.DocsPath, config.SchemasPath, config.CreateHooks = "", "", nil // the docs page would load scripts from elsewhere
 	config.Components.Schemas = huma.NewMapRegistry("#/components/schemas/", schemaName)
 	config.Components.SecuritySchemes = map[string]*huma.SecurityScheme{bearer: {Type: "http", Scheme: "bearer"}}
 	config.RejectUnknownQueryParameters = true // a misspelt filter must not widen the answer
 	describeConfig(config.Components.Schemas)
-	api := humago.New(mux, config)
-	api.UseMiddleware(b.authorize(api), takeAsJSON)
+	r.api = humago.New(mux, config)
+	r.api.UseMiddleware(authorize(r, b.Auth), takeAsJSON)
 	mux.Handle(otherRoutes, noSuchRoute(mux))
-	return &router{api: api, Backend: b}
-}
-
-// takeAsJSON reads a body as JSON where a route takes nothing else, since curl -d calls every body a form.
-func takeAsJSON(ctx huma.Context, next func(huma.Context)) {
-	const kind = "application/json"
-	if body := ctx.Operation().RequestBody; body != nil && len(body.Content) == 1 && body.Content[kind] != nil {
-		req, _ := humago.Unwrap(ctx)
-		req.Header.Set("Content-Type", kind)
+	for _, mountGroup := range groups {
+		mountGroup(r, b)
 	}
-	next(ctx)
-}
-
-type router struct {
-	api huma.API
-	*Backend
-	public bool
-}
-
-// operation describes a route such as "GET /v1/usage", open to admins and to these roles.
-func operation(pattern, summary string, roles ...Role) huma.Operation {
-	method, route, _ := strings.Cut(pattern, " ")
-	allowed := []string{string(Admin)}
-	for _, role := range roles {
-		allowed = append(allowed, string(role))
-	}
-	return huma.Operation{
-		OperationID: huma.GenerateOperationID(method, route, struct{}{}), Method: method, Path: route, Summary: summary,
-		Security: []map[string][]string{{bearer: allowed}},
-	}
-}
-
-type body[T any] struct{ Body T }
-
-// handle serves op with a function that returns the response's JSON body.
-func handle[In, Out any](r *router, op huma.Operation, serve func(context.Context, *In) (Out, error)) {
-	register(r, op, func(ctx context.Context, in *In) (*body[Out], error) {
-		out, err := serve(ctx, in)
-		return &body[Out]{out}, err
-	})
-}
-
-// register serves op with a function that returns the whole response, and gives its errors their statuses.
-func register[In, Out any](r *router, op huma.Operation, serve func(context.Context, *In) (*Out, error)) {
-	if r.public && !slices.Contains(op.Security[0][bearer], string(Tenant)) {
-		return
-	}
-	huma.Register(r.api, op, func(ctx context.Context, in *In) (*Out, error) {
-		out, err := serve(ctx, in)
-		if err != nil {
-			return nil, r.problem(ctx, err)
-		}
-		return out, nil
-	})
+	describeQuoted(config.Components.Schemas)
+	return r.api
 }

@@ -24,23 +24,10 @@ import (
 
 const bearer = "bearer"
 
-// Role is what a token may do.
-type Role = tokens.Role
-
-// The roles. A route that admits Owner must itself keep to the caller's
-// services. One that admits Tenant names the tenant in {id}, which is checked for it.
-const (
-	Admin   = tokens.RoleAdmin
-	Owner   = tokens.RoleOwner
-	Finance = tokens.RoleFinance
-	Node    = tokens.RoleNode
-	Tenant  = tokens.RoleTenant
-)
-
 // caller is who holds a request's token.
 type caller struct {
 	name     string
-	role     Role
+	role     tokens.Role
 	services []string // an owner's, and empty for every other role
 	tenant   string
 }
@@ -52,13 +39,14 @@ func callerOf(ctx context.Context) caller {
 	return c
 }
 
-// noSuchTenant is also the answer about another's tenant, so it says nothing of which it is.
+// noSuchTenant is also what a tenant is told about any other tenant, so that it cannot learn which exist.
 const noSuchTenant = "there is no such tenant"
 
-func (b *Backend) authorize(api huma.API) func(huma.Context, func(huma.Context)) {
+// authorize returns the middleware that holds every request to its route's roles.
+func authorize(r *router, auth Authenticator) func(huma.Context, func(huma.Context)) {
 	return func(ctx huma.Context, next func(huma.Context)) {
-		refuse := func(status int, why string) { _ = huma.WriteErr(api, ctx, status, why) }
-		c, err := b.identify(ctx)
+		refuse := func(status int, why string) { _ = huma.WriteErr(r.api, ctx, status, why) }
+		c, err := auth.identify(ctx)
 		switch allowed := ctx.Operation().Security[0][bearer]; {
 		case errors.Is(err, sqlrows.ErrNotFound):
 			ctx.SetHeader("WWW-Authenticate", "Bearer")
@@ -66,14 +54,14 @@ func (b *Backend) authorize(api huma.API) func(huma.Context, func(huma.Context))
 		case err != nil:
 			// Not 401, which would tell a gateway that its token is wrong.
 			if ctx.Context().Err() == nil {
-				b.Logger.Error("a token could not be checked", "error", err)
+				r.logger.Error("a token could not be checked", "error", err)
 			}
 			refuse(http.StatusServiceUnavailable, "the token cannot be checked while the control store is out of reach; try again")
 		case !slices.Contains(allowed, string(c.role)):
 			refuse(http.StatusForbidden, "this needs a token with the role "+strings.Join(allowed, " or "))
 		case !isText(ctx.URL()):
 			refuse(http.StatusBadRequest, "the path and the query must be percent-encoded UTF-8, with no NUL")
-		case c.role == Tenant && ctx.Param("id") != c.tenant:
+		case c.role == tokens.RoleTenant && ctx.Param("id") != c.tenant:
 			refuse(http.StatusNotFound, noSuchTenant)
 		default:
 			next(huma.WithValue(ctx, callerKey{}, c))
@@ -91,11 +79,11 @@ func callerWith(grant tokens.Grant) caller {
 	return caller{grant.Name, grant.Role, grant.Services, grant.Tenant}
 }
 
-func (b *Backend) identify(ctx huma.Context) (caller, error) {
+func (a Authenticator) identify(ctx huma.Context) (caller, error) {
 	if c := callerOf(ctx.Context()); c.role != "" {
 		return c, nil
 	}
-	grant, err := b.Authenticate(ctx.Context(), BearerToken(ctx.Header("Authorization")))
+	grant, err := a.Authenticate(ctx.Context(), BearerToken(ctx.Header("Authorization")))
 	return callerWith(grant), err
 }
 
@@ -107,52 +95,61 @@ func BearerToken(header string) string {
 	return ""
 }
 
+// Authenticator checks bearer tokens.
+type Authenticator struct {
+	// AdminToken and NodeToken are given to the process. Each works beside the stored tokens, if it is set.
+	AdminToken, NodeToken string
+	Stored                *tokens.Store
+}
+
 // Authenticate returns what a token grants, or [sqlrows.ErrNotFound]. It reads the
 // store every time, so that a revocation needs no message between processes.
-func (b *Backend) Authenticate(ctx context.Context, token string) (tokens.Grant, error) {
+func (a Authenticator) Authenticate(ctx context.Context, token string) (tokens.Grant, error) {
 	// Tokens are compared by digest, so that timing says nothing about them.
 	switch digest := sha256.Sum256([]byte(token)); {
 	case token == "":
 		return tokens.Grant{}, sqlrows.ErrNotFound
-	case digest == sha256.Sum256([]byte(b.AdminToken)):
-		return tokens.Grant{Name: signin.BuiltInAdmin, Role: Admin}, nil
-	case digest == sha256.Sum256([]byte(b.NodeToken)):
-		return tokens.Grant{Name: "node", Role: Node}, nil
+	case digest == sha256.Sum256([]byte(a.AdminToken)):
+		return tokens.Grant{Name: signin.BuiltInAdmin, Role: tokens.RoleAdmin}, nil
+	case digest == sha256.Sum256([]byte(a.NodeToken)):
+		return tokens.Grant{Name: "node", Role: tokens.RoleNode}, nil
 	}
-	return b.Tokens.Authenticate(ctx, token)
+	return a.Stored.Authenticate(ctx, token)
 }
 
-// isText keeps from the control store what PostgreSQL would fail on.
+// isText reports whether a URL decodes to UTF-8 with no NUL. PostgreSQL would fail on any other parameter.
 func isText(u url.URL) bool {
 	query, err := url.QueryUnescape(u.RawQuery)
 	text := u.Path + "?" + query
 	return err == nil && utf8.ValidString(text) && !strings.ContainsRune(text, 0)
 }
 
-// mayTouch refuses an owner a service that is not theirs. "" stands for no one service.
-func (c caller) mayTouch(service string) error {
-	if c.role != Owner || slices.Contains(c.services, service) {
+// checkService refuses an owner a service that is not theirs. "" means an object of no
+// single service, which no owner may touch.
+func (c caller) checkService(service string) error {
+	if c.role != tokens.RoleOwner || slices.Contains(c.services, service) {
 		return nil
 	}
 	return huma.Error403Forbidden(fmt.Sprintf("this token reaches only the services %q, and rules whose scope names one of them", c.services))
 }
 
-// narrow returns the services that a query is to be kept to, or none for all.
-func (c caller) narrow(service string) ([]string, error) {
+// servicesToRead returns the services that a query covers: the one that it names, or
+// else the caller's own. None means all.
+func (c caller) servicesToRead(service string) ([]string, error) {
 	if service == "" {
 		return c.services, nil
 	}
-	return []string{service}, c.mayTouch(service)
+	return []string{service}, c.checkService(service)
 }
 
-// permit holds an owner to their services, on both sides of a change.
+// permit refuses an owner a change to an object that is outside their services, before it or after.
 func (c caller) permit(change controldb.Change) error {
-	if c.role != Owner {
+	if c.role != tokens.RoleOwner {
 		return nil
 	}
 	before, after := change.Sides()
 	for _, side := range []rules.Object{before, after} {
-		if err := c.mayTouch(side.Service()); err != nil {
+		if err := c.checkService(side.Service()); err != nil {
 			return err
 		}
 	}

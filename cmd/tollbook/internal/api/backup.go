@@ -8,13 +8,13 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 )
 
-func (r *router) mountBackup() {
-	register(r, operation("POST /v1/backups", "Download an archive of the embedded data directory"),
+func mountBackup(r *router, b *Backend) {
+	register(r, operation("POST /backups", "Download an archive of the embedded data directory"),
 		func(ctx context.Context, _ *struct{}) (*huma.StreamResponse, error) {
-			if r.Backup == nil {
+			if b.Backup == nil {
 				return nil, huma.Error409Conflict("only embedded engines are backed up this way; use ClickHouse's and PostgreSQL's own tools")
 			}
-			archive, err := r.Backup(ctx)
+			archive, err := b.Backup(ctx)
 			if err != nil {
 				return nil, err
 			}

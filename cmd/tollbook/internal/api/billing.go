@@ -8,12 +8,13 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
 )
 
-// Due stands in a close's path for every period that has ended.
+// Due, in place of the period in a close's path, means every period that has ended.
 const Due = "due"
 
-// The types of the refusals to issue that a client acts on. Both have the status 409.
+// The problem types by which a client tells why nothing was issued. Both have the status 409.
 const (
 	ProblemNotApproved = "urn:tollbook:amounts-changed"
 	ProblemRestored    = "urn:tollbook:restored"
@@ -29,23 +30,23 @@ func typedRefusal(err error) error {
 	return err
 }
 
-// MaxInvoices is the most invoices in a page, as [InvoiceListing] declares it.
+// MaxInvoices is the most invoices in a page, as [InvoiceParams] declares it.
 const MaxInvoices = 1000
 
-// PeriodScope is whose period is meant, and how long its records may take.
-type PeriodScope struct {
+// PeriodParams says which tenant's period is meant, and how long to wait for its records.
+type PeriodParams struct {
 	Tenant string `query:"tenant" maxLength:"1024" doc:"Only this tenant."`
 	WaitMS int64  `query:"wait_ms" default:"10000" minimum:"0" maximum:"3600000" doc:"How long streams get to deliver what they have written."`
 }
 
 type closeRequest struct {
 	Period string `path:"period" doc:"A month such as 2026-11, in each tenant's time zone; or due, for all that have ended."`
-	PeriodScope
+	PeriodParams
 	OmitInvoices bool   `query:"omit_invoices" doc:"Answer with no invoices, for a caller that pages through GET /v1/invoices."`
 	Preview      string `query:"preview" maxLength:"64" doc:"The id of a preview of the same period and tenant. If the amounts differ from it, the answer is 409 and nothing is issued."`
 }
 
-// Resolve keeps a script whose variable is unset from closing with no approval.
+// Resolve refuses an empty preview, or a script whose variable is unset would close with no approval.
 func (in *closeRequest) Resolve(ctx huma.Context) []error {
 	if u := ctx.URL(); in.Preview == "" && u.Query().Has("preview") {
 		return []error{&huma.ErrorDetail{Location: "query.preview", Message: "it is empty; give a preview's id, or leave it out"}}
@@ -55,11 +56,11 @@ func (in *closeRequest) Resolve(ctx huma.Context) []error {
 
 type previewRequest struct {
 	Period string `path:"period" doc:"A month such as 2026-11, in each tenant's time zone."`
-	PeriodScope
+	PeriodParams
 }
 
-// InvoiceListing picks a page of invoices.
-type InvoiceListing struct {
+// InvoiceParams picks a page of invoices.
+type InvoiceParams struct {
 	Period string `query:"period" doc:"A month such as 2026-11."`
 	Limit  int    `query:"limit" default:"100" minimum:"1" maximum:"1000"`
 	After  string `query:"after" doc:"The next of the page before."`
@@ -67,12 +68,12 @@ type InvoiceListing struct {
 
 type invoicesRequest struct {
 	Tenant string `query:"tenant" maxLength:"1024"`
-	InvoiceListing
+	InvoiceParams
 }
 
 type tenantInvoicesRequest struct {
-	Address
-	InvoiceListing
+	ObjectID
+	InvoiceParams
 }
 
 // InvoicePage is invoices by number, and the credit notes against them.
@@ -82,8 +83,8 @@ type InvoicePage struct {
 	Next        string               `json:"next,omitempty"`
 }
 
-// InvoiceAddress names an invoice in a path.
-type InvoiceAddress struct {
+// InvoiceNumber names an invoice in a path.
+type InvoiceNumber struct {
 	Number string `path:"number" doc:"Such as INV-000012."`
 }
 
@@ -95,107 +96,161 @@ type Credit struct {
 }
 
 type creditRequest struct {
-	InvoiceAddress
+	InvoiceNumber
 	Body Credit
 }
 
-// LineListing names an invoice's line, and picks a page of the records behind it.
-type LineListing struct {
+// LineParams names an invoice's line, and picks a page of the records behind it.
+type LineParams struct {
 	Line  string `path:"line" doc:"Such as INV-000012.3."`
 	Limit int    `query:"limit" default:"100" minimum:"1" maximum:"10000"`
 	After string `query:"after" doc:"The next of the page before. A later page has only records."`
 }
 
 type tenantLineRequest struct {
-	Address
-	LineListing
+	ObjectID
+	LineParams
 }
 
-func (r *router) mountBilling() {
-	handle(r, operation("POST /v1/periods/{period}/close", "Invoice each tenant whose period has ended and is proven", Finance), r.closePeriod)
-	handle(r, operation("GET /v1/periods/{period}/preview", "Price what has arrived, and issue nothing", Finance), r.preview)
-	handle(r, operation("GET /v1/invoices", "List invoices and their credit notes", Finance),
+type estimateRequest struct {
+	ObjectID
+	Period string `path:"period" doc:"A month such as 2026-11, in the tenant's time zone."`
+}
+
+// Estimate is a tenant's invoices for a period, one for each currency. Each says whether it is provisional.
+type Estimate struct {
+	Invoices []billing.Invoice `json:"invoices"`
+}
+
+// billingHandlers serves periods, invoices and credit notes.
+type billingHandlers struct {
+	ledger  *billing.Ledger
+	tenants tenantDirectory
+	drain   func(context.Context) error
+	closed  func(billing.Result, error)
+	maxRows int
+}
+
+func mountBilling(r *router, b *Backend) {
+	h := billingHandlers{b.Ledger, tenantsOf(b), b.Drain, b.Closed, r.maxRows}
+	handle(r, operation("POST /periods/{period}/close", "Invoice each tenant whose period has ended and is proven", tokens.RoleFinance), h.closePeriod)
+	handle(r, operation("GET /periods/{period}/preview", "Price what has arrived, and issue nothing", tokens.RoleFinance), h.preview)
+	handle(r, objectOperation("GET /tenants/{id}/estimates/{period}", "Price what has arrived of a tenant's period", tokens.RoleFinance, tokens.RoleTenant), h.estimate)
+	handle(r, operation("GET /numbering", "Show the last numbers of invoices and credit notes, and any restores", tokens.RoleFinance),
+		func(ctx context.Context, _ *struct{}) (billing.Numbering, error) {
+			return h.ledger.Series.Numbering(ctx)
+		})
+	handle(r, operation("POST /numbering/confirm", "Confirm the last numbers that were issued before a restore", tokens.RoleFinance),
+		func(ctx context.Context, in *body[billing.LastNumbers]) (billing.Numbering, error) {
+			return h.ledger.Series.Confirm(ctx, in.Body, callerOf(ctx).name)
+		})
+	handle(r, operation("GET /invoices", "List invoices and their credit notes", tokens.RoleFinance),
 		func(ctx context.Context, in *invoicesRequest) (InvoicePage, error) {
-			return r.invoices(ctx, in.Tenant, in.InvoiceListing)
+			return h.invoices(ctx, in.Tenant, in.InvoiceParams)
 		})
-	handle(r, operation("GET /v1/invoices/{number}", "Show an invoice", Finance),
-		func(ctx context.Context, in *InvoiceAddress) (billing.Invoice, error) {
-			return r.Ledger.Invoice(ctx, in.Number)
+	handle(r, operation("GET /invoices/{number}", "Show an invoice", tokens.RoleFinance),
+		func(ctx context.Context, in *InvoiceNumber) (billing.Invoice, error) {
+			return h.ledger.Invoice(ctx, in.Number)
 		})
-	handle(r, operation("POST /v1/invoices/{number}/credits", "Issue a credit note, once for each id", Finance),
+	handle(r, operation("POST /invoices/{number}/credits", "Issue a credit note, once for each id", tokens.RoleFinance),
 		func(ctx context.Context, in *creditRequest) (billing.CreditNote, error) {
-			note, err := r.Ledger.Credit(ctx, billing.CreditRequest{
+			note, err := h.ledger.Credit(ctx, billing.CreditRequest{
 				ID: in.Body.ID, Invoice: in.Number, Amount: in.Body.Amount, Reason: in.Body.Reason, Actor: callerOf(ctx).name,
 			})
 			return note, typedRefusal(err)
 		})
-	handle(r, operation("GET /v1/lines/{line}", "Show the usage behind an invoice's line", Finance),
-		func(ctx context.Context, in *LineListing) (billing.Explanation, error) {
-			return r.Ledger.Explain(ctx, billing.ExplainQuery{ID: in.Line, Limit: in.Limit, After: in.After})
+	handle(r, operation("GET /lines/{line}", "Show the usage behind an invoice's line", tokens.RoleFinance),
+		func(ctx context.Context, in *LineParams) (billing.Explanation, error) {
+			return h.ledger.Explain(ctx, billing.ExplainQuery{ID: in.Line, Limit: in.Limit, After: in.After})
 		})
-	handle(r, addressed("GET /v1/tenants/{id}/invoices", "List a tenant's invoices and their credit notes", Finance, Tenant), r.tenantInvoices)
-	handle(r, addressed("GET /v1/tenants/{id}/lines/{line}", "Show the usage behind a line of a tenant's invoice", Finance, Tenant),
+	handle(r, objectOperation("GET /tenants/{id}/invoices", "List a tenant's invoices and their credit notes", tokens.RoleFinance, tokens.RoleTenant), h.tenantInvoices)
+	handle(r, objectOperation("GET /tenants/{id}/lines/{line}", "Show the usage behind a line of a tenant's invoice", tokens.RoleFinance, tokens.RoleTenant),
 		func(ctx context.Context, in *tenantLineRequest) (billing.Explanation, error) {
-			e, err := r.Ledger.Explain(ctx, billing.ExplainQuery{ID: in.Line, Tenant: in.id, Limit: r.rows(in.Limit), After: in.After})
+			e, err := h.ledger.Explain(ctx, billing.ExplainQuery{ID: in.Line, Tenant: in.id, Limit: min(in.Limit, h.maxRows), After: in.After})
 			callerOf(ctx).redact(e.HistoryPage)
 			return e, err
 		})
 }
 
-func (r *router) closePeriod(ctx context.Context, in *closeRequest) (result billing.Result, err error) {
-	req, closePeriods := billing.CloseRequest{Tenant: in.Tenant, Actor: callerOf(ctx).name, Preview: in.Preview, OmitInvoices: in.OmitInvoices}, r.Ledger.CloseDue
+func (h billingHandlers) closePeriod(ctx context.Context, in *closeRequest) (result billing.Result, err error) {
+	req, closePeriods := billing.CloseRequest{Tenant: in.Tenant, Actor: callerOf(ctx).name, Preview: in.Preview, OmitInvoices: in.OmitInvoices}, h.ledger.CloseDue
 	if in.Period != Due {
 		if req.Period, err = billing.ParsePeriod(in.Period); err != nil {
 			return result, err
 		}
-		closePeriods = r.Ledger.Close
+		closePeriods = h.ledger.Close
 	}
-	req.Wait = r.waitLeft(ctx, in.WaitMS)
+	req.Wait = waitForSpool(ctx, h.drain, in.WaitMS)
 	result, err = closePeriods(ctx, req)
-	if r.Closed != nil && !errors.Is(err, billing.ErrInvalid) && !errors.Is(err, billing.ErrNotFound) && !errors.Is(err, billing.ErrNotApproved) {
-		r.Closed(result, err)
+	if h.closed != nil && !errors.Is(err, billing.ErrInvalid) && !errors.Is(err, billing.ErrNotFound) && !errors.Is(err, billing.ErrNotApproved) {
+		h.closed(result, err)
 	}
 	return result, typedRefusal(err)
 }
 
-func (r *router) preview(ctx context.Context, in *previewRequest) (billing.Preview, error) {
+func (h billingHandlers) preview(ctx context.Context, in *previewRequest) (billing.Preview, error) {
 	period, err := billing.ParsePeriod(in.Period)
 	if err != nil {
 		return billing.Preview{}, err
 	}
-	return r.Ledger.Preview(ctx, period, in.Tenant, r.waitLeft(ctx, in.WaitMS))
+	return h.ledger.Preview(ctx, period, in.Tenant, waitForSpool(ctx, h.drain, in.WaitMS))
 }
 
-func (r *router) invoices(ctx context.Context, tenant string, in InvoiceListing) (page InvoicePage, err error) {
+func (h billingHandlers) invoices(ctx context.Context, tenant string, in InvoiceParams) (page InvoicePage, err error) {
 	q := billing.Query{Tenant: tenant, After: in.After, Limit: in.Limit + 1}
 	if in.Period != "" {
 		if q.Period, err = billing.ParsePeriod(in.Period); err != nil {
 			return page, err
 		}
 	}
-	if page.Invoices, err = r.Ledger.Invoices(ctx, q); err != nil {
+	if page.Invoices, err = h.ledger.Invoices(ctx, q); err != nil {
 		return page, err
 	}
 	if len(page.Invoices) > in.Limit {
 		page.Invoices, page.Next = page.Invoices[:in.Limit], page.Invoices[in.Limit-1].Number
 	}
 	q.Limit = in.Limit
-	page.CreditNotes, err = r.Ledger.CreditNotes(ctx, q)
+	page.CreditNotes, err = h.ledger.CreditNotes(ctx, q)
 	return page, err
 }
 
-// tenantInvoices also serves a tenant that has been deleted, since its invoices outlast it.
-func (r *router) tenantInvoices(ctx context.Context, in *tenantInvoicesRequest) (InvoicePage, error) {
-	first, err := r.Ledger.Invoices(ctx, billing.Query{Tenant: in.id, Limit: 1})
-	if err == nil && len(first) == 0 {
-		_, err = r.standing(ctx, in.id)
-	}
-	if err != nil {
+func (h billingHandlers) tenantInvoices(ctx context.Context, in *tenantInvoicesRequest) (InvoicePage, error) {
+	if err := checkBilledTenant(ctx, h.ledger, h.tenants, in.id); err != nil {
 		return InvoicePage{}, err
 	}
-	page, err := r.invoices(ctx, in.id, in.InvoiceListing)
-	for i := range page.CreditNotes {
-		page.CreditNotes[i].Actor = "" // the names of the operator's tokens are not a tenant's to know
-	}
+	page, err := h.invoices(ctx, in.id, in.InvoiceParams)
+	hideActors(page.CreditNotes)
 	return page, err
+}
+
+// checkBilledTenant returns a 404 for a tenant that neither exists nor has an invoice. Invoices outlast a deleted tenant.
+func checkBilledTenant(ctx context.Context, ledger *billing.Ledger, tenants tenantDirectory, tenant string) error {
+	first, err := ledger.Invoices(ctx, billing.Query{Tenant: tenant, Limit: 1})
+	if err == nil && len(first) == 0 {
+		_, err = tenants.standing(ctx, tenant)
+	}
+	return err
+}
+
+// hideActors removes the names of the operator's tokens, which a tenant must not learn.
+func hideActors(notes []billing.CreditNote) {
+	for i := range notes {
+		notes[i].Actor = ""
+	}
+}
+
+// estimate proves nothing. A proof's cost grows with every tenant's traffic, and its gaps name the operator's nodes.
+func (h billingHandlers) estimate(ctx context.Context, in *estimateRequest) (Estimate, error) {
+	period, err := billing.ParsePeriod(in.Period)
+	if err != nil {
+		return Estimate{}, err
+	}
+	if _, err := h.tenants.standing(ctx, in.id); err != nil {
+		return Estimate{}, err
+	}
+	invoices, err := h.ledger.Estimate(ctx, period, in.id)
+	if errors.Is(err, billing.ErrNotFound) {
+		err = nil // an unlisted tenant that made no request owes nothing
+	}
+	return Estimate{append([]billing.Invoice{}, invoices...)}, err
 }

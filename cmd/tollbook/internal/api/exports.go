@@ -14,25 +14,26 @@ import (
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/billing/export"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
-// ExportChoice says which documents to export, and how.
-type ExportChoice struct {
+// ExportParams says which documents to export, and how.
+type ExportParams struct {
 	Period string `query:"period" doc:"A month such as 2026-11: its invoices, and the credit notes against them."`
 	Number string `query:"number" pattern:"^(INV|CN)-[0-9]{6,18}$" patternDescription:"a number such as INV-000012 or CN-000003" doc:"In place of period: an invoice with its credit notes, or one credit note."`
 	Format string `query:"format" enum:"json,csv,focus,html,stripe" default:"json"`
 }
 
 type exportRequest struct {
-	ExportChoice
+	ExportParams
 	Tenant string `query:"tenant" maxLength:"1024"`
 	Issuer string `query:"issuer" maxLength:"1000" doc:"The seller's name, and on further lines its address. The default is the server's --issuer."`
 }
 
 type tenantExportRequest struct {
-	Address
-	ExportChoice
+	ObjectID
+	ExportParams
 }
 
 type exportedFile struct {
@@ -43,7 +44,15 @@ type exportedFile struct {
 	Body        []byte
 }
 
-func (r *router) mountExports() {
+// exportHandlers serves invoices and credit notes as files.
+type exportHandlers struct {
+	ledger  *billing.Ledger
+	tenants tenantDirectory
+	issuer  string
+}
+
+func mountExports(r *router, b *Backend) {
+	h := exportHandlers{b.Ledger, tenantsOf(b), b.Issuer}
 	file := func(op huma.Operation) huma.Operation {
 		content := map[string]*huma.MediaType{}
 		for _, f := range export.Formats {
@@ -52,21 +61,21 @@ func (r *router) mountExports() {
 		op.Responses = map[string]*huma.Response{"200": {Description: "The file.", Content: content}}
 		return op
 	}
-	register(r, file(operation("GET /v1/exports", "Export invoices and credit notes", Finance)), r.export)
-	register(r, file(addressed("GET /v1/tenants/{id}/exports", "Export a tenant's invoices and credit notes", Finance, Tenant)),
+	register(r, file(operation("GET /exports", "Export invoices and credit notes", tokens.RoleFinance)), h.export)
+	register(r, file(objectOperation("GET /tenants/{id}/exports", "Export a tenant's invoices and credit notes", tokens.RoleFinance, tokens.RoleTenant)),
 		func(ctx context.Context, in *tenantExportRequest) (*exportedFile, error) {
-			return r.export(ctx, &exportRequest{ExportChoice: in.ExportChoice, Tenant: in.id})
+			return h.export(ctx, &exportRequest{ExportParams: in.ExportParams, Tenant: in.id})
 		})
 }
 
 // export makes the whole file before it answers, so that a failure is never a short file.
-func (r *router) export(ctx context.Context, in *exportRequest) (*exportedFile, error) {
+func (h exportHandlers) export(ctx context.Context, in *exportRequest) (*exportedFile, error) {
 	if (in.Period == "") == (in.Number == "") {
 		return nil, huma.Error400BadRequest("give either a period, such as 2026-11, or a number, such as INV-000012")
 	}
-	find := r.statementsOfPeriod
+	find := h.statementsOfPeriod
 	if in.Number != "" {
-		find = r.statementOfNumber
+		find = h.statementOfNumber
 	}
 	statements, err := find(ctx, in)
 	if err != nil {
@@ -75,40 +84,38 @@ func (r *router) export(ctx context.Context, in *exportRequest) (*exportedFile, 
 	for i := range statements {
 		s := &statements[i]
 		if in.Format == "stripe" {
-			if s.Customer, err = r.customerOf(ctx, &s.Invoice); err != nil {
+			if s.Customer, err = h.customerOf(ctx, &s.Invoice); err != nil {
 				return nil, err
 			}
 		}
-		if callerOf(ctx).role == Tenant {
-			for j := range s.Credits {
-				s.Credits[j].Actor = "" // the names of the operator's tokens are not a tenant's to know
-			}
+		if callerOf(ctx).role == tokens.RoleTenant {
+			hideActors(s.Credits)
 		}
 	}
 	var body bytes.Buffer
 	format := export.Formats[in.Format]
-	if err := format.Write(&body, export.Batch{Issuer: cmp.Or(in.Issuer, r.Issuer), Statements: statements}); err != nil {
+	if err := format.Write(&body, export.Batch{Issuer: cmp.Or(in.Issuer, h.issuer), Statements: statements}); err != nil {
 		return nil, err
 	}
-	// The name has only what was checked above, and never a tenant's.
+	// The file's name needs no escaping: it is made of a number or a period, and both have been checked.
 	name := cmp.Or(in.Number, "invoices-"+in.Period) + format.Extension
 	return &exportedFile{format.MediaType, strconv.Itoa(body.Len()), `attachment; filename="` + name + `"`, "nosniff", body.Bytes()}, nil
 }
 
-func (r *router) statementsOfPeriod(ctx context.Context, in *exportRequest) ([]export.Statement, error) {
+func (h exportHandlers) statementsOfPeriod(ctx context.Context, in *exportRequest) ([]export.Statement, error) {
 	period, err := billing.ParsePeriod(in.Period)
 	if err != nil {
 		return nil, err
 	}
 	q := billing.Query{Period: period, Tenant: in.Tenant}
-	invoices, err := r.Ledger.Invoices(ctx, q)
+	invoices, err := h.ledger.Invoices(ctx, q)
 	if err != nil {
 		return nil, err
 	}
 	if len(invoices) == 0 {
-		return nil, r.wantClosed(ctx, q)
+		return nil, h.checkClosed(ctx, q)
 	}
-	notes, err := r.Ledger.CreditNotes(ctx, q)
+	notes, err := h.ledger.CreditNotes(ctx, q)
 	against := map[string][]billing.CreditNote{}
 	for _, n := range notes {
 		against[n.Invoice] = append(against[n.Invoice], n)
@@ -120,24 +127,24 @@ func (r *router) statementsOfPeriod(ctx context.Context, in *exportRequest) ([]e
 	return statements, err
 }
 
-// wantClosed keeps an open period, or a misspelt tenant, from passing for a month in which nothing was owed.
-func (r *router) wantClosed(ctx context.Context, q billing.Query) error {
+// checkClosed fails for an open period or an unknown tenant, whose empty export would look like a month in which nothing was owed.
+func (h exportHandlers) checkClosed(ctx context.Context, q billing.Query) error {
 	if q.Tenant != "" {
-		if _, err := r.tenantInvoices(ctx, &tenantInvoicesRequest{Address{q.Tenant}, InvoiceListing{Limit: 1}}); err != nil {
+		if err := checkBilledTenant(ctx, h.ledger, h.tenants, q.Tenant); err != nil {
 			return err
 		}
 	}
-	if closed, err := r.Ledger.IsClosed(ctx, q.Period, q.Tenant); err != nil || closed {
+	if closed, err := h.ledger.IsClosed(ctx, q.Period, q.Tenant); err != nil || closed {
 		return err
 	}
 	return huma.Error409Conflict(fmt.Sprintf("%s is not closed, so it has no invoices yet; see `tollbook bill close`", q.Period))
 }
 
-func (r *router) statementOfNumber(ctx context.Context, in *exportRequest) ([]export.Statement, error) {
-	// This is also the answer about another tenant's document.
+func (h exportHandlers) statementOfNumber(ctx context.Context, in *exportRequest) ([]export.Statement, error) {
+	// Another tenant's document gets the same answer, so that nobody learns that it exists.
 	missing := huma.Error404NotFound("there is no such invoice or credit note")
 	number, s := in.Number, export.Statement{CreditsOnly: strings.HasPrefix(in.Number, "CN-")}
-	notes, err := r.Ledger.CreditNotes(ctx, billing.Query{Tenant: in.Tenant})
+	notes, err := h.ledger.CreditNotes(ctx, billing.Query{Tenant: in.Tenant})
 	if err != nil {
 		return nil, err
 	}
@@ -148,18 +155,19 @@ func (r *router) statementOfNumber(ctx context.Context, in *exportRequest) ([]ex
 		}
 		number = s.Credits[0].Invoice
 	}
-	s.Invoice, err = r.Ledger.Invoice(ctx, number)
+	s.Invoice, err = h.ledger.Invoice(ctx, number)
 	if errors.Is(err, billing.ErrNotFound) || err == nil && (s.Number != number || in.Tenant != "" && s.Tenant != in.Tenant) {
 		return nil, missing
 	}
 	return []export.Statement{s}, err
 }
 
-// customerOf falls back on the tenant's external_id of today, since an invoice that was issued with none never gets one.
-func (r *router) customerOf(ctx context.Context, inv *billing.Invoice) (string, error) {
+// customerOf returns an invoice's external_id. An issued invoice never changes, so for
+// one that has none it returns the tenant's of today.
+func (h exportHandlers) customerOf(ctx context.Context, inv *billing.Invoice) (string, error) {
 	if inv.ExternalID != "" || strings.HasPrefix(inv.Tenant, rules.AnonymousPrefix) {
 		return inv.ExternalID, nil
 	}
-	tenant, err := r.listed(ctx, inv.Tenant)
+	tenant, err := h.tenants.configured(ctx, inv.Tenant)
 	return tenant.ExternalID, err
 }

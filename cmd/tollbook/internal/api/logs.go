@@ -30,7 +30,7 @@ const (
 const (
 	// summaryRows is how many tenants and limits a summary names.
 	summaryRows = 10
-	// otherStreamsWait is for live streams that share an import's last quarter hour.
+	// otherStreamsWait is how long an import's proof waits for live streams that share its last quarter hour.
 	otherStreamsWait = 10 * time.Second
 )
 
@@ -84,18 +84,28 @@ type importRequest struct {
 	AllowOverlap bool `query:"allow_overlap"`
 }
 
-func (r *router) mountLogs() {
-	huma.Register(r.api, r.uploadOperation("POST /v1/replays", "Decide the requests of access logs again, in empty books"),
+// logHandlers replays and imports uploaded access logs.
+type logHandlers struct {
+	runner    *logs.Runner
+	config    configuration
+	warehouse *books.Warehouse
+	keeper    *proof.Keeper
+	fleet     bool
+}
+
+func mountLogs(r *router, b *Backend) {
+	h := logHandlers{b.Logs, configOf(b), b.Warehouse, b.Keeper, b.Fleet}
+	huma.Register(r.api, uploadOperation(r, "POST /replays", "Decide the requests of access logs again, in empty books"),
 		func(ctx context.Context, in *replayRequest) (*huma.StreamResponse, error) {
-			return r.withEvents(ctx, func(progress logs.Progress) (*Summary, error) { return r.replay(ctx, in, progress) }), nil
+			return withEvents(ctx, r, func(progress logs.Progress) (*Summary, error) { return h.replay(ctx, in, progress) }), nil
 		})
-	huma.Register(r.api, r.uploadOperation("POST /v1/imports", "Record the requests of access logs as they were served"),
+	huma.Register(r.api, uploadOperation(r, "POST /imports", "Record the requests of access logs as they were served"),
 		func(ctx context.Context, in *importRequest) (*huma.StreamResponse, error) {
-			return r.withEvents(ctx, func(progress logs.Progress) (*Summary, error) { return r.importLogs(ctx, in, progress) }), nil
+			return withEvents(ctx, r, func(progress logs.Progress) (*Summary, error) { return h.importLogs(ctx, in, progress) }), nil
 		})
 }
 
-func (r *router) uploadOperation(pattern, summary string) huma.Operation {
+func uploadOperation(r *router, pattern, summary string) huma.Operation {
 	op := operation(pattern, summary)
 	op.Description = "Send multipart/form-data: an optional part named config, then one named log for each file."
 	event := r.api.OpenAPI().Components.Schemas.Schema(reflect.TypeFor[Event](), true, "")
@@ -108,7 +118,7 @@ func (r *router) uploadOperation(pattern, summary string) huma.Operation {
 
 // withEvents streams the progress of work. The response starts only once the
 // upload has been read, so a failure before then has its own status.
-func (r *router) withEvents(ctx context.Context, work func(logs.Progress) (*Summary, error)) *huma.StreamResponse {
+func withEvents(ctx context.Context, r *router, work func(logs.Progress) (*Summary, error)) *huma.StreamResponse {
 	return &huma.StreamResponse{Body: func(response huma.Context) {
 		started := false
 		send := func(e Event) {
@@ -139,11 +149,11 @@ func (r *router) withEvents(ctx context.Context, work func(logs.Progress) (*Summ
 	}}
 }
 
-// logs applies the upload's config, if it has one, and returns its logs and what the config changed.
-func (r *router) logs(ctx context.Context, u *Upload, asWritten bool) (_ logs.Inputs, applied store.Result, err error) {
+// readUpload applies the upload's config, if it has one, and returns its logs and what the config changed.
+func (h logHandlers) readUpload(ctx context.Context, u *Upload, asWritten bool) (_ logs.Inputs, applied store.Result, err error) {
 	part, partErr := u.parts.NextPart()
 	if partErr == nil && part.FormName() == ConfigPart {
-		if applied, err = r.applyPart(ctx, part, asWritten); err != nil {
+		if applied, err = h.applyPart(ctx, part, asWritten); err != nil {
 			return nil, applied, err
 		}
 		part, partErr = u.parts.NextPart()
@@ -167,8 +177,8 @@ func (r *router) logs(ctx context.Context, u *Upload, asWritten bool) (_ logs.In
 	}, applied, nil
 }
 
-func (r *router) applyPart(ctx context.Context, part *multipart.Part, asWritten bool) (store.Result, error) {
-	if r.Fleet {
+func (h logHandlers) applyPart(ctx context.Context, part *multipart.Part, asWritten bool) (store.Result, error) {
+	if h.fleet {
 		return store.Result{}, huma.Error400BadRequest("a fleet does not take --config; use `tollbook apply`")
 	}
 	file, err := io.ReadAll(io.LimitReader(part, config.MaxBytes+1))
@@ -179,50 +189,50 @@ func (r *router) applyPart(ctx context.Context, part *multipart.Part, asWritten 
 	if err != nil {
 		return store.Result{}, huma.Error422UnprocessableEntity(err.Error())
 	}
-	opts := r.change(ctx, Because{"--config"})
+	opts := h.config.options(ctx, ReasonParam{"--config"})
 	opts.File, opts.AsWritten = part.FileName(), asWritten
-	return r.Rules.Follow(ctx, cfg, opts)
+	return h.config.Rules.Follow(ctx, cfg, opts)
 }
 
-func (r *router) replay(ctx context.Context, in *replayRequest, progress logs.Progress) (*Summary, error) {
-	streams, err := r.Keeper.Streams.List(ctx)
+func (h logHandlers) replay(ctx context.Context, in *replayRequest, progress logs.Progress) (*Summary, error) {
+	streams, err := h.keeper.Streams.List(ctx)
 	if err != nil {
 		return nil, err
 	}
-	if len(streams) > 0 || r.Fleet {
+	if len(streams) > 0 || h.fleet {
 		return nil, huma.Error400BadRequest("these books are in use, and a replay would add made-up records to them; leave out --data and --server, or name a new directory")
 	}
-	inputs, applied, err := r.logs(ctx, &in.Upload, true)
+	inputs, applied, err := h.readUpload(ctx, &in.Upload, true)
 	if err != nil {
 		return nil, err
 	}
-	snapshot, err := r.Rules.Snapshot(ctx)
+	snapshot, err := h.config.Rules.Snapshot(ctx)
 	if err != nil {
 		return nil, err
 	}
-	result, err := r.Logs.Replay(ctx, inputs, snapshot, in.Nodes, progress)
+	result, err := h.runner.Replay(ctx, inputs, snapshot, in.Nodes, progress)
 	if err != nil {
 		return nil, err
 	}
 	result.Warnings = append(result.Warnings, applied.Notices...)
 	progress("reconciling", 0, 0)
 	span := books.Range{FromUS: result.FromUS, ToUS: result.ToUS}
-	report, err := reconcile.Run(ctx, r.Warehouse, r.Keeper, span, reconcile.Options{Rows: summaryRows})
+	report, err := reconcile.Run(ctx, h.warehouse, h.keeper, span, reconcile.Options{Rows: summaryRows})
 	if err != nil {
 		return nil, err
 	}
-	refused, err := r.Warehouse.Usage.Totals(ctx, books.UsageQuery{
+	refused, err := h.warehouse.Usage.Totals(ctx, books.UsageQuery{
 		Filter: books.Filter{Range: span.Quarters()}, By: []string{"tenant", "scope", "policy"}, MostRefused: true, Limit: summaryRows,
 	})
 	return &Summary{Result: *result, Complete: report.Complete, Gaps: report.Proof.Gaps, MostRefused: refused, Reconciliation: &report}, err
 }
 
-func (r *router) importLogs(ctx context.Context, in *importRequest, progress logs.Progress) (*Summary, error) {
-	inputs, applied, err := r.logs(ctx, &in.Upload, false)
+func (h logHandlers) importLogs(ctx context.Context, in *importRequest, progress logs.Progress) (*Summary, error) {
+	inputs, applied, err := h.readUpload(ctx, &in.Upload, false)
 	if err != nil {
 		return nil, err
 	}
-	result, err := r.Logs.Import(ctx, inputs, logs.ImportOptions{AllowOverlap: in.AllowOverlap, Progress: progress})
+	result, err := h.runner.Import(ctx, inputs, logs.ImportOptions{AllowOverlap: in.AllowOverlap, Progress: progress})
 	if err != nil {
 		return nil, err
 	}
@@ -231,6 +241,6 @@ func (r *router) importLogs(ctx context.Context, in *importRequest, progress log
 		result.Warnings = append(result.Warnings, "the config has changed, but the lines that were imported before keep the tenants, routes and costs that they were given then")
 	}
 	progress("proving", 0, 0)
-	proof, err := r.Keeper.Prover.Prove(ctx, books.Range{FromUS: result.FromUS, ToUS: result.ToUS}, otherStreamsWait)
+	proof, err := h.keeper.Prover.Prove(ctx, books.Range{FromUS: result.FromUS, ToUS: result.ToUS}, otherStreamsWait)
 	return &Summary{Result: *result, Complete: proof.Complete, Gaps: proof.Gaps}, err
 }

@@ -3,13 +3,19 @@ package api
 import (
 	"context"
 	"errors"
+	"fmt"
+	"slices"
+	"time"
 
 	"github.com/danielgtaylor/huma/v2"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/enforcer/allocator/leaseserver"
 	"github.com/tollbook/tollbook/enforcer/control/nodes"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -47,34 +53,115 @@ type NodeList struct {
 
 var errOtherStream = huma.Error400BadRequest("the body names another stream than the path")
 
-func (r *router) mountNodes() {
-	handle(r, operation("GET /v1/nodes", "List the nodes, and the snapshot that each runs"), func(ctx context.Context, _ *struct{}) (out NodeList, err error) {
-		if out.Snapshot, out.Nodes, err = r.Nodes.List(ctx, r.Now()); err != nil {
+func mountNodes(r *router, b *Backend) {
+	handle(r, operation("GET /nodes", "List the nodes, and the snapshot that each runs"), func(ctx context.Context, _ *struct{}) (out NodeList, err error) {
+		if out.Snapshot, out.Nodes, err = b.Nodes.List(ctx, b.Now()); err != nil {
 			return out, err
 		}
-		return out, r.addFleet(ctx, &out)
+		return out, addFleet(ctx, b, &out)
 	})
-	report := operation("PUT /v1/nodes/{stream}", "Report what a node runs", Node)
+	report := operation("PUT /nodes/{stream}", "Report what a node runs", tokens.RoleNode)
 	report.MaxBodyBytes = 256 << 10
-	routine := make(turns, routineAtOnce)
-	handle(r, report, inTurn(routine, func(ctx context.Context, in *nodeReportRequest) (none struct{}, err error) {
+	routine := semaphore.NewWeighted(maxRoutineCalls)
+	handle(r, report, queued(routine, func(ctx context.Context, in *nodeReportRequest) (none struct{}, err error) {
 		if in.Body.Stream != in.Stream {
 			return none, errOtherStream
 		}
-		if err = r.Nodes.Report(ctx, in.Body.Report, r.Now()); errors.Is(err, nodes.ErrTooMany) {
+		if err = b.Nodes.Report(ctx, in.Body.Report, b.Now()); errors.Is(err, nodes.ErrTooMany) {
 			err = huma.Error409Conflict(err.Error())
 		}
 		return none, err
 	}))
-	r.mountSnapshot()
-	handle(r, operation("PUT /v1/streams/{stream}", "Register a stream", Node), func(ctx context.Context, in *registerRequest) (schemas.Stream, error) {
+	handle(r, operation("PUT /streams/{stream}", "Register a stream", tokens.RoleNode), func(ctx context.Context, in *registerRequest) (schemas.Stream, error) {
 		if in.Body.ID != in.Stream {
 			return schemas.Stream{}, errOtherStream
 		}
-		return in.Body.Stream, r.Keeper.Streams.Register(ctx, in.Body.Stream)
+		return in.Body.Stream, b.Keeper.Streams.Register(ctx, in.Body.Stream)
 	})
-	handle(r, operation("GET /v1/streams/{stream}/verified", "Ask how far the warehouse holds a stream", Node),
-		inTurn(routine, func(ctx context.Context, in *streamRequest) (schemas.Verified, error) {
-			return r.Keeper.Streams.Verified(ctx, in.Stream)
+	handle(r, operation("GET /streams/{stream}/verified", "Ask how far the warehouse holds a stream", tokens.RoleNode),
+		queued(routine, func(ctx context.Context, in *streamRequest) (schemas.Verified, error) {
+			return b.Keeper.Streams.Verified(ctx, in.Stream)
 		}))
+}
+
+const (
+	// maxRoutineCalls bounds the calls that every node repeats to half of the control
+	// store's connections, so that a large fleet cannot keep an operator's change waiting.
+	maxRoutineCalls = 8
+	routineTimeout  = 10 * time.Second
+)
+
+// queued serves calls in order of arrival, as slots come free. A call that has begun goes on if its
+// caller leaves, because cancelling a statement closes its connection, and a busy store would get busier.
+func queued[In, Out any](slots *semaphore.Weighted, serve func(context.Context, *In) (Out, error)) func(context.Context, *In) (Out, error) {
+	return func(ctx context.Context, in *In) (out Out, err error) {
+		if err := slots.Acquire(ctx, 1); err != nil {
+			return out, err
+		}
+		defer slots.Release(1)
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), routineTimeout)
+		defer cancel()
+		return serve(ctx, in)
+	}
+}
+
+const (
+	// A tenant is hot if it sent hotShare of the last minute's requests, and at least hotRequests.
+	hotShare    = 0.03
+	hotRequests = 100
+	// A shard is uneven if it gets twice the mean of the asks, at least unevenAsks a second, and half of them for one principal.
+	unevenAsks = 100
+
+	// hotTimeout is short, so that the nodes are still listed while the warehouse is down.
+	hotTimeout = 2 * time.Second
+)
+
+// HotTenants returns the tenants with over 3% of the last minute's requests.
+func HotTenants(ctx context.Context, warehouse *books.Warehouse, now time.Time) ([]books.TenantShare, error) {
+	ctx, cancel := context.WithTimeout(ctx, hotTimeout)
+	defer cancel()
+	hot, err := warehouse.Traffic.Busiest(ctx, books.Range{FromUS: now.Add(-time.Minute).UnixMicro(), ToUS: now.UnixMicro()}, hotShare)
+	return slices.DeleteFunc(hot, func(t books.TenantShare) bool { return t.Requests < hotRequests }), err
+}
+
+// addFleet adds the allocators and their shards, the hot tenants, and warnings about both.
+func addFleet(ctx context.Context, b *Backend, list *NodeList) (err error) {
+	if list.Allocators, list.Shards, err = leaseserver.State(ctx, b.Control); err != nil {
+		return err
+	}
+	list.Warnings = shardWarnings(list.Allocators, list.Shards)
+	if list.HotTenants, err = HotTenants(ctx, b.Warehouse, b.Now()); err != nil {
+		list.Warnings = append(list.Warnings, fmt.Sprint("hot tenants are not known: ", err))
+	}
+	for _, t := range list.HotTenants {
+		list.Warnings = append(list.Warnings, fmt.Sprintf("hot tenant: %q sent %.1f%% of the last minute's requests", t.Tenant, 100*t.Share))
+	}
+	return nil
+}
+
+func shardWarnings(members []leaseserver.Member, shards []leaseserver.ShardState) []string {
+	warnings := []string{}
+	for group := range slices.Chunk(shards, allocator.RegionShards) {
+		name := fmt.Sprintf("region %q", group[0].Region)
+		if group[0].Shard.Global() {
+			name = "the ceilings"
+		}
+		var asks, unowned int64
+		for _, s := range group {
+			asks += s.AsksPerSecond
+			if !slices.ContainsFunc(members, func(m leaseserver.Member) bool { return m.ID == s.Owner && m.Alive }) {
+				unowned++
+			}
+		}
+		if unowned > 0 && len(members) > 0 {
+			warnings = append(warnings, fmt.Sprintf("%d shards of %s have no live allocator", unowned, name))
+		}
+		for _, s := range group {
+			if s.AsksPerSecond >= max(2*asks/int64(len(group)), unevenAsks) && 2*s.TopAsksPerSecond >= s.AsksPerSecond {
+				warnings = append(warnings, fmt.Sprintf("uneven shard: %q makes %d of the %d asks a second to shard %d of %s, where the mean is %d",
+					s.Top, s.TopAsksPerSecond, s.AsksPerSecond, s.Shard, name, asks/int64(len(group))))
+			}
+		}
+	}
+	return warnings
 }

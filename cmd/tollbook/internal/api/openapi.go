@@ -5,7 +5,6 @@ import (
 	"net/http"
 	"path"
 	"reflect"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -15,22 +14,6 @@ import (
 	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/internal/strictjson"
 )
-
-var pathParameter = regexp.MustCompile(`\{(\w+)\}`)
-
-// addressed is [operation] for a route whose path an [Address] reads.
-func addressed(pattern, summary string, roles ...Role) huma.Operation {
-	op := operation(pattern, summary, roles...)
-	for _, match := range pathParameter.FindAllStringSubmatch(op.Path, -1) {
-		if match[1] == "line" || match[1] == "period" {
-			continue // a field of the request declares it
-		}
-		op.Parameters = append(op.Parameters, &huma.Param{
-			Name: match[1], In: "path", Required: true, Description: "A name of at most 256 bytes.", Schema: &huma.Schema{Type: huma.TypeString},
-		})
-	}
-	return op
-}
 
 func contentOf[T any](doc *huma.OpenAPI, mediaType string) map[string]*huma.MediaType {
 	return map[string]*huma.MediaType{mediaType: {Schema: doc.Components.Schemas.Schema(reflect.TypeFor[T](), true, "")}}
@@ -137,7 +120,8 @@ var storeSchemas = map[string]string{
 	"rollouts.Rollout": "store.Rollout", "rollouts.Stage": "store.Stage", "tokens.Grant": "store.Grant", "tokens.Token": "store.Token",
 }
 
-// schemaName keeps apart types of one name from different packages.
+// schemaName names a type's schema after its package too, so that types of one name stay apart.
+// A type that has moved keeps the name under which it was published.
 func schemaName(t reflect.Type, hint string) string {
 	for t.Kind() == reflect.Pointer {
 		t = t.Elem()

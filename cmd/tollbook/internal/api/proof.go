@@ -7,8 +7,10 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/consumers/proof"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/internal/audit"
 	"github.com/tollbook/tollbook/reconcile"
 )
@@ -57,59 +59,69 @@ type Redriven struct {
 	Remaining uint64 `json:"remaining"`
 }
 
-func (r *router) mountProof() {
-	handle(r, operation("GET /v1/verify", "Prove that a range's records are complete; a period's in every tenant's time zone", Finance), r.verify)
-	handle(r, operation("GET /v1/reconcile", "Set the records beside the invoices, counters and limits", Finance), r.reconcile)
-	handle(r, operation("GET /v1/streams", "List the streams", Finance), func(ctx context.Context, _ *struct{}) (StreamList, error) {
-		streams, err := r.Keeper.Streams.List(ctx)
+// proofHandlers serves proofs and reconciliations, and the streams and dead letters that they point to.
+type proofHandlers struct {
+	warehouse *books.Warehouse
+	keeper    *proof.Keeper
+	messages  *consumers.Store
+	ledger    *billing.Ledger
+	drain     func(context.Context) error
+}
+
+func mountProof(r *router, b *Backend) {
+	h := proofHandlers{b.Warehouse, b.Keeper, b.Messages, b.Ledger, b.Drain}
+	handle(r, operation("GET /verify", "Prove that a range's records are complete; a period's in every tenant's time zone", tokens.RoleFinance), h.verify)
+	handle(r, operation("GET /reconcile", "Set the records beside the invoices, counters and limits", tokens.RoleFinance), h.reconcile)
+	handle(r, operation("GET /streams", "List the streams", tokens.RoleFinance), func(ctx context.Context, _ *struct{}) (StreamList, error) {
+		streams, err := h.keeper.Streams.List(ctx)
 		return StreamList{streams}, err
 	})
-	handle(r, operation("POST /v1/streams/{stream}/waive", "Accept what a stream has lost"), r.waive)
-	handle(r, operation("GET /v1/deadletters", "List messages that could not be counted"), r.deadLetters)
-	handle(r, operation("POST /v1/deadletters/redrive", "Decode the dead letters again"), func(ctx context.Context, _ *struct{}) (out Redriven, err error) {
-		out.Redriven, out.Remaining, err = r.Messages.Redrive(ctx)
+	handle(r, operation("POST /streams/{stream}/waive", "Accept what a stream has lost"), h.waive)
+	handle(r, operation("GET /deadletters", "List messages that could not be counted"), h.deadLetters)
+	handle(r, operation("POST /deadletters/redrive", "Decode the dead letters again"), func(ctx context.Context, _ *struct{}) (out Redriven, err error) {
+		out.Redriven, out.Remaining, err = h.messages.Redrive(ctx)
 		return out, err
 	})
 }
 
-// waitLeft lets this machine's spool drain, and returns what is left of the wait.
-func (r *router) waitLeft(ctx context.Context, waitMS int64) time.Duration {
+// waitForSpool gives this process's spool, if it has one, up to waitMS to be verified. It returns what is left of the wait.
+func waitForSpool(ctx context.Context, drain func(context.Context) error, waitMS int64) time.Duration {
 	deadline := time.Now().Add(time.Duration(waitMS) * time.Millisecond)
-	if r.Drain != nil {
+	if drain != nil {
 		draining, cancel := context.WithDeadline(ctx, deadline)
 		defer cancel()
-		_ = r.Drain(draining) // the proof names whatever did not arrive
+		_ = drain(draining) // the proof names whatever did not arrive
 	}
 	return max(time.Until(deadline), 0)
 }
 
-func (r *router) verify(ctx context.Context, in *ProofRequest) (proof.Proof, error) {
+func (h proofHandlers) verify(ctx context.Context, in *ProofRequest) (proof.Proof, error) {
 	span, err := in.Range()
 	if err != nil {
 		return proof.Proof{}, err
 	}
 	if period, notBillable := billing.ParsePeriod(in.Period); notBillable == nil {
-		if span, err = r.Ledger.Span(ctx, period); err != nil {
+		if span, err = h.ledger.Span(ctx, period); err != nil {
 			return proof.Proof{}, err
 		}
 	}
-	return r.Keeper.Prover.Prove(ctx, span, r.waitLeft(ctx, in.WaitMS))
+	return h.keeper.Prover.Prove(ctx, span, waitForSpool(ctx, h.drain, in.WaitMS))
 }
 
-func (r *router) reconcile(ctx context.Context, in *reconcileRequest) (reconcile.Report, error) {
+func (h proofHandlers) reconcile(ctx context.Context, in *reconcileRequest) (reconcile.Report, error) {
 	span, err := in.Range()
 	if err != nil {
 		return reconcile.Report{}, err
 	}
-	opts := reconcile.Options{Tenant: in.Tenant, Rows: in.Rows, Wait: r.waitLeft(ctx, in.WaitMS)}
+	opts := reconcile.Options{Tenant: in.Tenant, Rows: in.Rows, Wait: waitForSpool(ctx, h.drain, in.WaitMS)}
 	if in.Period != "" {
-		return reconcile.RunPeriod(ctx, r.Warehouse, r.Keeper, r.Ledger, billing.Period(in.Period), opts)
+		return reconcile.RunPeriod(ctx, h.warehouse, h.keeper, h.ledger, billing.Period(in.Period), opts)
 	}
-	return reconcile.Run(ctx, r.Warehouse, r.Keeper, span, opts)
+	return reconcile.Run(ctx, h.warehouse, h.keeper, span, opts)
 }
 
-func (r *router) waive(ctx context.Context, in *waiveRequest) (proof.Waiver, error) {
-	return r.Keeper.Verifier.Waive(ctx, in.Stream, callerOf(ctx).name, in.Body.Reason, func(tx *sql.Tx, w proof.Waiver) error {
+func (h proofHandlers) waive(ctx context.Context, in *waiveRequest) (proof.Waiver, error) {
+	return h.keeper.Verifier.Waive(ctx, in.Stream, callerOf(ctx).name, in.Body.Reason, func(tx *sql.Tx, w proof.Waiver) error {
 		after, err := json.Marshal(w)
 		if err != nil {
 			return err
@@ -120,8 +132,8 @@ func (r *router) waive(ctx context.Context, in *waiveRequest) (proof.Waiver, err
 	})
 }
 
-func (r *router) deadLetters(ctx context.Context, in *deadLettersRequest) (page DeadLetterPage, err error) {
-	page.DeadLetters, err = r.Warehouse.DeadLetters.List(ctx, in.After, in.Limit+1)
+func (h proofHandlers) deadLetters(ctx context.Context, in *deadLettersRequest) (page DeadLetterPage, err error) {
+	page.DeadLetters, err = h.warehouse.DeadLetters.List(ctx, in.After, in.Limit+1)
 	if len(page.DeadLetters) > in.Limit {
 		page.DeadLetters = page.DeadLetters[:in.Limit]
 		page.Next = page.DeadLetters[in.Limit-1].ID

@@ -2,9 +2,9 @@ package api
 
 import (
 	"context"
-	"strconv"
 
 	"github.com/tollbook/tollbook/enforcer/control/rollouts"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/internal/audit"
 )
 
@@ -15,19 +15,19 @@ type rolloutsRequest struct {
 	After   int64  `query:"after" minimum:"0" doc:"The next of the page before."`
 }
 
-// RolloutAddress is the rollout that a path names.
-type RolloutAddress struct {
+// RolloutID is the rollout that a path names.
+type RolloutID struct {
 	Rollout int64 `path:"rollout" minimum:"1"`
 }
 
-type steerRequest struct {
-	RolloutAddress
-	Because
+type pauseRequest struct {
+	RolloutID
+	ReasonParam
 }
 
-type undoRequest struct {
-	RolloutAddress
-	Forcible
+type rollBackRolloutRequest struct {
+	RolloutID
+	ForceParams
 }
 
 // RolloutPage is rollouts, newest first.
@@ -42,33 +42,41 @@ type Steered struct {
 	Notices []string `json:"notices,omitempty"`
 }
 
-// These take no precondition: a rollout's number names one change, and twice does no harm.
-func (r *router) mountRollouts() {
-	handle(r, operation("GET /v1/rollouts", "List rollouts, newest first", Owner), r.rollouts)
-	handle(r, operation("GET /v1/rollouts/{rollout}", "Read a rollout", Owner), r.rollout)
-	steering := func(do func(context.Context, uint64, audit.Author) error) func(context.Context, *steerRequest) (Steered, error) {
-		return func(ctx context.Context, in *steerRequest) (Steered, error) {
-			return r.steer(ctx, &in.RolloutAddress, func(id uint64) ([]string, error) { return nil, do(ctx, id, r.change(ctx, in.Because).Author()) })
+// rolloutHandlers serves rollouts. Its changes take no precondition: a rollout's
+// number names one change, and repeating a request is harmless.
+type rolloutHandlers struct {
+	config configuration
+}
+
+func mountRollouts(r *router, b *Backend) {
+	h := rolloutHandlers{configOf(b)}
+	handle(r, operation("GET /rollouts", "List rollouts, newest first", tokens.RoleOwner), h.list)
+	handle(r, operation("GET /rollouts/{rollout}", "Read a rollout", tokens.RoleOwner), h.get)
+	pauseOrResume := func(do func(context.Context, uint64, audit.Author) error) func(context.Context, *pauseRequest) (Steered, error) {
+		return func(ctx context.Context, in *pauseRequest) (Steered, error) {
+			return h.change(ctx, &in.RolloutID, func(id uint64) ([]string, error) {
+				return nil, do(ctx, id, h.config.options(ctx, in.ReasonParam).Author())
+			})
 		}
 	}
-	handle(r, operation("POST /v1/rollouts/{rollout}/pause", "Keep a rollout from further waves", Owner), steering(r.Rollouts.Pause))
-	handle(r, operation("POST /v1/rollouts/{rollout}/resume", "Let a paused or halted rollout go on", Owner), steering(r.Rollouts.Resume))
-	handle(r, operation("POST /v1/rollouts/{rollout}/rollback", "Undo a rollout, everywhere at once", Owner), func(ctx context.Context, in *undoRequest) (Steered, error) {
-		return r.steer(ctx, &in.RolloutAddress, func(id uint64) ([]string, error) {
-			opts, err := r.forcibleChange(ctx, in.Forcible)
+	handle(r, operation("POST /rollouts/{rollout}/pause", "Keep a rollout from further waves", tokens.RoleOwner), pauseOrResume(h.config.Rollouts.Pause))
+	handle(r, operation("POST /rollouts/{rollout}/resume", "Let a paused or halted rollout go on", tokens.RoleOwner), pauseOrResume(h.config.Rollouts.Resume))
+	handle(r, operation("POST /rollouts/{rollout}/rollback", "Undo a rollout, everywhere at once", tokens.RoleOwner), func(ctx context.Context, in *rollBackRolloutRequest) (Steered, error) {
+		return h.change(ctx, &in.RolloutID, func(id uint64) ([]string, error) {
+			opts, err := h.config.forcibleOptions(ctx, in.ForceParams)
 			if err != nil {
 				return nil, err
 			}
-			opts.Permit = nil // the rollout's service stands for both sides of each of its changes
-			result, err := r.Rules.RollBackRollout(ctx, id, opts)
+			opts.Permit = nil // get has checked the rollout's service, which all of its changes share
+			result, err := h.config.Rules.RollBackRollout(ctx, id, opts)
 			return result.Notices, err
 		})
 	})
 }
 
-func (r *router) rollouts(ctx context.Context, in *rolloutsRequest) (page RolloutPage, err error) {
+func (h rolloutHandlers) list(ctx context.Context, in *rolloutsRequest) (page RolloutPage, err error) {
 	q := rollouts.Query{Before: uint64(in.After), Limit: in.Limit}
-	if q.Services, err = callerOf(ctx).narrow(in.Service); err != nil {
+	if q.Services, err = callerOf(ctx).servicesToRead(in.Service); err != nil {
 		return page, err
 	}
 	switch in.State {
@@ -79,29 +87,27 @@ func (r *router) rollouts(ctx context.Context, in *rolloutsRequest) (page Rollou
 		q.States = []rollouts.State{rollouts.State(in.State)}
 	}
 	var next uint64
-	page.Rollouts, next, err = r.Rollouts.List(ctx, q)
-	if next != 0 {
-		page.Next = strconv.FormatUint(next, 10)
-	}
+	page.Rollouts, next, err = h.config.Rollouts.List(ctx, q)
+	page.Next = cursor(next)
 	return page, err
 }
 
-// rollout returns one that the caller may see. Its service never changes, so that holds for a later write too.
-func (r *router) rollout(ctx context.Context, in *RolloutAddress) (rollouts.Rollout, error) {
-	found, err := r.Rollouts.Get(ctx, uint64(in.Rollout))
+// get returns a rollout that the caller may see. Its service never changes, so the check also covers a write that follows.
+func (h rolloutHandlers) get(ctx context.Context, in *RolloutID) (rollouts.Rollout, error) {
+	found, err := h.config.Rollouts.Get(ctx, uint64(in.Rollout))
 	if err != nil {
 		return found, err
 	}
-	return found, callerOf(ctx).mayTouch(found.Service)
+	return found, callerOf(ctx).checkService(found.Service)
 }
 
-func (r *router) steer(ctx context.Context, in *RolloutAddress, do func(id uint64) (notices []string, err error)) (out Steered, err error) {
-	if _, err = r.rollout(ctx, in); err != nil {
+func (h rolloutHandlers) change(ctx context.Context, in *RolloutID, do func(id uint64) (notices []string, err error)) (out Steered, err error) {
+	if _, err = h.get(ctx, in); err != nil {
 		return out, err
 	}
 	if out.Notices, err = do(uint64(in.Rollout)); err != nil {
 		return out, err
 	}
-	out.Rollout, err = r.rollout(ctx, in)
+	out.Rollout, err = h.get(ctx, in)
 	return out, err
 }

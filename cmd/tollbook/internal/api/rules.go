@@ -7,6 +7,7 @@ import (
 
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
@@ -14,7 +15,7 @@ import (
 const clockSlack = time.Minute
 
 type impactRequest struct {
-	Address
+	ObjectID
 	Span
 	Limit int `query:"limit" default:"100" minimum:"1" maximum:"10000"`
 }
@@ -29,18 +30,21 @@ type ImpactReport struct {
 	books.Impact
 }
 
-func (r *router) mountRules() {
-	o := objects[RuleView, *RuleView]{r, ruleKind}
-	mountWrite(o, "POST /v1/rules/{id}/promote", "Enforce a shadow rule", func(ctx context.Context, in *Write) (*written, error) {
+func mountRules(r *router, b *Backend) {
+	o := objects[RuleView, *RuleView]{configOf(b), ruleKind}
+	mountWrite(r, o, "POST /rules/{id}/promote", "Enforce a shadow rule", func(ctx context.Context, in *WriteParams) (*written, error) {
 		return o.write(ctx, in, func(id string, opts store.Options) (store.Result, error) {
-			return r.Rules.Promote(ctx, id, opts)
+			return b.Rules.Promote(ctx, id, opts)
 		})
 	})
-	handle(r, addressed("GET /v1/rules/{id}/impact", "Show whom a shadow rule would have throttled", Owner), r.impact)
+	handle(r, objectOperation("GET /rules/{id}/impact", "Show whom a shadow rule would have throttled", tokens.RoleOwner),
+		func(ctx context.Context, in *impactRequest) (ImpactReport, error) {
+			return ruleImpact(ctx, o.configuration, b.Warehouse, in)
+		})
 }
 
-func (r *router) impact(ctx context.Context, in *impactRequest) (report ImpactReport, err error) {
-	stored, err := r.read(ctx, rules.KindRule, in.id)
+func ruleImpact(ctx context.Context, c configuration, warehouse *books.Warehouse, in *impactRequest) (report ImpactReport, err error) {
+	stored, err := c.read(ctx, rules.KindRule, in.id)
 	if err != nil {
 		return report, err
 	}
@@ -63,7 +67,7 @@ func (r *router) impact(ctx context.Context, in *impactRequest) (report ImpactRe
 		return report, err
 	}
 	if in.Span == (Span{}) {
-		shadowed, next, err := r.Rules.LastInShadow(ctx, in.id)
+		shadowed, next, err := c.Rules.LastInShadow(ctx, in.id)
 		if err != nil || shadowed.Version == 0 {
 			report.Rows = []books.ImpactRow{}
 			return report, err
@@ -71,6 +75,6 @@ func (r *router) impact(ctx context.Context, in *impactRequest) (report ImpactRe
 		report.ShadowVersion, report.Since = shadowed.Version, shadowed.Time
 		q.FromSnapshot, q.ToSnapshot, q.FromUS = shadowed.Snapshot, next.Snapshot, shadowed.Time.Add(-clockSlack).UnixMicro()
 	}
-	report.Impact, err = r.Warehouse.Traffic.Impact(ctx, q)
+	report.Impact, err = warehouse.Traffic.Impact(ctx, q)
 	return report, err
 }

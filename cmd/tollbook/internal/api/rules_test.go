@@ -87,7 +87,8 @@ func TestTheContosoExample(t *testing.T) {
 func twoProcesses(t *testing.T, db *sql.DB) (admins [2]user) {
 	for i := range admins {
 		routes := http.NewServeMux()
-		api.Mount(routes, &api.Backend{Control: db, Plane: must(control.Open(t.Context(), db)), AdminToken: adminToken, Now: time.Now, Logger: slog.New(slog.DiscardHandler)})
+		plane := must(control.Open(t.Context(), db))
+		api.Mount(routes, &api.Backend{Control: db, Plane: plane, Auth: api.Authenticator{AdminToken: adminToken, Stored: plane.Tokens}, Now: time.Now, Logger: slog.New(slog.DiscardHandler)})
 		server := httptest.NewServer(routes)
 		t.Cleanup(server.Close)
 		admins[i] = user{T: t, admin: server.URL, token: adminToken}

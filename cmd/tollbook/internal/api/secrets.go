@@ -44,20 +44,20 @@ type Revocation struct {
 }
 
 type tokenRequest struct {
-	Because
+	ReasonParam
 	Body tokens.Grant
 }
 
 type keyRequest struct {
-	Because
+	ReasonParam
 	Tenant      string `path:"id" maxLength:"256"`
 	Application string `path:"application" maxLength:"256"`
 	Body        *KeyRequest
 }
 
 type revokeRequest struct {
-	Address
-	Because
+	ObjectID
+	ReasonParam
 }
 
 type secret[T any] struct {
@@ -71,48 +71,54 @@ func creation(pattern, summary string) huma.Operation {
 	return op
 }
 
-func (r *router) mountSecrets() {
-	register(r, creation("POST /v1/tokens", "Make a token, and show it once"), r.createToken)
-	handle(r, operation("GET /v1/tokens", "List tokens"), func(ctx context.Context, in *Paging) (page Page[tokens.Token], err error) {
-		page.Items, page.Next, err = r.Tokens.List(ctx, in.After, in.Limit)
+// secretHandlers makes and revokes API tokens and tenants' keys.
+type secretHandlers struct {
+	config configuration
+}
+
+func mountSecrets(r *router, b *Backend) {
+	h := secretHandlers{configOf(b)}
+	register(r, creation("POST /tokens", "Make a token, and show it once"), h.createToken)
+	handle(r, operation("GET /tokens", "List tokens"), func(ctx context.Context, in *Paging) (page Page[tokens.Token], err error) {
+		page.Items, page.Next, err = h.config.Tokens.List(ctx, in.After, in.Limit)
 		return page, err
 	})
-	handle(r, addressed("POST /v1/tokens/{id}/revoke", "Revoke a token"), func(ctx context.Context, in *revokeRequest) (tokens.Token, error) {
-		return r.Tokens.Revoke(ctx, in.id, r.change(ctx, in.Because).Author())
+	handle(r, objectOperation("POST /tokens/{id}/revoke", "Revoke a token"), func(ctx context.Context, in *revokeRequest) (tokens.Token, error) {
+		return h.config.Tokens.Revoke(ctx, in.id, h.config.options(ctx, in.ReasonParam).Author())
 	})
-	register(r, creation("POST "+applicationPath+"/keys", "Make a credential with a new key, and show the key once"), r.createKey)
-	// A revocation takes no precondition: whatever the credential has become, it is to stop.
-	handle(r, addressed("POST "+credentialPath+"/revoke", "Revoke a credential's key for good"), func(ctx context.Context, in *revokeRequest) (Revocation, error) {
-		result, err := r.Rules.RevokeKey(ctx, in.id, r.change(ctx, in.Because))
+	register(r, creation("POST "+applicationPath+"/keys", "Make a credential with a new key, and show the key once"), h.createKey)
+	// A revocation takes no precondition: the key must stop working, however the credential has changed.
+	handle(r, objectOperation("POST "+credentialPath+"/revoke", "Revoke a credential's key for good"), func(ctx context.Context, in *revokeRequest) (Revocation, error) {
+		result, err := h.config.Rules.RevokeKey(ctx, in.id, h.config.options(ctx, in.ReasonParam))
 		return Revocation{in.id, snapshotName(result.Snapshot), len(result.Changes) == 0}, err
 	})
 }
 
-func (r *router) createToken(ctx context.Context, in *tokenRequest) (*secret[NewToken], error) {
-	snapshot, err := r.Rules.Snapshot(ctx)
+func (h secretHandlers) createToken(ctx context.Context, in *tokenRequest) (*secret[NewToken], error) {
+	snapshot, err := h.config.Rules.Snapshot(ctx)
 	if err != nil {
 		return nil, err
 	}
 	var out NewToken
-	if out.Token, out.Secret, err = r.Tokens.Create(ctx, in.Body, r.change(ctx, in.Because).Author()); err != nil {
+	if out.Token, out.Secret, err = h.config.Tokens.Create(ctx, in.Body, h.config.options(ctx, in.ReasonParam).Author()); err != nil {
 		return nil, err
 	}
-	// A token may come before what it names, so a name that is unknown is only pointed out.
+	// A token may be made before its services or its tenant, so an unknown name is only a notice.
 	services := snapshot.Services()
 	for _, name := range out.Services {
 		if _, known := services[name]; !known {
 			out.Notices = append(out.Notices, fmt.Sprintf("there is no service %q yet", name))
 		}
 	}
-	if out.Tenant != "" && snapshot.Standing(rules.NamedPrincipal(out.Tenant, "", ""), r.Now().UnixMicro()).Terms == nil {
+	if out.Tenant != "" && snapshot.Standing(rules.NamedPrincipal(out.Tenant, "", ""), h.config.now().UnixMicro()).Terms == nil {
 		out.Notices = append(out.Notices, fmt.Sprintf("there is no tenant %q yet", out.Tenant))
 	}
 	return &secret[NewToken]{"no-store", out}, nil
 }
 
-func (r *router) createKey(ctx context.Context, in *keyRequest) (*secret[NewKey], error) {
+func (h secretHandlers) createKey(ctx context.Context, in *keyRequest) (*secret[NewKey], error) {
 	name := cmp.Or(cmp.Or(in.Body, &KeyRequest{}).Name, "key-"+strings.ToLower(rand.Text()[:10]))
-	key, result, err := r.Rules.CreateKey(ctx, in.Tenant, in.Application, name, r.change(ctx, in.Because))
+	key, result, err := h.config.Rules.CreateKey(ctx, in.Tenant, in.Application, name, h.config.options(ctx, in.ReasonParam))
 	if is[*store.StaleError](err) {
 		return nil, huma.Error409Conflict(err.Error() + "; choose another name")
 	} else if err != nil {

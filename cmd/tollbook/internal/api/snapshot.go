@@ -10,10 +10,12 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
+	"github.com/tollbook/tollbook/enforcer/control/feed"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
 )
 
-// stalledAfter is how long a node may take no bytes of its update.
+// stalledAfter is how long a node may go without reading any of its update.
 const stalledAfter = 30 * time.Second
 
 type snapshotRequest struct {
@@ -41,8 +43,8 @@ func (in *snapshotRequest) ask() (ask nodewire.Ask, err error) {
 	return ask, err
 }
 
-func (r *router) mountSnapshot() {
-	op := operation("GET /v1/snapshot", "Wait for what has changed since a snapshot", Node)
+func mountSnapshot(r *router, b *Backend) {
+	op := operation("GET /snapshot", "Wait for what has changed since a snapshot", tokens.RoleNode)
 	op.Responses = map[string]*huma.Response{
 		"200": {Description: "A header, the objects and a checksum, one to a line.", Content: map[string]*huma.MediaType{nodewire.ContentType: {}}},
 		"204": {Description: "Nothing changed during the wait."},
@@ -52,19 +54,20 @@ func (r *router) mountSnapshot() {
 		if err != nil {
 			return nil, huma.Error400BadRequest(err.Error())
 		}
-		return &huma.StreamResponse{Body: func(call huma.Context) { r.sendUpdate(call, ask) }}, nil
+		return &huma.StreamResponse{Body: func(call huma.Context) { sendUpdate(r, b.Feed, call, ask) }}, nil
 	})
 }
 
-func (r *router) sendUpdate(call huma.Context, ask nodewire.Ask) {
+// sendUpdate waits for a change to what the node runs, and streams it.
+func sendUpdate(r *router, updates *feed.Feed, call huma.Context, ask nodewire.Ask) {
 	ctx, begun := call.Context(), false
 	call.SetHeader("Cache-Control", "no-store")
-	err := r.Feed.Next(ctx, ask, func(update nodewire.Update) error {
+	err := updates.Next(ctx, ask, func(update nodewire.Update) error {
 		begun = true
 		call.SetHeader("Content-Type", nodewire.ContentType)
 		call.SetStatus(http.StatusOK)
 		_, w := humago.Unwrap(call)
-		out := impatientWriter{ctx, w}
+		out := deadlineWriter{ctx, w}
 		// A write to a node that has stopped reading would otherwise hold up a shutdown.
 		defer context.AfterFunc(ctx, func() { out.deadline(time.Now()) })()
 		defer out.deadline(time.Time{})
@@ -72,9 +75,9 @@ func (r *router) sendUpdate(call huma.Context, ask nodewire.Ask) {
 	})
 	switch {
 	case begun:
-		// The node misses the checksum, and asks again.
+		// The status has been sent. The node will find no checksum, and ask again.
 		if err != nil && ctx.Err() == nil {
-			r.Logger.Warn("a snapshot was not sent to its end", "error", err)
+			r.logger.Warn("a snapshot was not sent to its end", "error", err)
 		}
 	case err == nil:
 		call.SetStatus(http.StatusNoContent)
@@ -85,20 +88,20 @@ func (r *router) sendUpdate(call huma.Context, ask nodewire.Ask) {
 	}
 }
 
-// impatientWriter gives each write a deadline, since a whole snapshot can have none.
-type impatientWriter struct {
+// deadlineWriter gives each write a deadline. A whole snapshot is too large to have one.
+type deadlineWriter struct {
 	ctx context.Context
 	w   http.ResponseWriter
 }
 
-func (i impatientWriter) deadline(t time.Time) {
-	_ = http.NewResponseController(i.w).SetWriteDeadline(t) // fails only where there is no connection
+func (d deadlineWriter) deadline(t time.Time) {
+	_ = http.NewResponseController(d.w).SetWriteDeadline(t) // fails only where there is no connection
 }
 
-func (i impatientWriter) Write(p []byte) (int, error) {
-	i.deadline(time.Now().Add(stalledAfter))
-	if i.ctx.Err() != nil {
-		return 0, i.ctx.Err()
+func (d deadlineWriter) Write(p []byte) (int, error) {
+	d.deadline(time.Now().Add(stalledAfter))
+	if d.ctx.Err() != nil {
+		return 0, d.ctx.Err()
 	}
-	return i.w.Write(p)
+	return d.w.Write(p)
 }

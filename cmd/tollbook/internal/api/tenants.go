@@ -10,6 +10,8 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/schemas"
@@ -18,16 +20,14 @@ import (
 // maxHolders is how many applications or credentials are listed under one ceiling.
 const maxHolders = 1000
 
-type tenantUsageRequest struct {
-	Address
-	RecordFilters
-	Totals
-}
-
-type tenantHistoryRequest struct {
-	Address
-	RecordFilters
-	Listing
+// Account is who a tenant is today.
+type Account struct {
+	Tenant   string       `json:"tenant"`
+	Name     string       `json:"name,omitempty"`
+	Plan     string       `json:"plan"`
+	Tier     schemas.Tier `json:"tier"`
+	Timezone string       `json:"timezone"`
+	Active   bool         `json:"active" doc:"False before the tenant starts, and after it ends."`
 }
 
 // TenantLimits is the limits of a tenant's plan, with its override.
@@ -60,51 +60,29 @@ type Holder struct {
 	Remaining   uint64 `json:"remaining"`
 }
 
-func (r *router) mountTenants() {
-	handle(r, addressed("GET /v1/tenants/{id}/usage", "Total a tenant's records", Finance, Tenant),
-		func(ctx context.Context, in *tenantUsageRequest) (UsagePage, error) {
-			if _, err := r.standing(ctx, in.id); err != nil {
-				return UsagePage{}, err
-			}
-			return r.usage(ctx, &usageRequest{Filters{in.RecordFilters, in.id}, in.Totals})
-		})
-	handle(r, addressed("GET /v1/tenants/{id}/history", "List a tenant's records, newest first", Finance, Tenant),
-		func(ctx context.Context, in *tenantHistoryRequest) (books.HistoryPage, error) {
-			if _, err := r.standing(ctx, in.id); err != nil {
-				return books.HistoryPage{}, err
-			}
-			return r.history(ctx, &historyRequest{Filters{in.RecordFilters, in.id}, in.Listing})
-		})
-	handle(r, addressed("GET /v1/tenants/{id}/limits", "Show a tenant's limits, and what is left of its ceilings", Finance, Tenant), r.limits)
+// tenantHandlers serves a tenant's account and limits.
+type tenantHandlers struct {
+	tenants   tenantDirectory
+	warehouse *books.Warehouse
 }
 
-// standing knows the tenants that a gateway would: anonymous ones too, and those on a default plan.
-func (r *router) standing(ctx context.Context, tenant string) (st rules.Standing, err error) {
-	snapshot, err := r.Rules.Snapshot(ctx)
+func mountTenants(r *router, b *Backend) {
+	h := tenantHandlers{tenantsOf(b), b.Warehouse}
+	handle(r, objectOperation("GET /tenants/{id}/account", "Show a tenant's name, plan and time zone", tokens.RoleFinance, tokens.RoleTenant), h.account)
+	handle(r, objectOperation("GET /tenants/{id}/limits", "Show a tenant's limits, and what is left of its ceilings", tokens.RoleFinance, tokens.RoleTenant), h.limits)
+}
+
+func (h tenantHandlers) account(ctx context.Context, in *getRequest) (Account, error) {
+	st, err := h.tenants.standing(ctx, in.id)
 	if err != nil {
-		return st, err
+		return Account{}, err
 	}
-	st = snapshot.Standing(rules.NamedPrincipal(tenant, "", ""), r.Now().UnixMicro())
-	if st.Terms == nil {
-		return st, huma.Error404NotFound(noSuchTenant)
-	}
-	return st, nil
+	tenant, err := h.tenants.configured(ctx, in.id)
+	return Account{in.id, tenant.Name, st.Terms.Plan, st.Terms.Tier, st.Zone.String(), st.Active}, err
 }
 
-// listed returns a tenant as it is configured, or the zero Tenant for one that is not.
-func (r *router) listed(ctx context.Context, name string) (tenant rules.Tenant, err error) {
-	stored, err := r.Rules.Get(ctx, rules.KindTenant, name)
-	if errors.Is(err, sqlrows.ErrNotFound) {
-		return tenant, nil
-	} else if err != nil {
-		return tenant, err
-	}
-	err = json.Unmarshal(stored.Body, &tenant)
-	return tenant, err
-}
-
-func (r *router) limits(ctx context.Context, in *getRequest) (TenantLimits, error) {
-	st, err := r.standing(ctx, in.id)
+func (h tenantHandlers) limits(ctx context.Context, in *getRequest) (TenantLimits, error) {
+	st, err := h.tenants.standing(ctx, in.id)
 	if err != nil {
 		return TenantLimits{}, err
 	}
@@ -118,8 +96,8 @@ func (r *router) limits(ctx context.Context, in *getRequest) (TenantLimits, erro
 			l.Concurrency = size
 		default:
 			l.Ceiling, l.Per = size, q.Per
-			l.From, l.Resets = q.Per.Bounds(r.Now(), st.Zone)
-			if err := r.addSpent(ctx, in.id, &l); err != nil {
+			l.From, l.Resets = q.Per.Bounds(h.tenants.now(), st.Zone)
+			if err := h.addSpent(ctx, in.id, &l); err != nil {
 				return out, err
 			}
 		}
@@ -128,8 +106,8 @@ func (r *router) limits(ctx context.Context, in *getRequest) (TenantLimits, erro
 	return out, nil
 }
 
-func (r *router) addSpent(ctx context.Context, tenant string, l *TenantLimit) error {
-	spent, err := r.Warehouse.Ceilings.Holders(ctx, books.HoldersQuery{
+func (h tenantHandlers) addSpent(ctx context.Context, tenant string, l *TenantLimit) error {
+	spent, err := h.warehouse.Ceilings.Holders(ctx, books.HoldersQuery{
 		Range:  books.Range{FromUS: l.From.UnixMicro(), ToUS: l.Resets.UnixMicro()},
 		Tenant: tenant, Each: l.Scope, Meter: cmp.Or(l.Meter, schemas.MeterUnits), Limit: maxHolders,
 	})
@@ -143,4 +121,38 @@ func (r *router) addSpent(ctx context.Context, tenant string, l *TenantLimit) er
 		l.Holders = append(l.Holders, Holder{s.Application, s.Credential, s.Used, left(s.Used)})
 	}
 	return err
+}
+
+// tenantDirectory looks tenants up in the latest configuration.
+type tenantDirectory struct {
+	rules *store.Store
+	now   func() time.Time
+}
+
+func tenantsOf(b *Backend) tenantDirectory { return tenantDirectory{b.Rules, b.Now} }
+
+// standing returns a tenant's plan and time zone of today, or a 404. Like a gateway, it
+// also knows anonymous tenants, and unlisted ones on a default plan.
+func (d tenantDirectory) standing(ctx context.Context, tenant string) (st rules.Standing, err error) {
+	snapshot, err := d.rules.Snapshot(ctx)
+	if err != nil {
+		return st, err
+	}
+	st = snapshot.Standing(rules.NamedPrincipal(tenant, "", ""), d.now().UnixMicro())
+	if st.Terms == nil {
+		return st, huma.Error404NotFound(noSuchTenant)
+	}
+	return st, nil
+}
+
+// configured returns a tenant as the configuration lists it, or the zero Tenant for one that is not listed.
+func (d tenantDirectory) configured(ctx context.Context, name string) (tenant rules.Tenant, err error) {
+	stored, err := d.rules.Get(ctx, rules.KindTenant, name)
+	if errors.Is(err, sqlrows.ErrNotFound) {
+		return tenant, nil
+	} else if err != nil {
+		return tenant, err
+	}
+	err = json.Unmarshal(stored.Body, &tenant)
+	return tenant, err
 }

@@ -5,6 +5,7 @@ import (
 	"strconv"
 
 	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
 )
 
 // Filters picks records, as query parameters.
@@ -26,7 +27,7 @@ type RecordFilters struct {
 }
 
 func (f *Filters) filter(c caller, zone string) (books.Filter, error) {
-	services, err := c.narrow(f.Service)
+	services, err := c.servicesToRead(f.Service)
 	if err != nil {
 		return books.Filter{}, err
 	}
@@ -39,11 +40,11 @@ func (f *Filters) filter(c caller, zone string) (books.Filter, error) {
 
 type usageRequest struct {
 	Filters
-	Totals
+	UsageParams
 }
 
-// Totals says how records are totalled.
-type Totals struct {
+// UsageParams says how records are totalled.
+type UsageParams struct {
 	By    []string `query:"by" default:"tenant" doc:"What to group by."`
 	Zone  string   `query:"zone" doc:"The IANA time zone of the period, of dates in from and to, and of the hours, days and months in the result; UTC by default."`
 	Limit int      `query:"limit" default:"100000" minimum:"1" maximum:"100000"`
@@ -56,56 +57,120 @@ type UsagePage struct {
 	Next string           `json:"next,omitempty"`
 }
 
-// MaxHistory is the most records in a page, as [Listing] declares it.
+// MaxHistory is the most records in a page, as [HistoryParams] declares it.
 const MaxHistory = 10_000
 
 type historyRequest struct {
 	Filters
-	Listing
+	HistoryParams
 }
 
-// Listing picks a page of records.
-type Listing struct {
+// HistoryParams picks a page of records.
+type HistoryParams struct {
 	Stream    string `query:"stream" maxLength:"64"`
 	RequestID string `query:"request_id" maxLength:"1024"`
 	Limit     int    `query:"limit" default:"100" minimum:"1" maximum:"10000"`
 	After     string `query:"after" doc:"The next of the page before."`
 }
 
-func (r *router) mountUsage() {
-	handle(r, operation("GET /v1/usage", "Total the records", Owner, Finance), r.usage)
-	handle(r, operation("GET /v1/history", "List records, newest first", Owner, Finance), r.history)
+type tenantUsageRequest struct {
+	ObjectID
+	RecordFilters
+	UsageParams
 }
 
-func (r *router) usage(ctx context.Context, in *usageRequest) (page UsagePage, err error) {
+type tenantHistoryRequest struct {
+	ObjectID
+	RecordFilters
+	HistoryParams
+}
+
+type episodesRequest struct {
+	ObjectID
+	RecordFilters
+	Limit int `query:"limit" default:"20" minimum:"1" maximum:"100"`
+	After int `query:"after" minimum:"0" doc:"The next of the page before."`
+}
+
+// EpisodePage is episodes, the latest first.
+type EpisodePage struct {
+	Episodes []books.Episode `json:"episodes"`
+	Next     string          `json:"next,omitempty"`
+}
+
+// usageHandlers serves totals and single records, of all tenants or of one.
+type usageHandlers struct {
+	warehouse *books.Warehouse
+	tenants   tenantDirectory
+	maxRows   int
+}
+
+func mountUsage(r *router, b *Backend) {
+	h := usageHandlers{b.Warehouse, tenantsOf(b), r.maxRows}
+	handle(r, operation("GET /usage", "Total the records", tokens.RoleOwner, tokens.RoleFinance), h.usage)
+	handle(r, operation("GET /history", "List records, newest first", tokens.RoleOwner, tokens.RoleFinance), h.history)
+	handle(r, objectOperation("GET /tenants/{id}/usage", "Total a tenant's records", tokens.RoleFinance, tokens.RoleTenant),
+		func(ctx context.Context, in *tenantUsageRequest) (UsagePage, error) {
+			if _, err := h.tenants.standing(ctx, in.id); err != nil {
+				return UsagePage{}, err
+			}
+			return h.usage(ctx, &usageRequest{Filters{in.RecordFilters, in.id}, in.UsageParams})
+		})
+	handle(r, objectOperation("GET /tenants/{id}/history", "List a tenant's records, newest first", tokens.RoleFinance, tokens.RoleTenant),
+		func(ctx context.Context, in *tenantHistoryRequest) (books.HistoryPage, error) {
+			if _, err := h.tenants.standing(ctx, in.id); err != nil {
+				return books.HistoryPage{}, err
+			}
+			return h.history(ctx, &historyRequest{Filters{in.RecordFilters, in.id}, in.HistoryParams})
+		})
+	handle(r, objectOperation("GET /tenants/{id}/episodes", "List a tenant's refusals, grouped by reason and time", tokens.RoleFinance, tokens.RoleTenant), h.episodes)
+}
+
+func (h usageHandlers) usage(ctx context.Context, in *usageRequest) (page UsagePage, err error) {
 	filter, err := in.filter(callerOf(ctx), in.Zone)
 	if err != nil {
 		return page, err
 	}
-	in.Limit = r.rows(in.Limit)
-	page.Rows, err = r.Warehouse.Usage.Totals(ctx, books.UsageQuery{Filter: filter, By: in.By, Zone: in.Zone, Limit: in.Limit + 1, Offset: in.After})
+	in.Limit = min(in.Limit, h.maxRows)
+	page.Rows, err = h.warehouse.Usage.Totals(ctx, books.UsageQuery{Filter: filter, By: in.By, Zone: in.Zone, Limit: in.Limit + 1, Offset: in.After})
 	if len(page.Rows) > in.Limit {
 		page.Rows, page.Next = page.Rows[:in.Limit], strconv.Itoa(in.After+in.Limit)
 	}
 	return page, err
 }
 
-func (r *router) history(ctx context.Context, in *historyRequest) (books.HistoryPage, error) {
+func (h usageHandlers) history(ctx context.Context, in *historyRequest) (books.HistoryPage, error) {
 	filter, err := in.filter(callerOf(ctx), "UTC")
 	if err != nil {
 		return books.HistoryPage{}, err
 	}
-	page, err := r.Warehouse.History.Page(ctx, books.HistoryQuery{Filter: filter, Stream: in.Stream, RequestID: in.RequestID, Limit: r.rows(in.Limit), After: in.After})
+	page, err := h.warehouse.History.Page(ctx, books.HistoryQuery{Filter: filter, Stream: in.Stream, RequestID: in.RequestID, Limit: min(in.Limit, h.maxRows), After: in.After})
 	callerOf(ctx).redact(page)
 	return page, err
 }
 
-// redact keeps from a tenant the names of the operator's machines, and of rules that are only on trial.
+// redact hides from a tenant the names of the operator's nodes, and of rules in shadow.
 func (c caller) redact(page books.HistoryPage) {
-	if c.role != Tenant {
+	if c.role != tokens.RoleTenant {
 		return
 	}
 	for i := range page.Records {
 		page.Records[i].Node, page.Records[i].Shadow = "", nil
 	}
+}
+
+func (h usageHandlers) episodes(ctx context.Context, in *episodesRequest) (page EpisodePage, err error) {
+	if _, err := h.tenants.standing(ctx, in.id); err != nil {
+		return page, err
+	}
+	filter, err := (&Filters{in.RecordFilters, in.id}).filter(callerOf(ctx), "UTC")
+	if err != nil {
+		return page, err
+	}
+	var more bool
+	page.Episodes, more, err = h.warehouse.Usage.Episodes(ctx, books.EpisodeQuery{Filter: filter, Limit: in.Limit, Offset: in.After})
+	if more {
+		page.Next = strconv.Itoa(in.After + in.Limit)
+	}
+	return page, err
 }

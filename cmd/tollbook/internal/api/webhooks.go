@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/tollbook/tollbook/billing/webhook"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
 )
 
 type deliveriesRequest struct {
@@ -12,7 +13,7 @@ type deliveriesRequest struct {
 	Paging
 }
 
-type eventAddress struct {
+type eventRequest struct {
 	Event string `path:"event" maxLength:"256" doc:"The event's webhook-id."`
 }
 
@@ -21,17 +22,17 @@ type Retried struct {
 	Retried int64 `json:"retried"`
 }
 
-func (r *router) mountWebhooks() {
-	handle(r, operation("GET /v1/webhooks", "List webhook deliveries, newest first", Finance),
+func mountWebhooks(r *router, b *Backend) {
+	handle(r, operation("GET /webhooks", "List webhook deliveries, newest first", tokens.RoleFinance),
 		func(ctx context.Context, in *deliveriesRequest) (webhook.Page, error) {
-			return r.Outbox.List(ctx, webhook.Query{State: in.State, Tenant: in.Tenant, After: in.After, Limit: in.Limit})
+			return b.Outbox.List(ctx, webhook.Query{State: in.State, Tenant: in.Tenant, After: in.After, Limit: in.Limit})
 		})
 	retry := func(ctx context.Context, id string) (Retried, error) {
-		n, err := r.Outbox.Retry(ctx, id, callerOf(ctx).name)
+		n, err := b.Outbox.Retry(ctx, id, callerOf(ctx).name)
 		return Retried{n}, err
 	}
-	handle(r, operation("POST /v1/webhooks/retry", "Send every failed event again", Finance),
+	handle(r, operation("POST /webhooks/retry", "Send every failed event again", tokens.RoleFinance),
 		func(ctx context.Context, _ *struct{}) (Retried, error) { return retry(ctx, "") })
-	handle(r, operation("POST /v1/webhooks/{event}/retry", "Send an event again, whatever its state", Finance),
-		func(ctx context.Context, in *eventAddress) (Retried, error) { return retry(ctx, in.Event) })
+	handle(r, operation("POST /webhooks/{event}/retry", "Send an event again, whatever its state", tokens.RoleFinance),
+		func(ctx context.Context, in *eventRequest) (Retried, error) { return retry(ctx, in.Event) })
 }

@@ -107,7 +107,7 @@ func (p *page) tenantPath(route string) string {
 }
 
 // Staff reports whether the visitor has signed in, and is not a tenant.
-func (p *page) Staff() bool { return p.Who.Role != "" && p.Who.Role != api.Tenant }
+func (p *page) Staff() bool { return p.Who.Role != "" && p.Who.Role != tokens.RoleTenant }
 
 // Public reports whether this is the listener at which only tenants can sign in.
 func (p *page) Public() bool { return p.site.throttle != nil }

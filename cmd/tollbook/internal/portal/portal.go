@@ -54,11 +54,11 @@ type section struct {
 var (
 	staffSections = []section{
 		{"fleet", "Fleet", nil},
-		{"periods", "Periods", []tokens.Role{api.Finance}},
-		{"tenants", "Tenants", []tokens.Role{api.Finance}},
-		{"rules", "Rules", []tokens.Role{api.Owner}},
-		{"rollouts", "Rollouts", []tokens.Role{api.Owner}},
-		{"audit", "Audit", []tokens.Role{api.Owner}},
+		{"periods", "Periods", []tokens.Role{tokens.RoleFinance}},
+		{"tenants", "Tenants", []tokens.Role{tokens.RoleFinance}},
+		{"rules", "Rules", []tokens.Role{tokens.RoleOwner}},
+		{"rollouts", "Rollouts", []tokens.Role{tokens.RoleOwner}},
+		{"audit", "Audit", []tokens.Role{tokens.RoleOwner}},
 	}
 	tenantSections = []section{
 		{Page: "usage", Label: "Usage"}, {Page: "limits", Label: "Limits"}, {Page: "refusals", Label: "Refusals"},
@@ -67,10 +67,10 @@ var (
 )
 
 func menuOf(role tokens.Role) []section {
-	if role == api.Tenant {
+	if role == tokens.RoleTenant {
 		return tenantSections
 	}
-	return slices.DeleteFunc(slices.Clone(staffSections), func(s section) bool { return role != api.Admin && !slices.Contains(s.roles, role) })
+	return slices.DeleteFunc(slices.Clone(staffSections), func(s section) bool { return role != tokens.RoleAdmin && !slices.Contains(s.roles, role) })
 }
 
 func (s *site) mount(mux *http.ServeMux) {

@@ -47,9 +47,9 @@ func admit(p *page, grant tokens.Grant, err error) (valid bool, _ error) {
 		return false, err
 	}
 	if !p.Public() {
-		return err == nil && grant.Role != api.Node, nil
+		return err == nil && grant.Role != tokens.RoleNode, nil
 	}
-	if valid = err == nil && grant.Role == api.Tenant; !valid {
+	if valid = err == nil && grant.Role == tokens.RoleTenant; !valid {
 		grant = tokens.Grant{}
 	}
 	ctx, release, err := p.site.throttle.acquire(p.w, p.r, grant.Tenant)
@@ -109,7 +109,7 @@ func refuseSignIn(p *page, problem string) error {
 var portalPage = regexp.MustCompile(`^` + root + `[a-z]+(\?[!-~]*)?$`)
 
 func signIn(p *page) error {
-	grant, err := p.site.Authenticate(p.ctx, strings.TrimSpace(p.form("token")))
+	grant, err := p.site.Auth.Authenticate(p.ctx, strings.TrimSpace(p.form("token")))
 	if valid, err := admit(p, grant, err); err != nil {
 		return err
 	} else if !valid {

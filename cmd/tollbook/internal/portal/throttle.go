@@ -2,7 +2,6 @@ package portal
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"maps"
 	"net/http"
@@ -15,6 +14,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
@@ -110,12 +110,8 @@ func withDeadlines(next http.Handler) http.HandlerFunc {
 // throttleAPI serves the API to tenants' tokens, within the throttle. Any other token gets the same answer as an unknown one.
 func (s *site) throttleAPI(routes http.Handler) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
-		refuse := func(status int, why string) {
-			w.Header().Set("Content-Type", "application/problem+json")
-			w.WriteHeader(status)
-			_ = json.NewEncoder(w).Encode(huma.NewError(status, why)) // this fails only if the client has gone
-		}
-		grant, err := s.Authenticate(r.Context(), api.BearerToken(r.Header.Get("Authorization")))
+		refuse := func(status int, why string) { api.WriteProblem(w, huma.NewError(status, why)) }
+		grant, err := s.Auth.Authenticate(r.Context(), api.BearerToken(r.Header.Get("Authorization")))
 		if err != nil && !errors.Is(err, sqlrows.ErrNotFound) {
 			refuse(http.StatusServiceUnavailable, "the token cannot be checked just now; try again")
 			return
@@ -126,7 +122,7 @@ func (s *site) throttleAPI(routes http.Handler) http.HandlerFunc {
 			return
 		}
 		defer release()
-		if grant.Role != api.Tenant {
+		if grant.Role != tokens.RoleTenant {
 			w.Header().Set("WWW-Authenticate", "Bearer")
 			refuse(http.StatusUnauthorized, "this address takes a tenant's bearer token, and that is missing or not known, or has been revoked")
 			return

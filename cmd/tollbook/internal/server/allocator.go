@@ -2,11 +2,12 @@ package server
 
 import (
 	"context"
-	"crypto/sha256"
 	"errors"
 	"net"
 	"net/http"
+	"strconv"
 
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/allocator/leaseserver"
@@ -16,18 +17,24 @@ import (
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
-func (s *Server) startAllocator(ctx context.Context, routes *http.ServeMux, admin *net.TCPAddr) (err error) {
+// startAllocator adds the lease route to routes. url is where gateways are told to reach it.
+func startAllocator(ctx context.Context, p *process, s *stores, routes *http.ServeMux, url string) (_ *leaseserver.Server, err error) {
 	if s.plane.Rules == nil { // an allocator apart from the control role still checks stored tokens
 		if s.plane, err = control.Open(ctx, s.control); err != nil {
-			return err
+			return nil, err
 		}
 	}
-	opts := leaseserver.Options{
-		Name: s.opts.Node, Region: s.opts.Region, URL: s.opts.Advertise, StandIn: !s.opts.has(Allocator),
-		Authorize: s.isNodeToken, Logger: s.opts.Logger,
+	auth := api.Authenticator{NodeToken: p.opts.NodeToken, Stored: s.plane.Tokens}
+	isNodeToken := func(ctx context.Context, token string) (bool, error) {
+		grant, err := auth.Authenticate(ctx, token)
+		if errors.Is(err, sqlrows.ErrNotFound) {
+			return false, nil
+		}
+		return grant.Role == tokens.RoleNode, err
 	}
-	if opts.URL == "" {
-		opts.URL = s.scheme() + reachableAt(*admin).String()
+	opts := leaseserver.Options{
+		Name: p.opts.Node, Region: p.opts.Region, URL: url, StandIn: !p.opts.has(Allocator),
+		Authorize: isNodeToken, Logger: p.opts.Logger,
 	}
 	if s.warehouse != nil {
 		opts.Records = struct {
@@ -35,22 +42,23 @@ func (s *Server) startAllocator(ctx context.Context, routes *http.ServeMux, admi
 			*books.Ceilings
 		}{s.keeper.Streams, s.warehouse.Ceilings}
 	} else {
-		s.opts.Logger.Warn("without --clickhouse, what a dead gateway held of a ceiling stays spent")
+		p.opts.Logger.Warn("without --clickhouse, what a dead gateway held of a ceiling stays spent")
 	}
-	if s.allocator, err = leaseserver.Open(ctx, s.control, opts); err != nil {
-		return err
+	server, err := leaseserver.Open(ctx, s.control, opts)
+	if err != nil {
+		return nil, err
 	}
-	s.metrics.MustRegister(shardMetrics(s.allocator))
-	routes.Handle("GET "+leasewire.Path, s.allocator)
-	s.background(func(ctx context.Context) error {
-		s.allocator.Run(ctx)
+	p.metrics.add(shardMetrics(server))
+	routes.Handle("GET "+leasewire.Path, server)
+	p.background(func(ctx context.Context) error {
+		server.Run(ctx)
 		return nil
 	})
-	return nil
+	return server, nil
 }
 
-// reachableAt gives a listener on all interfaces the machine's first address. A
-// container's host name is often known to nobody else.
+// reachableAt returns a listener's address or, for one on all interfaces, the machine's first.
+// A host name would not do, since other machines often cannot resolve a container's.
 func reachableAt(listener net.TCPAddr) *net.TCPAddr {
 	if !listener.IP.IsUnspecified() {
 		return &listener
@@ -66,14 +74,13 @@ func reachableAt(listener net.TCPAddr) *net.TCPAddr {
 	return &listener
 }
 
-func (s *Server) isNodeToken(ctx context.Context, token string) (bool, error) {
-	// Tokens are compared by digest, so that timing says nothing about them.
-	if token != "" && sha256.Sum256([]byte(token)) == sha256.Sum256([]byte(s.opts.NodeToken)) {
-		return true, nil
+func shardMetrics(owner *leaseserver.Server) readings {
+	return func(send sender) {
+		for _, s := range owner.Stats() {
+			shard := labels{"region": s.Region, "shard": strconv.Itoa(int(s.Shard))}
+			send(gauge, "shard_keys", "Keys that the shard keeps.", float64(s.Keys), shard)
+			send(gauge, "shard_asks_per_second", "Asks that the shard answers.", float64(s.AsksPerSecond), shard)
+			send(gauge, "shard_top_asks_per_second", "Those of its busiest principal.", float64(s.TopAsksPerSecond), shard)
+		}
 	}
-	grant, err := s.plane.Tokens.Authenticate(ctx, token)
-	if errors.Is(err, sqlrows.ErrNotFound) {
-		return false, nil
-	}
-	return grant.Role == tokens.RoleNode, err
 }

@@ -1,17 +1,20 @@
 package server
 
 import (
+	"cmp"
 	"context"
-	"io"
+	"net"
 	"net/http"
-	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/billing/webhook"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs"
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/portal"
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/signin"
 	"github.com/tollbook/tollbook/enforcer/control"
 	"github.com/tollbook/tollbook/enforcer/control/nodes"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
@@ -21,84 +24,159 @@ import (
 	"github.com/tollbook/tollbook/producer"
 )
 
-func (s *Server) startControl(ctx context.Context, routes *http.ServeMux) (err error) {
-	if s.Token, err = s.adminToken(); err != nil {
-		return err
-	}
-	if s.plane, err = control.Open(ctx, s.control); err != nil {
-		return err
-	}
-	if s.opts.Config != nil {
-		if err := s.applyConfig(ctx); err != nil {
-			return err
-		}
-	}
-	logs, err := logs.Open(ctx, logs.Options{
-		Dir: filepath.Join(s.opts.Dir, embedded.TempDir, "backfill"), Control: s.control, Rules: s.plane.Rules, Streams: s.keeper.Streams, Catalog: s.keeper.Catalog,
-		Producer: producer.Options{Node: s.opts.Node, Region: s.opts.Region, Kafka: s.broker.options, Logger: s.opts.Logger},
-	})
-	if err != nil {
-		return err
-	}
-	outbox, err := s.startWebhooks(ctx)
-	if err != nil {
-		return err
-	}
-	ledger, err := billing.Open(ctx, s.control, s.warehouse, s.keeper, s.plane.Rules, billing.Options{Issued: webhook.InvoiceClosed, Logger: s.opts.Logger})
-	if err != nil {
-		return err
-	}
-	backend := &api.Backend{
-		Warehouse: s.warehouse, Keeper: s.keeper, Messages: s.messages, Control: s.control,
-		Plane: s.plane, Logs: logs, Ledger: ledger, Outbox: outbox, Issuer: s.opts.Issuer,
-		AdminToken: s.Token, NodeToken: s.opts.NodeToken, Fleet: s.opts.fleet(), Now: clock.Now, Logger: s.opts.Logger,
-	}
-	if s.opts.has(Gateway) {
-		backend.Drain = func(ctx context.Context) error { return s.node.Drain(ctx) }
-	}
-	if s.embedded != nil {
-		backend.Backup = s.backup
-	}
-	api.Mount(routes, backend)
-	if err := s.startPortal(ctx, routes, backend); err != nil {
-		return err
-	}
-	s.watchBooks(backend)
-	s.onceMigrated(s.keeper.Run, s.keeper.Verifying, s.keeper.RollingUp)
-	if !s.opts.Temporary { // a command that only reads must drop nothing
-		s.onceMigrated(ledger.Keep)
-		s.driveRollouts()
-	}
-	return nil
+// controlRole serves the API and the portal, and does the work that keeps the books and drives rollouts.
+type controlRole struct {
+	*process
+	ports  *listeners
+	broker *broker
+	stores *stores
+	// drain waits until the spool of this process's gateway is verified. It is nil without one.
+	drain func(context.Context) error
 }
 
-func (s *Server) applyConfig(ctx context.Context) error {
-	opts := store.Options{Actor: "serve", Reason: "--config", Now: time.Now(), File: s.opts.ConfigName, Serving: true}
-	if s.opts.answersProxies() {
-		services, err := nodewire.Cluster(s.opts.Services)
+// start adds the API and the portal to routes, and returns what they serve.
+func (c controlRole) start(ctx context.Context, routes *http.ServeMux, address *Address) (*api.Backend, error) {
+	backend, err := c.openBackend(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if c.opts.Temporary {
+		api.Mount(routes, backend)
+	} else if err := c.serveWithPortal(ctx, routes, backend, address); err != nil {
+		return nil, err
+	}
+	addBooksMetrics(c.metrics, c.broker, c.stores)
+	keeper := c.stores.keeper
+	c.stores.onceMigrated(keeper.Run, keeper.Verifying, keeper.RollingUp)
+	if !c.opts.Temporary { // a command that only reads must drop nothing
+		startAuditor(c.stores)
+		c.stores.onceMigrated(backend.Ledger.Keep)
+		c.driveRollouts()
+	}
+	return backend, nil
+}
+
+// openBackend opens each package that the API serves, and applies --config.
+func (c controlRole) openBackend(ctx context.Context) (*api.Backend, error) {
+	s := c.stores
+	token, err := adminToken(&c.opts)
+	if err != nil {
+		return nil, err
+	}
+	if s.plane, err = control.Open(ctx, s.control); err != nil {
+		return nil, err
+	}
+	b := &api.Backend{
+		Warehouse: s.warehouse, Keeper: s.keeper, Messages: s.messages, Control: s.control, Plane: s.plane,
+		Auth:   api.Authenticator{AdminToken: token, NodeToken: c.opts.NodeToken, Stored: s.plane.Tokens},
+		Issuer: c.opts.Issuer, Fleet: c.opts.fleet(), Drain: c.drain, Closed: countCloses(c.metrics), Now: clock.Now, Logger: c.opts.Logger,
+	}
+	if s.embedded != nil {
+		b.Backup = s.backup
+	}
+	b.Ledger, err = billing.Open(ctx, s.control, s.warehouse, s.keeper, s.plane.Rules, billing.Options{Issued: webhook.InvoiceClosed, Logger: c.opts.Logger})
+	if err != nil {
+		return nil, err
+	}
+	// A restore is noted before --config is applied, so that it is the next entry in the audit trail.
+	err = embedded.TakeRestore(c.opts.Dir, func(backup string, at time.Time) error { return b.Ledger.Series.NoteRestore(ctx, backup, at) })
+	if err != nil {
+		return nil, err
+	}
+	if c.opts.Config != nil {
+		if err := c.applyConfig(ctx); err != nil {
+			return nil, err
+		}
+	}
+	b.Logs, err = logs.Open(ctx, logs.Options{
+		Dir: filepath.Join(c.opts.Dir, embedded.TempDir, "backfill"), Control: s.control, Rules: s.plane.Rules, Streams: s.keeper.Streams, Catalog: s.keeper.Catalog,
+		Producer: producer.Options{Node: c.opts.Node, Region: c.opts.Region, Kafka: c.broker.options, Logger: c.opts.Logger},
+	})
+	if err != nil {
+		return nil, err
+	}
+	b.Outbox, err = c.startWebhooks(ctx)
+	return b, err
+}
+
+func (c controlRole) applyConfig(ctx context.Context) error {
+	opts := store.Options{Actor: "serve", Reason: "--config", Now: time.Now(), File: c.opts.ConfigName, Serving: true}
+	if c.opts.answersProxies() {
+		services, err := nodewire.Cluster(c.opts.Services)
 		if err != nil {
 			return err
 		}
-		opts.ForwardAuth = []nodes.ForwardAuth{{Name: s.opts.Node, Services: services}}
+		opts.ForwardAuth = []nodes.ForwardAuth{{Name: c.opts.Node, Services: services}}
 	}
-	applied, err := s.plane.Rules.Follow(ctx, s.opts.Config, opts)
+	applied, err := c.stores.plane.Rules.Follow(ctx, c.opts.Config, opts)
 	for _, notice := range applied.Notices {
-		s.opts.Logger.Warn(notice)
+		c.opts.Logger.Warn(notice)
 	}
 	return err
 }
 
-// backup returns an archive that is gone from the disk once it is closed.
-func (s *Server) backup(ctx context.Context) (io.ReadCloser, error) {
-	dir, err := os.MkdirTemp(filepath.Join(s.opts.Dir, embedded.TempDir), "download")
-	if err != nil {
+// serveWithPortal adds the API and every role's pages to routes, and serves the tenants' alone on --portal.
+func (c controlRole) serveWithPortal(ctx context.Context, routes *http.ServeMux, b *api.Backend, address *Address) (err error) {
+	if b.SignIn, err = signin.Open(ctx, b.Control, b.Tokens, b.Auth.AdminToken); err != nil {
+		return err
+	}
+	var public net.Listener
+	if c.opts.Portal != "" {
+		if public, err = c.ports.listen("--portal", c.opts.Portal, &address.Portal); err != nil {
+			return err
+		}
+	}
+	b.PortalURL = cmp.Or(strings.TrimSuffix(c.opts.PortalURL, "/"), address.Portal)
+	api.Mount(routes, b)
+	portal.Mount(routes, b)
+	if public != nil {
+		c.ports.serveAPI(public, portal.Public(routes, b))
+	}
+	return nil
+}
+
+// startWebhooks opens the outbox, which every close writes to, and with an endpoint also sends from it.
+func (c controlRole) startWebhooks(ctx context.Context) (*webhook.Outbox, error) {
+	outbox, err := webhook.Open(ctx, c.stores.control, time.Now)
+	if err != nil || c.opts.Webhook == nil {
+		return outbox, err
+	}
+	if err := outbox.Enable(ctx); err != nil {
 		return nil, err
 	}
-	defer func() { _ = os.RemoveAll(dir) }()
-	archive := filepath.Join(dir, "archive")
-	err = embedded.Backup(ctx, archive, embedded.Source{Dir: s.opts.Dir, Control: s.control, ClickHouse: s.embedded, Hold: s.keeper.Hold})
-	if err != nil {
-		return nil, err
-	}
-	return os.Open(archive)
+	c.background(func(ctx context.Context) error {
+		outbox.Send(ctx, c.opts.Webhook, c.opts.Logger)
+		return nil
+	})
+	c.stores.onceMigrated(func(ctx context.Context) {
+		outbox.Watch(ctx, c.stores.warehouse.Ceilings, c.stores.plane.Rules, c.opts.Logger)
+	})
+	c.metrics.addQuery("the outbox", func(ctx context.Context, send sender) error {
+		for _, state := range []webhook.State{webhook.Pending, webhook.Failed} {
+			n, err := outbox.Count(ctx, state)
+			if err != nil {
+				return err
+			}
+			send(gauge, "webhook_events", "Events that are not delivered.", float64(n), labels{"state": string(state)})
+		}
+		return nil
+	})
+	return outbox, nil
+}
+
+const (
+	// haltEvery is short, because a node that has rejected a rule takes no later change,
+	// not even a revocation, until that rule is rolled back.
+	haltEvery    = 500 * time.Millisecond
+	advanceEvery = 2 * time.Second
+	// advanceTimeout is how long one pass over the rollouts may read records.
+	advanceTimeout = 20 * time.Second
+)
+
+// driveRollouts has two loops, so that a slow warehouse never delays the halt of a rejected rollout.
+func (c controlRole) driveRollouts() {
+	c.repeat("halting rejected rollouts", haltEvery, func(ctx context.Context) error { return c.stores.plane.Rollouts.HaltRejected(ctx, time.Now()) })
+	c.repeat("advancing rollouts", advanceEvery, func(ctx context.Context) error {
+		return c.stores.plane.Rollouts.Advance(ctx, c.stores.warehouse.Traffic, advanceTimeout, time.Now())
+	})
 }

@@ -3,6 +3,9 @@ package server
 import (
 	"cmp"
 	"crypto/rand"
+	"crypto/sha256"
+	"crypto/tls"
+	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -51,82 +54,100 @@ func FindToken(dir string) (string, error) {
 	return strings.TrimSpace(string(text)), err
 }
 
-func (s *Server) writeFile(name string, content []byte) error {
-	return renameio.WriteFile(filepath.Join(s.opts.Dir, name), append(content, '\n'), 0o600, renameio.WithTempDir(s.opts.Dir))
+func writeFile(dir, name string, content []byte) error {
+	return renameio.WriteFile(filepath.Join(dir, name), append(content, '\n'), 0o600, renameio.WithTempDir(dir))
 }
 
-func (s *Server) lockDir() error {
-	lock, err := embedded.Lock(s.opts.Dir)
+// lockDir takes the data directory until the process closes, and removes the address of an earlier server.
+func lockDir(p *process) error {
+	lock, err := embedded.Lock(p.opts.Dir)
 	if err != nil {
 		return err
 	}
-	s.onClose(lock.Close)
-	withdraw := func() error { return os.RemoveAll(filepath.Join(s.opts.Dir, embedded.ServerFile)) }
-	if err := withdraw(); err != nil {
-		return fmt.Errorf("data directory %s cannot be written, as even a command that only reads it needs: %w", s.opts.Dir, err)
+	p.onClose(lock.Close)
+	removeAddress := func() error { return os.RemoveAll(filepath.Join(p.opts.Dir, embedded.ServerFile)) }
+	if err := removeAddress(); err != nil {
+		return fmt.Errorf("data directory %s cannot be written, as even a command that only reads it needs: %w", p.opts.Dir, err)
 	}
-	s.onClose(withdraw)
-	return s.checkEngines()
+	p.onClose(removeAddress)
+	return checkEngines(&p.opts)
 }
 
 // checkEngines keeps a directory with the stores that it started with. A spool
 // that was delivered to the wrong ones would be freed, and lost to the right ones.
-func (s *Server) checkEngines() error {
+func checkEngines(opts *Options) error {
 	var external []string
-	if s.opts.ClickHouse != "" || s.opts.Control != "" {
+	if opts.ClickHouse != "" || opts.Control != "" {
 		external = append(external, "ClickHouse")
 	}
-	if s.opts.fleet() {
+	if opts.fleet() {
 		external = append(external, "PostgreSQL")
 	}
 	now := strings.Join(external, " and ")
-	marked, err := os.ReadFile(filepath.Join(s.opts.Dir, externalFile))
+	marked, err := os.ReadFile(filepath.Join(opts.Dir, externalFile))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	before := strings.TrimSpace(string(marked))
-	_, err = os.Stat(filepath.Join(s.opts.Dir, embedded.ControlFile))
+	_, err = os.Stat(filepath.Join(opts.Dir, embedded.ControlFile))
 	switch hasStore := err == nil; {
 	case before == now:
 		return nil
 	case before == "" && !hasStore:
-		return s.writeFile(externalFile, []byte(now))
-	case s.opts.Temporary:
-		return fmt.Errorf("%w: the books of %s are kept in external %s; give --server, or start `tollbook serve` on it", ErrOptions, s.opts.Dir, before)
+		return writeFile(opts.Dir, externalFile, []byte(now))
+	case opts.Temporary:
+		return fmt.Errorf("%w: the books of %s are kept in external %s; give --server, or start `tollbook serve` on it", ErrOptions, opts.Dir, before)
 	}
 	return fmt.Errorf("%w: the external stores of %s were %s, and now are %s; give the same flags as before, or another --data",
-		ErrOptions, s.opts.Dir, cmp.Or(before, "none"), cmp.Or(now, "none"))
+		ErrOptions, opts.Dir, cmp.Or(before, "none"), cmp.Or(now, "none"))
 }
 
-func (s *Server) adminToken() (string, error) {
-	if s.opts.AdminToken != "" {
-		return s.opts.AdminToken, nil
+// adminToken returns the token that the process was given, or else the data directory's, which it makes the first time.
+func adminToken(opts *Options) (string, error) {
+	if opts.AdminToken != "" {
+		return opts.AdminToken, nil
 	}
-	token, err := FindToken(s.opts.Dir)
+	token, err := FindToken(opts.Dir)
 	if token != "" || err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return token, err
 	}
 	token = rand.Text()
-	return token, s.writeFile(embedded.TokenFile, []byte(token))
+	return token, writeFile(opts.Dir, embedded.TokenFile, []byte(token))
 }
 
-func (s *Server) announce() error {
-	if !s.opts.usesDir() || s.opts.Temporary {
+// writeAddress tells the commands that use the same data directory where to find this server.
+func writeAddress(opts *Options, address Address, certificate *tls.Certificate) error {
+	if !opts.usesDir() || opts.Temporary {
 		return nil
 	}
-	address := s.Address
-	if certificate := s.certificate.Load(); certificate != nil {
+	if certificate != nil {
 		address.CertificateSHA256 = fingerprint(certificate.Leaf.Raw)
 	}
 	text, err := json.Marshal(address)
 	if err != nil {
 		return err
 	}
-	return s.writeFile(embedded.ServerFile, text)
+	return writeFile(opts.Dir, embedded.ServerFile, text)
 }
 
 // spoolHasStreams reports whether a gateway left something undelivered.
-func (s *Server) spoolHasStreams() bool {
-	entries, _ := os.ReadDir(filepath.Join(s.opts.Dir, embedded.SpoolDir))
+func spoolHasStreams(dir string) bool {
+	entries, _ := os.ReadDir(filepath.Join(dir, embedded.SpoolDir))
 	return slices.ContainsFunc(entries, fs.DirEntry.IsDir)
+}
+
+func fingerprint(der []byte) string {
+	sum := sha256.Sum256(der)
+	return hex.EncodeToString(sum[:])
+}
+
+// TLS trusts the one certificate that the server has announced. A command finds
+// the server at an address of its own machine, which the certificate seldom names.
+func (a Address) TLS() *tls.Config {
+	return &tls.Config{InsecureSkipVerify: true, VerifyConnection: func(state tls.ConnectionState) error {
+		if fingerprint(state.PeerCertificates[0].Raw) != a.CertificateSHA256 {
+			return errors.New("its certificate is not the one that the data directory names; if it was just renewed, try again")
+		}
+		return nil
+	}}
 }

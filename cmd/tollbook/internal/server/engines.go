@@ -6,7 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"net"
+	"os"
 	"path/filepath"
 	"slices"
 	"time"
@@ -16,6 +18,7 @@ import (
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/consumers/proof"
+	"github.com/tollbook/tollbook/enforcer/control"
 	"github.com/tollbook/tollbook/internal/address"
 	"github.com/tollbook/tollbook/internal/embedded"
 	"github.com/tollbook/tollbook/internal/engines"
@@ -23,61 +26,65 @@ import (
 )
 
 const (
-	// firstContact is how long a start waits to learn about an external engine.
-	firstContact = 3 * time.Second
-	retryAfter   = time.Second
+	// kafkaStartTimeout is how long a start waits to check the topics of an external Kafka.
+	kafkaStartTimeout = 3 * time.Second
+	migrateRetryEvery = time.Second
 )
 
-// broker is the way to Kafka, embedded or not.
+// broker is the process's access to Kafka, embedded or not.
 type broker struct {
 	options    []kgo.Opt
+	embedded   bool
 	replicated bool
+	logger     *slog.Logger
 	warned     []string
 }
 
-func (s *Server) connectBroker(ctx context.Context) (err error) {
-	if s.opts.Kafka == "" {
-		running, err := embedded.StartBroker(s.opts.Dir)
+func connectBroker(ctx context.Context, p *process) (_ *broker, err error) {
+	b := &broker{embedded: p.opts.Kafka == "", logger: p.opts.Logger}
+	if b.embedded {
+		running, err := embedded.StartBroker(p.opts.Dir)
 		if err != nil {
-			return err
+			return nil, err
 		}
-		s.onClose(running.Close)
-		s.broker.options = running.ClientOptions()
-		return nil
+		p.onClose(running.Close)
+		b.options = running.ClientOptions()
+		return b, nil
 	}
-	if s.broker.options, err = address.KafkaOptions(s.opts.Kafka); err != nil {
-		return fmt.Errorf("%w: %w", ErrOptions, err)
+	if b.options, err = address.KafkaOptions(p.opts.Kafka); err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrOptions, err)
 	}
 	// Kafka may be down, and a gateway must start all the same.
-	ctx, cancel := context.WithTimeout(ctx, firstContact)
+	ctx, cancel := context.WithTimeout(ctx, kafkaStartTimeout)
 	defer cancel()
-	if s.broker.replicated, err = s.ensureTopics(ctx); err != nil {
-		s.opts.Logger.Warn("Kafka is not usable yet; records wait in the spool", "error", err)
+	if b.replicated, err = b.ensureTopics(ctx); err != nil {
+		b.logger.Warn("Kafka is not usable yet; records wait in the spool", "error", err)
 	}
-	return nil
+	return b, nil
 }
 
-// ensureTopics runs at the start, and then only on the consumer's goroutine.
-func (s *Server) ensureTopics(ctx context.Context) (replicated bool, err error) {
-	warnings, replicated, err := engines.EnsureTopics(ctx, s.broker.options, s.opts.Kafka == "")
+// ensureTopics logs each warning about the topics once. It needs no lock: it runs at
+// the start, and after that only on the consumer's goroutine.
+func (b *broker) ensureTopics(ctx context.Context) (replicated bool, err error) {
+	warnings, replicated, err := engines.EnsureTopics(ctx, b.options, b.embedded)
 	for _, warning := range warnings {
-		if !slices.Contains(s.broker.warned, warning) {
-			s.broker.warned = append(s.broker.warned, warning)
-			s.opts.Logger.Warn(warning)
+		if !slices.Contains(b.warned, warning) {
+			b.warned = append(b.warned, warning)
+			b.logger.Warn(warning)
 		}
 	}
 	return replicated, err
 }
 
 // startConsumer moves messages from Kafka to the stores.
-func (s *Server) startConsumer() {
+func startConsumer(p *process, b *broker, s *stores) {
 	consumer := consumers.NewConsumer(s.messages)
-	s.metrics.MustRegister(readings(func(send sender) {
+	p.metrics.add(func(send sender) {
 		send(counter, "consumed_messages_total", "Messages moved from Kafka to the stores, copies included.", float64(consumer.Stored()), nil)
-	}))
+	})
 	s.onceMigrated(func(ctx context.Context) {
-		consumer.Run(ctx, s.broker.options, func(ctx context.Context) error {
-			_, err := s.ensureTopics(ctx)
+		consumer.Run(ctx, b.options, func(ctx context.Context) error {
+			_, err := b.ensureTopics(ctx)
 			return err
 		})
 	}, consumer.Task)
@@ -85,7 +92,10 @@ func (s *Server) startConsumer() {
 
 // stores is the warehouse and the control store, embedded or not.
 type stores struct {
-	control  *sql.DB
+	*process
+	control *sql.DB
+	// plane is opened by the control role or the allocator, whichever starts first.
+	plane    control.Plane
 	dsn      string
 	embedded *embedded.ClickHouse // nil if external
 	// These three are nil in an allocator that has no warehouse.
@@ -96,20 +106,26 @@ type stores struct {
 	migrated chan struct{}
 }
 
-func (s *Server) openStores(ctx context.Context) (err error) {
+func openStores(ctx context.Context, p *process) (s *stores, err error) {
+	s = &stores{process: p}
 	if s.opts.Postgres != "" {
 		s.control, err = engines.OpenPostgres(s.opts.Postgres)
 	} else {
 		s.control, err = engines.OpenSQLite(filepath.Join(s.opts.Dir, embedded.ControlFile))
 	}
 	if err != nil {
-		return err
+		return nil, err
 	}
 	s.onClose(s.control.Close)
+	s.metrics.addPing("the control store", s.control.PingContext)
 	if !s.opts.keepsBooks() && s.opts.ClickHouse == "" {
-		return nil // an allocator can do without a warehouse
+		return s, nil // an allocator can do without a warehouse
 	}
+	return s, s.openWarehouse(ctx)
+}
 
+// openWarehouse succeeds while an external ClickHouse is down, and then migrates it once it is back.
+func (s *stores) openWarehouse(ctx context.Context) (err error) {
 	if s.dsn = s.opts.ClickHouse; s.dsn == "" {
 		s.embedded, err = embedded.StartClickHouse(ctx, embedded.Options{Dir: s.opts.Dir, Progress: s.opts.Progress, Logger: s.opts.Logger})
 		if err != nil {
@@ -132,6 +148,7 @@ func (s *Server) openStores(ctx context.Context) (err error) {
 		return err
 	}
 	s.messages = consumers.NewStore(s.warehouse, s.keeper.Intake, consumers.Options{Logger: s.opts.Logger})
+	s.metrics.addPing("the warehouse", s.warehouse.Ping)
 
 	s.migrated = make(chan struct{})
 	err = s.migrateWarehouse(ctx)
@@ -140,7 +157,7 @@ func (s *Server) openStores(ctx context.Context) (err error) {
 	}
 	s.opts.Logger.Warn("ClickHouse is out of reach; records wait in Kafka and the spools", "error", err)
 	s.background(func(ctx context.Context) error {
-		for loop.Pause(ctx, retryAfter, nil) {
+		for loop.Pause(ctx, migrateRetryEvery, nil) {
 			if err := s.migrateWarehouse(ctx); !unreachable(err) {
 				return err
 			}
@@ -150,13 +167,13 @@ func (s *Server) openStores(ctx context.Context) (err error) {
 	return nil
 }
 
-// unreachable tells an engine that may come back from one that has said no.
+// unreachable reports whether err is a failure to reach an engine, which may pass, and not the engine's own refusal.
 func unreachable(err error) bool {
 	_, network := errors.AsType[net.Error](err)
 	return network || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF)
 }
 
-func (s *Server) migrateWarehouse(ctx context.Context) error {
+func (s *stores) migrateWarehouse(ctx context.Context) error {
 	if s.embedded == nil {
 		if err := engines.EnsureDatabase(ctx, s.dsn); err != nil {
 			return err
@@ -171,14 +188,29 @@ func (s *Server) migrateWarehouse(ctx context.Context) error {
 
 // onceMigrated runs work in the background, as soon as the warehouse is ready for it.
 // From then on, /metrics says whether each of its tasks is failing.
-func (s *Server) onceMigrated(work func(context.Context), tasks ...*loop.Task) {
+func (s *stores) onceMigrated(work func(context.Context), tasks ...*loop.Task) {
 	s.background(func(ctx context.Context) error {
 		select {
 		case <-ctx.Done():
 		case <-s.migrated:
-			s.watchTasks(tasks...)
+			s.metrics.addTasks(tasks...)
 			work(ctx)
 		}
 		return nil
 	})
+}
+
+// backup returns an archive of the data directory. Its file is already unlinked, so closing it frees the space.
+func (s *stores) backup(ctx context.Context) (io.ReadCloser, error) {
+	dir, err := os.MkdirTemp(filepath.Join(s.opts.Dir, embedded.TempDir), "download")
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = os.RemoveAll(dir) }()
+	archive := filepath.Join(dir, "archive")
+	err = embedded.Backup(ctx, archive, embedded.Source{Dir: s.opts.Dir, Control: s.control, ClickHouse: s.embedded, Hold: s.keeper.Hold})
+	if err != nil {
+		return nil, err
+	}
+	return os.Open(archive)
 }

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/tollbook/tollbook/enforcer/allocator"
+	"github.com/tollbook/tollbook/enforcer/allocator/leaseserver"
 	"github.com/tollbook/tollbook/enforcer/control/feed"
 	"github.com/tollbook/tollbook/enforcer/control/nodes"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
@@ -22,94 +23,103 @@ import (
 	"github.com/tollbook/tollbook/producer"
 )
 
-// doors are the gateway's listeners. All but the proxy's may be nil.
-type doors struct{ proxy, forwardAuth, envoy net.Listener }
+// gatewayRole runs the process's node, and the listeners at which it decides requests.
+type gatewayRole struct {
+	*process
+	ports  *listeners
+	health *health
+	broker *broker
+	// stores and allocator are nil unless this process has them too.
+	stores    *stores
+	allocator *leaseserver.Server
 
-func (s *Server) openDoors() (d doors, err error) {
-	d.proxy, err = s.listen("--listen", s.opts.Listen, &s.Address.Gateway)
-	if err == nil && s.opts.ForwardAuth != "" {
-		d.forwardAuth, err = s.listen("--forward-auth", s.opts.ForwardAuth, &s.Address.ForwardAuth)
-	}
-	if err == nil && s.opts.Envoy != "" {
-		d.envoy, err = s.listen("--envoy", s.opts.Envoy, &s.Address.Envoy)
-		s.Address.Envoy = strings.TrimPrefix(s.Address.Envoy, s.scheme())
-	}
-	return d, err
+	proxy, forwardAuth, envoy net.Listener // all but proxy may be nil
+	node                      *node.Node
 }
 
-// answersProxies reports whether the process decides requests whose responses it never sees.
-func (o *Options) answersProxies() bool {
-	return o.has(Gateway) && (o.ForwardAuth != "" || o.Envoy != "")
+func (g *gatewayRole) listen(address *Address) (err error) {
+	g.proxy, err = g.ports.listen("--listen", g.opts.Listen, &address.Gateway)
+	if err == nil && g.opts.ForwardAuth != "" {
+		g.forwardAuth, err = g.ports.listen("--forward-auth", g.opts.ForwardAuth, &address.ForwardAuth)
+	}
+	if err == nil && g.opts.Envoy != "" {
+		g.envoy, err = g.ports.listen("--envoy", g.opts.Envoy, &address.Envoy)
+		address.Envoy = strings.TrimPrefix(address.Envoy, g.opts.scheme())
+	}
+	return err
 }
 
-// ownControl is the control plane of a node in the same process.
-type ownControl struct {
+// localControl is the control plane of a node in the same process.
+type localControl struct {
 	producer.Registry
 	*feed.Feed
 	nodes *nodes.Registry
 }
 
-func (c ownControl) Report(ctx context.Context, report nodewire.Report) error {
+func (c localControl) Report(ctx context.Context, report nodewire.Report) error {
 	return c.nodes.Report(ctx, report, time.Now())
 }
 
-func (s *Server) openNode(ctx context.Context) (*node.Node, error) {
+func (g *gatewayRole) openNode(ctx context.Context) (*node.Node, error) {
 	host := &nodewire.Host{
-		Kafka: s.broker.options, Replicated: s.broker.replicated, Unlisted: !s.opts.has(Gateway), Alone: s.opts.alone(),
-		ForwardAuth: s.opts.answersProxies(),
-		Leasing:     func(leases *allocator.Node) { s.metrics.MustRegister(leaseMetrics(leases)) },
-		Waiting:     func(cause error) { s.unready.Store(new(fmt.Sprint("waiting for the first snapshot: ", cause))) },
+		Kafka: g.broker.options, Replicated: g.broker.replicated, Unlisted: !g.opts.has(Gateway), Alone: g.opts.alone(),
+		ForwardAuth: g.opts.answersProxies(),
+		Leasing:     func(leases *allocator.Node) { g.metrics.add(leaseMetrics(leases)) },
+		Waiting:     func(cause error) { g.health.setUnready(fmt.Sprint("waiting for the first snapshot: ", cause)) },
 	}
-	if s.opts.Control == "" {
-		host.Control, host.Recall = ownControl{s.keeper.Streams, s.plane.Feed, s.plane.Nodes}, s.plane.Feed.Recall
+	if g.opts.Control == "" {
+		host.Control, host.Recall = localControl{g.stores.keeper.Streams, g.stores.plane.Feed, g.stores.plane.Nodes}, g.stores.plane.Feed.Recall
 	}
-	if s.allocator != nil {
-		host.Allocator, host.AllocatorToken = s.allocator.Connect, s.allocator.Token()
+	if g.allocator != nil {
+		host.Allocator, host.AllocatorToken = g.allocator.Connect, g.allocator.Token()
 	}
 	return node.Open(ctx, node.Options{
-		URL: s.opts.Control, Token: s.opts.NodeToken, TLS: s.opts.Trust, Dir: s.opts.Dir, Services: s.opts.Services, Name: s.opts.Node, Region: s.opts.Region,
-		WaitBudget: &s.opts.WaitBudget, SpoolBytes: s.opts.SpoolBytes, WhenFull: s.opts.WhenFull, Logger: s.opts.Logger, Host: host,
+		URL: g.opts.Control, Token: g.opts.NodeToken, TLS: g.opts.Trust, Dir: g.opts.Dir, Services: g.opts.Services, Name: g.opts.Node, Region: g.opts.Region,
+		WaitBudget: &g.opts.WaitBudget, SpoolBytes: g.opts.SpoolBytes, WhenFull: g.opts.WhenFull, Logger: g.opts.Logger, Host: host,
 	})
 }
 
-func (s *Server) startGateway(ctx context.Context, d doors) (err error) {
-	if s.node, err = s.openNode(ctx); err != nil {
+func (g *gatewayRole) start(ctx context.Context) (err error) {
+	if g.node, err = g.openNode(ctx); err != nil {
 		return err
 	}
-	s.onClose(func() error {
+	g.onClose(func() error {
 		ctx, cancel := context.WithTimeout(context.Background(), deliveryGrace)
 		defer cancel()
-		return s.node.Close(ctx)
+		return g.node.Close(ctx)
 	})
-	s.metrics.MustRegister(nodeMetrics(s.node))
-	proxy, err := s.node.Proxy(gateway.ProxyOptions{Upstream: s.opts.Upstream})
+	g.metrics.add(nodeMetrics(g.node))
+	if g.opts.WhenFull == producer.Refuse {
+		g.health.refusing.Store(g.node)
+	}
+	proxy, err := g.node.Proxy(gateway.ProxyOptions{Upstream: g.opts.Upstream})
 	if err != nil {
 		return fmt.Errorf("%w: --upstream: %w", ErrOptions, err)
 	}
-	servers := []*http.Server{s.node.NewServer(proxy)}
-	s.serve(servers[0], d.proxy)
-	if d.forwardAuth != nil {
-		servers = append(servers, s.node.NewServer(s.node.ForwardAuth()))
-		s.serve(servers[1], d.forwardAuth)
+	servers := []*http.Server{g.node.NewServer(proxy)}
+	g.ports.serve(servers[0], g.proxy)
+	if g.forwardAuth != nil {
+		servers = append(servers, g.node.NewServer(g.node.ForwardAuth()))
+		g.ports.serve(servers[1], g.forwardAuth)
 	}
 	stopEnvoy := func(context.Context) {}
-	if d.envoy != nil {
-		stopEnvoy = s.serveEnvoy(d.envoy)
+	if g.envoy != nil {
+		stopEnvoy = g.serveEnvoy(g.envoy)
 	}
-	// The doors close side by side, so that one grace period covers them all.
-	s.onShutdown(func(ctx context.Context) error {
+	// The listeners shut down concurrently, so that one grace period covers them all.
+	g.onShutdown(func(ctx context.Context) error {
 		var stopping conc.WaitGroup
 		defer stopping.Wait()
 		stopping.Go(func() { stopEnvoy(ctx) })
-		return s.node.Shutdown(ctx, servers...)
+		return g.node.Shutdown(ctx, servers...)
 	})
 	return nil
 }
 
-// serveEnvoy returns what stops the service, once every call has its record.
-func (s *Server) serveEnvoy(listener net.Listener) (stop func(context.Context)) {
-	server := envoy.NewServer(s.node.Gateway)
-	s.background(func(context.Context) error {
+// serveEnvoy serves the rate limit service. stop returns once every call has its record.
+func (g *gatewayRole) serveEnvoy(listener net.Listener) (stop func(context.Context)) {
+	server := envoy.NewServer(g.node.Gateway)
+	g.background(func(context.Context) error {
 		if err := server.Serve(listener); !errors.Is(err, grpc.ErrServerStopped) {
 			return err
 		}
@@ -122,12 +132,56 @@ func (s *Server) serveEnvoy(listener net.Listener) (stop func(context.Context)) 
 }
 
 // deliverSpool brings into the books what a gateway on this directory left behind.
-func (s *Server) deliverSpool(ctx context.Context) error {
-	n, err := s.openNode(ctx)
+func (g *gatewayRole) deliverSpool(ctx context.Context) error {
+	n, err := g.openNode(ctx)
 	if err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(ctx, recoveryGrace)
 	defer cancel()
 	return n.Close(ctx)
+}
+
+func nodeMetrics(n *node.Node) readings {
+	return func(send sender) {
+		for o, count := range n.Decisions() {
+			send(counter, "decisions_total", "Requests decided.", float64(count), labels{"verdict": string(o.Verdict), "scope": string(o.Scope), "tier": string(o.Tier)})
+		}
+		send(gauge, "requests_in_flight", "Requests that have begun and not ended.", float64(n.InFlight()), nil)
+		s := n.Status()
+		for service, level := range s.ShedLevels {
+			send(gauge, "shed_level", "From 0 to 3. At 1.25 all free requests are shed, and a quarter of the paid ones.", level, labels{"service": service})
+		}
+		send(gauge, "snapshot", "The number of the snapshot in force.", float64(s.Snapshot), nil)
+		send(gauge, "snapshot_age_seconds", "Time since that was last known to be the latest.", time.Since(s.Confirmed).Seconds(), nil)
+		send(gauge, "snapshot_rejected", "1 if a later snapshot is not valid on this node.", bit(s.Rejected != 0), nil)
+		spoolMetrics(send, s.Spool)
+	}
+}
+
+func spoolMetrics(send sender, s producer.Status) {
+	send(gauge, "spool_used_bytes", "What the spool holds.", float64(s.UsedBytes), nil)
+	send(gauge, "spool_full_bytes", "What it holds when it is full, which is less than --spool-size.", float64(s.FullBytes), nil)
+	send(gauge, "spool_age_seconds", "How long the oldest unverified seal has waited.", s.Waited.Seconds(), nil)
+	send(gauge, "spool_earlier_streams", "Streams of earlier runs that are not verified to their end.", float64(s.EarlierStreams), nil)
+	send(counter, "records_written_total", "Records written to the spool.", float64(s.Written.Seq), nil)
+	send(counter, "records_verified_total", "Those that the warehouse is known to hold.", float64(s.Verified.Seq), nil)
+	for cause, count := range map[string]uint64{"refused": s.Refused, "unrecorded": s.Unrecorded, "unknown": s.Unknown, "counted": s.Counted} {
+		send(counter, "requests_without_record_total", "Refused by a full spool, served unrecorded, from a flood of unknown callers, or counted in a tenant's flood of refusals.", float64(count), labels{"cause": cause})
+	}
+	for name, failing := range s.Failing {
+		send.task(name, failing)
+	}
+}
+
+func leaseMetrics(leases *allocator.Node) readings {
+	return func(send sender) {
+		s := leases.Status(time.Now().UnixMicro())
+		send(counter, "lease_decisions_total", "Requests decided on leases.", float64(s.Decisions), nil)
+		send(counter, "lease_waits_total", "Decisions that waited for an allocator.", float64(s.Waits), nil)
+		send(counter, "lease_timeouts_total", "Decisions that waited in vain.", float64(s.Timeouts), nil)
+		send(counter, "lease_degraded_total", "Decisions made with an allocator out of reach.", float64(s.Degraded), nil)
+		send(gauge, "leases", "Leases that the node holds.", float64(s.Leases), nil)
+		send(gauge, "lease_shards_down", "Shards that the node cannot reach.", float64(s.ShardsDown), nil)
+	}
 }

@@ -9,19 +9,27 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/time/rate"
 )
 
-// listen opens every port of the process, so that none is left without TLS.
-func (s *Server) listen(flag, address string, url *string) (net.Listener, error) {
+// listeners opens and serves every port of the process, so that none is left without TLS.
+type listeners struct {
+	*process
+	certificate atomic.Pointer[tls.Certificate] // nil without TLS
+}
+
+// listen opens the port that a flag names, and sets url to where it can be reached from this machine.
+func (l *listeners) listen(flag, address string, url *string) (net.Listener, error) {
 	listener, err := net.Listen("tcp", address)
 	if err != nil {
 		return nil, fmt.Errorf("%w; choose another address with %s", err, flag)
 	}
-	s.onClose(func() error {
+	l.onClose(func() error {
 		_ = listener.Close() // its server has usually closed it by now
 		return nil
 	})
@@ -29,25 +37,18 @@ func (s *Server) listen(flag, address string, url *string) (net.Listener, error)
 	if at.IP.IsUnspecified() {
 		at.IP = net.IPv4(127, 0, 0, 1)
 	}
-	if *url = s.scheme() + at.String(); s.opts.TLSCert == "" {
+	if *url = l.opts.scheme() + at.String(); l.opts.TLSCert == "" {
 		return listener, nil
 	}
 	return tls.NewListener(listener, &tls.Config{
 		NextProtos:     []string{"h2", "http/1.1"},
-		GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return s.certificate.Load(), nil },
+		GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return l.certificate.Load(), nil },
 	}), nil
 }
 
-func (s *Server) scheme() string {
-	if s.opts.TLSCert != "" {
-		return "https://"
-	}
-	return "http://"
-}
-
-func (s *Server) serve(server *http.Server, listener net.Listener) {
-	server.ErrorLog = log.New(&httpLog{logger: s.opts.Logger, handshakes: rate.Sometimes{Interval: time.Minute}}, "", 0)
-	s.background(func(context.Context) error {
+func (l *listeners) serve(server *http.Server, listener net.Listener) {
+	server.ErrorLog = log.New(&httpLog{logger: l.opts.Logger, handshakes: rate.Sometimes{Interval: time.Minute}}, "", 0)
+	l.background(func(context.Context) error {
 		if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
 			return err
 		}
@@ -55,15 +56,15 @@ func (s *Server) serve(server *http.Server, listener net.Listener) {
 	})
 }
 
-// serveAdmin cancels the API's requests at a stop: all are safe to repeat, and an import resumes.
-func (s *Server) serveAdmin(listener net.Listener, routes http.Handler) {
+// serveAPI serves the admin or the portal listener. A stop cancels their requests: all are safe to repeat, and an import resumes.
+func (l *listeners) serveAPI(listener net.Listener, routes http.Handler) {
 	requests, cancel := context.WithCancel(context.Background())
 	server := &http.Server{
-		Handler: hurryBodies(routes), ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
+		Handler: withBodyDeadline(routes), ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
 		BaseContext: func(net.Listener) context.Context { return requests },
 	}
-	s.serve(server, listener)
-	s.onShutdown(func(ctx context.Context) error {
+	l.serve(server, listener)
+	l.onShutdown(func(ctx context.Context) error {
 		cancel()
 		if server.Shutdown(ctx) != nil {
 			return server.Close()
@@ -72,9 +73,9 @@ func (s *Server) serveAdmin(listener net.Listener, routes http.Handler) {
 	})
 }
 
-// hurryBodies gives a request's body 10 s, unless its route sets another deadline. Even to
+// withBodyDeadline gives a request's body 10 s, unless its route sets another deadline. Even to
 // refuse a request, net/http waits for its body, so anyone could hold a connection for ever.
-func hurryBodies(next http.Handler) http.HandlerFunc {
+func withBodyDeadline(next http.Handler) http.HandlerFunc {
 	return func(w http.ResponseWriter, req *http.Request) {
 		if req.ContentLength != 0 {
 			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(10 * time.Second)) // it fails only where there is no connection
@@ -83,18 +84,54 @@ func hurryBodies(next http.Handler) http.HandlerFunc {
 	}
 }
 
-// httpLog takes net/http's complaints. Anyone can cause one by failing a handshake, as a TCP probe does.
+// httpLog logs net/http's errors. It limits failed handshakes, which anyone can cause, and a TCP probe does.
 type httpLog struct {
 	logger     *slog.Logger
 	handshakes rate.Sometimes
 }
 
-func (l *httpLog) Write(line []byte) (int, error) {
+func (h *httpLog) Write(line []byte) (int, error) {
 	text := strings.TrimSpace(string(line))
 	if cause, failed := strings.CutPrefix(text, "http: TLS handshake error "); failed {
-		l.handshakes.Do(func() { l.logger.Warn("a TLS handshake failed; this is logged at most once a minute", "cause", cause) })
+		h.handshakes.Do(func() { h.logger.Warn("a TLS handshake failed; this is logged at most once a minute", "cause", cause) })
 	} else {
-		l.logger.Warn(text)
+		h.logger.Warn(text)
 	}
 	return len(line), nil
+}
+
+const renewEvery = 2 * time.Second
+
+func (l *listeners) loadCertificate() error {
+	if l.opts.TLSCert == "" {
+		return nil
+	}
+	pair, err := tls.LoadX509KeyPair(l.opts.TLSCert, l.opts.TLSKey)
+	if err != nil {
+		return fmt.Errorf("%w: --tls-cert and --tls-key: %w", ErrOptions, err)
+	}
+	l.certificate.Store(&pair)
+	return nil
+}
+
+// followCertificate takes up a renewed certificate. While its two files do not
+// match, as in the middle of a renewal, the last good one stays in use.
+func (l *listeners) followCertificate(announce func() error) {
+	if l.opts.TLSCert == "" {
+		return
+	}
+	announced := l.certificate.Load()
+	l.repeat("renewing the certificate", renewEvery, func(context.Context) error {
+		pair, err := tls.LoadX509KeyPair(l.opts.TLSCert, l.opts.TLSKey)
+		if err != nil || slices.EqualFunc(pair.Certificate, announced.Certificate, slices.Equal) {
+			return err
+		}
+		l.certificate.Store(&pair)
+		if err := announce(); err != nil {
+			return err
+		}
+		announced = &pair
+		l.opts.Logger.Info("a new certificate is in use", "expires", pair.Leaf.NotAfter)
+		return nil
+	})
 }

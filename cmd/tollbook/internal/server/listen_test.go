@@ -31,7 +31,7 @@ func TestABodyThatNeverComesHoldsUpNoRefusal(t *testing.T) {
 		client, conn := net.Pipe()
 		defer func() { _ = client.Close() }()
 		_ = client.SetDeadline(time.Now().Add(time.Minute))
-		_ = (&http.Server{Handler: hurryBodies(http.NotFoundHandler())}).Serve(&oneConn{Conn: conn})
+		_ = (&http.Server{Handler: withBodyDeadline(http.NotFoundHandler())}).Serve(&oneConn{Conn: conn})
 		_, _ = io.WriteString(client, "POST / HTTP/1.1\r\nHost: admin.test\r\nContent-Length: 10\r\n\r\n")
 		answer, err := io.ReadAll(client)
 		if err != nil || len(answer) == 0 {

@@ -17,7 +17,7 @@ func TestASilentEngineHoldsUpNoScrape(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var asked float64
 		var silence time.Duration
-		v := &survey{task: loop.NewTask(slog.New(slog.DiscardHandler), "reading"), ask: func(_ context.Context, send sender) error {
+		v := &cachedQuery{task: loop.NewTask(slog.New(slog.DiscardHandler), "reading"), ask: func(_ context.Context, send sender) error {
 			asked++
 			time.Sleep(silence)
 			send(gauge, "asked", "", asked, nil)
@@ -27,7 +27,7 @@ func TestASilentEngineHoldsUpNoScrape(t *testing.T) {
 			t.Helper()
 			got, began := map[string]float64{}, time.Now()
 			v.read(func(_ prometheus.ValueType, name, _ string, value float64, _ labels) { got[name] = value })
-			if !maps.Equal(got, want) || time.Since(began) > surveyTimeout {
+			if !maps.Equal(got, want) || time.Since(began) > queryTimeout {
 				t.Errorf("got %v after %v, want %v", got, time.Since(began), want)
 			}
 		}
@@ -36,7 +36,7 @@ func TestASilentEngineHoldsUpNoScrape(t *testing.T) {
 		}
 		silence = time.Minute
 		for range 2 {
-			time.Sleep(surveyFor)
+			time.Sleep(queryCacheFor)
 			scrape(map[string]float64{"task_failing": 1})
 		}
 		time.Sleep(time.Minute)

@@ -7,7 +7,9 @@ import (
 	"io"
 	"log/slog"
 	"net"
+	"net/url"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/tollbook/tollbook/billing/webhook"
@@ -49,11 +51,11 @@ type Options struct {
 	ForwardAuth, Envoy string
 	// TLSCert and TLSKey are PEM files. With them, every listener takes TLS alone.
 	TLSCert, TLSKey string
-	// Trust is how a gateway reaches the control role and the allocators. It may be nil.
+	// Trust is the TLS configuration with which a gateway reaches the control role and the allocators. It may be nil.
 	Trust *tls.Config
 	// Portal is where tenants alone are served, if anywhere. PortalURL is how they reach it, for links.
 	Portal, PortalURL string
-	// Services is the gateway's cluster. Empty means all.
+	// Services is the services that the gateway serves. Empty means all.
 	Services     []string
 	Upstream     string
 	Node, Region string
@@ -92,9 +94,21 @@ func (o *Options) usesDir() bool { return o.has(Gateway) || o.has(Control) }
 func (o *Options) fleet() bool { return o.Postgres != "" || o.Control != "" }
 
 // alone reports whether the gateway is the only one, and so can count exactly by itself.
-// No other can reach an embedded broker.
+// That holds with an embedded broker, which no other gateway can reach.
 func (o *Options) alone() bool {
 	return o.Temporary || o.Kafka == "" && !o.has(Allocator)
+}
+
+// answersProxies reports whether the process decides requests whose responses it never sees.
+func (o *Options) answersProxies() bool {
+	return o.has(Gateway) && (o.ForwardAuth != "" || o.Envoy != "")
+}
+
+func (o *Options) scheme() string {
+	if o.TLSCert != "" {
+		return "https://"
+	}
+	return "http://"
 }
 
 // Check returns an error that wraps [ErrOptions] if the options cannot work together.
@@ -145,6 +159,16 @@ func (o *Options) Check() error {
 		return wrong("TLS needs both --tls-cert and --tls-key")
 	case o.NodeToken != "" && o.NodeToken == o.AdminToken:
 		return wrong("the node token must differ from the admin token")
+	case o.Portal != "" && !o.has(Control):
+		return wrong("--portal is for the control role; add it to --roles")
+	case o.PortalURL != "" && !isOrigin(o.PortalURL):
+		return wrong("--portal-url takes a URL with no path, such as https://usage.example.com")
 	}
-	return o.checkPortal()
+	return nil
+}
+
+// isOrigin reports whether text is an http or https URL with nothing after its host.
+func isOrigin(text string) bool {
+	u, err := url.Parse(text)
+	return err == nil && (u.Scheme == "http" || u.Scheme == "https") && u.Host != "" && strings.TrimSuffix(text, "/") == u.Scheme+"://"+u.Host
 }

@@ -2,9 +2,13 @@ package api
 
 import (
 	"fmt"
+	"strconv"
 	"time"
 
+	"github.com/danielgtaylor/huma/v2"
+
 	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/civil"
 )
 
@@ -70,4 +74,45 @@ func parseTime(name, text string, zone *time.Location, otherwise time.Time) (tim
 // startOfDay returns the first moment of a date in a zone, even where a clock change skips or repeats midnight.
 func startOfDay(date time.Time, zone *time.Location) time.Time {
 	return civil.Date{Year: date.Year(), Month: date.Month(), Day: date.Day()}.Midnight(zone)
+}
+
+// ObjectID is the id of the object that a path names. In a list's path, that is the items' parent.
+type ObjectID struct{ id string }
+
+// Resolve is called by huma before the handler.
+func (o *ObjectID) Resolve(ctx huma.Context) []error {
+	switch id, application, credential := ctx.Param("id"), ctx.Param("application"), ctx.Param("credential"); {
+	case credential != "":
+		o.id = rules.ChildID(id, application, credential)
+	case application != "":
+		o.id = rules.ChildID(id, application)
+	default:
+		o.id = id
+	}
+	return nil
+}
+
+// Paging asks for a page of a list.
+type Paging struct {
+	Limit int    `query:"limit" default:"100" minimum:"1" maximum:"1000"`
+	After string `query:"after" maxLength:"4096" doc:"The next of the page before."`
+}
+
+// ReasonParam is the reason for a change.
+type ReasonParam struct {
+	Reason string `query:"reason" maxLength:"1000" doc:"Why, for the audit trail."`
+}
+
+// ForceParams is the parameters of a change that may tighten what is enforced.
+type ForceParams struct {
+	ReasonParam
+	Force bool `query:"force" doc:"Tighten an enforced rule with no time in shadow, or add what a forward-auth node cannot serve. It takes an admin and a reason."`
+}
+
+// cursor is the next of a page that is keyed by number. The last page has 0, and no next.
+func cursor(next uint64) string {
+	if next == 0 {
+		return ""
+	}
+	return strconv.FormatUint(next, 10)
 }

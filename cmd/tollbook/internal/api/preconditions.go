@@ -1,7 +1,6 @@
 package api
 
 import (
-	"context"
 	"fmt"
 	"net/http"
 	"strconv"
@@ -15,39 +14,13 @@ import (
 // ETag returns the entity tag of an object's version.
 func ETag(version uint64) string { return fmt.Sprintf(`"%d"`, version) }
 
-// Because is the reason for a change.
-type Because struct {
-	Reason string `query:"reason" maxLength:"1000" doc:"Why, for the audit trail."`
-}
-
-// Forcible is a change that may tighten what is enforced.
-type Forcible struct {
-	Because
-	Force bool `query:"force" doc:"Tighten an enforced rule with no time in shadow, or add what a forward-auth node cannot serve. It takes an admin and a reason."`
-}
-
-// Conditional is the precondition of a change to one object.
-type Conditional struct {
+// Preconditions is the precondition of a change to one object.
+type Preconditions struct {
 	IfMatch     string `header:"If-Match" maxLength:"1000" doc:"The ETag that was read, or * for any version."`
 	IfNoneMatch string `header:"If-None-Match" maxLength:"1000" doc:"* to create."`
 }
 
-// change says who is making a change, and when.
-func (r *router) change(ctx context.Context, why Because) store.Options {
-	c := callerOf(ctx)
-	return store.Options{Actor: c.name, Reason: why.Reason, Now: r.Now(), Permit: c.permit}
-}
-
-func (r *router) forcibleChange(ctx context.Context, f Forcible) (store.Options, error) {
-	opts := r.change(ctx, f.Because)
-	opts.Force = f.Force
-	if f.Force && callerOf(ctx).role != Admin {
-		return opts, huma.Error403Forbidden("only an admin may force a change")
-	}
-	return opts, nil
-}
-
-func (c Conditional) condition() (store.Condition, error) {
+func (c Preconditions) condition() (store.Condition, error) {
 	switch {
 	case c.IfMatch == "" && c.IfNoneMatch == "":
 		return store.Condition{}, huma.NewError(http.StatusPreconditionRequired,
