@@ -112,7 +112,7 @@ func (cs *principals) principal(c callerKey) *rules.Principal {
 		}
 		c.client = strings.Clone(c.client) // it may be part of a buffer that the caller reuses
 		if c.namedByProxy {
-			p = rules.NamedPrincipal(c.client, rules.VouchedName, rules.VouchedName)
+			p = rules.NamedPrincipal(c.client, rules.ProxyName, rules.ProxyName)
 		} else {
 			p = rules.NamedPrincipal(rules.AnonymousPrefix+c.name(), rules.AnonymousName, rules.AnonymousName)
 		}

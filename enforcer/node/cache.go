@@ -292,14 +292,14 @@ func (c *cache) fold(ctx context.Context, whole, deltas io.Reader) *draft {
 		latest[key{o.Kind, o.ID}] = o
 	}
 	changes = slices.DeleteFunc(slices.Collect(maps.Values(latest)), func(o rules.Object) bool { return o.Body == nil })
-	slices.SortFunc(changes, func(a, b rules.Object) int { return nodewire.Rank(a.Kind) - nodewire.Rank(b.Kind) })
+	slices.SortFunc(changes, func(a, b rules.Object) int { return a.Kind.Rank() - b.Kind.Rank() })
 
 	d := c.newDraft(nodewire.Update{Version: last.Version, Whole: true, HadKeys: last.HadKeys})
 	for o, err := range old.Objects {
 		if d.err = errors.Join(d.err, err, ctx.Err()); d.err != nil {
 			return d
 		}
-		for ; len(changes) > 0 && nodewire.Rank(changes[0].Kind) <= nodewire.Rank(o.Kind); changes = changes[1:] {
+		for ; len(changes) > 0 && changes[0].Kind.Rank() <= o.Kind.Rank(); changes = changes[1:] {
 			d.add(changes[0])
 		}
 		if _, changed := latest[key{o.Kind, o.ID}]; !changed {

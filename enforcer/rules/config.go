@@ -188,6 +188,17 @@ type RuleScope struct {
 // Each makes a field of a [RuleScope] count every value separately.
 const Each = "*"
 
+// NamesOne reports whether a field of a rule's scope names one thing, and not all or [Each].
+func NamesOne(field string) bool { return field != "" && field != Each }
+
+// ScopeFields are the keys of a [RuleScope], in the order of its fields.
+var ScopeFields = [...]string{"service", "api", "plan", "tenant", "application", "credential"}
+
+// Values returns the scope's fields in the order of [ScopeFields].
+func (s RuleScope) Values() [len(ScopeFields)]string {
+	return [...]string{s.Service, s.API, s.Plan, s.Tenant, s.Application, s.Credential}
+}
+
 // Algorithm names how a rule counts. It follows from the limit, and may be left out.
 type Algorithm string
 

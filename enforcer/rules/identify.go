@@ -3,7 +3,10 @@ package rules
 import (
 	"crypto/sha256"
 	"encoding/binary"
+	"net/http"
 	"net/netip"
+	"slices"
+	"strings"
 	"unsafe"
 
 	"github.com/zeebo/xxh3"
@@ -40,16 +43,18 @@ type credential struct {
 // prefixLengths lets a look-up try only the lengths that some network has.
 type prefixLengths struct {
 	counts  [129]int32
-	longest []int // first
+	longest []int // the lengths in use, longest first
 }
 
 // Identify returns the owner of the key or, with no key, of the narrowest
 // network that holds addr. Failing both, anonymous says whether the caller may
 // go on as an anonymous tenant. Unless [Snapshot.ChecksKeys], key is ignored:
-// the header it came in is then the upstream's business.
+// the header that it came in is then meant for the upstream.
 func (s *Snapshot) Identify(key string, addr netip.Addr) (p *Principal, anonymous bool) {
-	if id, ok := s.keyID(key); ok {
-		return s.Owner(id), false
+	if key != "" && s.checksKeys {
+		// Converting a string of over 32 bytes would allocate. Sum256 only reads.
+		hash := sha256.Sum256(unsafe.Slice(unsafe.StringData(key), len(key)))
+		return s.KeyOwner(hash[:]), false
 	}
 	addr = addr.Unmap()
 	if addr.IsValid() {
@@ -81,19 +86,9 @@ func (s *Snapshot) CheckingKeys(hadKeys bool) *Snapshot {
 	return &checking
 }
 
-// keyID returns what a key is looked up by, and false if [Snapshot.Identify] would ignore it.
-func (s *Snapshot) keyID(key string) (ID, bool) {
-	if key == "" || !s.checksKeys {
-		return ID{}, false
-	}
-	// Converting a string of over 32 bytes would allocate. Sum256 only reads.
-	hash := sha256.Sum256(unsafe.Slice(unsafe.StringData(key), len(key)))
-	return keyID(hash[:]), true
-}
-
-// Owner returns the principal whose key has this ID, or nil.
-func (s *Snapshot) Owner(key ID) *Principal {
-	if c := s.keys.get(key); c != nil {
+// KeyOwner returns the principal whose key has this SHA-256, or nil.
+func (s *Snapshot) KeyOwner(hash []byte) *Principal {
+	if c := s.keys.get(keyID(hash)); c != nil {
 		return &c.Principal
 	}
 	return nil
@@ -116,4 +111,60 @@ func family(addr netip.Addr) uint8 {
 func networkID(network netip.Prefix) ID {
 	addr := network.Addr().As16()
 	return ID(xxh3.Hash128Seed(addr[:], uint64(network.Bits())))
+}
+
+const maxKeyHeaders = 8
+
+// DefaultKeyHeaders are where keys are read unless identity.key_headers says otherwise.
+// X-Api-Key is first, since a client that sends both keeps Authorization for the upstream.
+func DefaultKeyHeaders() []string { return []string{"X-Api-Key", "Authorization"} }
+
+// KeyHeaders returns the canonical names of the headers that keys are read from, in
+// the order in which they are tried. The caller must not change them.
+func (s *Snapshot) KeyHeaders() []string { return s.settings.keyHeaders }
+
+// TenantHeader returns the header in which a trusted proxy names the tenant, or "" if none may.
+func (s *Snapshot) TenantHeader() string {
+	if s.settings.Identity == nil {
+		return ""
+	}
+	return s.settings.Identity.TenantHeader
+}
+
+func newSettings(s Settings, l links) *settings {
+	names := DefaultKeyHeaders()
+	if s.Identity != nil && len(s.Identity.KeyHeaders) > 0 {
+		names = nil
+		for _, name := range s.Identity.KeyHeaders {
+			names = append(names, http.CanonicalHeaderKey(name))
+		}
+	}
+	return &settings{Settings: s, links: l, keyHeaders: names}
+}
+
+// transportHeaders are set or removed on the way to the gateway, so a client cannot put a key in them.
+var transportHeaders = []string{
+	"Connection", "Content-Length", "Forwarded", "Host", "Te", "Trailer", "Transfer-Encoding", "Upgrade", "X-Real-Ip", "X-Request-Id",
+}
+
+func (id *Identity) check(p place, hasTrustedProxies bool) {
+	if id.TenantHeader != "" || id.DefaultPlan != "" || len(id.KeyHeaders) == 0 {
+		p.at("tenant_header").header(id.TenantHeader)
+		if !hasTrustedProxies {
+			p.missingf("only a trusted proxy may name the tenant; list yours in trusted_proxies")
+		}
+	}
+	if len(id.KeyHeaders) > maxKeyHeaders {
+		p.at("key_headers").failf("%d headers are too many; list at most %d", len(id.KeyHeaders), maxKeyHeaders)
+	}
+	for i, name := range id.KeyHeaders {
+		at, canonical := p.at("key_headers").index(i), http.CanonicalHeaderKey(name)
+		at.header(name)
+		switch {
+		case name != "" && strings.EqualFold(name, id.TenantHeader):
+			at.failf("%.40q is the tenant_header; keys need a header of their own", name)
+		case slices.Contains(transportHeaders, canonical) || strings.HasPrefix(canonical, "X-Forwarded-"):
+			at.failf("%.40q is set by proxies, so it cannot carry a key; use one such as X-Api-Key", name)
+		}
+	}
 }

@@ -20,7 +20,7 @@ const (
 // The application and the credential of callers that have no credential of their own.
 const (
 	AnonymousName = "anonymous"
-	VouchedName   = "proxy" // of a tenant that a trusted proxy names
+	ProxyName     = "proxy" // of a tenant that a trusted proxy names
 )
 
 // IsName reports whether text could name a plan, a tenant or a service.
@@ -28,20 +28,20 @@ func IsName(text string) bool { return isText(text) && text != Each }
 
 func isText(name string) bool {
 	return len(name) <= maxNameBytes && utf8.ValidString(name) && !strings.ContainsFunc(name, unprintable) &&
-		strings.TrimFunc(name, joins) != ""
+		strings.TrimFunc(name, isJoiner) != ""
 }
 
-func unprintable(r rune) bool { return !unicode.IsGraphic(r) && !joins(r) }
+func unprintable(r rune) bool { return !unicode.IsGraphic(r) && !isJoiner(r) }
 
-// joins reports whether r is invisible and yet part of a spelling: the joiners of
+// isJoiner reports whether r is invisible and yet part of a spelling: the joiners of
 // Persian, Indic scripts and emoji, and the tags of flags such as Scotland's.
-func joins(r rune) bool { return r == '\u200c' || r == '\u200d' || (r >= 0xE0020 && r <= 0xE007F) }
+func isJoiner(r rune) bool { return r == '\u200c' || r == '\u200d' || (r >= 0xE0020 && r <= 0xE007F) }
 
 // TenantName returns the tenant that a header's value stands for: the value itself
-// if a tenant may have that name. Any other gives the printable part of its start
+// if a tenant may have that name. Any other value gives its first printable characters
 // and a hash of the whole, so that different values remain different tenants.
 func TenantName(value string) string {
-	if isText(value) && value != Each && !isAnonymous(value) {
+	if IsName(value) && !isAnonymous(value) {
 		return value
 	}
 	const keptBytes = 64
@@ -56,5 +56,3 @@ func TenantName(value string) string {
 }
 
 func isAnonymous(tenant string) bool { return strings.HasPrefix(tenant, AnonymousPrefix) }
-
-func isNamed(value string) bool { return value != "" && value != Each }

@@ -27,6 +27,14 @@ const (
 
 var kinds = []Kind{KindPlan, KindSettings, KindTenant, KindApplication, KindCredential, KindService, KindRule}
 
+// Rank puts each kind after those that it refers to, and an unknown kind last.
+func (k Kind) Rank() int {
+	if i := slices.Index(kinds, k); i >= 0 {
+		return i
+	}
+	return len(kinds)
+}
+
 // SettingsID is the ID of the only object of [KindSettings].
 const SettingsID = "settings"
 
@@ -80,9 +88,6 @@ func (o Object) Service() string {
 	}
 	return ""
 }
-
-// NamesOne reports whether a field of a rule's scope names one thing, and not all or [Each].
-func NamesOne(field string) bool { return field != "" && field != Each }
 
 // ChildID returns the ID of an application (tenant, application) or of a
 // credential (tenant, application, credential): the names, path-escaped and joined by slashes.
@@ -167,7 +172,7 @@ func (c *Config) Objects() []Object {
 
 func compareObjects(a, b Object) int {
 	if a.Kind != b.Kind {
-		return slices.Index(kinds, a.Kind) - slices.Index(kinds, b.Kind)
+		return a.Kind.Rank() - b.Kind.Rank()
 	}
 	return strings.Compare(a.ID, b.ID)
 }

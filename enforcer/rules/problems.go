@@ -13,7 +13,7 @@ import (
 // Problem is one thing wrong with a configuration.
 type Problem struct {
 	// Path leads to the value by keys and list indexes (from 0). It has an index
-	// even where a [List] was written as one element, and may end in a missing key.
+	// even where a list was written as one element, and may end in a missing key.
 	Path    []string `json:"path"`
 	Message string   `json:"message"`
 	// Missing says that something is absent which another file, or the API, could supply.

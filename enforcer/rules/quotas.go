@@ -11,7 +11,7 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// fields is a set of a [RuleScope]'s fields, in the order of fieldNames.
+// fields is a set of a [RuleScope]'s fields, in the order of ScopeFields.
 type fields uint8
 
 const (
@@ -28,7 +28,7 @@ const (
 // Measure is what a [Quota] counts.
 type Measure uint8
 
-// The measures. The last two are settled only when the request ends.
+// The measures. What a request uses of the last two is known only when it ends.
 const (
 	Units    Measure = iota // the route's cost
 	Requests                // 1, whatever the cost
@@ -88,7 +88,7 @@ type Quota struct {
 	Priority int64
 
 	id        ID
-	by        fields // what tells its counters apart
+	by        fields // the fields whose values each have their own counter
 	perCaller bool   // each new caller brings a new counter
 	overflow  string
 }
@@ -110,7 +110,7 @@ func newQuota(l Limit, scope schemas.Scope, name string, by fields) *Quota {
 		q.id = idOf("ceiling", string(scope), q.Meter, string(l.Per))
 	default:
 		q.Size, q.id = uint64(l.Concurrency), idOf("slots", string(scope), name)
-		if scope != schemas.ScopeRoute { // a rule refuses as a rule, whatever it counts
+		if scope != schemas.ScopeRoute { // a rule's refusals keep the route scope, whatever it counts
 			q.Scope = schemas.ScopeConcurrency
 		}
 	}
@@ -174,7 +174,7 @@ type rule struct {
 func newRule(id string, r *Rule) *rule {
 	var set, each fields
 	var group ID
-	for f, value := range r.Scope.values() {
+	for f, value := range r.Scope.Values() {
 		switch value {
 		case "":
 			continue
@@ -203,6 +203,7 @@ func newRule(id string, r *Rule) *rule {
 	return c
 }
 
+// salt keeps the same values of different sets of fields from having the same ID.
 func (f fields) salt(id ID) ID { return id.with(ID{uint64(f), uint64(f)}) }
 
 // values hashes the request's value of each field in f.
@@ -234,15 +235,15 @@ type Counter struct {
 	// 16 bits of Hi, so that sharding by those keeps them together.
 	ID    ID
 	Quota *Quota
-	// Anonymous counters are those whose number no configuration bounds.
+	// Anonymous says that the counter is of a tenant that is not configured, so there can be any number of them.
 	Anonymous bool
 }
 
 func (q *Quota) counter(owner ID, p *Principal, st *Standing) Counter {
-	const home = math.MaxUint16 << 48
+	const tenantBits = math.MaxUint16 << 48
 	id := owner.with(q.id)
 	if q.by&byTenant != 0 {
-		id.Hi = id.Hi&^home | p.ids[0].Hi&home
+		id.Hi = id.Hi&^tenantBits | p.ids[0].Hi&tenantBits
 	}
 	return Counter{id, q, st.unlisted && q.perCaller}
 }
@@ -295,9 +296,10 @@ func (q *Quota) replacedBy(override []*Quota) bool {
 	return false
 }
 
-// dropOutranked drops outranked shadow rules too: promoted, they would not apply either.
+// dropOutranked drops the rules that an enforced rival of higher priority replaces.
+// That includes shadow rules, which would not apply if they were promoted either.
 func dropOutranked(matched []Counter) []Counter {
-	var top [1<<len(fieldNames) + 1]int64 // priorities, raised above 0
+	var top [1<<len(ScopeFields) + 1]int64 // priorities, raised above 0
 	for _, c := range matched {
 		if q := c.Quota; !q.Shadow {
 			top[q.Rivals] = max(top[q.Rivals], q.Priority+maxAmount)
@@ -308,7 +310,7 @@ func dropOutranked(matched []Counter) []Counter {
 	})
 }
 
-// Each says who has a count of their own under a plan's or an override's limit.
+// Each returns whether a plan's or an override's limit counts each credential, each application or the tenant.
 func (q *Quota) Each() schemas.Scope {
 	switch {
 	case q.by&byCredential != 0:

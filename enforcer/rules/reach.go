@@ -3,9 +3,6 @@ package rules
 import (
 	"maps"
 	"slices"
-
-	"github.com/tollbook/tollbook/internal/price"
-	"github.com/tollbook/tollbook/schemas"
 )
 
 // EmptyScope is what is wrong with a field of a [RuleScope] that is given as "".
@@ -22,32 +19,34 @@ func (s *Snapshot) CheckReach(id string, r Rule) error {
 
 func (s *Snapshot) checkReach(p place, r Rule) {
 	// Where the rule names no tenant, one that is yet to come may have the application.
-	if isNamed(r.Scope.Tenant) && isNamed(r.Scope.Application) {
+	if NamesOne(r.Scope.Tenant) && NamesOne(r.Scope.Application) {
 		s.checkCaller(p.at("scope"), r.Scope)
 	}
-	if meter := r.Limit.Meter; r.Limit.measure() == Metered && meter != schemas.MeterBytes && !s.hasMeter(r.Scope, meter) {
+	picks := func(field, name string) bool { return !NamesOne(field) || field == name }
+	inScope := func(service, api string) bool { return picks(r.Scope.Service, service) && picks(r.Scope.API, api) }
+	if meter := r.Limit.Meter; r.Limit.measure() == Metered && !s.hasMeter(meter, inScope) {
 		p.at("limit", "meter").failf("no route in this rule's scope has the meter %.60q; use requests, units or bytes, or list it in a route's meters", meter)
 	}
 }
 
 func (s *Snapshot) checkCaller(p place, scope RuleScope) {
 	tenant, application, credential := scope.Tenant, scope.Application, scope.Credential
-	builtIn := application == AnonymousName && isAnonymous(tenant) || application == VouchedName && s.TenantHeader() != ""
+	builtIn := application == AnonymousName && isAnonymous(tenant) || application == ProxyName && s.TenantHeader() != ""
 	switch {
-	case !builtIn && s.symbols.get(symbolOf(KindApplication, tenant, application)).defined == 0:
+	case !builtIn && !s.defines(KindApplication, tenant, application):
 		p.at("application").failf("tenant %q has no application %q; name one of its applications", tenant, application)
-	case !isNamed(credential), builtIn && credential == application:
+	case !NamesOne(credential), builtIn && credential == application:
 	case s.credentials.get(idOf(tenant, application, credential)) == nil:
 		p.at("credential").failf("application %q has no credential %q; name one of its credentials", application, credential)
 	}
 }
 
-func (s *Snapshot) hasMeter(scope RuleScope, meter string) bool {
-	picks := func(field, name string) bool { return !isNamed(field) || field == name }
-	return slices.ContainsFunc(s.services, func(svc *service) bool {
-		return picks(scope.Service, svc.name) && slices.ContainsFunc(svc.source.Routes, func(r Route) bool {
+// hasMeter reports whether a meter is built in, or some route that picks accepts has it.
+func (s *Snapshot) hasMeter(meter string, picks func(service, api string) bool) bool {
+	return isBuiltIn(meter) || slices.ContainsFunc(s.services, func(svc *service) bool {
+		return slices.ContainsFunc(svc.source.Routes, func(r Route) bool {
 			_, has := r.Meters[meter]
-			return has && picks(scope.API, r.API)
+			return has && picks(svc.name, r.API)
 		})
 	})
 }
@@ -88,23 +87,13 @@ func (s *Snapshot) checkCharges(p place, plan Plan) {
 		for j, charge := range price.Charges {
 			at := p.at("price").index(i).at("charges").index(j)
 			for k, api := range charge.API {
-				if routed && s.symbols.get(symbolOf(kindRoute, api)).defined == 0 {
+				if routed && !s.defines(kindRoute, api) {
 					at.at("api").index(k).failf(noRoute, api)
 				}
 			}
-			if !s.measures(&charge) {
+			if !s.hasMeter(charge.Counts(), func(_, api string) bool { return charge.Covers(api) }) {
 				at.at("meter").failf("no route of this charge has the meter %.60q; use requests, units or bytes, or list it in a route's meters", charge.Meter)
 			}
 		}
 	}
-}
-
-func (s *Snapshot) measures(c *price.Charge) bool {
-	meter := c.Counts()
-	return isBuiltIn(meter) || slices.ContainsFunc(s.services, func(svc *service) bool {
-		return slices.ContainsFunc(svc.source.Routes, func(r Route) bool {
-			_, has := r.Meters[meter]
-			return has && c.Covers(r.API)
-		})
-	})
 }

@@ -9,7 +9,7 @@ import (
 // that a change is checked without looking at any object outside it.
 type symbol struct{ defined, used int32 }
 
-// Kinds of name that are no object's.
+// Kinds of symbol that are defined within an object.
 const (
 	kindRoute Kind = "route"
 	kindLimit Kind = "limit"
@@ -18,11 +18,15 @@ const (
 
 func symbolOf(kind Kind, names ...string) ID { return idOf(string(kind)).with(idOf(names...)) }
 
-// links are what an object has added to the symbols, to take back when it goes.
+func (s *Snapshot) defines(kind Kind, names ...string) bool {
+	return s.symbols.get(symbolOf(kind, names...)).defined > 0
+}
+
+// links are what an object has added to the symbols, which is undone when the object is removed.
 type links struct{ defines, uses []ID }
 
-// withdrawal is a definition that an edit or a delete took away.
-type withdrawal struct {
+// removal is a definition that an edit or a delete took away.
+type removal struct {
 	symbol ID
 	at     place
 }
@@ -39,8 +43,8 @@ func (b *builder) define(l *links, id ID) symbol {
 	return b.count(id, 1, 0)
 }
 
-// use refers to a symbol. Objects are added in the order of their kinds, so it
-// is defined by now or never.
+// use refers to a symbol, and reports whether it is defined. Objects are added in
+// the order of their kinds, so no later object can define it.
 func (b *builder) use(l *links, id ID) bool {
 	l.uses = append(l.uses, id)
 	return b.count(id, 0, 1).defined > 0
@@ -58,7 +62,7 @@ func (b *builder) unlink(l links, p place) {
 	}
 	for _, id := range l.defines {
 		b.count(id, -1, 0)
-		b.withdrawn = append(b.withdrawn, withdrawal{id, p})
+		b.removed = append(b.removed, removal{id, p})
 	}
 }
 
@@ -72,10 +76,10 @@ func (b *builder) defineLimits(l *links, p place, quotas []*Quota) {
 	}
 }
 
-// checkWithdrawn finds what the change took away from under other objects.
-func (b *builder) checkWithdrawn() {
+// checkRemoved reports each name that the change removes while other objects still refer to it.
+func (b *builder) checkRemoved() {
 	var last []string
-	for _, w := range b.withdrawn {
+	for _, w := range b.removed {
 		if s := b.symbols.get(w.symbol); s.defined == 0 && s.used > 0 && !slices.Equal(w.at.path, last) {
 			w.at.failf("%s to what this change removes; change or delete those first", referrers(s.used))
 			last = w.at.path
@@ -95,7 +99,7 @@ func (s *Snapshot) Unreferenced(changes, deletions []Object) (free, needed []Obj
 			b.problems = nil
 		}
 	}
-	// Each kind refers only to those before it, so an object's referrers are settled before it is.
+	// Each kind refers only to those before it, so an object's referrers are dealt with before it is.
 	for _, o := range slices.Backward(latest(deletions)) {
 		if names := o.names(); names == nil || b.referred(o.Kind, names) {
 			needed = append(needed, o)

@@ -129,7 +129,7 @@ func (n *node) matchOtherSpellings(segment string, exact *node, w looseWalk) (be
 }
 
 // reached returns the first of the routes that exists and is not exempt, if the walk
-// has changed a spelling. A walk that has not is the strict one's business.
+// has changed a spelling. An unchanged spelling is left to [router.route].
 func (w looseWalk) reached(routes ...*Endpoint) *Endpoint {
 	for _, e := range routes {
 		if w.loosened && e != nil && !e.Exempt {

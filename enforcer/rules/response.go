@@ -1,8 +1,11 @@
 package rules
 
 import (
+	"cmp"
 	"fmt"
+	"math"
 	"slices"
+	"time"
 
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -44,4 +47,237 @@ func (pl *Plan) byteCharges() (apis []string) {
 		}
 	}
 	return apis
+}
+
+// need is a set of requests that cannot be decided without their responses. Needs find
+// ahead of time what [Snapshot.NeedsResponse] would refuse.
+type need struct {
+	scope RuleScope // a field that names no one value takes all
+	why   string
+}
+
+// covers reports whether n takes every request that other does.
+func (n need) covers(other need) bool {
+	theirs := other.scope.Values()
+	for f, value := range n.scope.Values() {
+		if NamesOne(value) && value != theirs[f] {
+			return false
+		}
+	}
+	return true
+}
+
+// needsResponse reports whether a limit counts slots or bytes. A limit on a route's own meter
+// is left out, since the route is listed as a need itself.
+func (q *Quota) needsResponse() bool {
+	return !q.Shadow && (q.Counts == Slots || q.Meter == schemas.MeterBytes)
+}
+
+func (q *Quota) need(of string) need {
+	if q.Counts == Slots {
+		return need{why: fmt.Sprintf("%s counts requests in flight", of)}
+	}
+	return need{why: fmt.Sprintf("%s counts bytes", of)}
+}
+
+// needs lists what a plan needs for a tenant with this override.
+func (t *Terms) needs(override []*Quota) (needs []need) {
+	if t == nil {
+		return nil
+	}
+	for _, q := range t.quotas {
+		if q.needsResponse() && !q.replacedBy(override) {
+			needs = append(needs, q.need(fmt.Sprintf("limit %q of plan %q", q.Name, t.Plan)))
+		}
+	}
+	for _, q := range override {
+		if q.needsResponse() {
+			needs = append(needs, q.need(fmt.Sprintf("the override's limit %q", q.Name)))
+		}
+	}
+	if len(t.billable) > 0 {
+		needs = append(needs, need{why: fmt.Sprintf("plan %q bills by status (billable)", t.Plan)})
+	}
+	for _, api := range t.byteCharges {
+		needs = append(needs, need{RuleScope{API: api}, fmt.Sprintf("plan %q charges for bytes", t.Plan)})
+	}
+	return needs
+}
+
+func (r *rule) needs() []need {
+	if r == nil || r.responseScope == nil {
+		return nil
+	}
+	return []need{{*r.responseScope, r.need(fmt.Sprintf("rule %q", r.Name)).why}}
+}
+
+func (svc *service) needs() (needs []need) {
+	if svc == nil {
+		return nil
+	}
+	if c := svc.source.Capacity; c != nil && (c.Concurrency > 0 || c.QueueDelay > 0) {
+		needs = append(needs, need{RuleScope{Service: svc.name}, fmt.Sprintf("the capacity of service %q is a concurrency or a queue_delay", svc.name)})
+	}
+	for _, r := range svc.source.Routes {
+		if r.Concurrency > 0 || len(r.Meters) > 0 {
+			why := fmt.Sprintf("route %q of service %q has concurrency slots or response meters", r.API, svc.name)
+			needs = append(needs, need{RuleScope{Service: svc.name, API: r.API}, why})
+		}
+	}
+	return needs
+}
+
+// tenantNeeds lists the needs of the plans that a tenant has at some time from fromUS to toUS.
+func (s *Snapshot) tenantNeeds(t *tenant, fromUS, toUS int64) (needs []need) {
+	if t == nil {
+		return nil
+	}
+	plans := append([]planChange{{math.MinInt64, t.plan}}, t.later...)
+	for i, p := range plans {
+		endUS := t.endsUS
+		if i+1 < len(plans) {
+			endUS = min(endUS, plans[i+1].fromUS)
+		}
+		if startUS := max(p.fromUS, t.startsUS, fromUS); startUS < endUS && startUS <= toUS {
+			needs = append(needs, s.plans.get(p.plan).needs(t.override)...)
+		}
+	}
+	return needs
+}
+
+func (s *Snapshot) serviceNamed(name string) *service {
+	if i, found := s.findService(name); found {
+		return s.services[i]
+	}
+	return nil
+}
+
+// servedRoutes is the routes of a node's services, as scopes with and without their service and pattern.
+type servedRoutes map[[2]string]bool
+
+func (s *Snapshot) servedRoutes(services []string) servedRoutes {
+	served := servedRoutes{}
+	for _, svc := range s.services {
+		if len(services) > 0 && !slices.Contains(services, svc.name) {
+			continue
+		}
+		for _, r := range append([]Route{{API: "/"}}, svc.source.Routes...) {
+			for _, key := range [][2]string{{}, {svc.name, ""}, {"", r.API}, {svc.name, r.API}} {
+				served[key] = served[key] || !r.Exempt
+			}
+		}
+	}
+	return served
+}
+
+func (served servedRoutes) meet(n need) bool {
+	var key [2]string
+	for i, value := range []string{n.scope.Service, n.scope.API} {
+		if NamesOne(value) {
+			key[i] = value
+		}
+	}
+	return served[key]
+}
+
+// sharedNeeds lists the needs of all plans and rules.
+func (s *Snapshot) sharedNeeds() (needs []need) {
+	for t := range s.plans.values() {
+		needs = append(needs, t.needs(nil)...)
+	}
+	for r := range s.rules.values() {
+		needs = append(needs, r.needs()...)
+	}
+	return needs
+}
+
+// ResponseNeeds lists, sorted, why a gateway that never sees the response would
+// refuse some requests, now or later. It reads the whole snapshot.
+func (s *Snapshot) ResponseNeeds(now time.Time) (causes []string) {
+	var needs []need
+	for r := range s.rules.values() {
+		needs = append(needs, r.needs()...)
+	}
+	for _, svc := range s.services {
+		needs = append(needs, svc.needs()...)
+	}
+	tenants := map[*tenant]bool{s.anonymous: true, s.proxyNamed: true} // tenants on the same terms share a value
+	for t := range s.tenants.values() {
+		tenants[t] = true
+	}
+	for t := range tenants {
+		needs = append(needs, s.tenantNeeds(t, now.UnixMicro(), math.MaxInt64)...)
+	}
+	served := s.servedRoutes(nil)
+	for _, n := range needs {
+		if served.meet(n) {
+			causes = append(causes, n.why)
+		}
+	}
+	slices.Sort(causes)
+	return slices.Compact(causes)
+}
+
+// ResponseCheck compares two snapshots for a node that never sees the response.
+type ResponseCheck struct {
+	before, after *Snapshot
+	services      []string
+	nowUS         int64
+	served        servedRoutes // by after; made when first needed
+}
+
+// NewResponseCheck is for a node of these services or, with none, of all.
+func NewResponseCheck(before, after *Snapshot, services []string, now time.Time) *ResponseCheck {
+	return &ResponseCheck{before: before, after: after, services: services, nowUS: now.UnixMicro()}
+}
+
+// Worsened says why the change to an object makes the node refuse requests that the
+// object did not make it refuse before, or returns "". A plan counts even with no tenants.
+func (c *ResponseCheck) Worsened(kind Kind, id string) string {
+	before, after, hash := c.before, c.after, idOf(id)
+	switch kind {
+	case KindPlan:
+		return c.firstNew(before.plans.get(hash).needs(nil), after.plans.get(hash).needs(nil))
+	case KindRule:
+		return c.firstNew(before.rules.get(hash).needs(), after.rules.get(hash).needs())
+	case KindTenant:
+		return c.tenantWorsened(fmt.Sprintf("tenant %q", id), before.tenants.get(hash), after.tenants.get(hash))
+	case KindSettings:
+		return cmp.Or(c.tenantWorsened("anonymous callers", before.anonymous, after.anonymous),
+			c.tenantWorsened("identity.default_plan", before.proxyNamed, after.proxyNamed))
+	case KindService:
+		if after.serviceNamed(id) == nil {
+			return ""
+		}
+		// A new route may be one that a byte charge or a rule already names.
+		wasServed := before.servedRoutes(c.services)
+		reached := slices.DeleteFunc(after.sharedNeeds(), wasServed.meet)
+		return c.firstNew(before.serviceNamed(id).needs(), append(after.serviceNamed(id).needs(), reached...))
+	}
+	return ""
+}
+
+// tenantWorsened compares today apart from the future, so that bringing a change of plan forward counts.
+func (c *ResponseCheck) tenantWorsened(who string, was, is *tenant) string {
+	for _, toUS := range []int64{c.nowUS, math.MaxInt64} {
+		if why := c.firstNew(c.before.tenantNeeds(was, c.nowUS, toUS), c.after.tenantNeeds(is, c.nowUS, toUS)); why != "" {
+			return "for " + who + ", " + why
+		}
+	}
+	return ""
+}
+
+func (c *ResponseCheck) firstNew(was, is []need) string {
+	for _, n := range is {
+		if slices.ContainsFunc(was, func(old need) bool { return old.covers(n) }) {
+			continue
+		}
+		if c.served == nil {
+			c.served = c.after.servedRoutes(c.services)
+		}
+		if c.served.meet(n) {
+			return n.why
+		}
+	}
+	return ""
 }

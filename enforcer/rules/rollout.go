@@ -79,11 +79,10 @@ func (r *Rollout) check(p place) {
 	}
 }
 
-// Outlived returns the indexes of those earlier versions of rules that s has no
-// place for. All the others can stand in for their rules' present versions, in
-// any combination, and the snapshot stays valid. Only their scopes are read.
+// Outlived takes the ids and scopes of earlier versions of rules, which some regions still
+// run, and returns the indexes of those that would no longer compile in s. The others can
+// replace their rules' present versions in any combination, and the snapshot stays valid.
 func (s *Snapshot) Outlived(ids []string, scopes []RuleScope) (indexes []int) {
-	defined := func(kind Kind, names ...string) bool { return s.symbols.get(symbolOf(kind, names...)).defined > 0 }
 	groups := map[ID][]string{} // the rules that may be in each
 	for i, scope := range scopes {
 		group := newRule(ids[i], &Rule{Scope: scope, Limit: Limit{Concurrency: 1}}).group
@@ -95,12 +94,12 @@ func (s *Snapshot) Outlived(ids []string, scopes []RuleScope) (indexes []int) {
 		}
 		joins := !slices.Contains(names, ids[i])
 		switch {
-		case isNamed(scope.Service) && !defined(KindService, scope.Service),
-			isNamed(scope.API) && isNamed(scope.Service) && !defined(kindRoute, scope.Service, scope.API),
-			isNamed(scope.API) && !defined(kindRoute, scope.API),
-			isNamed(scope.Plan) && !defined(KindPlan, scope.Plan),
-			isNamed(scope.Tenant) && !isAnonymous(scope.Tenant) && !defined(KindTenant, scope.Tenant),
-			defined(kindLimit, ids[i]),
+		case NamesOne(scope.Service) && !s.defines(KindService, scope.Service),
+			NamesOne(scope.API) && NamesOne(scope.Service) && !s.defines(kindRoute, scope.Service, scope.API),
+			NamesOne(scope.API) && !s.defines(kindRoute, scope.API),
+			NamesOne(scope.Plan) && !s.defines(KindPlan, scope.Plan),
+			NamesOne(scope.Tenant) && !isAnonymous(scope.Tenant) && !s.defines(KindTenant, scope.Tenant),
+			s.defines(kindLimit, ids[i]),
 			joins && len(names) >= maxGroup:
 			indexes = append(indexes, i)
 		case joins:

@@ -36,8 +36,8 @@ func unescape(s string) string {
 	return s
 }
 
-// router finds the route that ServeMux would, which allocates and has no
-// look-up apart from an http.Request. Its trees have the same shape as ServeMux's.
+// router finds the route that ServeMux would, in trees of the same shape. ServeMux
+// itself allocates, and can only look up an http.Request.
 type router struct {
 	methods   edges
 	anyMethod node
@@ -57,8 +57,8 @@ type node struct {
 	literals edges
 	folded   map[string][]*node // the literals again, by their labels in lower case
 	wildcard *node
-	here     *Endpoint
-	below    *Endpoint
+	here     *Endpoint // the route that ends at this node
+	below    *Endpoint // the route for every path below it
 }
 
 // edges are a node's children. A few are faster to scan than to hash.
@@ -95,7 +95,7 @@ func (es *edges) findOrAdd(label string) *node {
 	return es.many[label]
 }
 
-// add takes a pattern that checkPatterns accepted.
+// add puts a route in the trees. Its pattern must have passed checkPatterns.
 func (r *router) add(e *Endpoint) {
 	method, p := splitPattern(e.API)
 	n := &r.anyMethod
@@ -136,8 +136,8 @@ func (r *router) addLiteral(parent *node, label string) *node {
 	return child
 }
 
-// answerLiterals follows the last add.
-func (r *router) answerLiterals(routes []Route) {
+// cacheLiterals fills in r.literal. Call it once all routes have been added.
+func (r *router) cacheLiterals(routes []Route) {
 	literal := map[string][]answer{}
 	for _, route := range routes {
 		method, p := splitPattern(route.API)
@@ -221,22 +221,22 @@ func (r *router) lenient(method string, s spelling) *Endpoint {
 	if len(s.path) > 1 && strings.HasSuffix(s.path, "/") && !e.exact(s.path) {
 		s.path = s.path[:len(s.path)-1]
 		if other := r.match(method, s); !other.subtree {
-			return choose(e, other)
+			return stricterOf(e, other)
 		}
 	}
 	return e
 }
 
-// choose settles a path that upstreams read in two ways. The caller picked the
-// spelling, so it must not buy a cheaper or a vaguer route.
-func choose(strict, other *Endpoint) *Endpoint {
+// stricterOf picks the route of a path that upstreams read in two ways. The client chose
+// the spelling, so that must not get it a cheaper or a vaguer route.
+func stricterOf(strict, other *Endpoint) *Endpoint {
 	if other.Exempt {
 		other = other.counted
 	}
 	switch {
-	case other.takesTheRest() && !strict.Exempt:
+	case other.isCatchAll() && !strict.Exempt:
 		return strict
-	case strict.takesTheRest(), other.Cost > strict.Cost, other.Cost == strict.Cost && strict.subtree:
+	case strict.isCatchAll(), other.Cost > strict.Cost, other.Cost == strict.Cost && strict.subtree:
 		return other
 	}
 	return strict
@@ -286,7 +286,7 @@ func (r *router) route(method, target string) *Endpoint {
 	if s.escaped {
 		// Some servers decode first, so that %2F separates and %2e%2e climbs.
 		if decoded := unescape(p); !isClean(decoded) || strings.Count(decoded, "/") != strings.Count(p, "/") {
-			e, plain = choose(e, r.lenient(method, spelling{path: clean(decoded)})), false
+			e, plain = stricterOf(e, r.lenient(method, spelling{path: clean(decoded)})), false
 		}
 	}
 	if e.Exempt && !plain {

@@ -23,7 +23,7 @@ func TestLookupAgreesWithServeMux(t *testing.T) {
 				routes = append(routes, Route{API: pattern})
 			}
 		}
-		r.answerLiterals(routes)
+		r.cacheLiterals(routes)
 		for range 50 {
 			method, p := pick("GET", "HEAD", "POST", "PUT"), ""
 			for range rapid.IntRange(1, 4).Draw(t, "depth") {

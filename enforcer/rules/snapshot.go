@@ -1,6 +1,10 @@
 package rules
 
-import "github.com/tollbook/tollbook/schemas"
+import (
+	"slices"
+
+	"github.com/tollbook/tollbook/schemas"
+)
 
 // Snapshot is a compiled configuration. It never changes, so any number of
 // goroutines may read it. The zero Snapshot is only for calling Apply on.
@@ -8,12 +12,12 @@ import "github.com/tollbook/tollbook/schemas"
 // Objects refer to each other by [ID], never by pointer, so that editing a plan
 // or a tenant rewrites nothing that belongs to it.
 type Snapshot struct {
-	number    uint64
-	settings  *settings
-	anonymous *tenant    // nil if callers need a credential
-	vouched   *tenant    // stands for tenants that only a proxy names; nil refuses them
-	services  []*service // by name
-	hosts     hosts
+	number     uint64
+	settings   *settings
+	anonymous  *tenant    // nil if callers need a credential
+	proxyNamed *tenant    // stands for tenants that only a proxy names; nil refuses them
+	services   []*service // by name
+	hosts      hosts
 
 	checksKeys   bool // see [Snapshot.ChecksKeys]
 	firstRelease bool // see [Snapshot.AsFirstReleased]
@@ -26,7 +30,7 @@ type Snapshot struct {
 	lengths     [2]prefixLengths // IPv4, IPv6
 	rules       table[*rule]
 	groups      table[*[]*rule] // by the values that the rules name
-	namedCounts [1 << len(fieldNames)]int32
+	namedCounts [1 << len(ScopeFields)]int32
 	named       []fields // the sets of fields that rules name
 	symbols     table[symbol]
 }
@@ -64,15 +68,13 @@ func (s *Snapshot) Settings() Settings { return s.settings.Settings }
 func (s *Snapshot) EnforceOff() bool { return s.settings.EnforceOff }
 
 // HasTenants reports whether any caller can be other than anonymous or unknown.
-func (s *Snapshot) HasTenants() bool { return s.tenants.size > 0 || s.vouched != nil }
+func (s *Snapshot) HasTenants() bool { return s.tenants.size > 0 || s.proxyNamed != nil }
 
 // HasPaidPlans reports whether any plan's tier is above free.
 func (s *Snapshot) HasPaidPlans() bool {
-	for _, part := range s.plans.parts {
-		for _, plan := range part {
-			if plan.value != nil && plan.value.Tier != schemas.Free {
-				return true
-			}
+	for plan := range s.plans.values() {
+		if plan.Tier != schemas.Free {
+			return true
 		}
 	}
 	return false
@@ -85,4 +87,14 @@ func (s *Snapshot) Services() map[string]Service {
 		services[svc.name] = svc.source
 	}
 	return services
+}
+
+// KnowsAddresses reports whether any caller can be known by its address alone,
+// which is all that an access log has.
+func (s *Snapshot) KnowsAddresses() bool { return s.anonymous != nil || s.networks.size > 0 }
+
+// ChargesBytes reports whether any of a plan's prices charges for the bytes of a route.
+func (s *Snapshot) ChargesBytes(plan, api string) bool {
+	t := s.plans.get(idOf(plan))
+	return t != nil && (slices.Contains(t.byteCharges, "") || slices.Contains(t.byteCharges, api))
 }

@@ -10,13 +10,13 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// Standing is what holds for a tenant at one moment.
+// Standing is a tenant's plan, time zone and state at one moment.
 type Standing struct {
 	Terms  *Terms // nil if the tenant is unknown
 	Zone   *time.Location
 	Active bool // known, started and not ended
 
-	unlisted     bool // no configuration bounds the number of such tenants
+	unlisted     bool // the tenant is not configured: it is anonymous, or only a proxy names it
 	override     *[]*Quota
 	fromUS, toUS int64
 }
@@ -32,7 +32,7 @@ func (s *Snapshot) Standing(p *Principal, nowUS int64) Standing {
 		t = s.tenants.get(p.ids[0])
 		unlisted = t == nil
 		if unlisted {
-			t = s.vouched
+			t = s.proxyNamed
 		}
 	}
 	if t == nil {
@@ -55,7 +55,7 @@ func (s *Snapshot) Standing(p *Principal, nowUS int64) Standing {
 // Holds reports whether the same snapshot gives the same standing at another time.
 func (st *Standing) Holds(nowUS int64) bool { return st.fromUS <= nowUS && nowUS < st.toUS }
 
-// passed reports whether the date atUS has come, and keeps the standing on this side of it.
+// passed reports whether the time atUS has come, and narrows the span in which the standing holds to this side of it.
 func (st *Standing) passed(atUS, nowUS int64) bool {
 	if nowUS < atUS {
 		st.toUS = min(st.toUS, atUS)

@@ -45,8 +45,8 @@ type slot[V comparable] struct {
 	value V
 }
 
-// disown makes a fresh copy of a table safe to write.
-func (t *table[V]) disown() { t.owned = [tableParts]bool{} }
+// markShared must be called on a copy of a table, so that its writes clone the parts that the original still uses.
+func (t *table[V]) markShared() { t.owned = [tableParts]bool{} }
 
 func (t *table[V]) get(id ID) (value V) {
 	if part := t.parts[id.Hi>>56]; len(part) > 0 {

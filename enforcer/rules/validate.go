@@ -3,7 +3,9 @@ package rules
 import (
 	"cmp"
 	"encoding/hex"
+	"fmt"
 	"maps"
+	"net/http"
 	"net/url"
 	"regexp"
 	"slices"
@@ -20,7 +22,7 @@ const (
 	maxNameBytes = 256
 	maxAmount    = 999_999_999_999_999 // the largest integer of a structured header field
 	maxPer       = 366 * day
-	maxRefill    = 10 * maxPer // for an empty bucket to fill, so that waits fit a Duration
+	maxRefill    = 10 * maxPer // the longest that an empty bucket may take to fill, so that a wait fits a Duration
 	maxLimits    = 16          // in one scope of a plan or override
 	maxRoutes    = 10_000
 )
@@ -298,9 +300,9 @@ func (r *Rule) check(p place, id string) {
 	if isScopeName(id) {
 		p.failf("%q names a plan's limit in responses; choose another id", id)
 	}
-	for f, value := range r.Scope.values() {
-		if isNamed(value) {
-			p.at("scope", fieldNames[f]).name(value)
+	for f, value := range r.Scope.Values() {
+		if NamesOne(value) {
+			p.at("scope", ScopeFields[f]).name(value)
 		}
 	}
 	r.Limit.check(p.at("limit"))
@@ -318,8 +320,45 @@ func (r *Rule) check(p place, id string) {
 	}
 }
 
-var fieldNames = [...]string{"service", "api", "plan", "tenant", "application", "credential"}
+// checkPatterns leaves syntax and conflicts to net/http, which defines them.
+func checkPatterns(list place, routes []Route) {
+	mux := http.NewServeMux()
+	for i, r := range routes {
+		at := list.index(i).at("api")
+		method, p := splitPattern(r.API)
+		switch {
+		case len(r.API) > maxNameBytes || strings.ContainsFunc(r.API, unprintable) || !strings.HasPrefix(p, "/"):
+			at.failf(`%.60q is not a route; write an optional method and a path in at most %d bytes, such as "GET /v1/users/{id}"`, r.API, maxNameBytes)
+		case method != strings.ToUpper(method):
+			at.failf("methods are case-sensitive; write %s", strings.ToUpper(method))
+		case strings.Contains(p, "?") || strings.HasSuffix(p, "/*"):
+			at.failf("a route has no query and no *; use {name} for one segment, or end it with / for all below")
+		case !isClean(p):
+			at.failf("paths are cleaned before they are matched, so no request matches %q; remove //, . and ..", p)
+		default:
+			if err := register(mux, r.API); err != nil {
+				at.failf("%v", err)
+			}
+		}
+	}
+}
 
-func (s *RuleScope) values() [len(fieldNames)]string {
-	return [...]string{s.Service, s.API, s.Plan, s.Tenant, s.Application, s.Credential}
+var registeredAt = regexp.MustCompile(` \(registered at .*?:\d+\)`)
+
+// register turns the panic with which ServeMux refuses a pattern into an error.
+func register(mux *http.ServeMux, pattern string) (err error) {
+	defer func() {
+		if refusal := recover(); refusal != nil {
+			err = fmt.Errorf("%s", strings.Join(strings.Fields(registeredAt.ReplaceAllString(fmt.Sprint(refusal), "")), " "))
+		}
+	}()
+	mux.Handle(pattern, http.NotFoundHandler())
+	return nil
+}
+
+func splitPattern(pattern string) (method, p string) {
+	if method, p, ok := strings.Cut(pattern, " "); ok {
+		return method, strings.TrimLeft(p, " ")
+	}
+	return "", pattern
 }

@@ -21,8 +21,8 @@ import (
 )
 
 const (
-	// watchEvery is how often the store is asked for its number while any node
-	// waits. Asking sees every process's commits, on both engines and through a
+	// watchEvery is how often the snapshot number is polled while any node
+	// waits. Polling sees every process's commits, on both engines and through a
 	// connection pooler, which LISTEN would not.
 	watchEvery = 250 * time.Millisecond
 	// keptMarks is how many snapshots a node may be behind and still get a delta.
@@ -37,15 +37,17 @@ const (
 // store with one query at a time, and reads each delta once for each cluster and region.
 // It has no goroutine: one of the waiting callers watches for all of them.
 type Feed struct {
-	db                           *controldb.DB
-	watching, looking, longReads controldb.Semaphore
+	db *controldb.DB
+	// watching is held by the caller that polls for all, and polling during each of its queries.
+	watching, polling controldb.Semaphore
+	longReads         controldb.Semaphore
 
 	mu      sync.Mutex
 	head    nodewire.Version
 	readAt  time.Time     // when the query for head began
 	changed chan struct{} // closed and replaced with head
 	deltas  map[deltaKey]*sharedDelta
-	shared  int
+	shared  int // the size of deltas, toward maxShared
 }
 
 type deltaKey struct {
@@ -65,7 +67,7 @@ type sharedDelta struct {
 // New returns a feed, which all the nodes that a process serves should share.
 func New(db *controldb.DB) *Feed {
 	return &Feed{
-		db: db, watching: make(controldb.Semaphore, 1), looking: make(controldb.Semaphore, 1), longReads: make(controldb.Semaphore, maxLongReads),
+		db: db, watching: make(controldb.Semaphore, 1), polling: make(controldb.Semaphore, 1), longReads: make(controldb.Semaphore, maxLongReads),
 		changed: make(chan struct{}), deltas: map[deltaKey]*sharedDelta{},
 	}
 }
@@ -81,7 +83,7 @@ func (f *Feed) Next(ctx context.Context, ask nodewire.Ask, take func(nodewire.Up
 	if head == ask.Seen {
 		return nil
 	}
-	return f.give(ctx, ask, head, take)
+	return f.send(ctx, ask, head, take)
 }
 
 // Recall is like [Feed.Next], but its update leads to a snapshot that some node has had, however long ago.
@@ -90,10 +92,10 @@ func (f *Feed) Recall(ctx context.Context, ask nodewire.Ask, number uint64, take
 	if err := f.db.QueryRowContext(ctx, `SELECT mark FROM rules_marks WHERE snapshot = $1`, int64(number)).Scan(&to.Mark); err != nil {
 		return fmt.Errorf("find snapshot %d: %w", number, err)
 	}
-	return f.give(ctx, ask, to, take)
+	return f.send(ctx, ask, to, take)
 }
 
-func (f *Feed) give(ctx context.Context, ask nodewire.Ask, head nodewire.Version, take func(nodewire.Update) error) error {
+func (f *Feed) send(ctx context.Context, ask nodewire.Ask, head nodewire.Version, take func(nodewire.Update) error) error {
 	delta, err := f.delta(ctx, ask, head)
 	if err != nil {
 		return fmt.Errorf("read the changes since snapshot %d: %w", ask.Since.Number, err)
@@ -111,14 +113,14 @@ func (f *Feed) latest() (head nodewire.Version, readAt time.Time, changed <-chan
 	return f.head, f.readAt, f.changed
 }
 
-// await returns the head as soon as it is not seen, or when the wait is over.
+// await returns the current version as soon as it differs from seen, or when the wait is over.
 func (f *Feed) await(ctx context.Context, seen nodewire.Version, wait time.Duration) (nodewire.Version, error) {
 	arrived := time.Now()
 	head, _, changed := f.latest()
-	// The node may come from another process that is ahead of this one. An old
-	// head would then look like a store that was put back.
+	// The node may have its version from a process that is ahead of this one. Poll
+	// first, or an out-of-date head would take the node back.
 	if head != seen || head.Number == 0 || wait <= 0 {
-		if err := f.look(ctx, arrived); err != nil {
+		if err := f.poll(ctx, arrived); err != nil {
 			return head, err
 		}
 		if head, _, changed = f.latest(); head != seen || wait <= 0 {
@@ -151,7 +153,7 @@ func (f *Feed) watch(ctx context.Context, changed <-chan struct{}, over <-chan t
 		}
 		select {
 		case <-time.After(time.Until(due)):
-			if err := f.look(ctx, due); err != nil {
+			if err := f.poll(ctx, due); err != nil {
 				return err
 			}
 		case <-nextWrite:
@@ -165,9 +167,9 @@ func (f *Feed) watch(ctx context.Context, changed <-chan struct{}, over <-chan t
 	}
 }
 
-// look reads the head, unless a query that began after the given time has done so.
-func (f *Feed) look(ctx context.Context, after time.Time) error {
-	return f.looking.Do(ctx, func() error {
+// poll reads the head, unless a query that began after the given time has done so.
+func (f *Feed) poll(ctx context.Context, after time.Time) error {
+	return f.polling.Do(ctx, func() error {
 		if _, readAt, _ := f.latest(); readAt.After(after) {
 			return nil
 		}
@@ -187,7 +189,7 @@ func (f *Feed) look(ctx context.Context, after time.Time) error {
 	})
 }
 
-// markedHead returns the current version, and marks it if nobody has.
+// markedHead returns the current version, and gives it its random mark if no process has yet.
 func markedHead(ctx context.Context, db *sql.DB) (head nodewire.Version, err error) {
 	err = db.QueryRowContext(ctx, `SELECT h.snapshot, COALESCE(m.mark, '') FROM rules_head h LEFT JOIN rules_marks m ON m.snapshot = h.snapshot`).
 		Scan(&head.Number, &head.Mark)
@@ -208,7 +210,7 @@ func markedHead(ctx context.Context, db *sql.DB) (head nodewire.Version, err err
 	return head, err
 }
 
-// delta shares one reading among the nodes that take the same step.
+// delta reads the changes between two versions, once for all the nodes that need the same ones.
 func (f *Feed) delta(ctx context.Context, ask nodewire.Ask, head nodewire.Version) (*sharedDelta, error) {
 	key := deltaKey{ask.Since, head, strings.Join(ask.Services, "\n"), ask.Region}
 	f.mu.Lock()

@@ -62,13 +62,14 @@ func (f *Feed) view(at nodewire.Version, ask nodewire.Ask) *view {
 	return &view{db: f.db, longReads: f.longReads, at: at, region: sqlrows.Text(ask.Region), services: ask.Services}
 }
 
+// knows reports whether a version is of this store's history, and recent enough to have its mark.
 func (v *view) knows(ctx context.Context, version nodewire.Version) (known bool, err error) {
 	err = v.db.QueryRowContext(ctx, `SELECT EXISTS (SELECT 1 FROM rules_marks WHERE snapshot = $1 AND mark = $2)`,
 		int64(version.Number), sqlrows.Text(version.Mark)).Scan(&known)
 	return known, err
 }
 
-// whole yields every object, in the order of [nodewire.Rank].
+// whole yields every object, in the order of [rules.Kind.Rank].
 func (v *view) whole(ctx context.Context) iter.Seq2[rules.Object, error] {
 	errEnough := errors.New("the reader has stopped")
 	return func(yield func(rules.Object, error) bool) {
@@ -106,13 +107,13 @@ func (v *view) eachServed(ctx context.Context, visit func(rules.Object) error) e
 	return errors.New("the control store was replaced meanwhile")
 }
 
-// kinds asks the store, so that a kind from a newer tollbook reaches the node and
-// is rejected there instead of silently left out. DISTINCT would read every row.
+// kinds lists the kinds in the store, so that one from a newer tollbook reaches the node and
+// is rejected there, instead of being left out silently. DISTINCT would read every row.
 func (v *view) kinds(ctx context.Context) (kinds []rules.Kind, err error) {
 	for kind := rules.Kind(""); ; kinds = append(kinds, kind) {
 		err := v.db.QueryRowContext(ctx, `SELECT kind FROM rules_objects WHERE kind > $1 ORDER BY kind LIMIT 1`, string(kind)).Scan(&kind)
 		if errors.Is(err, sql.ErrNoRows) {
-			slices.SortStableFunc(kinds, func(a, b rules.Kind) int { return nodewire.Rank(a) - nodewire.Rank(b) })
+			slices.SortStableFunc(kinds, func(a, b rules.Kind) int { return a.Rank() - b.Rank() })
 			return kinds, nil
 		} else if err != nil {
 			return nil, err
@@ -151,8 +152,8 @@ func (v *view) since(ctx context.Context, from nodewire.Version) (objects []rule
 		return nil, true, err
 	}
 	var changes []controldb.Change
-	// The order makes PostgreSQL use the index, though the limit tempts it to scan. What
-	// rollouts have moved is read first, so that a rule edited in between is not missed by both.
+	// Without ORDER BY, the LIMIT makes PostgreSQL scan the table. The rules that rollouts have moved
+	// are read first, so that one which is edited between the two queries is not missed by both.
 	for _, changed := range []string{`o.moved > 0 AND o.moved > $5 AND o.snapshot <= $5 ORDER BY o.moved`, `o.snapshot > $5 ORDER BY o.snapshot`} {
 		err = sqlrows.Each(ctx, v.db, `
 			SELECT o.kind, o.id, CASE WHEN o.kind = 'rule' THEN `+bodyIn("$4", "$1")+` END, `+bodyIn("$4", "$2")+`
@@ -182,9 +183,9 @@ func (v *view) narrow(ctx context.Context, changes []controldb.Change) (objects 
 		}
 		return err
 	}
-	rerouted := false
+	routesChanged := false
 	for _, c := range changes {
-		rerouted = rerouted || c.Kind == rules.KindService && slices.Contains(v.services, c.ID)
+		routesChanged = routesChanged || c.Kind == rules.KindService && slices.Contains(v.services, c.ID)
 		mayHaveIt := c.Kind == rules.KindRule && c.Before != nil && !v.namesAnother(c.Old().Scope())
 		if c.Kind == rules.KindRule && (c.After == nil && !mayHaveIt || bytes.Equal(c.Before, c.After)) {
 			continue
@@ -193,7 +194,7 @@ func (v *view) narrow(ctx context.Context, changes []controldb.Change) (objects 
 			return nil, err
 		}
 	}
-	if !rerouted {
+	if !routesChanged {
 		return objects, nil
 	}
 	// The rules that follow a route come and go with it, though they have not changed.

@@ -28,8 +28,8 @@ const (
 	// GoneAfter is how long a node may be silent and still count as live.
 	GoneAfter = 20 * time.Second
 
-	// MaxServices is the most services that a node may name.
-	MaxServices = 100
+	// maxServices is the most services that a node may name.
+	maxServices = 100
 	// MaxNameBytes is the longest name of a node, a region or a service in a report.
 	MaxNameBytes = 256
 	// MaxProblemBytes is the longest [Report.Problem].
@@ -48,7 +48,7 @@ type Control interface {
 
 // Host is what the tollbook command gives its own node, in place of addresses.
 type Host struct {
-	// Control is the store in this process, beside which a node keeps no cache.
+	// Control is the control plane in this process. With one, the node caches no snapshot on disk.
 	// If it is nil, the node uses its URL.
 	Control Control
 	Kafka   []kgo.Opt
@@ -58,7 +58,7 @@ type Host struct {
 	Unlisted bool
 	// ForwardAuth is for a node that will answer another proxy, so that its first report says so.
 	ForwardAuth bool
-	// Alone is for the only node that there can be. It counts by itself, exactly.
+	// Alone says that no other node can exist, so this one counts by itself, without leases.
 	Alone bool
 	// Recall gives a lone node the update that leads to an earlier snapshot. It may be nil.
 	Recall func(ctx context.Context, ask Ask, number uint64, take func(Update) error) error
@@ -117,7 +117,7 @@ type Ask struct {
 type Update struct {
 	Version
 	// Whole says that the objects replace all that the node has. They then come
-	// in the order of [Rank], so that every prefix is a valid snapshot.
+	// in the order of [rules.Kind.Rank], so that every prefix is a valid snapshot.
 	Whole bool
 	// HadKeys says that some credential has had a key, in this version or an earlier one.
 	HadKeys  bool
@@ -138,19 +138,7 @@ func Listed(objects []rules.Object) iter.Seq2[rules.Object, error] {
 	}
 }
 
-var referred = []rules.Kind{
-	rules.KindPlan, rules.KindSettings, rules.KindTenant, rules.KindApplication, rules.KindCredential, rules.KindService, rules.KindRule,
-}
-
-// Rank puts each kind after those that it refers to, and any other kind last.
-func Rank(kind rules.Kind) int {
-	if i := slices.Index(referred, kind); i >= 0 {
-		return i
-	}
-	return len(referred)
-}
-
-// Report is a node's account of itself.
+// Report is the status that a node sends to the control plane.
 type Report struct {
 	Stream   string   `json:"stream" pattern:"^[A-Za-z0-9_-]{1,64}$"`
 	Name     string   `json:"name" maxLength:"256"`
@@ -177,8 +165,8 @@ func Cluster(services []string) ([]string, error) {
 		names = append(names, name)
 	}
 	slices.Sort(names)
-	if names = slices.Compact(names); len(names) > MaxServices {
-		return nil, fmt.Errorf("a node may name %d services, not %d; to serve all, name none", MaxServices, len(names))
+	if names = slices.Compact(names); len(names) > maxServices {
+		return nil, fmt.Errorf("a node may name %d services, not %d; to serve all, name none", maxServices, len(names))
 	}
 	return names, nil
 }

@@ -23,7 +23,7 @@ const (
 	judgedSpan = 10 * time.Minute
 	// clockSlack is how far a node's clock may be out and its records still be found.
 	clockSlack = time.Minute
-	// A wave with fewer requests in a rule's scope is too thin to tell.
+	// fewestRequests is how many requests in a rule's scope a wave needs before its refusals are judged.
 	fewestRequests = 100
 
 	// actor is the audit trail's name for what rollouts do by themselves.
@@ -39,7 +39,7 @@ type Records interface {
 	Refusals(ctx context.Context, rule string, scope rules.RuleScope, within Window) (map[string]Refusals, error)
 }
 
-// Window is the requests of a time that were decided by a range of snapshots. The ends are exclusive.
+// Window picks requests by their time, and by the snapshot that decided them. The ends are exclusive.
 type Window struct {
 	FromUS, ToUS             int64
 	FromSnapshot, ToSnapshot uint64
@@ -98,14 +98,14 @@ func (c *Controller) Advance(ctx context.Context, records Records, patience time
 	// Those that have waited longest come first, in case there is not time for all.
 	due, err := sqlrows.Collect(ctx, c.db, (*row).fields, selectRows+`r.state = 'running' AND (r.wave = r.waves OR r.due_us <= $1 OR r.judged_us <= $2) ORDER BY r.judged_us`,
 		nowUS, now.Add(-judgeEvery).UnixMicro())
-	asking, cancel := context.WithTimeout(ctx, patience)
+	reading, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	j := judge{db: c.db.DB, records: records, now: now}
 	var changed []*row
 	for i := 0; i < len(due) && err == nil; i++ {
 		r := &due[i]
 		if r.Wave == r.Waves {
-			// It stays under way for as long as the last wave may yet reject it.
+			// The rollout stays under way while a node of the last wave could still reject it.
 			var taken bool
 			if taken, err = c.nodes.PropagatedTo(ctx, r.Service, r.waveSnapshot, now); taken || nowUS-r.waveUS >= nodewire.GoneAfter.Microseconds() {
 				r.State, changed = Completed, append(changed, r)
@@ -116,12 +116,12 @@ func (c *Controller) Advance(ctx context.Context, records Records, patience time
 		if enforced, err = j.enforcedBy(ctx, r); err != nil {
 			break
 		}
-		jump, failure := j.jump(asking, r, enforced)
+		jump, failure := j.jump(reading, r, enforced)
 		switch {
 		case failure != nil && r.Cause != "":
 			continue
 		case failure != nil:
-			// The failure itself may name the warehouse's address, which is not for owners.
+			// Owners read the cause, so it leaves out the error, which may name the warehouse's address.
 			r.Cause = "waiting: its refusals cannot be read from the warehouse"
 		case jump != "":
 			r.State, r.Cause = Halted, jump
@@ -174,8 +174,8 @@ type judge struct {
 	now     time.Time
 
 	listed   bool
-	refusing map[string]bool // once listed; most rules refuse nothing, and then need no query of their own
-	failure  error           // ends the reading for this pass
+	refusing map[string]bool // the limits that have refused lately; the others need no query of their own
+	failure  error           // the first error from records, after which this pass reads no more
 }
 
 type enforcedRule struct {
@@ -229,7 +229,7 @@ func (j *judge) jump(ctx context.Context, r *row, enforced []enforcedRule) (stri
 	return "", nil
 }
 
-// byWave keeps the waves apart, so that a large healthy one cannot hide a small one.
+// byWave counts a rule's refusals in each wave, so that a large healthy wave cannot hide a small one.
 func (j *judge) byWave(ctx context.Context, r *row, rule enforcedRule, within Window) map[int]Refusals {
 	var regions map[string]Refusals
 	if j.failure == nil {

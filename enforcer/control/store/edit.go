@@ -1,7 +1,6 @@
 package store
 
 import (
-	"cmp"
 	"context"
 	"database/sql"
 	"fmt"
@@ -42,13 +41,13 @@ func (e *StaleError) Error() string {
 	return fmt.Sprintf("%s %.80q exists, at version %d", e.Current.Kind, e.Current.ID, e.Current.Version)
 }
 
-// edit is [Store.write] for one object, which plan gets only if opts allow. It
-// reads no other, so its cost does not grow with the store.
+// edit is [Store.write] for one object. It calls plan once opts.Permit and opts.If allow the
+// change. It reads no other object, so its cost does not grow with the store.
 func (s *Store) edit(ctx context.Context, key objectKey, opts Options, mustExist bool, plan func(tx *sql.Tx, old Stored) (Result, error)) (Result, error) {
 	return s.write(ctx, opts, func(tx *sql.Tx, _ uint64) (Result, error) {
 		old, err := latest(ctx, tx, key)
 		if err == nil && old.Body != nil && opts.Permit != nil {
-			// A stale write is told what the object is, so leave is asked first.
+			// A StaleError reveals the object, so permission is checked first.
 			err = opts.Permit(old.change(old.Body))
 		}
 		switch {
@@ -78,7 +77,7 @@ func (s *Store) Put(ctx context.Context, o rules.Object, opts Options) (Result, 
 func (s *Store) RollBack(ctx context.Context, kind rules.Kind, id string, version uint64, opts Options) (Result, error) {
 	key := objectKey{kind, id}
 	return s.edit(ctx, key, opts, false, func(tx *sql.Tx, old Stored) (Result, error) {
-		earlier, err := first(ctx, tx, selectVersions, key, "version = $3", int64(version))
+		earlier, err := newest(ctx, tx, selectVersions, key, "version = $3", int64(version))
 		switch {
 		case err != nil:
 			return Result{}, err
@@ -111,7 +110,8 @@ func (s *Store) RollBackRollout(ctx context.Context, id uint64, opts Options) (R
 	})
 }
 
-// replace keeps of the old object what only a promotion or the switch may change.
+// replace plans a new version of an object. It keeps what only [Store.Promote] and
+// [Store.SetEnforcement] may change: a rule's mode, and enforce_off.
 func replace(old Stored, o rules.Object, rollingBack bool) (result Result, err error) {
 	switch o.Kind {
 	case rules.KindRule:
@@ -135,23 +135,6 @@ func replace(old Stored, o rules.Object, rollingBack bool) (result Result, err e
 	}
 	result.Changes = []controldb.Change{change}
 	return result, err
-}
-
-func keepMode(old, o rules.Object, rollingBack bool) (body []byte, notices []string, err error) {
-	was, rule, err := rules.DecodeBoth[rules.Rule](old, o)
-	if err != nil {
-		return nil, nil, err
-	}
-	switch rule.Mode = cmp.Or(rule.Mode, was.Mode, rules.Shadow); {
-	case rule.Mode == rules.Shadow && was.Mode == rules.Enforce:
-		notices = []string{fmt.Sprintf("rule %q is back in SHADOW, and refuses nothing until it is promoted again", o.ID)}
-	case rule.Mode != rules.Enforce || was.Mode == rules.Enforce:
-	case rollingBack:
-		rule.Mode, notices = rules.Shadow, []string{fmt.Sprintf("rule %q was enforced in that version, but is in SHADOW until it is promoted again", o.ID)}
-	default:
-		return nil, nil, sqlrows.Invalidf("rule %.80q is enforced only by promotion; write it with mode SHADOW, see its impact, and then promote it", o.ID)
-	}
-	return encode(rule), notices, nil
 }
 
 // Delete removes one object, unless others refer to it.

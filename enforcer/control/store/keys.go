@@ -5,7 +5,6 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"database/sql"
-	"encoding/binary"
 	"encoding/hex"
 	"maps"
 	"slices"
@@ -43,12 +42,12 @@ func (s *Store) CreateKey(ctx context.Context, tenant, application, name string,
 	return key, result, nil
 }
 
-// RevokeKey deletes a credential, and bars its key from every credential for
-// good. Of one that was deleted already it bars the last key. To repeat it does nothing.
+// RevokeKey deletes a credential, and bars its key from every credential for good. If the
+// credential was deleted already, its last key is barred. Revoking it again does nothing.
 func (s *Store) RevokeKey(ctx context.Context, id string, opts Options) (Result, error) {
 	key := objectKey{rules.KindCredential, id}
 	return s.edit(ctx, key, opts, false, func(tx *sql.Tx, old Stored) (Result, error) {
-		last, err := first(ctx, tx, selectVersions, key, "body IS NOT NULL")
+		last, err := newest(ctx, tx, selectVersions, key, "body IS NOT NULL")
 		switch {
 		case err != nil:
 			return Result{}, err
@@ -64,12 +63,13 @@ func (s *Store) RevokeKey(ctx context.Context, id string, opts Options) (Result,
 		if old.Body != nil {
 			return Result{Changes: changes}, nil
 		}
-		// The key may have moved since, and would then go on working.
+		// The key may have been given to another credential since, where it would go on working.
 		current, err := s.current(ctx, tx)
 		if err != nil {
 			return Result{}, err
 		}
-		if holder := current.Owner(lookupOf(keyID(last.Object))); holder != nil {
+		hash, _ := hex.DecodeString(keyID(last.Object)) // a stored credential is valid
+		if holder := current.KeyOwner(hash); holder != nil {
 			return Result{}, sqlrows.Invalidf("the key of %.80q now belongs to credential %q; revoke that one", id, rules.ChildID(holder.Tenant, holder.Application, holder.Credential))
 		}
 		return Result{Changes: changes}, nil
@@ -91,43 +91,31 @@ func keyID(o rules.Object) string {
 	return strings.ToLower(credential.KeySHA256[:keyIDDigits])
 }
 
-func lookupOf(keyID string) rules.ID {
-	half, _ := hex.DecodeString(keyID) // of a stored credential, so valid
-	return rules.ID{Hi: binary.BigEndian.Uint64(half), Lo: binary.BigEndian.Uint64(half[8:])}
-}
-
 // revokedAmong returns the ids of the credentials whose keys are revoked.
 func revokedAmong(ctx context.Context, tx *sql.Tx, objects []rules.Object) (map[string]bool, error) {
-	const batch = 100
-	revoked := map[string]bool{}
-	for some := range slices.Chunk(objects, batch) {
-		holders := map[string][]string{}
-		for _, o := range some {
-			if key := keyID(o); key != "" {
-				holders[key] = append(holders[key], o.ID)
-			}
+	holders, revoked := map[string][]string{}, map[string]bool{}
+	for _, o := range objects {
+		if key := keyID(o); key != "" {
+			holders[key] = append(holders[key], o.ID)
 		}
-		if len(holders) == 0 {
-			continue
-		}
+	}
+	for keys := range slices.Chunk(slices.Collect(maps.Keys(holders)), keysPerQuery) {
 		var w sqlrows.Where
-		sqlrows.In(&w, "key_id", slices.Collect(maps.Keys(holders)))
-		err := sqlrows.Each(ctx, tx, `SELECT key_id FROM revoked_keys WHERE `+w.SQL(), w.Args, func(rows *sql.Rows) error {
-			var key string
-			err := rows.Scan(&key)
+		sqlrows.In(&w, "key_id", keys)
+		found, err := sqlrows.Collect(ctx, tx, sqlrows.One[string], `SELECT key_id FROM revoked_keys WHERE `+w.SQL(), w.Args...)
+		if err != nil {
+			return nil, err
+		}
+		for _, key := range found {
 			for _, id := range holders[key] {
 				revoked[id] = true
 			}
-			return err
-		})
-		if err != nil {
-			return nil, err
 		}
 	}
 	return revoked, nil
 }
 
-func guardRevoked(ctx context.Context, tx *sql.Tx, objects []rules.Object) error {
+func checkRevoked(ctx context.Context, tx *sql.Tx, objects []rules.Object) error {
 	revoked, err := revokedAmong(ctx, tx, objects)
 	for id := range revoked {
 		return sqlrows.Invalidf("the key of credential %.80q has been revoked, which is final; make a new one with `tollbook keys create`", id)

@@ -103,22 +103,22 @@ var (
 	settingShapes = map[string]*shape{"identity": {container: true}, "rollout": {}}
 )
 
-// sides are the three versions of a value: what a file last said, what the file says now, and what is stored.
-type sides struct{ said, file, stored json.RawMessage }
+// threeWay is the three versions of a value: what a file last said (the base), what the file says now, and what is stored.
+type threeWay struct{ base, file, stored json.RawMessage }
 
-// keepUnsaid makes a merge leave the fields that the file lacks as they are stored, rather
+// keepOmitted makes a merge leave the fields that the file lacks as they are stored, rather
 // than drop them. It reports whether there were any. An indivisible value has none.
-func (s *sides) keepUnsaid(form *shape) bool {
-	if form == nil || s.said == nil {
+func (s *threeWay) keepOmitted(form *shape) bool {
+	if form == nil || s.base == nil {
 		return false
 	}
 	names := slices.AppendSeq(slices.Clone(form.together), maps.Keys(fieldsOf(s.file)))
-	unsaid := fieldsOf(s.said)
-	said := unsaid.take(names)
-	if len(unsaid) > 0 {
-		s.said = said
+	omitted := fieldsOf(s.base)
+	base := omitted.take(names)
+	if len(omitted) > 0 {
+		s.base = base
 	}
-	return len(unsaid) > 0
+	return len(omitted) > 0
 }
 
 type merger struct {
@@ -128,7 +128,7 @@ type merger struct {
 }
 
 // mergeObject returns the body that an object or a setting is to have, or nil if it is not to exist.
-func mergeObject(key objectKey, s sides, resolution Resolution) (json.RawMessage, Conflicts) {
+func mergeObject(key objectKey, s threeWay, resolution Resolution) (json.RawMessage, Conflicts) {
 	m, form := merger{key: key, resolution: resolution}, objectShapes[key.kind]
 	if key.kind == kindSetting {
 		form = settingShapes[key.id]
@@ -136,19 +136,19 @@ func mergeObject(key objectKey, s sides, resolution Resolution) (json.RawMessage
 	return m.merge(form, "", s), m.conflicts
 }
 
-func (m *merger) merge(form *shape, path string, s sides) json.RawMessage {
+func (m *merger) merge(form *shape, path string, s threeWay) json.RawMessage {
 	switch {
-	case bytes.Equal(s.file, s.said) && (m.resolution != Overwrite || s.file == nil):
+	case bytes.Equal(s.file, s.base) && (m.resolution != Overwrite || s.file == nil):
 		return s.stored
-	case bytes.Equal(s.stored, s.said), bytes.Equal(s.stored, s.file):
+	case bytes.Equal(s.stored, s.base), bytes.Equal(s.stored, s.file):
 		return s.file
 	case form == nil, !form.container && (s.file == nil || s.stored == nil):
 	case form.key != "":
 		return m.mergeList(form, path, s)
 	default:
-		said, file, stored := fieldsOf(s.said), fieldsOf(s.file), fieldsOf(s.stored)
-		if said[form.exclusive] == nil && file[form.exclusive] == nil && stored[form.exclusive] == nil {
-			return m.mergeFields(form, path, said, file, stored)
+		base, file, stored := fieldsOf(s.base), fieldsOf(s.file), fieldsOf(s.stored)
+		if base[form.exclusive] == nil && file[form.exclusive] == nil && stored[form.exclusive] == nil {
+			return m.mergeFields(form, path, base, file, stored)
 		}
 	}
 	if m.resolution == RefuseConflicts {
@@ -157,14 +157,14 @@ func (m *merger) merge(form *shape, path string, s sides) json.RawMessage {
 	return s.file
 }
 
-func (m *merger) mergeFields(form *shape, path string, said, file, stored jsonFields) json.RawMessage {
-	group := sides{said.take(form.together), file.take(form.together), stored.take(form.together)}
+func (m *merger) mergeFields(form *shape, path string, base, file, stored jsonFields) json.RawMessage {
+	group := threeWay{base.take(form.together), file.take(form.together), stored.take(form.together)}
 	merged := fieldsOf(m.merge(nil, path, group))
 	names := slices.Concat(slices.Collect(maps.Keys(file)), slices.Collect(maps.Keys(stored)))
 	slices.Sort(names)
 	for _, name := range slices.Compact(names) {
 		at := strings.TrimPrefix(path+"."+name, ".")
-		if value := m.merge(form.fields[name], at, sides{said[name], file[name], stored[name]}); value != nil {
+		if value := m.merge(form.fields[name], at, threeWay{base[name], file[name], stored[name]}); value != nil {
 			merged[name] = value
 		}
 	}
@@ -174,8 +174,8 @@ func (m *merger) mergeFields(form *shape, path string, said, file, stored jsonFi
 	return encode(merged)
 }
 
-func (m *merger) mergeList(form *shape, path string, s sides) json.RawMessage {
-	_, said := itemsOf(s.said, form.key)
+func (m *merger) mergeList(form *shape, path string, s threeWay) json.RawMessage {
+	_, base := itemsOf(s.base, form.key)
 	keys, file := itemsOf(s.file, form.key)
 	storedKeys, stored := itemsOf(s.stored, form.key)
 	keys = append(keys, slices.DeleteFunc(storedKeys, func(key string) bool { return file[key] != nil })...)
@@ -188,7 +188,7 @@ func (m *merger) mergeList(form *shape, path string, s sides) json.RawMessage {
 		if key != "" {
 			at = fmt.Sprintf("%s[%s]", path, key)
 		}
-		if item := m.merge(form.item, at, sides{said[key], file[key], stored[key]}); item != nil {
+		if item := m.merge(form.item, at, threeWay{base[key], file[key], stored[key]}); item != nil {
 			merged = append(merged, item)
 		}
 	}

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -11,6 +12,16 @@ import (
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
+
+type objectKey struct {
+	kind rules.Kind
+	id   string
+}
+
+// compare puts each kind after those that it refers to.
+func (k objectKey) compare(other objectKey) int {
+	return cmp.Or(k.kind.Rank()-other.kind.Rank(), strings.Compare(k.id, other.id))
+}
 
 // Stored is one version of an object.
 type Stored struct {
@@ -44,11 +55,11 @@ func (s *Store) Get(ctx context.Context, kind rules.Kind, id string) (Stored, er
 
 // latest returns an object's last version, which is 0 if it never had one.
 func latest(ctx context.Context, q sqlrows.Querier, key objectKey) (Stored, error) {
-	return first(ctx, q, selectLatest, key, "TRUE")
+	return newest(ctx, q, selectLatest, key, "TRUE")
 }
 
-// first returns the newest of an object's rows that meets a condition, whose parameters start at $3.
-func first(ctx context.Context, q sqlrows.Querier, from string, key objectKey, condition string, args ...any) (Stored, error) {
+// newest returns the newest of an object's rows that meets a condition, whose parameters start at $3.
+func newest(ctx context.Context, q sqlrows.Querier, from string, key objectKey, condition string, args ...any) (Stored, error) {
 	found, err := sqlrows.Collect(ctx, q, (*Stored).fields, from+`kind = $1 AND id = $2 AND `+condition+` ORDER BY version DESC LIMIT 1`,
 		append([]any{string(key.kind), key.id}, args...)...)
 	if len(found) == 0 {

@@ -4,13 +4,13 @@ import (
 	"cmp"
 	"context"
 	"database/sql"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer/control/controldb"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 const defaultShadowFor = rules.Duration(10 * time.Minute)
@@ -23,52 +23,6 @@ func shadowFor(settings rules.Settings) rules.Duration {
 		return defaultShadowFor
 	}
 	return *settings.ShadowFor
-}
-
-// mergeRule merges a rule of a file, and returns what to remember of it. Its mode is
-// merged apart from its other fields, since only a promotion may enforce it.
-func (m *fileMerge) mergeRule(key objectKey, s sides, wait rules.Duration) (merged, said json.RawMessage) {
-	written, filed, stored := m.cfg.Rules[key.id].Mode, modeOf(s.said), modeOf(s.stored)
-	merged = m.merge(key, sides{withMode(s.said, ""), withMode(s.file, ""), withMode(s.stored, "")})
-	mode, remembered := cmp.Or(written, rules.Shadow), written
-	switch {
-	case merged == nil, m.opts.AsWritten, written == stored:
-	case stored != "" && written == "":
-		mode = stored
-	case stored != "" && written == filed && m.opts.Resolution != Overwrite:
-		if mode = stored; stored == rules.Enforce {
-			m.notef("rule %q is written as SHADOW but has been promoted since, and stays enforced; write ENFORCE in the file", key.id)
-		} else {
-			m.notef("rule %q is written as ENFORCE but has been put back in SHADOW since, and stays there until it is promoted", key.id)
-		}
-	case written == rules.Enforce && wait > 0:
-		// The mode has not taken effect, so it is not remembered, and counts as new at the next apply.
-		mode, remembered = rules.Shadow, ""
-		m.notef("rule %q is written as ENFORCE but is in SHADOW, and refuses nothing; once it has been unchanged for %v, run: tollbook rules promote %[1]q", key.id, wait)
-	case stored == rules.Enforce && s.said == nil && m.opts.Resolution == RefuseConflicts:
-		m.conflicts = append(m.conflicts, Conflict{key.kind, key.id, "mode", encode(written), encode(stored)})
-	}
-	if merged != nil {
-		merged = withMode(merged, mode)
-	}
-	return merged, withMode(s.file, remembered)
-}
-
-func modeOf(rule json.RawMessage) (mode rules.Mode) {
-	_ = json.Unmarshal(fieldsOf(rule)["mode"], &mode) // it fails only if there is no mode
-	return mode
-}
-
-// withMode returns a rule's body with this mode, or with none for "". An absent rule stays absent if it gets none.
-func withMode(rule json.RawMessage, mode rules.Mode) json.RawMessage {
-	if rule == nil && mode == "" {
-		return nil
-	}
-	fields := fieldsOf(rule)
-	if delete(fields, "mode"); mode != "" {
-		fields["mode"] = encode(mode)
-	}
-	return encode(fields)
 }
 
 // Promote enforces a rule whose present version has been in shadow for
@@ -100,9 +54,27 @@ func (s *Store) Promote(ctx context.Context, id string, opts Options) (Result, e
 func (s *Store) LastInShadow(ctx context.Context, id string) (shadowed, next Stored, err error) {
 	key := objectKey{rules.KindRule, id}
 	// Bodies are written by one encoder, and a quote within a name is escaped.
-	if shadowed, err = first(ctx, s.db, selectVersions, key, `body LIKE '%"mode":"SHADOW"%'`); err != nil || shadowed.Version == 0 {
+	if shadowed, err = newest(ctx, s.db, selectVersions, key, `body LIKE '%"mode":"SHADOW"%'`); err != nil || shadowed.Version == 0 {
 		return shadowed, next, err
 	}
-	next, err = first(ctx, s.db, selectVersions, key, "version = $3", int64(shadowed.Version+1))
+	next, err = newest(ctx, s.db, selectVersions, key, "version = $3", int64(shadowed.Version+1))
 	return shadowed, next, err
+}
+
+// keepMode returns the body to store for a rule, so that no write but a promotion enforces it.
+func keepMode(old, o rules.Object, rollingBack bool) (body []byte, notices []string, err error) {
+	was, rule, err := rules.DecodeBoth[rules.Rule](old, o)
+	if err != nil {
+		return nil, nil, err
+	}
+	switch rule.Mode = cmp.Or(rule.Mode, was.Mode, rules.Shadow); {
+	case rule.Mode == rules.Shadow && was.Mode == rules.Enforce:
+		notices = []string{fmt.Sprintf("rule %q is back in SHADOW, and refuses nothing until it is promoted again", o.ID)}
+	case rule.Mode != rules.Enforce || was.Mode == rules.Enforce:
+	case rollingBack:
+		rule.Mode, notices = rules.Shadow, []string{fmt.Sprintf("rule %q was enforced in that version, but is in SHADOW until it is promoted again", o.ID)}
+	default:
+		return nil, nil, sqlrows.Invalidf("rule %.80q is enforced only by promotion; write it with mode SHADOW, see its impact, and then promote it", o.ID)
+	}
+	return encode(rule), notices, nil
 }

@@ -25,7 +25,7 @@ import (
 // Store is the configuration's tables. It is safe for concurrent use.
 type Store struct {
 	db *controldb.DB
-	// cached is some committed snapshot, so that the next costs only its changes.
+	// cached is a committed snapshot, so that a later one is compiled from only the changes since.
 	cached atomic.Pointer[rules.Snapshot]
 }
 
@@ -35,7 +35,7 @@ func Open(ctx context.Context, db *controldb.DB) (*Store, error) {
 	if err := s.seed(ctx); err != nil {
 		return nil, fmt.Errorf("store the default configuration: %w", err)
 	}
-	if err := s.deriveFiled(ctx); err != nil {
+	if err := s.deriveApplied(ctx); err != nil {
 		return nil, fmt.Errorf("find what config files have written: %w", err)
 	}
 	return s, nil
@@ -119,8 +119,8 @@ func (s *Store) current(ctx context.Context, q sqlrows.Querier) (*rules.Snapshot
 	return next, err
 }
 
-// compileStored keeps [rules.Problems] out of the error's chain, where they
-// would pass for a fault in what the caller sent.
+// compileStored compiles stored objects. Its error does not wrap [rules.Problems],
+// which the API would report as a fault in the caller's request.
 func compileStored(base *rules.Snapshot, number uint64, objects []rules.Object) (*rules.Snapshot, error) {
 	next, err := base.Apply(number, objects)
 	if err != nil {

@@ -15,9 +15,9 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// guardEnforced refuses changes after which an enforced rule may refuse requests
-// that no time in shadow has shown. Forced, it marks them for the audit trail.
-func guardEnforced(ctx context.Context, tx *sql.Tx, changes []controldb.Change, force bool) error {
+// checkEnforced refuses changes that let an enforced rule refuse more requests without
+// a time in shadow. Forced, it marks them for the audit trail.
+func checkEnforced(ctx context.Context, tx *sql.Tx, changes []controldb.Change, force bool) error {
 	changed := map[string]rules.Rule{} // a deleted rule is the zero Rule
 	for _, c := range changes {
 		if c.Kind == rules.KindRule {
@@ -79,7 +79,7 @@ func tightening(ctx context.Context, tx *sql.Tx, c controldb.Change, changed map
 	return "", err
 }
 
-// tighter reports whether a may refuse traffic that b admits. Limits that count different things may.
+// tighter reports whether a may refuse traffic that b admits, which is so if they count different things.
 func tighter(a, b rules.Limit) bool {
 	switch {
 	case cmp.Or(a.Meter, schemas.MeterUnits) != cmp.Or(b.Meter, schemas.MeterUnits):
@@ -100,23 +100,23 @@ func speed(l rules.Limit) *big.Rat {
 	return big.NewRat(l.Rate, int64(per))
 }
 
-// rival is an enforced rule, before and after a write.
+// rival is an enforced rule that competes with others by priority, before and after a write.
 type rival struct {
 	id      string
 	was, is rules.Rule
 }
 
-// uncovered reports whether a write brings a tighter rule out from under the one that outranked it.
+// uncovered reports whether a write makes a tighter rule apply, which upper used to outrank.
 func uncovered(upper, lower rival, rivals []rival) bool {
 	if upper.was.Priority <= lower.was.Priority || lower.is.Mode != rules.Enforce || !tighter(lower.is.Limit, upper.was.Limit) {
 		return false
 	}
-	a, b := scopeValues(upper.was.Scope), scopeValues(lower.was.Scope)
+	a, b := upper.was.Scope.Values(), lower.was.Scope.Values()
 	stillCovers := func(r rival) bool {
 		if r.is.Mode != rules.Enforce || r.is.Priority <= lower.is.Priority {
 			return false
 		}
-		for f, value := range scopeValues(r.is.Scope) {
+		for f, value := range r.is.Scope.Values() {
 			if value != rules.Each && value != a[f] && value != b[f] {
 				return false
 			}
@@ -126,17 +126,11 @@ func uncovered(upper, lower rival, rivals []rival) bool {
 	return !stillCovers(upper) && !slices.ContainsFunc(rivals, stillCovers)
 }
 
-var scopeColumns = [...]string{"service", "api", "plan", "tenant", "application", "credential"}
-
-func scopeValues(s rules.RuleScope) [len(scopeColumns)]string {
-	return [...]string{s.Service, s.API, s.Plan, s.Tenant, s.Application, s.Credential}
-}
-
 // rivalsOf returns the enforced rules that set the scope's fields and share requests with it.
 func rivalsOf(ctx context.Context, tx *sql.Tx, scope rules.RuleScope, changed map[string]rules.Rule) (rivals []rival, err error) {
 	var w sqlrows.Where
-	for f, value := range scopeValues(scope) {
-		switch column := scopeColumns[f]; value {
+	for f, value := range scope.Values() {
+		switch column := rules.ScopeFields[f]; value {
 		case "":
 			w.And(column+" =", "")
 		case rules.Each:

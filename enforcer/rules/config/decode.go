@@ -24,12 +24,13 @@ const (
 	onlyItem = "\x00"
 )
 
-// decoder fills a value from a document, by the value's json tags, and goes on
-// past what is wrong so that one run shows everything.
+// decoder fills a value from a document, by the value's json tags. The library's decoder
+// would read 010 as 8 and take 1,000 inside { } as two entries, and it cannot name a key's path.
+// This one goes on past what is wrong, so that one run shows everything.
 type decoder struct {
 	problems []Problem
-	// skipped holds the paths whose values could not be read. What validation
-	// then says about them would only be an echo.
+	// skipped holds the paths whose values could not be read. Validation's
+	// problems with them are dropped, since they would repeat the same mistake.
 	skipped [][]string
 
 	values, textBytes int // read so far, aliases expanded
@@ -51,7 +52,7 @@ func (d *decoder) failf(at *yaml.Node, path []string, format string, args ...any
 	d.stopped = len(d.problems) > maxProblems
 }
 
-// visit follows an alias, and charges the node to the file's allowance.
+// visit follows an alias, and counts the node toward the limits on the expanded file.
 func (d *decoder) visit(n *yaml.Node) *yaml.Node {
 	target := n
 	if n.Kind == yaml.AliasNode {
@@ -238,4 +239,55 @@ func describeType(t reflect.Type) string {
 	default:
 		return "a single value"
 	}
+}
+
+// locator finds the lines of validation's paths.
+type locator struct {
+	root     *yaml.Node
+	mappings map[*yaml.Node]map[string]entry
+}
+
+func (l *locator) place(problems rules.Problems) []Problem {
+	var placed []Problem
+	for _, p := range problems {
+		line, key := l.locate(p.Path)
+		placed = append(placed, Problem{Line: line, Key: key, Message: p.Message})
+	}
+	return placed
+}
+
+// locate returns the line of the value at path, or of the nearest thing around
+// it that the file has, and the path as the file spells it.
+func (l *locator) locate(path []string) (line int, key string) {
+	n, spelled := l.root, make([]string, 0, len(path))
+	for i, step := range path {
+		if n.Kind == yaml.AliasNode {
+			n = n.Alias
+		}
+		index, err := strconv.Atoi(step)
+		switch e, found := l.mapping(n)[step]; {
+		case found:
+			n, line = e.value, e.key.Line
+		case n.Kind == yaml.SequenceNode && err == nil && index < len(n.Content):
+			n, line = n.Content[index], n.Content[index].Line
+		case step == "0": // a list written as its one item
+			continue
+		case n.Kind == yaml.ScalarNode && !isEmpty(n): // a plan written as its name
+			return line, keyOf(spelled)
+		default:
+			return line, keyOf(append(spelled, path[i:]...))
+		}
+		spelled = append(spelled, step)
+	}
+	return line, keyOf(spelled)
+}
+
+func (l *locator) mapping(n *yaml.Node) map[string]entry {
+	if n.Kind == yaml.MappingNode && l.mappings[n] == nil {
+		l.mappings[n] = map[string]entry{}
+		for _, e := range new(decoder).entries(n, nil, 0) {
+			l.mappings[n][e.key.Value] = e
+		}
+	}
+	return l.mappings[n]
 }

@@ -22,7 +22,7 @@ const (
 	commaAdvice    = "write a thousand as 1000 or 1_000, and a fraction with a point"
 )
 
-// checkTyping refuses text that would be taken at its word but was not meant so.
+// checkTyping refuses curly quotes and no-break spaces around text, which YAML would keep as part of it.
 func checkTyping(text string) error {
 	first, _ := utf8.DecodeRuneInString(text)
 	last, _ := utf8.DecodeLastRuneInString(text)

@@ -19,6 +19,10 @@ import (
 )
 
 // maxBisectBytes bounds the files that are parsed again to place a syntax error.
+//
+// Parsers that report the exact line do not fit. goccy/go-yaml takes quadratic time in a
+// mapping's keys, and yaml/v4 refuses files that have always loaded, such as one with
+// a { } that goes on in an unindented line.
 const maxBisectBytes = 256 << 10
 
 const emptyFile = "the file has no settings; write {} if it is meant to have none"

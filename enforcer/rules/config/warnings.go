@@ -9,14 +9,14 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// warnings gives each message once, at the first place that earns it.
+// warnings gives each message once, at the first place where it applies.
 type warnings struct {
 	found  rules.Problems
 	meters map[string]bool // those that some route has
 }
 
-func (w *warnings) note(earned bool, message string, path ...string) {
-	if earned && !slices.ContainsFunc(w.found, func(p rules.Problem) bool { return p.Message == message }) {
+func (w *warnings) note(applies bool, message string, path ...string) {
+	if applies && !slices.ContainsFunc(w.found, func(p rules.Problem) bool { return p.Message == message }) {
 		w.found = append(w.found, rules.Problem{Path: slices.Clone(path), Message: message})
 	}
 }

@@ -105,10 +105,10 @@ func TestTheCacheIsCompactedAndStaysRight(t *testing.T) {
 	in := nodewire.NewReader(bytes.NewReader(must(os.ReadFile(cachePath(n.dir)))))
 	rank := 0
 	for o, err := range must(in.Next()).Objects {
-		if check(err); nodewire.Rank(o.Kind) < rank || o.Body == nil {
+		if check(err); o.Kind.Rank() < rank || o.Body == nil {
 			t.Fatalf("%s %s is out of place in a whole snapshot", o.Kind, o.ID)
 		}
-		rank = nodewire.Rank(o.Kind)
+		rank = o.Kind.Rank()
 	}
 	p.goDown()
 	n = p.open(n.dir)

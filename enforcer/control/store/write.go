@@ -108,7 +108,7 @@ func (s *Store) write(ctx context.Context, opts Options, plan func(tx *sql.Tx, h
 			if current, err = s.current(ctx, tx); err != nil {
 				return err
 			}
-			if next, err = vet(ctx, tx, current, result, opts); err != nil {
+			if next, err = validate(ctx, tx, current, result, opts); err != nil {
 				return err
 			}
 			result.Notices = append(result.Notices, firstKeyNotices(current, next)...)

@@ -16,24 +16,19 @@ const (
 	// kindSetting is the kind of one top-level setting. The settings are stored as
 	// one object, but remembered one by one, since each may come from another file.
 	kindSetting rules.Kind = "setting"
-	// builtInFile stands for the file of a new store's defaults. No file's name has a control character.
+	// builtInFile is recorded as the file of a new store's defaults. Its tab keeps it apart from every real file's name.
 	builtInFile = "\tbuilt in"
 	// keysPerQuery is well below both engines' limits on parameters.
 	keysPerQuery = 500
 )
 
-// filed is what a file last said of an object or a setting. The migration describes its columns.
-type filed struct {
+// lastApplied is what a file last said of an object or a setting. The migration describes its columns.
+type lastApplied struct {
 	body            json.RawMessage
 	file, successor string
 	made            uint64
 	followed        string
 	served          bool
-}
-
-func (f filed) equal(other filed) bool {
-	return string(f.body) == string(other.body) && f.file == other.file && f.successor == other.successor &&
-		f.made == other.made && f.followed == other.followed && f.served == other.served
 }
 
 // splitSettings returns each setting that a file may have.
@@ -47,11 +42,11 @@ func splitSettings(body json.RawMessage) map[objectKey]json.RawMessage {
 	return settings
 }
 
-// selectFiled adds to into the rows that meet a condition, which may end in ORDER BY and LIMIT.
-func selectFiled(ctx context.Context, tx *sql.Tx, into map[objectKey]filed, condition string, args ...any) error {
+// selectApplied adds to into the rows that meet a condition, which may end in ORDER BY and LIMIT.
+func selectApplied(ctx context.Context, tx *sql.Tx, into map[objectKey]lastApplied, condition string, args ...any) error {
 	return sqlrows.Each(ctx, tx, `SELECT kind, id, body, file, successor, made, followed, served FROM rules_filed WHERE `+condition, args, func(rows *sql.Rows) error {
 		var key objectKey
-		var f filed
+		var f lastApplied
 		err := rows.Scan(&key.kind, &key.id, sqlrows.Raw(&f.body), &f.file, &f.successor, &f.made, &f.followed, &f.served)
 		into[key] = f
 		return err
@@ -77,8 +72,8 @@ func inBatches(keys []objectKey, query func(w sqlrows.Where) error) error {
 	return nil
 }
 
-// saveFiled stores rows, and deletes those that have no body.
-func saveFiled(ctx context.Context, tx *sql.Tx, rows map[objectKey]filed) error {
+// saveApplied stores rows, and deletes those that have no body.
+func saveApplied(ctx context.Context, tx *sql.Tx, rows map[objectKey]lastApplied) error {
 	upsert, err := tx.PrepareContext(ctx, `
 		INSERT INTO rules_filed (kind, id, body, file, successor, made, followed, served) VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
 		ON CONFLICT (kind, id) DO UPDATE SET body = excluded.body, file = excluded.file, successor = excluded.successor,
@@ -103,10 +98,10 @@ func saveFiled(ctx context.Context, tx *sql.Tx, rows map[objectKey]filed) error 
 
 // madeByFile reports whether the stored object is the one that a file created,
 // and not one that the API made, before that or after deleting it.
-func madeByFile(ctx context.Context, tx *sql.Tx, f filed, o Stored) (bool, error) {
+func madeByFile(ctx context.Context, tx *sql.Tx, f lastApplied, o Stored) (bool, error) {
 	if f.made == 0 || f.made == o.Version || f.file == builtInFile {
 		return f.made == o.Version, nil
 	}
-	deletion, err := first(ctx, tx, selectVersions, objectKey{o.Kind, o.ID}, "body IS NULL AND version > $3", int64(f.made))
+	deletion, err := newest(ctx, tx, selectVersions, objectKey{o.Kind, o.ID}, "body IS NULL AND version > $3", int64(f.made))
 	return deletion.Version == 0, err
 }

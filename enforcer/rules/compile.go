@@ -28,7 +28,7 @@ func (s *Snapshot) Apply(number uint64, objects []Object) (*Snapshot, error) {
 	b := newBuilder(s)
 	b.number = number
 	objects = latest(objects)
-	// Everything old goes first, so that a key can move between two credentials in one change.
+	// All old versions are removed before any new one is added, so that a key can move between two credentials in one change.
 	for _, o := range objects {
 		if names := o.names(); names != nil {
 			b.remove(o.Kind, names)
@@ -41,10 +41,10 @@ func (s *Snapshot) Apply(number uint64, objects []Object) (*Snapshot, error) {
 		rules = len(objects)
 	}
 	b.addAll(objects[:rules])
-	b.settleServices()
+	b.syncDefaultService()
 	b.addAll(objects[rules:])
 	if len(b.problems) == 0 {
-		b.checkWithdrawn()
+		b.checkRemoved()
 	}
 	if len(b.problems) > 0 {
 		return nil, b.problems
@@ -61,14 +61,14 @@ func latest(objects []Object) []Object {
 	return slices.CompactFunc(objects, func(a, b Object) bool { return a.Kind == b.Kind && a.ID == b.ID })
 }
 
-// builder is a snapshot that nobody reads yet.
+// builder makes a snapshot from a copy of an earlier one.
 type builder struct {
 	*Snapshot
 	problems        Problems
-	withdrawn       []withdrawal
+	removed         []removal
 	servicesChanged bool
-	// alike lets tenants with the same terms share memory, which then stays in cache.
-	alike map[string]*tenant
+	// sharedTenants lets tenants with the same settings share one value, which then stays in the CPU's cache.
+	sharedTenants map[string]*tenant
 }
 
 func newBuilder(from *Snapshot) *builder {
@@ -78,15 +78,15 @@ func newBuilder(from *Snapshot) *builder {
 	}
 	s.settings = cmp.Or(s.settings, newSettings(Settings{}, links{}))
 	s.services = slices.Clone(s.services)
-	s.plans.disown()
-	s.tenants.disown()
-	s.credentials.disown()
-	s.keys.disown()
-	s.networks.disown()
-	s.rules.disown()
-	s.groups.disown()
-	s.symbols.disown()
-	return &builder{Snapshot: s, alike: map[string]*tenant{}}
+	s.plans.markShared()
+	s.tenants.markShared()
+	s.credentials.markShared()
+	s.keys.markShared()
+	s.networks.markShared()
+	s.rules.markShared()
+	s.groups.markShared()
+	s.symbols.markShared()
+	return &builder{Snapshot: s, sharedTenants: map[string]*tenant{}}
 }
 
 func (b *builder) root() place { return place{problems: &b.problems} }
@@ -96,7 +96,7 @@ func (b *builder) remove(kind Kind, names []string) {
 	var old links
 	switch kind {
 	case KindSettings:
-		old, b.settings, b.anonymous, b.vouched = b.settings.links, newSettings(Settings{}, links{}), nil, nil
+		old, b.settings, b.anonymous, b.proxyNamed = b.settings.links, newSettings(Settings{}, links{}), nil, nil
 	case KindPlan:
 		if t := b.plans.get(id); t != nil {
 			old = t.links
@@ -203,7 +203,7 @@ func (b *builder) addSettings(p place, l links, s *Settings) {
 	}
 	if s.Identity != nil && s.Identity.DefaultPlan != "" {
 		b.usePlan(&l, p.at("identity", "default_plan"), s.Identity.DefaultPlan)
-		b.vouched = newTenant(&Tenant{Plan: PlanList{{Plan: s.Identity.DefaultPlan}}})
+		b.proxyNamed = newTenant(&Tenant{Plan: PlanList{{Plan: s.Identity.DefaultPlan}}})
 	}
 	b.settings = newSettings(*s, l)
 }
@@ -218,7 +218,7 @@ func (b *builder) addPlan(p place, l links, name string, plan *Plan) {
 }
 
 func (b *builder) addTenant(p place, name string, source *Tenant) {
-	var l links // without its own name, which remove supplies
+	var l links // leaves out the tenant's name, so that tenants can share it; remove adds the name back
 	t := newTenant(source)
 	for i, dated := range source.Plan {
 		at := p.at("plan")
@@ -231,8 +231,8 @@ func (b *builder) addTenant(p place, name string, source *Tenant) {
 	t.links = l
 	source.Name, source.ExternalID = "", ""
 	terms := string(object(KindTenant, "", source).Body)
-	b.alike[terms] = cmp.Or(b.alike[terms], t)
-	b.tenants.set(idOf(name), b.alike[terms])
+	b.sharedTenants[terms] = cmp.Or(b.sharedTenants[terms], t)
+	b.tenants.set(idOf(name), b.sharedTenants[terms])
 }
 
 func (b *builder) addCredential(p place, names []string, source *Credential) {
@@ -265,8 +265,8 @@ func (b *builder) setCredential(c, to *credential, change int32) {
 	b.lengths[c.family].counts[c.bits] += change
 }
 
-func (b *builder) findService(name string) (int, bool) {
-	return slices.BinarySearchFunc(b.services, name, func(s *service, name string) int { return strings.Compare(s.name, name) })
+func (s *Snapshot) findService(name string) (int, bool) {
+	return slices.BinarySearchFunc(s.services, name, func(svc *service, name string) int { return strings.Compare(svc.name, name) })
 }
 
 func (b *builder) addService(p place, l links, name string, o Object) {
@@ -286,15 +286,15 @@ func (b *builder) addService(p place, l links, name string, o Object) {
 		for _, r := range source.Routes {
 			svc.add(newEndpoint(name, source.Capacity, r))
 		}
-		svc.answerLiterals(source.Routes)
+		svc.cacheLiterals(source.Routes)
 	}
 	svc.links = l
 	i, _ := b.findService(name)
 	b.services, b.servicesChanged = slices.Insert(b.services, i, svc), true
 }
 
-// settleServices keeps the built-in service exactly while there is no other.
-func (b *builder) settleServices() {
+// syncDefaultService adds the built-in service if there is no other, and removes it once there is.
+func (b *builder) syncDefaultService() {
 	i, found := b.findService(DefaultName)
 	switch {
 	case len(b.services) == 0:
@@ -308,21 +308,21 @@ func (b *builder) settleServices() {
 func (b *builder) addRule(p place, id string, source *Rule) {
 	r, scope := newRule(id, source), &source.Scope
 	route := symbolOf(kindRoute, scope.API)
-	if isNamed(scope.Service) {
+	if NamesOne(scope.Service) {
 		route = symbolOf(kindRoute, scope.Service, scope.API)
 	}
-	if isNamed(scope.Service) && !b.use(&r.links, symbolOf(KindService, scope.Service)) {
+	if NamesOne(scope.Service) && !b.use(&r.links, symbolOf(KindService, scope.Service)) {
 		p.at("scope", "service").missingf("there is no service %q; name one from services", scope.Service)
-	} else if isNamed(scope.API) && !b.use(&r.links, route) {
+	} else if NamesOne(scope.API) && !b.use(&r.links, route) {
 		p.at("scope", "api").missingf(noRoute, scope.API)
 	}
-	if isNamed(scope.Plan) {
+	if NamesOne(scope.Plan) {
 		b.usePlan(&r.links, p.at("scope", "plan"), scope.Plan)
 	}
-	if isNamed(scope.Tenant) && !isAnonymous(scope.Tenant) && !b.use(&r.links, symbolOf(KindTenant, scope.Tenant)) {
+	if NamesOne(scope.Tenant) && !isAnonymous(scope.Tenant) && !b.use(&r.links, symbolOf(KindTenant, scope.Tenant)) {
 		p.at("scope", "tenant").missingf("there is no tenant %q; name one from tenants, or an anonymous one such as ip:198.18.0.1", scope.Tenant)
 	}
-	if b.symbols.get(symbolOf(kindLimit, id)).defined > 0 {
+	if b.defines(kindLimit, id) {
 		p.failf("%q is the name of a plan's or tenant's limit; choose another id", id)
 	}
 	group := b.groupWithout(r)
@@ -356,7 +356,7 @@ func (b *builder) groupWithout(r *rule) []*rule {
 	return slices.DeleteFunc(slices.Clone(*group), func(other *rule) bool { return other == r })
 }
 
-// index lists what a look-up has to try.
+// index rebuilds what a request's look-ups go through: the hosts, the sets of fields that rules name, and the networks' lengths.
 func (b *builder) index() {
 	if b.servicesChanged {
 		b.hosts = newHosts(b.services)

@@ -25,13 +25,13 @@ const fileVersions = selectVersions + `
 		EXCEPT SELECT snapshot FROM audit WHERE action IN ('rollback', 'force-rollback'))
 	ORDER BY snapshot`
 
-func (s *Store) deriveFiled(ctx context.Context) error {
+func (s *Store) deriveApplied(ctx context.Context) error {
 	return s.db.Write(ctx, func(tx *sql.Tx, _ uint64) error {
 		if due, err := sqlrows.Changed(tx.ExecContext(ctx, `UPDATE rules_head SET filed = TRUE WHERE NOT filed`)); err != nil || due == 0 {
 			return err
 		}
-		rows := map[objectKey]filed{}
-		for _, derive := range []func(context.Context, *sql.Tx, map[objectKey]filed) error{filedFromVersions, filedFromFollowed, filedFromModes, saveFiled} {
+		rows := map[objectKey]lastApplied{}
+		for _, derive := range []func(context.Context, *sql.Tx, map[objectKey]lastApplied) error{appliedFromVersions, appliedFromFollowed, appliedFromModes, saveApplied} {
 			if err := derive(ctx, tx, rows); err != nil {
 				return err
 			}
@@ -45,14 +45,14 @@ func (s *Store) deriveFiled(ctx context.Context) error {
 	})
 }
 
-func filedFromVersions(ctx context.Context, tx *sql.Tx, rows map[objectKey]filed) error {
+func appliedFromVersions(ctx context.Context, tx *sql.Tx, rows map[objectKey]lastApplied) error {
 	versions, err := sqlrows.Collect(ctx, tx, (*Stored).fields, fileVersions)
 	if err != nil {
 		return err
 	}
 	for _, v := range versions {
 		key := objectKey{v.Kind, v.ID}
-		f := filed{body: v.Body, made: rows[key].made}
+		f := lastApplied{body: v.Body, made: rows[key].made}
 		if v.BuiltIn() {
 			f.file, f.successor = builtInFile, builtInFile
 		}
@@ -66,7 +66,7 @@ func filedFromVersions(ctx context.Context, tx *sql.Tx, rows map[objectKey]filed
 		case v.Version == 1:
 			f.made = 1
 		default:
-			before, err := first(ctx, tx, selectVersions, key, "version = $3", int64(v.Version-1))
+			before, err := newest(ctx, tx, selectVersions, key, "version = $3", int64(v.Version-1))
 			if err != nil {
 				return err
 			} else if before.Body == nil {
@@ -79,16 +79,16 @@ func filedFromVersions(ctx context.Context, tx *sql.Tx, rows map[objectKey]filed
 }
 
 // fileSettings replaces the settings among rows, as each file then replaced them all.
-func fileSettings(rows map[objectKey]filed, body json.RawMessage, f filed) {
-	maps.DeleteFunc(rows, func(key objectKey, _ filed) bool { return key.kind == kindSetting })
+func fileSettings(rows map[objectKey]lastApplied, body json.RawMessage, f lastApplied) {
+	maps.DeleteFunc(rows, func(key objectKey, _ lastApplied) bool { return key.kind == kindSetting })
 	for key, value := range splitSettings(body) {
 		f.body = value
 		rows[key] = f
 	}
 }
 
-// filedFromFollowed carries over the digests of the last --config file, so that a restart on it changes nothing.
-func filedFromFollowed(ctx context.Context, tx *sql.Tx, rows map[objectKey]filed) error {
+// appliedFromFollowed carries over the digests of the last --config file, so that a restart on it changes nothing.
+func appliedFromFollowed(ctx context.Context, tx *sql.Tx, rows map[objectKey]lastApplied) error {
 	digests := map[objectKey]string{}
 	err := sqlrows.Each(ctx, tx, `SELECT kind, id, digest FROM rules_followed`, nil, func(rows *sql.Rows) error {
 		var key objectKey
@@ -115,7 +115,7 @@ func filedFromFollowed(ctx context.Context, tx *sql.Tx, rows map[objectKey]filed
 			continue
 		}
 		for key, value := range splitSettings(f.body) {
-			setting := filed{body: value, followed: digestOf(string(value)), served: true}
+			setting := lastApplied{body: value, followed: digestOf(string(value)), served: true}
 			if later := rows[key]; later.body != nil && later.file != builtInFile {
 				setting.body = later.body
 			}
@@ -141,8 +141,8 @@ func bodyWithDigest(ctx context.Context, tx *sql.Tx, key objectKey, digest strin
 	return nil, err
 }
 
-// filedFromModes gives each rule the mode that its file wrote, where that is known.
-func filedFromModes(ctx context.Context, tx *sql.Tx, rows map[objectKey]filed) error {
+// appliedFromModes gives each rule the mode that its file wrote, where that is known.
+func appliedFromModes(ctx context.Context, tx *sql.Tx, rows map[objectKey]lastApplied) error {
 	for key, f := range rows {
 		if key.kind == rules.KindRule && modeOf(f.body) == rules.Shadow {
 			f.body = withMode(f.body, "") // a rule is stored in shadow whatever was written

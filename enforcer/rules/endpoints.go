@@ -2,14 +2,19 @@ package rules
 
 import (
 	"cmp"
+	"maps"
+	"net/http"
+	"slices"
 	"strings"
+
+	"github.com/tollbook/tollbook/schemas"
 )
 
 // hosts finds the services that may take a request.
 type hosts struct {
 	byName map[string][]*service // one each
 	// others take every other host: the services that list none or, if all list
-	// some, all of them, so that leaving out the host leaves no limit behind.
+	// some, all of them, so that a client cannot escape a limit by sending another host.
 	others []*service
 }
 
@@ -37,7 +42,7 @@ func appendHostName(dst []byte, host string) []byte {
 		host = host[:colon]
 	}
 	host = strings.TrimRight(host, ".")
-	for _, c := range []byte(host[:min(len(host), maxNameBytes+1)]) { // cut, it is still longer than any name
+	for _, c := range []byte(host[:min(len(host), maxNameBytes+1)]) { // a host that is cut here is still too long to match any name
 		if 'A' <= c && c <= 'Z' {
 			c += 'a' - 'A'
 		}
@@ -117,8 +122,84 @@ func (svc *service) upstream(byDefault string) string {
 }
 
 func (e *Endpoint) outranks(other *Endpoint) bool {
-	if e.takesTheRest() != other.takesTheRest() {
-		return other.takesTheRest()
+	if e.isCatchAll() != other.isCatchAll() {
+		return other.isCatchAll()
 	}
 	return e.Cost > other.Cost
+}
+
+// Endpoint is a compiled route.
+type Endpoint struct {
+	Service string
+	API     string
+	Cost    uint64
+	Exempt  bool
+	// ID is a hash of Service and API.
+	ID     ID
+	Meters []RouteMeter // by name
+	// Capacity is the service's, or nil.
+	Capacity *Capacity
+
+	slots            *Quota
+	serviceID, apiID ID
+	depth            int       // slashes in the pattern
+	segments         []string  // of the pattern, with "" for a wildcard
+	subtree          bool      // the pattern ends in "/" or "{name...}"
+	counted          *Endpoint // of an exempt route: a copy that is counted, for paths that match only after cleaning
+}
+
+// RouteMeter is one of a route's own meters.
+type RouteMeter struct {
+	Name   string
+	Header string // canonical, or empty if only a handler sets the meter
+}
+
+// hasMeter reports whether name is one of the route's own meters.
+func (e *Endpoint) hasMeter(name string) bool {
+	return slices.ContainsFunc(e.Meters, func(m RouteMeter) bool { return m.Name == name })
+}
+
+func newEndpoint(service string, capacity *Capacity, r Route) *Endpoint {
+	e := &Endpoint{
+		Service: service, API: r.API, Cost: 1, Capacity: capacity, serviceID: idOf(service), apiID: idOf(r.API),
+		depth: strings.Count(r.API, "/"), subtree: strings.HasSuffix(r.API, "/") || strings.HasSuffix(r.API, "...}"),
+	}
+	e.ID = e.serviceID.with(e.apiID)
+	if r.Cost != nil {
+		e.Cost = uint64(*r.Cost)
+	}
+	if r.Concurrency > 0 {
+		e.slots = newQuota(Limit{Concurrency: r.Concurrency}, schemas.ScopeConcurrency, routeSlots, byService|byAPI|byTenant)
+		e.slots.id = e.slots.id.with(e.ID)
+	}
+	for _, name := range slices.Sorted(maps.Keys(r.Meters)) {
+		e.Meters = append(e.Meters, RouteMeter{name, http.CanonicalHeaderKey(r.Meters[name].Header)})
+	}
+	if r.Exempt {
+		counted := *e
+		e.Exempt, e.Cost, e.counted = true, 0, &counted
+	}
+	return e
+}
+
+// RecordedEndpoint returns an endpoint with the names and meters of a record, for
+// [Snapshot.AppendCounters]. The record has its cost.
+func RecordedEndpoint(r *schemas.Record) *Endpoint {
+	e := newEndpoint(r.Service, nil, Route{API: r.API})
+	for name := range r.Meters {
+		e.Meters = append(e.Meters, RouteMeter{Name: name})
+	}
+	return e
+}
+
+func (e *Endpoint) isCatchAll() bool { return e.subtree && e.depth == 1 }
+
+// narrows reports whether other is a subtree, and e a more exact route than it.
+func (e *Endpoint) narrows(other *Endpoint) bool {
+	return other.subtree && (!e.subtree || e.depth > other.depth)
+}
+
+// exact reports whether e matches p with nothing left over for a subtree.
+func (e *Endpoint) exact(p string) bool {
+	return !e.subtree || (strings.HasSuffix(p, "/") && strings.Count(p, "/") == e.depth)
 }
