@@ -16,11 +16,10 @@ const (
 	slotsBackoffUS   = 10 * millisecondUS
 )
 
-// account is the fleet's count of one key.
+// account is the fleet's count of one key, which its shard keeps.
 //
-// Its level is what can still be granted. What nodes hold unspent is out, and for
-// a rate level + out never passes the burst: tokens in a node's hand would
-// otherwise be a second burst on top of the bucket's own.
+// Its level is what can still be granted, and out is what nodes hold unspent. For a rate, level + out never
+// exceeds the burst. Tokens that nodes hold would otherwise be a second burst on top of the bucket's own.
 type account struct {
 	key     Key
 	limit   Limit
@@ -30,7 +29,7 @@ type account struct {
 	// Sums over the holders.
 	out, weight, targets int64
 
-	snapshot    uint64 // that the limit is from
+	snapshot    uint64 // the number of the snapshot that limit comes from
 	confirmedUS int64
 	asks        int64
 
@@ -49,13 +48,13 @@ type holder struct {
 	granted, used, returned int64
 	waiting, need, want     int64
 	out, weight, target     int64
-	parked                  bool // its ask waits for escrow
+	awaitsEscrow            bool // its ask is not answered until more of the ceiling has been debited in the store
 }
 
 func (h *holder) unaccounted() int64 { return h.granted - h.used - h.returned }
 
 func newAccount(ask *Ask, nowUS int64) *account {
-	from := ask.Subject // its strings are part of a whole message
+	from := ask.Subject // its strings are cloned, because they are slices of a whole message
 	return &account{key: ask.Key, limit: ask.Limit, bucket: bucket{level: ask.Size, atUS: nowUS}, subject: Subject{
 		Selector: schemas.Selector{
 			Tenant: strings.Clone(from.Tenant), Application: strings.Clone(from.Application), Credential: strings.Clone(from.Credential),
@@ -74,9 +73,9 @@ func (a *account) refill(nowUS int64) {
 	a.level = max(a.level, -maxDebt)
 }
 
-// follow takes a node's version of the limit, unless other nodes are running a later one.
+// updateLimit takes a node's version of the limit, unless other nodes are running a later one.
 // A change neither fills nor empties the count.
-func (a *account) follow(limit *Limit, snapshot uint64, nowUS int64) {
+func (a *account) updateLimit(limit *Limit, snapshot uint64, nowUS int64) {
 	a.refill(nowUS)
 	if snapshot < a.snapshot && nowUS-a.confirmedUS < silenceUS {
 		return
@@ -90,9 +89,9 @@ func (a *account) follow(limit *Limit, snapshot uint64, nowUS int64) {
 	}
 }
 
-// adopt takes a lease's counts as they are. What it was granted has been debited
-// already, by an earlier owner if not by this one, and what it has returned may have
-// been credited. Only slots are kept nowhere but in the nodes.
+// adopt adds a holder for a lease that this owner has not seen, and believes its counts. Its grants have
+// already been debited, if only by an earlier owner, and its returns may have been credited. Slots are the
+// exception: they are never saved, so they are debited here.
 func (a *account) adopt(p *peer, ask *Ask) *holder {
 	h := &holder{peer: p, place: len(a.holders), born: ask.Born, bornUS: ask.BornUS, granted: ask.Granted, returned: ask.Returned}
 	if a.limit.Kind == Slots {
@@ -103,10 +102,10 @@ func (a *account) adopt(p *peer, ask *Ask) *holder {
 	return h
 }
 
-// book credits what the holder has returned, and charges its debt.
-func (a *account) book(h *holder, ask *Ask, seq uint64, nowUS int64) {
+// applyAsk credits what the holder has returned, and charges its debt.
+func (a *account) applyAsk(h *holder, ask *Ask, seq uint64, nowUS int64) {
 	h.seq, h.heardUS = seq, nowUS
-	if ask.Granted > h.granted { // a reply from before the holder was last written off
+	if ask.Granted > h.granted { // granted by a reply from before the holder was last dropped
 		if a.limit.Kind == Slots {
 			a.level -= ask.Granted - h.granted
 		}
@@ -133,9 +132,9 @@ func (a *account) setOut(h *holder, n int64)    { a.out, h.out = a.out+n-h.out, 
 func (a *account) setWeight(h *holder, n int64) { a.weight, h.weight = a.weight+n-h.weight, n }
 func (a *account) setTarget(h *holder, n int64) { a.targets, h.target = a.targets+n-h.target, n }
 
-// pool is the most that all nodes together should hold spare. Taking 1 off keeps
-// the last token of a small limit here, where any node can have it.
-func (a *account) pool() int64 {
+// maxSpare is the most that all nodes together should hold beyond their need. Subtracting 1 keeps the last
+// token of a small limit in the shard, where any node can get it.
+func (a *account) maxSpare() int64 {
 	if a.limit.Kind != Rate {
 		return (a.level+a.out)/4 - 1
 	}
@@ -148,15 +147,15 @@ func (a *account) pool() int64 {
 func (a *account) grant(h *holder) (_ Grant, answered bool) {
 	held, target := h.unaccounted(), int64(0)
 	if a.limit.Kind == Rate || a.level >= a.out {
-		target = max(min(h.want, int64(float64(a.pool())*float64(h.weight)/float64(a.weight))), 0)
+		target = max(min(h.want, int64(float64(a.maxSpare())*float64(h.weight)/float64(a.weight))), 0)
 	}
 	wanted := h.waiting + target - held
 	given := max(min(wanted, a.level), 0)
 	if held+given < min(h.need, h.waiting) {
 		given = 0
 	}
-	h.parked = a.limit.Kind == Ceiling && given > a.escrowed()
-	if h.parked {
+	h.awaitsEscrow = a.limit.Kind == Ceiling && given > a.escrowed()
+	if h.awaitsEscrow {
 		return Grant{}, false
 	}
 	a.level -= given
@@ -164,22 +163,23 @@ func (a *account) grant(h *holder) (_ Grant, answered bool) {
 	a.setTarget(h, target)
 	// Tokens for waiting requests are as good as spent.
 	a.setOut(h, max(held+given-h.waiting, 0))
-	g := a.statement(h)
+	g := a.currentGrant(h)
 	if given < wanted || a.level < 0 {
 		g.BackoffUS = a.backoffUS(h.need - (held+given)%h.need)
 	}
 	return g, true
 }
 
-func (a *account) statement(h *holder) Grant {
+func (a *account) currentGrant(h *holder) Grant {
 	return Grant{
 		Key: a.key, Granted: h.granted, Target: h.target, Others: a.level + a.out - h.out, Part: a.part,
 		Share: int64(wholeShare * float64(h.weight) / float64(max(a.weight, 1))),
 	}
 }
 
-// backoffUS is at least the time until a rate has the tokens. Under a flood it is
-// longer, or every node would call for every token; a quarter of the burst gathers meanwhile.
+// backoffUS is how long a node should refuse without asking. For a rate that is at least the time until the
+// tokens are there. Under a flood it is longer, up to the time that a quarter of the burst takes to refill, or
+// every node would call for every token.
 func (a *account) backoffUS(tokens int64) int64 {
 	switch a.limit.Kind {
 	case Ceiling:
@@ -191,16 +191,16 @@ func (a *account) backoffUS(tokens int64) int64 {
 	return max(a.untilUS(&a.limit, tokens), min(maxBackoffUS, a.weight/weightPerToken*millisecondUS, quarterUS))
 }
 
-// silence takes a holder out of the sums, with no refund.
-func (a *account) silence(h *holder) {
+// markSilent takes a holder out of the account's sums. Its tokens are not refunded.
+func (a *account) markSilent(h *holder) {
 	a.setOut(h, 0)
 	a.setWeight(h, 0)
 	a.setTarget(h, 0)
-	h.parked = false
+	h.awaitsEscrow = false
 }
 
 func (a *account) drop(h *holder) {
-	a.silence(h)
+	a.markSilent(h)
 	if a.limit.Kind == Slots {
 		a.level += h.granted - h.returned
 	}

@@ -97,8 +97,8 @@ type Subject struct {
 	Unlisted bool
 }
 
-// principal is who to blame for the key's load.
-func (s *Subject) principal() string {
+// owner names the tenant or the rule that the key's load is shown under.
+func (s *Subject) owner() string {
 	if s.Tenant != "" {
 		return s.Tenant
 	}

@@ -57,7 +57,7 @@ func (d *desk) left() int64 { return d.call(fmt.Sprint("onlooker", len(d.peers))
 
 var hourly = Limit{Size: 100, Rate: 100, PerUS: 3600 * secondUS}
 
-func TestS2ABatchThatComesAgainCountsOnce(t *testing.T) {
+func TestABatchThatComesAgainCountsOnce(t *testing.T) {
 	d := newDesk(hourly)
 	debt := Ask{Used: 10}
 	d.call("n", 1, debt)

@@ -19,16 +19,16 @@ type Saved struct {
 	AtUS      int64
 	ExpiresUS int64
 
-	// unspent is the part of a ceiling's Amount that this owner knows it never granted.
-	// Of a rate, it is 1 if the store does not have this entry.
+	// For a ceiling, unspent is the part of Amount that this owner knows it never granted. For a rate, it is 1
+	// if the store lacks this entry.
 	unspent int64
 }
 
 // escrow is what the store has of an account.
 //
-// A ceiling's tokens are debited there before they are granted, and the next owner
-// takes all that was debited as spent. So however many owners believe in themselves,
-// no token is granted twice. A rate is saved after the fact, and only roughly.
+// A ceiling's tokens are debited in the store before they are granted, and the next owner takes all that was
+// debited as spent. So no token is granted twice, even if two processes both believe that they own the shard.
+// A rate is saved afterwards, and only roughly.
 type escrow struct {
 	// debited is the least that the store may hold for a ceiling, whatever became of the saves so far.
 	debited int64
@@ -40,20 +40,20 @@ type escrow struct {
 func (a *account) spent() int64    { return a.limit.Size - a.level }
 func (a *account) escrowed() int64 { return max(a.debited-a.spent(), 0) }
 
-// block is how far ahead of need a ceiling is debited, and so what the death of its
-// owner can cost the tenant: two seconds' demand or a thousandth, but little near the end.
-func (a *account) block() int64 {
+// escrowAhead is how far ahead of need a ceiling is debited, which is what the death of its owner can cost the
+// tenant. It is two seconds' demand or a thousandth of the ceiling, and at most an eighth of what is left.
+func (a *account) escrowAhead() int64 {
 	return max(min(max(2*a.weight/weightPerToken, a.limit.Size/1000), a.level/8), 0)
 }
 
-func (a *account) escrowIsLow() bool { return a.debited < a.spent()+a.block()/2 }
+func (a *account) escrowIsLow() bool { return a.debited < a.spent()+a.escrowAhead()/2 }
 
 func (a *account) fullAtUS() int64 { return a.atUS + a.untilUS(&a.limit, a.limit.Size-a.out) }
 
 func (a *account) needsSaving(nowUS int64) bool {
 	switch a.limit.Kind {
 	case Ceiling:
-		return a.escrowIsLow() || a.escrowed() > 2*a.block()
+		return a.escrowIsLow() || a.escrowed() > 2*a.escrowAhead()
 	case Rate:
 		hundredthUS := (&bucket{}).untilUS(&a.limit, a.limit.Size) / 100
 		drift := a.fullAtUS() - max(a.savedFullUS, nowUS)
@@ -62,7 +62,7 @@ func (a *account) needsSaving(nowUS int64) bool {
 	return false
 }
 
-// entry is the account as it is now, with nothing ahead.
+// entry returns the account's saved form, with nothing debited ahead.
 func (a *account) entry() Saved {
 	if a.limit.Kind == Ceiling {
 		return Saved{Key: a.key, Amount: a.spent(), ExpiresUS: a.limit.ExpiresUS}
@@ -71,8 +71,8 @@ func (a *account) entry() Saved {
 	return Saved{Key: a.key, Amount: a.level, AtUS: a.atUS - int64(a.part/uint64(a.limit.Rate)), ExpiresUS: a.fullAtUS()}
 }
 
-// sleep returns what is to be kept of an account that nobody holds.
-func (a *account) sleep() (entry Saved) {
+// dormantEntry returns what is to be kept of an account that nobody holds.
+func (a *account) dormantEntry() (entry Saved) {
 	switch a.limit.Kind {
 	case Ceiling:
 		entry = a.entry()
@@ -115,10 +115,10 @@ func (s *Shard) Unsaved() []Saved {
 	for i, a := range s.unsaved {
 		entries[i] = a.entry()
 		if a.limit.Kind == Ceiling {
-			ahead := a.block()
+			ahead := a.escrowAhead()
 			for _, h := range a.holders {
-				if h.parked {
-					ahead += h.waiting + min(h.want, max(a.pool(), 0))
+				if h.awaitsEscrow {
+					ahead += h.waiting + min(h.want, max(a.maxSpare(), 0))
 				}
 			}
 			entries[i].Amount += max(min(ahead, a.level), 0)
@@ -144,7 +144,7 @@ func (s *Shard) Saved(entries []Saved, stored bool) {
 		default:
 			a.debited = entry.Amount
 			for _, h := range a.holders {
-				if !h.parked {
+				if !h.awaitsEscrow {
 					continue
 				}
 				if g, answered := s.grant(a, h); answered {

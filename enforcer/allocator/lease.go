@@ -10,11 +10,11 @@ import (
 const (
 	// idleUS is how long a lease keeps spare tokens with no request for them.
 	idleUS = 10 * secondUS
-	// rememberUS is how long an idle STATIC lease remembers that its rate was spent.
+	// keepStaticUS is how long an idle STATIC lease remembers that its rate was spent.
 	// A new lease would take a share of a full burst, should the shard be out of reach.
-	rememberUS = 600 * secondUS
-	// trustUS is how long what a shard said is good enough to refuse a request unasked.
-	trustUS = batchUS * 3 / 2
+	keepStaticUS = 600 * secondUS
+	// freshUS is how long what a shard said is good enough to refuse a request unasked.
+	freshUS = batchUS * 3 / 2
 	// resendUS is the first wait for a reply that a request needs. Each later one doubles.
 	resendUS = 2 * millisecondUS
 )
@@ -27,27 +27,27 @@ type Lease struct {
 	live    atomic.Bool
 }
 
-// leaseState starts afresh with each birth.
+// leaseState is reset each time that a node adopts the lease, which is called its birth.
 type leaseState struct {
 	granted, used, returned int64
 	target                  int64
 	waiting                 int64
 	limit                   Limit
-	others                  bucket // as last heard, and refilled since
+	others                  bucket // the rest of the fleet's tokens, as last heard from the shard and refilled since
 
 	// Demand in the second that began at secondUS, and in the one before.
 	demand, lastDemand int64
 	secondUS           int64
 	wantedUS           int64 // when a request last met the lease
-	warm               bool  // another had done so shortly before
+	warm               bool  // an earlier request had met it shortly before that
 	open               int32 // requests in flight that will come back to it
 
 	born, sent, heard uint64 // calls
 	bornUS, sentUS    int64
 	heardUS           int64
 	heardFence        uint64
-	toldUsed          int64 // as of the last call
-	toldReturned      int64
+	sentUsed          int64 // as of the last call
+	sentReturned      int64
 	unanswered        uint8 // calls since the last reply
 
 	urgent, queued bool
@@ -83,7 +83,7 @@ func (l *Lease) advance(limit *Limit, nowUS int64) {
 			l.others.level += limit.Size - l.limit.Size
 		}
 		l.giveBack(0)
-		l.limit, l.others.part, l.target, l.heardUS = *limit, 0, 0, nowUS-trustUS
+		l.limit, l.others.part, l.target, l.heardUS = *limit, 0, 0, nowUS-freshUS
 	}
 	if limit.Kind != Ceiling && since(l.heardUS, nowUS) > giveUpUS {
 		l.giveBack(0)
@@ -147,17 +147,17 @@ func (l *Lease) spareWanted(nowUS int64) int64 {
 	}
 }
 
-func (l *Lease) trusted(nowUS int64) bool {
-	return l.heardFence != 0 && since(l.heardUS, nowUS) < trustUS
+func (l *Lease) fresh(nowUS int64) bool {
+	return l.heardFence != 0 && since(l.heardUS, nowUS) < freshUS
 }
 
 func (l *Lease) backingOff(need, nowUS int64) bool {
 	return need >= l.backoffNeed && since(l.heardUS, nowUS) < min(l.backoffUS, batchUS)
 }
 
-// owes reports whether the shard lacks something that the lease has to tell.
-func (l *Lease) owes() bool {
-	return l.unanswered > 0 || l.used != l.toldUsed || l.returned != l.toldReturned
+// hasNews reports whether the lease has anything to report that the shard has not confirmed.
+func (l *Lease) hasNews() bool {
+	return l.unanswered > 0 || l.used != l.sentUsed || l.returned != l.sentReturned
 }
 
 // dueUS is when an urgent lease is to be sent.
@@ -180,7 +180,7 @@ func (l *Lease) ask(seq, fence uint64, spare, nowUS int64) Ask {
 	if l.limit.Kind == Rate && l.heardFence != 0 && l.heardFence != fence {
 		a.Echo = max(l.others.level, 0)
 	}
-	l.sent, l.sentUS, l.toldUsed, l.toldReturned = seq, nowUS, l.used, l.returned
+	l.sent, l.sentUS, l.sentUsed, l.sentReturned = seq, nowUS, l.used, l.returned
 	l.unanswered = min(l.unanswered, math.MaxUint8-1) + 1
 	return a
 }
@@ -196,14 +196,14 @@ func (l *Lease) hear(g *Grant, seq, fence uint64, nowUS int64) {
 		return
 	}
 	l.granted, l.target, l.share, l.rationed = max(l.granted, g.Granted), g.Target, g.Share, false
-	l.others = bucket{level: g.Others + l.returned - l.toldReturned, part: g.Part, atUS: nowUS}
+	l.others = bucket{level: g.Others + l.returned - l.sentReturned, part: g.Part, atUS: nowUS}
 	l.backoffUS, l.backoffNeed, l.need = g.BackoffUS, l.need, 0
 }
 
 // refillAllowance keeps a STATIC limit at a share of its rate and its burst.
 //
-// Over many nodes a share is less than one request. Each node then starts at its
-// own point on the way to the next, so that together they admit at the rate.
+// Among many nodes, a share can be less than one request. Each node therefore starts with its own random
+// fraction of a request, so that together they admit at the rate.
 func (l *Lease) refillAllowance(share float64, node string, need, nowUS int64) {
 	burst := share * float64(l.limit.Size)
 	if !l.rationed {

@@ -74,9 +74,10 @@ func (k *link) gauge(service string) *Gauge {
 func (g *Gauge) Ask(tier int, nowUS int64) bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	// The caller may hold the link's lock. If a step undoes this, the next request does it again.
+	// The link's lock cannot be taken here, since the caller may hold it. If a concurrent Step overwrites this
+	// time, the next request sets it again.
 	if g.link.nextUS.CompareAndSwap(Never, nowUS) {
-		g.node.kick()
+		g.node.kicks.Raise()
 	}
 	if !g.busy() {
 		g.fromUS, g.atUS = nowUS, nowUS
@@ -119,7 +120,7 @@ func (g *Gauge) hear(level, nowUS int64) {
 	g.level, g.heardUS = level, nowUS
 }
 
-// busy reports whether the gauge has anything to tell. It needs mu.
+// busy reports whether the gauge has anything to report. The caller holds mu.
 func (g *Gauge) busy() bool { return g.running > 0 || g.load.Asked != [tiers]int64{} || g.told }
 
 func (g *Gauge) isBusy() bool {

@@ -3,20 +3,21 @@ package allocator
 import (
 	"cmp"
 	"math"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/zeebo/xxh3"
+
+	"github.com/tollbook/tollbook/internal/loop"
 )
 
 const (
 	// The breaker opens once a shard has left this many calls unanswered for this long.
 	// A global shard may be an ocean away.
-	tripCalls    = 3
-	tripUS       = 300 * millisecondUS
-	tripGlobalUS = secondUS
+	breakerCalls    = 3
+	breakerUS       = 300 * millisecondUS
+	globalBreakerUS = secondUS
 	// probeUS is how often a shard that has not answered is tried again.
 	probeUS = 100 * millisecondUS
 
@@ -33,16 +34,16 @@ type Node struct {
 	name     string
 	budgetUS int64
 	links    [Shards]link
-	kicks    chan struct{}
+	kicks    loop.Signal
 	snapshot atomic.Uint64
 	waiters  atomic.Int32
 	leaving  atomic.Bool
-	call     Call // Step's, for its memory
+	call     Call // reused by Step, to avoid allocating
 
 	decisions, waits, timeouts, degraded atomic.Uint64
 }
 
-// link is a node's dealings with one shard.
+// link is a node's leases with one shard, and the state of its calls to it.
 type link struct {
 	mu     sync.Mutex
 	id     ShardID
@@ -57,20 +58,20 @@ type link struct {
 	seq       uint64
 
 	unanswered int
-	silentUS   int64 // since when
+	silentUS   int64 // when the first unanswered call was sent
 	sentUS     int64
 	heardUS    int64
-	answered   chan struct{} // closed at the next news, if anyone waits
+	answered   chan struct{} // closed at the next reply, if a request is waiting
 
 	phaseUS, batchedUS int64
-	everything         bool // the next batch is at once, and has every lease
+	sendAll            bool // the next batch is at once, and has every lease
 	nextUS             atomic.Int64
 }
 
 // NewNode returns a node with no leases and no owners. Its name must be new to
 // the fleet. A request waits for a shard for at most budget, or 250 ms for a ceiling.
 func NewNode(name string, budget time.Duration) *Node {
-	n := &Node{name: name, budgetUS: budget.Microseconds(), kicks: make(chan struct{}, 1)}
+	n := &Node{name: name, budgetUS: budget.Microseconds(), kicks: loop.NewSignal()}
 	offsetUS := int64(xxh3.HashString(name) % batchUS)
 	for i := range n.links {
 		k := &n.links[i]
@@ -87,24 +88,17 @@ func (n *Node) Kicks() <-chan struct{} { return n.kicks }
 // SetSnapshot gives the number of the rules that the limits of later claims come from.
 func (n *Node) SetSnapshot(number uint64) { n.snapshot.Store(number) }
 
-// wake has Step look at k by a time. k is locked.
+// wake makes sure that Step looks at k by the given time. The caller holds k's lock.
 func (n *Node) wake(k *link, byUS int64) {
 	if byUS < k.nextUS.Load() {
 		k.nextUS.Store(byUS)
-		n.kick()
+		n.kicks.Raise()
 	}
 }
 
-func (n *Node) kick() {
-	select {
-	case n.kicks <- struct{}{}:
-	default:
-	}
-}
-
-// hurry has a lease sent without waiting for the batch. Requests that come while
-// a call is out share the next one.
-func (n *Node) hurry(k *link, l *Lease, nowUS int64) {
+// sendSoon queues a lease to be sent before the next batch. Requests that arrive while a call is under way
+// share the next call.
+func (n *Node) sendSoon(k *link, l *Lease, nowUS int64) {
 	l.urgent = true
 	if !l.queued {
 		l.queued, k.queue = true, append(k.queue, l)
@@ -142,14 +136,14 @@ func (k *link) nextBatchUS() int64 {
 // down reports whether the breaker is open. Until it is, a missing owner is
 // taken for a slow one, which covers the moment in which a shard changes hands.
 func (k *link) down(nowUS int64) bool {
-	trip := int64(tripUS)
+	openAfterUS := int64(breakerUS)
 	if k.id.Global() {
-		trip = tripGlobalUS
+		openAfterUS = globalBreakerUS
 	}
-	return k.fence == 0 || k.unanswered >= tripCalls && since(k.silentUS, nowUS) >= trip
+	return k.fence == 0 || k.unanswered >= breakerCalls && since(k.silentUS, nowUS) >= openAfterUS
 }
 
-func (k *link) tell() {
+func (k *link) wakeWaiters() {
 	if k.answered != nil {
 		close(k.answered)
 		k.answered = nil
@@ -167,7 +161,7 @@ func (n *Node) SetOwner(shard ShardID, fence uint64, nodes, nowUS int64) bool {
 	}
 	k.nodes = cmp.Or(nodes, k.nodes)
 	if fence > k.fence || !k.connected {
-		k.fence, k.connected, k.unanswered, k.everything = fence, true, 0, true
+		k.fence, k.connected, k.unanswered, k.sendAll = fence, true, 0, true
 		n.wake(k, nowUS)
 	}
 	return true
@@ -182,7 +176,7 @@ func (n *Node) LoseOwner(shard ShardID, fence uint64, nowUS int64) {
 		if k.unanswered == 0 {
 			k.silentUS = nowUS
 		}
-		k.connected, k.unanswered = false, tripCalls
+		k.connected, k.unanswered = false, breakerCalls
 	}
 }
 
@@ -198,11 +192,12 @@ func (n *Node) Hear(r *Reply, nowUS int64) {
 	for i := range r.Grants {
 		if l := k.leases[r.Grants[i].Key]; l != nil {
 			l.hear(&r.Grants[i], r.Seq, r.Fence, nowUS)
-			// Requests that came during the call may be waiting on another shard, and would ask too late.
+			// Requests that arrived during the call may need more. They may be waiting on another shard, so
+			// the node asks for them now.
 			short := l.waiting > l.balance() && l.backoffUS == 0 && l.left() > l.balance() && !l.full
 			l.trim()
-			if short || l.returned != l.toldReturned {
-				n.hurry(k, l, nowUS)
+			if short || l.returned != l.sentReturned {
+				n.sendSoon(k, l, nowUS)
 			}
 		}
 	}
@@ -211,146 +206,7 @@ func (n *Node) Hear(r *Reply, nowUS int64) {
 			g.hear(level.Level, nowUS)
 		}
 	}
-	k.tell()
-}
-
-// Step sends the calls that are due, and returns when it is next due, or [Never].
-// send is called under a lock, and must neither block nor keep the call.
-func (n *Node) Step(nowUS int64, send func(*Call)) (nextUS int64) {
-	nextUS = Never
-	for i := range n.links {
-		k := &n.links[i]
-		// A time that is further off than any timer was set before the clock stepped back.
-		if dueUS := k.nextUS.Load(); dueUS <= nowUS || dueUS != Never && dueUS > nowUS+2*batchUS {
-			s := step{Node: n, link: k, nowUS: nowUS, send: send}
-			s.run()
-		}
-		nextUS = min(nextUS, k.nextUS.Load())
-	}
-	return nextUS
-}
-
-// step is one turn of one link.
-type step struct {
-	*Node
-	*link
-	nowUS int64
-	send  func(*Call)
-}
-
-func (s *step) run() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.call = Call{Shard: s.id, Fence: s.fence, Snapshot: s.snapshot.Load(), Asks: s.call.Asks[:0], Loads: s.call.Loads[:0]}
-	down := s.down(s.nowUS)
-	if s.everything || s.nowUS >= s.nextBatchUS() || since(s.batchedUS, s.nowUS) == math.MaxInt64 {
-		s.batch(down)
-	}
-	nextUS := int64(Never)
-	if !down && s.connected {
-		nextUS = s.sendUrgent()
-	}
-	if len(s.call.Asks)+len(s.call.Loads) > 0 || s.connected && s.unanswered > 0 && since(s.sentUS, s.nowUS) >= probeUS {
-		s.flush()
-	}
-	if len(s.all) > 0 || slices.ContainsFunc(s.gauges, (*Gauge).isBusy) {
-		nextUS = min(nextUS, s.nextBatchUS())
-		if s.connected && s.unanswered > 0 {
-			nextUS = min(nextUS, s.sentUS+probeUS)
-		}
-	}
-	s.nextUS.Store(nextUS)
-}
-
-// batch accounts for every lease that the shard should hear of, and forgets those that are done.
-func (s *step) batch(down bool) {
-	kept := s.all[:0]
-	for _, l := range s.all {
-		l.advance(&l.limit, s.nowUS)
-		spare := s.spare(l)
-		l.giveBack(l.waiting + min(l.target, spare))
-		busy := l.balance() != 0 || l.open > 0 || l.waiting > 0 || l.owes()
-		if s.done(l, busy, down) {
-			l.live.Store(false)
-			delete(s.leases, l.key)
-			continue
-		}
-		kept = append(kept, l)
-		if s.connected && !down && (busy || l.warm && l.demand+l.lastDemand > 0 || s.everything) {
-			s.add(l, spare)
-		}
-	}
-	clear(s.all[len(kept):])
-	s.all, s.batchedUS, s.everything = kept, s.nowUS, s.everything && down && s.connected
-	for _, g := range s.gauges {
-		if !g.isBusy() {
-			continue
-		}
-		if load := g.report(s.nowUS); s.connected && !down {
-			s.call.Loads = append(s.call.Loads, load)
-		}
-	}
-}
-
-func (s *step) spare(l *Lease) int64 {
-	if s.leaving.Load() {
-		return 0
-	}
-	return l.spareWanted(s.nowUS)
-}
-
-// done reports whether forgetting a lease loses nothing.
-func (s *step) done(l *Lease, busy, down bool) bool {
-	switch {
-	case since(l.wantedUS, s.nowUS) < idleUS || l.open > 0 || l.waiting > 0:
-		return false
-	case l.limit.Kind == Ceiling:
-		return !busy || down && l.granted == 0 || s.nowUS > l.limit.ExpiresUS
-	case down && l.rationed:
-		// A new lease would start with a new allowance.
-		return since(l.wantedUS, s.nowUS) > (&bucket{}).untilUS(&l.limit, l.limit.Size*s.nodes)
-	case l.static && l.limit.Kind == Rate && l.left() < l.limit.Size/2 && since(l.wantedUS, s.nowUS) < rememberUS:
-		return false
-	}
-	return !busy || down
-}
-
-// sendUrgent returns when the first of the leases that stay urgent is due again.
-func (s *step) sendUrgent() (nextUS int64) {
-	nextUS = Never
-	kept := s.queue[:0]
-	for _, l := range s.queue {
-		l.urgent = l.urgent && l.Live()
-		if l.urgent && l.dueUS(s.nowUS) <= s.nowUS {
-			s.add(l, s.spare(l))
-		}
-		l.queued = l.urgent
-		if l.queued {
-			kept, nextUS = append(kept, l), min(nextUS, l.dueUS(s.nowUS))
-		}
-	}
-	clear(s.queue[len(kept):])
-	s.queue = kept
-	return nextUS
-}
-
-func (s *step) add(l *Lease, spare int64) {
-	s.call.Asks = append(s.call.Asks, l.ask(s.seq+1, s.fence, spare, s.nowUS))
-	l.urgent = l.waiting > 0 // only a waiting request cannot leave a lost call to the next batch
-	if len(s.call.Asks) == MaxAsks {
-		s.flush()
-	}
-}
-
-func (s *step) flush() {
-	s.unanswered++
-	if s.unanswered == 1 {
-		s.silentUS = s.nowUS
-	}
-	s.seq++
-	s.call.Seq, s.sentUS = s.seq, s.nowUS
-	s.send(&s.call)
-	s.call.Asks, s.call.Loads = s.call.Asks[:0], s.call.Loads[:0]
+	k.wakeWaiters()
 }
 
 // Leave has the next step return all that the node holds.
@@ -359,13 +215,13 @@ func (n *Node) Leave(nowUS int64) {
 	for i := range n.links {
 		k := &n.links[i]
 		k.mu.Lock()
-		k.everything = true
+		k.sendAll = true
 		n.wake(k, nowUS)
 		k.mu.Unlock()
 	}
 }
 
-// Status is a node's standing, and its counts since it began.
+// Status is the state of a node's leases, and its counts since it began.
 type Status struct {
 	Leases int
 	// Owing leases hold tokens, or have something to tell a shard that is within reach.
@@ -390,7 +246,7 @@ func (n *Node) Status(nowUS int64) Status {
 			s.ShardsDown++
 		} else if k.connected {
 			for _, l := range k.all {
-				if l.balance() != 0 || l.owes() {
+				if l.balance() != 0 || l.hasNews() {
 					s.Owing++
 				}
 			}

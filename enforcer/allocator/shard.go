@@ -31,7 +31,7 @@ type Shard struct {
 	unsaved    []*account
 	saveIsLate bool // a node is waiting for it
 
-	reply, push Reply // for their memory
+	reply, push Reply // reused, to avoid allocating
 	asks        int64 // since the last tick
 	tickedUS    int64
 	stats       Stats
@@ -111,8 +111,8 @@ func (s *Shard) serveAsk(p *peer, c *Call, ask *Ask, nowUS int64) (_ Grant, answ
 		s.holders[holding{a, p}] = h
 	}
 	a.asks++
-	a.follow(&ask.Limit, c.Snapshot, nowUS)
-	a.book(h, ask, c.Seq, nowUS)
+	a.updateLimit(&ask.Limit, c.Snapshot, nowUS)
+	a.applyAsk(h, ask, c.Seq, nowUS)
 	return s.grant(a, h)
 }
 
@@ -133,9 +133,9 @@ func (s *Shard) grant(a *account, h *holder) (_ Grant, answered bool) {
 // it can be used before the holders' next batches.
 func (s *Shard) recall(a *account, except *holder) {
 	for _, h := range a.holders {
-		if h.target > 0 && h != except && !h.parked {
+		if h.target > 0 && h != except && !h.awaitsEscrow {
 			a.setTarget(h, 0)
-			s.pushGrant(h, a.statement(h))
+			s.pushGrant(h, a.currentGrant(h))
 		}
 	}
 }
@@ -175,32 +175,33 @@ func (s *Shard) Tick(nowUS int64) (busy bool) {
 	asks := map[string]int64{}
 	s.active = slices.DeleteFunc(s.active, func(a *account) bool {
 		if a.asks > 0 {
-			asks[a.subject.principal()] += a.asks
+			asks[a.subject.owner()] += a.asks
 			a.asks = 0
 		}
-		return s.tend(a, nowUS)
+		return s.tickAccount(a, nowUS)
 	})
 	for name, svc := range s.services {
 		if !svc.tick(nowUS) {
 			delete(s.services, name)
 		}
 	}
-	s.takeStock(asks, nowUS)
+	s.updateStats(asks, nowUS)
 	if nowUS-s.sweptUS >= sweepUS {
 		s.sweep(nowUS)
 	}
 	return len(s.active)+len(s.services) > 0
 }
 
-// tend reports whether the account has been put away.
-func (s *Shard) tend(a *account, nowUS int64) bool {
+// tickAccount drops an account's silent holders. If none is left, it makes the account dormant and reports
+// true.
+func (s *Shard) tickAccount(a *account, nowUS int64) bool {
 	a.refill(nowUS)
 	expired := a.limit.Kind == Ceiling && nowUS > a.limit.ExpiresUS
 	for i := len(a.holders) - 1; i >= 0; i-- {
 		switch h := a.holders[i]; {
 		case nowUS-h.heardUS < silenceUS:
 		case a.limit.Kind == Ceiling && h.unaccounted() > 0 && !expired:
-			a.silence(h) // it stays, to return its tokens or be settled from its records
+			a.markSilent(h) // it stays until it returns its tokens, or they are reclaimed from its records
 		default:
 			s.drop(a, h)
 		}
@@ -212,7 +213,7 @@ func (s *Shard) tend(a *account, nowUS int64) bool {
 		return false
 	}
 	delete(s.accounts, a.key)
-	if entry := a.sleep(); entry.ExpiresUS > nowUS {
+	if entry := a.dormantEntry(); entry.ExpiresUS > nowUS {
 		s.dormant[a.key] = entry
 	}
 	return true
@@ -245,14 +246,14 @@ type Stats struct {
 // Stats returns the shard's load.
 func (s *Shard) Stats() Stats { return s.stats }
 
-func (s *Shard) takeStock(asks map[string]int64, nowUS int64) {
+func (s *Shard) updateStats(asks map[string]int64, nowUS int64) {
 	perSecond := func(n int64) int64 {
 		return int64(math.Round(float64(n) * secondUS / float64(max(nowUS-s.tickedUS, 1))))
 	}
 	top := ""
-	for principal, n := range asks {
-		if n > asks[top] || n == asks[top] && principal < top {
-			top = principal
+	for owner, n := range asks {
+		if n > asks[top] || n == asks[top] && owner < top {
+			top = owner
 		}
 	}
 	s.stats = Stats{

@@ -117,7 +117,7 @@ func (n *Node) Judge(t *Ticket, nowUS int64) {
 	for i := range t.Claims {
 		c := &t.Claims[i]
 		if c.source == unknown {
-			c.source = c.guess(t, refused)
+			c.source = c.decideUnanswered(t, refused)
 		}
 		c.Refused = c.source == lacking && c.Mode != Counted
 	}
@@ -131,10 +131,10 @@ func (n *Node) find(t *Ticket, k *link, c *Claim, nowUS int64) source {
 		return lacking
 	case l.balance() >= c.Need || c.Need == 0:
 		return fromGrant
-	case k.down(nowUS) || l.full && l.trusted(nowUS):
+	case k.down(nowUS) || l.full && l.fresh(nowUS):
 		t.Degraded = true
 		return n.failOver(k, c, nowUS)
-	case l.backingOff(c.Need, nowUS), c.Limit.Kind != Slots && l.trusted(nowUS) && l.left() < c.Need:
+	case l.backingOff(c.Need, nowUS), c.Limit.Kind != Slots && l.fresh(nowUS) && l.left() < c.Need:
 		return lacking
 	case l.stalled && c.Mode == Enforced && since(l.sentUS, nowUS) < batchUS:
 		t.Degraded = true
@@ -165,16 +165,17 @@ func (n *Node) failOver(k *link, c *Claim, nowUS int64) source {
 	return fromAllowance
 }
 
-// share is the lease's own, if it had one when the shard fell silent, and otherwise an equal one.
+// share is the node's part of a limit while the shard is out of reach: the share that the lease had when the
+// shard fell silent, or else an equal one.
 func (k *link) share(l *Lease) float64 {
-	if l.share > 0 && l.heardUS > k.heardUS-trustUS && l.warm {
+	if l.share > 0 && l.heardUS > k.heardUS-freshUS && l.warm {
 		return float64(l.share) / wholeShare
 	}
 	return 1 / float64(max(k.nodes, 1))
 }
 
-// guess decides a claim that can wait no longer.
-func (c *Claim) guess(t *Ticket, refusedAnyway bool) source {
+// decideUnanswered decides a claim that can wait no longer.
+func (c *Claim) decideUnanswered(t *Ticket, refusedAnyway bool) source {
 	l := c.Lease
 	switch {
 	case refusedAnyway:
@@ -211,7 +212,7 @@ func (n *Node) wait(t *Ticket, nowUS int64) bool {
 		c := &t.Claims[i]
 		c.Lease.waiting += c.Need
 		if c.source == unknown {
-			n.lack(c, nowUS)
+			n.requestTokens(c, nowUS)
 		}
 	}
 	if on.answered == nil {
@@ -225,12 +226,12 @@ func (n *Node) wait(t *Ticket, nowUS int64) bool {
 	return true
 }
 
-// lack has the shard asked for a claim's tokens.
-func (n *Node) lack(c *Claim, nowUS int64) {
+// requestTokens queues an ask for a claim's tokens.
+func (n *Node) requestTokens(c *Claim, nowUS int64) {
 	if l := c.Lease; l.need == 0 || c.Need < l.need {
 		l.need = c.Need
 	}
-	n.hurry(n.link(c), c.Lease, nowUS)
+	n.sendSoon(n.link(c), c.Lease, nowUS)
 }
 
 func (n *Node) stopWaiting(t *Ticket) {
@@ -268,9 +269,9 @@ func (n *Node) Commit(t *Ticket, nowUS int64) {
 		low := c.Take && l.target > 0 && l.balance()-l.waiting <= l.target/4 && !l.backingOff(c.Need, nowUS)
 		switch {
 		case c.source == fromDebt && c.Take, low && c.source == fromGrant:
-			n.lack(c, nowUS)
+			n.requestTokens(c, nowUS)
 		case t.waited && l.trim():
-			n.hurry(k, l, nowUS)
+			n.sendSoon(k, l, nowUS)
 		}
 		c.describe(k, nowUS)
 	}
@@ -278,7 +279,7 @@ func (n *Node) Commit(t *Ticket, nowUS int64) {
 
 func (c *Claim) take() {
 	l := c.Lease
-	if c.source == lacking && c.Limit.Kind != Rate { // only counted
+	if c.source == lacking && c.Limit.Kind != Rate { // the mode is Counted, which admits without room
 		c.source = fromDebt
 	}
 	if c.Hold {
@@ -339,7 +340,7 @@ func (n *Node) Finish(c *Claim, quantity, nowUS int64) {
 		l.want(quantity-c.Need, l.wantedUS)
 	}
 	if l.trim() || l.balance() < 0 && c.Limit.Kind != Slots {
-		n.hurry(k, l, nowUS)
+		n.sendSoon(k, l, nowUS)
 	}
 }
 

@@ -2,6 +2,7 @@ package gateway
 
 import (
 	"net/http"
+	"net/http/httputil"
 	"net/netip"
 	"slices"
 	"strings"
@@ -15,8 +16,8 @@ const (
 	authorization = "Authorization"
 )
 
-// trusts reports whether peer is one of the snapshot's trusted proxies.
-func trusts(snapshot *rules.Snapshot, peer netip.Addr) bool {
+// IsTrustedProxy reports whether peer is one of the snapshot's trusted proxies.
+func IsTrustedProxy(snapshot *rules.Snapshot, peer netip.Addr) bool {
 	peer = peer.Unmap().WithZone("")
 	for _, network := range snapshot.Settings().TrustedProxies {
 		if network.Contains(peer) {
@@ -31,7 +32,7 @@ func trusts(snapshot *rules.Snapshot, peer netip.Addr) bool {
 // and the tenant header are believed only from a trusted peer.
 func callerOf(snapshot *rules.Snapshot, peer netip.Addr, h http.Header) enforcer.Request {
 	caller := enforcer.Request{Key: keyOf(snapshot, h), Addr: peer}
-	if !trusts(snapshot, peer) {
+	if !IsTrustedProxy(snapshot, peer) {
 		return caller
 	}
 	caller.Addr = clientBehind(snapshot, peer, h[forwardedFor])
@@ -44,9 +45,9 @@ func callerOf(snapshot *rules.Snapshot, peer netip.Addr, h http.Header) enforcer
 	return caller
 }
 
-// clientBehind walks X-Forwarded-For from the right, where the nearest proxy
-// wrote, to the first hop that is not trusted. All that is left of that one is the
-// client's own word. A hop that is no address ends the walk at the proxy that wrote it.
+// clientBehind returns the client's address from X-Forwarded-For. It reads from the right, where the nearest
+// proxy wrote, and stops at the first hop that is not trusted, because the client could have forged anything
+// to the left of that. If a hop is not an address, it returns the proxy that wrote the hop.
 func clientBehind(snapshot *rules.Snapshot, proxy netip.Addr, lines []string) netip.Addr {
 	for _, line := range slices.Backward(lines) {
 		for line != "" {
@@ -59,7 +60,7 @@ func clientBehind(snapshot *rules.Snapshot, proxy netip.Addr, lines []string) ne
 			if !addr.IsValid() {
 				return proxy
 			}
-			if !trusts(snapshot, addr) {
+			if !IsTrustedProxy(snapshot, addr) {
 				return addr
 			}
 			proxy = addr
@@ -108,4 +109,67 @@ func keyIn(h http.Header, name string) string {
 func addressOf(req *http.Request) netip.Addr {
 	peer, _ := netip.ParseAddrPort(req.RemoteAddr)
 	return peer.Addr().WithZone("")
+}
+
+// ClientAddress returns the address by which a gateway knows the caller of a
+// request that came from peer with this X-Forwarded-For.
+func ClientAddress(snapshot *rules.Snapshot, peer netip.Addr, forwardedFor string) netip.Addr {
+	if !IsTrustedProxy(snapshot, peer) {
+		return peer
+	}
+	return clientBehind(snapshot, peer, []string{forwardedFor})
+}
+
+// forwarding is what the upstream may be told about where a request came from.
+type forwarding struct {
+	trusted              bool
+	tenantHeader, tenant string
+}
+
+// stripTenantHeaders removes from h every spelling of the tenant header, except the value that identified the
+// caller. The service can then never act for another tenant than the one that is charged.
+func stripTenantHeaders(snapshot *rules.Snapshot, peer netip.Addr, tenant string, h http.Header) forwarding {
+	f := forwarding{trusted: IsTrustedProxy(snapshot, peer), tenantHeader: snapshot.TenantHeader(), tenant: tenant}
+	if f.tenantHeader != "" {
+		for name := range h {
+			if len(name) == len(f.tenantHeader) && strings.EqualFold(withDashes(name), withDashes(f.tenantHeader)) {
+				delete(h, name)
+			}
+		}
+		f.setTenant(h)
+	}
+	return f
+}
+
+// withDashes spells a header's name as CGI and frameworks like it read it: they treat _ and - as the same.
+func withDashes(name string) string { return strings.ReplaceAll(name, "_", "-") }
+
+func (f *forwarding) setTenant(h http.Header) {
+	if f.tenant != "" {
+		h.Set(f.tenantHeader, f.tenant)
+	}
+}
+
+// pass sets the forwarding headers for the upstream: a trusted proxy's, with this
+// hop added, or else this hop's alone.
+func (f *forwarding) pass(pr *httputil.ProxyRequest) {
+	in, out := pr.In.Header, pr.Out.Header
+	for name := range out {
+		if plain := http.CanonicalHeaderKey(withDashes(name)); (!f.trusted || plain != name) &&
+			(strings.HasPrefix(plain, "X-Forwarded-") || plain == "X-Real-Ip") {
+			delete(out, name)
+		}
+	}
+	if !f.trusted {
+		pr.SetXForwarded()
+		return
+	}
+	out[forwardedFor] = in[forwardedFor]
+	pr.SetXForwarded()
+	for _, name := range [...]string{"X-Forwarded-Host", "X-Forwarded-Proto"} {
+		if values := in[name]; len(values) > 0 {
+			out[name] = values
+		}
+	}
+	f.setTenant(out) // again, in case Connection named it
 }

@@ -37,7 +37,7 @@ func TestTheCallerIsTheLastHopThatIsNotTrusted(t *testing.T) {
 	}
 }
 
-func TestE12OnlyATrustedProxyNamesTheCaller(t *testing.T) {
+func TestOnlyATrustedProxyNamesTheCaller(t *testing.T) {
 	echo := func(w http.ResponseWriter, req *http.Request) {
 		h := req.Header
 		_, _ = fmt.Fprint(w, h["X-Tenant"], h["X_tenant"], h["X-Forwarded-For"], h["X_forwarded_for"], h["X-Forwarded-Proto"])

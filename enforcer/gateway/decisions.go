@@ -15,7 +15,8 @@ type Outcome struct {
 	Tier    schemas.Tier
 }
 
-// A scope implies its verdict. Both lists start with the most usual.
+// Decisions are counted by scope and tier, since the scope implies the verdict. The most usual of each come
+// first, so that the search for them is short.
 var (
 	scopes = [...]schemas.Scope{"", schemas.ScopeCredential, schemas.ScopeTenant, schemas.ScopeOverload,
 		schemas.ScopeApplication, schemas.ScopeRoute, schemas.ScopeConcurrency, schemas.ScopeAuth}

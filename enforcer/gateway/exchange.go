@@ -2,9 +2,11 @@ package gateway
 
 import (
 	"net/http"
+	"strings"
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -16,60 +18,61 @@ type exchange struct {
 	forwarding forwarding
 	requestID  string
 	entry      schemas.Record
-	meters     *readings // nil unless the request is allowed on a route that has meters
-	text       []byte    // room to format headers in
+	meters     *meterValues // nil unless the request is allowed on a route that has meters
+	text       []byte       // room to format headers in
 
-	owed    bool // a record is still to be written
-	lost    bool // writing it failed
-	forgone bool // it has been counted instead, and is not to be written
+	needsRecord  bool // the request's record has yet to be written
+	recordFailed bool // the recorder could not write the record
+	countedOnly  bool // the spool keeps its room for other callers, so the request is counted but not recorded
 }
 
 // decide fills in the headers, and returns the problem to answer with if the request is refused.
 func (x *exchange) decide(req *http.Request, defaultUpstream string, headers *ownHeaders) (refusal problem, refused bool) {
 	g, d := x.gateway, &x.decision
 	snapshot, peer := g.enforcer.Snapshot(), addressOf(req)
-	asked := callerOf(snapshot, peer, req.Header)
-	x.forwarding = vet(snapshot, peer, asked.Tenant, req.Header)
-	asked.Host, asked.Method, asked.Path, asked.DefaultUpstream = req.Host, req.Method, req.URL.EscapedPath(), defaultUpstream
-	x.owed, x.lost, x.forgone, x.meters = false, false, false, nil
-	// A target such as x:http://host/costly has no path to decide on, and yet a proxy would send on its tail.
+	request := callerOf(snapshot, peer, req.Header)
+	x.forwarding = stripTenantHeaders(snapshot, peer, request.Tenant, req.Header)
+	request.Host, request.Method, request.Path, request.DefaultUpstream = req.Host, req.Method, req.URL.EscapedPath(), defaultUpstream
+	x.needsRecord, x.recordFailed, x.countedOnly, x.meters = false, false, false, nil
+	// A target such as x:http://host/costly has no path to decide on, yet a proxy would forward the part after
+	// the colon.
 	if req.URL.Opaque != "" {
 		x.format(headers, nil)
 		return plainProblem(http.StatusBadRequest, "The request's target is malformed; send a path that starts with a slash."), true
 	}
 	// The route is looked up first because an exempt one needs no room in the spool.
-	if !asked.Route(snapshot).Exempt && !x.admit(snapshot, &asked) {
+	if !request.Route(snapshot).Exempt && !x.admit(snapshot, &request) {
 		x.format(headers, nil)
 		refusal = plainProblem(http.StatusServiceUnavailable, "The gateway cannot record requests just now, so it serves none. This one used no quota.")
 		refusal.RetryAfterMS = fullRetryAfterMS
 		return refusal, true
 	}
 	x.decided = g.now()
-	for g.enforcer.Decide(&asked, x.decided, d); d.Pending(); g.enforcer.Resume(x.decided, d) {
+	for g.enforcer.Decide(&request, x.decided, d); d.Pending(); g.enforcer.Resume(x.decided, d) {
 		x.await()
 	}
 	x.format(headers, d)
-	if x.owed = !d.Exempt; x.owed {
+	if x.needsRecord = !d.Exempt; x.needsRecord {
 		g.decisions.count(d)
 	}
 	switch {
 	case d.Verdict == schemas.Allow:
 		if meters := d.Meters(); len(meters) > 0 {
-			x.meters = &readings{declared: meters}
+			x.meters = &meterValues{declared: meters}
 		}
 		return problem{}, false
 	case d.Verdict == schemas.Shed:
 		return overloaded(d), true
 	case d.Scope != schemas.ScopeAuth:
 		return overQuota(d), true
-	case d.Tenant == "" && !x.forgone && (g.reserved(snapshot) || !g.unknown.AllowN(x.decided, 1)):
-		x.owed = false
+	case d.Tenant == "" && !x.countedOnly && (g.tenantsOnly(snapshot) || !g.unknown.AllowN(x.decided, 1)):
+		x.needsRecord = false
 		g.recorder.CountUnknown()
 	}
 	return unauthorized(d, snapshot.KeyHeaders()), true
 }
 
-// await waits until a pending decision can go on, which is then the time of the decision.
+// await waits until a pending decision can go on, and moves the time of the decision to then.
 func (x *exchange) await() {
 	woken, deadline := x.decision.Awaited()
 	timer := time.NewTimer(deadline.Sub(x.decided))
@@ -83,7 +86,7 @@ func (x *exchange) await() {
 
 // answered notes the start of the response.
 func (x *exchange) answered(status int, h http.Header) {
-	if x.owed && x.decision.AwaitsAnswer() {
+	if x.needsRecord && x.decision.AwaitsAnswer() {
 		x.decision.Answered(x.gateway.now(), status)
 	}
 	x.readMeters(h)
@@ -93,32 +96,53 @@ func (x *exchange) answered(status int, h http.Header) {
 // the client may have its response. Every ending of a request comes through here,
 // so this is also where its slots are released. A request that was not delivered to the service is not billable.
 func (x *exchange) record(status int, bytes int64, delivered bool) bool {
-	if !x.owed {
-		return !x.lost
+	if !x.needsRecord {
+		return !x.recordFailed
 	}
-	x.owed = false
+	x.needsRecord = false
 	x.entry = schemas.Record{Bytes: uint64(bytes), RequestID: x.requestID, Meters: x.meters.close()}
 	defer x.finish()
 	if x.decision.Fill(&x.entry, status); !delivered && x.entry.Billable() {
 		x.entry.Unbilled = true
 	}
-	if x.forgone {
+	if x.countedOnly {
 		return true
 	}
 	if err := x.gateway.recorder.Append(&x.entry, x.decided); err != nil {
-		x.lost = true
+		x.recordFailed = true
 		x.gateway.failureLogged.Do(func() {
 			x.gateway.log.Error("a request could not be recorded, so its response was aborted; this is logged at most once a second",
 				"request_id", x.requestID, "error", err)
 		})
 	}
-	return !x.lost
+	return !x.recordFailed
 }
 
-// finish runs once the record has its time, which a restart will charge meters by.
+// finish ends the decision. It runs after the record has been given its time, because a restart charges meters
+// by that same time.
 func (x *exchange) finish() {
 	if x.entry.TimeUS == 0 {
 		x.entry.TimeUS = x.gateway.now().UnixMicro()
 	}
 	x.decision.Finish(&x.entry)
+}
+
+// admit reports whether the recorder has room for the request. It runs before the decision, so that a request
+// that is turned away spends nothing, and the counters still agree with the records.
+func (x *exchange) admit(snapshot *rules.Snapshot, request *enforcer.Request) bool {
+	g := x.gateway
+	if g.tenantsOnly(snapshot) {
+		g.enforcer.Resolve(request, g.now(), &x.decision)
+		x.countedOnly = strings.HasPrefix(x.decision.Tenant, rules.AnonymousPrefix) ||
+			x.decision.Tier == schemas.Free && g.rationer.PaidOnly() && snapshot.HasPaidPlans()
+		if x.countedOnly {
+			return g.rationer.AdmitUnrecorded()
+		}
+	}
+	return g.recorder.Admit()
+}
+
+// tenantsOnly reports whether the recorder's remaining room is kept for known tenants.
+func (g *Gateway) tenantsOnly(snapshot *rules.Snapshot) bool {
+	return g.rationer != nil && g.rationer.Spare() == 0 && snapshot.HasTenants()
 }

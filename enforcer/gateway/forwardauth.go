@@ -67,7 +67,7 @@ func (f *forwardAuth) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 
 	var a Answer
 	switch path := req.URL.Path; {
-	case path == "/nginx" && h.Get(nginxRequestID) != "" && trusts(snapshot, q.Peer):
+	case path == "/nginx" && h.Get(nginxRequestID) != "" && IsTrustedProxy(snapshot, q.Peer):
 		a = f.recent.once(fingerprint(h.Get(nginxRequestID), keyOf(snapshot, h), &q), func() Answer { return forNginx(f.checker.Check(q)) })
 	case path == "/nginx":
 		a = forNginx(f.checker.Check(q))
@@ -76,7 +76,7 @@ func (f *forwardAuth) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 		// by name, which a snippet cannot know.
 		q.Tenant = ""
 		a = f.checker.Check(q)
-	case path == "/" || !trusts(snapshot, q.Peer):
+	case path == "/" || !IsTrustedProxy(snapshot, q.Peer):
 		a = f.checker.Check(q)
 	default:
 		http.Error(w, "Forward-auth is at /nginx for nginx, at /caddy for Caddy, and at / for other proxies.", http.StatusNotFound)
@@ -84,7 +84,7 @@ func (f *forwardAuth) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 	}
 	maps.Copy(w.Header(), a.Header)
 	w.WriteHeader(a.Status)
-	_, _ = w.Write(a.Body) // a proxy that has left is past helping
+	_, _ = w.Write(a.Body) // the write fails only if the proxy has hung up
 }
 
 // forNginx restates a refusal for auth_request, which reads no body, and turns
@@ -104,7 +104,8 @@ func forNginx(a Answer) Answer {
 	}
 	a.Header.Set("Tollbook-Status", strconv.Itoa(a.Status))
 	a.Header.Set("Tollbook-Problem", string(bytes.TrimSpace(a.Body)))
-	// An unread body would cost nginx its connection. A stranger keeps it: that may be a person with curl.
+	// nginx closes the connection after an answer with a body, which it never reads. The 403 for an untrusted
+	// peer keeps its body, since that peer may be a person with curl.
 	if a.Status != http.StatusForbidden {
 		a.Status, a.Body = http.StatusForbidden, nil
 		a.Header.Del("Content-Length")

@@ -4,9 +4,9 @@
 // Every decided response carries the limit headers and a request id. Every
 // decided request is recorded exactly once, however it ends, and before the
 // client can have the whole response; if it cannot be recorded, the response is
-// aborted. The exceptions are exempt routes, and refusals of unknown callers
-// past a rate and what a [Reserve] forgoes, which are only counted. A target that
-// has no path is not decided.
+// aborted. The exceptions are exempt routes, refusals of unknown callers
+// past a rate, and requests that a filling spool keeps no room for. The last two are
+// only counted. A target that has no path is not decided.
 //
 // X-Forwarded-For and the tenant header are believed only from trusted proxies.
 package gateway
@@ -46,6 +46,18 @@ type Recorder interface {
 	CountUnknown()
 }
 
+// rationer is a [Recorder] that rations its last room: first to known tenants, and then to
+// paid plans. A *producer.Producer is one.
+type rationer interface {
+	// Spare is how many bytes are left for callers that are not tenants.
+	Spare() int64
+	// PaidOnly reports whether the room that is left is too little for the free tier.
+	PaidOnly() bool
+	// AdmitUnrecorded is called in place of Admit and Append for a caller that may not use
+	// the room that is left. It counts the request, and reports whether it may be served.
+	AdmitUnrecorded() bool
+}
+
 // Options configure a [Gateway]. The zero value is fit for use.
 type Options struct {
 	// Now is the clock, which must be the recorder's too. If it is nil, both use the system's,
@@ -65,7 +77,7 @@ type Options struct {
 type Gateway struct {
 	enforcer *enforcer.Enforcer
 	recorder Recorder
-	reserve  Reserve // nil unless the recorder is one
+	rationer rationer // nil unless the recorder is one
 	now      func() time.Time
 	log      *slog.Logger
 	unknown  *rate.Limiter
@@ -79,14 +91,14 @@ type Gateway struct {
 	lastID    atomic.Uint64
 	exchanges sync.Pool
 
-	decisions     decisions
-	inFlight      atomic.Int64
-	tunnels       sync.Map // of *tunnel, to nil
-	transports    sync.Map // of each proxy's *http.Transport, to nil
-	failureLogged rate.Sometimes
-	garbageLogged rate.Sometimes
+	decisions      decisions
+	inFlight       atomic.Int64
+	tunnels        sync.Map // of *tunnel, to nil
+	transports     sync.Map // of each proxy's *http.Transport, to nil
+	failureLogged  rate.Sometimes
+	badMeterLogged rate.Sometimes
 
-	checks atomic.Bool // a Checker has been made
+	hasChecker atomic.Bool // a Checker has been made
 }
 
 // New returns a gateway that decides with e and records with recorder.
@@ -96,14 +108,14 @@ func New(e *enforcer.Enforcer, recorder Recorder, opts Options) *Gateway {
 	perSecond := cmp.Or(opts.UnknownPerSecond, defaultUnknownPerSecond)
 	g := &Gateway{
 		enforcer: e, recorder: recorder, now: opts.Now, log: cmp.Or(opts.Log, slog.Default()),
-		unknown:       rate.NewLimiter(rate.Limit(perSecond), perSecond),
-		meterWait:     cmp.Or(opts.MeterWait, defaultMeterWait),
-		idPrefix:      hex.EncodeToString(prefix[:]) + "-",
-		failureLogged: rate.Sometimes{Interval: time.Second},
-		garbageLogged: rate.Sometimes{Interval: time.Minute},
+		unknown:        rate.NewLimiter(rate.Limit(perSecond), perSecond),
+		meterWait:      cmp.Or(opts.MeterWait, defaultMeterWait),
+		idPrefix:       hex.EncodeToString(prefix[:]) + "-",
+		failureLogged:  rate.Sometimes{Interval: time.Second},
+		badMeterLogged: rate.Sometimes{Interval: time.Minute},
 	}
 	g.cutOff, g.beginCutOff = context.WithCancel(context.Background())
-	g.reserve, _ = recorder.(Reserve)
+	g.rationer, _ = recorder.(rationer)
 	if g.now == nil {
 		g.now = clock.Now
 	}
@@ -145,12 +157,12 @@ func (g *Gateway) guard(defaultUpstream string, next http.Handler) http.HandlerF
 		switch refusal, refused := x.decide(req, defaultUpstream, &r.headers); {
 		case refused:
 			r.refuse(refusal)
-		case x.owed && hasLeft(r.client):
+		case x.needsRecord && hasLeft(r.client):
 			r.broken = true
 		default:
 			req.Header[requestIDHeader] = r.headers.requestID()
 			if x.meters != nil {
-				req = req.WithContext(context.WithValue(r.waitForMeters(), readingsKey{}, x.meters))
+				req = req.WithContext(context.WithValue(r.waitForMeters(), metersKey{}, x.meters))
 			}
 			next.ServeHTTP(r, req)
 		}

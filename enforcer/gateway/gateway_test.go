@@ -56,7 +56,7 @@ func TestARequestThatCanNeverFitIsToldSo(t *testing.T) {
 	}
 }
 
-func TestE7RetryAfterIsTheLongestWait(t *testing.T) {
+func TestRetryAfterIsTheLongestWait(t *testing.T) {
 	r := newRig(t, keyed("credential: {rate: 1, per: 1s}, application: {rate: 1, per: 40s}")).proxy(hello)
 	r.want(r.get("/"), 200)
 	r.advance(250 * time.Millisecond)
@@ -85,7 +85,7 @@ services: {directory: {routes: [{api: GET /v1/users}, {api: GET /healthz, exempt
 rules: {users: {scope: {api: GET /v1/users, tenant: "*"}, limit: {rate: 1, per: 1h}, mode: ENFORCE}}
 `
 
-func TestE12NoSpellingEscapesARouteOrChangesTheCaller(t *testing.T) {
+func TestNoSpellingEscapesARouteOrChangesTheCaller(t *testing.T) {
 	r := newRig(t, usersOnce).proxy(hello)
 	r.want(r.raw("GET", "/v1/users"), 200)
 	for _, target := range []string{
@@ -107,7 +107,7 @@ func TestE12NoSpellingEscapesARouteOrChangesTheCaller(t *testing.T) {
 	}
 }
 
-func TestE12TheUpstreamGetsThePathThatWasDecided(t *testing.T) {
+func TestTheUpstreamGetsThePathThatWasDecided(t *testing.T) {
 	r := newRig(t, usersOnce).proxy(func(w http.ResponseWriter, req *http.Request) { w.Header().Set("Seen", req.RequestURI) })
 	for target, want := range map[string]string{
 		"/v1/users/../../healthz":     "/healthz",
@@ -121,7 +121,7 @@ func TestE12TheUpstreamGetsThePathThatWasDecided(t *testing.T) {
 	}
 }
 
-func TestE12ATargetWithNoPathReachesNoUpstream(t *testing.T) {
+func TestATargetWithNoPathReachesNoUpstream(t *testing.T) {
 	r := newRig(t, usersOnce).proxy(func(_ http.ResponseWriter, req *http.Request) { t.Errorf("the upstream got %s", req.RequestURI) })
 	for _, target := range []string{"x:http://api.test/v1/users", "http:v1/users"} {
 		r.wantProblem(r.raw("GET", target), 400)

@@ -40,13 +40,13 @@ func (o *ownHeaders) requestID() []string { return o.values[0:1:1] }
 
 // stamp puts the gateway's headers in h, in place of any by the same names.
 func (o *ownHeaders) stamp(h http.Header) {
-	o.dropRivals(h)
+	o.dropDuplicates(h)
 	for i := range o.count {
 		h[ownNames[i].sent] = o.values[i : i+1 : i+1]
 	}
 }
 
-func (o *ownHeaders) dropRivals(h http.Header) {
+func (o *ownHeaders) dropDuplicates(h http.Header) {
 	for i := range o.count {
 		delete(h, ownNames[i].canonical)
 	}

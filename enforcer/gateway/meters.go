@@ -21,7 +21,7 @@ import (
 // It fails, and counts nothing, if the route does not list the meter, n has more
 // than 15 digits, or the request is already recorded.
 func SetMeter(ctx context.Context, name string, n uint64) error {
-	m, _ := ctx.Value(readingsKey{}).(*readings)
+	m, _ := ctx.Value(metersKey{}).(*meterValues)
 	switch {
 	case m == nil || !slices.ContainsFunc(m.declared, func(d rules.RouteMeter) bool { return d.Name == name }):
 		return fmt.Errorf("gateway: this request's route has no meter %q; list it in the route's meters", name)
@@ -35,10 +35,10 @@ func SetMeter(ctx context.Context, name string, n uint64) error {
 
 var errRecorded = errors.New("gateway: the request is already recorded; set its meters before the response ends")
 
-type readingsKey struct{}
+type metersKey struct{}
 
-// readings are one request's meters. They are not pooled, because a context can outlive its request.
-type readings struct {
+// meterValues are one request's meters. They are not pooled, because a context can outlive its request.
+type meterValues struct {
 	declared []rules.RouteMeter
 
 	mu        sync.Mutex
@@ -47,7 +47,7 @@ type readings struct {
 	closed    bool
 }
 
-func (m *readings) set(name string, n uint64, byHandler bool) (open bool) {
+func (m *meterValues) set(name string, n uint64, byHandler bool) (open bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	taken := slices.Contains(m.byHandler, name)
@@ -65,7 +65,7 @@ func (m *readings) set(name string, n uint64, byHandler bool) (open bool) {
 }
 
 // close returns the values, which no longer change. m may be nil.
-func (m *readings) close() map[string]uint64 {
+func (m *meterValues) close() map[string]uint64 {
 	if m == nil {
 		return nil
 	}
@@ -96,7 +96,7 @@ func (x *exchange) readMeters(h http.Header) {
 			x.meters.set(meter.Name, n, false)
 			continue
 		}
-		x.gateway.garbageLogged.Do(func() {
+		x.gateway.badMeterLogged.Do(func() {
 			x.gateway.log.Warn("a response meter is not a whole number of at most 15 digits, so it counts nothing; this is logged at most once a minute",
 				"service", x.decision.Service, "api", x.decision.API, "header", meter.Header,
 				"value", fmt.Sprintf("%.20s", text), "request_id", x.requestID)

@@ -59,7 +59,7 @@ func (r *response) refuse(p problem) {
 		h.Set("Retry-After", strconv.FormatUint((p.RetryAfterMS+999)/1000, 10))
 	}
 	r.WriteHeader(p.Status)
-	_, _ = r.Write(body) // a client that has left is past helping
+	_, _ = r.Write(body) // the write fails only if the client has hung up
 }
 
 func overQuota(d *enforcer.Decision) problem {
@@ -110,7 +110,8 @@ func unauthorized(d *enforcer.Decision, keyHeaders []string) problem {
 		p.Detail = "The account has not started yet, or has ended."
 	}
 	if !slices.Contains(keyHeaders, authorization) {
-		// A Bearer challenge would have the client renew a token that is the upstream's, and not at fault.
+		// A Bearer challenge would make the client renew its bearer token, which here is for the upstream and
+		// is not what was refused.
 		p.challenge = fmt.Sprintf("ApiKey header=%q", keyHeaders[0])
 	}
 	return p

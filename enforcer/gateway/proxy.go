@@ -10,6 +10,8 @@ import (
 	"net/http/httptrace"
 	"net/http/httputil"
 	"net/url"
+	"path"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -72,7 +74,7 @@ func (g *Gateway) Proxy(opts ProxyOptions) (http.Handler, error) {
 	p.reverse = httputil.ReverseProxy{
 		// With no Proxy set, HTTP_PROXY in the environment has no effect.
 		Transport: &http.Transport{
-			DialContext:            dialElsewhere(&net.Dialer{Timeout: dialTimeout}),
+			DialContext:            dialRefusingLoops(&net.Dialer{Timeout: dialTimeout}),
 			TLSHandshakeTimeout:    dialTimeout,
 			ResponseHeaderTimeout:  cmp.Or(opts.ResponseTimeout, defaultResponseTimeout),
 			ExpectContinueTimeout:  time.Second,
@@ -92,9 +94,9 @@ func (g *Gateway) Proxy(opts ProxyOptions) (http.Handler, error) {
 
 var errLoop = errors.New("the upstream is the gateway's own address; name the server that is behind it")
 
-// dialElsewhere refuses the address that the request came in on. One request
-// would otherwise go round, and be charged each time, until sockets ran out.
-func dialElsewhere(dialer *net.Dialer) func(context.Context, string, string) (net.Conn, error) {
+// dialRefusingLoops refuses to connect to the address that the request came in on. A request would otherwise
+// loop through the gateway, and be charged each time, until sockets ran out.
+func dialRefusingLoops(dialer *net.Dialer) func(context.Context, string, string) (net.Conn, error) {
 	return func(ctx context.Context, network, address string) (net.Conn, error) {
 		conn, err := dialer.DialContext(ctx, network, address)
 		if own, ok := ctx.Value(http.LocalAddrContextKey).(net.Addr); err == nil && ok && own.String() == conn.RemoteAddr().String() {
@@ -112,13 +114,13 @@ func (p *proxy) ServeHTTP(w http.ResponseWriter, in *http.Request) {
 		return
 	}
 	r.abortStatus, r.stall = http.StatusBadGateway, p.stall
-	t := &trip{proxy: p, response: r, in: in, upstream: upstream}
-	defer t.body.excuse()
+	proxied := &proxiedRequest{proxy: p, response: r, in: in, upstream: upstream}
+	defer proxied.body.disableDeadline()
 	reverse := p.reverse
-	reverse.Rewrite, reverse.ModifyResponse, reverse.ErrorHandler = t.rewrite, t.answered, t.failed
+	reverse.Rewrite, reverse.ModifyResponse, reverse.ErrorHandler = proxied.rewrite, proxied.answered, proxied.failed
 	sending := &httptrace.ClientTrace{WroteHeaders: func() { r.delivered.Store(true) }}
 	reverse.ServeHTTP(r, in.WithContext(httptrace.WithClientTrace(in.Context(), sending)))
-	t.leave()
+	proxied.setFinalDeadlines()
 }
 
 // upstreams are a snapshot's upstream URLs, by service.
@@ -151,3 +153,127 @@ func (c *copyBuffers) Get() []byte {
 }
 
 func (c *copyBuffers) Put(buffer []byte) { c.pool.Put((*[copyBufferBytes]byte)(buffer)) }
+
+// proxiedRequest holds the reverse proxy's hooks for one request.
+type proxiedRequest struct {
+	*proxy
+	response *response
+	in       *http.Request
+	upstream *url.URL
+	body     watchedBody
+}
+
+func (p *proxiedRequest) rewrite(pr *httputil.ProxyRequest) {
+	// ReverseProxy drops parameters that it cannot parse, lest it read them
+	// differently from the upstream. The gateway reads none.
+	pr.Out.URL.RawQuery = pr.In.URL.RawQuery
+	resolveDots(pr.Out.URL)
+	pr.SetURL(p.upstream)
+	p.response.x.forwarding.pass(pr)
+	// The id is set again, because a client can have any header dropped by naming it in Connection.
+	pr.Out.Header[requestIDHeader] = p.response.headers.requestID()
+	if pr.Out.Body != nil {
+		p.body.watch(pr.Out.Body, p.response.w, p.stall)
+		pr.Out.Body, p.response.unreadBody = &p.body, false
+		// Otherwise net/http discards the rest of an HTTP/1 body once the response starts.
+		_ = http.NewResponseController(p.response).EnableFullDuplex() // a writer that does not support it is used as it is
+	}
+}
+
+func (p *proxiedRequest) answered(res *http.Response) error {
+	p.response.delivered.Store(true)
+	p.body.disableDeadline()
+	if res.StatusCode == http.StatusSwitchingProtocols {
+		// The reverse proxy adds the upstream's header to the gateway's after the hijack, without calling
+		// WriteHeader.
+		p.response.headers.dropDuplicates(res.Header)
+		p.response.x.readMeters(res.Header)
+		return nil
+	}
+	if p.response.upstream = res; p.response.wait != nil && p.body.ReadCloser != nil {
+		p.body.holdFailures(p.response.wait)
+	}
+	if _, typed := res.Header["Content-Type"]; !typed {
+		p.response.Header()["Content-Type"] = nil // or net/http would guess one
+	}
+	p.closeIfBodyUnfinished()
+	return nil
+}
+
+// closeIfBodyUnfinished gives up the client's connection when the response starts before
+// the request's body has ended. In full duplex net/http would otherwise read
+// the next request while the transport may still be reading this one.
+func (p *proxiedRequest) closeIfBodyUnfinished() {
+	if p.bodyUnfinished() {
+		p.response.Header().Set("Connection", "close")
+	}
+}
+
+func (p *proxiedRequest) bodyUnfinished() bool {
+	return p.in.ProtoMajor == 1 && p.body.ReadCloser != nil && (!p.body.ended.Load() || p.body.stalled.Load())
+}
+
+func (p *proxiedRequest) failed(_ http.ResponseWriter, _ *http.Request, err error) {
+	r := p.response
+	if r.tunnel != nil {
+		return
+	}
+	p.closeIfBodyUnfinished()
+	timeout, _ := errors.AsType[net.Error](err)
+	switch {
+	case p.body.stalled.Load():
+		r.refuse(plainProblem(http.StatusRequestTimeout, "The rest of the request's body did not come in time."))
+		return
+	case isCanceled(r.work), isCanceled(r.client) && p.body.failed.Load():
+		// The client has left, which is no fault of the upstream. The middleware picks the status.
+		return
+	case p.body.failed.Load():
+		r.refuse(plainProblem(http.StatusBadRequest, "The request's body could not be read."))
+		return
+	case timeout != nil && timeout.Timeout():
+		r.refuse(plainProblem(http.StatusGatewayTimeout, "The upstream service did not answer in time."))
+	default:
+		r.refuse(plainProblem(http.StatusBadGateway, "The upstream service could not be reached, or gave no valid answer."))
+	}
+	p.logged.Do(func() {
+		p.gateway.log.Warn("upstream failed; this is logged at most once a second",
+			"upstream", p.upstream.Host, "request_id", r.headers.requestID()[0], "error", err)
+	})
+}
+
+// setFinalDeadlines bounds what net/http still has to read and write once the handler has returned.
+func (p *proxiedRequest) setFinalDeadlines() {
+	r := p.response
+	if r.tunnel != nil {
+		return
+	}
+	if p.bodyUnfinished() {
+		p.body.abandon(r.w)
+	}
+	if r.mayStall(0) {
+		r.limitWrite()
+	}
+}
+
+// resolveDots rewrites a path that has . or .. segments, escaped or not, to the path that was decided on. An
+// upstream that did not resolve /files/../cheap would otherwise serve /files/ at the price of /cheap. Other
+// paths are not changed.
+func resolveDots(u *url.URL) {
+	if !strings.Contains(u.Path, "/.") {
+		return
+	}
+	segments, dotted := strings.Split(u.EscapedPath(), "/"), false
+	for i, segment := range segments {
+		if plain, _ := url.PathUnescape(segment); plain == "." || plain == ".." {
+			segments[i], dotted = plain, true
+		}
+	}
+	if !dotted {
+		return
+	}
+	u.RawPath = path.Clean(strings.Join(segments, "/"))
+	if u.RawPath != "/" && segments[len(segments)-1] == "" {
+		u.RawPath += "/"
+	}
+	u.Path, _ = url.PathUnescape(u.RawPath) // EscapedPath's escapes are valid
+}

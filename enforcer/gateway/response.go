@@ -35,7 +35,8 @@ type response struct {
 	x       *exchange // nil once the handler has returned
 	headers ownHeaders
 
-	// client is the request's context, and work the handler's. They differ only if there is a wait.
+	// client is the request's context, and work is the handler's. They differ only on a metered route, where
+	// the handler outlives a hang-up.
 	client, work context.Context
 	wait         *meterWait  // nil unless the route has meters
 	delivered    atomic.Bool // the service has been given the request
@@ -53,7 +54,8 @@ type response struct {
 	unreadBody bool // the request has a body that a refusal would leave to net/http
 	broken     bool // a write to the client failed
 	tunnel     *tunnel
-	// upstream is the proxy's. A body of known length is whole before its trailers are passed on.
+	// upstream is set by the reverse proxy, so that meters can be read from its trailers. A body of known
+	// length ends before the proxy copies them.
 	upstream *http.Response
 	// abortStatus is recorded if the handler gives up on a client that is still there.
 	abortStatus int
@@ -71,8 +73,8 @@ func (r *response) WriteHeader(status int) {
 		r.w.WriteHeader(status)
 		return
 	}
-	// Ours go on at the last moment, because until now the handler could set its
-	// own, and a reverse proxy clears the header after each 1xx.
+	// The gateway's headers are set at the last moment, because until now the handler could overwrite them,
+	// and a reverse proxy clears the header after each 1xx.
 	h := r.w.Header()
 	r.headers.stamp(h)
 	if r.x != nil {
@@ -174,7 +176,7 @@ func (r *response) FlushError() error {
 	return err
 }
 
-// complete records the request, and only then lets go of the response's end.
+// complete records the request, and only then sends the bytes that were held back.
 func (r *response) complete(status int) error {
 	r.x.readMeters(r.Header())
 	if r.upstream != nil && r.length > 0 {
@@ -184,7 +186,7 @@ func (r *response) complete(status int) error {
 		return errUnrecorded
 	}
 	if len(r.held) > 0 {
-		_, _ = r.w.Write(r.held) // a client that has left is past helping
+		_, _ = r.w.Write(r.held) // the write fails only if the client has hung up
 		r.held = nil
 	}
 	return nil
@@ -201,7 +203,7 @@ func (r *response) end(returned bool, panicked any) {
 	status := r.endingStatus(returned, panicked)
 	switch {
 	case t != nil && !returned:
-		_ = t.end(status) // the panic is the news
+		_ = t.end(status) // the handler's panic is the error to report
 	case t != nil:
 	case !returned:
 		x.readMeters(r.Header())
@@ -233,7 +235,7 @@ func (r *response) endingStatus(returned bool, panicked any) int {
 	// A shutdown that only ends the wait for meters has cut no client off.
 	cuttingOff := r.x.gateway.cutOff.Err() != nil && (r.wait == nil || !r.wait.clientLeft.Load())
 	if r.failedByHangUp && !cuttingOff {
-		return statusClientLeft // or hanging up would make the work free
+		return statusClientLeft // a 5xx is not billed, so a client could otherwise get work free by hanging up
 	}
 	if returned && r.status != 0 && !cuttingOff {
 		return r.status

@@ -42,7 +42,7 @@ func (g *Gateway) NewServer(handler http.Handler) *http.Server {
 // are closed, and they are recorded as cut off. The error, if any, counts the
 // handlers that had still not returned five seconds after that.
 func (g *Gateway) Shutdown(ctx context.Context, servers ...*http.Server) error {
-	defer g.leaveUpstreams()
+	defer g.closeIdleUpstreams()
 	for _, s := range servers {
 		_ = s.Shutdown(ctx) // whatever it leaves open is closed below
 	}
@@ -60,8 +60,8 @@ func (g *Gateway) Shutdown(ctx context.Context, servers ...*http.Server) error {
 	return nil
 }
 
-// drain calls each until no request is in flight or ctx is done, and returns
-// how many are left. It polls so that a request pays for two atomic additions only.
+// drain calls each until no request is in flight or ctx is done, and returns how many are left. It polls, so
+// that tracking a request costs only two atomic additions.
 func (g *Gateway) drain(ctx context.Context, each func()) int64 {
 	tick := time.NewTicker(drainPoll)
 	defer tick.Stop()
@@ -77,7 +77,7 @@ func (g *Gateway) drain(ctx context.Context, each func()) int64 {
 	}
 }
 
-func (g *Gateway) leaveUpstreams() {
+func (g *Gateway) closeIdleUpstreams() {
 	for t := range g.transports.Range {
 		t.(*http.Transport).CloseIdleConnections()
 	}
@@ -85,6 +85,6 @@ func (g *Gateway) leaveUpstreams() {
 
 func (g *Gateway) closeTunnels() {
 	for t := range g.tunnels.Range {
-		_ = t.(*tunnel).Close() // the record is what matters
+		_ = t.(*tunnel).Close() // closing writes the record, even if it fails
 	}
 }

@@ -32,7 +32,7 @@ func (r *rig) wantSlotBack(status uint64) {
 	}
 }
 
-func TestE9EveryEndingReleasesItsSlotAndHasOneRecord(t *testing.T) {
+func TestEveryEndingReleasesItsSlotAndHasOneRecord(t *testing.T) {
 	oneSlot := keyed("tenant: {concurrency: 1}") + "services: {s: {capacity: {concurrency: 1}, routes: [{api: /hello}, {api: /}]}}"
 	besideHello := func(handler http.HandlerFunc) http.HandlerFunc {
 		mux := http.NewServeMux()

@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	// unreadBodyWait is for a body that nobody wants. net/http reads up to 256 KiB of
-	// it before it answers, to use the connection again, and sets no deadline.
+	// unreadBodyWait bounds the wait for a request body that nobody will use. To reuse the connection,
+	// net/http reads up to 256 KiB of it before it answers, and sets no deadline for that.
 	unreadBodyWait = 2 * time.Second
 	// bufferedBytes of a response fit net/http's buffer, so writing them cannot wait.
 	bufferedBytes = 2 << 10
@@ -48,9 +48,9 @@ type watchedBody struct {
 	reading sync.Mutex
 
 	mu sync.Mutex
-	w  http.ResponseWriter // nil once the body is excused
-	// wait, if set, delays the news of a failed read until held is done. The transport would
-	// drop the upstream's connection at that news, and the meters that are still to come with it.
+	w  http.ResponseWriter // nil once the deadline is disabled
+	// If wait is set, a failed read does not return until held is done. On that error the transport would
+	// close the upstream's connection, and the meters that are still to come would be lost.
 	wait    *meterWait
 	held    context.Context
 	release context.CancelFunc
@@ -61,8 +61,8 @@ func (b *watchedBody) watch(body io.ReadCloser, w http.ResponseWriter, stall tim
 	b.timer.Stop()
 }
 
-// excuse lets the body be silent from now on, as one side of a two-way stream may be.
-func (b *watchedBody) excuse() {
+// disableDeadline lets the body pause for any length of time from now on, as one side of a two-way stream may.
+func (b *watchedBody) disableDeadline() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.w = nil
@@ -77,7 +77,8 @@ func (b *watchedBody) interrupt() {
 	}
 }
 
-// abandon first ends the transport's read. If net/http had to, it would lift the deadline.
+// abandon gives up on the rest of the body. It first interrupts the transport's read, because net/http lifts
+// the deadline if it has to do that itself.
 func (b *watchedBody) abandon(w http.ResponseWriter) {
 	if http.NewResponseController(w).SetReadDeadline(longAgo) == nil {
 		b.reading.Lock()

@@ -18,24 +18,24 @@ const (
 	storeTimeout = 5 * time.Second
 )
 
-// sighting is a member's beat, and when it was first seen.
-type sighting struct {
+// seenBeat is a member's beat, and when it was first seen.
+type seenBeat struct {
 	beat int64
 	at   time.Time
 }
 
-// keeper decides which shards the process owns. All members come to the same
-// answer from the same rows, and the fences settle the moments when they do not.
-type keeper struct {
+// assigner decides which shards the process owns. All members compute the same answer from the same rows.
+// While they briefly disagree, the fences decide.
+type assigner struct {
 	*Server
 	owners    conc.WaitGroup
-	sightings map[string]sighting
+	beats     map[string]seenBeat
 	steppedAt time.Time
 	joined    bool
 }
 
-func (s *Server) keepShards(ctx context.Context) {
-	k := &keeper{Server: s}
+func (s *Server) assignShards(ctx context.Context) {
+	k := &assigner{Server: s}
 	for failing := false; ; {
 		err := k.step(ctx)
 		if err != nil && !failing && ctx.Err() == nil {
@@ -45,7 +45,7 @@ func (s *Server) keepShards(ctx context.Context) {
 			break
 		}
 	}
-	// The row goes last, or others would seize the shards before they are saved.
+	// The member's row is deleted last, or other members would take its shards before they are saved.
 	k.owners.Wait()
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), storeTimeout)
 	defer cancel()
@@ -54,7 +54,7 @@ func (s *Server) keepShards(ctx context.Context) {
 	}
 }
 
-func (k *keeper) step(running context.Context) error {
+func (k *assigner) step(running context.Context) error {
 	ctx, cancel := context.WithTimeout(running, storeTimeout)
 	defer cancel()
 	if !k.joined {
@@ -71,27 +71,27 @@ func (k *keeper) step(running context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := k.buryTheSilent(ctx, members); err != nil {
+	if err := k.markSilentDead(ctx, members); err != nil {
 		return err
 	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if !slices.EqualFunc(k.members, members, func(a, b Member) bool { return a.ID == b.ID && a.Alive == b.Alive }) {
-		k.news.Raise()
+		k.changed.Raise()
 	}
 	k.members = members
 	for _, row := range shards {
 		at := place{row.Region, row.Shard}
-		o, mine := k.owned[at], rightfulOwner(members, at) == k.self.ID
+		o, mine := k.owned[at], assignedOwner(members, at) == k.self.ID
 		switch {
 		case o != nil && (!mine || row.Fence > o.fence):
-			o.letGo()
+			o.release()
 		case o == nil && (row.Owner == k.self.ID || mine && !isAlive(members, row.Owner)):
 			// A shard that could not be released is taken again too, since nobody else would touch it.
 			// Going by the clock keeps fences rising even if the store is put back to a backup.
-			o = &owned{Server: k.Server, place: at, fence: max(row.Fence+1, uint64(k.nowUS())), late: loop.NewSignal()}
+			o = &owned{Server: k.Server, place: at, fence: max(row.Fence+1, uint64(k.nowUS())), saveWanted: loop.NewSignal()}
 			var owning context.Context
-			owning, o.letGo = context.WithCancel(running)
+			owning, o.release = context.WithCancel(running)
 			k.owned[at] = o
 			k.owners.Go(func() { o.run(owning, row.Fence) })
 		}
@@ -99,22 +99,23 @@ func (k *keeper) step(running context.Context) error {
 	return nil
 }
 
-// buryTheSilent counts only time in which the store was seen to work. Otherwise the
-// first process to come through an outage would take all the others for dead.
-func (k *keeper) buryTheSilent(ctx context.Context, members []Member) error {
-	now, last := time.Now(), k.sightings
+// markSilentDead marks the members whose beat has stood still for deadAfter. It counts only time in which the
+// store was seen to work. Otherwise the first process to reach the store after an outage would take all the
+// others for dead.
+func (k *assigner) markSilentDead(ctx context.Context, members []Member) error {
+	now, last := time.Now(), k.beats
 	if now.Sub(k.steppedAt) > deadAfter/2 {
 		last = nil
 	}
-	k.sightings, k.steppedAt = map[string]sighting{}, now
+	k.beats, k.steppedAt = map[string]seenBeat{}, now
 	for i := range members {
 		m := &members[i]
 		seen, known := last[m.ID]
 		if !known || seen.beat != m.beat {
-			seen = sighting{m.beat, now}
+			seen = seenBeat{m.beat, now}
 		}
-		if k.sightings[m.ID] = seen; m.Alive && now.Sub(seen.at) >= deadAfter {
-			if err := k.store.bury(ctx, m); err != nil {
+		if k.beats[m.ID] = seen; m.Alive && now.Sub(seen.at) >= deadAfter {
+			if err := k.store.markDead(ctx, m); err != nil {
 				return err
 			}
 			m.Alive = false
@@ -144,7 +145,7 @@ func candidates(members []Member, at place) []Member {
 	return slices.DeleteFunc(dedicated, func(m Member) bool { return !m.Alive })
 }
 
-func rightfulOwner(members []Member, at place) string {
+func assignedOwner(members []Member, at place) string {
 	alive := candidates(members, at)
 	if len(alive) == 0 {
 		return ""

@@ -17,18 +17,18 @@ const (
 	statsEvery  = 5
 	expireEvery = 600
 
-	settleEvery = 2 * time.Second
-	loadTimeout = 30 * time.Second
+	reclaimEvery = 2 * time.Second
+	loadTimeout  = 30 * time.Second
 )
 
-// owned is a shard from the moment that the process reaches for it.
+// owned is a shard that the process owns, or is about to acquire.
 type owned struct {
 	*Server
 	place
-	fence uint64
-	letGo func()
-	late  loop.Signal // a node waits for a save
-	open  atomic.Bool
+	fence      uint64
+	release    func()
+	saveWanted loop.Signal // a node waits for a save
+	open       atomic.Bool
 
 	guard sync.Mutex
 	state *allocator.Shard // nil unless open
@@ -46,7 +46,7 @@ func (o *owned) with(use func(*allocator.Shard)) {
 		return
 	}
 	if use(o.state); o.state.SaveIsLate() {
-		o.late.Raise()
+		o.saveWanted.Raise()
 	}
 }
 
@@ -56,26 +56,27 @@ func (o *owned) swap(state *allocator.Shard) (was *allocator.Shard) {
 	defer o.guard.Unlock()
 	was, o.state = o.state, state
 	o.open.Store(state != nil)
-	o.news.Raise()
+	o.changed.Raise()
 	return was
 }
 
-// run seizes the shard if it is still at the fence was, and owns it until ctx ends or another does.
+// run acquires the shard if its fence is still was, and serves it until ctx ends or another process acquires
+// it.
 func (o *owned) run(ctx context.Context, was uint64) {
 	defer func() {
 		o.mu.Lock()
 		defer o.mu.Unlock()
 		delete(o.owned, o.place)
 	}()
-	defer o.letGo()
+	defer o.release()
 	loading, cancel := context.WithTimeout(ctx, loadTimeout)
 	defer cancel()
-	saved, err := o.store.seize(loading, o.place, o.self.ID, was, o.fence, o.nowUS())
+	saved, err := o.store.acquire(loading, o.place, o.self.ID, was, o.fence, o.nowUS())
 	if err == nil {
 		o.swap(allocator.NewShard(o.shard, o.fence, saved, o.nowUS(), o.reply))
-		err = o.keep(ctx)
+		err = o.maintain(ctx)
 		if state := o.swap(nil); err == nil {
-			err = o.save(ctx, &saving{entries: state.Close(o.nowUS())})
+			err = o.save(ctx, &shardSave{entries: state.Close(o.nowUS())})
 		}
 	}
 	if err != nil && !errors.Is(err, errFenced) && !errors.Is(err, context.Canceled) {
@@ -83,16 +84,16 @@ func (o *owned) run(ctx context.Context, was uint64) {
 	}
 }
 
-// keep ticks and saves. It fails only if the shard has a later owner.
-func (o *owned) keep(ctx context.Context) error {
+// maintain ticks and saves. It fails only if the shard has a later owner.
+func (o *owned) maintain(ctx context.Context) error {
 	ticker := time.NewTicker(tickEvery)
 	defer ticker.Stop()
 	for ticks := 0; ; {
-		v := saving{owner: o.self.ID, stats: o.savedStats}
+		v := shardSave{owner: o.self.ID, stats: o.savedStats}
 		select {
 		case <-ctx.Done():
 			return nil
-		case <-o.late:
+		case <-o.saveWanted:
 		case <-ticker.C:
 			o.with(func(s *allocator.Shard) {
 				if s.Tick(o.nowUS()); ticks%statsEvery == 1 {
@@ -112,14 +113,14 @@ func (o *owned) keep(ctx context.Context) error {
 			return err
 		}
 		o.with(func(s *allocator.Shard) { s.Saved(v.entries, err == nil) })
-		if err != nil { // the keeper logs an outage, once for all shards
+		if err != nil { // the assigner logs an outage, once for all shards
 			loop.Pause(ctx, beatEvery, nil)
 		}
 	}
 }
 
 // save outlives ctx, since the next owner starts from the last save.
-func (o *owned) save(ctx context.Context, v *saving) error {
+func (o *owned) save(ctx context.Context, v *shardSave) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), storeTimeout)
 	defer cancel()
 	o.saves++
@@ -131,14 +132,14 @@ func (o *owned) save(ctx context.Context, v *saving) error {
 	return err
 }
 
-// settleOrphans frees what dead nodes held of ceilings and did not use.
-func (s *Server) settleOrphans(ctx context.Context) {
-	for failing := false; s.opts.Records != nil && loop.Pause(ctx, settleEvery, nil); {
+// reclaimOrphans frees what dead nodes held of ceilings and did not use.
+func (s *Server) reclaimOrphans(ctx context.Context) {
+	for failing := false; s.opts.Records != nil && loop.Pause(ctx, reclaimEvery, nil); {
 		whole := map[string]bool{}
 		var err error
 		for _, o := range s.serving() {
 			if err == nil && o.shard.Global() {
-				err = o.settle(ctx, whole)
+				err = o.reclaim(ctx, whole)
 			}
 		}
 		if err != nil && !failing && ctx.Err() == nil {
@@ -148,7 +149,7 @@ func (s *Server) settleOrphans(ctx context.Context) {
 	}
 }
 
-func (o *owned) settle(ctx context.Context, whole map[string]bool) (err error) {
+func (o *owned) reclaim(ctx context.Context, whole map[string]bool) (err error) {
 	var orphans []allocator.Orphan
 	o.with(func(s *allocator.Shard) { orphans = s.Orphans() })
 	for _, orphan := range orphans {

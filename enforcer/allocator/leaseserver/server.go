@@ -40,7 +40,8 @@ type Options struct {
 	StandIn bool
 	// Authorize reports whether a token is a node's. An error means that it cannot tell.
 	Authorize func(ctx context.Context, token string) (bool, error)
-	// Records settles what dead nodes held of ceilings. If it is nil, that stays spent.
+	// Records shows how much of what dead nodes held of ceilings can be reclaimed. If it is nil, all of that
+	// stays spent.
 	Records Records
 	Logger  *slog.Logger
 }
@@ -63,7 +64,7 @@ type Server struct {
 
 	wanted   chan struct{} // closed once there is anything to serve
 	want     func()
-	news     loop.Signal // for the nodes
+	changed  loop.Signal // raised when the nodes need a new notice
 	stopped  context.Context
 	sessions conc.WaitGroup
 	stop     func()
@@ -72,7 +73,7 @@ type Server struct {
 	owned   map[place]*owned
 	nodes   map[string]*session // the one that each node last called through
 	all     map[*session]struct{}
-	regions map[string]bool // that the store is known to have
+	regions map[string]bool // those that the store is known to have
 	members []Member
 }
 
@@ -83,7 +84,7 @@ func Open(ctx context.Context, db *sql.DB, opts Options) (*Server, error) {
 	}
 	opts.Logger = cmp.Or(opts.Logger, slog.Default())
 	s := &Server{
-		opts: opts, store: store{db}, token: rand.Text(), began: time.Now(), wanted: make(chan struct{}), news: loop.NewSignal(),
+		opts: opts, store: store{db}, token: rand.Text(), began: time.Now(), wanted: make(chan struct{}), changed: loop.NewSignal(),
 		owned: map[place]*owned{}, nodes: map[string]*session{}, all: map[*session]struct{}{}, regions: map[string]bool{},
 	}
 	s.self = Member{
@@ -138,7 +139,7 @@ func (s *Server) Run(ctx context.Context) {
 		return
 	case <-s.wanted:
 	}
-	loop.Run(ctx, s.keepShards, s.notify, s.settleOrphans)
+	loop.Run(ctx, s.assignShards, s.notify, s.reclaimOrphans)
 }
 
 // Stats returns the load of each shard that this process serves.

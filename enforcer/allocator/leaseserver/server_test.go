@@ -91,14 +91,14 @@ func TestOnlyTheLatestSaveOfTheLatestOwnerLands(t *testing.T) {
 			for i := range 2 * rowsPerInsert { // which have expired by the time that they are read
 				entries = append(entries, allocator.Saved{Key: allocator.Key{Period: int64(i)}, ExpiresUS: 50})
 			}
-			return s.save(t.Context(), &saving{place: at, fence: fence, number: number, entries: entries, stats: allocator.Stats{Top: "nul\x00\xff"}})
+			return s.save(t.Context(), &shardSave{place: at, fence: fence, number: number, entries: entries, stats: allocator.Stats{Top: "nul\x00\xff"}})
 		}
-		_, err := s.seize(t.Context(), at, "a", 0, 5, 0)
+		_, err := s.acquire(t.Context(), at, "a", 0, 5, 0)
 		check(t, err)
 		check(t, save(5, 2, 20))
-		_, rival := s.seize(t.Context(), at, "c", 0, 7, 0)
+		_, rival := s.acquire(t.Context(), at, "c", 0, 7, 0)
 		overtaken := save(5, 1, 10)
-		saved, err := s.seize(t.Context(), at, "b", 5, 6, 50)
+		saved, err := s.acquire(t.Context(), at, "b", 5, 6, 50)
 		check(t, err)
 		for _, err := range []error{rival, overtaken, save(5, 3, 30)} {
 			if !errors.Is(err, errFenced) {

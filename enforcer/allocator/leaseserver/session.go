@@ -35,7 +35,7 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	refuse := func(status int, detail string) {
 		w.Header().Set("Content-Type", "application/problem+json")
 		w.WriteHeader(status)
-		_ = json.NewEncoder(w).Encode(struct { // a node that has left is past helping
+		_ = json.NewEncoder(w).Encode(struct { // the write fails only if the node has hung up
 			Title  string `json:"title"`
 			Status int    `json:"status"`
 			Detail string `json:"detail"`
@@ -98,15 +98,15 @@ func (s *Server) admit(n *session, token string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.stopped.Err() != nil {
-		_ = n.Run(s.stopped, leasewire.Handlers{}) // which only closes it
+		_ = n.Run(s.stopped, leasewire.Handlers{}) // with an ended context, Run only closes the connection
 		return
 	}
 	s.all[n] = struct{}{}
 	n.Notify(s.noticeFor(n.region, 0))
-	s.sessions.Go(func() { s.converse(n, token) })
+	s.sessions.Go(func() { s.serveSession(n, token) })
 }
 
-func (s *Server) converse(n *session, token string) {
+func (s *Server) serveSession(n *session, token string) {
 	ctx, end := context.WithCancel(s.stopped)
 	var guard conc.WaitGroup
 	defer guard.Wait()
@@ -150,7 +150,7 @@ func (s *Server) reply(node string, r *allocator.Reply) {
 
 // notify tells the nodes what the process owns, and who else they need.
 func (s *Server) notify(ctx context.Context) {
-	for loop.Pause(ctx, leasewire.NoticeEvery, s.news) {
+	for loop.Pause(ctx, leasewire.NoticeEvery, s.changed) {
 		s.mu.RLock()
 		counts, notices := map[string]int64{}, map[string]*allocator.Notice{}
 		for n := range s.all {
@@ -163,11 +163,11 @@ func (s *Server) notify(ctx context.Context) {
 			n.Notify(notices[n.region])
 		}
 		s.mu.RUnlock()
-		loop.Pause(ctx, 10*time.Millisecond, nil) // shards change hands by the dozen
+		loop.Pause(ctx, 10*time.Millisecond, nil) // many shards change hands at once, so let them share a notice
 	}
 }
 
-// noticeFor needs mu.
+// noticeFor returns the notice for a region's nodes. The caller holds mu.
 func (s *Server) noticeFor(region string, nodes int64) *allocator.Notice {
 	notice := &allocator.Notice{Nodes: nodes}
 	for shard := range allocator.ShardID(allocator.Shards) {

@@ -80,7 +80,7 @@ func State(ctx context.Context, db *sql.DB) (members []Member, shards []ShardSta
 // store is the package's tables.
 type store struct{ db *sql.DB }
 
-// join forgets the member's earlier self, and the dead that it replaces.
+// join deletes the rows that a new member replaces: one with its URL, and the dead of its region.
 func (s store) join(ctx context.Context, m *Member) error {
 	_, err := s.db.ExecContext(ctx, `DELETE FROM allocators WHERE id <> $1 AND (url = $2 OR NOT alive AND region = $3 AND NOT $4)`, m.ID, m.URL, m.Region, m.StandIn)
 	return err
@@ -93,8 +93,9 @@ func (s store) beat(ctx context.Context, m *Member) error {
 	return err
 }
 
-// bury keeps the row of a dead allocator, so that no stand-in takes on a load that was too much for it.
-func (s store) bury(ctx context.Context, m *Member) error {
+// markDead keeps the row of a dead allocator, so that no control process stands in for it and takes on more
+// load than it can bear. A dead stand-in's row is deleted.
+func (s store) markDead(ctx context.Context, m *Member) error {
 	query := `UPDATE allocators SET alive = FALSE WHERE id = $1 AND beat = $2`
 	if m.StandIn {
 		query = `DELETE FROM allocators WHERE id = $1 AND beat = $2`
@@ -146,9 +147,9 @@ func placeholders(args, perRow int) string {
 	return b.String() + ")"
 }
 
-// seize takes a shard that is still at the fence was, and returns what its owners saved.
-// The row's lock puts each of their saves either before this, or nowhere.
-func (s store) seize(ctx context.Context, at place, owner string, was, fence uint64, nowUS int64) ([]allocator.Saved, error) {
+// acquire takes a shard whose fence is still was, and returns what its earlier owners saved. The row's lock
+// ensures that each of their saves either commits before this or fails.
+func (s store) acquire(ctx context.Context, at place, owner string, was, fence uint64, nowUS int64) ([]allocator.Saved, error) {
 	err := unlessFenced(s.db.ExecContext(ctx, `UPDATE allocator_shards SET owner = $1, fence = $2, saves = 0 WHERE region = $3 AND shard = $4 AND fence = $5`,
 		owner, int64(fence), at.region, int(at.shard), int64(was)))
 	if err != nil {
@@ -168,23 +169,23 @@ func unlessFenced(result sql.Result, err error) error {
 	return errFenced
 }
 
-// saving is one transaction of a shard's owner.
-type saving struct {
+// shardSave is one transaction of a shard's owner.
+type shardSave struct {
 	place
 	fence   uint64
 	number  int64
-	owner   string // empty to let go
+	owner   string // empty to release the shard
 	stats   allocator.Stats
 	entries []allocator.Saved
 	// expiredUS, if not 0, deletes the entries that expire by then.
 	expiredUS int64
 }
 
-func (s store) save(ctx context.Context, v *saving) error {
+func (s store) save(ctx context.Context, v *shardSave) error {
 	return sqlrows.Transact(ctx, s.db, nil, func(tx *sql.Tx) error { return v.write(ctx, tx) })
 }
 
-func (v *saving) write(ctx context.Context, tx *sql.Tx) error {
+func (v *shardSave) write(ctx context.Context, tx *sql.Tx) error {
 	err := unlessFenced(tx.ExecContext(ctx, `
 		UPDATE allocator_shards SET saves = $1, owner = $2, keys = $3, leases = $4, asks = $5, top = $6, top_asks = $7
 		WHERE region = $8 AND shard = $9 AND fence = $10 AND saves < $1`,

@@ -80,7 +80,8 @@ func (c *coder) flag(b *bool) {
 	}
 }
 
-// length never passes the bytes that are left, so a frame cannot ask for more memory than its size suggests.
+// length codes the length of a string or a list. One that exceeds the bytes that are left is refused, so that
+// a small frame cannot make the reader allocate much memory.
 func (c *coder) length(n int) int {
 	if number(c, &n, maxFrameBytes); c.reading && n > len(c.buf) {
 		n, c.buf, c.err = 0, nil, errMalformed

@@ -20,7 +20,7 @@ import (
 	"github.com/tollbook/tollbook/internal/loop"
 )
 
-// What a connection is asked for with.
+// Path and Protocol are the URL path and the Upgrade token of a request for a connection.
 const (
 	route    = "/leases"
 	Path     = client.Prefix + route

@@ -50,11 +50,11 @@ func (f *Fleet) schedule(faults Faults, span time.Duration) {
 		count int
 		do    func()
 	}{
-		{faults.Restarts, f.KillAllocator},
-		{faults.Handovers, f.HandOver},
-		{faults.Splits, f.Split},
+		{faults.Restarts, f.killAllocator},
+		{faults.Handovers, f.handOver},
+		{faults.Splits, f.split},
 		{faults.Partitions, f.partition},
-		{faults.Deaths, func() { f.KillNode(f.random.IntN(len(f.nodes))) }},
+		{faults.Deaths, func() { f.killNode(f.random.IntN(len(f.nodes))) }},
 		{faults.Steps, func() { skew(f.nodes[f.random.IntN(len(f.nodes))]) }},
 	} {
 		for range fault.count {
@@ -85,14 +85,14 @@ func (f *Fleet) replace(o *owner, delayUS int64) {
 	})
 }
 
-// KillAllocator kills the allocator. Another takes over.
-func (f *Fleet) KillAllocator() {
+// killAllocator kills the allocator. Another takes over.
+func (f *Fleet) killAllocator() {
 	f.stop(f.owner)
 	f.replace(f.owner, takeoverUS)
 }
 
-// HandOver stops the allocator in good order. Another takes over.
-func (f *Fleet) HandOver() {
+// handOver stops the allocator in good order. Another takes over.
+func (f *Fleet) handOver() {
 	if o := f.owner; !o.dead {
 		for id := range allocator.ShardID(allocator.Shards) {
 			f.store.save(id, o.fence, o.shards[id].Close(f.nowUS))
@@ -102,8 +102,8 @@ func (f *Fleet) HandOver() {
 	}
 }
 
-// Split starts a second owner. For a while, every other node knows only the first.
-func (f *Fleet) Split() {
+// split starts a second owner. For a while, every other node knows only the first.
+func (f *Fleet) split() {
 	first, second, lastsUS := f.owner, f.newOwner(), f.random.Int64N(10*secondUS)
 	f.owner = second
 	for i := 0; i < len(f.nodes); i += 2 {
@@ -126,8 +126,8 @@ func (f *Fleet) partition() {
 	}
 }
 
-// KillNode replaces a node with a new one. Its records arrive a little later.
-func (f *Fleet) KillNode(i int) {
+// killNode replaces a node with a new one. Its records arrive a little later.
+func (f *Fleet) killNode(i int) {
 	n := f.nodes[i]
 	n.dead = true
 	f.pending -= len(n.waiting)

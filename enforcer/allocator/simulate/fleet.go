@@ -26,7 +26,7 @@ const (
 	minNodeKeys = 1 << 12
 
 	// Of round trips, this part takes five to ten times the usual.
-	slowTrips = 0.005
+	slowRoundTrips = 0.005
 )
 
 // Network is what lies between the nodes and the allocator.
@@ -243,11 +243,11 @@ func (f *Fleet) transmit(n *node, arrive func()) {
 	if f.nowUS < n.cutUntilUS || f.random.Float64() < f.network.Loss {
 		return
 	}
-	trips := 0.4 + 0.1*f.random.ExpFloat64()
-	if f.random.Float64() < slowTrips/2 {
-		trips = 4.5 + 5*f.random.Float64()
+	roundTrips := 0.4 + 0.1*f.random.ExpFloat64()
+	if f.random.Float64() < slowRoundTrips/2 {
+		roundTrips = 4.5 + 5*f.random.Float64()
 	}
-	f.after(int64(trips*float64(f.network.RoundTrip.Microseconds())), arrive)
+	f.after(int64(roundTrips*float64(f.network.RoundTrip.Microseconds())), arrive)
 	if f.network.Repeats > 0 && f.random.Float64() < f.network.Repeats {
 		f.after(f.random.Int64N(5*secondUS), arrive)
 	}

@@ -140,7 +140,7 @@ func TestACostIsMetWholeOrNotAtAll(t *testing.T) {
 	r.want("small ones after them", r.inTurn(9, "/"), 5, 5)
 }
 
-func TestS3TrafficThatMovesGetsItsRateAndNoMore(t *testing.T) {
+func TestTrafficThatMovesGetsItsRateAndNoMore(t *testing.T) {
 	r := newRig(t, 5, plan("{rate: 1000, per: 1s}"))
 	before, _ := r.steady(2000, 5*time.Second, 0)
 	moving, _ := r.steady(2000, 2*time.Second, 1)
@@ -149,12 +149,12 @@ func TestS3TrafficThatMovesGetsItsRateAndNoMore(t *testing.T) {
 	r.want("in all", before+moving+after, 11_500, 12_000)
 }
 
-func TestS4ASpentHourlyLimitOutlivesItsOwner(t *testing.T) {
+func TestASpentHourlyLimitOutlivesItsOwner(t *testing.T) {
 	for name, fault := range map[string]func(*rig){
-		"killed at once":                func(r *rig) { r.KillAllocator() },
-		"killed when nodes have forgot": func(r *rig) { r.sleep(30 * time.Second); r.KillAllocator() },
-		"stopped":                       func(r *rig) { r.HandOver() },
-		"doubled":                       func(r *rig) { r.sleep(2 * time.Second); r.Split() },
+		"killed at once":                func(r *rig) { r.killAllocator() },
+		"killed when nodes have forgot": func(r *rig) { r.sleep(30 * time.Second); r.killAllocator() },
+		"stopped":                       func(r *rig) { r.handOver() },
+		"doubled":                       func(r *rig) { r.sleep(2 * time.Second); r.split() },
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, 5, plan("{rate: 100, per: 1h, failMode: STATIC}"))
@@ -172,32 +172,32 @@ func TestS4ASpentHourlyLimitOutlivesItsOwner(t *testing.T) {
 func TestAHandoverLosesNothingOfACeiling(t *testing.T) {
 	r := newRig(t, 5, plan("{ceiling: 5000, per: month}"))
 	before, _ := r.steady(1000, 2*time.Second, 0, 1, 2, 3, 4)
-	r.HandOver()
+	r.handOver()
 	after, degraded := r.steady(1000, 4*time.Second, 0, 1, 2, 3, 4)
 	r.want("admitted", before+after, 5000, 5000)
 	r.want("degraded", degraded, 0, 0)
 }
 
-func TestS5ADeadNodesEscrowIsSettledFromItsRecords(t *testing.T) {
+func TestADeadNodesEscrowIsReclaimedFromItsRecords(t *testing.T) {
 	r := newRig(t, 2, plan("{ceiling: 3000, per: month}"))
 	before, _ := r.steady(300, 3300*time.Millisecond, 0)
-	r.KillNode(0)
-	unsettled, _ := r.steady(1000, 4*time.Second, 1)
-	r.want("while its grant stays spent", before+unsettled, 2000, 2950)
-	settled, _ := r.steady(1000, 5*time.Second, 1)
-	r.want("once its records are in", before+unsettled+settled, 3000, 3000)
+	r.killNode(0)
+	unreclaimed, _ := r.steady(1000, 4*time.Second, 1)
+	r.want("while its grant stays spent", before+unreclaimed, 2000, 2950)
+	reclaimed, _ := r.steady(1000, 5*time.Second, 1)
+	r.want("once its records are in", before+unreclaimed+reclaimed, 3000, 3000)
 }
 
-func TestS5SlotsAreTheFleetsAndComeBackFromADeadNode(t *testing.T) {
+func TestSlotsAreTheFleetsAndComeBackFromADeadNode(t *testing.T) {
 	r := newRig(t, 4, plan("{concurrency: 20}"))
 	r.hold = time.Minute
 	r.want("held at once", r.inTurn(40, "/"), 20, 20)
 	r.sleep(10 * time.Second)
 	r.want("while they are in flight", r.inTurn(8, "/"), 0, 0)
-	r.KillNode(0)
+	r.killNode(0)
 	r.sleep(4 * time.Second)
 	r.want("those of the dead node", r.inTurn(40, "/"), 5, 5)
-	r.KillAllocator()
+	r.killAllocator()
 	r.sleep(4 * time.Second)
 	r.want("under a new owner", r.inTurn(8, "/"), 0, 0)
 	r.sleep(time.Minute)

@@ -11,8 +11,8 @@ import (
 // binUS is the step at which overshoot's windows slide.
 const binUS = secondUS / 10
 
-// buckets are plain token buckets that owe nothing to the product's, to judge it by.
-// Each has 1/parts of its limit, and room for one request at least.
+// buckets are plain token buckets that share no code with the product's, so that it can be judged by them.
+// Each has 1/parts of its limit, and room for at least one request.
 type buckets struct {
 	scenario *Scenario
 	parts    float64
@@ -81,24 +81,24 @@ type Parts struct {
 	Others  Figures `json:"others"`
 }
 
-// tally follows one way of limiting.
-type tally struct {
-	scenario *Scenario
-	witness  *buckets
-	bins     map[counter][]bin
-	parts    Parts // the fractions are counts until the end
+// scorer works out the figures of one way of limiting, from its verdicts.
+type scorer struct {
+	scenario  *Scenario
+	reference *buckets
+	bins      map[counter][]bin
+	parts     Parts // the fractions are counts until the end
 	// ceilingUsedUS is when the subject's ceiling was used up, or 0.
-	ceilingUsedUS int64
-	firstCalm     int
+	ceilingUsedUS   int64
+	firstUnderLimit int
 }
 
 type bin struct{ number, admitted int64 }
 
-func newTally(s *Scenario) *tally {
-	return &tally{scenario: s, witness: newBuckets(s, 1), bins: map[counter][]bin{}, firstCalm: s.firstCalmKey()}
+func newScorer(s *Scenario) *scorer {
+	return &scorer{scenario: s, reference: newBuckets(s, 1), bins: map[counter][]bin{}, firstUnderLimit: s.firstKeyUnderLimit()}
 }
 
-func (t *tally) figures(key int) *Figures {
+func (t *scorer) figures(key int) *Figures {
 	if isSubject(key) {
 		return &t.parts.Subject
 	}
@@ -106,16 +106,16 @@ func (t *tally) figures(key int) *Figures {
 }
 
 // ceilingHasRoom reports whether what has been admitted leaves room for the key.
-func (t *tally) ceilingHasRoom(key int) bool {
+func (t *scorer) ceilingHasRoom(key int) bool {
 	return !isSubject(key) || t.scenario.Ceiling == 0 || int64(t.parts.Subject.Admitted) < t.scenario.Ceiling
 }
 
 // add counts a verdict. They must come in time order.
-func (t *tally) add(key int, admitted bool, atUS int64) {
-	f, levels := t.figures(key), t.witness.of(key, 0, atUS)
+func (t *scorer) add(key int, admitted bool, atUS int64) {
+	f, levels := t.figures(key), t.reference.of(key, 0, atUS)
 	f.Requests++
 	if !admitted {
-		if haveRoom(levels) && t.ceilingHasRoom(key) && (isSubject(key) || key >= t.firstCalm) {
+		if haveRoom(levels) && t.ceilingHasRoom(key) && (isSubject(key) || key >= t.firstUnderLimit) {
 			f.FalseRefusals++
 		}
 		return
@@ -134,7 +134,7 @@ func (t *tally) add(key int, admitted bool, atUS int64) {
 	}
 }
 
-func (t *tally) result(ideal *tally) Parts {
+func (t *scorer) result(ideal *scorer) Parts {
 	for _, c := range slices.SortedFunc(maps.Keys(t.bins), func(a, b counter) int { return cmp.Or(a.scope-b.scope, a.index-b.index) }) {
 		f, limit := t.figures(c.index<<c.scope), t.scenario.limitOf(c)
 		for _, window := range []time.Duration{time.Second, 10 * time.Second, time.Minute, limit.Per} {

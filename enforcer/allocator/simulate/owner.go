@@ -11,7 +11,7 @@ import (
 // saveUS is how long the store takes to commit.
 const saveUS = 2000
 
-// store is the control store's part in it: a fence, and what was saved under it.
+// store stands for the control store: a fence, and what was saved under it.
 type store struct {
 	fence uint64
 	saved [allocator.Shards]map[allocator.Key]allocator.Saved
@@ -32,7 +32,7 @@ func (s *store) save(shard allocator.ShardID, fence uint64, entries []allocator.
 	return true
 }
 
-// owner is one life of an allocator, which has every shard.
+// owner is one allocator process, from its start to its death. It owns every shard.
 type owner struct {
 	*Fleet
 	fence  uint64
@@ -90,7 +90,7 @@ func (o *owner) tick(id allocator.ShardID) {
 		o.after(secondUS, func() { o.tick(id) })
 	}
 	if len(o.ended) > 0 {
-		o.settle(s.Shard)
+		o.reclaim(s.Shard)
 	}
 	o.save(id)
 }
@@ -119,8 +119,8 @@ func (o *owner) save(id allocator.ShardID) {
 	})
 }
 
-// settle does what the warehouse does for a real allocator.
-func (o *owner) settle(s *allocator.Shard) {
+// reclaim frees what dead nodes did not use, by their records, as a real allocator does with the warehouse.
+func (o *owner) reclaim(s *allocator.Shard) {
 	for _, orphan := range s.Orphans() {
 		records, ended := o.ended[orphan.Node]
 		if !ended {

@@ -64,7 +64,7 @@ func Run(ctx context.Context, s Scenario, progress func(done time.Duration)) (Re
 	startUS := start.UnixMicro()
 	fleet := NewFleet(snapshot, s.Nodes, s.Network, s.Seed, startUS)
 	fleet.schedule(s.Faults, s.Duration)
-	ours, ideal, shares := newTally(&s), newTally(&s), newTally(&s)
+	ours, ideal, shares := newScorer(&s), newScorer(&s), newScorer(&s)
 	shared, sharedCeiling := newBuckets(&s, s.Nodes), make([]int64, s.Nodes)
 
 	requests, dones := make([]enforcer.Request, keysPerTenant+s.Keys), make([]func(Outcome), keysPerTenant+s.Keys)
@@ -86,7 +86,7 @@ func Run(ctx context.Context, s Scenario, progress func(done time.Duration)) (Re
 		fleet.RunUntil(startUS + a.atUS)
 		fleet.Decide(a.node, &requests[a.key], dones[a.key])
 
-		ideal.add(a.key, haveRoom(ideal.witness.of(a.key, 0, a.atUS)) && ideal.ceilingHasRoom(a.key), a.atUS)
+		ideal.add(a.key, haveRoom(ideal.reference.of(a.key, 0, a.atUS)) && ideal.ceilingHasRoom(a.key), a.atUS)
 		levels, counted := shared.of(a.key, a.node, a.atUS), isSubject(a.key) && s.Ceiling > 0
 		admitted := haveRoom(levels) && (!counted || sharedCeiling[a.node] < s.Ceiling/int64(s.Nodes))
 		shares.add(a.key, admitted, a.atUS)
@@ -110,7 +110,7 @@ func Run(ctx context.Context, s Scenario, progress func(done time.Duration)) (Re
 	return result, nil
 }
 
-func (t *tally) addOutcome(key int, o Outcome, atUS int64) {
+func (t *scorer) addOutcome(key int, o Outcome, atUS int64) {
 	t.add(key, o.Verdict == schemas.Allow, atUS)
 	if o.WaitedUS > 0 {
 		t.figures(key).Waited++

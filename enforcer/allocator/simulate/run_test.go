@@ -29,7 +29,7 @@ func run(t testing.TB, s Scenario) Result {
 
 func TestRatesHoldAndCanBeUsed(t *testing.T) {
 	for _, s := range []Scenario{
-		small(5, perSecond(3), 3, Even), small(500, perSecond(3), 3, Even), // S1
+		small(5, perSecond(3), 3, Even), small(500, perSecond(3), 3, Even),
 		small(50, perSecond(100), 10, Zipf), small(5, perSecond(1000), 2, Moving), small(50, perSecond(1000), 2, Steps),
 		small(50, perSecond(1000), 0.8, Moving), small(50, perSecond(100), 0.8, Even),
 	} {
@@ -59,7 +59,7 @@ func TestTheMeasuresCatchFixedShares(t *testing.T) {
 	}
 }
 
-func TestS2LostAndRepeatedMessagesCountOnce(t *testing.T) {
+func TestLostAndRepeatedMessagesCountOnce(t *testing.T) {
 	s := small(20, perSecond(200), 2, Even)
 	s.Network.Loss, s.Network.Repeats = 0.05, 0.5
 	if f := run(t, s).Tollbook.Subject; f.OvershootP99 > 0.02 || f.Goodput < 0.98 {
@@ -67,7 +67,7 @@ func TestS2LostAndRepeatedMessagesCountOnce(t *testing.T) {
 	}
 }
 
-func TestS6LimitsHoldWhateverTheNodesClocksSay(t *testing.T) {
+func TestLimitsHoldWhateverTheNodesClocksSay(t *testing.T) {
 	s := small(5, perSecond(200), 2, Even)
 	s.Faults = Faults{Skew: 30 * time.Second, Steps: 10}
 	if f := run(t, s).Tollbook.Subject; f.OvershootMax > 0.02 || f.Goodput < 0.95 {
@@ -113,7 +113,7 @@ func faulty(seed uint64) Scenario {
 	return s
 }
 
-func TestS4NoFaultExceedsACeiling(t *testing.T) {
+func TestNoFaultExceedsACeiling(t *testing.T) {
 	var used, usedUp float64
 	const runs = 1000
 	for seed := range uint64(runs) {

@@ -152,15 +152,15 @@ func (z zipf) draw(random *rand.Rand) int {
 	return k
 }
 
-// firstCalmKey is the first key of the first other tenant that asks for at most 80% of each of its limits.
-func (s *Scenario) firstCalmKey() int {
-	const calm = 0.8
+// firstKeyUnderLimit is the first key of the first other tenant that asks for at most 80% of each of its limits.
+func (s *Scenario) firstKeyUnderLimit() int {
+	const underLimit = 0.8
 	z := append(zipf{0}, newZipf(s.Keys)...)
 	for first := 0; first < s.Keys; first += keysPerTenant {
 		over := false
 		for scope, limit := range otherLimits {
 			demand := s.Background * (z[min(first+1<<scope, s.Keys)] - z[first]) / z[s.Keys]
-			over = over || demand > calm*limit.perSecond()
+			over = over || demand > underLimit*limit.perSecond()
 		}
 		if !over {
 			return keysPerTenant + first

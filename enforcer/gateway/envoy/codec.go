@@ -33,8 +33,8 @@ func (codec) Unmarshal(data []byte, v any) error {
 	return proto.Unmarshal(data, v.(proto.Message))
 }
 
-// mend makes the strings at a path of field numbers UTF-8, in place. It leaves a
-// malformed message for the decoder to report.
+// mend replaces invalid UTF-8, in place, in the strings at a path of field numbers. It leaves a malformed
+// message for the decoder to report.
 func mend(data []byte, path ...protowire.Number) {
 	for len(path) == 0 && len(data) > 0 {
 		r, size := utf8.DecodeRune(data)

@@ -1,8 +1,8 @@
 package gateway
 
-// This file is about clients that leave early. A request that the service never saw is
-// free. One that it has seen is not, and on a metered route it is followed to its end,
-// because the usage is reported last.
+// This file handles clients that hang up. A request that never reached the service is not billed. One that did
+// reach it is billed, and on a metered route it runs on to its end, because the service reports the usage
+// last.
 
 import (
 	"context"
@@ -115,7 +115,7 @@ func (r *response) discard(n int) (int, error) {
 	return n, nil
 }
 
-// end follows the handler's return.
+// end cleans up once the handler has returned.
 func (w *meterWait) end() {
 	w.stopWatching()
 	w.cancel()

@@ -17,7 +17,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
-const complaintInterval = 10 * time.Second
+const checkerLogInterval = 10 * time.Second
 
 // Question is a request that another proxy holds, and will serve itself if it may.
 type Question struct {
@@ -62,22 +62,23 @@ type Answer struct {
 // Checker decides for proxies that serve requests themselves. It is safe for concurrent use.
 type Checker struct {
 	gateway *Gateway
-	// Apart, so that a stranger's knocking cannot hide a fault in the configuration.
-	strangerLogged, faultLogged rate.Sometimes
+	// These are separate, so that requests from an untrusted peer cannot crowd a fault in the configuration
+	// out of the log.
+	untrustedLogged, faultLogged rate.Sometimes
 }
 
 // NewChecker returns a checker that shares the gateway's counters and recorder.
 func (g *Gateway) NewChecker() *Checker {
-	g.checks.Store(true)
+	g.hasChecker.Store(true)
 	return &Checker{
-		gateway:        g,
-		strangerLogged: rate.Sometimes{Interval: complaintInterval},
-		faultLogged:    rate.Sometimes{Interval: complaintInterval},
+		gateway:         g,
+		untrustedLogged: rate.Sometimes{Interval: checkerLogInterval},
+		faultLogged:     rate.Sometimes{Interval: checkerLogInterval},
 	}
 }
 
 // AnswersProxies reports whether the gateway has a [Checker], and so decides requests whose responses it never sees.
-func (g *Gateway) AnswersProxies() bool { return g.checks.Load() }
+func (g *Gateway) AnswersProxies() bool { return g.hasChecker.Load() }
 
 // Check decides a request, and records it with status 0 before it returns. If the proxy has
 // given up by then, and so will not serve it, the record has status 499 and is not billable.
@@ -91,7 +92,7 @@ func (c *Checker) Check(q Question) Answer {
 	defer g.inFlight.Add(-1)
 	x := g.exchanges.Get().(*exchange)
 	defer g.exchanges.Put(x)
-	x.owed, x.lost = false, false
+	x.needsRecord, x.recordFailed = false, false
 
 	var out answerWriter
 	out.answer.Header = http.Header{}
@@ -103,20 +104,20 @@ func (c *Checker) Check(q Question) Answer {
 	} else {
 		refusal, refused = x.decide(req, q.defaultUpstream(), &r.headers)
 		status := 0
-		if out.answer.late = !refused && x.owed && q.GaveUp != nil && q.GaveUp(); out.answer.late {
+		if out.answer.late = !refused && x.needsRecord && q.GaveUp != nil && q.GaveUp(); out.answer.late {
 			status, refusal, refused = statusClientLeft, plainProblem(http.StatusServiceUnavailable, "The proxy stopped waiting for the gateway's answer."), true
 		}
-		// The request ends here as far as anyone will ever tell us. So a slot, which it can have
-		// only if enforcement is off or the rules changed since it was resolved, goes back at once.
+		// The proxy will not say when the request ends, so it is recorded now. A slot is released at once too.
+		// The request can hold one only if enforcement is off, or the rules changed after it was resolved.
 		if !x.record(status, 0, !out.answer.late) {
-			x.lost = false // this refusal may be sent
+			x.recordFailed = false // so that the refusal below is not aborted
 			refusal, refused = plainProblem(http.StatusServiceUnavailable, "The gateway could not record this request, so it was not served."), true
 			refusal.RetryAfterMS = fullRetryAfterMS
 		}
 	}
 	if refused {
 		r.refuse(refusal)
-		_ = r.complete(0) // it only lets go of the last byte: no record is owed by now
+		_ = r.complete(0) // this only sends the held last byte, since the request needs no further record
 	} else {
 		r.WriteHeader(http.StatusOK)
 	}
@@ -132,12 +133,12 @@ func (c *Checker) request(x *exchange, q *Question) (*http.Request, problem) {
 	g := c.gateway
 	snapshot := g.enforcer.Snapshot()
 	switch {
-	case !trusts(snapshot, q.Peer):
+	case !IsTrustedProxy(snapshot, q.Peer):
 		detail := fmt.Sprintf("The proxy at %s may not ask about requests. Add its address to trusted_proxies in tollbook's configuration.", q.Peer)
 		if !q.Peer.IsValid() {
 			detail = "A proxy with no IP address cannot be in trusted_proxies, so it may not ask about requests. Connect over TCP."
 		}
-		c.strangerLogged.Do(func() {
+		c.untrustedLogged.Do(func() {
 			g.log.Warn("a peer that is not in trusted_proxies asked about a request; this is logged at most every 10 s", "peer", q.Peer)
 		})
 		return nil, plainProblem(http.StatusForbidden, detail)
@@ -160,13 +161,14 @@ func (c *Checker) request(x *exchange, q *Question) (*http.Request, problem) {
 	if name := snapshot.TenantHeader(); name != "" {
 		req.Header.Set(name, q.Tenant)
 	}
-	asked := callerOf(snapshot, q.Peer, req.Header)
-	asked.Host, asked.Method, asked.Path, asked.DefaultUpstream = q.Host, q.Method, target.EscapedPath(), q.defaultUpstream()
-	g.enforcer.Resolve(&asked, g.now(), &x.decision)
-	if name := q.missingKeyHeader(snapshot); name != "" && asked.Tenant == "" && !x.decision.Exempt {
+	request := callerOf(snapshot, q.Peer, req.Header)
+	request.Host, request.Method, request.Path, request.DefaultUpstream = q.Host, q.Method, target.EscapedPath(), q.defaultUpstream()
+	g.enforcer.Resolve(&request, g.now(), &x.decision)
+	if name := q.missingKeyHeader(snapshot); name != "" && request.Tenant == "" && !x.decision.Exempt {
 		return nil, c.fault(fmt.Sprintf("Keys are read from %s (identity.key_headers), but the proxy does not pass that header on. Add it where the comment in the proxy's snippet says.", name))
 	}
-	// Switching enforcement off must end the outage that a limit on slots has caused here.
+	// With enforcement off this check is skipped, so that an operator can end the outage that such a limit
+	// causes.
 	if err := x.decision.NeedsResponse(); err != nil && !snapshot.Settings().EnforceOff {
 		return nil, c.fault(fmt.Sprintf("The gateway is misconfigured: %v.", err))
 	}
@@ -196,7 +198,8 @@ func (q *Question) missingKeyHeader(snapshot *rules.Snapshot) string {
 	return ""
 }
 
-// fault is a refusal that only an operator can mend. The detail must hold nothing that a client sent.
+// fault logs and returns a refusal that only an operator can mend. The detail is logged, so it must hold
+// nothing that a client sent.
 func (c *Checker) fault(detail string) problem {
 	c.faultLogged.Do(func() {
 		c.gateway.log.Error("a proxy's request was refused undecided; this is logged at most every 10 s", "cause", detail)
@@ -211,8 +214,8 @@ func parseTarget(target string) (*url.URL, error) {
 	if err != nil {
 		return nil, errors.New("is malformed") // err would quote the query, which may hold a secret
 	}
-	// Caddy takes a client's x:http://host/ for its own question's target too, and
-	// so asks at the path where the tenant header is believed.
+	// Caddy would use a client's target such as x:http://host/ for its forward-auth request too. That request
+	// would then arrive at /, where the tenant header is believed.
 	if u.Scheme != "" {
 		return nil, errors.New("is malformed; it must start with a slash")
 	}
@@ -225,7 +228,7 @@ func parseTarget(target string) (*url.URL, error) {
 	return u, nil
 }
 
-// answerWriter takes down a response, so that it is made by the code that answers clients.
+// answerWriter captures a response, so that a proxy's answer is made by the same code as a client's.
 type answerWriter struct{ answer Answer }
 
 func (w *answerWriter) Header() http.Header    { return w.answer.Header }

@@ -1,0 +1,146 @@
+package allocator
+
+import (
+	"math"
+	"slices"
+)
+
+// Step sends the calls that are due, and returns when it is next due, or [Never].
+// send is called under a lock, and must neither block nor keep the call.
+func (n *Node) Step(nowUS int64, send func(*Call)) (nextUS int64) {
+	nextUS = Never
+	for i := range n.links {
+		k := &n.links[i]
+		// A due time that is further off than any timer was set before the clock stepped back, so the link
+		// runs now.
+		if dueUS := k.nextUS.Load(); dueUS <= nowUS || dueUS != Never && dueUS > nowUS+2*batchUS {
+			s := step{Node: n, link: k, nowUS: nowUS, send: send}
+			s.run()
+		}
+		nextUS = min(nextUS, k.nextUS.Load())
+	}
+	return nextUS
+}
+
+// step is one turn of one link.
+type step struct {
+	*Node
+	*link
+	nowUS int64
+	send  func(*Call)
+}
+
+func (s *step) run() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.call = Call{Shard: s.id, Fence: s.fence, Snapshot: s.snapshot.Load(), Asks: s.call.Asks[:0], Loads: s.call.Loads[:0]}
+	down := s.down(s.nowUS)
+	if s.sendAll || s.nowUS >= s.nextBatchUS() || since(s.batchedUS, s.nowUS) == math.MaxInt64 {
+		s.batch(down)
+	}
+	nextUS := int64(Never)
+	if !down && s.connected {
+		nextUS = s.sendUrgent()
+	}
+	if len(s.call.Asks)+len(s.call.Loads) > 0 || s.connected && s.unanswered > 0 && since(s.sentUS, s.nowUS) >= probeUS {
+		s.flush()
+	}
+	if len(s.all) > 0 || slices.ContainsFunc(s.gauges, (*Gauge).isBusy) {
+		nextUS = min(nextUS, s.nextBatchUS())
+		if s.connected && s.unanswered > 0 {
+			nextUS = min(nextUS, s.sentUS+probeUS)
+		}
+	}
+	s.nextUS.Store(nextUS)
+}
+
+// batch reports every lease that the shard should hear of, and forgets those that are no longer needed.
+func (s *step) batch(down bool) {
+	kept := s.all[:0]
+	for _, l := range s.all {
+		l.advance(&l.limit, s.nowUS)
+		spare := s.spare(l)
+		l.giveBack(l.waiting + min(l.target, spare))
+		busy := l.balance() != 0 || l.open > 0 || l.waiting > 0 || l.hasNews()
+		if s.done(l, busy, down) {
+			l.live.Store(false)
+			delete(s.leases, l.key)
+			continue
+		}
+		kept = append(kept, l)
+		if s.connected && !down && (busy || l.warm && l.demand+l.lastDemand > 0 || s.sendAll) {
+			s.add(l, spare)
+		}
+	}
+	clear(s.all[len(kept):])
+	s.all, s.batchedUS, s.sendAll = kept, s.nowUS, s.sendAll && down && s.connected
+	for _, g := range s.gauges {
+		if !g.isBusy() {
+			continue
+		}
+		if load := g.report(s.nowUS); s.connected && !down {
+			s.call.Loads = append(s.call.Loads, load)
+		}
+	}
+}
+
+func (s *step) spare(l *Lease) int64 {
+	if s.leaving.Load() {
+		return 0
+	}
+	return l.spareWanted(s.nowUS)
+}
+
+// done reports whether forgetting a lease loses nothing.
+func (s *step) done(l *Lease, busy, down bool) bool {
+	switch {
+	case since(l.wantedUS, s.nowUS) < idleUS || l.open > 0 || l.waiting > 0:
+		return false
+	case l.limit.Kind == Ceiling:
+		return !busy || down && l.granted == 0 || s.nowUS > l.limit.ExpiresUS
+	case down && l.rationed:
+		// A new lease would start with a new allowance.
+		return since(l.wantedUS, s.nowUS) > (&bucket{}).untilUS(&l.limit, l.limit.Size*s.nodes)
+	case l.static && l.limit.Kind == Rate && l.left() < l.limit.Size/2 && since(l.wantedUS, s.nowUS) < keepStaticUS:
+		return false
+	}
+	return !busy || down
+}
+
+// sendUrgent returns when the first of the leases that stay urgent is due again.
+func (s *step) sendUrgent() (nextUS int64) {
+	nextUS = Never
+	kept := s.queue[:0]
+	for _, l := range s.queue {
+		l.urgent = l.urgent && l.Live()
+		if l.urgent && l.dueUS(s.nowUS) <= s.nowUS {
+			s.add(l, s.spare(l))
+		}
+		l.queued = l.urgent
+		if l.queued {
+			kept, nextUS = append(kept, l), min(nextUS, l.dueUS(s.nowUS))
+		}
+	}
+	clear(s.queue[len(kept):])
+	s.queue = kept
+	return nextUS
+}
+
+func (s *step) add(l *Lease, spare int64) {
+	s.call.Asks = append(s.call.Asks, l.ask(s.seq+1, s.fence, spare, s.nowUS))
+	l.urgent = l.waiting > 0 // a lost call is resent early only if a request is waiting for it
+	if len(s.call.Asks) == MaxAsks {
+		s.flush()
+	}
+}
+
+func (s *step) flush() {
+	s.unanswered++
+	if s.unanswered == 1 {
+		s.silentUS = s.nowUS
+	}
+	s.seq++
+	s.call.Seq, s.sentUS = s.seq, s.nowUS
+	s.send(&s.call)
+	s.call.Asks, s.call.Loads = s.call.Asks[:0], s.call.Loads[:0]
+}
