@@ -157,13 +157,14 @@ func (e *Enforcer) acquireCached(inForce *ruleset, l *cacheLookup, nowUS int64, 
 		locked |= 1 << (at & shardMask)
 	}
 	e.lock(locked)
-	d.claims = slices.Grow(d.claims[:0], limits.count)[:limits.count] // later steps set the other fields
-	for i := range d.claims {
-		cl := &d.claims[i]
-		cl.quota, cl.shard, cl.shared = limits.quotas[i], &e.shards[counters[i]&shardMask], false
-		cl.counter = cl.shard.at(int32(counters[i] >> shardBits))
-		evictions -= cl.counter.evictions.Load()
+	claims := slices.Grow(d.claims[:0], limits.count)[:limits.count] // judge sets the other fields
+	for i, at := range counters[:len(claims)] {
+		s, cl := &e.shards[at&shardMask], &claims[i]
+		c := s.at(int32(at >> shardBits))
+		cl.quota, cl.shard, cl.counter, cl.shared = limits.quotas[i], s, c, false
+		evictions -= c.evictions.Load()
 	}
+	d.claims = claims
 	if evictions != 0 {
 		e.unlock(locked)
 		return 0, false

@@ -85,7 +85,11 @@ func (d *Decision) judge(nowUS int64) {
 	for i := range claims {
 		cl := &claims[i]
 		c, q := cl.counter, cl.quota
-		c.advance(q, d.standing.Zone, nowUS)
+		if c.isBucketOf(q) { // as advance would, with one call fewer
+			c.refill(nowUS)
+		} else {
+			c.advance(q, d.standing.Zone, nowUS)
+		}
 		cl.need, cl.refused, cl.held = d.need(q), false, false
 		if c.available(nowUS) < cl.need && (q.Shadow || !d.snapshot.EnforceOff()) {
 			if cl.refused = true; !q.Shadow {
@@ -95,72 +99,38 @@ func (d *Decision) judge(nowUS int64) {
 	}
 }
 
-// commit spends the judged claims and counts them for the report. A claim on slots or on a
-// meter is held instead, until the request ends. In a fleet, the tokens come from the leases.
+// commit spends the judged claims, counts them for the report, and describes them in the decision's
+// public fields. A claim on slots or on a meter is held instead, until the request ends. In a
+// fleet the tokens have already been taken from the leases.
 func (d *Decision) commit(nowUS int64) {
-	claims, admitted, quarterUS := d.claims, d.Verdict == schemas.Allow, schemas.QuarterOf(nowUS)
-	for i := range claims {
-		cl := &claims[i]
-		c, q, spends := cl.counter, cl.quota, true
+	admitted, quarterUS := d.Verdict == schemas.Allow, schemas.QuarterOf(nowUS)
+	d.Limits = slices.Grow(d.Limits, len(d.claims))
+	for i := range d.claims {
+		cl := &d.claims[i]
+		c, q := cl.counter, cl.quota
 		switch {
-		case cl.refused:
-			if spends = false; cl.reported() {
-				cl.shard.countOf(c, q, d, quarterUS).refused++
-			}
-		case !admitted: // a shadow rule spends what it would if it were enforced
-			spends = q.Shadow && q.Counts < rules.Slots && d.Verdict == schemas.Deny && d.admittedIfPromoted(q)
+		case cl.refused && cl.reported():
+			cl.shard.countOf(c, q, d, quarterUS).refused++
+		case cl.refused || !admitted:
 		case q.Counts >= rules.Slots:
 			c.holders++
 			cl.held, d.holds = true, true
 		case cl.reported() && !c.addPending(q, cl.need, quarterUS):
 			cl.shard.countAdmitted(c, q, d, cl.need, quarterUS)
 		}
-		if d.leases != nil {
-			d.ticket.Claims[i].Take, d.ticket.Claims[i].Hold = spends, cl.held
-		} else if spends && !cl.held {
+		if d.leases == nil && !cl.held && !cl.refused && (admitted || d.spendsInShadow(q)) {
 			c.take(cl.need, nowUS)
 		}
-	}
-	if d.leases != nil {
-		d.leases.Commit(&d.ticket, nowUS)
-		d.Degraded = d.ticket.Degraded
-	}
-}
-
-// reported reports whether the claim's counter is in the reports.
-func (cl *claim) reported() bool {
-	return !cl.quota.Shadow && !cl.shared && cl.quota.Counts != rules.Slots
-}
-
-// admittedIfPromoted reports whether the request was refused only by rules that
-// the shadow rule would displace.
-func (d *Decision) admittedIfPromoted(shadow *rules.Quota) bool {
-	for i := range d.claims {
-		q := d.claims[i].quota
-		if d.claims[i].refused && !q.Shadow && (q.Rivals != shadow.Rivals || q.Priority >= shadow.Priority) {
-			return false
-		}
-	}
-	return true
-}
-
-// describe turns the committed claims into the decision's public fields.
-func (d *Decision) describe(nowUS int64) {
-	claims, n := d.claims, 0
-	limits := slices.Grow(d.Limits, len(claims))[:len(claims)] // every field is set below
-	for i := range claims {
-		cl := &claims[i]
-		c, q := cl.counter, cl.quota
 		if q.Shadow {
 			if cl.refused {
 				d.Shadow = append(d.Shadow, q.Name)
 			}
 			continue
 		}
-		l := &limits[n]
-		n++
-		l.Name, l.Scope, l.Counts, l.Meter, l.Refused = q.Name, q.Scope, q.Counts, q.Meter, cl.refused
-		if cl.shared {
+		d.Limits = d.Limits[:len(d.Limits)+1] // every field is set below
+		l := &d.Limits[len(d.Limits)-1]
+		l.Name, l.Scope, l.Meter = q.Name, q.Scope, q.Meter
+		if l.Counts, l.Refused = q.Counts, cl.refused; cl.shared {
 			_, l.Name = q.Overflow()
 		}
 		switch {
@@ -175,7 +145,26 @@ func (d *Decision) describe(nowUS int64) {
 			d.noteRefusal(l, cl.need > q.Size)
 		}
 	}
-	d.Limits = limits[:n]
+}
+
+// reported reports whether the claim's counter is in the reports.
+func (cl *claim) reported() bool {
+	return !cl.quota.Shadow && !cl.shared && cl.quota.Counts != rules.Slots
+}
+
+// spendsInShadow reports whether a refused request is charged to a limit all the same. It is if the limit is a
+// shadow rule that, once promoted, would displace every rule that refused the request.
+func (d *Decision) spendsInShadow(shadow *rules.Quota) bool {
+	if !shadow.Shadow || shadow.Counts >= rules.Slots || d.Verdict != schemas.Deny {
+		return false
+	}
+	for i := range d.claims {
+		q := d.claims[i].quota
+		if d.claims[i].refused && !q.Shadow && (q.Rivals != shadow.Rivals || q.Priority >= shadow.Priority) {
+			return false
+		}
+	}
+	return true
 }
 
 // setRate describes a bucket that has left tokens and the fraction part, and refills from aheadUS on.

@@ -96,13 +96,18 @@ func periodBounds(q *rules.Quota, zone *time.Location, nowUS int64) (fromUS, toU
 
 func (c counter) isBucket() bool { return c.rate != 0 }
 
+// isBucketOf reports whether the counter is a bucket with q's rate and burst.
+func (c counter) isBucketOf(q *rules.Quota) bool {
+	return c.isBucket() && c.rate == q.Rate && c.spanUS == q.PerUS && c.size == q.Size
+}
+
 // toUS is the end of a ceiling's period.
 func (c counter) toUS() int64 { return int64(c.part) }
 
 // advance brings the counter up to now, under the limit q.
 func (c counter) advance(q *rules.Quota, zone *time.Location, nowUS int64) {
 	if c.isBucket() {
-		if c.rate != q.Rate || c.spanUS != q.PerUS || c.size != q.Size {
+		if !c.isBucketOf(q) {
 			c.reshape(q, nowUS)
 		}
 		c.refill(nowUS)

@@ -128,7 +128,6 @@ func (e *Enforcer) Decide(req *Request, now time.Time, d *Decision) {
 		inForce.services[d.Service].admit(d)
 	}
 	d.commit(nowUS)
-	d.describe(nowUS)
 	e.unlock(locked)
 }
 

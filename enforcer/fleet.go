@@ -93,8 +93,14 @@ func (e *Enforcer) decideLeased(inForce *ruleset, d *Decision, locked uint64) {
 	if s := inForce.services[d.Service]; s != nil && d.Verdict == schemas.Allow {
 		s.admit(d)
 	}
+	for i := range d.claims {
+		cl, c := &d.claims[i], &t.Claims[i]
+		c.Take = !cl.refused && (d.Verdict == schemas.Allow || d.spendsInShadow(cl.quota))
+		c.Hold = c.Take && cl.quota.Counts >= rules.Slots
+	}
+	e.leases.Commit(t, nowUS)
+	d.Degraded = t.Degraded
 	d.commit(nowUS)
-	d.describe(nowUS)
 	e.unlock(locked)
 }
 
