@@ -1,4 +1,4 @@
-// Package exporttest makes invoices for the tests of exports, in this module and in internal/bench.
+// Package exporttest makes invoices for the tests of exports, in this module and in bench.
 package exporttest
 
 import (
