@@ -29,9 +29,6 @@ func (r *Record) AppendJSON(dst []byte) []byte {
 // Decode replaces r with the record in msg, or says why msg is not one. The
 // record's strings share msg's memory, which must not change while they are used.
 func (r *Record) Decode(msg []byte) error {
-	if r.decodePlain(msg) {
-		return r.check()
-	}
 	*r = Record{}
 	if err := parse(msg, r, &r.V); err != nil {
 		return err
@@ -70,14 +67,14 @@ func parse[T Record | Note](msg []byte, into *T, version *int) error {
 	return nil
 }
 
-// screen refuses what the decoder would get wrong without a word: it replaces
-// bad UTF-8, recurses without limit, and wraps some integers that overflow.
+// screen refuses the messages that the JSON decoder would silently get wrong: it
+// replaces bad UTF-8, recurses without limit, and wraps some integers that overflow.
 func screen(msg []byte) error {
 	if !utf8.Valid(msg) {
 		return errors.New("not UTF-8")
 	}
 	if bytes.Count(msg, []byte("{"))+bytes.Count(msg, []byte("[")) <= maxDepth && !hasLongNumber(msg) {
-		return nil // as most do, whatever is inside their strings
+		return nil // most messages pass this quick test, which need not tell strings from the rest
 	}
 	depth := 0
 	for i := 0; i < len(msg); i++ {

@@ -33,6 +33,12 @@ const fullMessage = `{"v":1,"stream":"7c1e00000000beef","seq":42,"time_us":14318
 	`"retry_after_ms":2140,"unbilled":true,"node":"gw-3","region":"eu","snapshot":812,"request_id":"req-1"}`
 
 // Stored seals hold sums of hashes, so neither message nor hash may ever change.
+func plainRecord() Record {
+	r := fullRecord()
+	r.Shadow, r.Meters = nil, nil
+	return r
+}
+
 func TestVersion1IsFixed(t *testing.T) {
 	r := fullRecord()
 	if got := string(r.AppendJSON(nil)); got != fullMessage {
@@ -162,7 +168,7 @@ func TestDecodeIgnoresAddedFields(t *testing.T) {
 	}
 }
 
-// FuzzDecode holds both decoders against the standard library's.
+// FuzzDecode compares the decoders of records and notes with the standard library's.
 func FuzzDecode(f *testing.F) {
 	f.Add([]byte(fullMessage))
 	f.Add(new(plainRecord()).AppendJSON(nil))
@@ -173,7 +179,6 @@ func FuzzDecode(f *testing.F) {
 		f.Add(n.AppendJSON(nil))
 	}
 	f.Fuzz(func(t *testing.T, msg []byte) {
-		checkShortcut(t, msg)
 		var n, noteAgain Note
 		if n.Decode(msg) == nil {
 			if err := noteAgain.Decode(n.AppendJSON(nil)); err != nil || !json.Valid(msg) {
@@ -241,5 +246,18 @@ func TestLongNumbersAreFoundAtEveryOffset(t *testing.T) {
 				}
 			}
 		}
+	}
+}
+
+func BenchmarkDecode(b *testing.B) {
+	for name, r := range map[string]Record{"plain": plainRecord(), "lists": fullRecord()} {
+		msg := r.AppendJSON(nil)
+		b.Run(name, func(b *testing.B) {
+			for b.Loop() {
+				if err := r.Decode(msg); err != nil {
+					b.Fatal(err)
+				}
+			}
+		})
 	}
 }
