@@ -118,10 +118,14 @@ func (l *Loader) InsertReports(ctx context.Context, notes []schemas.Note) error 
 		scalar("to_us", func(n *schemas.Note) int64 { return n.Report.ToUS }))
 }
 
-// BlockRows is how many of an insert's rows are sent at a time. A block this small
-// stays in the processor's cache while each column is read from it, and the driver reuses
-// its buffers. ClickHouse still makes one part of them all.
-const BlockRows = 2048
+const (
+	// BlockRows is how many rows an insert takes at a time. A block this
+	// small stays in the processor's cache while each column is read from it.
+	BlockRows = 512
+	// flushRows is how many rows are sent at a time. The server builds its dictionaries
+	// for each sending, so fewer cost it more. It still makes one part of the whole insert.
+	flushRows = 8192
+)
 
 // field fills one column of a block from its rows. It keeps buffers, and so serves one insert at a time.
 type field[Row any] struct {
@@ -192,6 +196,7 @@ func sendBlocks[Row any](ctx context.Context, conn driver.Conn, table string, bl
 			_ = batch.Abort() // Close would store what was flushed
 		}
 	}()
+	unsent := 0
 	for rows := range blocks {
 		if batch == nil {
 			batch, err = conn.PrepareBatch(clickhouse.Context(ctx, clickhouse.WithSettings(insertSettings)),
@@ -205,6 +210,10 @@ func sendBlocks[Row any](ctx context.Context, conn driver.Conn, table string, bl
 				return fmt.Errorf("column %s: %w", names[i], err)
 			}
 		}
+		if unsent += len(rows); unsent < flushRows {
+			continue
+		}
+		unsent = 0
 		if err := cmp.Or(batch.Flush(), ctx.Err()); err != nil {
 			return err
 		}
