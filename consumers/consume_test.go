@@ -58,16 +58,13 @@ func (p *pipeline) send(messages ...*kgo.Record) {
 		copies = append(copies, &kgo.Record{Topic: m.Topic, Key: m.Key, Value: m.Value})
 	}
 	check(p.T, p.client.ProduceSync(p.Ctx, copies...).FirstErr())
-	for deadline := time.Now().Add(2 * time.Minute); time.Now().Before(deadline); time.Sleep(50 * time.Millisecond) {
+	testengines.Eventually(p.T, "the group has committed the messages", func() bool {
 		committed, err := kadm.NewClient(p.client).FetchOffsets(p.Ctx, engines.Group)
-		if err == nil && !slices.ContainsFunc(copies, func(m *kgo.Record) bool {
+		return err == nil && !slices.ContainsFunc(copies, func(m *kgo.Record) bool {
 			at, ok := committed.Lookup(m.Topic, m.Partition)
 			return !ok || at.At <= m.Offset
-		}) {
-			return
-		}
-	}
-	p.T.Fatal("the group never committed the messages")
+		})
+	})
 }
 
 func TestConsumingEverythingAgainChangesNoTotal(t *testing.T) {

@@ -7,7 +7,7 @@ import "fmt"
 const MaxReportCounts = 400
 
 // CounterReport is what a node's counters admitted between two moments of its
-// clock. Reports add up: each holds only what the one before did not.
+// clock. Each report has only what is new since the one before, so reports can be summed.
 type CounterReport struct {
 	FromUS int64 `json:"from_us"`
 	ToUS   int64 `json:"to_us"` // exclusive; the next report's FromUS
@@ -42,7 +42,7 @@ type Selector struct {
 }
 
 // Limit is a token bucket (PerUS is set) or a calendar ceiling (PeriodToUS is
-// set). If it changed while the count grew, it is the most generous version.
+// set). If the limit changed during the count, this is its most generous version.
 type Limit struct {
 	Meter string `json:"meter,omitempty"` // empty for units
 

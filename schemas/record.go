@@ -185,7 +185,7 @@ func clampText(s string) string {
 	return strings.ToValidUTF8(s[:min(len(s), MaxTextBytes)], "")
 }
 
-// check holds a decoded record to the format's bounds.
+// check refuses a decoded record that is outside the format's bounds.
 func (r *Record) check() error {
 	if err := checkEnvelope(r.V, r.Stream); err != nil {
 		return err

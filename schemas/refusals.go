@@ -2,8 +2,8 @@ package schemas
 
 import "fmt"
 
-// RefusalKey is what a count of refusals keeps of their records. A stream that has too many
-// counts leaves the application, credential and route empty, and at last all but the tier and the cause.
+// RefusalKey is what a count of refusals keeps of their records. A stream that has too many counts
+// leaves the application, credential and route empty. If that is not enough, it keeps only the tier and the cause.
 type RefusalKey struct {
 	Tenant      string  `json:"tenant,omitempty"`
 	Application string  `json:"application,omitempty"`

@@ -90,11 +90,11 @@ type Seal struct {
 
 	// Requests since the last seal that have no record:
 
-	Unrecorded uint64 `json:"unrecorded,omitempty"` // served while the spool was full: a gap
+	Unrecorded uint64 `json:"unrecorded,omitempty"` // served while the spool was full, which the proof shows as a gap
 	Refused    uint64 `json:"refused,omitempty"`    // answered 503 because the spool was full
 	Unknown    uint64 `json:"unknown,omitempty"`    // unknown callers refused past the recording rate
 
-	// Refusals are tenants' refusals that were only counted, and are in no earlier seal. They are no gap.
+	// Refusals are tenants' refusals that were only counted, and are in no earlier seal. A proof stays complete with them.
 	Refusals []RefusalCount `json:"refusals,omitempty"`
 	// Counted totals the Refusals of this seal and all before it.
 	Counted uint64 `json:"counted,omitempty"`

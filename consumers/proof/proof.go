@@ -29,7 +29,7 @@ type Proof struct {
 	Unclean []StreamState `json:"unclean"`
 	Waivers []Waiver      `json:"waivers"`
 	Waived  []Gap         `json:"waived"` // the gaps that Waivers cover
-	// DeadLetters counts all that await a redrive, since they have no time.
+	// DeadLetters counts every message that awaits a redrive, in any range, since its time is not known.
 	DeadLetters uint64 `json:"dead_letters"`
 	// Quarantined counts records that came for a day of the range after it was frozen.
 	Quarantined uint64 `json:"quarantined"`
@@ -70,7 +70,7 @@ func (pr *Prover) Prove(ctx context.Context, r books.Range, wait time.Duration) 
 	}
 }
 
-// awaitStreams verifies seals until no stream owes the proof any more, or patience ends.
+// awaitStreams verifies seals until the proof need wait for no stream, or until patience ends.
 func (pr *Prover) awaitStreams(ctx, patience context.Context, r, due books.Range) error {
 	for {
 		moved, err := pr.verifier.Round(ctx)
