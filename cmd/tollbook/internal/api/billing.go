@@ -11,7 +11,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/control/tokens"
 )
 
-// Due, in place of the period in a close's path, means every period that has ended.
+// Due takes the place of the period in a close's path, and means every period that has ended.
 const Due = "due"
 
 // The problem types by which a client tells why nothing was issued. Both have the status 409.

@@ -73,7 +73,7 @@ func aboutTenant(answer handler) handler {
 		}
 		p.Account, p.zone = account, zone
 		if p.Staff() {
-			p.location.tenant = account.Tenant
+			p.tenant = account.Tenant // so that the page's links stay with this tenant
 		}
 		return answer(p)
 	}
