@@ -15,7 +15,7 @@ const (
 	maxCachedCounters = 9 // a request that meets more limits is not cached
 	cacheProbes       = 4
 	minCacheEntries   = 1 << 8
-	maxCacheEntries   = 1 << 17 // 17 MB
+	maxCacheEntries   = 1 << 17 // 21 MB
 	entryMask         = maxCacheEntries - 1
 	// Up to roomyCacheEntries the cache has routesPerKey entries for each key, and beyond that one.
 	roomyCacheEntries = 1 << 15
@@ -33,13 +33,15 @@ type callerCache struct {
 	// entries are filled in turn, so that those in use share few pages of memory.
 	entries []cacheEntry
 	next    atomic.Uint32
-	// index is a hash table. The low bits of a cell are a place in entries, and the rest, which
-	// are never all 0, come from the hash. It only says where to look: the entry has the last word.
-	index []atomic.Uint32
-	// neighbours has, for each entry, its first counter and the next few in that page, which
-	// are usually its others. See warm.
-	neighbours []atomic.Pointer[neighbourhood]
-	seeds      [len(fingerprint{})]maphash.Seed
+	index   []cacheCell // a hash table that only says where to look: the entry is checked
+	seeds   [len(fingerprint{})]maphash.Seed
+}
+
+type cacheCell struct {
+	// The low bits of tag are a place in entries. The rest come from the hash, and are never all 0.
+	tag atomic.Uint32
+	// neighbours starts at the entry's first counter, which its others usually follow. See warm.
+	neighbours atomic.Pointer[neighbourhood]
 }
 
 type cacheEntry struct {
@@ -73,7 +75,7 @@ func (c *callerCache) sizedFor(keys, maxKeys int) *callerCache {
 	want := min(max(min(keys*routesPerKey, roomyCacheEntries), keys), maxKeys/(defaultMaxKeys/maxCacheEntries), maxCacheEntries)
 	if n := 1 << bits.Len(uint(max(want, minCacheEntries)-1)); keys > 0 && (c == nil || n > len(c.entries)) {
 		return &callerCache{
-			entries: make([]cacheEntry, n), index: make([]atomic.Uint32, 2*n), neighbours: make([]atomic.Pointer[neighbourhood], n),
+			entries: make([]cacheEntry, n), index: make([]cacheCell, 2*n),
 			seeds: [...]maphash.Seed{maphash.MakeSeed(), maphash.MakeSeed()},
 		}
 	}
@@ -83,9 +85,9 @@ func (c *callerCache) sizedFor(keys, maxKeys int) *callerCache {
 // cacheLookup is the result of find.
 type cacheLookup struct {
 	key   fingerprint
-	tag   uint32         // the bits of the hash that go in a cell
-	cell  *atomic.Uint32 // the cell that led to entry, or else the one to overwrite
-	entry *cacheEntry    // probably the right one, or nil
+	tag   uint32      // the bits of the hash that go in a cell
+	cell  *cacheCell  // the cell that led to entry, or else the one to overwrite
+	entry *cacheEntry // probably the right one, or nil
 }
 
 func (c *callerCache) find(key string, endpoint *rules.Endpoint, l *cacheLookup) {
@@ -94,12 +96,12 @@ func (c *callerCache) find(key string, endpoint *rules.Endpoint, l *cacheLookup)
 	l.tag, l.cell = uint32(hash>>32)&^entryMask|maxCacheEntries, &c.index[(hash+hash>>32%cacheProbes)&mask]
 	for i := range uint64(cacheProbes) {
 		cell := &c.index[(hash+i)&mask]
-		if held := cell.Load(); held == 0 {
+		if held := cell.tag.Load(); held == 0 {
 			l.cell = cell
 			break
 		} else if held&^entryMask == l.tag {
 			l.cell, l.entry = cell, &c.entries[held&entryMask]
-			c.warm(held & entryMask)
+			l.warm()
 			break
 		}
 	}
@@ -108,9 +110,9 @@ func (c *callerCache) find(key string, endpoint *rules.Endpoint, l *cacheLookup)
 
 // warm reads an entry and its counters, only so that the processor fetches them from memory
 // together. It would otherwise wait for the entry before it could know which counters to fetch.
-func (c *callerCache) warm(place uint32) {
-	c.entries[place].evictions.Load()
-	if heads := c.neighbours[place].Load(); heads != nil {
+func (l *cacheLookup) warm() {
+	l.entry.evictions.Load()
+	if heads := l.cell.neighbours.Load(); heads != nil {
 		for i := range heads {
 			heads[i].evictions.Load()
 		}
@@ -132,7 +134,7 @@ func (c *callerCache) lockToFill(l *cacheLookup, endpoint *rules.Endpoint) *cach
 	if !c.entries[place].mu.TryLock() {
 		return nil
 	}
-	l.cell.Store(l.tag | place)
+	l.cell.tag.Store(l.tag | place)
 	return &c.entries[place]
 }
 
@@ -193,7 +195,7 @@ func (e *Enforcer) remember(inForce *ruleset, l *cacheLookup, d *Decision) {
 		entry.counters = counters
 		entry.evictions.Store(evictions)
 		if len(d.claims) > 0 {
-			inForce.cache.neighbours[l.cell.Load()&entryMask].Store(d.claims[0].shard.neighbours(d.claims[0].counter))
+			l.cell.neighbours.Store(d.claims[0].shard.neighbours(d.claims[0].counter))
 		}
 		entry.names = [...]string{d.Tenant, d.Application, d.Credential}
 		entry.mu.Unlock()
