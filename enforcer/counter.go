@@ -27,8 +27,8 @@ const maxSpent = 2 * schemas.MaxQuantity
 // A bucket's level is whole tokens plus a fraction in token-microseconds, so a
 // rate such as 3 per second refills without rounding and never drifts.
 //
-// A counter points to its two halves, which its shard keeps in separate arrays. Most decisions read only
-// the head, and among thousands of keys their time depends on how closely the heads are packed.
+// A counter points to its two halves, which its shard keeps in separate arrays. Most decisions read only the
+// head, and among thousands of keys their speed depends on how closely the heads are packed.
 type counter struct {
 	*counterHead
 	*counterDetail

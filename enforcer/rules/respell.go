@@ -154,10 +154,18 @@ func appendFolded(dst []byte, segment string) []byte {
 	return dst
 }
 
+// mayRespell marks the bytes that can give a target another spelling. It is a table because every request's path is checked.
+var mayRespell = func() (marks [256]bool) {
+	for c := range marks {
+		marks[c] = 'A' <= c && c <= 'Z' || c == '.' || c == ';' || c == '%' || c >= utf8.RuneSelf
+	}
+	return marks
+}()
+
 // isLowerCaseWords reports whether a target has no other spelling, as most have none.
 func isLowerCaseWords(target string) bool {
 	for _, c := range []byte(target) {
-		if c-'A' <= 'Z'-'A' || c == '.' || c == ';' || c == '%' || c >= utf8.RuneSelf {
+		if mayRespell[c] {
 			return false
 		}
 	}
