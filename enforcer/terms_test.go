@@ -102,7 +102,7 @@ func TestEnforceOffCountsAndRefusesOnlyBadCredentials(t *testing.T) {
 	equal(t, "with the ceiling spent meanwhile", c.send(1, t0.Add(time.Hour), 0), 0)
 }
 
-func TestDocketsOutliveNeitherKeysNorCounters(t *testing.T) {
+func TestCacheEntriesOutliveNeitherKeysNorCounters(t *testing.T) {
 	c := &client{Enforcer: New(snapshot(`"tenant":{"rate":2,"per":"1h"}`, ""), Options{MaxKeys: 100})}
 	keyed, later := Request{Key: "k"}, t0.Add(time.Hour)
 	c.req = keyed

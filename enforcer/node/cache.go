@@ -9,7 +9,6 @@ import (
 	"log/slog"
 	"maps"
 	"os"
-	"path/filepath"
 	"slices"
 	"sync"
 	"time"
@@ -36,22 +35,25 @@ const (
 // A cache that cannot be written is deleted, because starting from a stale one
 // would bring back revoked keys. The node serves on, and says so in its report.
 type cache struct {
-	path, tempDir string
-	services      []string
-	region        string
-	log           *slog.Logger
-	overgrown     loop.Signal
+	state     stateFolder
+	services  []string
+	region    string
+	log       *slog.Logger
+	uptime    func() time.Duration
+	overgrown loop.Signal
 
 	mu               sync.Mutex
 	file             *os.File // nil while there is no cache
 	wholeBytes, size int64
 	failure          error
-	failedAt         time.Time
+	failedAt         time.Duration // by uptime
 }
+
+func (c *cache) path() string { return c.state.path(cacheFile) }
 
 // load returns the cached snapshot, or nil.
 func (c *cache) load() (*rules.Snapshot, nodewire.Version) {
-	file, err := os.OpenFile(c.path, os.O_RDWR, 0)
+	file, err := os.OpenFile(c.path(), os.O_RDWR, 0)
 	if err == nil {
 		var snapshot *rules.Snapshot
 		var version nodewire.Version
@@ -60,10 +62,10 @@ func (c *cache) load() (*rules.Snapshot, nodewire.Version) {
 			c.checkGrowth()
 			return snapshot, version
 		}
-		_ = file.Close() // the first error is the news
+		_ = file.Close() // the error from reading is the one to report
 	}
 	if !errors.Is(err, fs.ErrNotExist) {
-		c.log.Warn("the cached snapshot cannot be used; the node needs a whole one from the control plane", "file", c.path, "error", err)
+		c.log.Warn("the cached snapshot cannot be used; the node needs a whole one from the control plane", "file", c.path(), "error", err)
 	}
 	return nil, nodewire.Version{}
 }
@@ -96,8 +98,8 @@ func (c *cache) read(file *os.File) (*rules.Snapshot, nodewire.Version, error) {
 	return snapshot.CheckingKeys(last.HadKeys), last.Version, err
 }
 
-// readDeltas joins the deltas into one, and returns the last of them as to, or from if there is none.
-// After an error, the results are those of the sound ones before it.
+// readDeltas reads the deltas that follow the update from. It returns all their objects, the last update read,
+// and the offset where that ends. After an error, the results cover the good deltas before it.
 func readDeltas(in *nodewire.Reader, from nodewire.Update) (objects []rules.Object, to nodewire.Update, end int64, err error) {
 	for to = from; ; {
 		end = in.Offset()
@@ -122,13 +124,13 @@ func (c *cache) append(delta nodewire.Update) {
 	if c.file == nil {
 		return
 	}
-	delta.Services, delta.Region = nil, "" // the whole one has them
+	delta.Services, delta.Region = nil, "" // the whole update at the start of the file has them
 	out := io.NewOffsetWriter(c.file, c.size)
 	if err := errors.Join(nodewire.Write(out, delta), c.file.Sync()); err != nil {
 		c.fail(err)
 		return
 	}
-	written, _ := out.Seek(0, io.SeekCurrent) // only arithmetic
+	written, _ := out.Seek(0, io.SeekCurrent) // an OffsetWriter's Seek does no I/O
 	c.size += written
 	c.checkGrowth()
 }
@@ -142,8 +144,8 @@ func (c *cache) checkGrowth() {
 // fail gives up the cache. The caller holds mu.
 func (c *cache) fail(err error) {
 	c.closeFile()
-	_ = os.Remove(c.path) // nothing more can be done about a disk that refuses this too
-	c.failure, c.failedAt = fmt.Errorf("the snapshot cannot be cached, so a restart will need the control plane: %w", err), time.Now()
+	_ = os.Remove(c.path()) // nothing more can be done about a disk that refuses this too
+	c.failure, c.failedAt = fmt.Errorf("the snapshot cannot be cached, so a restart will need the control plane: %w", err), c.uptime()
 	c.log.Error(c.failure.Error())
 }
 
@@ -164,79 +166,81 @@ func (c *cache) err() error {
 func (c *cache) wantsWhole() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.failure != nil && time.Since(c.failedAt) >= rebuildAfter
+	return c.failure != nil && c.uptime()-c.failedAt >= rebuildAfter
 }
 
-// draft is a whole snapshot on its way to becoming the cache. It keeps its first error.
-type draft struct {
+// pendingCache is a file with a whole snapshot, which will replace the cache. It keeps its first error.
+type pendingCache struct {
 	file *renameio.PendingFile
 	out  *nodewire.Writer
 	size int64
 	err  error
 }
 
-func (c *cache) newDraft(whole nodewire.Update) *draft {
-	file, err := renameio.NewPendingFile(c.path, renameio.WithTempDir(c.tempDir), renameio.WithStaticPermissions(0o600))
+func (c *cache) newPending(whole nodewire.Update) *pendingCache {
+	file, err := c.state.create(c.path())
 	if err != nil {
-		return &draft{err: err}
+		return &pendingCache{err: err}
 	}
 	whole.Services, whole.Region = c.services, c.region
-	return &draft{file: file, out: nodewire.NewWriter(file, whole)}
+	return &pendingCache{file: file, out: nodewire.NewWriter(file, whole)}
 }
 
-func (d *draft) add(o rules.Object) {
-	if d.err == nil {
-		d.out.Add(o)
+func (p *pendingCache) add(o rules.Object) {
+	if p.err == nil {
+		p.out.Add(o)
 	}
 }
 
 // finish does the slow syncing, which should not hold the cache's lock.
-func (d *draft) finish() {
-	if d.err == nil {
-		d.err = errors.Join(d.out.Close(), d.file.Sync())
+func (p *pendingCache) finish() {
+	if p.err == nil {
+		p.err = errors.Join(p.out.Close(), p.file.Sync())
 	}
-	if d.err == nil {
-		d.size, d.err = d.file.Seek(0, io.SeekCurrent)
-	}
-}
-
-func (d *draft) discard() {
-	if d.file != nil {
-		_ = d.file.Cleanup() // the next start empties the folder
+	if p.err == nil {
+		p.size, p.err = p.file.Seek(0, io.SeekCurrent)
 	}
 }
 
-func (c *cache) replace(d *draft) {
-	d.finish()
+func (p *pendingCache) discard() {
+	if p.file != nil {
+		_ = p.file.Cleanup() // the next start empties the folder
+	}
+}
+
+func (c *cache) replace(pending *pendingCache) {
+	pending.finish()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err := c.adopt(d, 0); err != nil {
+	if err := c.adopt(pending, 0); err != nil {
 		c.fail(err)
 	}
 }
 
-// adopt makes a finished draft, followed by deltas of the given size, the cache. The caller holds mu.
-func (c *cache) adopt(d *draft, deltaBytes int64) (err error) {
-	if d.err != nil {
-		return d.err
+// adopt replaces the cache with a finished file, to which deltaBytes of deltas have been added. The caller
+// holds mu.
+func (c *cache) adopt(pending *pendingCache, deltaBytes int64) (err error) {
+	if pending.err != nil {
+		return pending.err
 	}
-	if err := d.file.CloseAtomicallyReplace(); err != nil {
+	if err := pending.file.CloseAtomicallyReplace(); err != nil {
 		return err
 	}
 	c.closeFile()
-	if c.file, err = os.OpenFile(c.path, os.O_RDWR, 0); err != nil {
+	if c.file, err = os.OpenFile(c.path(), os.O_RDWR, 0); err != nil {
 		return err
 	}
-	c.wholeBytes, c.size, c.failure = d.size, d.size+deltaBytes, nil
+	c.wholeBytes, c.size, c.failure = pending.size, pending.size+deltaBytes, nil
 	// Later deltas go to the new file, so its name must outlive a power cut.
-	dir, err := os.Open(filepath.Dir(c.path))
+	dir, err := os.Open(string(c.state))
 	if err != nil {
 		return err
 	}
 	return errors.Join(dir.Sync(), dir.Close())
 }
 
-// compactWhenDue has a goroutine of its own, so that no change waits for it.
+// compactWhenDue merges the deltas into the whole snapshot when they have grown large. It has its own
+// goroutine, so that no change waits for it.
 func (c *cache) compactWhenDue(ctx context.Context) {
 	for {
 		select {
@@ -255,9 +259,9 @@ func (c *cache) compact(ctx context.Context) {
 	if file == nil || size-wholeBytes <= max(wholeBytes/compactShare, minCompactBytes) {
 		return
 	}
-	d := c.fold(ctx, io.NewSectionReader(file, 0, wholeBytes), io.NewSectionReader(file, wholeBytes, size-wholeBytes))
-	defer d.discard()
-	d.finish()
+	pending := c.merge(ctx, io.NewSectionReader(file, 0, wholeBytes), io.NewSectionReader(file, wholeBytes, size-wholeBytes))
+	defer pending.discard()
+	pending.finish()
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -265,23 +269,23 @@ func (c *cache) compact(ctx context.Context) {
 		return
 	}
 	var meanwhile int64
-	if d.err == nil {
-		meanwhile, d.err = io.Copy(d.file, io.NewSectionReader(file, size, c.size-size))
+	if pending.err == nil {
+		meanwhile, pending.err = io.Copy(pending.file, io.NewSectionReader(file, size, c.size-size))
 	}
-	if err := c.adopt(d, meanwhile); err != nil {
+	if err := c.adopt(pending, meanwhile); err != nil {
 		c.fail(err)
 	}
 }
 
-// fold copies a whole update with deltas applied, and holds only the deltas in memory.
-func (c *cache) fold(ctx context.Context, whole, deltas io.Reader) *draft {
+// merge writes a new cache file from a whole update and its deltas. Only the deltas are held in memory.
+func (c *cache) merge(ctx context.Context, whole, deltas io.Reader) *pendingCache {
 	old, err := nodewire.NewReader(whole).Next()
 	if err != nil {
-		return &draft{err: err}
+		return &pendingCache{err: err}
 	}
 	changes, last, _, err := readDeltas(nodewire.NewReader(deltas), old)
 	if err != nil {
-		return &draft{err: err}
+		return &pendingCache{err: err}
 	}
 	type key struct {
 		kind rules.Kind
@@ -294,20 +298,20 @@ func (c *cache) fold(ctx context.Context, whole, deltas io.Reader) *draft {
 	changes = slices.DeleteFunc(slices.Collect(maps.Values(latest)), func(o rules.Object) bool { return o.Body == nil })
 	slices.SortFunc(changes, func(a, b rules.Object) int { return a.Kind.Rank() - b.Kind.Rank() })
 
-	d := c.newDraft(nodewire.Update{Version: last.Version, Whole: true, HadKeys: last.HadKeys})
+	pending := c.newPending(nodewire.Update{Version: last.Version, Whole: true, HadKeys: last.HadKeys})
 	for o, err := range old.Objects {
-		if d.err = errors.Join(d.err, err, ctx.Err()); d.err != nil {
-			return d
+		if pending.err = errors.Join(pending.err, err, ctx.Err()); pending.err != nil {
+			return pending
 		}
 		for ; len(changes) > 0 && changes[0].Kind.Rank() <= o.Kind.Rank(); changes = changes[1:] {
-			d.add(changes[0])
+			pending.add(changes[0])
 		}
 		if _, changed := latest[key{o.Kind, o.ID}]; !changed {
-			d.add(o)
+			pending.add(o)
 		}
 	}
 	for _, o := range changes {
-		d.add(o)
+		pending.add(o)
 	}
-	return d
+	return pending
 }

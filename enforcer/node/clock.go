@@ -2,12 +2,7 @@ package node
 
 import (
 	"context"
-	"encoding/json"
-	"os"
-	"path/filepath"
 	"time"
-
-	"github.com/google/renameio/v2"
 
 	"github.com/tollbook/tollbook/internal/clock"
 	"github.com/tollbook/tollbook/internal/loop"
@@ -24,28 +19,24 @@ type clockNote struct {
 	clock.State
 }
 
-func (n *Node) clockPath() string { return filepath.Join(n.opts.Dir, stateDir, clockFile) }
-
-func (n *Node) resumeClock() {
+func (n *Node) resumeClock() clock.State {
 	var note clockNote
-	if text, err := os.ReadFile(n.clockPath()); err == nil && json.Unmarshal(text, &note) == nil && note.V == 1 {
+	if n.state.readNote(clockFile, &note) && note.V == 1 {
 		n.clock.Resume(note.State)
 	}
-	n.clock.Now() // so that the note has the beginning of a step
-	n.saveClock()
+	n.clock.Now() // reading the clock makes it notice a step, so that the note says when the step began
+	return n.saveClock()
 }
 
-// saveClock may fail: without the note, a start merely believes the wall clock.
+// saveClock writes the clock's note. Without the note, the next start believes the wall clock.
 func (n *Node) saveClock() clock.State {
 	state := n.clock.State()
-	text, _ := json.Marshal(clockNote{1, state}) // a string and integers cannot fail
-	_ = renameio.WriteFile(n.clockPath(), text, 0o600, renameio.WithTempDir(filepath.Join(n.opts.Dir, stateDir, tempDir)))
+	n.state.writeNote(clockFile, clockNote{1, state})
 	return state
 }
 
-// watchClock logs the wall clock's steps, and rewinds the counters when one back is followed.
-func (n *Node) watchClock(ctx context.Context) {
-	saved := n.clock.State()
+// watchClock logs the wall clock's steps since the state saved, and rewinds the counters when one back is followed.
+func (n *Node) watchClock(ctx context.Context, saved clock.State) {
 	for loop.Pause(ctx, watchClockEvery, nil) {
 		n.followRewind()
 		s := n.clock.State()
@@ -63,8 +54,8 @@ func (n *Node) watchClock(ctx context.Context) {
 func (n *Node) followRewind() {
 	n.clock.Now() // an idle node notices a step too
 	if rewinds := n.clock.Rewinds(); n.rewinds.Swap(rewinds) != rewinds {
-		if n.enforcer.Rewind(n.clock.Now()); n.lessee == nil {
-			n.checkpoint() // one from the future would seem to hold the records that follow
+		if n.enforcer.Rewind(n.clock.Now()); n.leases == nil {
+			n.checkpoint() // a checkpoint dated in the future would seem to include the records that follow it
 		}
 	}
 }

@@ -9,10 +9,9 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/google/renameio/v2"
-
 	"github.com/tollbook/tollbook/enforcer"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
+	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/loop"
 	"github.com/tollbook/tollbook/producer"
 	"github.com/tollbook/tollbook/schemas"
@@ -25,16 +24,17 @@ const (
 	unsyncedUS = 1_000_000
 )
 
-// countAlone starts from the checkpoint and the records in the spool. They add up to
-// all that was spent, as long as no record leaves the spool before a checkpoint holds it.
+// countAlone sets up a node that has no fleet. Its counters start from the checkpoint plus the records in the
+// spool. Those add up to all that was spent, because no record leaves the spool before a checkpoint includes
+// it.
 func (n *Node) countAlone(ctx context.Context, recording producer.Options, host nodewire.Host) (err error) {
 	n.enforcer = enforcer.New(n.follower.snapshot, enforcer.Options{})
 	if err := n.loadCounters(); err != nil {
 		return err
 	}
-	past := &hindsight{follower: n.follower, recall: host.Recall, snapshot: n.follower.snapshot, version: n.follower.standing.version}
+	history := &snapshotHistory{follower: n.follower, recall: host.Recall, snapshot: n.follower.snapshot, version: n.follower.state.version}
 	restore := func(r *schemas.Record) {
-		if snapshot := past.at(ctx, r.Snapshot); snapshot != n.enforcer.Snapshot() {
+		if snapshot := history.at(ctx, r.Snapshot); snapshot != n.enforcer.Snapshot() {
 			n.enforcer.SetSnapshot(snapshot)
 		}
 		n.enforcer.Restore(r)
@@ -56,7 +56,8 @@ func (n *Node) countAlone(ctx context.Context, recording producer.Options, host 
 		for _, loss := range crash.Lost {
 			n.enforcer.RestoreLost(loss.Records, loss.BeforeUS)
 		}
-		// Nothing says who called in an unsynced tail, so the last callers are taken to have gone on as they were.
+		// Requests that a power cut left without a record are unknown. The callers of the last second are
+		// charged again, as if they had kept up their pace.
 		for _, r := range last {
 			if crash.TailUnknown && r.TimeUS >= crash.EndUS-unsyncedUS {
 				restore(r)
@@ -69,12 +70,13 @@ func (n *Node) countAlone(ctx context.Context, recording producer.Options, host 
 	}
 	n.enforcer.SetSnapshot(n.follower.snapshot)
 	if n.enforcer.Restored(n.clock.Now()); crashed {
-		n.checkpoint() // recovery tells of a crash only once
+		n.checkpoint() // recovery reports a crash only once, so save what it was charged
 	}
 	return nil
 }
 
-// saveCountersOnTime keeps what was spent from depending for long on records that may be damaged, or were never written.
+// saveCountersOnTime saves a checkpoint regularly while there is traffic. That limits what is forgotten if
+// records are damaged, or were never written.
 func (n *Node) saveCountersOnTime(ctx context.Context) {
 	var saved uint64
 	for loop.Pause(ctx, checkpointEvery, nil) {
@@ -109,8 +111,7 @@ func (n *Node) loadCounters() error {
 func (n *Node) saveCounters() error {
 	n.saving.Lock()
 	defer n.saving.Unlock()
-	file, err := renameio.NewPendingFile(filepath.Join(n.opts.Dir, countersFile),
-		renameio.WithTempDir(filepath.Join(n.opts.Dir, stateDir, tempDir)), renameio.WithPermissions(0o600))
+	file, err := n.state.create(filepath.Join(n.opts.Dir, countersFile))
 	if err != nil {
 		return err
 	}
@@ -119,4 +120,50 @@ func (n *Node) saveCounters() error {
 		return err
 	}
 	return file.CloseAtomicallyReplace()
+}
+
+// historyBudget bounds how long reading old snapshots may delay a start.
+const historyBudget = 30 * time.Second
+
+// snapshotHistory finds the snapshots that decided the records in a spool. Under the current snapshot, a
+// record could be charged to a limit that did not apply to its request.
+type snapshotHistory struct {
+	follower *follower
+	recall   func(context.Context, nodewire.Ask, uint64, func(nodewire.Update) error) error
+	spent    time.Duration
+
+	snapshot *rules.Snapshot // the last one found
+	version  nodewire.Version
+}
+
+// at returns a snapshot by its number. Once that has failed, it returns the one in force.
+func (h *snapshotHistory) at(ctx context.Context, number uint64) *rules.Snapshot {
+	f := h.follower
+	if h.recall == nil {
+		return f.snapshot
+	}
+	if number == h.version.Number {
+		return h.snapshot
+	}
+	ctx, cancel := context.WithTimeout(ctx, historyBudget-h.spent)
+	defer cancel()
+	began := time.Now()
+	err := h.recall(ctx, nodewire.Ask{Since: h.version, Services: f.services, Region: f.region}, number, h.take)
+	if h.spent += time.Since(began); err != nil {
+		f.log.Warn("the rules that decided some records cannot be read; the counters take those records under today's", "snapshot", number, "error", err)
+		h.recall, h.snapshot = nil, f.snapshot
+	}
+	return h.snapshot
+}
+
+func (h *snapshotHistory) take(u nodewire.Update) (err error) {
+	if h.version = u.Version; u.Whole {
+		h.snapshot, err = compileWhole(u, func(rules.Object) {})
+		return err
+	}
+	objects, err := appendObjects(nil, u)
+	if err == nil {
+		h.snapshot, err = h.snapshot.Apply(u.Number, objects)
+	}
+	return err
 }

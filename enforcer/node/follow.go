@@ -34,22 +34,22 @@ type follower struct {
 	control  nodewire.Control
 	services []string
 	region   string
-	cache    *cache // nil beside the control store
+	cache    *cache // nil if the control store is in the same process
 	log      *slog.Logger
 	install  func(*rules.Snapshot)
-	changed  loop.Signal // of the standing
+	changed  loop.Signal // raised when state changes
 
 	snapshot *rules.Snapshot // nil until there is a good one
 	seen     nodewire.Version
 
 	confirmed atomic.Pointer[time.Time] // see [Status]
 
-	mu       sync.Mutex
-	standing standing // which the driving goroutine may read without mu
+	mu    sync.Mutex
+	state snapshotState // the goroutine that drives the follower may read it without mu
 }
 
-// standing is what a node's report says of its snapshot.
-type standing struct {
+// snapshotState is what a node's report says of its snapshot.
+type snapshotState struct {
 	version   nodewire.Version
 	rejected  uint64
 	rejection error
@@ -58,16 +58,16 @@ type standing struct {
 	failure   error    // of the last attempt to fetch
 }
 
-func (f *follower) currentStanding() standing {
+func (f *follower) currentState() snapshotState {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return f.standing
+	return f.state
 }
 
-func (f *follower) setStanding(s standing) {
+func (f *follower) setState(s snapshotState) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.standing = s
+	f.state = s
 	f.changed.Raise()
 }
 
@@ -78,40 +78,42 @@ func (f *follower) start(ctx context.Context, waiting func(error)) error {
 		if snapshot, version := f.cache.load(); snapshot != nil {
 			f.snapshot = snapshot
 			if f.accept(version); !snapshot.ChecksKeys() {
-				// An older release's cache does not say whether there were keys once. Any update does, even
-				// an empty one, and the control plane sends one to a node that has seen a mark which no snapshot has.
+				// An older release's cache does not say whether keys were ever configured. Every update does,
+				// even an empty one. Claiming to have seen a mark that no snapshot has makes the control plane
+				// send one.
 				f.seen.Mark = "NONE"
 			}
 		}
 	}
-	for said := ""; ; {
+	for logged := ""; ; {
 		err := f.catchUp(ctx)
 		switch {
 		case refusedToken(err):
 			return fmt.Errorf("the control plane refuses the node's token: %w; give it one with the node role", err)
 		case ctx.Err() != nil:
-			return fmt.Errorf("the node has no snapshot yet: %w", errors.Join(ctx.Err(), f.standing.failure, f.standing.rejection))
+			return fmt.Errorf("the node has no snapshot yet: %w", errors.Join(ctx.Err(), f.state.failure, f.state.rejection))
 		case f.snapshot != nil:
-			f.noteFetch(err)
+			f.recordFetch(err)
 			return nil
 		}
-		f.standing.failure = err
+		f.state.failure = err
 		public := err
-		if f.standing.rejection != nil { // it may name tenants, and /readyz needs no token
-			public = errors.Join(err, fmt.Errorf("snapshot %d is rejected, and the log says why", f.standing.rejected))
+		if f.state.rejection != nil { // it may name tenants, and /readyz needs no token
+			public = errors.Join(err, fmt.Errorf("snapshot %d is rejected, and the log says why", f.state.rejected))
 		}
-		if err = errors.Join(err, f.standing.rejection); f.cache == nil {
+		if err = errors.Join(err, f.state.rejection); f.cache == nil {
 			return err
 		}
-		if waiting(public); fmt.Sprint(err) != said {
-			said = fmt.Sprint(err)
+		if waiting(public); fmt.Sprint(err) != logged {
+			logged = fmt.Sprint(err)
 			f.log.Warn("the node has no snapshot to start from, and waits for one", "error", err)
 		}
-		pause(ctx)
+		pauseBeforeRetry(ctx)
 	}
 }
 
-// catchUp is a step that, with a snapshot in hand, gives up on a silent control plane.
+// catchUp fetches one update. If the node already has a snapshot, it gives up when the control plane is silent
+// for catchUpWait.
 func (f *follower) catchUp(ctx context.Context) error {
 	if f.snapshot == nil {
 		return f.control.Next(ctx, f.ask(0), f.take)
@@ -129,24 +131,24 @@ func (f *follower) catchUp(ctx context.Context) error {
 func (f *follower) run(ctx context.Context) {
 	for {
 		wait := pollWait
-		if f.standing.failure != nil {
+		if f.state.failure != nil {
 			wait = 0 // so that the recovery is known at once
 		}
 		err := f.control.Next(ctx, f.ask(wait), f.take)
 		if ctx.Err() != nil {
 			return
 		}
-		if f.noteFetch(err); err != nil {
-			pause(ctx)
+		if f.recordFetch(err); err != nil {
+			pauseBeforeRetry(ctx)
 		}
 	}
 }
 
-// pause varies, so that a fleet does not come back in step.
-func pause(ctx context.Context) { loop.Pause(ctx, retryAfter/2+rand.N(retryAfter), nil) }
+// pauseBeforeRetry waits a random time, so that a fleet's nodes do not all retry at once.
+func pauseBeforeRetry(ctx context.Context) { loop.Pause(ctx, retryAfter/2+rand.N(retryAfter), nil) }
 
-func (f *follower) noteFetch(err error) {
-	s := f.standing
+func (f *follower) recordFetch(err error) {
+	s := f.state
 	if err == nil && s.rejected == 0 {
 		f.confirmed.Store(new(time.Now()))
 	}
@@ -159,14 +161,14 @@ func (f *follower) noteFetch(err error) {
 		return
 	}
 	s.failure = err
-	f.setStanding(s)
+	f.setState(s)
 }
 
 func (f *follower) ask(wait time.Duration) nodewire.Ask {
-	if f.cache != nil && f.standing.rejected == 0 && f.cache.wantsWhole() {
+	if f.cache != nil && f.state.rejected == 0 && f.cache.wantsWhole() {
 		return nodewire.Ask{Services: f.services, Region: f.region}
 	}
-	return nodewire.Ask{Since: f.standing.version, Seen: f.seen, Services: f.services, Region: f.region, Wait: wait}
+	return nodewire.Ask{Since: f.state.version, Seen: f.seen, Services: f.services, Region: f.region, Wait: wait}
 }
 
 // take puts an update in force, or rejects it. An error means that it did not arrive intact.
@@ -181,7 +183,8 @@ func (f *follower) take(u nodewire.Update) (err error) {
 		return nil
 	}
 	if err == nil {
-		// Only now, so that a snapshot which was reported outlives a crash.
+		// The update is accepted, and so reported, only after it is cached. A snapshot that was reported
+		// therefore survives a crash.
 		f.accept(u.Version)
 	}
 	return err
@@ -207,7 +210,7 @@ func (f *follower) takeDelta(u nodewire.Update) error {
 func (f *follower) takeWhole(u nodewire.Update) error {
 	copied, keep := func(rules.Object) {}, func() {}
 	if f.cache != nil {
-		d := f.cache.newDraft(u)
+		d := f.cache.newPending(u)
 		defer d.discard()
 		copied, keep = d.add, func() { f.cache.replace(d) }
 	}
@@ -225,7 +228,7 @@ func (f *follower) takeWhole(u nodewire.Update) error {
 }
 
 func (f *follower) accept(version nodewire.Version) {
-	s := standing{version: version, failure: f.standing.failure}
+	s := snapshotState{version: version, failure: f.state.failure}
 	if len(f.services) > 0 {
 		present := f.snapshot.Services()
 		missing := slices.DeleteFunc(slices.Clone(f.services), func(name string) bool { _, ok := present[name]; return ok })
@@ -234,20 +237,20 @@ func (f *follower) accept(version nodewire.Version) {
 			s.missing = fmt.Errorf("the node is to serve %q, which the configuration lacks; check the names", missing)
 		}
 	}
-	if s.missing != nil && f.standing.missing == nil {
+	if s.missing != nil && f.state.missing == nil {
 		f.log.Warn(s.missing.Error())
 	}
-	if f.standing.rejected != 0 {
+	if f.state.rejected != 0 {
 		f.log.Info("a good snapshot has followed the rejected one", "snapshot", version.Number)
 	}
 	f.seen = version
-	f.setStanding(s)
+	f.setState(s)
 }
 
-// reject leaves the node where it is. Its next delta starts there too, and so
-// holds only the latest form of whatever was wrong.
+// reject keeps the last good snapshot in force. The next delta starts from that one too, so it has only the
+// latest version of the faulty object.
 func (f *follower) reject(version nodewire.Version, cause rules.Problems) {
-	s := f.standing
+	s := f.state
 	if s.rejected == 0 && f.snapshot != nil {
 		f.log.Error("a snapshot is rejected; the last good one stays in force", "rejected", version.Number, "snapshot", s.version.Number, "error", cause)
 	}
@@ -259,7 +262,7 @@ func (f *follower) reject(version nodewire.Version, cause rules.Problems) {
 		}
 	}
 	f.seen = version
-	f.setStanding(s)
+	f.setState(s)
 }
 
 func appendObjects(objects []rules.Object, u nodewire.Update) ([]rules.Object, error) {
@@ -272,8 +275,8 @@ func appendObjects(objects []rules.Object, u nodewire.Update) ([]rules.Object, e
 	return objects, nil
 }
 
-// compileWhole compiles a whole update in batches, and shows each object to seen.
-// It reads on after a problem, since only the checksum tells a bad snapshot from a bad copy.
+// compileWhole compiles a whole update in batches, and passes each object to seen. It reads on after a
+// problem, because only the checksum at the end tells an invalid snapshot from a damaged copy.
 func compileWhole(u nodewire.Update, seen func(rules.Object)) (*rules.Snapshot, error) {
 	var snapshot *rules.Snapshot
 	var batch []rules.Object

@@ -3,22 +3,18 @@ package node
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"log/slog"
 	"maps"
 	"math/rand/v2"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/google/renameio/v2"
 	"github.com/sourcegraph/conc"
 
 	"github.com/tollbook/tollbook/enforcer"
@@ -39,23 +35,23 @@ const (
 	returnWait = time.Second
 )
 
-// lessee connects a node's leases to the allocators.
+// leaseClient connects a node's leases to the allocators.
 //
-// It keeps a connection to the control plane, which stands in where there is no
-// allocator, and to every allocator that any of them names. Each says which shards it
-// owns, so a takeover reaches the node without the control plane.
-type lessee struct {
+// It keeps a connection to the control plane, which acts as the allocator if there is no other, and to every
+// allocator that any of its peers names. Each says which shards it owns, so the node learns of a takeover
+// without the control plane.
+type leaseClient struct {
 	*allocator.Node
 	stream, region string
 	control, token string
 	via            client.Transport
-	// own connects to the allocator in this process, in place of control. It may be nil.
-	own      func(ctx context.Context, node, region string) (io.ReadWriteCloser, error)
-	stateDir string
-	log      *slog.Logger
-	now      func() time.Time
+	// dialLocal connects to the allocator in this process, in place of control. It may be nil.
+	dialLocal func(ctx context.Context, node, region string) (io.ReadWriteCloser, error)
+	state     stateFolder
+	log       *slog.Logger
+	now       func() time.Time
 
-	routes  [allocator.Shards]atomic.Pointer[route]
+	routes  [allocator.Shards]atomic.Pointer[shardRoute]
 	dialers conc.WaitGroup
 
 	mu     sync.Mutex
@@ -63,8 +59,8 @@ type lessee struct {
 	cached []string
 }
 
-// route is the way to a shard's owner.
-type route struct {
+// shardRoute is the way to a shard's owner.
+type shardRoute struct {
 	conn  *leasewire.Conn
 	fence uint64
 }
@@ -82,33 +78,34 @@ type peersNote struct {
 	URLs []string `json:"urls"`
 }
 
-// countInFleet leaves what has been spent to the allocators, which know the node by its stream.
+// countInFleet sets up a node whose limits are counted by the allocators. They know the node by its stream's
+// id.
 func (n *Node) countInFleet(recording producer.Options, host nodewire.Host) (err error) {
 	if n.producer, err = producer.Open(recording); err != nil {
 		return err
 	}
 	stream, budget := n.producer.Status().Stream, *cmp.Or(n.opts.WaitBudget, new(allocator.DefaultWaitBudget))
-	n.lessee = &lessee{
-		Node: allocator.NewNode(stream, budget), stream: stream, region: n.opts.Region, own: host.Allocator,
+	n.leases = &leaseClient{
+		Node: allocator.NewNode(stream, budget), stream: stream, region: n.opts.Region, dialLocal: host.Allocator,
 		control: strings.TrimSpace(n.opts.URL), token: cmp.Or(host.AllocatorToken, strings.TrimSpace(n.opts.Token)),
-		via: n.via, stateDir: filepath.Join(n.opts.Dir, stateDir), log: n.opts.Logger, now: n.clock.Now, peers: map[string]*peer{},
+		via: n.via, state: n.state, log: n.opts.Logger, now: n.clock.Now, peers: map[string]*peer{},
 	}
-	n.enforcer = enforcer.New(n.follower.snapshot, enforcer.Options{Leases: n.lessee.Node})
+	n.enforcer = enforcer.New(n.follower.snapshot, enforcer.Options{Leases: n.leases.Node})
 	if host.Leasing != nil {
-		host.Leasing(n.lessee.Node)
+		host.Leasing(n.leases.Node)
 	}
 	return nil
 }
 
-func (l *lessee) run(ctx context.Context) {
+func (l *leaseClient) run(ctx context.Context) {
 	defer l.dialers.Wait()
 	var note peersNote
-	if text, err := os.ReadFile(filepath.Join(l.stateDir, peersFile)); err != nil || json.Unmarshal(text, &note) != nil || note.V != 1 {
+	if !l.state.readNote(peersFile, &note) || note.V != 1 {
 		note.URLs = nil
 	}
 	l.mu.Lock()
 	l.cached = note.URLs
-	l.meet(ctx, append(slices.Clone(note.URLs), l.control))
+	l.addPeers(ctx, append(slices.Clone(note.URLs), l.control))
 	l.mu.Unlock()
 
 	timer := time.NewTimer(0)
@@ -125,33 +122,33 @@ func (l *lessee) run(ctx context.Context) {
 	}
 }
 
-func (l *lessee) send(call *allocator.Call) {
+func (l *leaseClient) send(call *allocator.Call) {
 	if r := l.routes[call.Shard].Load(); r != nil {
 		r.conn.Call(call)
 	}
 }
 
-// meet needs mu.
-func (l *lessee) meet(ctx context.Context, urls []string) {
+// addPeers starts a connection to each allocator that is new. The caller holds mu.
+func (l *leaseClient) addPeers(ctx context.Context, urls []string) {
 	for _, url := range urls {
 		if l.peers[url] == nil {
 			p := new(peer)
 			l.peers[url] = p
-			l.dialers.Go(func() { l.keep(ctx, url, p) })
+			l.dialers.Go(func() { l.stayConnected(ctx, url, p) })
 		}
 	}
 }
 
-// keep stays connected to one allocator, for as long as it may be needed.
-func (l *lessee) keep(ctx context.Context, url string, p *peer) {
+// stayConnected stays connected to one allocator, for as long as it may be needed.
+func (l *leaseClient) stayConnected(ctx context.Context, url string, p *peer) {
 	for wait := redialAfter; ; wait = min(wait+redialAfter, time.Second) {
 		conn, err := l.dial(ctx, url)
 		if err == nil {
 			err = conn.Run(ctx, leasewire.Handlers{
 				Reply:  func(r *allocator.Reply) { l.Hear(r, l.now().UnixMicro()) },
-				Notice: func(n *allocator.Notice) { wait = 0; l.heed(ctx, p, conn, n) },
+				Notice: func(n *allocator.Notice) { wait = 0; l.applyNotice(ctx, p, conn, n) },
 			})
-			l.heed(ctx, p, conn, nil)
+			l.applyNotice(ctx, p, conn, nil)
 		}
 		if ctx.Err() != nil || !l.failed(url, p, err) || !loop.Pause(ctx, wait/2+rand.N(wait/2+1), nil) {
 			return
@@ -159,11 +156,11 @@ func (l *lessee) keep(ctx context.Context, url string, p *peer) {
 	}
 }
 
-func (l *lessee) dial(ctx context.Context, url string) (*leasewire.Conn, error) {
+func (l *leaseClient) dial(ctx context.Context, url string) (*leasewire.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
-	if url == l.control && l.own != nil {
-		stream, err := l.own(ctx, l.stream, l.region)
+	if url == l.control && l.dialLocal != nil {
+		stream, err := l.dialLocal(ctx, l.stream, l.region)
 		return leasewire.NewConn(stream), err
 	}
 	api, err := l.via.New(url, l.token)
@@ -173,8 +170,9 @@ func (l *lessee) dial(ctx context.Context, url string) (*leasewire.Conn, error) 
 	return leasewire.Dial(ctx, api, l.stream, l.region)
 }
 
-// failed reports whether the allocator is worth trying again: it is named by another, or there is no other to ask.
-func (l *lessee) failed(url string, p *peer, err error) (again bool) {
+// failed notes that a connection has failed, and reports whether to try it again. An allocator is given up
+// once other peers are connected and none of them names it.
+func (l *leaseClient) failed(url string, p *peer, err error) (again bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if p.failure == nil && url != l.control {
@@ -191,8 +189,8 @@ func (l *lessee) failed(url string, p *peer, err error) (again bool) {
 	return again
 }
 
-// heed follows a connection's notice, or its end if that is nil.
-func (l *lessee) heed(ctx context.Context, p *peer, conn *leasewire.Conn, notice *allocator.Notice) {
+// applyNotice routes shards by a connection's notice. A nil notice means that the connection has ended.
+func (l *leaseClient) applyNotice(ctx context.Context, p *peer, conn *leasewire.Conn, notice *allocator.Notice) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if p.connected = notice != nil; !p.connected {
@@ -202,7 +200,7 @@ func (l *lessee) heed(ctx context.Context, p *peer, conn *leasewire.Conn, notice
 	for shard := range allocator.ShardID(allocator.Shards) {
 		switch fence, r := notice.Fences[shard], l.routes[shard].Load(); {
 		case fence != 0 && (r == nil || fence > r.fence || r.conn == conn):
-			l.routes[shard].Store(&route{conn, fence})
+			l.routes[shard].Store(&shardRoute{conn, fence})
 			if !l.SetOwner(shard, fence, notice.Nodes, nowUS) {
 				l.routes[shard].Store(r)
 			}
@@ -213,27 +211,24 @@ func (l *lessee) heed(ctx context.Context, p *peer, conn *leasewire.Conn, notice
 	}
 	if p.connected {
 		p.tried, p.failure, p.names = true, nil, slices.Clone(notice.Peers)
-		l.meet(ctx, p.names)
-		l.notePeers()
+		l.addPeers(ctx, p.names)
+		l.savePeers()
 	}
 }
 
-// notePeers needs mu. Without the note, a start merely needs the control plane.
-func (l *lessee) notePeers() {
+// savePeers writes the note of allocators if they have changed. The caller holds mu.
+func (l *leaseClient) savePeers() {
 	urls := slices.DeleteFunc(slices.Sorted(maps.Keys(l.peers)), func(url string) bool { return url == l.control })
 	if !slices.Equal(urls, l.cached) {
 		l.cached = urls
-		text, _ := json.Marshal(peersNote{1, urls}) // strings cannot fail
-		l.dialers.Go(func() {
-			_ = renameio.WriteFile(filepath.Join(l.stateDir, peersFile), text, 0o600, renameio.WithTempDir(filepath.Join(l.stateDir, tempDir)))
-		})
+		l.dialers.Go(func() { l.state.writeNote(peersFile, peersNote{1, urls}) })
 	}
 }
 
-func (l *lessee) status() allocator.Status { return l.Status(l.now().UnixMicro()) }
+func (l *leaseClient) status() allocator.Status { return l.Status(l.now().UnixMicro()) }
 
 // problem says why some limits are decided by their fail mode, if any are.
-func (l *lessee) problem() error {
+func (l *leaseClient) problem() error {
 	down := l.status().ShardsDown
 	if down == 0 {
 		return nil
@@ -247,29 +242,32 @@ func (l *lessee) problem() error {
 	return errors.Join(causes...)
 }
 
-// hopeless reports whether every known allocator has been tried in vain.
-func (l *lessee) hopeless() bool {
+// allUnreachable reports whether every known allocator has been tried in vain.
+func (l *leaseClient) allUnreachable() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return len(l.peers) > 0 && !slices.ContainsFunc(slices.Collect(maps.Values(l.peers)), func(p *peer) bool { return p.connected || !p.tried })
 }
 
-// awaitOwners keeps the node's first requests from being decided by the fail modes.
-func (l *lessee) awaitOwners(ctx context.Context) {
-	poll(ctx, ownersWait, func() bool { return l.status().ShardsDown == 0 || l.hopeless() })
+// awaitOwners waits until the node has reached every shard, so that its first requests are not decided by the
+// fail modes.
+func (l *leaseClient) awaitOwners(ctx context.Context) {
+	poll(ctx, ownersWait, func() bool { return l.status().ShardsDown == 0 || l.allUnreachable() })
 	if err := l.problem(); err != nil {
 		l.log.Warn("the node starts with limits that follow their failMode, and ceilings that refuse", "error", err)
 	}
 }
 
 // leave gives back what the node holds.
-func (l *lessee) leave(ctx context.Context) {
+func (l *leaseClient) leave(ctx context.Context) {
 	l.Leave(l.now().UnixMicro())
 	poll(ctx, returnWait, func() bool { return l.status().Owing == 0 })
 }
 
 func poll(ctx context.Context, limit time.Duration, done func() bool) {
-	for deadline := time.Now().Add(limit); !done() && ctx.Err() == nil && time.Now().Before(deadline); {
-		time.Sleep(5 * time.Millisecond)
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	for ctx.Err() == nil && !done() {
+		loop.Pause(ctx, 5*time.Millisecond, nil)
 	}
 }

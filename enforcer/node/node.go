@@ -15,7 +15,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -35,19 +34,6 @@ import (
 	"github.com/tollbook/tollbook/producer"
 )
 
-// Names inside a node's directory.
-const (
-	spoolDir     = "spool"
-	countersFile = "counters"
-	stateDir     = "node" // holds the rest, none of which needs a backup
-	lockFile     = "lock"
-	cacheFile    = "snapshot"
-	streamFile   = "stream"
-	clockFile    = "clock"
-	peersFile    = "allocators"
-	tempDir      = "tmp"
-)
-
 // closeWait is how long Close may take if its context has no deadline.
 const closeWait = 10 * time.Second
 
@@ -56,15 +42,16 @@ type Node struct {
 	*gateway.Gateway
 	opts     Options
 	via      client.Transport // to the control plane and the allocators
+	state    stateFolder
 	lock     *flock.Flock
 	follower *follower
-	reporter *reporter // nil if the node is not listed
-	lessee   *lessee   // nil if the node counts alone
+	reporter *reporter    // nil if the node is not listed
+	leases   *leaseClient // nil if the node counts alone
 	enforcer *enforcer.Enforcer
 	producer *producer.Producer
 
 	clock   *clock.Clock
-	rewinds atomic.Uint64 // those of the clock that the counters have followed
+	rewinds atomic.Uint64 // how many of the clock's steps back the counters have followed
 	saving  sync.Mutex    // held while the counters are saved
 
 	stopLoops func()
@@ -92,17 +79,17 @@ func Open(ctx context.Context, opts Options) (_ *Node, err error) {
 	if err != nil {
 		return nil, err
 	}
-	state := filepath.Join(opts.Dir, stateDir)
-	region := cut(opts.Region, nodewire.MaxNameBytes)
+	state := stateFolder(filepath.Join(opts.Dir, stateDir))
+	region := truncate(opts.Region, nodewire.MaxNameBytes)
 	f := &follower{control: host.Control, services: services, region: region, log: opts.Logger, install: func(*rules.Snapshot) {}, changed: loop.NewSignal()}
-	if _, afar := host.Control.(remote); afar {
+	if _, isRemote := host.Control.(remote); isRemote {
 		f.cache = &cache{
-			path: filepath.Join(state, cacheFile), tempDir: filepath.Join(state, tempDir),
-			services: services, region: region, log: opts.Logger, overgrown: loop.NewSignal(),
+			state:    state,
+			services: services, region: region, log: opts.Logger, uptime: host.Clock.Uptime, overgrown: loop.NewSignal(),
 		}
 	}
-	n := &Node{opts: opts, via: via, follower: f, clock: cmp.Or(opts.clock, clock.System)}
-	if n.lock, err = lockState(state); err != nil {
+	n := &Node{opts: opts, via: via, state: state, follower: f, clock: host.Clock}
+	if n.lock, err = state.lock(); err != nil {
 		return nil, err
 	}
 	if err := n.start(ctx, host); err != nil {
@@ -111,31 +98,14 @@ func Open(ctx context.Context, opts Options) (_ *Node, err error) {
 	return n, nil
 }
 
-// lockState takes the node's folder, and clears what a crash left half written.
-func lockState(dir string) (*flock.Flock, error) {
-	if err := os.MkdirAll(dir, 0o700); err != nil {
-		return nil, fmt.Errorf("creating the node's directory: %w", err)
-	}
-	lock := flock.New(filepath.Join(dir, lockFile))
-	if locked, err := lock.TryLock(); err != nil {
-		return nil, fmt.Errorf("locking %s: %w", dir, err)
-	} else if !locked {
-		return nil, fmt.Errorf("%s is in use; stop the node that has it, or give each its own directory", filepath.Dir(dir))
-	}
-	temp := filepath.Join(dir, tempDir)
-	if err := errors.Join(os.RemoveAll(temp), os.Mkdir(temp, 0o700)); err != nil {
-		return nil, errors.Join(err, lock.Close())
-	}
-	return lock, nil
-}
-
 func (n *Node) start(ctx context.Context, host nodewire.Host) (err error) {
 	f, opts := n.follower, &n.opts
 	if err := f.start(ctx, host.Waiting); err != nil {
 		return err
 	}
-	if !host.Unlisted { // a node that lives for one command could never see a step last
-		n.resumeClock()
+	var savedClock clock.State
+	if !host.Unlisted { // a node that runs for one command would end before any step of the clock had lasted
+		savedClock = n.resumeClock()
 	}
 	recording := producer.Options{
 		Dir: filepath.Join(opts.Dir, spoolDir), Node: opts.Name, Region: opts.Region, Kafka: host.Kafka, Registry: host.Control,
@@ -152,9 +122,9 @@ func (n *Node) start(ctx context.Context, host nodewire.Host) (err error) {
 	f.install = n.enforcer.SetSnapshot
 	n.Gateway = gateway.New(n.enforcer, n.producer, gateway.Options{Now: n.clock.Now, Log: opts.Logger})
 	stopLeasing := func() {}
-	if n.lessee != nil {
-		stopLeasing = loop.Start(n.lessee.run)
-		n.lessee.awaitOwners(ctx)
+	if n.leases != nil {
+		stopLeasing = loop.Start(n.leases.run)
+		n.leases.awaitOwners(ctx)
 	}
 	loops := []func(context.Context){f.run, n.publishOnTime}
 	if host.Alone {
@@ -164,11 +134,11 @@ func (n *Node) start(ctx context.Context, host nodewire.Host) (err error) {
 		loops = append(loops, f.cache.compactWhenDue)
 	}
 	if !host.Unlisted {
-		// Propagation waits for the node from before its first request.
+		// Report before the first request, so that a change counts as propagated only once this node has it.
 		n.reporter = n.newReporter()
 		<-f.changed
 		n.reporter.send(ctx, reportBudget, false)
-		loops = append(loops, n.reporter.run, n.watchClock)
+		loops = append(loops, n.reporter.run, func(ctx context.Context) { n.watchClock(ctx, savedClock) })
 	}
 	stop := loop.Start(loops...)
 	n.stopLoops = func() {
@@ -205,20 +175,41 @@ func (n *Node) Close(ctx context.Context) (err error) {
 		defer cancel()
 	}
 	n.closing.Do(func() {
-		if n.opts.Host == nil { // a host has done this, with its servers
+		if n.opts.Host == nil { // a host has already shut the gateway down, together with its servers
 			err = n.Shutdown(ctx)
 		}
-		if n.lessee != nil {
-			n.lessee.leave(ctx)
+		if n.leases != nil {
+			n.leases.leave(ctx)
 		}
 		if n.stopLoops(); n.reporter != nil {
 			n.reporter.send(context.WithoutCancel(ctx), reportBudget, true)
 		}
 		n.publishCounts()
-		if n.lessee == nil {
+		if n.leases == nil {
 			n.checkpoint()
 		}
 		err = errors.Join(err, n.producer.Close(ctx), n.release())
 	})
 	return err
+}
+
+// Status is a node's state at one moment, for metrics. Its decisions are in [gateway.Gateway.Decisions].
+type Status struct {
+	Spool producer.Status
+	// Snapshot is the one in force. Rejected is a later one that is not valid here, or 0.
+	Snapshot, Rejected uint64
+	// Confirmed is when Snapshot was last known to be the control plane's latest,
+	// which it is every 10 s or sooner. Until then it is when the node opened.
+	Confirmed time.Time
+	// ShedLevels has each service with a capacity. See [enforcer.Enforcer.ShedLevels].
+	ShedLevels map[string]float64
+}
+
+// Status returns the node's state.
+func (n *Node) Status() Status {
+	state := n.follower.currentState()
+	return Status{
+		Spool: n.producer.Status(), Snapshot: state.version.Number, Rejected: state.rejected,
+		Confirmed: *n.follower.confirmed.Load(), ShedLevels: n.enforcer.ShedLevels(n.clock.Now()),
+	}
 }

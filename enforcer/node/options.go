@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -49,11 +50,10 @@ type Options struct {
 	// Host is for the tollbook command, whose engines have no address. Other
 	// programs leave it nil.
 	Host *nodewire.Host
-
-	clock *clock.Clock // clock.System if nil; only tests set it
 }
 
-// connect returns the node's surroundings. It makes no connection yet.
+// connect checks the options, and returns the host with its gaps filled in from them. It makes no connection
+// yet.
 func (o *Options) connect(via client.Transport) (host nodewire.Host, err error) {
 	if o.Host != nil {
 		host = *o.Host
@@ -72,6 +72,7 @@ func (o *Options) connect(via client.Transport) (host nodewire.Host, err error) 
 		}
 		host.Control = remote{api}
 	}
+	host.Clock = cmp.Or(host.Clock, clock.System)
 	if host.Waiting == nil {
 		host.Waiting = func(error) {}
 	}

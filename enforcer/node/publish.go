@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/loop"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -38,8 +39,8 @@ func (n *Node) publishCounts() {
 	}
 }
 
-// checkAnonymous refuses a report with which anonymous callers would take the tenants'
-// room or memory. It goes whole, because one that left them out would read as drift.
+// checkAnonymous refuses a report whose counts of anonymous callers would take the spool or memory that
+// tenants need. The whole report is dropped, because one without those counts would look like drift.
 func (n *Node) checkAnonymous(counts []schemas.Count) error {
 	var anonymous int64
 	for i := range counts {
@@ -54,14 +55,7 @@ func (n *Node) checkAnonymous(counts []schemas.Count) error {
 }
 
 func (n *Node) publishOnTime(ctx context.Context) {
-	ticker := time.NewTicker(publishEvery)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-ticker.C:
-			n.publishCounts()
-		}
+	for loop.Pause(ctx, publishEvery, nil) {
+		n.publishCounts()
 	}
 }

@@ -51,7 +51,8 @@ type State struct {
 // Clock is safe for concurrent use.
 type Clock struct {
 	source Source
-	// agreedUS is the wall clock less the monotonic one while the wall clock is believed, or disagrees.
+	// agreedUS is the wall clock minus the monotonic one, for as long as the wall clock is believed. Otherwise
+	// it is disagrees, which is near no real value and so sends Now to its slow path.
 	agreedUS atomic.Int64
 	rewinds  atomic.Uint64
 
@@ -116,6 +117,9 @@ func (s *State) waitUS() int64 {
 	return min(max(s.StepSinceUS-s.SinceUS, minWaitUS), maxWaitUS)
 }
 
+// Uptime returns the time since the machine started, which no step of the wall clock changes.
+func (c *Clock) Uptime() time.Duration { return c.source.Uptime() }
+
 // Rewinds counts the steps back that the clock has followed.
 func (c *Clock) Rewinds() uint64 { return c.rewinds.Load() }
 
@@ -128,8 +132,9 @@ func (c *Clock) State() State {
 	return s
 }
 
-// Resume carries on from the state of an earlier process, so that a restart does not make a step believed.
-// After a reboot nothing says how much time has passed, so only a wall clock that is behind that state is doubted.
+// Resume carries on from the state of an earlier process, so that a restart does not make the clock follow a
+// step early. After a reboot there is no telling how much time has passed, so the wall clock is doubted only
+// if it is behind that state.
 func (c *Clock) Resume(earlier State) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

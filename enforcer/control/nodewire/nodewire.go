@@ -19,6 +19,7 @@ import (
 
 	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/clock"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -67,6 +68,8 @@ type Host struct {
 	AllocatorToken string
 	// Leasing is given the node's leases, unless it counts alone. It may be nil.
 	Leasing func(*allocator.Node)
+	// Clock is the time that the node goes by. If it is nil, that is [clock.System].
+	Clock *clock.Clock
 	// Waiting is told why the node has no snapshot yet. It may be nil.
 	Waiting func(cause error)
 }

@@ -1,8 +1,6 @@
 package node_test
 
 import (
-	"bufio"
-	"context"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -10,19 +8,14 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"runtime"
-	"runtime/metrics"
 	"slices"
-	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
-	"github.com/tollbook/tollbook/enforcer"
-	"github.com/tollbook/tollbook/enforcer/node"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/client"
-	"github.com/tollbook/tollbook/schemas"
 )
 
 // Each tenant has one application, ten credentials and one rule.
@@ -53,7 +46,7 @@ services: {directory: {routes: [{api: GET /v1/users}, {api: /}]}}`)
 // BenchmarkPropagation times single changes, from the start of the API call to the
 // first decision under the new snapshot, on a node in its own process:
 //
-//	go test ./enforcer/node -run '^$' -bench Propagation -benchtime 50x -timeout 30m
+//	go test ./cmd/tollbook/e2e/node -run '^$' -bench Propagation -benchtime 50x -timeout 30m
 func BenchmarkPropagation(b *testing.B) {
 	for _, tenants := range []int{10_000, 100_000} {
 		b.Run(fmt.Sprintf("%d_rules_%d_credentials", tenants, tenants*keysPerTenant), func(b *testing.B) { benchmarkPropagation(b, tenants) })
@@ -65,11 +58,16 @@ func benchmarkPropagation(b *testing.B, tenants int) {
 		b.Skip("resident memory is read from /proc")
 	}
 	p, dir := newPlane(b), b.TempDir()
+	// The measured node is its package's test binary, which can time the node's enforcer alone.
+	program := filepath.Join(b.TempDir(), "node.test")
+	if out, err := exec.Command("go", "test", "-c", "-o", program, "github.com/tollbook/tollbook/enforcer/node").CombinedOutput(); err != nil {
+		b.Fatalf("building the measured node: %v: %s", err, out)
+	}
 	p.applyConfig(largeConfig(tenants))
 	runtime.GC() // the control plane's garbage from loading would be collected during the timing
 	admin := must(client.New(p.directServer.URL, adminToken))
 
-	n := startMeasuredNode(p, dir)
+	n := startMeasuredNode(p, program, dir)
 	b.Logf("started from the control plane in %v: %d MB sent, peak resident %d MB", n.startedIn, p.sentBytes.Load()>>20, n.measure().PeakBytes>>20)
 	time.Sleep(3 * time.Second)
 	quiet, sentBefore := n.measure(), p.sentBytes.Load()
@@ -83,7 +81,7 @@ func benchmarkPropagation(b *testing.B, tenants int) {
 	busy, sent := n.measure(), p.sentBytes.Load()-sentBefore
 	n.kill()
 	p.goDown()
-	n = startMeasuredNode(p, dir)
+	n = startMeasuredNode(p, program, dir)
 	b.Logf("started from its cache in %v: peak resident %d MB", n.startedIn, n.measure().PeakBytes>>20)
 
 	slices.Sort(took)
@@ -123,9 +121,9 @@ type measuredNode struct {
 	kill      func()
 }
 
-func startMeasuredNode(p *plane, dir string) *measuredNode {
-	cmd := exec.Command(must(os.Executable()), "http://"+p.link.Addr(), p.kafka, dir)
-	cmd.Env, cmd.Stderr = append(os.Environ(), childVariable+"=measured"), &p.log
+func startMeasuredNode(p *plane, program, dir string) *measuredNode {
+	cmd := exec.Command(program, "http://"+p.link.Addr(), nodeToken, p.kafka, dir)
+	cmd.Env, cmd.Stderr = append(os.Environ(), "TOLLBOOK_MEASURED_NODE=1"), &p.log
 	n := &measuredNode{asking: must(cmd.StdinPipe()), answers: json.NewDecoder(must(cmd.StdoutPipe()))}
 	n.kill = func() { _, _ = cmd.Process.Kill(), cmd.Wait() } // it may be dead already
 	began := time.Now()
@@ -143,71 +141,4 @@ func (n *measuredNode) next() (o observation) {
 func (n *measuredNode) measure() observation {
 	must(io.WriteString(n.asking, "\n"))
 	return n.next()
-}
-
-// runMeasuredNode decides for 100,000 callers, in bursts about a millisecond apart, until its input ends.
-func runMeasuredNode(url, kafka, dir string) {
-	n := must(node.Open(context.Background(), node.Options{URL: url, Token: nodeToken, Kafka: kafka, Dir: dir}))
-	var asked atomic.Bool
-	go func() {
-		for input := bufio.NewScanner(os.Stdin); input.Scan(); {
-			asked.Store(true)
-		}
-		os.Exit(0)
-	}()
-	keys, out := make([]string, 100_000), json.NewEncoder(os.Stdout)
-	for i := range keys {
-		keys[i] = benchKey(i)
-	}
-	var refused atomic.Int64
-	// conclude waits for the allocator if need be, as a request's own goroutine would.
-	conclude := func(d *enforcer.Decision) {
-		for ; d.Pending(); n.Enforcer().Resume(time.Now(), d) {
-			woken, deadline := d.Awaited()
-			select {
-			case <-woken:
-			case <-time.After(time.Until(deadline)):
-			}
-		}
-		if d.Verdict != schemas.Allow {
-			refused.Add(1)
-		}
-	}
-	d := new(enforcer.Decision)
-	var snapshot, latest uint64
-	for took := []time.Duration(nil); ; time.Sleep(time.Millisecond) {
-		for range 20 {
-			request := enforcer.Request{Key: keys[rand.N(len(keys))], Method: http.MethodGet, Path: "/v1/users"}
-			began := time.Now()
-			n.Enforcer().Decide(&request, began, d)
-			if took, latest = append(took, time.Since(began)), d.Snapshot; d.Pending() {
-				go conclude(d)
-				d = new(enforcer.Decision)
-			} else {
-				conclude(d)
-			}
-		}
-		if latest != snapshot {
-			snapshot = latest
-			check(out.Encode(observation{DecidedUS: time.Now().UnixMicro()}))
-		}
-		if asked.Swap(false) {
-			slices.Sort(took)
-			goal := []metrics.Sample{{Name: "/gc/heap/goal:bytes"}}
-			metrics.Read(goal)
-			check(out.Encode(observation{
-				P999NS: int64(took[len(took)*999/1000]), WorstNS: int64(took[len(took)-1]),
-				PeakBytes: peakResidentBytes(), GoalBytes: int64(goal[0].Value.Uint64()),
-				Decided: int64(len(took)), Refused: refused.Swap(0),
-			}))
-			took = took[:0]
-		}
-	}
-}
-
-// peakResidentBytes reads Linux's own figure, because getrusage counts the parent's memory from before exec.
-func peakResidentBytes() (bytes int64) {
-	_, rest, _ := strings.Cut(string(must(os.ReadFile("/proc/self/status"))), "VmHWM:")
-	must(fmt.Sscan(rest, &bytes))
-	return bytes << 10
 }

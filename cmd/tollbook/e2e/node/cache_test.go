@@ -9,10 +9,12 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/tollbook/tollbook/enforcer/control/nodes"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
 	"github.com/tollbook/tollbook/enforcer/node"
+	"github.com/tollbook/tollbook/internal/clock/clocktest"
 )
 
 // twoSnapshots returns a cache with a whole snapshot for the key "first" and a delta to "second".
@@ -123,7 +125,8 @@ func TestTheCacheIsCompactedAndStaysRight(t *testing.T) {
 func TestACacheThatCannotBeWrittenIsDeletedAndRebuilt(t *testing.T) {
 	p := newPlane(t)
 	p.apply(withKeys("revoked"))
-	n := p.open(t.TempDir())
+	m := clocktest.Boot("a", time.Now())
+	n := p.alone(t.TempDir(), m)
 	temp := filepath.Join(n.dir, "node", "tmp")
 	check(os.Remove(temp))
 	var many []string
@@ -137,7 +140,7 @@ func TestACacheThatCannotBeWrittenIsDeletedAndRebuilt(t *testing.T) {
 	n.want("a", "/", 200)
 
 	check(os.Mkdir(temp, 0o700))
-	n.SkipRebuildWait()
+	m.Run(5 * time.Minute) // the wait before a rebuild
 	p.push(withKeys("b"))
 	p.awaitReport("the recovery", func(r nodes.Node) bool { return !strings.Contains(r.Problem, "cannot be cached") })
 	p.goDown()

@@ -32,8 +32,7 @@ tenants:
 func (p *plane) alone(dir string, m *clocktest.Machine) *running {
 	p.Helper()
 	opts := p.options(dir)
-	opts.Host = &nodewire.Host{Alone: true}
-	opts.SetClock(m.Clock())
+	opts.Host = &nodewire.Host{Alone: true, Clock: m.Clock()}
 	return open(p, opts)
 }
 
@@ -51,8 +50,7 @@ func TestATenantsFloodOfRefusalsIsCountedAndPayingTenantsAreServed(t *testing.T)
 	began := time.Now().Add(-2 * time.Minute)
 	m := clocktest.Boot("a", began)
 	// Nothing reads the plane's broker, as when ClickHouse is frozen.
-	opts := node.Options{URL: f.url, Token: nodeToken, Kafka: newPlane(t).kafka, Dir: t.TempDir(), SpoolBytes: 2 << 20, Host: &nodewire.Host{Alone: true}}
-	opts.SetClock(m.Clock())
+	opts := node.Options{URL: f.url, Token: nodeToken, Kafka: newPlane(t).kafka, Dir: t.TempDir(), SpoolBytes: 2 << 20, Host: &nodewire.Host{Alone: true, Clock: m.Clock()}}
 	n := open(t, opts)
 	n.want("hobby", "/", 200)
 	for second := range seconds {
@@ -62,7 +60,7 @@ func TestATenantsFloodOfRefusalsIsCountedAndPayingTenantsAreServed(t *testing.T)
 		if n.want("contoso", "/", 200); second%10 == 9 {
 			n.want("contoso", "/", 429)
 		}
-		n.PublishCounts()
+		n.publishCounts()
 		m.Run(time.Second)
 	}
 	s := n.Status().Spool
@@ -71,7 +69,7 @@ func TestATenantsFloodOfRefusalsIsCountedAndPayingTenantsAreServed(t *testing.T)
 	}
 	n.stop()
 	opts.Kafka = f.kafka
-	opts.SetClock(nil)
+	opts.Host = &nodewire.Host{Alone: true}
 	check(open(t, opts).Drain(t.Context()))
 
 	span := map[string]string{"from": began.Add(-time.Hour).Format(time.RFC3339), "to": began.Add(time.Hour).Format(time.RFC3339)}
@@ -139,8 +137,12 @@ func TestLimitsComeBackFromAClockJumpThatLasted(t *testing.T) {
 	m.Run(time.Minute)
 	n.want("contoso", "/", 200)
 	n.want("hobby", "/", 200, 200, 429)
+	awaitStep := func(step time.Duration) {
+		eventually(t, "the node follows the step", func() bool { return p.log.has(fmt.Sprintf(`is now followed" step=%v`, step)) })
+	}
+	awaitStep(month)
 	m.Step(-month)
-	n.FollowRewind()
+	awaitStep(-month)
 	m.Run(30 * time.Minute)
 	n.want("hobby", "/", 200, 429)
 	n.want("contoso", "/", 200, 429)

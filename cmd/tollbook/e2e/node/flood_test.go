@@ -42,7 +42,7 @@ func TestAFloodLeavesHalfTheSpoolToTenants(t *testing.T) {
 			if got := n.flood("wrong", requests); got[http.StatusUnauthorized] != requests {
 				t.Errorf("bad keys got %v", got)
 			}
-			n.PublishCounts()
+			n.publishCounts()
 			s := n.Status().Spool
 			if s.UsedBytes > s.MaxBytes/2 || !p.log.has("counts of anonymous callers") {
 				t.Errorf("the flood and its report took %d bytes of %d", s.UsedBytes, s.MaxBytes)
@@ -66,7 +66,7 @@ func TestWithNoTenantsAnonymousCallersHaveTheWholeSpool(t *testing.T) {
 	p.apply(anonymousPlan + "plans: {team: {limits: {tenant: {rate: 1000, per: 1h}}}}")
 	n := p.open(t.TempDir())
 	n.flood("", 5000)
-	n.PublishCounts()
+	n.publishCounts()
 	if s := n.Status().Spool; !s.Full || s.UsedBytes > s.MaxBytes {
 		t.Errorf("%+v", s)
 	}

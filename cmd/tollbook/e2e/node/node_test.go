@@ -6,7 +6,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"runtime/pprof"
 	"slices"
@@ -24,28 +23,6 @@ import (
 	"github.com/tollbook/tollbook/internal/engines"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
-
-func TestAServiceLinksNoEngineAndNoServer(t *testing.T) {
-	linked := strings.Fields(string(must(exec.Command("go", "list", "-deps", ".").Output())))
-	if !slices.Contains(linked, "github.com/twmb/franz-go/pkg/kgo") {
-		t.Fatalf("the list of packages lacks the Kafka client: %q", linked)
-	}
-	for _, pkg := range linked {
-		for _, heavy := range []string{"clickhouse", "sqlite", "pgx", "grpc", "huma", "kfake", "goose"} {
-			if strings.Contains(strings.ToLower(pkg), heavy) {
-				t.Errorf("enforcer/node links %s", pkg)
-			}
-		}
-	}
-}
-
-func TestAPanicInALoopEndsTheProcess(t *testing.T) {
-	cmd := exec.Command(must(os.Executable()))
-	cmd.Env = append(os.Environ(), childVariable+"=panicking")
-	if out, err := cmd.CombinedOutput(); err == nil || !strings.Contains(string(out), "a loop's bug") {
-		t.Fatalf("the process ended with %v: %s", err, out)
-	}
-}
 
 func TestALoneNodesCeilingsStaySpentAcrossARestartAndACrash(t *testing.T) {
 	f := must(startFleet(t.TempDir(), strings.Replace(withKeys("k"), "rate: 1000, per: 1h", "ceiling: 6, per: month", 1)))
@@ -79,7 +56,7 @@ func TestARevokedKeyStopsWorkingWithinFiveSeconds(t *testing.T) {
 	// Another control process makes the change, so only the watcher can tell.
 	must(must(control.Open(t.Context(), p.db)).Rules.Apply(t.Context(), parse(withKeys("kept")), store.Options{Actor: "test", Now: time.Now(), Prune: true}))
 	revoked := time.Now()
-	eventually(t, "the node runs the change", func() bool { return n.snapshot().Number() == 3 })
+	eventually(t, "the node runs the change", func() bool { return n.Status().Snapshot == 3 })
 	if took := time.Since(revoked); took > 5*time.Second {
 		t.Errorf("the key worked for %v", took)
 	}
@@ -105,8 +82,8 @@ func TestABadSnapshotIsRejectedUntilAGoodOneFollows(t *testing.T) {
 	}
 	n.stop()
 	n = p.open(n.dir)
-	if n.want("a", "/", 200); n.snapshot().Number() != good {
-		t.Errorf("after a restart the node runs snapshot %d, want %d", n.snapshot().Number(), good)
+	if n.want("a", "/", 200); n.Status().Snapshot != good {
+		t.Errorf("after a restart the node runs snapshot %d, want %d", n.Status().Snapshot, good)
 	}
 
 	// A node with no cache has nothing good to fall back on.

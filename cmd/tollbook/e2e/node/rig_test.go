@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"database/sql"
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net/http"
@@ -41,21 +42,11 @@ import (
 const (
 	adminToken = "admin-token-for-tests"
 	nodeToken  = "node-token-for-tests"
-	// childVariable makes the test binary play a part in a process of its own.
-	childVariable = "TOLLBOOK_NODE_TEST_CHILD"
 )
 
 func TestMain(m *testing.M) {
 	embedded.RunChild()
-	switch os.Getenv(childVariable) {
-	case "measured":
-		runMeasuredNode(os.Args[1], os.Args[2], os.Args[3])
-	case "panicking":
-		node.StartLoops(func(ctx context.Context) { <-ctx.Done() }, func(context.Context) { panic("a loop's bug") })
-		time.Sleep(time.Minute)
-	default:
-		leaks.Main(m, testengines.Run)
-	}
+	leaks.Main(m, testengines.Run)
 }
 
 func must[T any](value T, err error) T {
@@ -277,7 +268,14 @@ func (r *running) crashed() string {
 	}
 }
 
-func (r *running) snapshot() *rules.Snapshot { return r.Enforcer().Snapshot() }
+// publishCounts has the node write its counter report now. Drain begins with that, and here does not wait for the rest.
+func (r *running) publishCounts() {
+	ctx, cancel := context.WithCancel(r.t.Context())
+	cancel()
+	if err := r.Drain(ctx); !errors.Is(err, context.Canceled) {
+		r.t.Fatalf("draining with no warehouse gave %v", err)
+	}
+}
 
 func (r *running) status(key, path string) int { return r.respond(key, path).Code }
 
