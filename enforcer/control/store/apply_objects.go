@@ -247,7 +247,7 @@ func (m *fileMerge) dropsSetting(f lastApplied, hasSettings, whole bool) bool {
 	switch {
 	case f.file == builtInFile, m.prunes(f):
 		return true
-	case f.file == m.opts.File && f.file == "": // files with no name can be told apart only by what they say
+	case f.file == "" && m.opts.File == "": // files with no name can be told apart only by what they say
 		return hasSettings && (whole || m.resembles[""])
 	case f.file == m.opts.File:
 		return hasSettings || whole
