@@ -9,6 +9,7 @@ import (
 
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/schemas"
 )
 
 // draft is a period on its way to being closed or previewed.
@@ -99,7 +100,7 @@ func (d *draft) enroll(before, after *closedPeriod) error {
 		return err
 	}
 	d.unlisted = &unlisted{
-		V: accountVersion, Anonymous: d.config.account(rules.AnonymousPrefix, c), Named: d.config.account("", c),
+		V: accountVersion, Anonymous: d.config.account(schemas.AnonymousPrefix, c), Named: d.config.account("", c),
 		Except: map[string]bool{}, Snapshot: d.config.snapshot,
 	}
 	return nil

@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"github.com/tollbook/tollbook/consumers/books"
-	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/schemas"
 )
 
 // roster is the tenants that one reading of the warehouse prices.
@@ -83,7 +83,7 @@ type unlisted struct {
 
 func (o *unlisted) account(tenant string) *Account {
 	a := *o.Named
-	if strings.HasPrefix(tenant, rules.AnonymousPrefix) {
+	if strings.HasPrefix(tenant, schemas.AnonymousPrefix) {
 		a = *o.Anonymous
 	}
 	a.V, a.Tenant = accountVersion, tenant // it has not been billed, so an earlier version's arithmetic is no concern

@@ -10,6 +10,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/civil"
 	"github.com/tollbook/tollbook/internal/price"
+	"github.com/tollbook/tollbook/schemas"
 )
 
 // calendar returns a tenant's days, in the zone that it had when the month ended.
@@ -49,7 +50,7 @@ func (h *configHistory) termsOn(tenant string, c *calendar, day int) Part {
 	}
 	t, today := h.tenants[tenant], c.dates[day]
 	unlisted := h.named
-	if strings.HasPrefix(tenant, rules.AnonymousPrefix) {
+	if strings.HasPrefix(tenant, schemas.AnonymousPrefix) {
 		unlisted = h.anonymous
 	}
 	stored := t.before(c.startsUS[day+1])

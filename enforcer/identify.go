@@ -114,7 +114,7 @@ func (cs *principals) principal(c callerKey) *rules.Principal {
 		if c.namedByProxy {
 			p = rules.NamedPrincipal(c.client, rules.ProxyName, rules.ProxyName)
 		} else {
-			p = rules.NamedPrincipal(rules.AnonymousPrefix+c.name(), rules.AnonymousName, rules.AnonymousName)
+			p = rules.NamedPrincipal(schemas.AnonymousPrefix+c.name(), rules.AnonymousName, rules.AnonymousName)
 		}
 		s.known[c] = p
 	}

@@ -7,7 +7,6 @@ import (
 
 	"github.com/segmentio/encoding/json"
 
-	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -41,7 +40,7 @@ func (w *floodWatch) occasional(tenant string, now time.Time) bool {
 	return max(w.current[tenant], w.previous[tenant]) <= occasionalRefusals
 }
 
-func anonymous(tenant string) bool { return strings.HasPrefix(tenant, rules.AnonymousPrefix) }
+func anonymous(tenant string) bool { return strings.HasPrefix(tenant, schemas.AnonymousPrefix) }
 
 // hasRoom reports whether a table may take another entry for the tenant. Anonymous callers, whose number has
 // no bound, may fill only the first half.

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/schemas"
 )
 
 // streamCount is what one stream counted and recorded for one key in one quarter hour.
@@ -60,7 +60,7 @@ func (c *streamCount) record(n, snapshot uint64, covered, nearEdge bool) {
 // findDrift decides which of the quarter hour's differences are drift. It appends
 // the snapshots under which the limit is known to have applied, in order.
 func (k *counter) findDrift(quarterUS int64, inForce []uint64) []uint64 {
-	anonymous := strings.HasPrefix(k.selector.Tenant, rules.AnonymousPrefix)
+	anonymous := strings.HasPrefix(k.selector.Tenant, schemas.AnonymousPrefix)
 	mayHaveOverflowed := func(c *streamCount) bool {
 		return anonymous && c.stream.overflowed[quarterUS] && c.counted < c.recorded
 	}

@@ -239,3 +239,6 @@ const (
 	MeterUnits    = "units"
 	MeterBytes    = "bytes"
 )
+
+// AnonymousPrefix starts the name of every anonymous tenant, and of no other.
+const AnonymousPrefix = "ip:"

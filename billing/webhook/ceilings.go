@@ -133,7 +133,7 @@ type lockout struct {
 
 func (s *scan) run(ctx context.Context, sinceUS int64) (events []event, err error) {
 	recent := books.Range{FromUS: s.now.Add(-lookBack).UnixMicro(), ToUS: s.now.UnixMicro() + 1}
-	callers, lockouts, err := s.used.Callers(ctx, recent, sinceUS, rules.AnonymousPrefix)
+	callers, lockouts, err := s.used.Callers(ctx, recent, sinceUS, schemas.AnonymousPrefix)
 	if err != nil || len(callers) == 0 {
 		return nil, err
 	}

@@ -133,7 +133,7 @@ func (x *exchange) admit(snapshot *rules.Snapshot, request *enforcer.Request) bo
 	g := x.gateway
 	if g.tenantsOnly(snapshot) {
 		g.enforcer.Resolve(request, g.now(), &x.decision)
-		x.countedOnly = strings.HasPrefix(x.decision.Tenant, rules.AnonymousPrefix) ||
+		x.countedOnly = strings.HasPrefix(x.decision.Tenant, schemas.AnonymousPrefix) ||
 			x.decision.Tier == schemas.Free && g.rationer.PaidOnly() && snapshot.HasPaidPlans()
 		if x.countedOnly {
 			return g.rationer.AdmitUnrecorded()

@@ -6,7 +6,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/loop"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -44,7 +43,7 @@ func (n *Node) publishCounts() {
 func (n *Node) checkAnonymous(counts []schemas.Count) error {
 	var anonymous int64
 	for i := range counts {
-		if strings.HasPrefix(counts[i].Tenant, rules.AnonymousPrefix) {
+		if strings.HasPrefix(counts[i].Tenant, schemas.AnonymousPrefix) {
 			anonymous++
 		}
 	}

@@ -6,12 +6,12 @@ import (
 	"strings"
 	"unicode"
 	"unicode/utf8"
+
+	"github.com/tollbook/tollbook/schemas"
 )
 
 // Names that the enforcer gives.
 const (
-	// AnonymousPrefix starts the name of every anonymous tenant, and of no other.
-	AnonymousPrefix = "ip:"
 	// OverflowPrefix starts the names of the limits that anonymous callers share
 	// when there is no room for more counters.
 	OverflowPrefix = "overflow:"
@@ -55,4 +55,4 @@ func TenantName(value string) string {
 	return fmt.Sprintf("invalid:%s~%x", start, hash[:16])
 }
 
-func isAnonymous(tenant string) bool { return strings.HasPrefix(tenant, AnonymousPrefix) }
+func isAnonymous(tenant string) bool { return strings.HasPrefix(tenant, schemas.AnonymousPrefix) }

@@ -180,7 +180,7 @@ func checkCharge(c *price.Charge, p place) {
 
 func (t *Tenant) check(p place, name string) {
 	if isAnonymous(name) {
-		p.failf("names that start with %q belong to anonymous callers; choose another, and give it a cidr credential", AnonymousPrefix)
+		p.failf("names that start with %q belong to anonymous callers; choose another, and give it a cidr credential", schemas.AnonymousPrefix)
 	}
 	if len(t.Plan) == 0 {
 		p.at("plan").missingf("a tenant needs a plan; name one from plans")

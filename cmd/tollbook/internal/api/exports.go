@@ -15,7 +15,7 @@ import (
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/billing/export"
 	"github.com/tollbook/tollbook/enforcer/control/tokens"
-	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/schemas"
 )
 
 // ExportParams says which documents to export, and how.
@@ -165,7 +165,7 @@ func (h exportHandlers) statementOfNumber(ctx context.Context, in *exportRequest
 // customerOf returns an invoice's external_id. An issued invoice never changes, so for
 // one that has none it returns the tenant's of today.
 func (h exportHandlers) customerOf(ctx context.Context, inv *billing.Invoice) (string, error) {
-	if inv.ExternalID != "" || strings.HasPrefix(inv.Tenant, rules.AnonymousPrefix) {
+	if inv.ExternalID != "" || strings.HasPrefix(inv.Tenant, schemas.AnonymousPrefix) {
 		return inv.ExternalID, nil
 	}
 	tenant, err := h.tenants.configured(ctx, inv.Tenant)
