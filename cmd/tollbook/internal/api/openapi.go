@@ -114,8 +114,10 @@ func describeQuoted(registry huma.Registry) {
 	}
 }
 
-// storeSchemas are published under the prefix "store", which generated clients rely on.
-var storeSchemas = map[string]string{
+// publishedAs has the schema names of packages and types that have moved, which generated clients rely on.
+var publishedAs = map[string]string{
+	"books": "consumers", "proof": "consumers", "logs": "backfill",
+	"price.Price": "rules.Price", "price.Charge": "rules.Charge", "price.PriceTier": "rules.PriceTier",
 	"audit.Entry": "store.AuditEntry", "controldb.Change": "store.Change", "nodes.Node": "store.Node",
 	"rollouts.Rollout": "store.Rollout", "rollouts.Stage": "store.Stage", "tokens.Grant": "store.Grant", "tokens.Token": "store.Token",
 }
@@ -131,11 +133,8 @@ func schemaName(t reflect.Type, hint string) string {
 	}
 	name := huma.DefaultSchemaNamer(t, hint)
 	pkg := path.Base(strings.TrimSuffix(t.PkgPath(), "/v2"))
-	if pkg == "books" || pkg == "proof" {
-		pkg = "consumers" // the name under which their types were published
-	}
 	if pkg != "." && pkg != "api" && pkg != "huma" {
-		return cmp.Or(storeSchemas[pkg+"."+name], pkg+"."+name)
+		return cmp.Or(publishedAs[pkg+"."+name], cmp.Or(publishedAs[pkg], pkg)+"."+name)
 	}
 	return name
 }
