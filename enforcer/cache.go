@@ -15,7 +15,7 @@ const (
 	maxCachedCounters = 9 // a request that meets more limits is not cached
 	cacheProbes       = 4
 	minCacheEntries   = 1 << 8
-	maxCacheEntries   = 1 << 17 // 21 MB
+	maxCacheEntries   = 1 << 17 // 17 MB
 	entryMask         = maxCacheEntries - 1
 	// Up to roomyCacheEntries the cache has routesPerKey entries for each key, and beyond that one.
 	roomyCacheEntries = 1 << 15
@@ -33,22 +33,21 @@ type callerCache struct {
 	// entries are filled in turn, so that those in use share few pages of memory.
 	entries []cacheEntry
 	next    atomic.Uint32
-	index   []cacheCell // a hash table that only says where to look: the entry is checked
-	seeds   [len(fingerprint{})]maphash.Seed
+	// index is a hash table. The low bits of a cell are a place in entries, and the rest, which
+	// are never all 0, come from the hash. It only says where to look: the entry has the last word.
+	index []atomic.Uint32
+	// neighbours has, for each entry, its first counter and the next few in that page, which
+	// are usually its others. See warm.
+	neighbours []atomic.Pointer[neighbourhood]
+	seeds      [len(fingerprint{})]maphash.Seed
 }
 
-type cacheCell struct {
-	// The low bits of tag are a place in entries. The rest come from the hash, and are never all 0.
-	tag atomic.Uint32
-	// neighbours starts at the entry's first counter, which its others usually follow. See warm.
-	neighbours atomic.Pointer[neighbourhood]
-}
-
+// cacheEntry fills two lines of the processor's cache. mu guards it, but one field in each line is atomic, for warm to read.
 type cacheEntry struct {
 	mu        sync.Mutex
 	key       fingerprint
 	limits    unique.Handle[cachedLimits]
-	principal *rules.Principal
+	principal atomic.Pointer[rules.Principal]
 	names     [3]string // a copy of the principal's, which saves reading it
 	// evictions is the sum of that field of the counters. Each only rises, so the sum changes if any was evicted.
 	evictions atomic.Uint32
@@ -75,7 +74,7 @@ func (c *callerCache) sizedFor(keys, maxKeys int) *callerCache {
 	want := min(max(min(keys*routesPerKey, roomyCacheEntries), keys), maxKeys/(defaultMaxKeys/maxCacheEntries), maxCacheEntries)
 	if n := 1 << bits.Len(uint(max(want, minCacheEntries)-1)); keys > 0 && (c == nil || n > len(c.entries)) {
 		return &callerCache{
-			entries: make([]cacheEntry, n), index: make([]cacheCell, 2*n),
+			entries: make([]cacheEntry, n), index: make([]atomic.Uint32, 2*n), neighbours: make([]atomic.Pointer[neighbourhood], n),
 			seeds: [...]maphash.Seed{maphash.MakeSeed(), maphash.MakeSeed()},
 		}
 	}
@@ -85,9 +84,9 @@ func (c *callerCache) sizedFor(keys, maxKeys int) *callerCache {
 // cacheLookup is the result of find.
 type cacheLookup struct {
 	key   fingerprint
-	tag   uint32      // the bits of the hash that go in a cell
-	cell  *cacheCell  // the cell that led to entry, or else the one to overwrite
-	entry *cacheEntry // probably the right one, or nil
+	tag   uint32         // the bits of the hash that go in a cell
+	cell  *atomic.Uint32 // the cell that led to entry, or else the one to overwrite
+	entry *cacheEntry    // probably the right one, or nil
 }
 
 func (c *callerCache) find(key string, endpoint *rules.Endpoint, l *cacheLookup) {
@@ -96,12 +95,12 @@ func (c *callerCache) find(key string, endpoint *rules.Endpoint, l *cacheLookup)
 	l.tag, l.cell = uint32(hash>>32)&^entryMask|maxCacheEntries, &c.index[(hash+hash>>32%cacheProbes)&mask]
 	for i := range uint64(cacheProbes) {
 		cell := &c.index[(hash+i)&mask]
-		if held := cell.tag.Load(); held == 0 {
+		if held := cell.Load(); held == 0 {
 			l.cell = cell
 			break
 		} else if held&^entryMask == l.tag {
 			l.cell, l.entry = cell, &c.entries[held&entryMask]
-			l.warm()
+			c.warm(held & entryMask)
 			break
 		}
 	}
@@ -110,9 +109,10 @@ func (c *callerCache) find(key string, endpoint *rules.Endpoint, l *cacheLookup)
 
 // warm reads an entry and its counters, only so that the processor fetches them from memory
 // together. It would otherwise wait for the entry before it could know which counters to fetch.
-func (l *cacheLookup) warm() {
-	l.entry.evictions.Load()
-	if heads := l.cell.neighbours.Load(); heads != nil {
+func (c *callerCache) warm(place uint32) {
+	c.entries[place].principal.Load()
+	c.entries[place].evictions.Load()
+	if heads := c.neighbours[place].Load(); heads != nil {
 		for i := range heads {
 			heads[i].evictions.Load()
 		}
@@ -134,7 +134,7 @@ func (c *callerCache) lockToFill(l *cacheLookup, endpoint *rules.Endpoint) *cach
 	if !c.entries[place].mu.TryLock() {
 		return nil
 	}
-	l.cell.tag.Store(l.tag | place)
+	l.cell.Store(l.tag | place)
 	return &c.entries[place]
 }
 
@@ -149,7 +149,7 @@ func (e *Enforcer) acquireCached(inForce *ruleset, l *cacheLookup, nowUS int64, 
 		entry.mu.Unlock()
 		return 0, false
 	}
-	d.principal, d.standing = entry.principal, limits.standing
+	d.principal, d.standing = entry.principal.Load(), limits.standing
 	d.Tenant, d.Application, d.Credential = entry.names[0], entry.names[1], entry.names[2]
 	d.Plan, d.Tier = limits.standing.Terms.Plan, limits.standing.Terms.Tier
 	evictions, counters := entry.evictions.Load(), entry.counters
@@ -191,11 +191,11 @@ func (e *Enforcer) remember(inForce *ruleset, l *cacheLookup, d *Decision) {
 		evictions += c.evictions.Load()
 	}
 	if entry := inForce.cache.lockToFill(l, d.endpoint); entry != nil {
-		entry.key, entry.limits, entry.principal = l.key, unique.Make(limits), d.principal
-		entry.counters = counters
+		entry.key, entry.limits, entry.counters = l.key, unique.Make(limits), counters
+		entry.principal.Store(d.principal)
 		entry.evictions.Store(evictions)
 		if len(d.claims) > 0 {
-			l.cell.neighbours.Store(d.claims[0].shard.neighbours(d.claims[0].counter))
+			inForce.cache.neighbours[l.cell.Load()&entryMask].Store(d.claims[0].shard.neighbours(d.claims[0].counter))
 		}
 		entry.names = [...]string{d.Tenant, d.Application, d.Credential}
 		entry.mu.Unlock()
