@@ -351,7 +351,7 @@ func TestMeteredLimitCountsItsMeter(t *testing.T) {
 	equal(t, "overshoot", []float64{rows[0].Max, rows[1].Max, rows[2].Max}, []float64{4.1, 0.2, 0})
 }
 
-func TestB10TenantNamesStayText(t *testing.T) {
+func TestTenantNamesStayText(t *testing.T) {
 	r := newRig(t)
 	n := r.replay(fivePerSecond)
 	names := []string{`'; DROP TABLE counts; --`, `a\`, `{tenant:String}`, "tab\there", `=1+1`, `<script>`, "ÿ$1?"}

@@ -164,7 +164,7 @@ func TestHTMLExplainsEachLine(t *testing.T) {
 	}
 }
 
-func TestB10NamesStayText(t *testing.T) {
+func TestNamesStayText(t *testing.T) {
 	hostile := exporttest.Batch().Statements[2:]
 	for format, tenant := range map[string]string{"csv": "tenant", "focus": "BillingAccountId"} {
 		seen := map[string]bool{}

@@ -63,7 +63,7 @@ func written(t *testing.T, r *reconcile.Report, write func(*Document, io.Writer)
 
 var hostile = []string{`<script>alert(1)</script>`, "=1+1", "@SUM(A1)", "-2", "007", `"><img src=x>`, `'; DROP`, "_x0041_x0042_", "a\tb", "{{.}}"}
 
-func TestB10NamesStayTextOnThePage(t *testing.T) {
+func TestNamesStayTextOnThePage(t *testing.T) {
 	page := written(t, failing(hostile...), (*Document).WriteHTML).String()
 	if active := regexp.MustCompile(`<(script|img|link|iframe)|url\(|@import|href="[^#]|ZgotmplZ|NaN`).FindString(page); active != "" {
 		t.Errorf("the page has %q", active)
@@ -77,7 +77,7 @@ func TestB10NamesStayTextOnThePage(t *testing.T) {
 	}
 }
 
-func TestB10NamesStayTextAndNumbersAreNumbersInTheWorkbook(t *testing.T) {
+func TestNamesStayTextAndNumbersAreNumbersInTheWorkbook(t *testing.T) {
 	file, err := excelize.OpenReader(written(t, failing(hostile...), (*Document).WriteXLSX))
 	check(t, err)
 	defer func() { check(t, file.Close()) }()
