@@ -10,8 +10,8 @@ import (
 // A close fixes a period's terms for good, with two exceptions. Each gives the
 // account amended terms, and the next close invoices the difference as a correction:
 //
-//   - An account of partsApartVersion may have been overcharged. It takes today's
-//     reading of the same configuration if that costs less, and never if it costs more.
+//   - An account of partsApartVersion priced each part of its month separately, which could
+//     overcharge. It is priced again from the same configuration, and amended only if that costs less.
 //     It stays as it is if a credit note has refunded the overcharge already.
 //   - A tenant that was listed after the close, with a date within the period, owes from that date.
 

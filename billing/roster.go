@@ -13,8 +13,8 @@ import (
 type roster struct {
 	accounts []*Account
 	unlisted *unlisted // or nil
-	// apart reports whether a tenant has an account elsewhere, and so does not close with the unlisted ones.
-	apart func(tenant string) bool
+	// hasOwnAccount reports whether a tenant is billed on an account of its own, and so does not close with the unlisted ones.
+	hasOwnAccount func(tenant string) bool
 }
 
 func (r *roster) span() (span books.Range) {
@@ -40,7 +40,7 @@ func (r *roster) bounds() (timesUS []int64) {
 }
 
 func (r *roster) isUnlisted(tenant string) bool {
-	return r.unlisted != nil && !r.unlisted.Except[tenant] && !r.apart(tenant)
+	return r.unlisted != nil && !r.unlisted.Except[tenant] && !r.hasOwnAccount(tenant)
 }
 
 // measure returns the usage of each account, and of each unlisted tenant that

@@ -31,7 +31,8 @@ const (
 	verifyEvery = 500 * time.Millisecond
 	rollEvery   = 5 * time.Second
 
-	restPerRound = 4 // times as long as the round took
+	// After a round, Run rests restPerRound times as long as the round took, up to maxRest.
+	restPerRound = 4
 	maxRest      = time.Second
 )
 
@@ -41,8 +42,8 @@ type Options struct {
 	Logger *slog.Logger
 }
 
-// Keeper is the package's parts, wired to one control store and one warehouse. Pass on only
-// the parts that a caller needs. Any number of processes may open the same stores.
+// Keeper holds the package's components, wired to one control store and one warehouse. Give a caller
+// only the component that it needs. Any number of processes may open the same stores.
 type Keeper struct {
 	Streams   *Streams
 	Catalog   *Catalog
@@ -58,7 +59,7 @@ type Keeper struct {
 	stores *stores
 }
 
-// stores is what the parts share.
+// stores is what a Keeper's components share.
 type stores struct {
 	control   *sql.DB
 	warehouse *books.Warehouse
@@ -73,7 +74,7 @@ type stores struct {
 
 // Open migrates the control store. It does not use the warehouse, so it succeeds while ClickHouse is down.
 func Open(ctx context.Context, control *sql.DB, warehouse *books.Warehouse, opts Options) (*Keeper, error) {
-	// The name is that of the stored table of migrations.
+	// Existing control stores list these migrations under "consumers", so that name must stay.
 	if err := migrate.Up(ctx, control, "consumers", migrations); err != nil {
 		return nil, err
 	}

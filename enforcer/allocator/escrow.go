@@ -3,15 +3,15 @@ package allocator
 import "math"
 
 const (
-	// slowUS is the refill beyond which a rate is saved. A quicker one is full again
-	// by the time that another owner has noticed a death.
+	// A rate's level is saved only if its bucket needs longer than slowUS to refill. A quicker
+	// bucket is full again by the time that another allocator takes over from a dead one.
 	slowUS = 5 * secondUS
-	// bornSlackUS covers a node's clock stepping back, since a record's time is
-	// never far behind the times before it. Counting too many records refunds too little.
+	// bornSlackUS is how long before an [Orphan]'s hold began its node's records are counted, in case
+	// the node's clock stepped back. Counting too many is safe: less is given back to the ceiling.
 	bornSlackUS = 10 * secondUS
 )
 
-// Saved is what outlives a shard's owner, of one key.
+// Saved is one key's entry in the store, from which the shard's next owner continues.
 type Saved struct {
 	Key
 	// Amount is what has been debited of a ceiling, or a rate's level at AtUS.
@@ -24,7 +24,7 @@ type Saved struct {
 	unspent int64
 }
 
-// escrow is what the store has of an account.
+// escrow tracks how much of an account's state has been saved in the store.
 //
 // A ceiling's tokens are debited in the store before they are granted, and the next owner takes all that was
 // debited as spent. So no token is granted twice, even if two processes both believe that they own the shard.
@@ -32,7 +32,7 @@ type Saved struct {
 type escrow struct {
 	// debited is the least that the store may hold for a ceiling, whatever became of the saves so far.
 	debited int64
-	// savedFullUS is when the store's version of a rate is full.
+	// savedFullUS is when a rate's bucket will be full, going by the level that was last saved.
 	savedFullUS     int64
 	unsaved, saving bool
 }

@@ -52,7 +52,7 @@ func (s *Snapshot) Standing(p *Principal, nowUS int64) Standing {
 	return st
 }
 
-// Holds reports whether the same snapshot gives the same standing at another time.
+// Holds reports whether the standing is still right at another time, as long as the snapshot is the same.
 func (st *Standing) Holds(nowUS int64) bool { return st.fromUS <= nowUS && nowUS < st.toUS }
 
 // passed reports whether the time atUS has come, and narrows the span in which the standing holds to this side of it.

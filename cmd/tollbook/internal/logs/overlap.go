@@ -115,8 +115,8 @@ func (f *overlapFinder) checkStreams(c *claim) {
 	}
 }
 
-// checkFiles finds overlaps with other claims, and returns warnings of repeats that are too few to
-// be one. Chain holds the file's own earlier lines, which may be from any time and may be repeated.
+// checkFiles finds overlaps with other claims, and returns warnings where too few lines repeat to
+// count as an overlap. chain holds the file's own earlier lines, which may be from any time and may be repeated.
 func (f *overlapFinder) checkFiles(ctx context.Context, c *claim, claims, chain []*claim) (warnings []string, err error) {
 	var others []*claim
 	var windows []books.Range
