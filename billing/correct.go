@@ -88,7 +88,7 @@ func (d *draft) reprice(ctx context.Context, r *revision, proven bool, wait time
 	if err := d.ledger.amendOverpriced(ctx, d.config, m); err != nil {
 		return err
 	}
-	who := roster{accounts: slices.Collect(maps.Values(m.accounts)), unlisted: m.unlisted, hasOwnAccount: func(tenant string) bool {
+	who := roster{accounts: slices.Collect(maps.Values(m.accounts)), unlisted: m.unlisted, leftOut: func(tenant string) bool {
 		return d.tenant != "" && tenant != d.tenant
 	}}
 	newcomers, err := d.config.newcomers(m, who.isUnlisted)

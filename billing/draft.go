@@ -73,7 +73,7 @@ func (l *Ledger) draft(ctx context.Context, config *configHistory, p Period, ten
 // enroll puts everyone who is still open on the roster, given the months on either side.
 func (d *draft) enroll(before, after *closedPeriod) error {
 	listed := d.listed(before, after)
-	d.hasOwnAccount = func(tenant string) bool { return listed[tenant] || d.done.has(tenant) }
+	d.leftOut = func(tenant string) bool { return listed[tenant] || d.done.has(tenant) }
 	for _, name := range slices.Sorted(maps.Keys(listed)) {
 		if d.done.closed(name) != nil {
 			continue

@@ -13,8 +13,8 @@ import (
 type roster struct {
 	accounts []*Account
 	unlisted *unlisted // or nil
-	// hasOwnAccount reports whether a tenant is billed on an account of its own, and so does not close with the unlisted ones.
-	hasOwnAccount func(tenant string) bool
+	// leftOut reports whether a tenant is kept out of the unlisted ones: it has an account elsewhere, or the close is for another tenant.
+	leftOut func(tenant string) bool
 }
 
 func (r *roster) span() (span books.Range) {
@@ -40,7 +40,7 @@ func (r *roster) bounds() (timesUS []int64) {
 }
 
 func (r *roster) isUnlisted(tenant string) bool {
-	return r.unlisted != nil && !r.unlisted.Except[tenant] && !r.hasOwnAccount(tenant)
+	return r.unlisted != nil && !r.unlisted.Except[tenant] && !r.leftOut(tenant)
 }
 
 // measure returns the usage of each account, and of each unlisted tenant that
