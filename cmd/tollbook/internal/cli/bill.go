@@ -90,7 +90,7 @@ func printPreviewStatus(p page, preview billing.Preview, period string) {
 	default:
 		p.line("PROVISIONAL: %s has ended and its records are complete, so it can be closed.", period)
 	}
-	if preview.Provisional {
+	if preview.Provisional && preview.Ended { // the id leaves out tenants whose month is still running
 		p.line("To close only at these amounts, give `bill close` the flag --preview %s", preview.ID)
 	}
 	p.line("")
