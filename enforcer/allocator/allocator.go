@@ -11,7 +11,7 @@
 // granted and unspent count against its burst, and what a node admits without
 // a grant is a debt that the bucket repays.
 //
-// docs/reference/formats.md describes the algorithm and the protocol.
+// docs/concepts/fleet.md describes the algorithm, and docs/reference/formats.md the protocol.
 package allocator
 
 import (

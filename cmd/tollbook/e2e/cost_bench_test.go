@@ -17,7 +17,7 @@ import (
 	"github.com/tollbook/tollbook/internal/testengines"
 )
 
-// BenchmarkCostOfARequest gives the figures that docs/reference/performance.md sizes a fleet by. The consumers
+// BenchmarkCostOfARequest gives the figures that docs/operating/sizing.md sizes a fleet by. The consumers
 // are held back during the load, so that the spool keeps everything and they then take full batches.
 func BenchmarkCostOfARequest(b *testing.B) {
 	const tenants, clients, requests = 10_000, 16, 200_000
