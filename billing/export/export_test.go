@@ -140,7 +140,7 @@ func TestFOCUSRowsSumToAnyLine(t *testing.T) {
 		c := price.Charge{Name: "Calls", Included: rapid.Int64Range(0, 20).Draw(t, "included"), Unit: amount(), Amount: amount(), Size: 7}
 		c.Model = rapid.SampledFrom([]price.Model{price.ModelUnit, price.ModelGraduated, price.ModelVolume, price.ModelPackage}).Draw(t, "model")
 		for _, upTo := range []int64{5, 30, 0} {
-			c.Tiers = append(c.Tiers, price.PriceTier{UpTo: upTo, Unit: amount(), Flat: amount()})
+			c.Tiers = append(c.Tiers, price.TierTerms{UpTo: upTo, Unit: amount(), Flat: amount()})
 		}
 		p := price.Price{Currency: rapid.SampledFrom([]string{"USD", "JPY", "KWD"}).Draw(t, "currency"), Minimum: amount(), Charges: []price.Charge{c}}
 		wantFOCUS(t, exporttest.Statement(1, "contoso", p, rapid.Uint64Range(0, 100).Draw(t, "quantity")))

@@ -9,7 +9,7 @@ import (
 
 func TestATierProratedDownToNothingIsNotNamedAsTheTopTier(t *testing.T) {
 	p := &price.Price{Currency: "USD", Charges: []price.Charge{
-		{Name: "Calls", Model: price.ModelGraduated, Tiers: []price.PriceTier{{UpTo: 10, Flat: "30"}, {Unit: "1"}}},
+		{Name: "Calls", Model: price.ModelGraduated, Tiers: []price.TierTerms{{UpTo: 10, Flat: "30"}, {Unit: "1"}}},
 	}}
 	lines, err := price.Month([]price.Part{{Price: p, Days: 1, Quantities: []uint64{5}}}, 30)
 	if err != nil {

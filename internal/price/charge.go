@@ -90,7 +90,7 @@ func (m *month) tierTables(history chargeHistory) (byVersion map[*chargeVersion]
 		i := slices.IndexFunc(tables, func(t *tierTable) bool {
 			first := t.versions[0]
 			return first.Currency == v.Currency && first.Model == v.Model &&
-				slices.EqualFunc(first.Tiers, v.Tiers, func(a, b PriceTier) bool { return a.UpTo == b.UpTo })
+				slices.EqualFunc(first.Tiers, v.Tiers, func(a, b TierTerms) bool { return a.UpTo == b.UpTo })
 		})
 		if i < 0 {
 			i, tables = len(tables), append(tables, &tierTable{})

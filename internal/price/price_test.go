@@ -23,7 +23,7 @@ func TestMain(m *testing.M) {
 
 func ExampleLines() {
 	team := price.Price{Currency: "USD", Base: "49.00", Charges: []price.Charge{
-		{Name: "API calls", Model: price.ModelGraduated, Tiers: []price.PriceTier{{UpTo: 100_000, Unit: "0"}, {Unit: "0.0004"}}},
+		{Name: "API calls", Model: price.ModelGraduated, Tiers: []price.TierTerms{{UpTo: 100_000, Unit: "0"}, {Unit: "0.0004"}}},
 	}}
 	lines, total, _ := price.Lines(&team, price.Share{Days: 15, Of: 30}, []uint64{80_000})
 	for _, l := range lines {
@@ -117,9 +117,9 @@ func drawCharge(t *rapid.T) price.Charge {
 		var upTo int64
 		for range rapid.IntRange(0, 3).Draw(t, "bounds") {
 			upTo += rapid.Int64Range(1, 40).Draw(t, "width")
-			c.Tiers = append(c.Tiers, price.PriceTier{UpTo: upTo, Unit: drawAmount(t), Flat: drawAmount(t)})
+			c.Tiers = append(c.Tiers, price.TierTerms{UpTo: upTo, Unit: drawAmount(t), Flat: drawAmount(t)})
 		}
-		c.Tiers = append(c.Tiers, price.PriceTier{Unit: drawAmount(t), Flat: drawAmount(t)})
+		c.Tiers = append(c.Tiers, price.TierTerms{Unit: drawAmount(t), Flat: drawAmount(t)})
 	}
 	return c
 }

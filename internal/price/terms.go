@@ -29,7 +29,7 @@ type Charge struct {
 	Model    Model                   `json:"model,omitempty"` // unit if empty
 	Unit     Decimal                 `json:"unit,omitempty"`
 	Included int64                   `json:"included,omitempty"`
-	Tiers    []PriceTier             `json:"tiers,omitempty"`
+	Tiers    []TierTerms             `json:"tiers,omitempty"`
 	Size     int64                   `json:"size,omitempty"`
 	Amount   Decimal                 `json:"amount,omitempty"`
 }
@@ -45,8 +45,8 @@ const (
 	ModelPackage   Model = "package"
 )
 
-// PriceTier is one step of a graduated or volume charge. The last has no UpTo.
-type PriceTier struct {
+// TierTerms is one step of a graduated or volume charge. The last has no UpTo.
+type TierTerms struct {
 	UpTo int64   `json:"up_to,omitempty"`
 	Unit Decimal `json:"unit,omitempty"`
 	Flat Decimal `json:"flat,omitempty"`

@@ -49,11 +49,11 @@ func Credit(s *export.Statement, seq int, minor int64, reason string) {
 // Batch has every kind of line and charge, a correction downward, credit notes and the hostile names.
 func Batch() export.Batch {
 	contoso := Statement(1, "contoso", price.Price{Currency: "USD", Base: "49.00", Charges: []price.Charge{
-		{Name: "API calls", Model: price.ModelGraduated, Tiers: []price.PriceTier{{UpTo: 100000}, {UpTo: 5000000, Unit: "0.0004"}, {Unit: "0.00025", Flat: "20"}}},
+		{Name: "API calls", Model: price.ModelGraduated, Tiers: []price.TierTerms{{UpTo: 100000}, {UpTo: 5000000, Unit: "0.0004"}, {Unit: "0.00025", Flat: "20"}}},
 		{Name: "Exports", Code: "EXP", Meter: "requests", Unit: "0.05", Included: 10},
 		{Name: "Tokens", Meter: "output_tokens", Unit: "0.000015"},
 		{Name: "Egress", Meter: "bytes", Model: price.ModelPackage, Size: 1e9, Amount: "0.09"},
-		{Name: "Searches", Meter: "requests", Model: price.ModelVolume, Tiers: []price.PriceTier{{UpTo: 1000, Unit: "0.01"}, {UpTo: 50000, Unit: "0.008"}, {Unit: "0.005"}}},
+		{Name: "Searches", Meter: "requests", Model: price.ModelVolume, Tiers: []price.TierTerms{{UpTo: 1000, Unit: "0.01"}, {UpTo: 50000, Unit: "0.008"}, {Unit: "0.005"}}},
 		{Name: "Reports", Meter: "requests", Unit: "2"},
 	}}, 7_312_457, 134, 18_204_331, 41_500_000_123, 12_345, 0)
 	contoso.Name, contoso.ExternalID = "Contoso Logistics A/S", contoso.Customer

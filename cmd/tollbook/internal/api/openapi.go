@@ -117,7 +117,7 @@ func describeQuoted(registry huma.Registry) {
 // publishedAs has the schema names of packages and types that have moved, which generated clients rely on.
 var publishedAs = map[string]string{
 	"books": "consumers", "proof": "consumers", "logs": "backfill",
-	"price.Price": "rules.Price", "price.Charge": "rules.Charge", "price.PriceTier": "rules.PriceTier",
+	"price.Price": "rules.Price", "price.Charge": "rules.Charge", "price.TierTerms": "rules.PriceTier",
 	"audit.Entry": "store.AuditEntry", "controldb.Change": "store.Change", "nodes.Node": "store.Node",
 	"rollouts.Rollout": "store.Rollout", "rollouts.Stage": "store.Stage", "tokens.Grant": "store.Grant", "tokens.Token": "store.Token",
 }
