@@ -53,7 +53,7 @@ tasks:
     vars:
       KILLS: '{{.KILLS | default "200"}}'
       SEED: '{{.SEED | default "1"}}'
-    cmd: go test ./cmd/tollbook/e2e -v -count 1 -timeout 2h -run 'TestCrashes|TestOutage' -kills {{.KILLS}} -seed {{.SEED}} -outage 60s
+    cmd: go test ./cmd/tollbook/e2e -v -count 1 -parallel 1 -timeout 2h -run 'TestCrashes|TestOutage' -kills {{.KILLS}} -seed {{.SEED}} -outage 60s
 
   soak:
     desc: Hold 70% of the top rate for TIME (30m), and fail unless what it uses stays flat

@@ -106,6 +106,7 @@ func withRules(t testing.TB, rules map[string]string) string {
 
 // Nothing here depends on how fast the machine is. BenchmarkFleet has what does.
 func TestGatewaysShareLimitsThroughTheDeathsOfGatewaysAndAllocators(t *testing.T) {
+	t.Parallel()
 	const ceiling = 300
 	s := newSharingFleet(t, withRules(t, map[string]string{
 		"month":  fmt.Sprintf("limit: {ceiling: %d, per: month}", ceiling),

@@ -102,6 +102,7 @@ func centsFromLog(t *testing.T, log string) map[string]int {
 func dollars(cents int) string { return fmt.Sprintf("%d.%02d", cents/100, cents%100) }
 
 func TestInvoicesOfTheRealLogEqualACalculationFromIt(t *testing.T) {
+	inParallel(t)
 	const path = "../../../../shared/logs/web-2015.log"
 	log, err := os.ReadFile(path)
 	if err != nil {
@@ -144,6 +145,7 @@ func TestInvoicesOfTheRealLogEqualACalculationFromIt(t *testing.T) {
 }
 
 func TestAServerDropsRecordsOnceTheirRetentionHasPassed(t *testing.T) {
+	inParallel(t)
 	const config = `{anonymous: {plan: p}, plans: {p: {price: {currency: USD, charges: [{name: Calls, unit: "1"}]}}}, retention: {records_after_close: 1ms}}`
 	log := `192.0.2.1 - - [10/May/2015:09:00:00 +0000] "GET / HTTP/1.1" 200 10
 192.0.2.1 - - [10/Jun/2015:09:00:00 +0000] "GET / HTTP/1.1" 200 10

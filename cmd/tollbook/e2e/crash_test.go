@@ -94,6 +94,7 @@ func (p *process) crash() {
 }
 
 func TestCrashesOnEmbeddedEngines(t *testing.T) {
+	inParallel(t)
 	testengines.Need(t, "pgrep")
 	s := oneMachine(t, "--config", configFile(t, crashLimits, callers), "--spool-size", crashSpool)
 	l := s.startLoad()
@@ -120,6 +121,7 @@ func TestCrashesOnEmbeddedEngines(t *testing.T) {
 }
 
 func TestCrashesOnApacheKafka(t *testing.T) {
+	t.Parallel()
 	f := newFleet(t, configFile(t, crashLimits, callers), "--spool-size", crashSpool)
 	l := f.startLoad()
 	crash(t, l, map[string]func(){
@@ -167,6 +169,7 @@ func monthLog(t testing.TB, month time.Time, withLate bool) (path string, totals
 
 // Each month's close, which also corrects the month before, meets one kill and is then retried.
 func TestCrashesDuringCloses(t *testing.T) {
+	inParallel(t)
 	testengines.Need(t, "pgrep")
 	const config = `{anonymous: {plan: p}, plans: {p: {price: {currency: USD, charges: [{name: Calls, unit: "0.01"}]}}}}`
 	s, random := oneMachine(t, "--config", writeFile(t, "tollbook.yaml", config)), rand.New(rand.NewPCG(*seed, 0))
@@ -244,6 +247,7 @@ func TestCrashesDuringCloses(t *testing.T) {
 }
 
 func TestOutageOfKafkaAndClickHouseFailsNoRequest(t *testing.T) {
+	t.Parallel()
 	f := newFleet(t, configFile(t, "", callers))
 	f.wantComplete()
 	began, l := time.Now(), f.startLoad()
@@ -291,6 +295,7 @@ func writeLog(t testing.TB, lines, clients int) string {
 }
 
 func TestAnImportKilledAtEachStepGivesTheSameTotals(t *testing.T) {
+	inParallel(t)
 	log := writeLog(t, 120_000, 50)
 	finish := func(t *testing.T, dir string) string {
 		if out, code := tollbook(t, "import", log, "--data", dir); code != 0 {

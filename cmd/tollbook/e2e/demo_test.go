@@ -15,7 +15,7 @@ import (
 )
 
 func TestTheDemoShedsItsFreeTenantAndCleansUp(t *testing.T) {
-	t.Parallel()
+	inParallel(t)
 	p := newProcess(t, "demo", "--for", "3m", "--format", "json").launch()
 	var links struct {
 		Admin, Data string

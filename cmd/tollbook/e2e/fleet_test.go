@@ -47,6 +47,7 @@ func (f *fleet) wantNamed(stream, cause, seqs string) {
 }
 
 func TestTheProofCanFail(t *testing.T) {
+	t.Parallel()
 	f := newFleet(t, configFile(t, "", 1))
 	// Each fault gets a stream of its own, proven first, so that no waiver covers the next.
 	provenStream := func() string {
@@ -94,6 +95,7 @@ func (f *fleet) wantRecorded(n int) string {
 }
 
 func TestKcatReadsMessagesThatFitTheSchema(t *testing.T) {
+	t.Parallel()
 	testengines.Need(t, "kcat")
 	kafka := testengines.LocalKafka(t)
 	s := oneMachine(t, "--config", configFile(t, "tenant: {rate: 2, per: 1h}", 1), "--kafka", kafka.SecureURL("scram-sha-512"))
@@ -120,6 +122,7 @@ func TestKcatReadsMessagesThatFitTheSchema(t *testing.T) {
 }
 
 func TestWhatKafkaLosesIsResent(t *testing.T) {
+	t.Parallel()
 	f := newFleet(t, configFile(t, "", 1))
 	answers := f.want(200)
 	f.wantComplete()

@@ -25,7 +25,7 @@ func TestTheGuidesWorkAsWritten(t *testing.T) {
 	pages := manual(t)
 	for _, path := range append(guides, repository+"README.md", repository+"docs/start.md") {
 		t.Run(filepath.Base(path), func(t *testing.T) {
-			t.Parallel()
+			inParallel(t)
 			testengines.Need(t, "curl", "openssl")
 			page, env := onOwnServers(t, pages[path])
 			steps := stepsOf(t, page)

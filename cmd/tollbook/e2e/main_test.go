@@ -1,9 +1,11 @@
 package e2e
 
 import (
+	"flag"
 	"fmt"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"testing"
 	"time"
@@ -24,7 +26,22 @@ const (
 
 type withEngines struct{ *testing.M }
 
-func (m withEngines) Run() int { return testengines.Run(m.M) }
+func (m withEngines) Run() int {
+	// Tests on Apache Kafka take turns on the one broker. Those that wait for it must not keep
+	// the others from running, so running bounds the others in place of go test's own limit.
+	_ = flag.Set("test.parallel", "1000") // the command line can still choose another
+	return testengines.Run(m.M)
+}
+
+// running holds a token for each test that is at work and has no use for Apache Kafka.
+var running = make(chan struct{}, runtime.GOMAXPROCS(0))
+
+// inParallel is t.Parallel for such a test.
+func inParallel(t *testing.T) {
+	t.Parallel()
+	running <- struct{}{}
+	t.Cleanup(func() { <-running })
+}
 
 // TestMain puts this binary on the PATH as tollbook, for scripts and for tests that start processes.
 func TestMain(m *testing.M) {
@@ -42,6 +59,7 @@ func check(t testing.TB, err error) {
 // TestScripts runs the terminal sessions in testdata. $REPO is the repository,
 // and `exits N COMMAND...` checks an exit code.
 func TestScripts(t *testing.T) {
+	t.Parallel()
 	library, err := embedded.Library(t.Context(), os.Stderr)
 	check(t, err)
 	repo, err := filepath.Abs("../../..")
@@ -49,6 +67,8 @@ func TestScripts(t *testing.T) {
 	testscript.Run(t, testscript.Params{
 		Dir: "testdata",
 		Setup: func(env *testscript.Env) error {
+			running <- struct{}{}
+			env.Defer(func() { <-running })
 			env.Setenv("TOLLBOOK_LIBCHDB", library)
 			env.Setenv("REPO", repo)
 			return nil

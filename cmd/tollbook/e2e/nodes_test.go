@@ -21,6 +21,7 @@ import (
 )
 
 func TestAGatewayWaitsForItsFirstSnapshotAndThenOutlastsControl(t *testing.T) {
+	inParallel(t)
 	broker, err := kfake.NewCluster(kfake.NumBrokers(1))
 	check(t, err)
 	t.Cleanup(broker.Close)
@@ -64,6 +65,7 @@ func TestAGatewayWaitsForItsFirstSnapshotAndThenOutlastsControl(t *testing.T) {
 }
 
 func TestEveryDoorSpendsTheSameLimitAndNoNodeLingers(t *testing.T) {
+	inParallel(t)
 	config := configFile(t, "tenant: {rate: 3, per: 1h}", 1)
 	text, err := os.ReadFile(config)
 	check(t, err)

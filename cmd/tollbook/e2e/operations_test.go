@@ -301,6 +301,7 @@ services:
 }
 
 func TestMetricsShowRecordsThatAreLostAfterTheyWereVerified(t *testing.T) {
+	inParallel(t)
 	data := filepath.Join(t.TempDir(), "data")
 	if _, code := tollbook(t, "import", deployDir+"example/access.log", "--data", data); code != 0 {
 		t.Fatalf("the import exited %d", code)

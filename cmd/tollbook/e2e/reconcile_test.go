@@ -10,6 +10,7 @@ import (
 )
 
 func TestEditedInvoiceGivesAReportAndExit3(t *testing.T) {
+	inParallel(t)
 	data, page := filepath.Join(t.TempDir(), "books"), filepath.Join(t.TempDir(), "march.html")
 	run := func(want int, args ...string) string {
 		t.Helper()

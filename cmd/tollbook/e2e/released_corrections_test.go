@@ -38,6 +38,7 @@ func dollarsOf(s *site, period string) reconcile.Money {
 }
 
 func TestTheNextCloseCreditsDoubledFeesAndShrunkenAllowances(t *testing.T) {
+	inParallel(t)
 	s := unpackReleased(t, "machine.tar.gz").serve("data")
 	got := closeCorrections(s, "2025-05")
 	for _, want := range []string{"litware -32.00 for 2025-04", "tailspin -55.00 for 2025-04"} {
@@ -51,6 +52,7 @@ func TestTheNextCloseCreditsDoubledFeesAndShrunkenAllowances(t *testing.T) {
 }
 
 func TestTheNextCloseCreditsUnowedBasesOnceAndClaimsNothingBack(t *testing.T) {
+	inParallel(t)
 	s := unpackReleased(t, "unowed.tar.gz").serve("data")
 	if money := dollarsOf(s, "2025-04"); money.Invoiced != "95.00" || money.Pending != "-80.00" {
 		t.Errorf("before the next close April is %+v", money)
@@ -68,6 +70,7 @@ func TestTheNextCloseCreditsUnowedBasesOnceAndClaimsNothingBack(t *testing.T) {
 }
 
 func TestAnOverchargeThatACreditNoteRefundedIsNotCreditedAgain(t *testing.T) {
+	inParallel(t)
 	s := unpackReleased(t, "unowed.tar.gz").serve("data")
 	var april struct{ Invoices []billing.Invoice }
 	out, _ := tollbook(t, s.args("bill", "export", "--period", "2025-04")...)
@@ -96,6 +99,7 @@ func TestAnOverchargeThatACreditNoteRefundedIsNotCreditedAgain(t *testing.T) {
 }
 
 func TestAStartDateGivenOnUpgradingKeepsAClosedMonthsBase(t *testing.T) {
+	inParallel(t)
 	s := unpackReleased(t, "unowed.tar.gz").serve("data")
 	file := filepath.Join(t.TempDir(), "tenant.json")
 	check(t, os.WriteFile(file, []byte(`{"plan": "team", "starts": "2025-01-01"}`), 0o600))

@@ -193,6 +193,7 @@ func wantProven(s *site, records uint64, work func()) {
 }
 
 func TestAReleasedDataDirectoryOpensAndWorkGoesOn(t *testing.T) {
+	inParallel(t)
 	r := unpackReleased(t, "machine.tar.gz")
 	s := r.serve("data")
 	r.wantTranscript(s, "machine.txtar")
@@ -202,6 +203,7 @@ func TestAReleasedDataDirectoryOpensAndWorkGoesOn(t *testing.T) {
 }
 
 func TestAReleasedBackupRestores(t *testing.T) {
+	inParallel(t)
 	r := unpackReleased(t, "machine.tar.gz") // for its logs and keys
 	if _, code := tollbook(t, "restore", filepath.Join(releasedData, "machine.backup"), "--data", r.path("restored")); code != 0 {
 		t.Fatalf("restore exited %d", code)
@@ -221,6 +223,7 @@ func TestAReleasedBackupRestores(t *testing.T) {
 
 // A ceiling starts over each month, so this asks an enforcer, which takes the time as an argument.
 func TestAReleasedCheckpointKeepsItsCeilingSpent(t *testing.T) {
+	inParallel(t)
 	r := unpackReleased(t, "machine.tar.gz")
 	text, err := os.ReadFile(filepath.Join(releasedData, "tollbook.yaml"))
 	check(t, err)
@@ -260,6 +263,7 @@ func (r *released) openNode(control, kafka string) (url string) {
 }
 
 func TestANodeStartsFromAReleasedCacheWithoutControl(t *testing.T) {
+	inParallel(t)
 	r := unpackReleased(t, "fleet.tar.gz")
 	url := r.openNode("http://"+testengines.FreeAddr(t), testengines.FreeAddr(t))
 	r.wantStatus(url, "wingtip-key", http.StatusOK) // from the whole snapshot
@@ -284,6 +288,7 @@ func (r *released) produceTopics(kafka *testengines.KafkaServer) {
 }
 
 func TestAReleasedFleetsStoresAndTopicsOpenAndWorkGoesOn(t *testing.T) {
+	t.Parallel()
 	kafka, postgres := testengines.Kafka(t), testengines.Postgres(t)
 	r := unpackReleased(t, "fleet.tar.gz")
 	db, err := pgx.Connect(t.Context(), postgres)

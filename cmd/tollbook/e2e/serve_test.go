@@ -22,6 +22,7 @@ func gone(pid int) bool {
 }
 
 func TestServeWithNoConfig(t *testing.T) {
+	inParallel(t)
 	testengines.Need(t, "pgrep", "ps")
 	s := oneMachine(t)
 	s.wantHistory(s.want(200, 200))
@@ -47,6 +48,7 @@ func TestServeWithNoConfig(t *testing.T) {
 }
 
 func TestRequestsAndCeilingsOutliveRestarts(t *testing.T) {
+	t.Parallel()
 	// The tenant's month would end during the test once in about a hundred thousand runs.
 	onBothSizes(t, configFile(t, "tenant: {ceiling: 5, per: month}", 1), func(t *testing.T, s *site) {
 		answers := s.want(200, 200)
@@ -76,6 +78,7 @@ func TestRequestsAndCeilingsOutliveRestarts(t *testing.T) {
 }
 
 func TestAKillChargesNoRequestToLimitsThatItNeverMet(t *testing.T) {
+	inParallel(t)
 	s := oneMachine(t)
 	apply := func(limits string) {
 		config := configFile(t, limits, 1)
@@ -104,6 +107,7 @@ func TestAKillChargesNoRequestToLimitsThatItNeverMet(t *testing.T) {
 }
 
 func TestCommandDeliversWhatAKilledServerLeft(t *testing.T) {
+	inParallel(t)
 	s := oneMachine(t)
 	answers := s.want(200, 200, 200)
 	s.gateway.kill()
@@ -114,6 +118,7 @@ func TestCommandDeliversWhatAKilledServerLeft(t *testing.T) {
 }
 
 func TestBackupUnderLoadRestoresToCompleteBooks(t *testing.T) {
+	inParallel(t)
 	s := oneMachine(t, "--config", configFile(t, "", callers))
 	l := s.startLoad()
 	testengines.Eventually(t, "some records are verified and some not", func() bool {
@@ -132,6 +137,7 @@ func TestBackupUnderLoadRestoresToCompleteBooks(t *testing.T) {
 }
 
 func TestFullSpoolServesOnAndNamesTheGap(t *testing.T) {
+	t.Parallel()
 	f := newFleet(t, configFile(t, "", callers), "--spool-size", "128KiB", "--spool-full", "serve")
 	f.kafka.Proxy.Refuse()
 	l := f.startLoad()
