@@ -136,22 +136,36 @@ func TestUsageIsChargedIfTheClientLeftBeforeTheResponse(t *testing.T) {
 	})
 }
 
-func neverReporting(w http.ResponseWriter, req *http.Request) {
-	if req.URL.Path == "/ping" {
-		return
+// neverReporting returns a service whose response goes on until it is canceled. A request
+// for /ping makes that response write once more, and is answered when it has.
+func neverReporting() http.HandlerFunc {
+	write, written := make(chan struct{}), make(chan struct{})
+	return func(w http.ResponseWriter, req *http.Request) {
+		if req.URL.Path == "/ping" {
+			close(write)
+			<-written
+			return
+		}
+		w.Header().Set("X-Usage", "7")
+		sendLastEvent(w)
+		select {
+		case <-write:
+			sendLastEvent(w)
+		case <-req.Context().Done():
+		}
+		close(written)
+		<-req.Context().Done()
 	}
-	w.Header().Set("X-Usage", "7")
-	sendLastEvent(w)
-	<-req.Context().Done()
 }
 
 func TestTheWaitForUsageEndsAtItsBoundOrAtShutdown(t *testing.T) {
 	for name, meterWait := range map[string]time.Duration{"bound": 10 * time.Millisecond, "shutdown": time.Hour} {
 		t.Run(name, func(t *testing.T) {
 			eachWay(t, strings.Replace(metered, "routes: [", "routes: [{api: /ping, exempt: true}, ", 1), meterWait, func(t *testing.T, start func(http.HandlerFunc) watched) {
-				r := start(neverReporting)
+				r := start(neverReporting())
 				if r.hangUpAtLastEvent(nil); name == "shutdown" {
-					r.want(r.get("/ping"), 200) // the gateway is still serving after the hang-up
+					// The gateway learns of a hang-up in another goroutine, or at the latest from the next write.
+					r.want(r.get("/ping"), 200)
 					r.cutOff()
 				}
 				if got := r.onlyRecord(200); got.Meters["tokens"] != 7 || !got.Billable() {
