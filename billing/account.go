@@ -76,6 +76,9 @@ func (a *Account) Due(usage []books.Metered) ([]Line, error) {
 	return lines, err
 }
 
+// Amended reports whether [Account.Due] may differ from [Account.Price] on the same usage.
+func (a *Account) Amended() bool { return a.amended != nil }
+
 func (a *Account) usageOf(usage []books.Metered) *accountUsage {
 	t := newUsage(a)
 	for _, u := range usage {

@@ -2,6 +2,7 @@ package billing
 
 import (
 	"context"
+	"maps"
 	"slices"
 
 	"github.com/tollbook/tollbook/internal/sqlrows"
@@ -51,6 +52,10 @@ func (a *Account) refunded(currency string, totalMinor, overchargeMinor int64) b
 
 // amendOverpriced gives amended terms to a fully loaded month's accounts of partsApartVersion.
 func (l *Ledger) amendOverpriced(ctx context.Context, config *configHistory, m *closedPeriod) error {
+	accounts := slices.DeleteFunc(slices.Collect(maps.Values(m.accounts)), func(a *Account) bool { return a.V != partsApartVersion })
+	if len(accounts) == 0 {
+		return nil
+	}
 	notes, err := l.CreditNotes(ctx, Query{Period: m.period})
 	if err != nil {
 		return err
@@ -60,10 +65,7 @@ func (l *Ledger) amendOverpriced(ctx context.Context, config *configHistory, m *
 		credits[n.Tenant] = append(credits[n.Tenant], n)
 	}
 	atClose := map[int64]*configHistory{} // by pin
-	for _, a := range m.accounts {
-		if a.V != partsApartVersion {
-			continue
-		}
+	for _, a := range accounts {
 		amended := *a
 		amended.V, a.amended, a.credits = accountVersion, &amended, credits[a.Tenant]
 		if !a.owed() {

@@ -88,8 +88,10 @@ func (t *tenantAudit) rows() ([]*AccountRow, error) {
 	}
 	if a.Pin == 0 {
 		lines = nil
-	} else if lines, err = a.Price(t.billed.usage()); err != nil {
-		return nil, err
+	} else if a.Amended() || !t.billed.equal(t.now) {
+		if lines, err = a.Price(t.billed.usage()); err != nil {
+			return nil, err
+		}
 	}
 	for _, l := range lines {
 		t.row(l.Currency).sums.pending -= l.AmountMinor
