@@ -70,6 +70,8 @@ const (
 	ScopeAuth        Scope = "auth"
 	// ScopeOutage is of a request that was shed because its node could not learn whether a ceiling had room.
 	ScopeOutage Scope = "outage"
+	// ScopeBalance is of a request that a prepaid balance could not cover.
+	ScopeBalance Scope = "balance"
 )
 
 // Tier orders plans for shedding: free goes first.

@@ -88,6 +88,8 @@ type Limit struct {
 	PerUS int64 // for a ceiling, the length of its period
 	// ExpiresUS is when a ceiling's count may be forgotten.
 	ExpiresUS int64
+	// Floor is the part of a balance's Size that has no standby. Only nodes use it, and it is not sent.
+	Floor int64
 }
 
 // maxZoneMoveUS is how much longer a calendar period can last, if its tenant moves west.

@@ -98,6 +98,9 @@ func (s *Snapshot) CheckCharges(name string, plan Plan) error {
 }
 
 func (s *Snapshot) checkCharges(p place, plan Plan) {
+	if plan.Prepaid {
+		s.checkPrepaid(p, plan)
+	}
 	for i, price := range plan.Price {
 		for j := range price.Charges {
 			s.checkChargeReach(p.at("price").index(i).at("charges").index(j), &price.Charges[j], s.settings.Events)

@@ -213,7 +213,8 @@ func (b *builder) addSettings(p place, l links, s *Settings) {
 func (b *builder) addPlan(p place, l links, name string, plan *Plan) {
 	t := &Terms{
 		Plan: name, Tier: cmp.Or(plan.Tier, schemas.Free),
-		id: idOf(name), quotas: plan.Limits.compile(), billable: plan.Billable, byteCharges: plan.byteCharges(), prices: plan.Price, links: l,
+		id: idOf(name), quotas: plan.Limits.compile(), billable: plan.Billable, byteCharges: plan.byteCharges(), prices: plan.Price,
+		tariffs: plan.tariffs(), links: l,
 	}
 	b.defineLimits(&t.links, p.at("limits"), t.quotas)
 	b.plans.set(t.id, t)

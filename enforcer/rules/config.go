@@ -83,6 +83,8 @@ type Plan struct {
 	// Billable lists the statuses that are billed: classes such as 2xx, or codes such as 404.
 	// With no list, all below 500 are, except 401, 403 and 429. The class 4xx includes those three.
 	Billable strictjson.List[string] `json:"billable,omitempty"`
+	// Prepaid refuses a request whose cost the tenant's balance cannot cover.
+	Prepaid bool `json:"prepaid,omitempty"`
 }
 
 // Limits are the limits of a plan, or a tenant's changes to them, by scope.
@@ -92,17 +94,18 @@ type Limits struct {
 	Tenant      strictjson.List[Limit] `json:"tenant,omitempty"`
 }
 
-// Limit is a token bucket (Rate), a calendar ceiling (Ceiling) or a number of
-// requests in flight (Concurrency). Exactly one of the three is set.
+// Limit is a token bucket (Rate), a calendar ceiling (Ceiling), a ceiling on money (Spend) or a
+// number of requests in flight (Concurrency). Exactly one of the four is set.
 type Limit struct {
-	Name        string   `json:"name,omitempty"` // its scope's name if empty
-	Rate        int64    `json:"rate,omitempty"`
-	Ceiling     int64    `json:"ceiling,omitempty"`
-	Concurrency int64    `json:"concurrency,omitempty"`
-	Per         Per      `json:"per,omitempty"`
-	Burst       int64    `json:"burst,omitempty"` // Rate if 0
-	Meter       string   `json:"meter,omitempty"` // counts this meter, not units
-	FailMode    FailMode `json:"failMode,omitempty"`
+	Name        string        `json:"name,omitempty"` // its scope's name if empty
+	Rate        int64         `json:"rate,omitempty"`
+	Ceiling     int64         `json:"ceiling,omitempty"`
+	Spend       price.Decimal `json:"spend,omitempty"` // in the currency of the tenant's price
+	Concurrency int64         `json:"concurrency,omitempty"`
+	Per         Per           `json:"per,omitempty"`
+	Burst       int64         `json:"burst,omitempty"` // Rate if 0
+	Meter       string        `json:"meter,omitempty"` // counts this meter, not units
+	FailMode    FailMode      `json:"failMode,omitempty"`
 }
 
 // Tenant is a customer.
@@ -116,6 +119,16 @@ type Tenant struct {
 	// Override replaces the plan's limits of the same names, and adds the others.
 	Override     Limits                 `json:"override,omitzero"`
 	Applications map[string]Application `json:"applications,omitempty"`
+	// OwnCap is a monthly spend limit that the tenant has set itself. It holds where it is lower than its plan's.
+	OwnCap price.Decimal `json:"own_cap,omitempty" file:"-"`
+	// Funds is written by tollbook after each top-up, by currency.
+	Funds map[string]Funds `json:"funds,omitempty" file:"-"`
+}
+
+// Funds tells gateways how much of a balance they may serve in an outage. It is in ticks, and gives no money by itself.
+type Funds struct {
+	Granted int64 `json:"granted"` // ever, so it only rises
+	Reached int64 `json:"reached"` // the balance after the last top-up
 }
 
 // DatedPlan is a plan that a tenant has from local midnight on a date.
@@ -159,6 +172,10 @@ type Route struct {
 	Usage       UsageFormat          `json:"usage,omitempty"`
 	Meters      map[string]Meter     `json:"meters,omitempty"`
 	Dimensions  map[string]Dimension `json:"dimensions,omitempty"`
+	// MaxInputTokens is reserved for a request that refers to input outside its body.
+	MaxInputTokens int64 `json:"max_input_tokens,omitempty"`
+	// MaxOutputTokens is reserved, and passed on, for a request under a balance or a spend limit that names no maximum.
+	MaxOutputTokens int64 `json:"max_output_tokens,omitempty"`
 	// Exempt requests need no credential, meet no limit and cost nothing.
 	Exempt bool `json:"exempt,omitempty"`
 }

@@ -136,11 +136,14 @@ type Endpoint struct {
 	// Meters and Dimensions are in order of name, and include those that Usage gives.
 	Meters, Dimensions []RouteField
 	Usage              UsageFormat
+	// MaxInputTokens and MaxOutputTokens are the route's, or else the defaults.
+	MaxInputTokens, MaxOutputTokens uint64
 	// Capacity is the service's, or nil.
 	Capacity *Capacity
 
 	slots            *Quota
 	serviceID, apiID ID
+	recorded         bool      // it was made from a record
 	depth            int       // slashes in the pattern
 	segments         []string  // of the pattern, with "" for a wildcard
 	subtree          bool      // the pattern ends in "/" or "{name...}"
@@ -163,6 +166,7 @@ func newEndpoint(service string, capacity *Capacity, r Route) *Endpoint {
 	if r.readsResponse() {
 		e.Usage, e.Meters, e.Dimensions = r.Usage, compileFields(r.Meters, r.Usage, usageMeters), compileFields(r.Dimensions, r.Usage, usageDimensions)
 	}
+	e.MaxInputTokens, e.MaxOutputTokens = uint64(cmp.Or(r.MaxInputTokens, DefaultMaxInputTokens)), uint64(cmp.Or(r.MaxOutputTokens, DefaultMaxOutputTokens))
 	if r.Exempt {
 		counted := *e
 		e.Exempt, e.Cost, e.counted = true, 0, &counted
@@ -174,6 +178,7 @@ func newEndpoint(service string, capacity *Capacity, r Route) *Endpoint {
 // [Snapshot.AppendCounters]. The record has its cost.
 func RecordedEndpoint(r *schemas.Record) *Endpoint {
 	e := newEndpoint(r.Service, nil, Route{API: r.API})
+	e.recorded = true
 	for name := range r.Meters {
 		e.Meters = append(e.Meters, RouteField{Name: name})
 	}

@@ -38,6 +38,9 @@ func (t EventType) check(p place) {
 		if schemas.IsBuiltIn(name) || name == schemas.MeterEvents {
 			p.at("meters", name).failf("requests, units, bytes and events are built-in meters; choose another name")
 		}
+		if p.at("meters", name).ownMeter(name); t.Meters[name].Reserve != 0 {
+			p.at("meters", name, "reserve").failf("an event is never refused, so it reserves nothing; remove this")
+		}
 		checkEventField(p.at("meters", name), name, t.Meters[name].Header, t.Meters[name].JSON)
 	}
 	for _, name := range slices.Sorted(maps.Keys(t.Dimensions)) {

@@ -13,6 +13,8 @@ type Meter struct {
 	Header string `json:"header,omitempty"`
 	// JSON is a path in a response's body, in its server-sent events, or in an event's data.
 	JSON string `json:"json,omitempty"`
+	// Reserve is the most that one request uses. Limits hold that much until the request has ended.
+	Reserve int64 `json:"reserve,omitempty"`
 }
 
 // Dimension says where a response or an event reports a text that a price may depend on.
@@ -37,6 +39,12 @@ const (
 	MeterCacheWriteTokens  = "cache_write_tokens"
 	MeterOutputTokens      = "output_tokens"
 	DimensionModel         = "model"
+)
+
+// The defaults of a route's max_input_tokens and max_output_tokens.
+const (
+	DefaultMaxInputTokens  = 1_000_000
+	DefaultMaxOutputTokens = 16_384
 )
 
 var (
@@ -68,6 +76,7 @@ type RouteField struct {
 	Header  string // canonical
 	Path    Path
 	ByUsage bool // the route's usage format gives it
+	Reserve uint64
 }
 
 // ReadsResponse reports whether the route has any meter or dimension of its own.
@@ -86,25 +95,33 @@ func (e *Endpoint) hasMeter(name string) bool {
 
 // compileFields joins the listed fields and those of the usage format, in order of name.
 // A field that is listed with a place is read from there, whatever the format.
-func compileFields[T Meter | Dimension](listed map[string]T, format UsageFormat, ofFormat []string) (fields []RouteField) {
+func compileFields[T interface{ source() Meter }](listed map[string]T, format UsageFormat, ofFormat []string) (fields []RouteField) {
 	if format == "" {
 		ofFormat = nil
 	}
 	names := slices.AppendSeq(slices.Clone(ofFormat), maps.Keys(listed))
 	slices.Sort(names)
 	for _, name := range slices.Compact(names) {
-		from := Meter(listed[name])
+		from := listed[name].source()
 		path, _ := ParsePath(from.JSON) // the route is valid, so this fails only where there is no path
 		fields = append(fields, RouteField{
 			Name: name, Header: http.CanonicalHeaderKey(from.Header), Path: path,
-			ByUsage: from == Meter{} && slices.Contains(ofFormat, name),
+			ByUsage: from.Header == "" && from.JSON == "" && slices.Contains(ofFormat, name), Reserve: uint64(from.Reserve),
 		})
 	}
 	return fields
 }
 
+func (m Meter) source() Meter     { return m }
+func (d Dimension) source() Meter { return Meter{Header: d.Header, JSON: d.JSON} }
+
 func (r *Route) checkFields(p place) {
 	oneOf(p.at("usage"), r.Usage, OpenAI, Anthropic)
+	p.at("max_input_tokens").amount(r.MaxInputTokens)
+	p.at("max_output_tokens").amount(r.MaxOutputTokens)
+	if r.Usage == "" && (r.MaxInputTokens != 0 || r.MaxOutputTokens != 0) {
+		p.failf("max_input_tokens and max_output_tokens go with usage; add that, or give a meter its own reserve")
+	}
 	if n := len(compileFields(r.Meters, r.Usage, usageMeters)); n > schemas.MaxListed {
 		p.at("meters").failf("%d meters are too many; a route takes at most %d", n, schemas.MaxListed)
 	}
@@ -113,12 +130,14 @@ func (r *Route) checkFields(p place) {
 	}
 	for _, name := range slices.Sorted(maps.Keys(r.Meters)) {
 		checkField(p.at("meters", name), name, r.Meters[name])
+		p.at("meters", name).ownMeter(name)
+		p.at("meters", name, "reserve").amount(r.Meters[name].Reserve)
 		if schemas.IsBuiltIn(name) {
 			p.at("meters", name).failf("requests, units and bytes are built-in meters; choose another name")
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(r.Dimensions)) {
-		checkField(p.at("dimensions", name), name, Meter(r.Dimensions[name]))
+		checkField(p.at("dimensions", name), name, r.Dimensions[name].source())
 	}
 }
 

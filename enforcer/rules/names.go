@@ -15,6 +15,12 @@ const (
 	// OverflowPrefix starts the names of the limits that anonymous callers share
 	// when there is no room for more counters.
 	OverflowPrefix = "overflow:"
+	// BalancePolicy names a prepaid balance.
+	BalancePolicy = "prepaid-balance"
+	// OwnCapPolicy names the spend limit that a tenant has set itself.
+	OwnCapPolicy = "own-cap"
+	// FirstReportPolicy lets a tenant have one request at a time on a route that has not yet shown how much a request uses.
+	FirstReportPolicy = "first-report"
 )
 
 // The application and the credential of callers that have no credential of their own.

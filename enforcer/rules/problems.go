@@ -8,6 +8,9 @@ import (
 	"strings"
 	"time"
 	"unicode"
+
+	"github.com/tollbook/tollbook/internal/price"
+	"github.com/tollbook/tollbook/schemas"
 )
 
 // Problem is one thing wrong with a configuration.
@@ -81,14 +84,21 @@ func (p place) name(name string) {
 	}
 }
 
+// ownMeter keeps the names of a gateway's own meters from being used for others.
+func (p place) ownMeter(name string) {
+	if schemas.IsGateMeter(name) {
+		p.failf(`names that start with "gate:" are reserved; choose another`)
+	}
+}
+
 // policy checks a name that goes into the RateLimit header fields.
 func (p place) policy(name string) {
 	p.name(name)
 	if strings.ContainsFunc(name, func(r rune) bool { return r > unicode.MaxASCII }) {
 		p.failf("%.40q is sent in response headers; use printable ASCII only", name)
 	}
-	if name == routeSlots {
-		p.failf("%q names a route's concurrency in responses; choose another", name)
+	if name == routeSlots || name == FirstReportPolicy || name == OwnCapPolicy || name == BalancePolicy {
+		p.failf("%q names one of tollbook's own limits in responses; choose another", name)
 	}
 	if strings.HasPrefix(name, OverflowPrefix) {
 		p.failf("names that start with %q are reserved; choose another", OverflowPrefix)
@@ -98,6 +108,12 @@ func (p place) policy(name string) {
 func (p place) amount(n int64) {
 	if n < 0 || n > maxAmount {
 		p.failf("%d is out of range; use a positive whole number of at most 15 digits", n)
+	}
+}
+
+func (p place) money(amount price.Decimal) {
+	if ticks := price.Ticks(amount.Quantity()); ticks == 0 || ticks > price.MaxTicks {
+		p.failf(`%s is out of range; use an amount above 0 and up to 5000000000, such as "500.00"`, amount)
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -28,12 +29,14 @@ const (
 // Measure is what a [Quota] counts.
 type Measure uint8
 
-// The measures. What a request uses of the last two is known only when it ends.
+// The measures. What a request uses of those from Slots on is known only when it ends.
 const (
 	Units    Measure = iota // the route's cost
 	Requests                // 1, whatever the cost
 	Slots                   // requests in flight
 	Metered                 // a quantity that the response gives
+	Money                   // ticks, by the [Tariff]
+	Included                // the free units of one of a prepaid plan's charges
 )
 
 // routeSlots is the name of the limit that a route's concurrency sets.
@@ -41,16 +44,24 @@ const routeSlots = "route-concurrency"
 
 // meter returns the limit's meter, which for units is none.
 func (l *Limit) meter() string {
-	if l.Meter == schemas.MeterUnits {
+	switch {
+	case l.Spend != "":
+		return schemas.MeterSpend
+	case l.Meter == schemas.MeterUnits:
 		return ""
 	}
 	return l.Meter
 }
 
+// CeilingSize returns the ceiling or, in ticks, the spend limit. It is 0 for other limits.
+func (l *Limit) CeilingSize() int64 { return l.Ceiling + int64(price.Ticks(l.Spend.Quantity())) }
+
 func (l *Limit) measure() Measure {
 	switch {
 	case l.Concurrency > 0:
 		return Slots
+	case l.Spend != "":
+		return Money
 	case l.meter() == "":
 		return Units
 	case l.Meter == schemas.MeterRequests:
@@ -68,6 +79,9 @@ type Quota struct {
 	Per    Per    // of a ceiling
 	Counts Measure
 	Meter  string // empty for units and slots
+	// An Included quota has its rate's index in the [Tariff], and the meter for what is not included.
+	Charge    int
+	PaidMeter string
 
 	// Digest differs between quotas that differ in name or numbers.
 	Digest uint64
@@ -99,10 +113,10 @@ func newQuota(l Limit, scope schemas.Scope, name string, by fields) *Quota {
 		per, _ := l.Per.Duration()
 		q.Rate, q.PerUS, q.Size = uint64(l.Rate), per.Microseconds(), uint64(cmp.Or(l.Burst, l.Rate))
 		q.id = idOf("bucket", string(scope), q.Meter, name)
-	case l.Ceiling > 0:
+	case l.CeilingSize() > 0:
 		// What was used this month is one number whatever a plan calls its
 		// ceiling, so the name is left out and no change of plan resets it.
-		q.Size, q.Per = uint64(l.Ceiling), l.Per
+		q.Size, q.Per = uint64(l.CeilingSize()), l.Per
 		q.id = idOf("ceiling", string(scope), q.Meter, string(l.Per))
 	default:
 		q.Size, q.id = uint64(l.Concurrency), idOf("slots", string(scope), name)
@@ -124,11 +138,6 @@ func (ls *Limits) compile() []*Quota {
 		by &= by >> 1 // each scope drops the narrowest field
 	}
 	return quotas
-}
-
-// appliesTo is false for a limit on a meter that the route does not have.
-func (q *Quota) appliesTo(e *Endpoint) bool {
-	return q.Counts != Metered || q.Meter == schemas.MeterBytes || e.hasMeter(q.Meter)
 }
 
 // Overflow returns the identity and the name of the one counter that callers
@@ -245,17 +254,17 @@ func (q *Quota) counter(owner ID, p *Principal, st *Standing) Counter {
 }
 
 // AppendCounters appends the counters of a request by a known tenant: those of
-// its plan and override, its route's slots, then those of the rules that apply, shadow ones
+// its plan and override, its balance, its route's slots, then those of the rules that apply, shadow ones
 // included. The cost grows with the sets of fields that rules name, not with the rules.
 func (s *Snapshot) AppendCounters(dst []Counter, p *Principal, st *Standing, e *Endpoint) []Counter {
 	start := len(dst)
 	for _, q := range st.Terms.quotas {
-		if q.appliesTo(e) && !q.replacedBy(*st.override) {
+		if st.applies(q, e) && !q.replacedBy(*st.override) {
 			dst = append(dst, q.counter(p.ids[bits.OnesCount8(uint8(q.by))-1], p, st))
 		}
 	}
 	for _, q := range *st.override {
-		if q.appliesTo(e) {
+		if st.applies(q, e) {
 			dst = append(dst, q.counter(p.ids[bits.OnesCount8(uint8(q.by))-1], p, st))
 		}
 	}
@@ -263,6 +272,17 @@ func (s *Snapshot) AppendCounters(dst []Counter, p *Principal, st *Standing, e *
 		slices.SortStableFunc(dst[start:], func(a, b Counter) int { return cmp.Compare(b.Quota.by, a.Quota.by) })
 	}
 
+	if own := st.ownCap; own != nil && st.applies(own, e) {
+		// The tenant's cap and its plan's count the same money, so only the lower one is kept.
+		if i := slices.IndexFunc(dst[start:], func(c Counter) bool { return c.Quota.id == own.id }); i < 0 {
+			dst = append(dst, own.counter(p.ids[0], p, st))
+		} else if own.Size < dst[start+i].Quota.Size {
+			dst[start+i].Quota = own
+		}
+	}
+	if st.Tariff != nil && st.Tariff.Balance != nil {
+		dst = st.appendPrepaid(dst, p, e)
+	}
 	if e.slots != nil {
 		dst = append(dst, e.slots.counter(p.ids[0], p, st))
 	}
@@ -271,9 +291,14 @@ func (s *Snapshot) AppendCounters(dst []Counter, p *Principal, st *Standing, e *
 	for _, named := range s.named {
 		if group := s.groups.get(named.salt(named.values(p, st.Terms, e))); group != nil {
 			for _, r := range *group {
-				if r.appliesTo(e) {
-					dst = append(dst, r.counter(r.by.values(p, st.Terms, e), p, st))
+				if !st.applies(&r.Quota, e) {
+					continue
 				}
+				owner := r.by.values(p, st.Terms, e)
+				if r.Counts == Money && r.by&byTenant == 0 && st.Tariff != nil { // currencies do not add up
+					owner = owner.and(st.Tariff.Currency)
+				}
+				dst = append(dst, r.counter(owner, p, st))
 			}
 		}
 	}
@@ -282,6 +307,13 @@ func (s *Snapshot) AppendCounters(dst []Counter, p *Principal, st *Standing, e *
 	}
 	return dst
 }
+
+// FirstReport returns the counter that gives a tenant one request at a time on the route: see [FirstReportPolicy].
+func (e *Endpoint) FirstReport(p *Principal, st *Standing) Counter {
+	return firstReport.counter(p.ids[0].with(e.ID), p, st)
+}
+
+var firstReport = newQuota(Limit{Concurrency: 1, FailMode: FailStatic}, schemas.ScopeConcurrency, FirstReportPolicy, byService|byAPI|byTenant)
 
 func (q *Quota) replacedBy(override []*Quota) bool {
 	for _, o := range override {

@@ -31,7 +31,7 @@ func (s *Snapshot) NeedsResponse(p *Principal, st *Standing, e *Endpoint, sight 
 	var room [16]Counter
 	for _, c := range s.AppendCounters(room[:0], p, st, e) {
 		// A shadow rule must not take a service down. It sees nothing, and marks nothing.
-		if q := c.Quota; q.Counts >= Slots && !q.Shadow {
+		if q := c.Quota; (q.Counts == Slots || q.Counts == Metered) && !q.Shadow {
 			why = fmt.Sprintf("limit %q counts requests in flight or a response meter", q.Name)
 		}
 	}

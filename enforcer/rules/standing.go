@@ -16,7 +16,11 @@ type Standing struct {
 	Terms  *Terms // nil if the tenant is unknown
 	Zone   *time.Location
 	Active bool // known, started and not ended
+	// Tariff is nil if the plan has no price at the time. Funds is nil unless that is prepaid, and has had a top-up.
+	Tariff *Tariff
+	Funds  *Funds
 
+	ownCap       *Quota
 	unlisted     bool // the tenant is not configured: it is anonymous, or only a proxy names it
 	override     *[]*Quota
 	fromUS, toUS int64
@@ -39,7 +43,7 @@ func (s *Snapshot) Standing(p *Principal, nowUS int64) Standing {
 	if t == nil {
 		return Standing{}
 	}
-	st := Standing{Zone: t.zone, unlisted: unlisted, override: &noOverride, fromUS: math.MinInt64, toUS: math.MaxInt64}
+	st := Standing{Zone: t.zone, ownCap: t.ownCap, unlisted: unlisted, override: &noOverride, fromUS: math.MinInt64, toUS: math.MaxInt64}
 	if len(t.override) > 0 {
 		st.override = &t.override
 	}
@@ -50,6 +54,14 @@ func (s *Snapshot) Standing(p *Principal, nowUS int64) Standing {
 		}
 	}
 	st.Terms, st.Active = s.plans.get(plan), st.passed(t.startsUS, nowUS) && !st.passed(t.endsUS, nowUS)
+	for i := range st.Terms.tariffs {
+		if tariff := &st.Terms.tariffs[i]; tariff.from.IsZero() || st.passed(tariff.from.Midnight(t.zone).UnixMicro(), nowUS) {
+			st.Tariff = tariff
+		}
+	}
+	if st.Tariff != nil && st.Tariff.Balance != nil {
+		st.Funds = t.funds[st.Tariff.Currency]
+	}
 	return st
 }
 
@@ -66,11 +78,19 @@ func (st *Standing) passed(atUS, nowUS int64) bool {
 	return true
 }
 
-// Quotas returns the limits of a known tenant's plan with its override, from the
-// narrowest scope to the widest. The caller must not change them.
+// Quotas returns the limits of a known tenant's plan with its override and its own cap, from
+// the narrowest scope to the widest. The caller must not change them.
 func (st *Standing) Quotas() []*Quota {
 	kept := slices.DeleteFunc(slices.Clone(st.Terms.quotas), func(q *Quota) bool { return q.replacedBy(*st.override) })
-	return slices.SortedStableFunc(slices.Values(append(kept, *st.override...)), func(a, b *Quota) int { return cmp.Compare(b.by, a.by) })
+	kept = append(kept, *st.override...)
+	if own := st.ownCap; own != nil {
+		if i := slices.IndexFunc(kept, func(q *Quota) bool { return q.id == own.id }); i < 0 {
+			kept = append(kept, own)
+		} else if own.Size < kept[i].Size {
+			kept[i] = own
+		}
+	}
+	return slices.SortedStableFunc(slices.Values(kept), func(a, b *Quota) int { return cmp.Compare(b.by, a.by) })
 }
 
 // Terms is a compiled plan.
@@ -84,6 +104,7 @@ type Terms struct {
 	// byteCharges are the routes whose bytes have a price. "" stands for all.
 	byteCharges []string
 	prices      []price.Price
+	tariffs     []Tariff
 	links
 }
 
@@ -118,6 +139,8 @@ type tenant struct {
 	plan             ID
 	later            []planChange
 	override         []*Quota
+	ownCap           *Quota
+	funds            map[string]*Funds
 	zone             *time.Location
 	links
 }
@@ -131,6 +154,15 @@ func newTenant(t *Tenant) *tenant {
 	c := &tenant{
 		startsUS: math.MinInt64, endsUS: math.MaxInt64, plan: idOf(t.Plan[0].Plan),
 		override: t.Override.compile(), zone: loadZone(t.Timezone),
+	}
+	if t.OwnCap != "" {
+		c.ownCap = newQuota(Limit{Spend: t.OwnCap, Per: Month}, schemas.ScopeTenant, OwnCapPolicy, byTenant)
+	}
+	if len(t.Funds) > 0 {
+		c.funds = make(map[string]*Funds, len(t.Funds))
+		for currency, funds := range t.Funds {
+			c.funds[currency] = &funds
+		}
 	}
 	if !t.Starts.IsZero() {
 		c.startsUS = t.Starts.Midnight(c.zone).UnixMicro()

@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -43,6 +44,12 @@ var statusText = regexp.MustCompile(`^[1-4]([xX]{2}|[0-9]{2})$`)
 func (pl *Plan) check(p place) {
 	oneOf(p.at("tier"), pl.Tier, schemas.Free, schemas.Paid, schemas.Enterprise)
 	pl.Limits.check(p.at("limits"))
+	if len(pl.Price) == 0 && pl.Prepaid {
+		p.at("prepaid").failf("a prepaid plan needs a price, which says what usage takes from the balance")
+	}
+	if len(pl.Price) == 0 && slices.ContainsFunc(slices.Concat(pl.Limits.Credential, pl.Limits.Application, pl.Limits.Tenant), func(l Limit) bool { return l.Spend != "" }) {
+		p.at("limits").failf("a spend limit needs the plan to have a price")
+	}
 	for i, status := range pl.Billable {
 		if !statusText.MatchString(status) {
 			p.at("billable").index(i).failf("%.40q is not allowed; use 1xx, 2xx, 3xx, 4xx or a status below 500", status)
@@ -84,13 +91,13 @@ func (ls *Limits) check(p place) {
 			at, name := p.at(string(s.scope)).index(i), cmp.Or(l.Name, string(s.scope))
 			l.check(at)
 			at.at("name").policy(name)
-			sameCeiling := func(m Limit) bool { return m.Ceiling > 0 && m.Per == l.Per && m.meter() == l.meter() }
+			sameCeiling := func(m Limit) bool { return m.CeilingSize() > 0 && m.Per == l.Per && m.meter() == l.meter() }
 			switch {
 			case isScopeName(name) && name != string(s.scope):
 				at.at("name").failf("%q is the name of another scope; choose another", name)
 			case names[name]:
 				at.at("name").failf("another limit here is called %q; give each its own name", name)
-			case l.Ceiling > 0 && slices.ContainsFunc(s.limits[:i], sameCeiling):
+			case l.CeilingSize() > 0 && slices.ContainsFunc(s.limits[:i], sameCeiling):
 				at.failf("this scope already has a ceiling per %s; keep the lower one", l.Per)
 			}
 			names[name] = true
@@ -106,14 +113,19 @@ func (l *Limit) check(p place) {
 			set++
 		}
 	}
+	if l.Spend != "" {
+		set++
+		p.at("spend").money(l.Spend)
+	}
 	p.at("burst").amount(l.Burst)
 	oneOf(p.at("failMode"), l.FailMode, FailOpen, FailStatic)
 	if l.Meter != "" {
 		p.at("meter").name(l.Meter)
+		p.at("meter").ownMeter(l.Meter)
 	}
 	switch {
 	case set != 1:
-		p.failf("a limit takes exactly one of rate, ceiling and concurrency, of at least 1")
+		p.failf("a limit takes exactly one of rate, ceiling and concurrency, of at least 1, or spend")
 	case l.Rate != 0:
 		per := p.at("per").period(l.Per)
 		if float64(l.Burst)/float64(l.Rate)*float64(per) > float64(maxRefill) {
@@ -121,7 +133,9 @@ func (l *Limit) check(p place) {
 		}
 	case l.Burst != 0:
 		p.at("burst").failf("only a rate has a burst; remove it")
-	case l.Ceiling != 0 && l.Per != Hour && l.Per != Day && l.Per != Month:
+	case l.Spend != "" && l.Meter != "":
+		p.at("meter").failf("spend counts the money of every charge; remove meter")
+	case l.Concurrency == 0 && l.Per != Hour && l.Per != Day && l.Per != Month:
 		p.at("per").failf("a ceiling is per hour, day or month, not %.40q; for other periods use rate", l.Per)
 	case l.Concurrency != 0 && (l.Per != "" || l.Meter != ""):
 		p.failf("concurrency counts requests in flight; remove per and meter")
@@ -156,6 +170,14 @@ func (t *Tenant) check(p place, name string) {
 		p.at("applications").failf("applications are objects of their own; send them apart from the tenant")
 	}
 	t.Override.check(p.at("override"))
+	if t.OwnCap != "" {
+		p.at("own_cap").money(t.OwnCap)
+	}
+	for currency, f := range t.Funds {
+		if f.Reached < 0 || f.Reached > f.Granted || f.Granted > price.MaxTicks {
+			p.at("funds", currency).failf("tollbook writes this itself; leave it out")
+		}
+	}
 }
 
 // zones lets tenants share a zone's tables, which take kilobytes.
@@ -250,7 +272,7 @@ func (r *Rule) check(p place, id string) {
 	oneOf(p.at("mode"), r.Mode, Shadow, Enforce)
 	oneOf(p.at("failMode"), r.FailMode, FailOpen, FailStatic)
 	oneOf(p.at("algorithm"), r.Algorithm, TokenBucket, FixedWindow)
-	if (r.Algorithm == TokenBucket && r.Limit.Rate == 0) || (r.Algorithm == FixedWindow && r.Limit.Ceiling == 0) {
+	if (r.Algorithm == TokenBucket && r.Limit.Rate == 0) || (r.Algorithm == FixedWindow && r.Limit.CeilingSize() == 0) {
 		p.at("algorithm").failf("%s goes with a rate and %s with a ceiling; change it or leave it out", TokenBucket, FixedWindow)
 	}
 	if r.Priority < -maxAmount || r.Priority > maxAmount {

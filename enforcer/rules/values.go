@@ -12,6 +12,7 @@ import (
 
 	"github.com/tollbook/tollbook/internal/civil"
 	"github.com/tollbook/tollbook/internal/strictjson"
+	"github.com/tollbook/tollbook/schemas"
 )
 
 const day = 24 * time.Hour
@@ -62,6 +63,8 @@ const (
 	Hour  Per = "hour"
 	Day   Per = "day"
 	Month Per = "month"
+	// Always is the one period of a balance. No configuration may name it.
+	Always Per = "always"
 )
 
 // Duration returns the period of a rate, and false if p is not one.
@@ -86,6 +89,8 @@ func (p Per) Bounds(t time.Time, zone *time.Location) (from, to time.Time) {
 	t = t.In(zone)
 	y, m, d := t.Date()
 	switch p {
+	case Always:
+		return time.UnixMicro(1), time.UnixMicro(schemas.MaxTimeUS)
 	case Hour:
 		// Counting back from t keeps apart the two hours that share a name when clocks go back.
 		from = t.Add(-time.Duration(t.Minute()*60+t.Second())*time.Second - time.Duration(t.Nanosecond()))
