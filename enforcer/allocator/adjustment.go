@@ -17,6 +17,8 @@ type Adjustment struct {
 	Later []LaterExtra
 	// Reached is the most that a balance has been after a top-up that nodes may still go by. Its standby is a part of that.
 	Reached int64
+	// Version is set by the store, and is higher for a later figure.
+	Version int64
 }
 
 // LaterExtra is an [Adjustment.Extra] from a time on.

@@ -8,6 +8,7 @@ import (
 	"context"
 	"database/sql"
 
+	"github.com/tollbook/tollbook/enforcer/control/adjustments"
 	"github.com/tollbook/tollbook/enforcer/control/controldb"
 	"github.com/tollbook/tollbook/enforcer/control/feed"
 	"github.com/tollbook/tollbook/enforcer/control/nodes"
@@ -25,6 +26,8 @@ type Plane struct {
 	Nodes    *nodes.Registry
 	Feed     *feed.Feed
 	Switches *switches.Keeper
+	// Adjustments is what the books say of ceilings on money.
+	Adjustments *adjustments.Table
 }
 
 // Open creates or upgrades the tables in db, which stays the caller's to close.
@@ -41,5 +44,8 @@ func Open(ctx context.Context, db *sql.DB) (Plane, error) {
 	if err != nil {
 		return Plane{}, err
 	}
-	return Plane{Rules: rules, Rollouts: rollouts.New(tables), Tokens: tokens.New(tables), Nodes: nodes.New(db), Feed: feed.New(tables), Switches: keeper}, nil
+	return Plane{
+		Rules: rules, Rollouts: rollouts.New(tables), Tokens: tokens.New(tables), Nodes: nodes.New(db), Feed: feed.New(tables), Switches: keeper,
+		Adjustments: adjustments.New(db),
+	}, nil
 }
