@@ -89,7 +89,7 @@ func (e *Enforcer) SetSnapshot(snapshot *rules.Snapshot) {
 		cache: last.cache.sizedFor(snapshot.Keys(), e.maxKeys), services: e.servicesOf(snapshot, last.services),
 	})
 	if e.leases != nil {
-		e.leases.SetSnapshot(snapshot.Number())
+		e.leases.SetSnapshot(snapshot.Number(), ceilingSizes(snapshot))
 	}
 }
 

@@ -67,7 +67,8 @@ type leaseState struct {
 	pending bool // the shard's last answer was
 	// journaled is the debt on a ceiling that the node's journal has. It began at owingUS.
 	journaled, owingUS int64
-	debtor             bool // the lease is on its standby's list
+	debtor             bool    // the lease is on its standby's list
+	shelved            debtAge // of the part of that debt that came from the shelf
 }
 
 // NewLease returns a lease for a [Claim]. A node adopts it, unless it has one of that key.

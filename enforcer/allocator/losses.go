@@ -48,6 +48,9 @@ type History struct {
 	Closed bool `json:"closed"`
 	// DeathUS is the last time that an owner left ceilings debited by more than they may have used.
 	DeathUS int64 `json:"death_us"`
+	// RestoredUS is when the store was last restored in a fleet that may have shelved debts. Shelves counts its nodes.
+	RestoredUS int64 `json:"restored_us,omitempty"`
+	Shelves    int64 `json:"shelves,omitempty"`
 	// Losses has, by stream, those that the stored [Unrecorded] entries allow for.
 	Losses map[string]Loss `json:"losses"`
 }

@@ -73,9 +73,10 @@ type RightAsk struct {
 	Version uint64
 	// The node has every withdrawal up to Heard, and has paid its debts on those up to Confirmed.
 	Heard, Confirmed uint64
-	// OwingUS is the age of its oldest unpaid debt.
-	OwingUS int64
-	Stage   Stage
+	// OwingUS is the age of its oldest unpaid debt, apart from the small ones that it has shelved.
+	// Those began at ShelvedUS or later, on its clock. That is 0 if it has none.
+	OwingUS, ShelvedUS int64
+	Stage              Stage
 }
 
 // Stage is how far a node has got in giving its right back.

@@ -38,6 +38,7 @@ type Node struct {
 	links    [Shards]link
 	kicks    loop.Signal
 	snapshot atomic.Uint64
+	sizes    atomic.Pointer[Sizes]
 	waiters  atomic.Int32
 	leaving  atomic.Bool
 	call     Call // reused by Step, to avoid allocating
@@ -93,8 +94,20 @@ func NewNode(name string, budget time.Duration) *Node {
 // Kicks gets a value when [Node.Step] is due earlier than it last said.
 func (n *Node) Kicks() <-chan struct{} { return n.kicks }
 
-// SetSnapshot gives the number of the rules that the limits of later claims come from.
-func (n *Node) SetSnapshot(number uint64) { n.snapshot.Store(number) }
+// SetSnapshot gives the number of the rules that the limits of later claims come from, and the sizes of their ceilings.
+func (n *Node) SetSnapshot(number uint64, sizes Sizes) {
+	n.sizes.Store(&sizes)
+	n.snapshot.Store(number)
+	for i := RegionShards; i < Shards; i++ {
+		k := &n.links[i]
+		k.mu.Lock()
+		if b := k.standby; b != nil && !b.owesNothing() {
+			b.checkAgain = true
+			n.wake(k, 0)
+		}
+		k.mu.Unlock()
+	}
+}
 
 // wake makes sure that Step looks at k by the given time. The caller holds k's lock.
 func (n *Node) wake(k *link, byUS int64) {
@@ -133,6 +146,9 @@ func (n *Node) adopt(k *link, l *Lease, limit *Limit, nowUS int64) *Lease {
 	l.leaseState = leaseState{
 		limit: *limit, others: bucket{level: limit.Size, atUS: nowUS},
 		secondUS: nowUS, wantedUS: nowUS - idleUS, heardUS: nowUS,
+	}
+	if k.standby != nil {
+		k.standby.unshelve(l, nowUS)
 	}
 	l.live.Store(true)
 	k.leases[l.key], k.all = l, append(k.all, l)
@@ -175,7 +191,11 @@ func (n *Node) SetOwner(shard ShardID, fence uint64, nodes, nowUS int64) bool {
 	}
 	k.nodes = cmp.Or(nodes, k.nodes)
 	if fence > k.fence || !k.connected {
-		k.fence, k.connected, k.unanswered, k.sendAll, k.rollCall = fence, true, 0, true, shard.Global()
+		// A new owner needs to hear of no shelved debt. The same one may be waiting for the answer to a roll call.
+		if k.rollCall = fence > k.fence && shard.Global(); fence == k.fence && shard.Global() {
+			n.callRoll(k, nowUS)
+		}
+		k.fence, k.connected, k.unanswered, k.sendAll = fence, true, 0, true
 		n.wake(k, nowUS)
 	}
 	return true
@@ -226,8 +246,7 @@ func (n *Node) Hear(r *Reply, nowUS int64) {
 		}
 	}
 	if n.hearStandby(k, r, nowUS); r.RollCall {
-		k.rollCall = true
-		n.wake(k, nowUS)
+		n.callRoll(k, nowUS)
 	}
 	if k.hearWatchlist(&r.Watchlist); k.mustCall() && k.nextUS.Load() == Never {
 		k.batchedUS = nowUS
@@ -251,7 +270,7 @@ func (n *Node) Leave(nowUS int64) {
 // Status is the state of a node's leases, and its counts since it began.
 type Status struct {
 	Leases int
-	// Owing leases hold tokens, or have something to tell a shard that is within reach.
+	// Owing counts the leases that hold tokens, and the leases and debts that a shard within reach has yet to hear of.
 	Owing int
 	// ShardsDown are those whose breaker is open.
 	ShardsDown int
@@ -280,6 +299,9 @@ func (n *Node) Status(nowUS int64) Status {
 		} else if k.connected {
 			if b := k.standby; b != nil && b.ID != 0 && b.returnedUS == 0 && n.leaving.Load() {
 				s.Owing++
+			}
+			if k.standby != nil {
+				s.Owing += len(k.standby.shelved)
 			}
 			for _, l := range k.all {
 				if l.balance() != 0 || l.hasNews() {

@@ -400,6 +400,7 @@ func (s *Shard) owns(c *Charge) bool { return c.Shard() == s.id && c.ExpiresUS >
 func (s *Shard) Rebuild(charges []Charge, throughUS, nowUS int64) {
 	if s.nowUS, s.round = nowUS, nil; s.rebuilt == nil {
 		s.rebuilt = map[Key]int64{}
+		s.doubtShelves()
 		for _, r := range s.allRights {
 			r.SinceUS = throughUS
 			s.saveRight(r)

@@ -60,8 +60,9 @@ type Right struct {
 	// Fraction is the most that the node may hold of each standby, in millionths.
 	Fraction  int64
 	RenewedUS int64
-	// SinceUS is when the node's unpaid debts may have begun, on its own clock. All that it admitted before then has been charged.
-	SinceUS int64
+	// SinceUS is when the node's unpaid debts may have begun, on its own clock. All that it admitted before then has been charged,
+	// except up to [mostShelved] of each ceiling since ShelvedUS, if that is not 0.
+	SinceUS, ShelvedUS int64
 	// SettledUS is how far [Shard.Settle] has got.
 	SettledUS int64
 	// Ended is set in a save that deletes the right.
@@ -146,7 +147,8 @@ func (s *Shard) serveRight(p *peer, c *Call, nowUS int64) {
 		r = s.addRight(Right{ID: ask.ID}, nowUS)
 		r.confirmed = s.published // the node can use the right only once it has these
 	}
-	r.seenUS, r.seq, r.heard, r.SinceUS = nowUS, c.Seq, ask.Heard, c.ClockUS-ask.OwingUS
+	r.seenUS, r.seq, r.heard = nowUS, c.Seq, ask.Heard
+	r.SinceUS, r.ShelvedUS = c.ClockUS-ask.OwingUS, ask.ShelvedUS
 	if ageUS := nowUS - r.RenewedUS; r.Node != p.name || ageUS >= renewEveryUS || ask.Stage == Stopping && ageUS >= secondUS {
 		r.Node, r.RenewedUS, r.SettledUS = p.name, nowUS, 0
 		s.saveRight(r)

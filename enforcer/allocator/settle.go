@@ -15,7 +15,7 @@ const (
 // Settlement is a silent right of which some can now be freed.
 type Settlement struct {
 	Right
-	// The right's debts are among the records of Streams from its SinceUS up to ToUS.
+	// The right's debts are among the records of Streams from its SinceUS up to ToUS, and from its ShelvedUS up to its SinceUS.
 	Streams []string
 	ToUS    int64
 
@@ -67,14 +67,19 @@ func (s *Shard) Settlements(streams []Stream, released []string, nowUS int64) (d
 	return due
 }
 
-// Settle charges what the settlement's records spent, and frees what has lapsed of the right.
-// It does nothing if the node has called since the right was listed.
-func (s *Shard) Settle(d Settlement, charges []Charge, nowUS int64) {
+// Settle charges what the settlement's records spent, and frees what has lapsed of the right. earlier is what those
+// before its SinceUS spent. It does nothing if the node has called since the right was listed.
+func (s *Shard) Settle(d Settlement, earlier, charges []Charge, nowUS int64) {
 	r := s.rightsByID[d.ID]
 	if r == nil || r.Right != d.Right {
 		return
 	}
 	s.nowUS = nowUS
+	for i := range earlier {
+		if c := &earlier[i]; s.owns(c) {
+			s.chargeShelved(c)
+		}
+	}
 	p := s.peers[r.Node]
 	for i := range charges {
 		c := &charges[i]
@@ -94,12 +99,50 @@ func (s *Shard) Settle(d Settlement, charges []Charge, nowUS int64) {
 			s.unmeasure(a.key, a.limit.ExpiresUS, &a.countState)
 		}
 	}
-	if r.SinceUS, r.SettledUS = d.throughUS, d.throughUS; r.lapsed(longestLapseUS) {
+	if r.SinceUS, r.ShelvedUS, r.SettledUS = d.throughUS, 0, d.throughUS; r.lapsed(longestLapseUS) {
 		s.endRight(r, nowUS)
 		return
 	}
 	s.saveRight(r)
 	s.releaseStandby()
+}
+
+// chargeShelved charges as much of a node's earlier use of a ceiling as may have been on its shelf. The records do not
+// say how much of it the node had reported, so a recount must give that back. It is no recent use, which a loss of
+// the node's last records would keep from being given back.
+func (s *Shard) chargeShelved(c *Charge) {
+	a := s.open(&Ask{Key: c.Key, Limit: c.Limit, Subject: &Subject{}}, s.nowUS)
+	usedUS := a.usedUS
+	s.charge(c, min(c.Amount, mostShelved)).usedUS = usedUS
+}
+
+// A restored store lacks the payments since its backup of debts that were shelved before it, and the records of
+// that time do not show them. Any ceiling of that period may concern any node. Until its withdrawal the standby has room
+// for the doubt, so it is charged then, for a recount to give back.
+
+// doubtShelves notes a restore, and charges the ceilings that are withdrawn already.
+func (s *Shard) doubtShelves() {
+	if len(s.allRights) < crowdNodes {
+		return
+	}
+	if s.nowUS-s.history.RestoredUS > keepLossUS {
+		s.history.Shelves = 0
+	}
+	s.history.RestoredUS, s.history.Shelves, s.historyUnsaved = s.nowUS, s.history.Shelves+int64(len(s.allRights)), true
+	for _, w := range s.withdrawn {
+		if e, dormant := s.dormant[w.Key]; dormant {
+			s.chargeShelves(s.open(&Ask{Key: w.Key, Limit: Limit{Kind: Ceiling, Size: e.Size, ExpiresUS: e.ExpiresUS}, Subject: &Subject{}}, s.nowUS))
+		}
+	}
+}
+
+// chargeShelves charges a ceiling what all the shelves may have had of it at the last restore.
+func (s *Shard) chargeShelves(a *account) {
+	if most := min(s.history.Shelves*mostShelved, standbyOf(a.limit.Size)/shelvedPart); most > 0 && a.fromUS <= s.history.RestoredUS {
+		a.level, a.rebuilt, a.usedUS = a.level-most, a.rebuilt+most, s.nowUS
+		a.doubt()
+		s.markUnsaved(a)
+	}
 }
 
 // saveSilentRights stores how far each node that has just fallen silent had reported. The next

@@ -138,7 +138,11 @@ func (s *Shard) serveAsk(p *peer, c *Call, ask *Ask, nowUS int64) (_ Grant, answ
 	if a.asks++; a.subject.Policy == "" { // a debt from before a restart comes with no subject
 		a.subject = ask.Subject.clone()
 	}
-	a.updateLimit(&ask.Limit, c.Snapshot, nowUS)
+	snapshot := c.Snapshot
+	if ask.Subject.Policy == "" { // and with the limit of that time
+		snapshot = 0
+	}
+	a.updateLimit(&ask.Limit, snapshot, nowUS)
 	if a.limit.Kind == Ceiling {
 		s.noteUse(a, h, c, ask)
 	}

@@ -63,6 +63,7 @@ type standby struct {
 	debtors   []*Lease // those that have a debt in the journal, or had one at the last batch
 	owingUS   int64    // when the oldest of those debts began
 	sweptUS   int64
+	shelf
 
 	// A right that has been dropped is still the node's on the shard, until a call has returned it.
 	dropped    bool
@@ -86,6 +87,7 @@ func (n *Node) KeepStandby(journal Journal, left Journaled, nowUS int64) {
 	for i := RegionShards; i < Shards; i++ {
 		k := &n.links[i]
 		k.standby = &standby{journal: journal, HeldRight: HeldRight{Shard: k.id}, withdrawn: map[Key]Withdrawal{}, sweptUS: nowUS}
+		k.standby.places = map[Key]int{}
 		k.batchedUS = nowUS
 		n.wake(k, nowUS)
 	}
@@ -100,17 +102,19 @@ func (n *Node) KeepStandby(journal Journal, left Journaled, nowUS int64) {
 		k := &n.links[shardOf(debt.ID, Ceiling)]
 		l := n.adopt(k, NewLease(debt.Key, Subject{}), &debt.Limit, nowUS)
 		l.used = debt.Amount
-		// The debt began after the right's last renewal, or it would have been paid by then.
+		// The debt is reported at once. Unless it was on the shelf, it began after the right's last renewal.
 		k.standby.noteDebt(l, debt.Amount, max(k.standby.RenewedUS-renewEveryUS, nowUS-longestLapseUS))
 	}
 }
 
 // share is how far the node may go into debt on a ceiling. A nil standby has no share.
-func (b *standby) share(l *Lease, nowUS int64) int64 {
-	if b == nil || since(b.RenewedUS, nowUS) >= lapseUS(&l.limit) {
+func (b *standby) share(l *Lease, nowUS int64) int64 { return b.shareOf(l.key, &l.limit, nowUS) }
+
+func (b *standby) shareOf(key Key, ceiling *Limit, nowUS int64) int64 {
+	if b == nil || since(b.RenewedUS, nowUS) >= lapseUS(ceiling) {
 		return 0
 	}
-	return shareOf(b.Fraction, min(standbyOf(l.limit.Size), max(l.limit.Size-b.withdrawn[l.key].UpTo, 0)))
+	return shareOf(b.Fraction, min(standbyOf(ceiling.Size), max(ceiling.Size-b.withdrawn[key].UpTo, 0)))
 }
 
 // fraction is the right's, until it has lapsed for every ceiling.
@@ -141,7 +145,7 @@ func (b *standby) putDebt(l *Lease, debt, nowUS int64) bool {
 
 func (b *standby) noteDebt(l *Lease, debt, nowUS int64) {
 	if l.journaled == 0 {
-		l.owingUS = nowUS
+		l.owingUS, l.shelved = nowUS, debtAge{}
 	}
 	if l.journaled = debt; debt > 0 && !l.debtor {
 		if len(b.debtors) == 0 || nowUS < b.owingUS {
@@ -175,7 +179,7 @@ func (b *standby) forget(l *Lease, nowUS int64) {
 
 // review looks over the debts.
 func (b *standby) review(nowUS int64) {
-	fit := true
+	fit := b.shelfFits()
 	b.owingUS = nowUS
 	b.debtors = slices.DeleteFunc(b.debtors, func(l *Lease) bool {
 		b.updateDebt(l, nowUS)
@@ -186,6 +190,9 @@ func (b *standby) review(nowUS int64) {
 	})
 	if fit {
 		b.fitted = b.Version
+	}
+	if b.owesNothing() {
+		b.shelvedUS = 0
 	}
 }
 
@@ -242,7 +249,7 @@ func (n *Node) hearStandby(k *link, r *Reply, nowUS int64) {
 	}
 	if n.leaving.Load() && !b.dropped {
 		// A fresh renewal shows that the store is up, so that the next node in this directory can get a right of its own.
-		if b.review(nowUS); len(b.debtors) == 0 && (b.Fraction == 0 || since(b.RenewedUS, nowUS) < 2*secondUS) {
+		if b.review(nowUS); b.owesNothing() && (b.Fraction == 0 || since(b.RenewedUS, nowUS) < 2*secondUS) {
 			b.drop()
 		}
 	}
@@ -261,6 +268,7 @@ func (n *Node) hearWithdrawals(k *link, offer *RightOffer, nowUS int64) (all boo
 		if !b.withdraw(w) {
 			return false
 		}
+		n.reportShelved(k, w.Key, nowUS)
 		if l := k.leases[w.Key]; l != nil && l.balance() < 0 && w.Number > b.heard {
 			b.unpaid = append(b.unpaid, unpaidDebt{l, w.Number, l.used + l.returned})
 			n.sendSoon(k, l, nowUS)
@@ -292,7 +300,7 @@ func (b *standby) takeOffer(offer *RightOffer, fence uint64, hasWithdrawals bool
 	}
 	isNew := right.Fence != b.Fence || right.Version != b.Version
 	if b.HeldRight = right; isNew {
-		b.fitted = 0
+		b.fitted, b.checkAgain = 0, b.checkAgain || b.smallUnder > b.Fraction
 		b.review(nowUS)
 	}
 }
@@ -311,7 +319,7 @@ func (n *Node) rightAsk(k *link) RightAsk {
 		ask.Version = b.fitted
 	}
 	switch {
-	case b.dropped && len(b.debtors) == 0:
+	case b.dropped && b.owesNothing():
 		ask.Stage = Returned
 	case n.leaving.Load():
 		ask.Stage = Stopping
@@ -340,7 +348,7 @@ func (s *step) askForRight() RightAsk {
 		b.returnSeq = s.seq
 	}
 	ask := b.sent
-	if len(b.debtors) > 0 {
+	if ask.ShelvedUS = b.shelvedUS; len(b.debtors) > 0 {
 		ask.OwingUS = min(since(b.owingUS, s.nowUS), math.MaxInt64/2)
 	}
 	return ask

@@ -37,14 +37,17 @@ func (s *step) run() {
 	s.latestUS = max(s.latestUS, s.nowUS)
 	s.call.ClockUS, s.call.LatestUS = s.nowUS, s.latestUS
 	down, greet, firstSeq := s.down(s.nowUS), false, s.seq+1
+	nextUS := int64(Never)
+	if !down && s.connected {
+		nextUS = s.tendShelf()
+	}
 	if s.sendAll || s.rollCall || s.nowUS >= s.nextBatchUS() || since(s.batchedUS, s.nowUS) == math.MaxInt64 {
 		// A regional shard learns from these calls who its nodes are, and which of them are missing.
 		greet = s.sendAll && !s.id.Global() || s.mustCall() || s.rollCall
 		s.batch(down)
 	}
-	nextUS := int64(Never)
 	if !down && s.connected {
-		if nextUS = s.sendUrgent(); s.rollCall {
+		if nextUS = min(nextUS, s.sendUrgent()); s.rollCall {
 			s.call.BatchFrom = firstSeq
 		}
 	}
@@ -74,7 +77,7 @@ func (s *step) batch(down bool) {
 			s.standby.keepDebt(l, s.nowUS)
 		}
 		busy := l.balance() != 0 || l.open > 0 || l.waiting > 0 || l.hasNews()
-		if s.done(l, busy, down) {
+		if !s.rollCall && s.shelve(l) || s.done(l, busy, down) {
 			l.live.Store(false)
 			s.standby.forget(l, s.nowUS)
 			delete(s.leases, l.key)
@@ -143,6 +146,9 @@ func (s *step) sendUrgent() (nextUS int64) {
 }
 
 func (s *step) add(l *Lease, spare int64) {
+	if l.journaled > 0 && l.waiting == 0 {
+		s.resize(l) // the shard takes the size to be that of the node's snapshot, and no request may have met it under that
+	}
 	s.call.Asks = append(s.call.Asks, l.ask(s.seq+1, s.fence, spare, s.nowUS))
 	if l.limit.Kind == Rate {
 		s.brief(&s.call.Asks[len(s.call.Asks)-1], l)

@@ -5,7 +5,8 @@ package allocator
 //
 // Of a rate it reports only a sample of what it admits, each standing for the rest. That is enough for the shard to
 // notice a rate that nears its limit, and list it. Of a rate that is short of room the node admits the part that there is room
-// for, by chance, and reports more finely. Of a ceiling it spends its standby, and reports all, a while later.
+// for, by chance, and reports more finely. Of a ceiling it spends its standby, and reports all, a while later
+// or, if it is little, much later (shelf.go).
 
 import (
 	"math/rand/v2"
@@ -26,7 +27,7 @@ const (
 
 	// A node spends 1/unaskedPart of its standby share first, which leaves it the promised share for an outage.
 	unaskedPart = 16
-	// It reports such a debt after deferUS, or at once if it has maxDeferred of them with the shard.
+	// Unless it shelves such a debt, it reports it after deferUS, or at once if it has maxDeferred of them with the shard.
 	deferUS     = minuteUS
 	maxDeferred = 4096
 )
@@ -201,6 +202,7 @@ func (k *link) stopsLeasing(l *Lease, nowUS int64) bool {
 func (n *Node) reportUnasked(k *link, c *Claim, nowUS int64) {
 	l := c.Lease
 	if c.source == fromDeferred {
+		k.standby.claims, k.standby.claimedUS = k.standby.claims+1, nowUS
 		if -l.balance() > k.standby.share(l, nowUS)/unaskedPart/2 || len(k.standby.debtors) > maxDeferred {
 			n.sendSoon(k, l, nowUS)
 		}

@@ -107,6 +107,7 @@ func (a *account) halfIsUsed() bool {
 func (s *Shard) withdraw(a *account) {
 	if a.upTo < a.limit.Size && standbyOf(a.limit.Size) > 0 {
 		a.upTo, s.saveIsLate = a.limit.Size, true
+		s.chargeShelves(a)
 		s.markUnsaved(a)
 	}
 }

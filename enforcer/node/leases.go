@@ -8,6 +8,7 @@ import (
 	"io"
 	"log/slog"
 	"maps"
+	"math"
 	"math/rand/v2"
 	"slices"
 	"strings"
@@ -31,7 +32,7 @@ const (
 	dialTimeout = 2 * time.Second
 	redialAfter = 200 * time.Millisecond
 	// ownersWait is how long a start waits to reach every shard, rightWait how long it then waits for
-	// its standby, and returnWait how long a stop waits to give back what the node holds.
+	// its standby, and returnWait how long a stop waits for any of what the node holds to be taken back.
 	ownersWait = 5 * time.Second
 	rightWait  = time.Second
 	returnWait = time.Second
@@ -274,10 +275,12 @@ func (l *leaseClient) awaitOwners(ctx context.Context) {
 	}
 }
 
-// leave gives back what the node holds.
+// leave gives back what the node holds, and reports its debts for as long as they get fewer.
 func (l *leaseClient) leave(ctx context.Context) {
 	l.Leave(l.now().UnixMicro())
-	poll(ctx, returnWait, func() bool { return l.status().Owing == 0 })
+	for before, owing := math.MaxInt, l.status().Owing; owing > 0 && owing < before; before, owing = owing, l.status().Owing {
+		poll(ctx, returnWait, func() bool { return l.status().Owing == 0 })
+	}
 }
 
 func poll(ctx context.Context, limit time.Duration, done func() bool) {

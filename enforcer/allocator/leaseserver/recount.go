@@ -106,7 +106,13 @@ func (o *owned) settle(ctx context.Context, streams []allocator.Stream, released
 		if err != nil {
 			return err
 		}
-		o.with(func(s *allocator.Shard) { s.Settle(d, charges, o.nowUS()) })
+		var earlier []allocator.Charge
+		if d.ShelvedUS != 0 {
+			if earlier, err = o.opts.Records.Charges(ctx, o.shard, d.Streams, d.ShelvedUS, d.SinceUS); err != nil {
+				return err
+			}
+		}
+		o.with(func(s *allocator.Shard) { s.Settle(d, earlier, charges, o.nowUS()) })
 	}
 	return nil
 }

@@ -142,7 +142,7 @@ func (s *saver) writeStates(ctx context.Context, tx *sql.Tx, saves []*shardSave)
 			if r.Ended {
 				endedRights.Add(v.shard, r.ID)
 			} else {
-				rights.Add(v.shard, r.ID, r.Node, r.Fraction, r.RenewedUS, r.SinceUS, r.SettledUS)
+				rights.Add(v.shard, r.ID, r.Node, r.Fraction, r.RenewedUS, r.SinceUS, r.ShelvedUS, r.SettledUS)
 			}
 		}
 		for _, u := range v.Unrecorded {
@@ -167,10 +167,11 @@ func (s *saver) writeStates(ctx context.Context, tx *sql.Tx, saves []*shardSave)
 			ON CONFLICT (region, shard, id_hi, id_lo, period) DO UPDATE SET amount = excluded.amount, at_us = excluded.at_us, expires_us = excluded.expires_us,
 				size = excluded.size, up_to = excluded.up_to, withdrawal = excluded.withdrawal`},
 		{rights, `
-			INSERT INTO allocator_rights AS r (shard, id, node, fraction, renewed_us, since_us, settled_us)
-			SELECT * FROM ` + s.Table("shard", "id", "node TEXT", "fraction", "renewed_us", "since_us", "settled_us") + ` WHERE TRUE
+			INSERT INTO allocator_rights AS r (shard, id, node, fraction, renewed_us, since_us, shelved_us, settled_us)
+			SELECT * FROM ` + s.Table("shard", "id", "node TEXT", "fraction", "renewed_us", "since_us", "shelved_us", "settled_us") + ` WHERE TRUE
 			ON CONFLICT (shard, id) DO UPDATE SET node = excluded.node, fraction = excluded.fraction, renewed_us = excluded.renewed_us,
-				since_us = excluded.since_us, settled_us = excluded.settled_us, released = r.released AND r.renewed_us = excluded.renewed_us`},
+				since_us = excluded.since_us, shelved_us = excluded.shelved_us, settled_us = excluded.settled_us,
+				released = r.released AND r.renewed_us = excluded.renewed_us`},
 		{endedRights, `DELETE FROM allocator_rights WHERE (shard, id) IN (SELECT * FROM ` + s.Table("shard", "id") + `)`},
 		{unrecorded, `
 			INSERT INTO allocator_unrecorded (id_hi, id_lo, period, shard, at_least, at_most, expires_us)

@@ -31,7 +31,7 @@ func TestOnlyTheLatestSaveOfTheLatestOwnerLands(t *testing.T) {
 		state := func(amount int64) allocator.State {
 			return allocator.State{
 				Entries:    []allocator.Saved{{Key: key, Amount: amount, AtUS: 6, ExpiresUS: 100, Size: 7, UpTo: 8, Withdrawal: 9}},
-				Rights:     []allocator.Right{{ID: 1<<59 + 1, Node: "n", Fraction: 1, RenewedUS: 2, SinceUS: 3, SettledUS: 4}},
+				Rights:     []allocator.Right{{ID: 1<<59 + 1, Node: "n", Fraction: 1, RenewedUS: 2, SinceUS: 3, ShelvedUS: 5, SettledUS: 4}},
 				Unrecorded: []allocator.Unrecorded{{Key: key, Least: 1, Most: amount, ExpiresUS: 100}},
 				History:    &allocator.History{DeathUS: amount, Losses: map[string]allocator.Loss{"n": {Lost: true}}},
 			}

@@ -192,8 +192,8 @@ func (s store) acquire(ctx context.Context, at place, owner string, was, fence u
 		}
 	}
 	got.Rights, err = sqlrows.Collect(ctx, s.db, func(r *allocator.Right) []any {
-		return []any{&r.ID, &r.Node, &r.Fraction, &r.RenewedUS, &r.SinceUS, &r.SettledUS}
-	}, `SELECT id, node, fraction, renewed_us, since_us, settled_us FROM allocator_rights WHERE shard = $1 ORDER BY id`, int(at.shard))
+		return []any{&r.ID, &r.Node, &r.Fraction, &r.RenewedUS, &r.SinceUS, &r.ShelvedUS, &r.SettledUS}
+	}, `SELECT id, node, fraction, renewed_us, since_us, shelved_us, settled_us FROM allocator_rights WHERE shard = $1 ORDER BY id`, int(at.shard))
 	if err != nil {
 		return got, err
 	}

@@ -170,6 +170,11 @@ func (c *coder) call(m *allocator.Call) {
 		c.amounts(maxTimeUS, &m.ClockUS, &m.LatestUS)
 		c.counters(&m.BatchFrom)
 	}
+	if c.ended() {
+		m.Right.ShelvedUS = 0
+	} else {
+		c.amounts(maxTimeUS, &m.Right.ShelvedUS)
+	}
 }
 
 func (c *coder) watchAsk(m *allocator.Call) {

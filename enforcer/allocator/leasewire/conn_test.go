@@ -25,7 +25,7 @@ var (
 		Born: 3, InFlight: 4, Granted: 30, Used: 20, Returned: 5, Waiting: 8, Need: 9, Want: 10, Demand: 11, Echo: -1, Met: 12, LateUS: 13, Usual: 14,
 	}}, Loads: []allocator.Load{{Service: "s", Concurrency: 1, PerSecond: 2, Asked: [3]int64{3, 4, 5}, Served: 6, InFlight: 7}},
 		Watch: allocator.WatchAsk{Version: 2, Nodes: 3, Rare: 4},
-		Right: allocator.RightAsk{ID: 1 << 59, Version: 2, Heard: 4, Confirmed: 3, OwingUS: 5, Stage: allocator.Stopping}}
+		Right: allocator.RightAsk{ID: 1 << 59, Version: 2, Heard: 4, Confirmed: 3, OwingUS: 5, ShelvedUS: 6, Stage: allocator.Stopping}}
 	reply = allocator.Reply{
 		Shard: 19, Fence: 1 << 50, Seq: 7, Levels: []allocator.Level{{Service: "s", Level: 1250}},
 		Grants: []allocator.Grant{{Key: key, Granted: 1, Target: 2, Others: -3, Part: 4, BackoffUS: 5, Share: 6, Full: true, Pending: true, UpTo: 7}},

@@ -53,6 +53,16 @@ func (j *journal) contents() allocator.Journaled {
 	}
 }
 
+// debts counts those in the nodes' journals.
+func (f *Fleet) debts() (count int) {
+	for _, n := range f.nodes {
+		if n.journal != nil {
+			count += len(n.journal.debts)
+		}
+	}
+	return count
+}
+
 // compareKeys gives maps an order that is the same in every run.
 func compareKeys(a, b allocator.Key) int {
 	return cmp.Or(cmp.Compare(a.ID.Hi, b.ID.Hi), cmp.Compare(a.ID.Lo, b.ID.Lo), cmp.Compare(a.Period, b.Period))

@@ -111,6 +111,7 @@ func report(b *testing.B, s Scenario) {
 	b.ReportMetric(r.Asks, "asks")
 	b.ReportMetric(r.AsksPerRequest, "asks/request")
 	b.ReportMetric(r.CeilingAsksPerRequest, "ceiling-asks/request")
+	b.ReportMetric(r.DebtsPerRequest, "debts/request")
 	b.ReportMetric(r.WatchedPerRequest, "watched/request")
 }
 

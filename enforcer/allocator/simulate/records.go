@@ -114,7 +114,11 @@ func (o *owner) review(s *allocator.Shard) {
 		streams[i] = stream.Stream
 	}
 	for _, d := range s.Settlements(streams, o.released, o.nowUS) {
-		s.Settle(d, o.charges(d.Streams, d.SinceUS, d.ToUS), o.nowUS)
+		var earlier []allocator.Charge
+		if d.ShelvedUS != 0 {
+			earlier = o.charges(d.Streams, d.ShelvedUS, d.SinceUS)
+		}
+		s.Settle(d, earlier, o.charges(d.Streams, d.SinceUS, d.ToUS), o.nowUS)
 	}
 	questions := s.Review(streams, o.nowUS)
 	if len(questions) == 0 {

@@ -27,6 +27,8 @@ type Result struct {
 	AsksPerRequest        float64 `json:"asks_per_request"`
 	CeilingAsksPerRequest float64 `json:"ceiling_asks_per_request"`
 	WatchedPerRequest     float64 `json:"watched_per_request"`
+	// DebtsPerRequest counts the small debts on ceilings that nodes still keep at the end. Each may yet cost an ask.
+	DebtsPerRequest float64 `json:"debts_per_request"`
 	// CeilingLagUS is how long after an ideal counter the fleet used up the ceiling, if both did.
 	CeilingLagUS *int64 `json:"ceiling_lag_us"`
 }
@@ -127,12 +129,13 @@ func Run(ctx context.Context, s Scenario, progress func(done time.Duration)) (Re
 		Tollbook: ours.result(ideal), Shares: shares.result(ideal), Ideal: ideal.result(ideal),
 		Calls: float64(fleet.Calls) / nodeSeconds, Asks: float64(fleet.Asks) / nodeSeconds,
 	}
-	if s.Roomy { // so that the debts on ceilings that nodes have yet to report are counted
+	if s.Roomy { // so that the debts on ceilings that nodes report within a minute are counted
 		fleet.RunUntil(fleet.nowUS + time.Minute.Microseconds())
 	}
 	all := float64(max(result.Tollbook.Subject.Requests+result.Tollbook.Others.Requests, 1))
 	result.AsksPerRequest, result.CeilingAsksPerRequest = float64(fleet.Asks)/all, float64(fleet.CeilingAsks)/all
 	result.WatchedPerRequest = float64(fleet.Watched) / all
+	result.DebtsPerRequest = float64(fleet.debts()) / all
 	if ours.ceilingUsedUS > 0 && ideal.ceilingUsedUS > 0 {
 		result.CeilingLagUS = new(ours.ceilingUsedUS - ideal.ceilingUsedUS)
 	}
