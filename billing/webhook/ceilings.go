@@ -15,6 +15,7 @@ import (
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -99,7 +100,8 @@ type scan struct {
 
 type ceiling struct {
 	*rules.Quota
-	plan string
+	plan     string
+	currency string // of a spend limit
 }
 
 // holder is who has a count of their own under a ceiling. The names that its scope lacks are empty.
@@ -171,30 +173,49 @@ func (s *scan) note(snapshot *rules.Snapshot, c books.Caller) {
 			seen[period] = true
 			st := snapshot.Standing(principal, min(s.now.UnixMicro(), period.ToUS-1))
 			for _, q := range st.Quotas() {
-				if q.Per != per {
+				// The gate's rates overstate what counts toward a tenant's monthly spend limit, so the books' cost judges that.
+				if q.Per != per || q.Counts == rules.Money && (st.Tariff == nil || per == rules.Month && q.Each() == schemas.ScopeTenant) {
 					continue
 				}
 				if s.periods[period] == nil {
 					s.periods[period] = map[string][]ceiling{}
 				}
-				s.periods[period][c.Tenant] = append(s.periods[period][c.Tenant], ceiling{q, st.Terms.Plan})
+				found := ceiling{Quota: q, plan: st.Terms.Plan}
+				if q.Counts == rules.Money {
+					found.currency = st.Tariff.Currency
+				}
+				s.periods[period][c.Tenant] = append(s.periods[period][c.Tenant], found)
 			}
 		}
 	}
 }
 
+// ceilingData has a meter, a ceiling and what is used or, for a spend limit, a currency, the limit and what is spent.
 type ceilingData struct {
 	holder
-	Plan    string        `json:"plan"`
-	Scope   schemas.Scope `json:"scope"`
-	Policy  string        `json:"policy"`
-	Meter   string        `json:"meter"`
-	Per     rules.Per     `json:"per"`
-	From    time.Time     `json:"from"`
-	Resets  time.Time     `json:"resets"`
-	Ceiling uint64        `json:"ceiling"`
-	Used    uint64        `json:"used"`
-	Percent int           `json:"percent"`
+	Plan     string        `json:"plan"`
+	Scope    schemas.Scope `json:"scope"`
+	Policy   string        `json:"policy"`
+	Meter    string        `json:"meter,omitempty"`
+	Per      rules.Per     `json:"per"`
+	From     time.Time     `json:"from"`
+	Resets   time.Time     `json:"resets"`
+	Ceiling  uint64        `json:"ceiling,omitempty"`
+	Used     *uint64       `json:"used,omitempty"`
+	Currency string        `json:"currency,omitempty"`
+	Spend    string        `json:"spend,omitempty"`
+	Spent    string        `json:"spent,omitempty"`
+	Percent  int           `json:"percent"`
+}
+
+func (c ceiling) data(h holder, period books.Range, used uint64) ceilingData {
+	d := ceilingData{holder: h, Plan: c.plan, Scope: c.Each(), Policy: c.Name, Per: c.Per, From: instant(period.FromUS), Resets: instant(period.ToUS)}
+	if c.Counts == rules.Money {
+		d.Currency, d.Spend, d.Spent = c.currency, price.FormatExact(price.OfTicks(c.Size), c.currency), price.FormatExact(price.OfTicks(used), c.currency)
+	} else {
+		d.Meter, d.Ceiling, d.Used = cmp.Or(c.Meter, schemas.MeterUnits), c.Size, &used
+	}
+	return d
 }
 
 func (s *scan) measure(ctx context.Context, period books.Range, ceilings map[string][]ceiling) (events []event, err error) {
@@ -205,14 +226,14 @@ func (s *scan) measure(ctx context.Context, period books.Range, ceilings map[str
 	used := map[counter]uint64{}
 	err = s.used.Allowed(ctx, period, slices.Collect(maps.Keys(ceilings)), func(a books.Allowed) {
 		for _, c := range ceilings[a.Tenant] {
-			used[counter{holder{a.Tenant, a.Application, a.Credential}.in(c.Each()), c}] += a.Totals.Of(cmp.Or(c.Meter, schemas.MeterUnits)).Whole
+			used[counter{holder{a.Tenant, a.Application, a.Credential}.in(c.Each()), c}] += a.Totals.Taken(c.Meter)
 		}
 	})
 	if err != nil {
 		return nil, err
 	}
 	for c, n := range used {
-		data := ceilingData{c.holder, c.plan, c.Each(), c.Name, cmp.Or(c.Meter, schemas.MeterUnits), c.Per, instant(period.FromUS), instant(period.ToUS), c.Size, n, 0}
+		data := c.data(c.holder, period, n)
 		reached := n >= c.Size
 		// A costly route, or tokens lost with a node, can end a ceiling short of its number.
 		if snapshot, refused := s.lockouts[lockout{c.holder, c.plan, c.Name, period.ToUS}]; refused && !reached {
@@ -245,5 +266,5 @@ func (s *scan) unchangedSince(ctx context.Context, snapshot uint64, tenant, plan
 func (d ceilingData) event(kind string, percent int, at time.Time) event {
 	d.Percent = percent
 	return newEvent(kind, d.Tenant, instant(at.UnixMicro()), d,
-		d.Tenant, d.Application, d.Credential, string(d.Scope), d.Meter, string(d.Per), d.From.Format(time.RFC3339), strconv.FormatUint(d.Ceiling, 10))
+		d.Tenant, d.Application, d.Credential, string(d.Scope), d.Meter, string(d.Per), d.From.Format(time.RFC3339), cmp.Or(d.Spend, strconv.FormatUint(d.Ceiling, 10)))
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/tollbook/tollbook/consumers/consumerstest"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules/config"
+	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/internal/testengines"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -23,7 +24,9 @@ anonymous: {plan: team}
 plans:
   team: {limits: {tenant: {name: daily, ceiling: 100, per: day}}}
   keyed: {limits: {credential: {ceiling: 1000, per: month, meter: bytes}, application: {ceiling: 2, per: hour, meter: requests}}}
+  budgeted: {limits: {credential: {spend: 2, per: day}}, price: {currency: EUR, charges: [{name: Calls, unit: "0.40"}]}}
 tenants:
+  thrifty: {plan: budgeted}
   contoso: {plan: team, timezone: Europe/Copenhagen}
   costly: {plan: team}
   "'; DROP": {plan: keyed}
@@ -51,7 +54,7 @@ func (w *watcher) call(tenant string, units uint64, edits ...func(*schemas.Recor
 	w.seq++
 	record := schemas.Record{
 		V: 1, Stream: fmt.Sprint("node", w.seq%2), Seq: w.seq, TimeUS: w.now().UnixMicro(), Tenant: tenant, Application: "web", Credential: "key", Plan: "team",
-		API: "/", Verdict: schemas.Allow, Units: units, Status: 500, Snapshot: must(w.config.Snapshot(w.ctx)).Number(),
+		API: "/", Verdict: schemas.Allow, Units: units, Status: 404, Snapshot: must(w.config.Snapshot(w.ctx)).Number(),
 	}
 	for _, edit := range edits {
 		edit(&record)
@@ -82,8 +85,11 @@ func (w *watcher) wantNew(want ...string) {
 		var p payload[ceilingData]
 		if check(w.t, json.Unmarshal(d.Body, &p)); !w.known[d.ID] {
 			c := p.Data
-			got = append(got, fmt.Sprintf("%d%% %s: %d of %d %s from %s", c.Percent, strings.TrimRight(c.Tenant+"/"+c.Application+"/"+c.Credential, "/"),
-				c.Used, c.Ceiling, c.Meter, c.From.Format("Jan 2 15:04")))
+			used := c.Spent + " of " + c.Spend + " " + c.Currency
+			if c.Used != nil {
+				used = fmt.Sprintf("%d of %d %s", *c.Used, c.Ceiling, c.Meter)
+			}
+			got = append(got, fmt.Sprintf("%d%% %s: %s from %s", c.Percent, strings.TrimRight(c.Tenant+"/"+c.Application+"/"+c.Credential, "/"), used, c.From.Format("Jan 2 15:04")))
 		}
 		w.known[d.ID] = true
 	}
@@ -114,6 +120,7 @@ func TestEachThresholdIsOneEvent(t *testing.T) {
 		w := newWatcher(r)
 		w.apply(plans)
 		w.call("contoso", 79)
+		w.call("contoso", 50, func(r *schemas.Record) { r.Status = 502 })
 		w.call("ip:192.0.2.1", 100)
 		w.call("unknown", 100)
 		w.call("costly", 100, func(r *schemas.Record) { r.TimeUS -= 2 * lookBack.Microseconds() })
@@ -133,6 +140,13 @@ func TestEachThresholdIsOneEvent(t *testing.T) {
 			w.call("'; DROP", 50, func(r *schemas.Record) { r.Credential, r.Bytes = key, map[string]uint64{"one": 800, "two": 799}[key] })
 		}
 		w.wantNew("100% '; DROP/web: 2 of 2 requests from Mar 10 23:00", "80% '; DROP/web/one: 800 of 1000 bytes from Mar 1 00:00", "80% '; DROP/web: 2 of 2 requests from Mar 10 23:00")
+
+		for range 4 {
+			w.call("thrifty", 1, func(r *schemas.Record) {
+				r.V, r.Meters = schemas.RecordVersion, map[string]schemas.Quantity{schemas.MeterSpend: price.OfTicks(40_000_000)}
+			})
+		}
+		w.wantNew("80% thrifty/web/key: 1.60 of 2.00 EUR from Mar 10 00:00")
 	})
 }
 

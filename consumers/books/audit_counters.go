@@ -140,7 +140,7 @@ func (c *Counters) Scan(ctx context.Context, s Scan) error {
 	meters := `''`
 	if c.metered {
 		meters = `arrayStringConcat(arrayMap((name, n) -> concat(name, '\xFF', reinterpretAsFixedString(n)),
-			arrayPushBack(meter_names, 'bytes'), arrayPushBack(` + recordWholes + `, bytes)))`
+			arrayPushBack(meter_names, 'bytes'), arrayPushBack(` + limitCounts(recordWholes, recordAmounts) + `, bytes)))`
 	}
 	// These are reused, so that a row allocates only its string.
 	var (
@@ -161,7 +161,7 @@ func (c *Counters) Scan(ctx context.Context, s Scan) error {
 				AND `+counters+q.equal("tenant", c.tenant)+inTurn+`
 			UNION ALL
 			SELECT `+group+`, toUInt64(`+decidedUS+`) * 2 + 1, concat(`+packNumbers("units", "snapshot")+
-		packTexts(`if(degraded, '1', '')`, "kind", "stream", tenant, "application", "credential", "plan", "service", "api")+meters+`)
+		packTexts(`if(degraded, '1', '')`, `if(status >= 500, '1', '')`, "kind", "stream", tenant, "application", "credential", "plan", "service", "api")+meters+`)
 			FROM distinct_records WHERE `+c.decidedSince(q, c.sinceUS)+` AND (verdict = 'allow' OR kind = 'amendment')`+inTurn)+`
 		ORDER BY grp, moment`, func(row driver.Rows) error {
 		if err := row.Scan(into...); err != nil {
@@ -237,24 +237,44 @@ type Admission struct {
 	DecidedUS       int64
 	units, Snapshot uint64
 	Degraded        bool
-	amends          bool
+	failed, amends  bool
 	meters          packing
 }
 
 func unpackAdmission(p packing, decidedUS int64) Admission {
-	a := Admission{DecidedUS: decidedUS, units: p.number(), Snapshot: p.number(), Degraded: p.text() != "", amends: p.text() != "", Stream: p.text(), Selector: p.selector()}
+	a := Admission{
+		DecidedUS: decidedUS, units: p.number(), Snapshot: p.number(),
+		Degraded: p.text() != "", failed: p.text() != "", amends: p.text() != "", Stream: p.text(), Selector: p.selector(),
+	}
 	a.meters = p
 	return a
 }
 
-// Amount is what the request spent of a limit on this meter.
+// Amount is what the request was admitted with under a limit on this meter. Money is in ticks.
 func (a *Admission) Amount(meter string) uint64 {
-	switch spentAtDecision := meter == "" || meter == schemas.MeterUnits || meter == schemas.MeterRequests; {
-	case spentAtDecision && a.amends:
+	if a.amends && spentAtDecision(meter) {
 		return 0
+	}
+	return a.quantity(meter)
+}
+
+// GivenBack is what a ceiling on this meter got back because the service failed the request.
+func (a *Admission) GivenBack(meter string) uint64 {
+	if !a.failed {
+		return 0
+	}
+	return a.quantity(meter)
+}
+
+func spentAtDecision(meter string) bool {
+	return meter == "" || meter == schemas.MeterUnits || meter == schemas.MeterRequests
+}
+
+func (a *Admission) quantity(meter string) uint64 {
+	switch {
 	case meter == schemas.MeterRequests:
 		return 1
-	case spentAtDecision:
+	case spentAtDecision(meter):
 		return a.units
 	}
 	for p := a.meters; p != ""; {

@@ -7,10 +7,12 @@ import (
 
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
 
+	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// Ceilings reads how much callers have used of their calendar ceilings. Every allowed request counts, billable or not.
+// Ceilings reads how much callers have used of their calendar ceilings. Every allowed request counts, billable
+// or not, unless the service failed it with a status of 500 or more.
 type Ceilings struct {
 	db database
 	// RawLimit is the most raw records that Calls and Allowed read of a quarter hour that has no current rollup.
@@ -115,35 +117,75 @@ func (c *Ceilings) Allowed(ctx context.Context, r Range, tenants []string, each 
 }
 
 const (
-	allowedColumns = `quarter, tenant, application, credential, plan, service, api, kind, units, bytes, meter_names`
-	// allowedSums totals the rows of [query.allowed]. An amendment's units were spent when its request was decided.
-	allowedSums = `sumIf(requests, kind = ''), sumIf(units, kind = ''), sum(bytes), (sumMap(meter_names, wholes) AS meter_sums).1, meter_sums.2`
+	allowedKeys = `quarter, tenant, application, credential, plan, service, api`
+	// allowedSums totals the rows of [query.allowed].
+	allowedSums = `toUInt64(greatest(sum(net_requests), 0)), toUInt64(greatest(sum(net_units), 0)), sum(served_bytes), (sumMap(names, counts) AS meter_sums).1, meter_sums.2`
+	// failedOutcome is the condition that a row is of amendments that give back what their requests took.
+	failedOutcome = `kind = 'amendment' AND status >= 500`
 )
 
 // scanAllowed reads a row that has some keys, and then [allowedSums].
 func scanAllowed(row driver.Rows, keys ...any) (totals Billable, err error) {
 	var meters []string
-	var wholes []uint64
-	err = row.Scan(append(keys, &totals.Requests, &totals.Units, &totals.Bytes, &meters, &wholes)...)
-	totals.Meters = zip(meters, func(i int) schemas.Quantity { return schemas.Whole(wholes[i]) })
+	var counts []uint64
+	err = row.Scan(append(keys, &totals.Requests, &totals.Units, &totals.Bytes, &meters, &counts)...)
+	totals.setMeters(zip(meters, func(i int) schemas.Quantity {
+		if schemas.IsMoneyMeter(meters[i]) {
+			return price.OfTicks(counts[i])
+		}
+		return schemas.Whole(counts[i])
+	}))
 	return totals, err
 }
 
-// allowed is a subquery for the allowed requests in r and their amendments, with their meters in the column wholes.
+// allowedColumns selects what rows take of ceilings. sign is 1 where their units are taken, and -1 where they are given back.
+func allowedColumns(requests, sign, counts string) string {
+	return allowedKeys + `, toInt64(` + requests + `) * ` + sign + ` AS net_requests, toInt64(units) * ` + sign + ` AS net_units,
+		if(status < 500, bytes, 0) AS served_bytes, if(status < 500, meter_names, []) AS names, if(status < 500, ` + counts + `, []) AS counts`
+}
+
+// signOfUnits is for [allowedColumns]. An amendment's units were taken when its request was decided.
+const signOfUnits = `multiIf(` + failedOutcome + `, -1, kind = '' AND status < 500, 1, 0)`
+
+// allowed is a subquery for the allowed requests in r and their amendments, in [allowedColumns].
 func (q *query) allowed(ctx context.Context, quarters []Quarter, r Range, conditions string) (string, error) {
 	rolled, raw, err := q.rolledAndRaw(ctx, quarters, r)
 	conditions += q.matching(Filter{Verdict: string(schemas.Allow)})
-	source := `SELECT ` + allowedColumns + `, meter_values AS wholes, requests FROM ` + q.rollupsOf(r.Quarters(), rolled) + conditions
+	source := `SELECT ` + allowedColumns("requests", signOfUnits, limitCounts("meter_values", "meter_amounts")) + ` FROM ` + q.rollupsOf(r.Quarters(), rolled) + conditions
+	if len(rolled) > 0 && rolled[0].StartUS == r.FromUS {
+		// Rollups do not say which failures were of the last period's requests, and those give nothing to this one.
+		first := WholeQuarter(r.FromUS)
+		source += ` UNION ALL SELECT ` + allowedColumns("1", "1", "meter_values") + ` FROM distinct_records
+			WHERE ` + q.during(first) + ` AND ` + q.failedBefore(r) + conditions + `
+				AND tenant IN (SELECT tenant FROM ` + q.rollupsOf(first, rolled[:1]) + ` AND ` + failedOutcome + conditions + `)`
+	}
 	if len(raw) > 0 {
 		source += ` UNION ALL ` + q.allowedRaw(raw, r, conditions)
 	}
 	return onShards(source), err
 }
 
-// allowedRaw selects the columns of [query.allowed] from the raw records of some quarter hours.
+// failedBefore is the condition that a record tells of the failure of a request that was decided before r.
+func (q *query) failedBefore(r Range) string {
+	return `(` + failedOutcome + ` AND ` + decidedUS + ` < ` + q.int(r.FromUS) + `)`
+}
+
+// allowedRaw selects [allowedColumns] from the raw records of some quarter hours.
 func (q *query) allowedRaw(quartersUS []int64, r Range, conditions string) string {
-	return `SELECT ` + allowedColumns + `, ` + recordWholes + ` AS wholes, toUInt64(1) AS requests FROM distinct_records WHERE ` +
-		q.inQuarters(quartersUS) + ` AND ` + q.endedIn(r) + conditions
+	return `SELECT ` + allowedColumns("1", signOfUnits, limitCounts(recordWholes, recordAmounts)) + ` FROM distinct_records WHERE ` +
+		q.inQuarters(quartersUS) + ` AND ` + q.endedIn(r) + ` AND NOT ` + q.failedBefore(r) + conditions
+}
+
+// taken sums what the rows of [query.allowed] take of a limit on a meter.
+func (q *query) taken(meter string) string {
+	switch meter {
+	case schemas.MeterRequests, schemas.MeterUnits:
+		return `toUInt64(greatest(sum(net_` + meter + `), 0))`
+	case schemas.MeterBytes:
+		return `sum(served_bytes)`
+	}
+	// A meter that the row lacks has the index 0, at which ClickHouse gives an array's zero value.
+	return `sum(counts[indexOf(names, ` + q.text(meter) + `)])`
 }
 
 // HoldersQuery asks how much of a ceiling a tenant's allowed requests took, billable or not.
@@ -159,7 +201,7 @@ type HoldersQuery struct {
 // Holder is what one holder of a ceiling has used. The names that its scope does not have are empty.
 type Holder struct {
 	Application, Credential string
-	Used                    uint64
+	Used                    uint64 // money is in ticks
 }
 
 // Holders lists the holders that have any records, those that used most first.
@@ -180,7 +222,7 @@ func (c *Ceilings) Holders(ctx context.Context, s HoldersQuery) ([]Holder, error
 	case schemas.ScopeTenant:
 		application = "''"
 	}
-	return collect(ctx, q, `SELECT `+application+` AS a, `+credential+` AS c, sum(`+q.spent(s.Meter, "wholes")+`) AS used FROM `+source+`
+	return collect(ctx, q, `SELECT `+application+` AS a, `+credential+` AS c, `+q.taken(s.Meter)+` AS used FROM `+source+`
 		GROUP BY a, c ORDER BY used DESC, a, c LIMIT `+q.int(int64(s.Limit)), func(h *Holder) []any { return []any{&h.Application, &h.Credential, &h.Used} })
 }
 

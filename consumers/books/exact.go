@@ -15,18 +15,15 @@ import (
 // maxCombinations is about how many combinations of values a tenant's quarter hour may have on a shard, and not be folded.
 const maxCombinations = 1000
 
-// plainRecord is the condition that a record is a request with nothing metered, as most are. Those are never folded.
-const plainRecord = `(kind = '' AND NOT awaits_outcome AND empty(meter_names) AND empty(unread_meters) AND empty(dimension_names))`
-
-// foldedIn is the condition that a record's tenant has too many values of its dimensions in its quarter hour.
+// foldedIn is the condition that a record has dimensions, and its tenant too many values of them in its quarter hour.
 func foldedIn(quarters string) string {
-	return `(quarter, tenant) IN (SELECT quarter, tenant FROM records WHERE ` + quarters + ` AND notEmpty(dimension_names)
+	return `notEmpty(dimension_names) AND (quarter, tenant) IN (SELECT quarter, tenant FROM records WHERE ` + quarters + ` AND notEmpty(dimension_names)
 		GROUP BY quarter, tenant HAVING uniqCombined(12)(cityHash64(dimension_values)) > ` + strconv.Itoa(maxCombinations) + `)`
 }
 
 // behindFolded is the condition that a record is summed in a folded row of these generations.
 func (q *query) behindFolded(r Range, quarters []Quarter, conditions string) string {
-	return `NOT ` + plainRecord + ` AND (quarter, tenant) IN (SELECT quarter, tenant FROM ` + q.rollupsOf(r, quarters) + ` AND folded` + conditions + `)`
+	return `notEmpty(dimension_names) AND (quarter, tenant) IN (SELECT quarter, tenant FROM ` + q.rollupsOf(r, quarters) + ` AND folded` + conditions + `)`
 }
 
 // dimension is a row's value of a dimension, or the empty text if it has none.

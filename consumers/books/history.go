@@ -4,9 +4,11 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
 
+	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -41,8 +43,34 @@ func (h *HistoryQuery) ids(q *query) string {
 // HistoryPage is records, newest first.
 type HistoryPage struct {
 	Records []schemas.Record `json:"records"`
+	// Charged is only in the answer to a request's id.
+	Charged *Charged `json:"charged,omitempty" doc:"Where one request was asked for: what its gateway charged for it."`
 	// Next asks for the following page. It is empty on the last.
 	Next string `json:"next"`
+}
+
+// Charged is what a gateway charged a request at the dearest rates. The books price it exactly, which may come to less.
+type Charged struct {
+	SpendLimits price.Decimal `json:"spend_limits,omitempty" doc:"To its spend limits, in the currency of its tenant's price."`
+	Balance     price.Decimal `json:"balance,omitempty" doc:"To its tenant's prepaid balance."`
+	Currency    string        `json:"currency,omitempty" doc:"That of the balance."`
+}
+
+// chargedBy returns nil if the gate meters have no money.
+func chargedBy(gate map[string]schemas.Quantity) *Charged {
+	var c Charged
+	for name, n := range gate {
+		if currency, ok := strings.CutPrefix(name, schemas.BalanceMeter("")); ok {
+			c.Balance, c.Currency = price.Decimal(price.FormatExact(n, currency)), currency
+		}
+	}
+	if n, ok := gate[schemas.MeterSpend]; ok {
+		c.SpendLimits = price.Decimal(price.FormatExact(n, c.Currency))
+	}
+	if c == (Charged{}) {
+		return nil
+	}
+	return &c
 }
 
 // Behind returns a page of the records that make up one billed quantity.
@@ -56,7 +84,7 @@ func (s *History) Behind(ctx context.Context, b Basis, limit int, after string) 
 	}})
 }
 
-// Page returns up to h.Limit records.
+// Page returns up to h.Limit records, without their gate meters.
 func (s *History) Page(ctx context.Context, h HistoryQuery) (HistoryPage, error) {
 	page := HistoryPage{Records: []schemas.Record{}}
 	if h.Limit < 1 {
@@ -101,6 +129,12 @@ func (s *History) Page(ctx context.Context, h HistoryQuery) (HistoryPage, error)
 		page.Records = page.Records[:h.Limit]
 		r := &page.Records[h.Limit-1]
 		page.Next = fmt.Sprintf("%d.%d.%s", r.TimeUS, r.Seq, r.Stream)
+	}
+	for i := range page.Records {
+		var gate map[string]schemas.Quantity
+		if page.Records[i].Meters, gate = splitGate(page.Records[i].Meters); h.RequestID != "" && page.Charged == nil {
+			page.Charged = chargedBy(gate)
+		}
 	}
 	return page, nil
 }

@@ -1,9 +1,12 @@
 package books
 
 import (
+	"cmp"
+	"maps"
 	"math"
 	"math/big"
 
+	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -12,12 +15,18 @@ const (
 	amountOfOne = `toUInt256(1000000000000000000)`
 	// recordAmounts is a record's meters as amounts.
 	recordAmounts = `arrayMap((n, fraction) -> n * ` + amountOfOne + ` + fraction, meter_values, arrayResize(meter_fractions, length(meter_values)))`
-	// recordWholes is a record's meters as a limit counts them, which is rounded up.
+	// recordWholes is a record's meters, rounded up.
 	recordWholes = `arrayMap((n, fraction) -> toUInt64(n + (fraction > 0)), meter_values, arrayResize(meter_fractions, length(meter_values)))`
 	// recordLatests has each amount in its low 128 bits, under the record's two times and its seq. The greatest is then the latest.
 	recordLatests = `arrayMap(amount -> amount + bitShiftLeft(bitShiftLeft(toUInt256(time_us), 76)
 		+ bitShiftLeft(toUInt256(intDiv(if(recorded_us = 0, time_us, recorded_us), 1000)), 34) + bitAnd(seq, 17179869183), 128), ` + recordAmounts + `)`
 )
+
+// limitCounts is a row's meters as limits count them: money in ticks, and the others rounded up in each record.
+func limitCounts(wholes, amounts string) string {
+	return `arrayMap((name, n, amount) -> if(name = '` + schemas.MeterSpend + `' OR startsWith(name, '` + schemas.BalanceMeter("") + `'),
+		toUInt64(intDiv(amount, 10000000000)), n), meter_names, ` + wholes + `, ` + amounts + `)`
+}
 
 var (
 	oneAsAmount = new(big.Int).Exp(big.NewInt(10), big.NewInt(schemas.QuantityPlaces), nil)
@@ -41,9 +50,55 @@ type Billable struct {
 	Events   uint64                      `json:"events,omitempty"`
 	Meters   map[string]schemas.Quantity `json:"meters,omitempty"`
 	Unread   map[string]uint64           `json:"unread,omitempty" doc:"By meter, the records in which it was expected and could not be read."`
+	// Gate has the sums of the gate meters, which are not usage, and so are not in Meters.
+	Gate map[string]schemas.Quantity `json:"-"`
 }
 
-// Of returns the quantity of a meter.
+// setMeters divides sums between Meters and Gate. It takes over the map.
+func (b *Billable) setMeters(sums map[string]schemas.Quantity) { b.Meters, b.Gate = splitGate(sums) }
+
+// splitGate takes the gate meters out of meters. An empty result is nil.
+func splitGate(meters map[string]schemas.Quantity) (usage, gate map[string]schemas.Quantity) {
+	for name, n := range meters {
+		if schemas.IsGateMeter(name) {
+			gate = addTo(gate, name, n)
+			delete(meters, name)
+		}
+	}
+	if len(meters) == 0 {
+		return nil, gate
+	}
+	return meters, gate
+}
+
+func addTo(sums map[string]schemas.Quantity, name string, n schemas.Quantity) map[string]schemas.Quantity {
+	if sums == nil {
+		sums = map[string]schemas.Quantity{}
+	}
+	sums[name] = sums[name].Plus(n)
+	return sums
+}
+
+// AllMeters returns Meters and Gate together, as a record has them.
+func (b *Billable) AllMeters() map[string]schemas.Quantity {
+	all := make(map[string]schemas.Quantity, len(b.Meters)+len(b.Gate))
+	maps.Copy(all, b.Meters)
+	maps.Copy(all, b.Gate)
+	return all
+}
+
+// Taken returns what b takes of a limit on a meter, which for money is in ticks. With no meter it is the units.
+func (b *Billable) Taken(meter string) uint64 {
+	switch {
+	case schemas.IsMoneyMeter(meter):
+		return price.Ticks(b.Gate[meter])
+	case schemas.IsGateMeter(meter):
+		return b.Gate[meter].Ceil()
+	}
+	return b.Of(cmp.Or(meter, schemas.MeterUnits)).Ceil()
+}
+
+// Of returns the quantity of a meter that is usage.
 func (b *Billable) Of(meter string) schemas.Quantity {
 	switch meter {
 	case schemas.MeterRequests:
@@ -62,10 +117,10 @@ func (b *Billable) Of(meter string) schemas.Quantity {
 func (b *Billable) Add(other *Billable) {
 	b.Requests, b.Units, b.Bytes, b.Events = b.Requests+other.Requests, b.Units+other.Units, b.Bytes+other.Bytes, b.Events+other.Events
 	for name, n := range other.Meters {
-		if b.Meters == nil {
-			b.Meters = map[string]schemas.Quantity{}
-		}
-		b.Meters[name] = b.Meters[name].Plus(n)
+		b.Meters = addTo(b.Meters, name, n)
+	}
+	for name, n := range other.Gate {
+		b.Gate = addTo(b.Gate, name, n)
 	}
 	for name, n := range other.Unread {
 		if b.Unread == nil {
@@ -93,7 +148,7 @@ func (c *billableColumns) after(into ...any) []any {
 }
 
 func (c *billableColumns) value() Billable {
-	c.Meters = zip(c.meters, func(i int) schemas.Quantity { return quantityOf(c.amounts[i]) })
+	c.setMeters(zip(c.meters, func(i int) schemas.Quantity { return quantityOf(c.amounts[i]) }))
 	c.Unread = zip(c.unread, func(i int) uint64 { return c.counts[i] })
 	return c.Billable
 }

@@ -226,16 +226,3 @@ func (q *query) equal(columnsAndValues ...string) (sql string) {
 	}
 	return sql
 }
-
-// spent is what a row in the shape of rollups takes of a limit on a meter. wholes is the row's meters, rounded up.
-// An amendment brings a request's bytes and meters, and its units were spent when it was decided.
-func (q *query) spent(meter, wholes string) string {
-	switch meter {
-	case schemas.MeterRequests, schemas.MeterUnits:
-		return "if(kind = '', " + meter + ", 0)"
-	case schemas.MeterBytes:
-		return meter
-	}
-	// A meter that the row lacks has the index 0, at which ClickHouse gives an array's zero value.
-	return wholes + "[indexOf(meter_names, " + q.text(meter) + ")]"
-}

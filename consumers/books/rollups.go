@@ -80,6 +80,9 @@ func (r *Rollups) Write(ctx context.Context, generation uint64, quarters []Quart
 // ClickHouse's memory grows with a statement's groups, even once it spills them to disk.
 const recordsPerStatement = 1_000_000
 
+// plainRecord is the condition that a record is a request with nothing metered, as most are.
+const plainRecord = `(kind = '' AND NOT awaits_outcome AND empty(meter_names) AND empty(unread_meters) AND empty(dimension_names))`
+
 func (db database) writeRollups(ctx context.Context, generation uint64, startsUS []int64, lastSeqs map[string]uint64) error {
 	// Plain records are summed apart, because that takes less work. A record that arrives
 	// after this count may be left out, but it also makes its quarter hour stale.
@@ -146,7 +149,7 @@ func rollUpMetered(quarters, generation string) string {
 	return `
 		INSERT INTO rollups (quarter, generation, ` + groups + `, folded, dimension_values,
 			requests, units, bytes, hash, meter_values, meter_amounts, meter_maxes, meter_latests)
-		SELECT quarter, ` + generation + `, ` + groups + `, ` + foldedIn(quarters) + ` AS too_many, if(too_many, [], dimension_values) AS kept_values,
+		SELECT quarter, ` + generation + `, ` + groups + `, (` + foldedIn(quarters) + `) AS too_many, if(too_many, [], dimension_values) AS kept_values,
 			count(), sum(units), sum(bytes), sum(hash),
 			sumForEach(` + recordWholes + `), sumForEach(` + recordAmounts + `), maxForEach(` + recordAmounts + `), maxForEach(` + recordLatests + `)
 		FROM counted_records WHERE ` + quarters + ` AND NOT ` + plainRecord + `

@@ -3,7 +3,6 @@
 package spending
 
 import (
-	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -16,6 +15,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/control/nodes"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -125,7 +125,7 @@ func (r Records) Charges(ctx context.Context, shard allocator.ShardID, streams [
 	query := books.SpendingQuery{Range: books.Range{FromUS: fromUS, ToUS: toUS}, Streams: streams, ByQuarter: true}
 	err = r.Ceilings.Spending(ctx, query, func(s books.Spending) {
 		record := schemas.Record{
-			TimeUS: s.QuarterUS, Tenant: s.Tenant, Application: s.Application, Credential: s.Credential, Service: s.Service, API: s.API, Meters: s.Totals.Meters,
+			TimeUS: s.QuarterUS, Tenant: s.Tenant, Application: s.Application, Credential: s.Credential, Service: s.Service, API: s.API, Meters: s.Totals.AllMeters(),
 		}
 		for _, c := range enforcer.CeilingsOf(snapshot, &record) {
 			if c.Shard() != shard {
@@ -155,8 +155,8 @@ func (r Records) Rediscover(ctx context.Context, fromUS, toUS int64) error {
 
 // add adds what s took of a limit on a meter. The sum stops beyond any limit.
 func add(total int64, s *books.Spending, meter string) int64 {
-	const most = 2 * schemas.MaxQuantity
-	return min(total+int64(min(s.Totals.Of(cmp.Or(meter, schemas.MeterUnits)).Ceil(), most)), most)
+	const most = 2 * price.MaxTicks
+	return min(total+int64(min(s.Totals.Taken(meter), most)), most)
 }
 
 // Key returns the key of one of a tenant's own ceilings at a time, for the caller that the names give.
