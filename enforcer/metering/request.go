@@ -21,7 +21,7 @@ const (
 	maxDecodedBytes = 64 << 20
 )
 
-// RequestError refuses a request whose usage could not be asked for. Detail is for the client.
+// RequestError refuses a request whose usage could not be asked for, or bounded. Detail is for the client.
 type RequestError struct {
 	Status int
 	Detail string
@@ -89,31 +89,40 @@ func hasOtherCharset(h http.Header, start []byte) bool {
 	return bytes.IndexByte(start[:min(len(start), 4)], 0) >= 0
 }
 
-// editBody gives the request its edited body, which is not compressed.
-func (c *ChatRequest) editBody(req *http.Request) error {
-	var source io.Reader = req.Body
-	encodings := Encodings(req.Header)
-	if len(encodings) > 0 {
-		decoded, err := decode(source, encodings)
+// readAhead returns the start of a request's decoded body, and the reader of the rest. If the start
+// is no longer than readAheadBytes, it is the whole body. The caller must replace the body.
+func readAhead(req *http.Request) (rest io.Reader, start []byte, err error) {
+	rest = req.Body
+	if encodings := Encodings(req.Header); len(encodings) > 0 {
+		decoded, err := decode(rest, encodings)
 		if errors.Is(err, errEncoding) {
-			return errRequestEncoding
+			return nil, nil, errRequestEncoding
 		} else if err != nil {
-			return err
+			return nil, nil, err
 		}
-		source = &cappedReader{decoded, maxDecodedBytes}
+		rest = &cappedReader{decoded, maxDecodedBytes}
 	}
-	start, err := io.ReadAll(io.LimitReader(source, readAheadBytes+1))
-	if err != nil {
-		return err
+	if start, err = io.ReadAll(io.LimitReader(rest, readAheadBytes+1)); err != nil {
+		return nil, nil, err
 	}
 	if hasOtherCharset(req.Header, start) {
-		return errRequestCharset
+		return nil, nil, errRequestCharset
+	}
+	req.Header.Del("Content-Encoding")
+	req.Header.Del("Expect") // the body has been asked for
+	return rest, start, nil
+}
+
+// editBody gives the request its edited body, which is not compressed.
+func (c *ChatRequest) editBody(req *http.Request) error {
+	encodings := Encodings(req.Header)
+	source, start, err := readAhead(req)
+	if err != nil {
+		return err
 	}
 	if err := c.edit(start); err != nil {
 		return err
 	}
-	req.Header.Del("Content-Encoding")
-	req.Header.Del("Expect") // the body has been asked for
 	if len(start) > readAheadBytes && c.place == afterObject && !c.changed && len(encodings) == 0 {
 		c.out = bytes.Buffer{}
 		setBody(req, io.MultiReader(bytes.NewReader(start), source), req.ContentLength) // an upload, say, which is no JSON
@@ -127,8 +136,12 @@ func (c *ChatRequest) editBody(req *http.Request) error {
 		start = c.out.Bytes()
 	}
 	c.out = bytes.Buffer{}
-	setBody(req, io.MultiReader(bytes.NewReader(start)), int64(len(start))) // a MultiReader lets go of what has been read
+	replaceBody(req, start)
 	return nil
+}
+
+func replaceBody(req *http.Request, body []byte) {
+	setBody(req, io.MultiReader(bytes.NewReader(body)), int64(len(body))) // a MultiReader lets go of what has been read
 }
 
 // setBody replaces a request's body with one of this length, which is -1 if it is not known.
