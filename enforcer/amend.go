@@ -2,6 +2,7 @@ package enforcer
 
 import (
 	"slices"
+	"time"
 
 	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/enforcer/rules"
@@ -16,26 +17,53 @@ func (d *Decision) AwaitOutcome(r *schemas.Record) rules.BillableStatuses {
 	return d.standing.Terms.Billable()
 }
 
-// Release gives back a request's slots and its place in the service's load, and charges no meter.
-// If its outcome comes after all, call [Enforcer.ChargeLate].
+// Release gives back a request's slots, its reservations and its place in the service's load, and charges no meter.
+// If its outcome comes after all, call [Enforcer.SettleLate] and [Enforcer.ChargeLate].
 func (d *Decision) Release() { d.release(nil) }
 
+// lateDecision stands for the decision of an amendment's request, under the rules that are now in force.
+func (e *Enforcer) lateDecision(r *schemas.Record, decidedUS int64) *Decision {
+	d := &Decision{
+		snapshot: e.Snapshot(), principal: rules.NamedPrincipal(r.Tenant, r.Application, r.Credential), endpoint: rules.RecordedEndpoint(r),
+		Units: r.Units, decidedUS: decidedUS, leases: e.leases, holds: true,
+	}
+	d.standing = d.snapshot.Standing(d.principal, decidedUS)
+	return d
+}
+
+// SettleLate is [Decision.Settle] for an amendment whose decision is gone, and was made at decided. With no
+// reservation left, all of its cost is an overrun, and none is taken as included: the books put that right.
+func (e *Enforcer) SettleLate(r *schemas.Record, decided time.Time) {
+	d := e.lateDecision(r, decided.UnixMicro())
+	if d.standing.Tariff == nil {
+		return
+	}
+	d.endpoint = rules.ReportingEndpoint(r)
+	for _, c := range e.countersOf(d) {
+		if c.Quota.Counts >= rules.Money {
+			d.claims = append(d.claims, claim{quota: c.Quota})
+		}
+	}
+	d.costing = newRouteState(d.endpoint).costing(d.standing.Tariff, d.endpoint)
+	d.Settle(r)
+}
+
 // ChargeLate charges an amendment whose decision is gone, because it was released or an earlier process
-// made it. It charges the limits on meters that are now in force, whether or not they have room.
+// made it. It charges the limits on meters and money that are now in force, whether or not they have room.
 func (e *Enforcer) ChargeLate(r *schemas.Record) {
 	decidedUS := r.TimeUS - int64(r.DurationUS)
-	d := Decision{
-		snapshot: e.Snapshot(), principal: rules.NamedPrincipal(r.Tenant, r.Application, r.Credential), endpoint: rules.RecordedEndpoint(r),
-		decidedUS: r.TimeUS, leases: e.leases, holds: true,
-	}
-	if d.standing = d.snapshot.Standing(d.principal, decidedUS); d.standing.Terms == nil {
+	d := e.lateDecision(r, decidedUS)
+	if d.standing.Terms == nil {
 		return
 	}
-	d.counters = meteredOnly(d.snapshot.AppendCounters(nil, d.principal, &d.standing, d.endpoint))
-	if len(d.counters) == 0 {
+	if r.Status >= failedStatus && e.leases == nil { // in a fleet a recount does this
+		e.giveBack(d, r)
+	}
+	if d.counters = reservingOnly(e.countersOf(d)); len(d.counters) == 0 {
 		return
 	}
-	locked := e.acquire(&d, r.TimeUS, true)
+	d.decidedUS = r.TimeUS
+	locked := e.acquire(d, r.TimeUS, true)
 	for i := range d.claims {
 		cl := &d.claims[i]
 		cl.counter.holders++
@@ -56,6 +84,6 @@ func (e *Enforcer) ChargeLate(r *schemas.Record) {
 	d.release(r)
 }
 
-func meteredOnly(counters []rules.Counter) []rules.Counter {
-	return slices.DeleteFunc(counters, func(c rules.Counter) bool { return c.Quota.Counts != rules.Metered })
+func reservingOnly(counters []rules.Counter) []rules.Counter {
+	return slices.DeleteFunc(counters, func(c rules.Counter) bool { return c.Quota.Counts < rules.Metered })
 }

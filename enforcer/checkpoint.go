@@ -62,7 +62,10 @@ func (s *shard) appendSpent(buf []byte, nowUS int64, overflow bool) []byte {
 		}
 		whole, part, toUS := c.whole, c.before, c.toUS()
 		if c.isBucket() {
-			whole, part, toUS = whole-c.debt, c.part, 0
+			// A restart charges what a request in flight comes to, so its reservation is put back.
+			if whole, part, toUS = whole-c.debt+c.reserved, c.part, 0; int64(whole) >= int64(c.size) {
+				whole, part = c.size, 0
+			}
 		}
 		for _, n := range [...]uint64{c.id.Hi, c.id.Lo, whole, part, uint64(c.atUS), c.size, c.rate, uint64(c.spanUS), uint64(toUS)} {
 			buf = binary.LittleEndian.AppendUint64(buf, n)
@@ -156,7 +159,7 @@ func (c counter) valid() bool {
 // that ended since a little before the checkpoint, in the order written. Older ones
 // do no harm. It ignores refusals, and adds nothing to a report. It charges the limits that
 // are in force, so first set the snapshot that decided the record. An amendment is charged
-// to the limits on meters alone, since its request's record is charged to the others.
+// to the limits on meters and money alone, since its request's record is charged to the others.
 func (e *Enforcer) Restore(r *schemas.Record) {
 	amends := r.Kind == schemas.KindAmendment
 	if r.Verdict != schemas.Allow && !amends {
@@ -169,15 +172,16 @@ func (e *Enforcer) Restore(r *schemas.Record) {
 		return
 	}
 	d.counters = snapshot.AppendCounters(nil, p, &d.standing, rules.RecordedEndpoint(r))
-	if amends {
-		d.counters = meteredOnly(d.counters)
+	failed := r.Status >= failedStatus
+	if amends && !failed {
+		d.counters = reservingOnly(d.counters)
 	}
 	// Nothing is evicted, since a counter's savedUS says which records it already includes.
 	defer e.unlock(e.acquire(&d, decidedUS, false))
 	for _, cl := range d.claims {
 		c, q := cl.counter, cl.quota
 		chargedUS, cost := decidedUS, d.need(q)
-		if q.Counts == rules.Metered {
+		if q.Counts >= rules.Metered {
 			chargedUS, cost = r.TimeUS, meterQuantity(r, q.Meter)
 		}
 		if !c.isBucket() && q.Counts != rules.Slots {
@@ -186,11 +190,20 @@ func (e *Enforcer) Restore(r *schemas.Record) {
 			}
 			e.restored[c] = max(e.restored[c], cost)
 		}
-		if q.Counts == rules.Slots || chargedUS <= c.savedUS || slices.Contains(r.Shadow, q.Name) {
+		if q.Counts == rules.Slots || slices.Contains(r.Shadow, q.Name) {
+			continue
+		}
+		if failed && !c.isBucket() {
+			if q.Counts < rules.Slots && r.TimeUS > c.savedUS && (amends || decidedUS <= c.savedUS) {
+				c.giveBack(cost, decidedUS, r.TimeUS)
+			}
+			continue
+		}
+		if chargedUS <= c.savedUS || amends && q.Counts < rules.Metered {
 			continue
 		}
 		switch c.advance(q, d.standing.Zone, decidedUS); {
-		case q.Counts == rules.Metered:
+		case q.Counts >= rules.Metered:
 			if c.isBucket() || r.TimeUS >= c.spanUS-graceUS {
 				c.charge(cost, decidedUS, r.TimeUS)
 			}
@@ -219,5 +232,8 @@ func (e *Enforcer) RestoreLost(records uint64, beforeUS int64) {
 // Restored ends a restart at the time now, and rewinds the counters that a wrong clock left in the future.
 func (e *Enforcer) Restored(now time.Time) {
 	e.restored = nil
+	for i := range e.shards {
+		e.shards[i].noteBalances()
+	}
 	e.Rewind(now)
 }

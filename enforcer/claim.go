@@ -14,6 +14,7 @@ type claim struct {
 	shard   *shard
 	counter counter // to be read only while the shard is locked
 	need    uint64  // the room that the request must find
+	spare   uint64  // of an allowance, what was left beyond need
 	shared  bool    // the overflow counter stands in for the caller's own
 	refused bool
 	unknown bool // in a fleet: refused because the node cannot know whether the ceiling has room
@@ -71,8 +72,7 @@ func (e *Enforcer) create(d *Decision, nowUS int64, evict bool, locked uint64) u
 	return locked
 }
 
-// need is the room that the request must find in a limit. A meter's quantity is not known until the request
-// ends, so any room will do.
+// need is the room that the request must find in a limit that does not reserve.
 func (d *Decision) need(q *rules.Quota) uint64 {
 	if q.Counts == rules.Units {
 		return d.Units
@@ -91,21 +91,30 @@ func (d *Decision) judge(nowUS int64) {
 		} else {
 			c.advance(q, d.standing.Zone, nowUS)
 		}
-		cl.need, cl.refused, cl.held = d.need(q), false, false
-		if c.available(nowUS) < cl.need && (q.Shadow || !d.snapshot.EnforceOff()) {
-			if cl.refused = true; !q.Shadow {
-				d.Verdict = schemas.Deny
+		if cl.refused, cl.held = false, false; q.Counts < rules.Metered {
+			if cl.need = d.need(q); c.available(nowUS) < cl.need {
+				d.refuse(cl)
 			}
 		}
+	}
+	if d.route != nil {
+		d.judgeReservations(nowUS)
+	}
+}
+
+// refuse takes a claim that lacks room.
+func (d *Decision) refuse(cl *claim) {
+	if cl.refused = cl.quota.Shadow || !d.snapshot.EnforceOff(); cl.refused && !cl.quota.Shadow {
+		d.Verdict = schemas.Deny
 	}
 }
 
 // commit spends the judged claims, counts them for the report, and describes them in the decision's
-// public fields. A claim on slots or on a meter is held instead, until the request ends. In a
+// public fields. A claim on slots, on a meter or on money is held instead, until the request ends. In a
 // fleet the tokens have already been taken from the leases.
 func (d *Decision) commit(nowUS int64) {
 	admitted, quarterUS := d.Verdict == schemas.Allow, schemas.QuarterOf(nowUS)
-	d.Limits = slices.Grow(d.Limits, len(d.claims))
+	d.Limits, d.open = slices.Grow(d.Limits, len(d.claims)), admitted
 	for i := range d.claims {
 		cl := &d.claims[i]
 		c, q := cl.counter, cl.quota
@@ -116,8 +125,7 @@ func (d *Decision) commit(nowUS int64) {
 			cl.shard.countOf(c, q, d, quarterUS).refused++
 		case cl.refused || !admitted:
 		case q.Counts >= rules.Slots:
-			c.holders++
-			cl.held, d.holds = true, true
+			d.hold(cl, nowUS)
 		case cl.reported() && !c.addPending(q, cl.need, quarterUS):
 			cl.shard.countAdmitted(c, q, d, cl.need, quarterUS)
 		}
@@ -130,9 +138,12 @@ func (d *Decision) commit(nowUS int64) {
 			}
 			continue
 		}
+		if q.Counts >= rules.Slots && (q.Counts == rules.Included || q.Name == rules.FirstReportPolicy && !cl.refused) {
+			continue
+		}
 		d.Limits = d.Limits[:len(d.Limits)+1] // every field is set below
 		l := &d.Limits[len(d.Limits)-1]
-		l.Name, l.Scope, l.Meter = q.Name, q.Scope, q.Meter
+		l.Name, l.Scope, l.Meter, l.Needed, l.Currency = q.Name, q.Scope, q.Meter, 0, ""
 		if l.Counts, l.Refused = q.Counts, cl.refused; cl.shared {
 			_, l.Name = q.Overflow()
 		}
@@ -144,15 +155,52 @@ func (d *Decision) commit(nowUS int64) {
 		default:
 			l.setCeiling(q, c.available(nowUS), c.toUS()-c.spanUS, c.resetUS(cl.need, nowUS)-nowUS)
 		}
+		if q.Counts >= rules.Metered {
+			d.describeReservation(l, cl, nowUS)
+		}
 		if cl.refused {
 			d.noteRefusal(l, cl.need > q.Size)
 		}
 	}
 }
 
+// hold takes a slot or a reservation until the request ends.
+func (d *Decision) hold(cl *claim, nowUS int64) {
+	c := cl.counter
+	c.holders++
+	if cl.held, d.holds = true, true; cl.quota.Counts == rules.Slots {
+		return
+	}
+	if d.leases == nil && c.isBucket() {
+		cl.need = min(cl.need, c.whole) // it is less only if enforcement is off
+		c.take(cl.need, nowUS)
+	}
+	c.reserved = min(c.reserved+cl.need, maxSpent)
+}
+
+// describeReservation completes the description of a limit on a meter or on money.
+func (d *Decision) describeReservation(l *LimitState, cl *claim, nowUS int64) {
+	if l.Needed = cl.need; cl.counter.isBucket() {
+		return
+	}
+	unspent := int64(l.Remaining + cl.counter.reserved)
+	if d.leases == nil {
+		l.Remaining, unspent = cl.room(nowUS), cl.unspent(nowUS)
+	}
+	if cl.refused && unspent >= int64(cl.need) { // requests in flight may yet give back enough
+		l.Reset = min(l.Reset, slotWait)
+	}
+	if l.Counts == rules.Money {
+		l.Currency = d.standing.Tariff.Currency
+	}
+	if cl.quota.IsBalance() {
+		l.Quota, l.Window, l.Reset = 0, 0, 0
+	}
+}
+
 // reported reports whether the claim's counter is in the reports.
 func (cl *claim) reported() bool {
-	return !cl.quota.Shadow && !cl.shared && cl.quota.Counts != rules.Slots
+	return !cl.quota.Shadow && !cl.shared && cl.quota.Counts != rules.Slots && cl.quota.Counts < rules.Money
 }
 
 // spendsInShadow reports whether a refused request is charged to a limit all the same. It is if the limit is a
@@ -190,10 +238,16 @@ func (l *LimitState) setCeiling(q *rules.Quota, left uint64, periodUS, resetUS i
 	}
 }
 
-// noteRefusal makes l the decision's cause of refusal if it is the worst so far: one that the request can
-// never fit, or else the one with the longest wait.
+// noteRefusal makes l the decision's cause of refusal if it is the worst so far: the balance, which no
+// wait refills, then one that the request can never fit, or else the one with the longest wait.
 func (d *Decision) noteRefusal(l *LimitState, oversize bool) {
-	if oversize {
+	switch {
+	case d.Scope == schemas.ScopeBalance:
+		return
+	case l.Scope == schemas.ScopeBalance:
+		d.Scope, d.Policy, d.RetryAfter, d.Oversize = l.Scope, l.Name, 0, false
+		return
+	case oversize:
 		l.Reset = l.Window
 	}
 	if (oversize && !d.Oversize) || (oversize == d.Oversize && l.Reset > d.RetryAfter) {

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
-	"github.com/tollbook/tollbook/schemas"
 )
 
 // graceUS is how long after its end a calendar period still takes requests.
@@ -19,7 +18,7 @@ const graceUS = int64(time.Minute / time.Microsecond)
 const centuryUS = int64(100 * 365 * 24 * time.Hour / time.Microsecond)
 
 // maxSpent caps a ceiling's use and a bucket's debt. It is beyond any limit, and far from overflow.
-const maxSpent = 2 * schemas.MaxQuantity
+const maxSpent = 1 << 60
 
 // counter is a token bucket, a calendar ceiling or a set of slots. It holds its own limit, so that
 // it can be evicted or saved without a snapshot.
@@ -64,6 +63,8 @@ type counterDetail struct {
 	// holders is the number of requests in flight that will come back to the counter, which
 	// is not evicted meanwhile. For slots it is the number in use.
 	holders uint32
+	// reserved is what they may yet use. A bucket's level is already lower by that much, and a ceiling's use is no higher.
+	reserved uint64
 	// debt is what a meter took from an empty bucket. Refills pay it first.
 	// A ceiling has no debt, and keeps here the end of its previous period, or 0 if that is unknown.
 	debt uint64
@@ -241,6 +242,23 @@ func (c counter) charge(n uint64, decidedUS, nowUS int64) {
 		c.before = min(c.before+n, maxSpent)
 	default:
 		c.whole = min(c.whole+n, maxSpent)
+	}
+	c.atUS = max(c.atUS, nowUS)
+}
+
+// giveBack returns units that a request decided at decidedUS has taken.
+func (c counter) giveBack(n uint64, decidedUS, nowUS int64) {
+	switch {
+	case c.isBucket():
+		paid := min(n, c.owed())
+		if c.repay(paid); c.whole+n-paid >= c.size {
+			c.part = 0
+		}
+		c.whole = min(c.whole+n-paid, c.size)
+	case decidedUS < c.spanUS && nowUS >= c.spanUS-graceUS:
+		c.before -= min(n, c.before)
+	default:
+		c.whole -= min(n, c.whole)
 	}
 	c.atUS = max(c.atUS, nowUS)
 }

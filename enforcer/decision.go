@@ -28,6 +28,9 @@ type Request struct {
 	// DefaultUpstream names what serves all the services that have no upstream of their own.
 	// Leave it empty if each has a different one. See [rules.Snapshot.RouteBehind].
 	DefaultUpstream string
+
+	// MaxInput and MaxOutput are the most tokens that a request to a model API can use, or 0 if that is not known.
+	MaxInput, MaxOutput uint64
 }
 
 // Caller is the outcome of looking up who sent a request.
@@ -84,7 +87,7 @@ type Decision struct {
 	Snapshot     uint64
 
 	Shadow []string // the shadow rules that would have refused
-	// Limits are the enforced limits that apply: credential, application, tenant, the route's slots, then
+	// Limits are the enforced limits that apply: credential, application, tenant, the balance, the route's slots, then
 	// rules. A ceiling is left out if the node cannot know whether it has room.
 	Limits []LimitState
 
@@ -95,13 +98,20 @@ type Decision struct {
 	counters  []rules.Counter
 	claims    []claim
 
+	reservation
+
+	enforcer  *Enforcer
 	decidedUS int64
+	open      bool     // the request was admitted, and has not ended
 	holds     bool     // some claim is held until the request ends
 	served    *service // counts the request as in flight, if not nil
 	answered  bool
 
 	leases *allocator.Node // nil if the claims are on the node's own counters
 	ticket allocator.Ticket
+	// lowered counts the times that the request has asked for less of an allowance. With allowanceUnknown, one was out of reach.
+	lowered          int
+	allowanceUnknown bool
 }
 
 // LimitState is one limit as a decision left it.
@@ -116,6 +126,10 @@ type LimitState struct {
 	// Counts says what Quota and Remaining are in. Slots have no Window.
 	Counts rules.Measure
 	Meter  string // empty for units and slots
+	// Needed is what the request had to reserve, of a limit on a meter or on money.
+	Needed uint64
+	// Currency is that of a limit on money, whose figures are in ticks. A balance has no Quota, Window or Reset.
+	Currency string
 	// Reset is the wait if the limit refused. Otherwise it is the time until
 	// Remaining next rises: 0 for a full bucket.
 	Reset   time.Duration
@@ -155,6 +169,7 @@ func (d *Decision) begin(snapshot *rules.Snapshot, route *rules.Endpoint) {
 	d.Service, d.API, d.Units, d.Exempt = route.Service, route.API, route.Cost, route.Exempt
 	d.Snapshot, d.Shadow, d.Limits = snapshot.Number(), d.Shadow[:0], d.Limits[:0]
 	d.snapshot, d.endpoint, d.Degraded, d.leases = snapshot, route, false, nil
+	d.route, d.costing, d.settled = nil, nil, false
 }
 
 // Endpoint returns the request's route, which the caller must not change.
@@ -170,73 +185,4 @@ func (d *Decision) Answered(now time.Time, status int) {
 	if d.AwaitsAnswer() {
 		d.served.answered(d, now.UnixMicro(), status > 0 && status < 400)
 	}
-}
-
-// Finish ends the request: it releases its slots and its place in the service's
-// load, and charges the limits that count a meter. r is its record, of which the
-// time, bytes and meters are read, so that a restart charges just the same.
-//
-// Call it for every decision, however the request ends. A second call does nothing.
-// Deciding again with d releases what it still holds, and charges no meter.
-func (d *Decision) Finish(r *schemas.Record) {
-	if d.AwaitsAnswer() {
-		d.served.answered(d, r.TimeUS, false)
-	}
-	d.release(r)
-}
-
-// release gives back what d holds. It uses the counters that were claimed, not the rules in force, so a change
-// of rules cannot leak a slot. r may be nil.
-func (d *Decision) release(r *schemas.Record) {
-	if d.served != nil {
-		d.served.end(d, r)
-	}
-	if d.Pending() {
-		d.abandon()
-	}
-	if !d.holds {
-		return
-	}
-	d.holds = false
-	for i := range d.claims {
-		if cl := &d.claims[i]; cl.held {
-			if used := d.releaseClaim(cl, r); d.leases != nil {
-				d.leases.Finish(&d.ticket.Claims[i], int64(used), d.endUS(r))
-			}
-		} else if d.leases != nil && d.ticket.Claims[i].Hold {
-			d.leases.Finish(&d.ticket.Claims[i], int64(cl.need), d.endUS(r))
-		}
-	}
-}
-
-// releaseClaim ends the request's hold on a counter, and returns how much of its meter was used, if it has one.
-func (d *Decision) releaseClaim(cl *claim, r *schemas.Record) (used uint64) {
-	cl.shard.mu.Lock()
-	defer cl.shard.mu.Unlock()
-	if cl.counter.holders--; r == nil || cl.quota.Counts != rules.Metered {
-		return 0
-	}
-	if used = meterQuantity(r, cl.quota.Meter); d.leases == nil {
-		cl.counter.charge(used, d.decidedUS, r.TimeUS)
-	}
-	if cl.reported() {
-		cl.shard.countAdmitted(cl.counter, cl.quota, d, used, schemas.QuarterOf(d.decidedUS))
-	}
-	return used
-}
-
-// endUS is when the request ended. r is its record, or nil.
-func (d *Decision) endUS(r *schemas.Record) int64 {
-	if r == nil {
-		return d.decidedUS
-	}
-	return r.TimeUS
-}
-
-// meterQuantity is what a record spends of a limit on a meter. Limits count whole numbers, so it is rounded up.
-func meterQuantity(r *schemas.Record, meter string) uint64 {
-	if meter == schemas.MeterBytes {
-		return min(r.Bytes, schemas.MaxQuantity)
-	}
-	return min(r.Meters[meter].Ceil(), schemas.MaxQuantity)
 }

@@ -3,8 +3,8 @@
 // On one node it is exact. A request is admitted only if every limit that
 // applies has room, it is then charged to all of them at once, and a refused
 // or shed request is charged to none. Time is an argument: the package reads no clock,
-// opens no file and logs nothing. A limit on a response meter is charged when the
-// request ends, so what was in flight can pass it.
+// opens no file and logs nothing. A request reserves the most that it may use of a limit on
+// a meter or on money, and settles when it ends, so only one that uses more can pass such a limit.
 //
 // In a fleet it spends the grants of [Options.Leases] instead, and is then as exact as package allocator.
 package enforcer
@@ -13,6 +13,7 @@ import (
 	"cmp"
 	"math/bits"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -37,6 +38,8 @@ type Options struct {
 	MaxKeys int
 	// Leases shares the limits with a fleet. If it is nil the enforcer counts alone.
 	Leases *allocator.Node
+	// NoBalances treats a prepaid plan like any other. A replay needs that, since a log has no top-ups.
+	NoBalances bool
 }
 
 // Enforcer holds one node's counters. It is safe for concurrent use.
@@ -50,6 +53,8 @@ type Enforcer struct {
 	principals principals
 	maxKeys    int
 	leases     *allocator.Node // nil if it counts alone
+	noBalances bool
+	recent     sync.Map // of each routeMeter, to its *recentUse
 
 	// These are used only during a restart, before the first decision.
 
@@ -63,13 +68,14 @@ type ruleset struct {
 	snapshot *rules.Snapshot
 	cache    *callerCache
 	services map[string]*service
+	routes   sync.Map // of *rules.Endpoint, to its *routeState
 }
 
 // New returns an enforcer whose counters are all full.
 func New(snapshot *rules.Snapshot, opts Options) *Enforcer {
 	maxKeys := cmp.Or(max(opts.MaxKeys, 0), defaultMaxKeys)
 	n := 1 << (bits.Len(uint(min(max(maxKeys/minShardKeys, 1), maxShards))) - 1)
-	e := &Enforcer{shards: make([]shard, n+1), mask: uint64(n - 1), maxKeys: maxKeys, leases: opts.Leases}
+	e := &Enforcer{shards: make([]shard, n+1), mask: uint64(n - 1), maxKeys: maxKeys, leases: opts.Leases, noBalances: opts.NoBalances}
 	for i := range e.shards {
 		e.shards[i].init(maxKeys/n, rand.Uint64())
 	}
@@ -114,12 +120,14 @@ func (e *Enforcer) Decide(req *Request, now time.Time, d *Decision) {
 		if e.identify(req, nowUS, d); d.Verdict != schemas.Allow || d.Exempt {
 			return
 		}
-		d.counters = inForce.snapshot.AppendCounters(d.counters[:0], d.principal, &d.standing, d.endpoint)
+		d.counters = e.countersOf(d)
 		if locked = e.acquire(d, nowUS, true); cacheable {
 			e.remember(inForce, &lookup, d)
 		}
 	}
-	d.decidedUS = nowUS
+	if d.enforcer, d.decidedUS = e, nowUS; d.reserves() {
+		locked = e.reserve(inForce, req, d, locked)
+	}
 	if e.leases != nil {
 		e.decideLeased(inForce, d, locked)
 		return
@@ -129,6 +137,15 @@ func (e *Enforcer) Decide(req *Request, now time.Time, d *Decision) {
 	}
 	d.commit(nowUS)
 	e.unlock(locked)
+}
+
+// countersOf overwrites the decision's counters with those of its caller and route.
+func (e *Enforcer) countersOf(d *Decision) []rules.Counter {
+	counters := d.snapshot.AppendCounters(d.counters[:0], d.principal, &d.standing, d.endpoint)
+	if e.noBalances {
+		return slices.DeleteFunc(counters, func(c rules.Counter) bool { return c.Quota.Scope == schemas.ScopeBalance })
+	}
+	return counters
 }
 
 // Rewind brings back the counters that a wrong clock took into the future. Call it when

@@ -17,7 +17,7 @@ func planned(limits, rest string) string {
 	return "plans: {p: {limits: {" + limits + "}}}\ntenants: {t: {plan: p, KEY}}\n" + rest
 }
 
-const chat = `services: {s: {routes: [{api: /chat, concurrency: 2, meters: {tokens: {}}}, {api: /big, cost: 7}]}}`
+const chat = `services: {s: {routes: [{api: /chat, concurrency: 2, meters: {tokens: {reserve: 1}}}, {api: /big, cost: 7}]}}`
 
 // start decides a request that stays in flight.
 func (c *client) start(path string, now time.Time) *Decision {
@@ -98,9 +98,10 @@ func TestSlotsHoldUnderConcurrency(t *testing.T) {
 	equal(t, "free at the end", c.start("/", t0).Limits[0].Remaining, 2)
 }
 
-func TestAMeteredCeilingIsPassedByWhatWasInFlight(t *testing.T) {
+func TestAMeteredCeilingIsPassedOnlyByMoreThanWasReserved(t *testing.T) {
 	c := configured(t, planned(`tenant: [{name: tokens, meter: tokens, ceiling: 100, per: day},
   {name: egress, meter: bytes, ceiling: 1000, per: day}, {name: calls, meter: requests, ceiling: 50, per: day}]`, chat))
+	end(c.start("/chat", t0), t0, t0, 0) // the route now knows its bytes
 	first, second := c.start("/chat", t0), c.start("/chat", t0)
 	end(first, t0, t0.Add(time.Hour), 100)
 	end(second, t0, t0.Add(time.Hour), 60)
@@ -111,7 +112,7 @@ func TestAMeteredCeilingIsPassedByWhatWasInFlight(t *testing.T) {
 		equal(t, "quarter hour", count.QuarterUS, t0.UnixMicro())
 		got = append(got, fmt.Sprint(count.Meter, " ", count.Admitted, " ", count.Refused))
 	}
-	equal(t, "report", got, []string{"requests 3 0", "tokens 160 1", "bytes 20 0"})
+	equal(t, "report", got, []string{"requests 4 0", "tokens 160 1", "bytes 30 0"})
 	equal(t, "the next day", c.start("/chat", t0.Add(12*time.Hour)).Verdict, schemas.Allow)
 }
 

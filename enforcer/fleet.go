@@ -12,11 +12,19 @@ import (
 // outageWait is the advice to a caller that is shed in an outage. Nobody knows when that will end, and most last a moment.
 const outageWait = time.Second
 
+const (
+	// allowanceRetryUS is how long a node takes an allowance to stay used up.
+	allowanceRetryUS = 50_000
+	// maxLowered is how often a request asks for what is left of an allowance, before it does without.
+	maxLowered = 3
+)
+
 // leased is the lease that a counter stands for. In a fleet a counter is never spent. It only keeps the counts
 // for the report, and bounds the number of leases.
 type leased struct {
 	lease        *allocator.Lease
 	fromUS, toUS int64 // a ceiling's period
+	spentUntilUS int64 // an allowance was found used up, and is not tried again until then
 }
 
 func (s *shard) isLeased(c counter) bool {
@@ -63,16 +71,19 @@ func (d *Decision) abandon() {
 func (e *Enforcer) decideLeased(inForce *ruleset, d *Decision, locked uint64) {
 	t, nowUS, resumed := &d.ticket, d.decidedUS, d.Pending()
 	if d.leases = e.leases; !resumed {
-		t.Claims = t.Claims[:0]
+		t.Claims, d.lowered, d.allowanceUnknown = t.Claims[:0], 0, false
 		for i := range d.claims {
 			t.Claims = append(t.Claims, d.leaseClaim(&d.claims[i]))
 		}
+		d.priceTicket()
 	} else if d.periodEnded() {
 		e.leases.Abandon(t)
 		e.decideLeased(inForce, d, locked)
 		return
 	}
-	e.leases.Judge(t, nowUS)
+	for e.leases.Judge(t, nowUS); d.costing != nil && !t.Pending() && d.lowerAllowances(); {
+		e.leases.Judge(t, nowUS)
+	}
 	for i := range d.claims {
 		cl, c := &d.claims[i], &t.Claims[i]
 		if !resumed {
@@ -80,7 +91,7 @@ func (e *Enforcer) decideLeased(inForce *ruleset, d *Decision, locked uint64) {
 		}
 		cl.refused, cl.held = c.Refused && !t.Pending(), false
 		enforced := cl.refused && c.Mode == allocator.Enforced
-		if cl.unknown = enforced && c.Unknown; enforced && !cl.unknown {
+		if cl.unknown = enforced && (c.Unknown || d.allowanceUnknown && cl.quota.IsBalance()); enforced && !cl.unknown {
 			d.Verdict = schemas.Deny
 		}
 	}
@@ -106,9 +117,50 @@ func (e *Enforcer) decideLeased(inForce *ruleset, d *Decision, locked uint64) {
 		d.holds = d.holds || c.Hold
 	}
 	e.leases.Commit(t, nowUS)
+	for i := range d.claims {
+		d.claims[i].spare = uint64(t.Claims[i].Left)
+	}
 	d.Degraded = t.Degraded
 	d.commit(nowUS)
 	e.unlock(locked)
+}
+
+// priceTicket brings the needs of the ticket's claims up to date with what the request asks of allowances.
+func (d *Decision) priceTicket() {
+	if d.costing == nil {
+		return
+	}
+	d.priceClaims()
+	for i := range d.claims {
+		d.ticket.Claims[i].Need = int64(d.claims[i].need)
+	}
+}
+
+// lowerAllowances reports whether a judged ticket asked too much of an allowance. If so it ends that
+// judgement with nothing taken, and makes the ticket ask for what is left, and for the rest in money.
+func (d *Decision) lowerAllowances() bool {
+	t, lacks := &d.ticket, false
+	for i := range d.claims {
+		lacks = lacks || d.claims[i].quota.Counts == rules.Included && t.Claims[i].Refused
+	}
+	if !lacks {
+		return false
+	}
+	d.leases.Commit(t, d.decidedUS)
+	d.lowered++
+	for i := range d.claims {
+		cl, c := &d.claims[i], &t.Claims[i]
+		if cl.quota.Counts != rules.Included || !c.Refused {
+			continue
+		}
+		if cl.need = uint64(c.Left); c.Unknown || d.lowered >= maxLowered {
+			cl.need, d.allowanceUnknown = 0, d.allowanceUnknown || c.Unknown
+		} else if c.Left == 0 {
+			cl.shard.leases[cl.counter.place].spentUntilUS = d.decidedUS + allowanceRetryUS
+		}
+	}
+	d.priceTicket()
+	return true
 }
 
 // shedIfUnknown sheds a request that no limit denies, if the node cannot know whether one of its ceilings has room.
@@ -128,7 +180,11 @@ func (d *Decision) leaseClaim(cl *claim) allocator.Claim {
 		s.leases = append(s.leases, make([]leased, place+1-len(s.leases))...)
 	}
 	at := &s.leases[place]
-	cl.need = d.need(q)
+	if q.Counts < rules.Metered {
+		cl.need = d.need(q)
+	} else if untilUS := at.spentUntilUS - d.decidedUS; untilUS > 0 && untilUS <= allowanceRetryUS {
+		cl.need = 0
+	}
 	c := allocator.Claim{
 		Limit: allocator.Limit{Size: int64(q.Size), Rate: int64(q.Rate), PerUS: q.PerUS},
 		Need:  int64(cl.need), Static: q.Static,
@@ -149,7 +205,7 @@ func (d *Decision) leaseClaim(cl *claim) allocator.Claim {
 			at.lease, key.Period = nil, periodName(q, d.standing.Zone, at.fromUS)
 		}
 		cl.fromUS, cl.toUS = at.fromUS, at.toUS
-		c.Limit = allocator.CeilingLimit(c.Limit.Size, at.fromUS, at.toUS)
+		c.Limit = ceilingLimit(q, d.standing.Funds, at.fromUS, at.toUS)
 	}
 	if at.lease == nil {
 		subject := allocator.Subject{Policy: q.Name, Meter: q.Meter, Unlisted: cl.counter.anonymous}
@@ -174,7 +230,7 @@ func CeilingsOf(snapshot *rules.Snapshot, r *schemas.Record) (ceilings []allocat
 			fromUS, toUS := periodBounds(q, standing.Zone, r.TimeUS)
 			ceilings = append(ceilings, allocator.Charge{
 				Spend: allocator.Spend{
-					Key: allocator.Key{ID: c.ID, Period: periodName(q, standing.Zone, fromUS)}, Limit: allocator.CeilingLimit(int64(q.Size), fromUS, toUS),
+					Key: allocator.Key{ID: c.ID, Period: periodName(q, standing.Zone, fromUS)}, Limit: ceilingLimit(q, standing.Funds, fromUS, toUS),
 				},
 				Subject: allocator.Subject{Selector: q.Selector(p, standing.Terms, route), Policy: q.Name, Meter: q.Meter},
 			})
@@ -183,10 +239,21 @@ func CeilingsOf(snapshot *rules.Snapshot, r *schemas.Record) (ceilings []allocat
 	return ceilings
 }
 
+// ceilingLimit returns a ceiling's limit in one period. funds may be nil.
+func ceilingLimit(q *rules.Quota, funds *rules.Funds, fromUS, toUS int64) allocator.Limit {
+	switch {
+	case !q.IsBalance():
+		return allocator.CeilingLimit(int64(q.Size), fromUS, toUS)
+	case funds == nil:
+		return allocator.BalanceLimit(0, 0)
+	}
+	return allocator.BalanceLimit(funds.Granted, funds.Reached)
+}
+
 // periodName identifies a calendar period. A day or a month has the same name in every zone, so that a
 // tenant's change of zone resets no ceiling.
 func periodName(q *rules.Quota, zone *time.Location, fromUS int64) int64 {
-	if q.Per == rules.Hour {
+	if q.Per == rules.Hour || q.IsBalance() {
 		return fromUS
 	}
 	y, m, day := time.UnixMicro(fromUS).In(q.Zone(zone)).Date()

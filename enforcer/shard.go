@@ -5,6 +5,7 @@ import (
 	"math/bits"
 	"sync"
 
+	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
@@ -26,6 +27,10 @@ type shard struct {
 	pages  []page
 	counts []quarterCount
 	leases []leased // by the counter's place, in a fleet
+
+	// On a node that counts alone: what the books say of ceilings on money, and each balance's count when the process began.
+	adjustments map[rules.ID][]allocator.Adjustment
+	startedWith map[rules.ID]uint64
 
 	places  int32 // how many places have ever been used
 	free    []int32

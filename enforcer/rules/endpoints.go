@@ -174,13 +174,22 @@ func newEndpoint(service string, capacity *Capacity, r Route) *Endpoint {
 	return e
 }
 
-// RecordedEndpoint returns an endpoint with the names and meters of a record, for
-// [Snapshot.AppendCounters]. The record has its cost.
+// RecordedEndpoint returns an endpoint with the names and meters of a record, for [Snapshot.AppendCounters].
+// The record has its cost, and its gate meters say which limits on money it was charged to.
 func RecordedEndpoint(r *schemas.Record) *Endpoint {
-	e := newEndpoint(r.Service, nil, Route{API: r.API})
+	e := ReportingEndpoint(r)
 	e.recorded = true
+	return e
+}
+
+// ReportingEndpoint returns an endpoint with the names, meters and dimensions of a record that is yet to be priced.
+func ReportingEndpoint(r *schemas.Record) *Endpoint {
+	e := newEndpoint(r.Service, nil, Route{API: r.API})
 	for name := range r.Meters {
 		e.Meters = append(e.Meters, RouteField{Name: name})
+	}
+	for name := range r.Dimensions {
+		e.Dimensions = append(e.Dimensions, RouteField{Name: name})
 	}
 	return e
 }
