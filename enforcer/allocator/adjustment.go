@@ -15,7 +15,10 @@ type Adjustment struct {
 	Extra int64
 	// Later has the values that Extra takes at later times, in their order, as when a grant expires.
 	Later []LaterExtra
+	// Counted is the sum of the ceiling's meter in the records that Extra comes from. The gate's count is at least that.
+	Counted int64
 	// Reached is the most that a balance has been after a top-up that nodes may still go by. Its standby is a part of that.
+	// A balance's Limit must have every grant that Extra has, or nodes would later get a standby of money that is spent.
 	Reached int64
 	// Version is set by the store, and is higher for a later figure.
 	Version int64

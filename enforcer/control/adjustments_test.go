@@ -18,7 +18,7 @@ func balanceOf(tenant string, extra int64) allocator.Adjustment {
 		Key:     allocator.Key{ID: rules.ID{Hi: 1<<63 + 5, Lo: 1<<63 + uint64(tenant[0])}},
 		Limit:   allocator.BalanceLimit(900, 500),
 		Subject: allocator.Subject{Selector: schemas.Selector{Tenant: tenant}, Policy: "balance", Meter: schemas.BalanceMeter("USD")},
-		Extra:   extra, Later: []allocator.LaterExtra{{FromUS: 7, Extra: -1}}, Reached: 500,
+		Extra:   extra, Later: []allocator.LaterExtra{{FromUS: 7, Extra: -1}}, Counted: 40, Reached: 500,
 	}
 }
 

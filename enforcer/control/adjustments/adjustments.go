@@ -203,13 +203,14 @@ type body struct {
 	PerUS   int64      `json:"per_us"`
 	Extra   int64      `json:"extra"`
 	Later   [][2]int64 `json:"later,omitempty"` // from when, and the extra
+	Counted int64      `json:"counted,omitempty"`
 	Reached int64      `json:"reached,omitempty"`
 }
 
 func bodyOf(a *allocator.Adjustment) body {
 	b := body{
 		Selector: a.Subject.Selector, Policy: a.Subject.Policy, Meter: a.Subject.Meter,
-		Size: a.Limit.Size, Floor: a.Limit.Floor, PerUS: a.Limit.PerUS, Extra: a.Extra, Reached: a.Reached,
+		Size: a.Limit.Size, Floor: a.Limit.Floor, PerUS: a.Limit.PerUS, Extra: a.Extra, Counted: a.Counted, Reached: a.Reached,
 	}
 	for _, later := range a.Later {
 		b.Later = append(b.Later, [2]int64{later.FromUS, later.Extra})
@@ -219,7 +220,7 @@ func bodyOf(a *allocator.Adjustment) body {
 
 func (b *body) adjustment(key allocator.Key, expiresUS int64) allocator.Adjustment {
 	a := allocator.Adjustment{
-		Key: key, Extra: b.Extra, Reached: b.Reached,
+		Key: key, Extra: b.Extra, Counted: b.Counted, Reached: b.Reached,
 		Limit:   allocator.Limit{Kind: allocator.Ceiling, Size: b.Size, Floor: b.Floor, PerUS: b.PerUS, ExpiresUS: expiresUS},
 		Subject: allocator.Subject{Selector: b.Selector, Policy: b.Policy, Meter: b.Meter},
 	}
