@@ -110,12 +110,14 @@ func (s *Store) RollBackRollout(ctx context.Context, id uint64, opts Options) (R
 	})
 }
 
-// replace plans a new version of an object. It keeps what only [Store.Promote] and
-// [Store.SetEnforcement] may change: a rule's mode, and enforce_off.
+// replace plans a new version of an object. It keeps what only [Store.Promote], [Store.SetEnforcement]
+// and [Store.EditTenants] may change: a rule's mode, enforce_off, and a tenant's own_cap and funds.
 func replace(old Stored, o rules.Object, rollingBack bool) (result Result, err error) {
 	switch o.Kind {
 	case rules.KindRule:
 		o.Body, result.Notices, err = keepMode(old.Object, o, rollingBack)
+	case rules.KindTenant:
+		o.Body, result.Notices = keepOwnFields(old.Object, o)
 	case rules.KindSettings:
 		var was, settings rules.Settings
 		if was, settings, err = rules.DecodeBoth[rules.Settings](old.Object, o); settings.EnforceOff != was.EnforceOff {

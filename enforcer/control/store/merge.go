@@ -86,7 +86,7 @@ type shape struct {
 }
 
 var (
-	limitList   = &shape{container: true, key: "name", item: &shape{together: []string{"rate", "ceiling", "concurrency", "per", "burst", "meter"}}}
+	limitList   = &shape{container: true, key: "name", item: &shape{together: []string{"rate", "ceiling", "spend", "concurrency", "per", "burst", "meter"}}}
 	limitsShape = &shape{container: true, fields: map[string]*shape{"credential": limitList, "application": limitList, "tenant": limitList}}
 
 	// A price, a tenant's list of plans, a rule's scope and a credential are each

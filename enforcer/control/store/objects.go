@@ -129,10 +129,16 @@ func (s *Store) Past(ctx context.Context, kinds ...rules.Kind) ([]Stored, error)
 	return sqlrows.Collect(ctx, s.db, (*Stored).fields, selectVersions+w.SQL()+` ORDER BY snapshot`, w.Args...)
 }
 
+// ChangedSince lists the objects of a kind that were written or deleted after a snapshot.
+func (s *Store) ChangedSince(ctx context.Context, kind rules.Kind, snapshot uint64) (ids []string, err error) {
+	// The concatenation makes SQLite use the index on snapshot, and not read every object of the kind.
+	return sqlrows.Collect(ctx, s.db, sqlrows.One[string], `SELECT id FROM rules_objects WHERE snapshot > $1 AND kind || '' = $2`, int64(snapshot), string(kind))
+}
+
 // BuiltIn reports whether the version is one of the defaults that a new store holds.
 func (o Stored) BuiltIn() bool { return o.Snapshot == controldb.FirstSnapshot }
 
-func encode[T rules.Rule | rules.Settings | rules.Credential | rules.Mode | jsonFields | []json.RawMessage](value T) json.RawMessage {
+func encode[T rules.Rule | rules.Settings | rules.Tenant | rules.Credential | rules.Mode | jsonFields | []json.RawMessage](value T) json.RawMessage {
 	body, _ := json.Marshal(value) // none of these types can fail
 	return body
 }
