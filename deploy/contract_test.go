@@ -33,6 +33,7 @@ type contract struct {
 // run leaves the spool full and tollbook down.
 func (c contract) run(t *testing.T) {
 	t.Run("a limit refuses as it does in the proxy", c.limit)
+	t.Run("an empty balance gets the proxy's 402", c.emptyBalance)
 	t.Run("a bad key gets the proxy's 401", c.unauthorized)
 	t.Run("each request makes one record", c.oneRecord)
 	t.Run("an exempt route has no record and no limits", c.exempt)
@@ -56,6 +57,13 @@ func (c contract) run(t *testing.T) {
 		if log := c.log(filepath.Base(path)); strings.Contains(log, "secret-") {
 			t.Errorf("a key is in %s:\n%s", path, log)
 		}
+	}
+}
+
+func (c contract) emptyBalance(t *testing.T) {
+	a := c.same(t, 402, "GET /v1/users", "", bearer("prepaid"))
+	if !strings.Contains(a.body, `"scope":"balance"`) || !strings.Contains(a.body, `"needed":"0.40","remaining":"0.00","currency":"USD"`) {
+		t.Errorf("the body is %s", a.body)
 	}
 }
 

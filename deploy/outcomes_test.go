@@ -223,6 +223,11 @@ func TestReleasedSnippetsBillAtTheDecision(t *testing.T) {
 		for _, tenant := range []string{"slotted", "metered"} {
 			c.wantProblem(t, c.send(t, 500, "GET /v1/users?outcomes=on", "", bearer(tenant)), "never sees the response")
 		}
+		// The released snippets of nginx and Envoy cannot give 402, and give the same body with 429.
+		a := must(exchange(c.front, "GET /v1/users", "", bearer("prepaid")))
+		if a.StatusCode != 402 && a.StatusCode != 429 || !strings.Contains(a.body, `"scope":"balance"`) {
+			t.Errorf("an empty balance got %d: %s", a.StatusCode, a.body)
+		}
 		if log := c.log("gateway.log"); strings.Count(log, "never sees the response") != 1 {
 			t.Errorf("want the cause logged once:\n%s", log)
 		}

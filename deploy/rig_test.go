@@ -63,6 +63,7 @@ plans:
         - {name: '$host {env.HOME} %REQ(x)% <b>', rate: 1, per: 100ms}
   slotted: {limits: {tenant: {concurrency: 1}}}
   metered: {billable: 2xx, limits: {tenant: {meter: tokens, ceiling: 100, per: month}}}
+  prepaid: {prepaid: true, price: {currency: USD, charges: [{name: Calls, unit: "0.40"}]}}
   wordy: {limits: {credential: ` + longLimits("c") + `, application: ` + longLimits("a") + `, tenant: ` + longLimits("t") + `}}
 services:
   other: {hosts: [other.test], routes: [{api: /, exempt: true}]}
@@ -77,7 +78,7 @@ services:
       - {api: /v1/chat, usage: openai}
       - {api: /}
 tenants:
-` + tenant("roomy") + tenant("tight") + tenant("odd") + tenant("slotted") + tenant("metered") + tenant("wordy")
+` + tenant("roomy") + tenant("tight") + tenant("odd") + tenant("slotted") + tenant("metered") + tenant("prepaid") + tenant("wordy")
 
 // longLimits is the most that one scope can put in the headers.
 func longLimits(prefix string) string {

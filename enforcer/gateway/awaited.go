@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"cmp"
 	"container/list"
 	"slices"
 	"sync"
@@ -14,6 +15,8 @@ const (
 	// OverdueAfter is how long an awaited request keeps its slots. A long stream cannot be told from a
 	// request whose outcome was lost, and that must not keep its tenant out.
 	OverdueAfter = 2 * time.Minute
+	// ReservedFor is how long it keeps its reservations. That is longer, since a long request may yet use them.
+	ReservedFor = time.Hour
 	// LostAfter is how long an outcome is awaited. One that comes later is not billed.
 	LostAfter = 24 * time.Hour
 	// maxAwaited bounds the table. When it is full, the oldest overdue request makes room.
@@ -36,10 +39,10 @@ type Awaited struct {
 // awaitedEntry is a row of an [awaitedTable].
 type awaitedEntry struct {
 	Awaited
-	// exchange has the decision, which holds the slots. It is nil once the
-	// request is overdue, and if an earlier process decided it.
+	// exchange has the decision, which holds the slots and reservations. It is nil after
+	// [ReservedFor], and if an earlier process decided the request.
 	exchange *exchange
-	overdue  bool
+	list     *list.List // the one of the table's that it is in
 }
 
 // release gives back what the request's decision holds, and charges nothing.
@@ -67,10 +70,21 @@ type OutcomeCounts struct {
 
 // awaitedTable holds the awaited requests. Each leaves it once, which is why none gets two amendments.
 type awaitedTable struct {
-	mu              sync.Mutex
-	byToken         map[string]*list.Element
-	recent, overdue list.List // of *awaitedEntry, oldest first
-	counts          OutcomeCounts
+	mu      sync.Mutex
+	byToken map[string]*list.Element
+	// These are of *awaitedEntry, oldest first. The overdue hold no slots, and the released hold nothing.
+	recent, overdue, released list.List
+	counts                    OutcomeCounts
+}
+
+// oldestFirst returns the lists in the order of their requests.
+func (t *awaitedTable) oldestFirst() []*list.List {
+	return []*list.List{&t.released, &t.overdue, &t.recent}
+}
+
+// push puts a request at the end of a list. The caller holds mu.
+func (t *awaitedTable) push(to *list.List, e *awaitedEntry) {
+	e.list, t.byToken[e.Token] = to, to.PushBack(e)
 }
 
 func entryOf(element *list.Element) *awaitedEntry { return element.Value.(*awaitedEntry) }
@@ -88,11 +102,11 @@ func (t *awaitedTable) add(e *awaitedEntry) {
 	if t.byToken == nil {
 		t.byToken = map[string]*list.Element{}
 	}
-	if len(t.byToken) >= maxAwaited && t.overdue.Len() > 0 {
-		t.remove(t.overdue.Front())
+	if oldest := cmp.Or(t.released.Front(), t.overdue.Front()); len(t.byToken) >= maxAwaited && oldest != nil {
+		t.remove(oldest).release()
 		t.counts.Lost++
 	}
-	t.byToken[e.Token] = t.recent.PushBack(e)
+	t.push(&t.recent, e)
 }
 
 // take removes and returns the request that has a token, or returns nil.
@@ -112,11 +126,7 @@ func (t *awaitedTable) take(token string) *awaitedEntry {
 func (t *awaitedTable) remove(element *list.Element) *awaitedEntry {
 	e := entryOf(element)
 	delete(t.byToken, e.Token)
-	if e.overdue {
-		t.overdue.Remove(element)
-	} else {
-		t.recent.Remove(element)
-	}
+	e.list.Remove(element)
 	return e
 }
 
@@ -126,18 +136,25 @@ func (t *awaitedTable) countLost() {
 	t.counts.Lost++
 }
 
-// expire releases the requests that have become overdue, and gives up on those that are lost.
+// expire frees the slots of the requests that have become overdue, later their reservations, and at last gives up on them.
 func (t *awaitedTable) expire(now time.Time) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for t.recent.Len() > 0 && entryOf(t.recent.Front()).age(now) >= OverdueAfter {
 		e := t.remove(t.recent.Front())
-		e.release()
-		e.overdue, t.byToken[e.Token] = true, t.overdue.PushBack(e)
+		if e.exchange != nil {
+			e.exchange.decision.ReleaseSlots()
+		}
+		t.push(&t.overdue, e)
 		t.counts.OverdueInARow++
 	}
-	for t.overdue.Len() > 0 && entryOf(t.overdue.Front()).age(now) >= LostAfter {
-		t.remove(t.overdue.Front())
+	for t.overdue.Len() > 0 && entryOf(t.overdue.Front()).age(now) >= ReservedFor {
+		e := t.remove(t.overdue.Front())
+		e.release()
+		t.push(&t.released, e)
+	}
+	for t.released.Len() > 0 && entryOf(t.released.Front()).age(now) >= LostAfter {
+		t.remove(t.released.Front())
 		t.counts.Lost++
 	}
 }
@@ -154,7 +171,7 @@ func (t *awaitedTable) has(matches func(*awaitedEntry) bool) bool {
 	return false
 }
 
-// ExpireOutcomes frees the slots of overdue requests, and gives up on lost outcomes. Each question from
+// ExpireOutcomes frees the slots and reservations of overdue requests, and gives up on lost outcomes. Each question from
 // a proxy does that too. Call it every second or so, for the sake of callers that come another way.
 func (g *Gateway) ExpireOutcomes() { g.awaited.expire(g.now()) }
 
@@ -164,7 +181,7 @@ func (g *Gateway) OutcomeCounts() OutcomeCounts {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	counts := t.counts
-	counts.Awaited, counts.Overdue = uint64(len(t.byToken)), uint64(t.overdue.Len())
+	counts.Awaited, counts.Overdue = uint64(len(t.byToken)), uint64(t.overdue.Len()+t.released.Len())
 	return counts
 }
 
@@ -173,7 +190,7 @@ func (g *Gateway) AwaitedSince(channel Channel) (since time.Time, found bool) {
 	t := &g.awaited
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for _, requests := range []*list.List{&t.overdue, &t.recent} {
+	for _, requests := range t.oldestFirst() {
 		for element := requests.Front(); element != nil; element = element.Next() {
 			if e := entryOf(element); e.Channel == channel {
 				return time.UnixMicro(e.Request.TimeUS), true
@@ -190,7 +207,7 @@ func (g *Gateway) HandOver() (requests []Awaited) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	requests = slices.Grow(requests, len(t.byToken))
-	for _, from := range []*list.List{&t.overdue, &t.recent} {
+	for _, from := range t.oldestFirst() {
 		for from.Len() > 0 {
 			e := t.remove(from.Front())
 			e.release()
@@ -200,7 +217,7 @@ func (g *Gateway) HandOver() (requests []Awaited) {
 	return requests
 }
 
-// TakeOver awaits the outcomes that an earlier process handed over. Their requests hold no slots.
+// TakeOver awaits the outcomes that an earlier process handed over. Their requests hold no slots or reservations.
 // Give them to one gateway, once, or a request could be billed twice.
 func (g *Gateway) TakeOver(requests []Awaited) {
 	for _, request := range requests {

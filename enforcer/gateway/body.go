@@ -36,12 +36,24 @@ func (r *response) prepareRequest(req *http.Request) error {
 	return err
 }
 
+var (
+	errBodyStalled = errors.New("gateway: the request's body stalled")
+	bodyStalled    = plainProblem(http.StatusRequestTimeout, "The rest of the request's body did not come in time.")
+)
+
 // refuseBody answers a request whose body could not be read, or could not be used.
 func (r *response) refuseBody(err error) {
 	refusal, ok := errors.AsType[*metering.RequestError](err)
 	switch _, tooLarge := errors.AsType[*http.MaxBytesError](err); {
 	case ok:
 		r.refuse(plainProblem(refusal.Status, refusal.Detail))
+	case errors.Is(err, errBodyStalled):
+		r.Header().Set("Connection", "close")
+		r.refuse(bodyStalled)
+	case errors.Is(err, errNoRoomForBody):
+		busy := plainProblem(http.StatusServiceUnavailable, "The gateway is reading too many requests of over 1 MiB to take another. This one is not billed.")
+		busy.RetryAfterMS = fullRetryAfterMS
+		r.refuse(busy)
 	case tooLarge:
 		r.refuse(plainProblem(http.StatusRequestEntityTooLarge, "The request's body is too large."))
 	case !isCanceled(r.client):

@@ -71,7 +71,8 @@ func TestDecimalsInACompressedBodyAreRecordedBeforeItsLastByte(t *testing.T) {
 			w.(http.Flusher).Flush()
 		})
 		var sum schemas.Quantity
-		for i, c := range [][2]string{{"12", "100"}, {"12.0", "88"}, {"12.5", "76"}, {"0", "63"}} {
+		// What remains is less the request's reservation, which is the most that one has used.
+		for i, c := range [][2]string{{"12", "99"}, {"12.0", "76"}, {"12.5", "64"}, {"0", "50"}} {
 			req := r.request("GET", "/?"+c[0], nil)
 			req.Header.Set("Accept-Encoding", "compress, gzip")
 			a := must(r.try(req))

@@ -96,7 +96,7 @@ func (g *Gateway) AnswersProxies() bool { return g.hasChecker.Load() }
 
 // Check decides a request, and records it with status 0 before it returns. If the proxy has
 // given up by then, and so will not serve it, the record has status 499 and is not billable.
-// If the proxy announces the outcome, an allowed request keeps its slots, and is billed only by [Gateway.Amend].
+// If the proxy announces the outcome, an allowed request keeps its slots and reservations, and is billed only by [Gateway.Amend].
 //
 // It spends and records nothing if the peer is not a trusted proxy (403), the
 // path is ambiguous (400), the question is incomplete or the request could not be
@@ -119,16 +119,16 @@ func (c *Checker) Check(q Question) Answer {
 
 	var out answerWriter
 	out.answer.Header = http.Header{}
-	r := &response{w: &out, x: x, work: context.Background()}
+	r := &response{w: &out, x: x, work: context.Background(), asked: &q}
 	req, refusal := c.request(x, &q)
 	refused := req == nil
 	if refused {
 		x.format(&r.headers, nil)
 	} else {
-		refusal, refused = x.decide(req, q.defaultUpstream(), &r.headers)
+		refusal, refused = r.decide(req, q.defaultUpstream())
 		x.meters = nil // the answer to the proxy is not the response
 		status := 0
-		if out.answer.late = !refused && x.needsRecord && q.GaveUp != nil && q.GaveUp(); out.answer.late {
+		if out.answer.late = !refused && x.needsRecord && r.abandoned(); out.answer.late {
 			status, refusal, refused = statusClientLeft, plainProblem(http.StatusServiceUnavailable, "The proxy stopped waiting for the gateway's answer."), true
 		}
 		if x.awaitsOutcome && x.needsRecord && !refused {
@@ -151,7 +151,7 @@ func (c *Checker) Check(q Question) Answer {
 		r.WriteHeader(http.StatusOK)
 	}
 	if r.headers.count == len(ownNames) {
-		limit := *tightest(&x.decision)
+		limit := *tightest(x.shownLimits(&x.decision), x.decision.Policy)
 		out.answer.Tightest = &limit
 	}
 	return out.answer

@@ -19,7 +19,7 @@ type Outcome struct {
 // first, so that the search for them is short.
 var (
 	scopes = [...]schemas.Scope{"", schemas.ScopeCredential, schemas.ScopeTenant, schemas.ScopeOverload,
-		schemas.ScopeApplication, schemas.ScopeRoute, schemas.ScopeConcurrency, schemas.ScopeOutage, schemas.ScopeAuth}
+		schemas.ScopeApplication, schemas.ScopeRoute, schemas.ScopeConcurrency, schemas.ScopeBalance, schemas.ScopeOutage, schemas.ScopeAuth}
 	tiers = [...]schemas.Tier{schemas.Paid, schemas.Free, schemas.Enterprise, ""}
 )
 

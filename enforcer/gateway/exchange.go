@@ -22,6 +22,7 @@ type exchange struct {
 	meters     *metering.Reading // nil unless the request is allowed on a route that has meters or dimensions
 	text       []byte            // room to format headers in
 	policy     policyHeader
+	shown      []enforcer.LimitState // room for the limits that the headers describe
 
 	needsRecord  bool // the request's record has yet to be written
 	recordFailed bool // the recorder could not write the record
@@ -31,7 +32,8 @@ type exchange struct {
 }
 
 // decide fills in the headers, and returns the problem to answer with if the request is refused.
-func (x *exchange) decide(req *http.Request, defaultUpstream string, headers *ownHeaders) (refusal problem, refused bool) {
+func (r *response) decide(req *http.Request, defaultUpstream string) (refusal problem, refused bool) {
+	x, headers := r.x, &r.headers
 	g, d := x.gateway, &x.decision
 	snapshot, peer := g.enforcer.Snapshot(), addressOf(req)
 	request := callerOf(snapshot, peer, req.Header)
@@ -45,15 +47,23 @@ func (x *exchange) decide(req *http.Request, defaultUpstream string, headers *ow
 		return plainProblem(http.StatusBadRequest, "The request's target is malformed; send a path that starts with a slash."), true
 	}
 	// The route is looked up first because an exempt one needs no room in the spool.
-	if !request.Route(snapshot).Exempt && !x.admit(snapshot, &request) {
+	route := request.Route(snapshot)
+	if r.forModel = route.Usage != ""; !route.Exempt && !x.admit(snapshot, &request) {
 		x.format(headers, nil)
 		refusal = plainProblem(http.StatusServiceUnavailable, "The gateway cannot record requests just now, so it serves none. This one used no quota.")
 		refusal.RetryAfterMS = fullRetryAfterMS
 		return refusal, true
 	}
+	if r.forModel && r.asked == nil {
+		r.readBounds(req, &request)
+	}
 	if x.judge(&request); x.awaitsOutcome {
 		x.retryForSlot(&request)
 	}
+	if d.AwaitsFirstReport() {
+		r.awaitTurn(&request)
+	}
+	r.freeLongBody()
 	x.format(headers, d)
 	if x.needsRecord = !d.Exempt; x.needsRecord {
 		g.decisions.count(d)
@@ -108,7 +118,7 @@ func (x *exchange) answered(status int, h http.Header) {
 
 // record writes the request's record, if one is still owed, and reports whether
 // the client may have its response. Every ending of a request comes through here,
-// so this is also where its slots are released. A request that was not delivered to the service is not billable.
+// so this is also where its slots are released and its reservations settled. A request that was not delivered to the service is not billable.
 func (x *exchange) record(status int, bytes int64, delivered bool) bool {
 	if !x.needsRecord {
 		return !x.recordFailed
@@ -122,6 +132,7 @@ func (x *exchange) record(status int, bytes int64, delivered bool) bool {
 	if x.meters != nil {
 		x.closeMeters(delivered)
 	}
+	x.decision.Settle(&x.entry)
 	return x.write()
 }
 

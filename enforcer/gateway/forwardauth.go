@@ -91,9 +91,9 @@ func (f *forwardAuth) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 	var a Answer
 	switch {
 	case path == "/nginx" && h.Get(nginxRequestID) != "" && IsTrustedProxy(snapshot, q.Peer):
-		a = f.recent.once(fingerprint(h.Get(nginxRequestID), keyOf(snapshot, h), &q), func() Answer { return forNginx(f.checker.Check(q)) })
+		a = f.recent.once(fingerprint(h.Get(nginxRequestID), keyOf(snapshot, h), &q), func() Answer { return forNginx(f.checker.Check(q), query.Has("with_402")) })
 	case path == "/nginx":
-		a = forNginx(f.checker.Check(q))
+		a = forNginx(f.checker.Check(q), query.Has("with_402"))
 	case path == "/caddy":
 		// Caddy passes on all the client's headers, and before 2.7 can drop them only
 		// by name, which a snippet cannot know.
@@ -114,8 +114,8 @@ func (f *forwardAuth) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 }
 
 // forNginx restates a refusal for auth_request, which reads no body, and turns
-// any status but 2xx, 401 and 403 into 500.
-func forNginx(a Answer) Answer {
+// any status but 2xx, 401 and 403 into 500. A snippet that does not say with_402 would drop that status and its body, so it gets 429.
+func forNginx(a Answer, with402 bool) Answer {
 	policy, state := ownNames[1].sent, ownNames[2].sent
 	if lists := slices.Concat(a.Header[policy], a.Header[state]); len(strings.Join(lists, "")) > nginxListBytes {
 		delete(a.Header, policy)
@@ -127,6 +127,9 @@ func forNginx(a Answer) Answer {
 	if p := new(problem); len(a.Body) > nginxProblemBytes && json.Unmarshal(a.Body, p) == nil {
 		p.ViolatedPolicies = p.ViolatedPolicies[:min(len(p.ViolatedPolicies), 1)]
 		a.Body, _ = json.Marshal(p) // strings and integers cannot fail
+	}
+	if a.Status == http.StatusPaymentRequired && !with402 {
+		a.Status = http.StatusTooManyRequests
 	}
 	a.Header.Set("Tollbook-Status", strconv.Itoa(a.Status))
 	a.Header.Set("Tollbook-Problem", string(bytes.TrimSpace(a.Body)))

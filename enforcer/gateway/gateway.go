@@ -97,6 +97,7 @@ type Gateway struct {
 
 	decisions      decisions
 	inFlight       atomic.Int64
+	longBodies     longBodies
 	tunnels        sync.Map // of *tunnel, to nil
 	transports     sync.Map // of each proxy's *http.Transport, to nil
 	failureLogged  rate.Sometimes
@@ -141,12 +142,13 @@ func (g *Gateway) Log() *slog.Logger { return g.log }
 // On a route with meters, a client's leaving neither cancels the request's context nor
 // fails a write until [Options.MeterWait] has passed, so that next can still report the usage.
 // Where meters are in the body, next sees only the encodings that can be read in Accept-Encoding,
-// and with usage: openai, a streamed chat request that asks for usage.
+// and with usage: openai, a streamed chat request that asks for usage. Where a limit reserves by a model request's
+// bounds, its whole body has been read, and under a balance or a spend limit it names a maximum.
 //
 // The response's limit headers are keyed as their specification spells them,
 // such as "RateLimit", so [http.Header.Get] finds them only on the client's side.
 func (g *Gateway) Wrap(next http.Handler) http.Handler {
-	return g.guard(sameUpstream, http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+	return g.guard(sameUpstream, defaultStallTimeout, http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		r := w.(*response)
 		if r.readsBody() {
 			if err := r.prepareRequest(req); err != nil {
@@ -163,20 +165,23 @@ func (g *Gateway) Wrap(next http.Handler) http.Handler {
 const sameUpstream = "default"
 
 // guard calls next with a *response, which next must mark as delivered once the service has the request.
-func (g *Gateway) guard(defaultUpstream string, next http.Handler) http.HandlerFunc {
+// bodyStall bounds a pause in a body that is read before the decision.
+func (g *Gateway) guard(defaultUpstream string, bodyStall time.Duration, next http.Handler) http.HandlerFunc {
 	return func(w http.ResponseWriter, req *http.Request) {
 		g.inFlight.Add(1)
 		x := g.exchanges.Get().(*exchange)
 		r := &response{
-			w: w, x: x, client: req.Context(), work: req.Context(),
+			w: w, x: x, client: req.Context(), work: req.Context(), bodyStall: bodyStall,
 			head: req.Method == http.MethodHead, unreadBody: req.ContentLength != 0, abortStatus: http.StatusInternalServerError,
 		}
 		returned := false
 		defer func() { r.end(returned, recover()) }()
 
-		switch refusal, refused := x.decide(req, defaultUpstream, &r.headers); {
+		switch refusal, refused := r.decide(req, defaultUpstream); {
 		case refused:
 			r.refuse(refusal)
+		case r.badBody != nil:
+			r.refuseBody(r.badBody)
 		case x.needsRecord && hasLeft(r.client):
 			r.broken = true
 		default:

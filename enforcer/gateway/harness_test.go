@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"maps"
 	"net"
 	"net/http"
 	"net/http/httptest"
@@ -59,7 +60,7 @@ func (b *book) Append(r *schemas.Record, _ time.Time) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	kept := *r
-	kept.Shadow = slices.Clone(r.Shadow)
+	kept.Shadow, kept.Meters = slices.Clone(r.Shadow), maps.Clone(r.Meters)
 	b.records = append(b.records, kept)
 	return nil
 }
@@ -74,9 +75,10 @@ func (b *book) all() []schemas.Record {
 type rig struct {
 	*testing.T
 	*book
-	gateway *gateway.Gateway
-	server  *httptest.Server
-	elapsed atomic.Int64
+	enforcer *enforcer.Enforcer
+	gateway  *gateway.Gateway
+	server   *httptest.Server
+	elapsed  atomic.Int64
 }
 
 func must[T any](value T, err error) T {
@@ -94,9 +96,9 @@ func newEnforcer(text string) *enforcer.Enforcer {
 func newRig(t *testing.T, text string) *rig { return newRigWaiting(t, text, 0) }
 
 func newRigWaiting(t *testing.T, text string, meterWait time.Duration) *rig {
-	r := &rig{T: t, book: new(book)}
+	r := &rig{T: t, book: new(book), enforcer: newEnforcer(text)}
 	start := time.Date(2026, 3, 1, 12, 0, 0, 0, time.UTC)
-	r.gateway = gateway.New(newEnforcer(text), r.book, gateway.Options{
+	r.gateway = gateway.New(r.enforcer, r.book, gateway.Options{
 		Now:              func() time.Time { return start.Add(time.Duration(r.elapsed.Load())) },
 		Log:              slog.New(slog.DiscardHandler),
 		UnknownPerSecond: 3,
@@ -191,11 +193,12 @@ func (r *rig) want(a answer, status int, headers ...string) {
 }
 
 type problem struct {
-	Type, Title, Detail, Scope string
-	Status                     int
-	Violated                   []string `json:"violated-policies"`
-	RetryAfterMS               int      `json:"retry_after_ms"`
-	RequestID                  string   `json:"request_id"`
+	Type, Title, Detail, Scope         string
+	Status                             int
+	Violated                           []string `json:"violated-policies"`
+	RetryAfterMS                       int      `json:"retry_after_ms"`
+	RequestID                          string   `json:"request_id"`
+	Needed, Remaining, Currency, Meter string
 }
 
 func (r *rig) wantProblem(a answer, status int, headers ...string) (p problem) {

@@ -5,6 +5,7 @@ import (
 	"math"
 	"math/bits"
 	"net/http"
+	"slices"
 	"strconv"
 	"time"
 
@@ -66,13 +67,13 @@ func (x *exchange) format(into *ownHeaders, d *enforcer.Decision) {
 	var ends [len(ownNames)]int
 	b := strconv.AppendUint(append(x.text[:0], x.gateway.idPrefix...), x.gateway.lastID.Add(1), 16)
 	ends[0], into.count = len(b), 1
-	if d != nil && len(d.Limits) > 0 {
-		x.policy.update(d.Limits)
+	if limits := x.shownLimits(d); len(limits) > 0 {
+		x.policy.update(limits)
 		b = append(b, x.policy.text...)
 		ends[1] = len(b)
 		into.count = 2
-		if l := tightest(d); l != nil {
-			b = x.appendStates(b, d.Limits)
+		if l := tightest(limits, d.Policy); l != nil {
+			b = x.appendStates(b, limits)
 			ends[2] = len(b)
 			quota, _ := quotaPerSeconds(l)
 			for i, n := range [...]uint64{quota, l.Remaining, roundUp(l.Reset, time.Second)} {
@@ -87,6 +88,20 @@ func (x *exchange) format(into *ownHeaders, d *enforcer.Decision) {
 		into.values[i], start = text[start:end], end
 	}
 	x.text, x.requestID = b, into.values[0]
+}
+
+// shownLimits returns the limits of a decision that the headers describe, which have no way to state money. d may be nil.
+func (x *exchange) shownLimits(d *enforcer.Decision) []enforcer.LimitState {
+	if d == nil {
+		return nil
+	}
+	for i := range d.Limits {
+		if d.Limits[i].Counts >= rules.Money {
+			x.shown = slices.DeleteFunc(append(x.shown[:0], d.Limits...), func(l enforcer.LimitState) bool { return l.Counts >= rules.Money })
+			return x.shown
+		}
+	}
+	return d.Limits
 }
 
 // appendStates writes the RateLimit header, of the limits whose state is known.
@@ -193,11 +208,11 @@ func quotaPerSeconds(l *enforcer.LimitState) (quota, seconds uint64) {
 // tightest returns the limit that refused or else, of those with least left, the slowest to give
 // more. Clients pace their requests by it, so slots and meters come last. It returns nil if that
 // may well be a limit whose state is unknown.
-func tightest(d *enforcer.Decision) (best *enforcer.LimitState) {
+func tightest(limits []enforcer.LimitState, refusing string) (best *enforcer.LimitState) {
 	leastUnknown := uint64(math.MaxUint64)
-	for i := range d.Limits {
-		switch l := &d.Limits[i]; {
-		case l.Refused && l.Name == d.Policy:
+	for i := range limits {
+		switch l := &limits[i]; {
+		case l.Refused && l.Name == refusing:
 			return l
 		case l.Unknown:
 			leastUnknown = min(leastUnknown, l.Quota)

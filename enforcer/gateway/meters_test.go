@@ -39,10 +39,9 @@ func TestAMeterComesFromAHeaderOrATrailer(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			for _, serve := range []func(*rig, http.HandlerFunc) *rig{(*rig).wrap, (*rig).proxy} {
 				r := serve(newRig(t, metered), handler)
-				r.want(r.get("/"), 200, "X-RateLimit-Remaining: 100")
-				r.want(r.get("/"), 200, "X-RateLimit-Remaining: 40")
-				r.wantProblem(r.get("/"), 429)
-				if records := r.all(); records[0].Meters["tokens"] != schemas.Whole(60) || records[2].Meters != nil {
+				r.want(r.get("/"), 200)
+				r.wantProblem(r.get("/"), 429, "X-RateLimit-Remaining: 40")
+				if records := r.all(); records[0].Meters["tokens"] != schemas.Whole(60) || records[1].Meters != nil {
 					t.Errorf("recorded %+v", records)
 				}
 			}

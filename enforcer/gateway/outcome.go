@@ -69,7 +69,7 @@ func (g *Gateway) OpenChannel(channel Channel, fault func() error) { g.channels.
 // Trusts reports whether a peer is one of the trusted proxies, from which alone outcomes may be taken.
 func (g *Gateway) Trusts(peer netip.Addr) bool { return IsTrustedProxy(g.enforcer.Snapshot(), peer) }
 
-// Amend records the outcome of an awaited request, frees its slots and charges its meters. It reports
+// Amend records the outcome of an awaited request, frees its slots and settles its reservations. It reports
 // false, and does nothing, if the token is not awaited: it is another gateway's, or its outcome has come before.
 func (g *Gateway) Amend(o LoggedOutcome) bool {
 	e := g.awaited.take(o.Token)
@@ -77,8 +77,14 @@ func (g *Gateway) Amend(o LoggedOutcome) bool {
 		return false
 	}
 	r := e.amendment(&o)
+	decided := time.UnixMicro(e.Request.TimeUS)
+	if e.exchange == nil {
+		g.enforcer.SettleLate(&r, decided)
+	} else {
+		e.exchange.decision.Settle(&r)
+	}
 	if e.Request.Seq != 0 {
-		if err := g.recorder.Append(&r, time.UnixMicro(e.Request.TimeUS)); err != nil {
+		if err := g.recorder.Append(&r, decided); err != nil {
 			g.awaited.countLost()
 			g.failureLogged.Do(func() {
 				g.log.Error("a request's outcome could not be recorded, so it is not billed; this is logged at most once a second", "request_id", r.RequestID, "error", err)

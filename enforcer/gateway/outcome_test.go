@@ -109,7 +109,7 @@ func TestARepeatedOutcomeMakesOneAmendment(t *testing.T) {
 }
 
 func TestAnOverdueRequestFreesItsSlotAndIsStillBilledAndLimited(t *testing.T) {
-	p := newProxied(t, metersInHeader+keyed("credential: {concurrency: 1}, tenant: {meter: tokens, ceiling: 10, per: month}"))
+	p := newProxied(t, metersInHeader+keyed("credential: {concurrency: 1}, tenant: {meter: tokens, ceiling: 15, per: month}"))
 	long := p.ask(200)
 	p.elapsed.Add(int64(gateway.OverdueAfter - time.Second))
 	p.ask(429)

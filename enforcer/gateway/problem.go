@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"cmp"
 	"fmt"
 	"net/http"
 	"slices"
@@ -30,8 +31,30 @@ type problem struct {
 	ViolatedPolicies []string      `json:"violated-policies,omitempty"`
 	RetryAfterMS     uint64        `json:"retry_after_ms,omitempty"`
 	RequestID        string        `json:"request_id"`
+	shortfall
+	Error *modelError `json:"error,omitempty"`
 
 	challenge string // for WWW-Authenticate
+}
+
+// modelError repeats a problem on a model API's route, where OpenAI's and Anthropic's clients look for it.
+type modelError struct {
+	Message string        `json:"message"`
+	Type    string        `json:"type"`
+	Code    schemas.Scope `json:"code,omitempty"`
+}
+
+// modelErrorTypes are Anthropic's names for statuses.
+var modelErrorTypes = map[int]string{
+	http.StatusUnauthorized: "authentication_error", http.StatusPaymentRequired: "billing_error", http.StatusTooManyRequests: "rate_limit_error",
+}
+
+func (p *problem) repeatForModelClients() {
+	kind := "invalid_request_error"
+	if p.Status >= http.StatusInternalServerError {
+		kind = "api_error"
+	}
+	p.Error = &modelError{p.Detail, cmp.Or(modelErrorTypes[p.Status], kind), p.Scope}
 }
 
 // plainProblem is a problem that means no more than its status.
@@ -41,7 +64,9 @@ func plainProblem(status int, detail string) problem {
 
 func (r *response) refuse(p problem) {
 	r.ownProblem = true
-	p.RequestID = r.headers.requestID()[0]
+	if p.RequestID = r.headers.requestID()[0]; r.forModel {
+		p.repeatForModelClients()
+	}
 	body, _ := json.Append(make([]byte, 0, 512), &p, json.EscapeHTML) // strings and integers cannot fail
 	body = append(body, '\n')
 
@@ -72,7 +97,11 @@ func overQuota(d *enforcer.Decision) problem {
 			p.ViolatedPolicies = append(p.ViolatedPolicies, d.Limits[i].Name)
 		}
 	}
-	switch l := tightest(d); {
+	switch l := tightest(d.Limits, d.Policy); {
+	case l.Counts >= rules.Metered:
+		p.explainShortfall(d, l)
+	case d.Policy == rules.FirstReportPolicy:
+		p.Detail = "This route takes one request at a time from each account until it has shown how much a request uses, and another is in flight. Retry when that has ended."
 	case l.Counts == rules.Slots:
 		p.Detail = fmt.Sprintf("The limit '%s' allows %d requests at a time, and they are in flight. Retry when one has ended.", d.Policy, l.Quota)
 	case l.Estimated && !d.Oversize:

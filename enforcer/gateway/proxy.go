@@ -97,7 +97,7 @@ func (g *Gateway) Proxy(opts ProxyOptions) (http.Handler, error) {
 		BufferPool: new(copyBuffers),
 		ErrorLog:   slog.NewLogLogger(g.log.Handler(), slog.LevelWarn),
 	}
-	return g.guard(cmp.Or(opts.Upstream, sameUpstream), p), nil
+	return g.guard(cmp.Or(opts.Upstream, sameUpstream), p.stall, p), nil
 }
 
 var errLoop = errors.New("the upstream is the gateway's own address; name the server that is behind it")
@@ -146,19 +146,14 @@ func (p *proxy) prepare(r *response, in *http.Request) (ok bool) {
 		in.Body = body
 	}
 	err := r.prepareRequest(in)
-	body.disableDeadline() // the rest of the body is watched as it is sent on
-	switch {
-	case body.stalled.Load():
-		r.Header().Set("Connection", "close")
-		r.refuse(bodyStalled)
-		return false
-	case err != nil:
+	if body.disableDeadline(); body.stalled.Load() { // the rest of the body is watched as it is sent on
+		err = errBodyStalled
+	}
+	if err != nil {
 		r.refuseBody(err)
 	}
 	return err == nil
 }
-
-var bodyStalled = plainProblem(http.StatusRequestTimeout, "The rest of the request's body did not come in time.")
 
 // upstreams are a snapshot's upstream URLs, by service.
 type upstreams struct {

@@ -62,6 +62,13 @@ type response struct {
 	abortStatus int
 	// stall is how long a write may wait for the client, or 0 to leave deadlines to the handler.
 	stall time.Duration
+
+	asked    *Question // nil unless another proxy holds the request
+	forModel bool      // the route has a usage format
+	// These are for a body that is read before the decision: see [response.readBounds].
+	bodyStall  time.Duration
+	badBody    error
+	longBodyOf string // the tenant, while the request has a place among the gateway's longBodies
 }
 
 func (r *response) Header() http.Header { return r.w.Header() }
@@ -232,6 +239,7 @@ func (r *response) end(returned bool, panicked any) {
 	if r.wait != nil {
 		r.wait.end()
 	}
+	r.freeLongBody()
 	r.x = nil
 	if t == nil {
 		g.exchanges.Put(x)
