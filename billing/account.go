@@ -21,6 +21,8 @@ type Part struct {
 	// IfSeen marks days on which the tenant was not listed. They cost nothing,
 	// not even a base, unless it has a record on one of them.
 	IfSeen bool `json:"if_seen,omitempty"`
+	// Prepaid marks days whose usage is all drawn from the balance, even past 0.
+	Prepaid bool `json:"prepaid,omitempty"`
 }
 
 func (p *Part) holds(timeUS int64) bool {
@@ -149,9 +151,8 @@ func (t *accountUsage) add(u *books.Metered) {
 	}
 }
 
-func (t *accountUsage) lines() (lines []Line, err error) {
-	var charged []Part
-	var parts []price.Part
+// charged returns the parts that cost something, and each of them as package price takes it.
+func (t *accountUsage) charged() (charged []Part, parts []price.Part) {
 	for i, p := range t.Parts {
 		if p.Price == nil || p.IfSeen && !t.seen {
 			continue
@@ -162,6 +163,11 @@ func (t *accountUsage) lines() (lines []Line, err error) {
 		part.Price, part.Days, part.Continues = p.Price, p.Days, continues
 		charged, parts = append(charged, p), append(parts, part)
 	}
+	return charged, parts
+}
+
+func (t *accountUsage) lines() (lines []Line, err error) {
+	charged, parts := t.charged()
 	together := len(parts)
 	if t.V == partsApartVersion {
 		together = 1

@@ -1,4 +1,4 @@
-// Package billing closes periods, and keeps their invoices and credit notes.
+// Package billing closes periods, and keeps their invoices and credit notes, and tenants' prepaid balances.
 //
 // An invoice is made only from rollups that were proven complete, and is never
 // changed: what arrives later is a correction on a later invoice. Numbers have
@@ -14,6 +14,9 @@
 //  4. One tenant at a time, sum the rollups into quantities (roster.go), turn those into lines with
 //     package price, and number the invoices. They wait in a temporary file (stage.go).
 //  5. Commit: insert them all in one transaction (commit.go).
+//
+// A balance is never stored. It is the grants (grant.go) less the usage, which is priced in stretches
+// of time (stretch.go) and drawn from them (draw.go). A close stores what its period drew (drawing.go).
 package billing
 
 import (
@@ -66,6 +69,8 @@ type Ledger struct {
 
 	// Series gives out the numbers of invoices and credit notes.
 	Series *Series
+	// Balances keeps the grants, and says what is left of them.
+	Balances *Balances
 }
 
 // Open creates or upgrades the tables in control, the database that keeper and config use.
@@ -81,6 +86,7 @@ func Open(ctx context.Context, control *sql.DB, warehouse *books.Warehouse, keep
 		db: control, rules: config, opts: opts, Series: &Series{db: control, numbers: warehouse.InvoiceNumbers, opts: opts},
 		usage: warehouse.Usage, records: warehouse.History, catalog: keeper.Catalog, prover: keeper.Prover, retention: keeper.Retention,
 	}
+	l.Balances = &Balances{ledger: l}
 	if err := l.Series.adoptStore(ctx); err != nil {
 		return nil, err
 	}

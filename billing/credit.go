@@ -41,6 +41,10 @@ type CreditRequest struct {
 
 const maxReasonBytes = 1000
 
+func isReason(text string) bool {
+	return len(text) <= maxReasonBytes && utf8.ValidString(text) && !strings.ContainsRune(text, 0)
+}
+
 func creditNotes(ctx context.Context, db sqlrows.Querier, where string, args ...any) ([]CreditNote, error) {
 	return sqlrows.Collect(ctx, db, func(n *CreditNote) []any { return []any{body[CreditNote]{n, &n.V}} },
 		`SELECT body FROM billing_credits WHERE `+where+` ORDER BY seq`, args...)
@@ -52,7 +56,7 @@ func (l *Ledger) Credit(ctx context.Context, req CreditRequest) (CreditNote, err
 	switch {
 	case !rules.IsName(req.ID):
 		return CreditNote{}, fmt.Errorf("%w: a credit needs an id of 1 to 256 bytes of printable text, such as a ticket's number", ErrInvalid)
-	case strings.TrimSpace(req.Reason) == "" || len(req.Reason) > maxReasonBytes || !utf8.ValidString(req.Reason) || strings.ContainsRune(req.Reason, 0):
+	case strings.TrimSpace(req.Reason) == "" || !isReason(req.Reason):
 		return CreditNote{}, fmt.Errorf("%w: a credit needs a reason, of at most %d bytes of text", ErrInvalid, maxReasonBytes)
 	}
 	if err := l.Series.checkConfirmed(ctx); err != nil {

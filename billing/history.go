@@ -71,6 +71,8 @@ type configHistory struct {
 	settings timeline[rules.Settings]
 	// anonymous and named are the plans that the settings have given to unlisted tenants.
 	anonymous, named timeline[string]
+	// prepaidTenants have been on a plan that has been prepaid.
+	prepaidTenants []string
 
 	calendars map[[2]string]*calendar
 	// sharedParts lets the tenants that have the same terms, as most do, share one computation and one copy.
@@ -122,6 +124,7 @@ func newHistory(past []store.Stored) (h *configHistory, err error) {
 			h.named = append(h.named, version[string]{v.storedUS, v.snapshot, &v.value.Identity.DefaultPlan})
 		}
 	}
+	h.findPrepaidTenants()
 	return h, nil
 }
 

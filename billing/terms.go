@@ -45,7 +45,7 @@ func (h *configHistory) termsOn(tenant string, c *calendar, day int) Part {
 	on := func(plan string, ifSeen bool) Part {
 		p := Part{Plan: plan, IfSeen: ifSeen}
 		if versions := h.plans[plan]; versions.latest() != nil {
-			p.Price = priceList.on(versions, c, day)
+			p.Price, p.Prepaid = priceList.on(versions, c, day), versions.on(c, day).Prepaid
 		}
 		return p
 	}
@@ -85,7 +85,7 @@ func (h *configHistory) parts(tenant string, c *calendar) []Part {
 			adjoins = false
 			continue
 		}
-		if n := len(parts) - 1; !adjoins || parts[n].Plan != p.Plan || parts[n].IfSeen != p.IfSeen || !samePrice(parts[n].Price, p.Price) {
+		if n := len(parts) - 1; !adjoins || parts[n].Plan != p.Plan || parts[n].IfSeen != p.IfSeen || parts[n].Prepaid != p.Prepaid || !samePrice(parts[n].Price, p.Price) {
 			p.From, p.Share = instant(c.startsUS[day]), price.Share{Of: len(c.dates)}
 			parts = append(parts, p)
 		}
@@ -125,7 +125,7 @@ func (h *configHistory) termsKey(tenant string, c *calendar) termsKey {
 		text = fmt.Appendf(text, "\n%d ", daysBegun)
 		if v.value != nil {
 			terms := *v.value
-			terms.Name, terms.ExternalID = "", ""
+			terms.Name, terms.ExternalID, terms.OwnCap, terms.Funds = "", "", "", nil
 			text = append(text, encode(terms)...)
 		}
 	}

@@ -15,6 +15,8 @@ type DetailQuery struct {
 	MeteredQuery
 	// OnlyListed leaves out the tenants that are not in Cuts.
 	OnlyListed bool
+	// ExactCuts lets Cuts fall anywhere, as in [Usage.Stretches]. It needs OnlyListed.
+	ExactCuts  bool
 	Dimensions []string
 	// Meters lists the meters to read. The counts of requests and of events are always read.
 	Meters []string
@@ -62,11 +64,7 @@ func (s *Usage) Details(ctx context.Context, d DetailQuery, each func(*Detail)) 
 	for some := range d.tenantRanges() {
 		q := s.db.newQuery()
 		rows := d.rows(q, some)
-		if d.Pin != nil {
-			rows.rolled, rows.ofRecords = d.Pin.quarters(), ` AND `+q.pinned(d.Pin)
-		} else if quarters, err := q.catalog.Quarters(ctx, d.Range.Quarters()); err != nil {
-			return err
-		} else if rows.rolled, rows.raw, err = q.rolledAndRaw(ctx, quarters, d.Range); err != nil {
+		if err := rows.pick(ctx, q, d.Pin); err != nil {
 			return err
 		}
 		read, err := q.details(ctx, &d, some, rows, each)
@@ -131,9 +129,32 @@ func (d *DetailQuery) rows(q *query, some tenantRange) exactRows {
 	return rows
 }
 
+// pick has the rows be those of a pin or, given nil, those that have arrived.
+func (rows *exactRows) pick(ctx context.Context, q *query, pin *Pin) error {
+	if pin != nil {
+		rows.rolled, rows.ofRecords = pin.quarters(), ` AND `+q.pinned(pin)
+		return nil
+	}
+	quarters, err := q.catalog.Quarters(ctx, rows.Quarters())
+	if err == nil {
+		rows.rolled, rows.raw, err = q.rolledAndRaw(ctx, quarters, rows.Range)
+	}
+	return err
+}
+
+// inStretches is a subquery, for use within [onShards], of the rows with the start of each one's stretch.
+func (d *DetailQuery) inStretches(ctx context.Context, q *query, some tenantRange, rows exactRows) (string, error) {
+	if d.ExactCuts {
+		return q.cutExactly(ctx, d.Cuts, some.listed, rows)
+	}
+	source, err := q.exact(ctx, rows)
+	stretch, join := d.stretches(q, some.listed)
+	return `SELECT r.*, toInt64(` + stretch + `) * 1000000 AS stretch FROM (SELECT *, toUInt32(quarter) AS at FROM (` + source + `)) AS r` + join, err
+}
+
 // details runs the query for some of the tenants, and returns how many records it has read.
 func (q *query) details(ctx context.Context, d *DetailQuery, some tenantRange, rows exactRows, each func(*Detail)) (records uint64, err error) {
-	source, err := q.exact(ctx, rows)
+	source, err := d.inStretches(ctx, q, some, rows)
 	if err != nil {
 		return 0, err
 	}
@@ -142,7 +163,6 @@ func (q *query) details(ctx context.Context, d *DetailQuery, some tenantRange, r
 		values[i] = q.dimension(name)
 	}
 	wanted := `(kind != 'event' OR meter NOT IN ('units', 'bytes')) AND meter IN ` + q.names(append([]string{schemas.MeterRequests, schemas.MeterEvents}, d.Meters...))
-	stretch, join := d.stretches(q, some.listed)
 	greatest := func(column string, asked bool) string {
 		if !asked {
 			return `toUInt256(0)`
@@ -152,14 +172,14 @@ func (q *query) details(ctx context.Context, d *DetailQuery, some tenantRange, r
 	var sum, peak big.Int
 	err = q.each(ctx, `
 		SELECT tenant, picked, stretch, api, event_type, meter, sum(amount), `+greatest("peak", d.Max)+`, `+greatest("latest", d.Latest)+`, toBool(max(has_meters))
-		FROM `+onShards(`SELECT r.*, toInt64(`+stretch+`) * 1000000 AS stretch FROM (
-			SELECT tenant, toUInt32(quarter) AS at, `+textArray(values)+` AS picked, api, event_type, meter, amount, peak, latest,
+		FROM `+onShards(`
+			SELECT tenant, stretch, `+textArray(values)+` AS picked, api, event_type, meter, amount, peak, latest,
 				notEmpty(meter_names) AS has_meters
 			FROM (`+source+`)
 			ARRAY JOIN arrayConcat(meter_names, [if(kind = 'event', 'events', 'requests'), 'units', 'bytes']) AS meter,
 				arrayConcat(meter_amounts, arrayMap(n -> n * `+amountOfOne+`, [requests, units, bytes])) AS amount,
 				arrayResize(meter_maxes, length(meter_names) + 3) AS peak, arrayResize(meter_latests, length(meter_names) + 3) AS latest
-			WHERE `+wanted+`) AS r`+join)+`
+			WHERE `+wanted)+`
 		GROUP BY tenant, picked, stretch, api, event_type, meter ORDER BY tenant, picked`, func(row driver.Rows) error {
 		u := Detail{Latest: Latest{new(big.Int)}}
 		if err := row.Scan(&u.Tenant, &u.Values, &u.FromUS, &u.API, &u.Event, &u.Meter, &sum, &peak, u.Latest.packed, &u.HasMeters); err != nil {

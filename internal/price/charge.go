@@ -41,6 +41,9 @@ func (m *month) addCharge(history chargeHistory) {
 			m.add(MonthLine{l.Line, v.Span, v.position})
 		}
 	}
+	for currency, sum := range total.sums {
+		m.usage[currency] = m.plus(cmp.Or(m.usage[currency], new(apd.Decimal)), m.over(sum, total.divisor))
+	}
 }
 
 // spendAllowance pools the versions' prorated included units, and gives them to the month's first usage.

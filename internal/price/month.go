@@ -43,6 +43,8 @@ type month struct {
 	days   int
 	lines  []MonthLine
 	totals map[string]int64 // by currency
+	// usage has, by currency, what the charges come to before they are rounded.
+	usage map[string]*apd.Decimal
 }
 
 // Month prices the parts of a month of so many days, given in order.
@@ -52,6 +54,27 @@ type month struct {
 // by days. A charge that several parts have shares one allowance, one count toward
 // its tiers and packages, and one set of flat fees.
 func Month(parts []Part, days int) ([]MonthLine, error) {
+	m, err := priceMonth(parts, days)
+	if err != nil {
+		return nil, err
+	}
+	return m.lines, nil
+}
+
+// UsageCost returns, by currency, what the usage lines of [Month] come to before they are rounded to minor units.
+func UsageCost(parts []Part, days int) (map[string]schemas.Quantity, error) {
+	m, err := priceMonth(parts, days)
+	if err != nil {
+		return nil, err
+	}
+	costs := make(map[string]schemas.Quantity, len(m.usage))
+	for currency, cost := range m.usage {
+		costs[currency] = Decimal(plain(m.round(cost, schemas.QuantityPlaces))).Quantity()
+	}
+	return costs, m.err
+}
+
+func priceMonth(parts []Part, days int) (*month, error) {
 	for _, p := range parts {
 		if len(p.Quantities) != len(p.Price.Charges) || p.Days < 1 || p.Days > days {
 			return nil, fmt.Errorf("cannot price %d quantities for %d days of %d with %d charges", len(p.Quantities), p.Days, days, len(p.Price.Charges))
@@ -60,7 +83,7 @@ func Month(parts []Part, days int) ([]MonthLine, error) {
 			return nil, err
 		}
 	}
-	m := &month{parts: parts, days: days, totals: map[string]int64{}}
+	m := &month{parts: parts, days: days, totals: map[string]int64{}, usage: map[string]*apd.Decimal{}}
 	m.addBases()
 	for _, history := range chargeHistories(parts) {
 		if m.err != nil {
@@ -73,10 +96,8 @@ func Month(parts []Part, days int) ([]MonthLine, error) {
 	slices.SortStableFunc(m.lines, func(a, b MonthLine) int {
 		return cmp.Or(cmp.Compare(a.First, b.First), cmp.Compare(b.Last, a.Last), cmp.Compare(a.position, b.position))
 	})
-	if m.addMinimums(); m.err != nil {
-		return nil, m.err
-	}
-	return m.lines, nil
+	m.addMinimums()
+	return m, m.err
 }
 
 func (m *month) add(l MonthLine) {

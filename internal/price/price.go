@@ -17,12 +17,13 @@ import (
 // Kind says what a line is for.
 type Kind string
 
-// The kinds. Only package billing makes corrections.
+// The kinds. Only package billing makes the last two.
 const (
 	Base       Kind = "base"
 	Usage      Kind = "usage"
 	Minimum    Kind = "minimum"
 	Correction Kind = "correction"
+	Prepaid    Kind = "prepaid" // what a balance paid, as a negative amount
 )
 
 // Quantity is a quantity on a line. In JSON it is a string, as amounts are.

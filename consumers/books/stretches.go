@@ -1,0 +1,93 @@
+package books
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
+
+	"github.com/tollbook/tollbook/schemas"
+)
+
+// StretchUsage is a part of a [Metered] whose records have the same meters, and one value of each dimension asked for.
+type StretchUsage struct {
+	Metered
+	Values []string
+}
+
+// Stretches is [Usage.Metered] for only the tenants in m.Cuts, whose cuts may be at any microsecond. A quarter
+// hour with a cut in it is read from its records. If retention has dropped those, it all counts as before the cut.
+func (s *Usage) Stretches(ctx context.Context, m MeteredQuery, dimensions []string, each func(*StretchUsage)) error {
+	d := DetailQuery{MeteredQuery: m, OnlyListed: true}
+	for some := range d.tenantRanges() {
+		q := s.db.newQuery()
+		rows := d.rows(q, some)
+		rows.conditions = ` AND scope != 'auth'` + rows.tenants
+		if err := rows.pick(ctx, q, m.Pin); err != nil {
+			return err
+		}
+		source, err := q.cutExactly(ctx, m.Cuts, some.listed, rows)
+		if err != nil {
+			return err
+		}
+		values := make([]string, len(dimensions))
+		for i, name := range dimensions {
+			values[i] = q.dimension(name)
+		}
+		err = q.each(ctx, `
+			SELECT tenant, stretch, api, event_type, picked, `+billableSums+`
+			FROM `+onShards(`SELECT *, `+textArray(values)+` AS picked FROM (`+source+`)`)+`
+			GROUP BY tenant, stretch, api, event_type, picked, meter_names`, func(row driver.Rows) error {
+			var u StretchUsage
+			var billable billableColumns
+			if err := row.Scan(billable.after(&u.Tenant, &u.FromUS, &u.API, &u.Event, &u.Values)...); err != nil {
+				return err
+			}
+			u.Billable = billable.value()
+			each(&u)
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// cutExactly is [query.exact] with the column stretch, which is the last of its tenant's cuts before each row.
+func (q *query) cutExactly(ctx context.Context, cuts map[string][]int64, tenants []string, rows exactRows) (string, error) {
+	frozen, err := q.catalog.FrozenDays(ctx, rows.Quarters())
+	if err != nil {
+		return "", err
+	}
+	cutList, addCut := q.table("name String", "cut Int64")
+	splitList, addSplit := q.table("start UInt32", "name String")
+	splitQuarters := map[int64]bool{}
+	for _, tenant := range tenants {
+		addCut(tenant, int64(0))
+		for _, cutUS := range cuts[tenant] {
+			if addCut(tenant, cutUS); cutUS != schemas.QuarterOf(cutUS) && !IsFrozen(frozen, cutUS) {
+				addSplit(uint32(schemas.QuarterOf(cutUS)/1e6), tenant)
+				splitQuarters[schemas.QuarterOf(cutUS)] = true
+			}
+		}
+	}
+	var records string
+	if len(splitQuarters) > 0 {
+		split := ` IN (SELECT toDateTime(start, 'UTC'), name FROM ` + splitList + `)`
+		records = ` UNION ALL SELECT time_us, ` + exactColumns + `, ` + recordAmounts + `, ` + recordAmounts + `, ` + recordLatests + `, toUInt64(1)
+			FROM distinct_records WHERE ` + q.inQuarters(slices.Collect(maps.Keys(splitQuarters))) + ` AND (quarter, tenant)` + split + rows.conditions + rows.ofRecords
+		rows.conditions += ` AND (quarter, tenant) NOT` + split
+	}
+	whole, err := q.exact(ctx, rows)
+	return `SELECT r.*, cut AS stretch FROM (SELECT ` + quarterUS + ` AS at, * FROM (` + whole + `)` + records + `) AS r
+		ASOF LEFT JOIN ` + cutList + ` AS s ON r.tenant = s.name AND r.at >= s.cut`, err
+}
+
+// IsFrozen reports whether a time is on one of the days that [Catalog.FrozenDays] gave.
+func IsFrozen(days []time.Time, timeUS int64) bool {
+	_, found := slices.BinarySearchFunc(days, time.UnixMicro(DayOf(timeUS)), time.Time.Compare)
+	return found
+}
