@@ -9,7 +9,7 @@ import (
 const (
 	// A node's weight is its demand in sixteenths, plus one, so that an idle node has some.
 	weightPerToken = 16
-	maxWeight      = 1 << 44
+	maxWeight      = 1 << 48
 
 	maxBackoffUS     = 250 * millisecondUS
 	ceilingBackoffUS = 50 * millisecondUS
@@ -28,11 +28,13 @@ type account struct {
 	holders []*holder
 	// Sums over the holders.
 	out, weight, targets int64
+	mayReturn            int // how many of them may
 
 	snapshot    uint64 // the number of the snapshot that limit comes from
 	confirmedUS int64
 	asks        int64
 
+	adjusted
 	escrow
 	heldBack
 	watch
@@ -58,6 +60,8 @@ type holder struct {
 	inFlight                int64
 
 	awaits awaited
+	// mayReturn says that the node may hold spare tokens of a ceiling, whatever it last reported: a request may have settled lower since.
+	mayReturn bool
 	// The node knows of the first known of its grants. Its debts are in the store once the account has made debtSave saves.
 	known    int64
 	debtSave uint64
@@ -70,6 +74,7 @@ const (
 	nothing    awaited = iota
 	theStore           // more of the ceiling must be debited
 	theStandby         // nodes must confirm its withdrawal
+	theHolders         // other nodes must return their spare tokens
 )
 
 func (h *holder) unaccounted() int64 { return h.granted - h.used - h.returned }
@@ -77,8 +82,13 @@ func (h *holder) unaccounted() int64 { return h.granted - h.used - h.returned }
 // outstanding is the part of a ceiling that the holder's records may yet show.
 func (h *holder) outstanding() int64 { return max(h.unaccounted(), 0) + h.inFlight }
 
-func newAccount(ask *Ask, nowUS int64) *account {
-	return &account{key: ask.Key, limit: ask.Limit, bucket: bucket{level: ask.Size, atUS: nowUS}, reservation: reservation{openedUS: nowUS}}
+func newAccount(key Key, limit *Limit, nowUS int64) *account {
+	a := &account{key: key, limit: *limit, bucket: bucket{atUS: nowUS}, reservation: reservation{openedUS: nowUS}}
+	if limit.IsBalance() { // a node's word does not size it
+		a.limit = BalanceLimit(0, 0)
+	}
+	a.level = a.most()
+	return a
 }
 
 // clone copies the strings, which in an ask are slices of a whole message.
@@ -93,23 +103,27 @@ func (s *Subject) clone() Subject {
 }
 
 func (a *account) refill(nowUS int64) {
-	if a.limit.Kind == Rate {
+	switch a.limit.Kind {
+	case Ceiling:
+		a.setSpent(a.spent())
+		return
+	case Rate:
 		limit := a.limit
 		if a.reserved > 0 {
 			limit.PerUS = int64(float64(limit.PerUS) / (1 - a.reserved))
 		}
 		a.bucket.refill(&limit, max(a.limit.Size-a.out, 0), nowUS)
-	} else {
+	case Slots:
 		a.level = min(a.level, a.limit.Size)
 	}
 	a.level = max(a.level, -maxDebt)
 }
 
 // updateLimit takes a node's version of the limit, unless other nodes are running a later one.
-// A change neither fills nor empties the count.
+// A change neither fills nor empties the count. A balance's limit comes from its adjustment instead.
 func (a *account) updateLimit(limit *Limit, snapshot uint64, nowUS int64) {
 	a.refill(nowUS)
-	if snapshot < a.snapshot && nowUS-a.confirmedUS < silenceUS {
+	if a.limit.IsBalance() || limit.IsBalance() || snapshot < a.snapshot && nowUS-a.confirmedUS < silenceUS {
 		return
 	}
 	a.snapshot, a.confirmedUS = snapshot, nowUS
@@ -166,6 +180,15 @@ func (a *account) setOut(h *holder, n int64)    { a.out, h.out = a.out+n-h.out, 
 func (a *account) setWeight(h *holder, n int64) { a.weight, h.weight = a.weight+n-h.weight, n }
 func (a *account) setTarget(h *holder, n int64) { a.targets, h.target = a.targets+n-h.target, n }
 
+func (a *account) setMayReturn(h *holder, may bool) {
+	if may && !h.mayReturn {
+		a.mayReturn++
+	} else if !may && h.mayReturn {
+		a.mayReturn--
+	}
+	h.mayReturn = may
+}
+
 // maxSpare is the most that all nodes together should hold beyond their need. Subtracting 1 keeps the last
 // token of a small limit in the shard, where any node can get it.
 func (a *account) maxSpare() int64 {
@@ -179,29 +202,41 @@ func (a *account) maxSpare() int64 {
 // are there and cannot be given yet, it sets what the holder awaits, and the grant is pending.
 func (a *account) grant(h *holder) Grant {
 	held, target := h.unaccounted(), int64(0)
-	if a.limit.Kind == Rate || a.free() >= a.out {
+	if a.limit.Kind == Rate || a.free() >= a.out && !a.isBlocked {
 		target = max(min(h.want, int64(float64(a.maxSpare())*float64(h.weight)/float64(a.weight))), 0)
 	}
 	wanted, least := h.waiting+target-held, min(h.need, h.waiting)
 	given := max(min(wanted, a.free()), 0)
-	if held+given < least {
+	refused, backsOff := held+given < least, given < wanted
+	if refused {
 		given = 0
 	}
-	switch {
-	case a.limit.Kind != Ceiling:
-	case given > a.escrowed() || !a.debtIsStored(h):
-		return a.pendingGrant(h, theStore)
-	case held+given < least && held+a.level >= least:
-		return a.pendingGrant(h, theStandby)
+	if a.limit.Kind == Ceiling {
+		a.setMayReturn(h, false)
+		switch {
+		case given > a.escrowed() || !a.debtIsStored(h):
+			return a.pendingGrant(h, theStore)
+		case refused && held+a.level >= least:
+			return a.pendingGrant(h, theStandby)
+		case refused && a.mayReturn > 0:
+			return a.pendingGrant(h, theHolders)
+		case refused:
+			target, a.refused = 0, true
+		}
+		// A node that gets less than its waiting requests need asks again, unless there is no more to be had.
+		backsOff = refused || held+given < h.waiting && a.held == 0 && a.mayReturn == 0
+		a.setMayReturn(h, target > 0 || held > h.waiting || refused && held > 0)
 	}
 	h.awaits = nothing
 	a.level -= given
 	h.granted += given
 	a.setTarget(h, target)
 	// Tokens for waiting requests are as good as spent.
-	a.setOut(h, max(held+given-h.waiting, 0))
+	if a.setOut(h, max(held+given-h.waiting, 0)); refused && a.limit.Kind == Ceiling {
+		a.setOut(h, held)
+	}
 	g := a.currentGrant(h)
-	if given < wanted && (a.held == 0 || held+given < least) || a.level < 0 {
+	if backsOff || a.level < 0 {
 		g.BackoffUS = a.backoffUS(h.need - (held+given)%h.need)
 	}
 	return g
@@ -242,6 +277,7 @@ func (a *account) markSilent(h *holder) {
 	a.setOut(h, 0)
 	a.setWeight(h, 0)
 	a.setTarget(h, 0)
+	a.setMayReturn(h, false)
 	h.awaits = nothing
 }
 

@@ -47,8 +47,8 @@ const balanceBase = 1 << 59
 // BalanceLimit returns the limit of a prepaid balance, which is a ceiling with one period for all time. Its room comes
 // from an [Adjustment]. The arguments only set its standby: all that was ever granted, and the balance after the last top-up.
 func BalanceLimit(granted, reached int64) Limit {
-	limit := CeilingLimit(balanceBase+granted, 1, schemas.MaxTimeUS)
-	limit.Floor = limit.Size - reached
+	limit := CeilingLimit(balanceBase+min(max(granted, 0), maxAmount-balanceBase), 1, schemas.MaxTimeUS)
+	limit.Floor = limit.Size - min(max(reached, 0), balanceBase)
 	return limit
 }
 

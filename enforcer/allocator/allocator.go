@@ -37,7 +37,7 @@ const (
 
 	// maxAmount bounds every count in a message, so that sums of them cannot overflow.
 	maxAmount = 1 << 60
-	// maxDebt is beyond any limit.
+	// maxDebt is beyond any rate or slots, and any one request. Only maxAmount bounds a ceiling, which may count money.
 	maxDebt = 2 * schemas.MaxQuantity
 )
 
@@ -88,7 +88,7 @@ type Limit struct {
 	PerUS int64 // for a ceiling, the length of its period
 	// ExpiresUS is when a ceiling's count may be forgotten.
 	ExpiresUS int64
-	// Floor is the part of a balance's Size that has no standby. Only nodes use it, and it is not sent.
+	// Floor is the part of a balance's Size that has no standby. Nodes do not send it.
 	Floor int64
 }
 

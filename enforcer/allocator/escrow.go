@@ -27,6 +27,8 @@ type State struct {
 	Rights     []Right
 	Unrecorded []Unrecorded
 	History    *History // nil if there is none, or no change to it
+	// Adjustments are only loaded. The books write them.
+	Adjustments []Adjustment
 }
 
 // IsEmpty reports whether there is nothing in it.
@@ -52,17 +54,21 @@ type escrow struct {
 // debtIsStored reports whether a holder may be told that its debt is paid, which frees its share of the standby.
 // So if the standby is no longer all there, its withdrawal must be stored too.
 func (a *account) debtIsStored(h *holder) bool {
-	standbyIsSafe := max(a.level, 0) >= standbyOf(a.limit.Size) || a.withdrawnUpTo >= a.limit.Size
+	standbyIsSafe := max(a.level, 0) >= a.held || a.withdrawnUpTo >= a.limit.Size
 	return standbyIsSafe && (h.debtSave <= a.savesStored || a.spent() <= a.debited)
 }
 
-func (a *account) spent() int64    { return a.limit.Size - a.level }
+// spent is a ceiling's count, which no adjustment changes.
+func (a *account) spent() int64 { return a.most() - a.level }
+
+func (a *account) setSpent(n int64) { a.level = a.most() - min(max(n, 0), maxAmount) }
+
 func (a *account) escrowed() int64 { return max(a.debited-a.spent(), 0) }
 
 // escrowAhead is how far ahead of need a ceiling is debited, which is what the death of its owner can cost the
 // tenant. It is two seconds' demand or a thousandth of the ceiling, and at most an eighth of what is left.
 func (a *account) escrowAhead() int64 {
-	return max(min(max(2*a.weight/weightPerToken, a.limit.Size/1000), a.level/8), 0)
+	return max(min(max(a.weight/(weightPerToken/2), a.fullSize()/1000), a.level/8), 0)
 }
 
 func (a *account) escrowIsLow() bool { return a.debited < a.spent()+a.escrowAhead()/2 }
@@ -109,7 +115,10 @@ func (a *account) dormantEntry() (entry Saved) {
 func (a *account) restore(entry Saved, nowUS int64) {
 	switch {
 	case a.limit.Kind == Ceiling:
-		a.debited, a.level = entry.Amount, a.limit.Size-entry.Amount+entry.unspent
+		if a.limit.IsBalance() {
+			a.raiseBalance(entry.Size)
+		}
+		a.debited, a.level = entry.Amount, a.most()-entry.Amount+entry.unspent
 		a.fromUS, a.countState = entry.AtUS, entry.countState
 		a.upTo, a.withdrawnUpTo, a.withdrawal = entry.UpTo, entry.UpTo, entry.Withdrawal
 	case a.limit.Kind == Rate && entry.ExpiresUS > nowUS:

@@ -40,6 +40,7 @@ type leaseState struct {
 	warm               bool  // an earlier request had met it shortly before that
 	open               int32 // requests in flight that will come back to it
 	inFlight           int64 // what they have taken of a ceiling
+	refunds
 
 	born, sent, heard uint64 // calls
 	sentUS            int64
@@ -64,7 +65,9 @@ type leaseState struct {
 	unasked bool  // the last request was decided without asking, by choice
 
 	stalled bool // a request has waited for a ceiling in vain
-	pending bool // the shard's last answer was
+	// stalledNeed is that request's, if the shard had answered: a smaller one may still get its tokens.
+	stalledNeed int64
+	pending     bool // the shard's last answer was
 	// journaled is the debt on a ceiling that the node's journal has. It began at owingUS.
 	journaled, owingUS int64
 	debtor             bool    // the lease is on its standby's list
@@ -79,9 +82,23 @@ func (l *Lease) Live() bool { return l.live.Load() }
 
 func (l *Lease) balance() int64 { return l.granted - l.used - l.returned }
 
-// left is what the fleet has left, as far as the node knows. Others may have
-// spent some since, so the truth is no higher.
-func (l *Lease) left() int64 { return min(l.others.level+l.balance(), l.limit.Size) }
+// left is what the fleet has left, as far as the node knows. Others may have spent some since, or settled
+// for less than they had reserved. An adjustment can take a ceiling past its size.
+func (l *Lease) left() int64 {
+	if l.limit.Kind == Ceiling {
+		return l.others.level + l.balance()
+	}
+	return min(l.others.level+l.balance(), l.limit.Size)
+}
+
+// isKnownToLack reports whether what the shard last said is reason enough to refuse. Of a ceiling on a meter it is only
+// if nothing was left, since much may have come back from reservations. The shard says at once when that is no longer so.
+func (l *Lease) isKnownToLack(need, nowUS int64) bool {
+	if l.limit.Kind == Ceiling && l.subject.Meter != "" {
+		need = 1
+	}
+	return l.limit.Kind != Slots && l.fresh(nowUS) && l.left() < need
+}
 
 // advance brings the lease up to now, under a limit that may have changed.
 func (l *Lease) advance(limit *Limit, nowUS int64) {
@@ -97,6 +114,7 @@ func (l *Lease) advance(limit *Limit, nowUS int64) {
 	}
 	if limit.Kind == Rate {
 		l.others.refill(limit, limit.Size-max(l.balance(), 0), nowUS)
+		l.limitRefunds()
 	}
 	if elapsedUS := since(l.secondUS, nowUS); elapsedUS >= secondUS {
 		l.lastDemand = l.demand
@@ -111,7 +129,9 @@ func (l *Lease) advance(limit *Limit, nowUS int64) {
 func (l *Lease) giveBack(keep int64) {
 	if spare := l.balance() - keep; spare > 0 {
 		l.returned += spare
-		l.others.level += spare
+		if l.others.level += spare; l.limit.Kind == Ceiling {
+			l.backoffUS = 0
+		}
 	}
 }
 
@@ -196,6 +216,15 @@ func (l *Lease) ask(seq, fence uint64, spare, nowUS int64) Ask {
 	l.sent, l.sentUS, l.sentUsed, l.sentReturned, l.sentInFlight = seq, nowUS, l.used, l.returned, l.inFlight
 	l.unanswered = min(l.unanswered, math.MaxUint8-1) + 1
 	return a
+}
+
+// restartIfWorn gives a lease a new birth before its counts can overflow, as those of money would after some years of heavy use.
+// Call it when the shard has answered the last ask.
+func (l *Lease) restartIfWorn() {
+	if l.granted > maxAmount/2 && l.limit.Kind == Ceiling && !l.pending && l.balance() >= 0 && l.returned == l.sentReturned {
+		l.granted, l.used, l.returned = l.balance()+l.inFlight, l.inFlight, 0
+		l.born, l.sentUsed, l.sentReturned = 0, -1, 0
+	}
 }
 
 // hear takes a grant, unless it is for an earlier lease of the key or has been overtaken.

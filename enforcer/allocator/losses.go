@@ -10,7 +10,7 @@ const (
 	// lostAfterUS is how long recounts wait for a stream of which nothing is heard, and which nobody waives.
 	// It is under forgetNodeUS, so that the shard still knows what the node may have served.
 	lostAfterUS = 50 * minuteUS
-	// keepLossUS outlasts every ceiling.
+	// keepLossUS outlasts every calendar period.
 	keepLossUS = 34 * 24 * hourUS
 	// unmeasured is an [Unrecorded.Most] that awaits a recount.
 	unmeasured = maxDebt
@@ -114,12 +114,17 @@ func (s *Shard) noteLoss(stream *Stream) {
 		if stream.Faults == 0 {
 			delete(s.noted, stream.ID)
 		}
-		s.eachCeiling(func(key Key, _ int64, c *countState) {
-			if _, lacks := s.unrecorded[key]; lacks {
-				c.doubt()
-			}
-		})
+		s.doubtUnrecorded()
 	}
+}
+
+// doubtUnrecorded has the ceilings that may lack records recounted.
+func (s *Shard) doubtUnrecorded() {
+	s.eachCeiling(func(key Key, _ int64, c *countState) {
+		if _, lacks := s.unrecorded[key]; lacks {
+			c.doubt()
+		}
+	})
 }
 
 // eachCeiling lets visit change the state of every key, in no order.

@@ -229,13 +229,17 @@ func (n *Node) Hear(r *Reply, nowUS int64) {
 			if b != nil && !b.withdraw(Withdrawal{Key: g.Key, UpTo: g.UpTo, ExpiresUS: l.limit.ExpiresUS}) {
 				continue
 			}
-			l.hear(g, r.Seq, r.Fence, nowUS)
+			// The shard may be waiting to hear that the node has nothing to return.
+			recalled := l.limit.Kind == Ceiling && l.target > 0 && g.Target == 0 && (r.Seq == l.heard || l.used != l.sentUsed)
+			if l.hear(g, r.Seq, r.Fence, nowUS); r.Seq == l.sent {
+				l.restartIfWorn()
+			}
 			b.updateDebt(l, nowUS)
 			// Requests that arrived during the call may need more. They may be waiting on another shard, so
 			// the node asks for them now.
 			short := l.waiting > l.balance() && l.backoffUS == 0 && l.left() > l.balance() && !l.full && (l.waiting > 0 || !l.pending)
 			l.trim()
-			if short || l.returned != l.sentReturned {
+			if short || recalled || l.returned != l.sentReturned {
 				n.sendSoon(k, l, nowUS)
 			}
 		}

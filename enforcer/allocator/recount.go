@@ -13,6 +13,9 @@ package allocator
 //  4. What was marked and has no record is given back, less what the missing records may have spent.
 //
 // No two clocks are compared. Counting too many records only gives back less.
+//
+// A balance must agree with the books, which charge every record and nothing else. So it is also charged what the records
+// show beyond the mark, and what a waived stream may have served is given back.
 
 import (
 	"maps"
@@ -49,6 +52,8 @@ type countState struct {
 	rebuilt  int64 // charged by [Shard.Rebuild] since the last recount
 	doubted  bool  // something has happened that calls for a recount
 	exact    bool  // nothing has happened since a recount of a quiet ceiling
+	refused  bool  // a request has found too little left since the last recount
+	raised   bool  // records have raised the count, perhaps for debts that are yet to be reported
 	recounts uint8 // left before it is used up
 }
 
@@ -95,7 +100,9 @@ func (r *reports) follow(throughUS, nowUS int64) {
 type recounts struct {
 	ownedSinceUS int64
 	streams      map[string]Stream // as of the last review
-	round        *round
+	// unwaived says that one of them is taken for lost only because it has long been silent.
+	unwaived bool
+	round    *round
 	// rebuilt has what [Shard.Rebuild] has charged each key. It is nil unless the store was restored.
 	rebuilt map[Key]int64
 }
@@ -183,6 +190,7 @@ func (s *Shard) takeStreams(streams []Stream) {
 	for _, stream := range streams {
 		s.streams[stream.ID] = stream
 	}
+	unwaived := false
 	for id, stream := range s.streams {
 		p, silentUS := s.peers[id], int64(Never)
 		if p != nil {
@@ -190,8 +198,9 @@ func (s *Shard) takeStreams(streams []Stream) {
 		}
 		if !stream.Ended {
 			// A node's right is settled first, and one that still calls may go on serving, whoever has waived it.
-			stream.Lost = stream.Lost && silentUS >= silentRightUS || min(silentUS, s.nowUS-stream.ThroughUS) >= lostAfterUS
-			stream.Ended = stream.Lost
+			waived := stream.Lost && silentUS >= silentRightUS
+			stream.Lost = waived || min(silentUS, s.nowUS-stream.ThroughUS) >= lostAfterUS
+			stream.Ended, unwaived = stream.Lost, unwaived || stream.Lost && !waived
 		}
 		s.streams[id] = stream
 		s.noteLoss(&stream)
@@ -203,6 +212,10 @@ func (s *Shard) takeStreams(streams []Stream) {
 			p.follow(stream.ThroughUS, s.nowUS)
 		}
 	}
+	if s.unwaived && !unwaived {
+		s.doubtUnrecorded()
+	}
+	s.unwaived = unwaived
 }
 
 // dropHolders lets go of the leases of nodes that are gone. What they held is now for a recount.
@@ -259,7 +272,7 @@ func (a *account) needsRecount(nowUS int64) bool {
 	case nowUS-a.usedUS < quietUS:
 		return false
 	}
-	return a.recounts > 0 || slices.ContainsFunc(a.holders, func(h *holder) bool { return a.level+a.out < h.need })
+	return a.recounts > 0 || a.refused || slices.ContainsFunc(a.holders, func(h *holder) bool { return a.level+a.out < h.need })
 }
 
 func (s *Shard) startRound() {
@@ -290,7 +303,7 @@ func (s *Shard) startRound() {
 		for _, h := range a.holders {
 			m.used, m.inFlight = m.used-h.outstanding(), m.inFlight || h.inFlight > 0
 		}
-		a.inRound, a.queued, a.doubted = true, false, false
+		a.inRound, a.queued, a.doubted, a.refused = true, false, false, false
 		r.marks = append(r.marks, m)
 	}
 	s.round = r
@@ -324,11 +337,15 @@ func (s *Shard) finishRound() {
 			continue
 		}
 		unspent := max(m.used-m.recorded-s.measure(m), 0)
+		if a.limit.IsBalance() && m.recorded > m.used {
+			unspent, a.raised = m.used-m.recorded, true
+		}
 		a.level += unspent
 		a.inRound, a.rebuilt, a.recounts = false, 0, a.recounts-min(a.recounts, 1)
 		a.exact = !a.doubted && !m.inFlight && a.usedUS < r.markedUS
-		if unspent > 0 {
+		if unspent != 0 {
 			s.markUnsaved(a)
+			s.levelMoved(a)
 		}
 	}
 }
@@ -344,7 +361,8 @@ func (s *Shard) measure(m mark) int64 {
 		used -= max(h.unaccounted(), 0)
 	}
 	switch {
-	case len(s.noted) == 0: // every lost stream has come back whole
+	case len(s.noted) == 0, // every lost stream has come back whole
+		m.limit.IsBalance() && !s.unwaived:
 		u.Least, u.Most = 0, 0
 	case u.Most == unmeasured: // what a rebuild has charged comes from records, and may have been charged already
 		u.Least, u.Most = max(m.used-m.rebuilt-m.recorded, u.Least), max(used-m.rebuilt-m.recorded, u.Least)
@@ -363,6 +381,14 @@ func (s *Shard) noteUse(a *account, h *holder, c *Call, ask *Ask) {
 	}
 	if s.rebuilt != nil && h.seq == 0 && h.peer.wholeAtUS == 0 {
 		a.level -= inFlight // the restored store may lack their debit, and they have no records yet
+	}
+	if a.limit.IsBalance() && h.seq == 0 && s.noted[h.peer.name].Lost {
+		// A recount may have given back all that the node held, which it can still spend or return.
+		a.level -= inFlight + max(ask.Granted-ask.Used-ask.Returned, 0)
+		a.doubt()
+	}
+	if ask.Used+ask.Returned > ask.Granted {
+		a.noteDebt(h, ask)
 	}
 	if ask.Used != h.used || inFlight != h.inFlight {
 		a.usedUS, h.peer.usedUS, a.exact = s.nowUS, s.nowUS, false
@@ -385,7 +411,8 @@ func (s *Shard) charge(c *Charge, amount int64) *account {
 		a.subject = c.Subject
 	}
 	a.notePeriod(&c.Limit)
-	a.level, a.usedUS = max(a.level-amount, -maxDebt), s.nowUS
+	a.setSpent(a.spent() + amount)
+	a.usedUS = s.nowUS
 	a.doubt()
 	s.withdrawIfDue(a)
 	s.markUnsaved(a)

@@ -111,6 +111,9 @@ func (s *Shard) Settle(d Settlement, earlier, charges []Charge, nowUS int64) {
 // say how much of it the node had reported, so a recount must give that back. It is no recent use, which a loss of
 // the node's last records would keep from being given back.
 func (s *Shard) chargeShelved(c *Charge) {
+	if c.Subject.Meter != "" { // it is never spent first
+		return
+	}
 	a := s.open(&Ask{Key: c.Key, Limit: c.Limit, Subject: &Subject{}}, s.nowUS)
 	usedUS := a.usedUS
 	s.charge(c, min(c.Amount, mostShelved)).usedUS = usedUS
@@ -138,7 +141,7 @@ func (s *Shard) doubtShelves() {
 
 // chargeShelves charges a ceiling what all the shelves may have had of it at the last restore.
 func (s *Shard) chargeShelves(a *account) {
-	if most := min(s.history.Shelves*mostShelved, standbyOf(a.limit.Size)/shelvedPart); most > 0 && a.fromUS <= s.history.RestoredUS {
+	if most := min(s.history.Shelves*mostShelved, standbyOf(a.limit.Size)/shelvedPart); most > 0 && a.fromUS <= s.history.RestoredUS && a.subject.Meter == "" {
 		a.level, a.rebuilt, a.usedUS = a.level-most, a.rebuilt+most, s.nowUS
 		a.doubt()
 		s.markUnsaved(a)

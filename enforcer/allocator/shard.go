@@ -29,6 +29,7 @@ type Shard struct {
 	sweptUS  int64
 	nowUS    int64 // as last given
 
+	adjustments
 	rights
 	withdrawals
 	watchlist
@@ -77,6 +78,7 @@ func NewShard(id ShardID, fence uint64, saved State, nowUS int64, send func(node
 	for _, entry := range saved.Entries {
 		s.dormant[entry.Key] = entry
 	}
+	s.loadAdjustments(saved.Adjustments)
 	if id.Global() {
 		s.ownedSinceUS = nowUS
 		s.loadWithdrawals(saved.Entries)
@@ -84,6 +86,9 @@ func NewShard(id ShardID, fence uint64, saved State, nowUS int64, send func(node
 	}
 	for _, r := range saved.Rights {
 		s.addRight(r, nowUS)
+	}
+	for i := range saved.Adjustments {
+		s.applyAdjustment(saved.Adjustments[i].Key)
 	}
 	return s
 }
@@ -99,6 +104,7 @@ func (s *Shard) Serve(node string, c *Call, nowUS int64) {
 		s.peers[p.name] = p
 	}
 	p.seenUS, p.seq, s.nowUS = nowUS, max(p.seq, c.Seq), nowUS
+	s.takeLaterExtras()
 	s.serveRight(p, c, nowUS)
 	s.reply = Reply{Shard: s.id, Fence: s.fence, Seq: c.Seq, Grants: s.reply.Grants[:0], Levels: s.reply.Levels[:0]}
 	for i := range c.Asks {
@@ -146,12 +152,19 @@ func (s *Shard) serveAsk(p *peer, c *Call, ask *Ask, nowUS int64) (_ Grant, answ
 	if a.limit.Kind == Ceiling {
 		s.noteUse(a, h, c, ask)
 	}
+	level, mayReturn := a.level, a.mayReturn
 	a.applyAsk(h, ask, c.Seq, nowUS)
-	// Only a node with a right has any use for a pending grant, or knows what one is.
 	g := s.grant(a, h)
-	if a.limit.Kind == Rate {
+	switch {
+	case a.limit.Kind == Rate:
 		s.noteDemand(a, ask, nowUS)
+	case a.isBlocked && !g.Pending && (a.level > level || a.mayReturn < mayReturn):
+		s.regrant(a)
 	}
+	if level <= 0 && a.level > 0 && a.limit.Kind == Ceiling && a.subject.Meter != "" {
+		s.tellHolders(a, h) // they refuse by themselves while they believe that nothing is left
+	}
+	// Only a node with a right has any use for a pending grant, or knows what one is.
 	return g, !g.Pending || c.Right.ID != 0
 }
 
@@ -165,7 +178,7 @@ func (s *Shard) grant(a *account, h *holder) Grant {
 	if a.limit.Kind == Ceiling {
 		s.prepare(a, h)
 	}
-	if a.limit.Kind != Rate && (a.free() < a.out || h.awaits == theStandby) && a.targets > 0 {
+	if a.limit.Kind != Rate && (a.free() < a.out || h.awaits >= theStandby) && a.targets > 0 {
 		s.recall(a, h)
 	}
 	return g
@@ -177,13 +190,11 @@ func (s *Shard) prepare(a *account, h *holder) {
 		s.saveIsLate = true
 		s.markUnsaved(a)
 	}
-	if s.withdrawIfDue(a); h.awaits == theStandby {
-		if h.need > a.free()+a.out {
-			s.withdraw(a)
-		}
-		if !a.isBlocked {
-			a.isBlocked, s.blocked = true, append(s.blocked, a)
-		}
+	if s.withdrawIfDue(a); h.awaits == theStandby && h.need > a.free()+a.out || h.awaits == theStore && a.free() < 0 {
+		s.withdraw(a)
+	}
+	if h.awaits >= theStandby && !a.isBlocked {
+		a.isBlocked, s.blocked = true, append(s.blocked, a)
 	}
 	s.hurry(a)
 }
@@ -193,7 +204,7 @@ func (s *Shard) regrant(a *account) {
 	s.updateHeld(a)
 	for _, h := range a.holders {
 		if awaited := h.awaits; awaited != nothing {
-			if g := s.grant(a, h); !g.Pending || h.peer.rightID != 0 && awaited == theStore && h.awaits == theStandby {
+			if g := s.grant(a, h); !g.Pending || h.peer.rightID != 0 && awaited == theStore && h.awaits != theStore {
 				s.pushGrant(h, g)
 			}
 		}
@@ -212,6 +223,18 @@ func (s *Shard) recall(a *account, except *holder) {
 	}
 }
 
+// tellHolders tells the nodes what is left of a ceiling, when that has changed by none of their doing.
+func (s *Shard) tellHolders(a *account, except *holder) {
+	for _, h := range a.holders {
+		if h != except && h.weight > 0 && h.awaits == nothing {
+			if a.free() < a.out {
+				a.setTarget(h, 0)
+			}
+			s.pushGrant(h, a.currentGrant(h))
+		}
+	}
+}
+
 func (s *Shard) pushGrant(h *holder, g Grant) {
 	s.push = Reply{Shard: s.id, Fence: s.fence, Seq: h.seq, Grants: append(s.push.Grants[:0], g), Right: s.offerTo(h.peer.rightID)}
 	s.send(h.peer.name, &s.push)
@@ -222,16 +245,24 @@ func (s *Shard) open(ask *Ask, nowUS int64) *account {
 	if a := s.accounts[ask.Key]; a != nil {
 		return a
 	}
-	saved, known := s.dormant[ask.Key]
-	if !known && ask.Subject.Unlisted && len(s.accounts)+len(s.dormant) >= maxKeys {
+	if _, known := s.dormant[ask.Key]; !known && ask.Subject.Unlisted && len(s.accounts)+len(s.dormant) >= maxKeys {
 		return nil
 	}
-	a := newAccount(ask, nowUS)
-	if known {
-		delete(s.dormant, ask.Key)
+	a := s.wakened(ask.Key, &ask.Limit, nowUS)
+	delete(s.dormant, ask.Key)
+	s.accounts[ask.Key], s.active = a, append(s.active, a)
+	return a
+}
+
+// wakened returns the account that a key without one would get.
+func (s *Shard) wakened(key Key, limit *Limit, nowUS int64) *account {
+	a := newAccount(key, limit, nowUS)
+	if saved, known := s.dormant[key]; known {
 		a.restore(saved, nowUS)
 	}
-	s.accounts[ask.Key], s.active = a, append(s.active, a)
+	if adjustment := s.adjustmentOf[key]; adjustment != nil {
+		a.adjust(adjustment, nowUS)
+	}
 	return a
 }
 
@@ -245,6 +276,7 @@ func (s *Shard) drop(a *account, h *holder) {
 // Call it every second. It reports false if nothing is left to do until the next call.
 func (s *Shard) Tick(nowUS int64) (busy bool) {
 	s.nowUS = nowUS
+	s.takeLaterExtras()
 	asks := map[string]int64{}
 	s.active = slices.DeleteFunc(s.active, func(a *account) bool {
 		if a.asks > 0 {
@@ -307,6 +339,7 @@ func (s *Shard) sweep(nowUS int64) {
 	}
 	s.withdrawn = slices.DeleteFunc(s.withdrawn, func(w Withdrawal) bool { return w.ExpiresUS <= nowUS })
 	s.sweepLosses()
+	s.sweepAdjustments()
 	for name, p := range s.peers {
 		if p.holders == 0 && nowUS-p.seenUS > forgetNodeUS {
 			s.Forget(name)

@@ -100,6 +100,9 @@ func (n *Node) KeepStandby(journal Journal, left Journaled, nowUS int64) {
 	}
 	for _, debt := range left.Debts {
 		k := &n.links[shardOf(debt.ID, Ceiling)]
+		if debt.IsBalance() { // the journal does not say how large its standby was
+			debt.Floor = debt.Size
+		}
 		l := n.adopt(k, NewLease(debt.Key, Subject{}), &debt.Limit, nowUS)
 		l.used = debt.Amount
 		// The debt is reported at once. Unless it was on the shelf, it began after the right's last renewal.
@@ -114,7 +117,11 @@ func (b *standby) shareOf(key Key, ceiling *Limit, nowUS int64) int64 {
 	if b == nil || since(b.RenewedUS, nowUS) >= lapseUS(ceiling) {
 		return 0
 	}
-	return shareOf(b.Fraction, min(standbyOf(ceiling.Size), max(ceiling.Size-b.withdrawn[key].UpTo, 0)))
+	rest := max(ceiling.Size-b.withdrawn[key].UpTo, 0)
+	if ceiling.IsBalance() { // see [account.standbySize]
+		return shareOf(b.Fraction, standbyOf(min(ceiling.Size-ceiling.Floor, rest)))
+	}
+	return shareOf(b.Fraction, min(standbyOf(ceiling.Size), rest))
 }
 
 // fraction is the right's, until it has lapsed for every ceiling.
@@ -155,7 +162,7 @@ func (b *standby) noteDebt(l *Lease, debt, nowUS int64) {
 	}
 }
 
-// updateDebt has the journal follow a debt that has been paid, or that a meter has added to.
+// updateDebt has the journal follow a debt that has been paid, or that a request has settled for more or less.
 func (b *standby) updateDebt(l *Lease, nowUS int64) {
 	if debt := max(-l.balance(), 0); l.journaled != 0 && debt != l.journaled {
 		b.putDebt(l, debt, nowUS) // after a failure, the next batch tries again
@@ -184,7 +191,7 @@ func (b *standby) review(nowUS int64) {
 	b.debtors = slices.DeleteFunc(b.debtors, func(l *Lease) bool {
 		b.updateDebt(l, nowUS)
 		if l.debtor = l.journaled > 0; l.debtor {
-			b.owingUS, fit = min(b.owingUS, l.owingUS), fit && l.journaled <= shareOf(b.Fraction, standbyOf(l.limit.Size))
+			b.owingUS, fit = min(b.owingUS, l.owingUS), fit && l.journaled <= shareOf(b.Fraction, standbyOf(l.limit.Size-l.limit.Floor))
 		}
 		return !l.debtor
 	})

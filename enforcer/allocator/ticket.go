@@ -48,6 +48,8 @@ type Claim struct {
 	WaitUS int64
 
 	source source
+	// refilled is the lease's when a rate's tokens were reserved.
+	refilled int64
 }
 
 // source is where a claim's tokens would come from.
@@ -146,7 +148,7 @@ func (n *Node) Judge(t *Ticket, nowUS int64) {
 func (n *Node) find(t *Ticket, k *link, c *Claim, refusedAnyway bool, nowUS int64) source {
 	l := c.Lease
 	switch {
-	case c.Need > c.Limit.Size:
+	case c.Need > c.Limit.Size && c.Limit.Kind != Ceiling: // of a ceiling, the caller is told what is left
 		return lacking
 	case l.balance() >= c.Need || c.Need == 0:
 		return fromGrant
@@ -158,12 +160,12 @@ func (n *Node) find(t *Ticket, k *link, c *Claim, refusedAnyway bool, nowUS int6
 		return from
 	}
 	switch {
-	case l.backingOff(c.Need, nowUS), c.Limit.Kind != Slots && l.fresh(nowUS) && l.left() < c.Need:
+	case l.backingOff(c.Need, nowUS), l.isKnownToLack(c.Need, nowUS):
 		return lacking
-	case l.stalled && c.Mode == Enforced && since(l.sentUS, nowUS) < batchUS:
+	case l.stalled && c.Need >= l.stalledNeed && c.Mode == Enforced && since(l.sentUS, nowUS) < batchUS:
 		t.Degraded = true
 		return c.fromStandby(k, nowUS)
-	case l.pending && c.Mode == Enforced && k.standby.reserve(l, c.Need, nowUS):
+	case l.pending && c.Mode == Enforced && l.left() >= c.Need && k.standby.reserve(l, c.Need, nowUS):
 		return fromDebt
 	}
 	return unknown
@@ -207,7 +209,9 @@ func (c *Claim) decideUnanswered(t *Ticket, k *link, refusedAnyway bool, nowUS i
 	case c.Limit.Kind == Ceiling && c.Mode == Enforced:
 		from := c.fromStandby(k, nowUS)
 		if from != fromDebt || since(t.sinceUS, nowUS) >= ceilingWaitUS {
-			l.stalled, t.Degraded = t.waited && l.unanswered > 0, true
+			if l.stalled, l.stalledNeed, t.Degraded = t.waited && l.unanswered > 0, 0, true; l.pending {
+				l.stalledNeed = c.Need
+			}
 		}
 		return from
 	case c.Limit.Kind != Slots && l.left() < c.Need, !k.chance(k.watched(l).Room):
@@ -324,14 +328,19 @@ func (c *Claim) take(k *link) {
 	if c.Hold && c.Limit.Kind == Ceiling {
 		l.inFlight += c.Need
 	}
+	if c.Hold && c.Limit.Kind == Rate {
+		c.refilled = l.reserve(c.Need)
+	}
 	c.spend(c.Need)
 }
 
 // spend charges n tokens, which may be fewer than none, to the claim's source.
 func (c *Claim) spend(n int64) {
 	switch l := c.Lease; {
+	case c.source <= fromDeferred && c.Limit.Kind == Ceiling:
+		l.used = min(l.used+n, maxAmount)
 	case c.source <= fromDeferred || c.Limit.Kind == Slots:
-		l.used = min(l.used+n, l.granted-l.returned+maxDebt, maxAmount)
+		l.used = max(min(l.used+n, l.granted-l.returned+maxDebt, maxAmount), 0)
 	default:
 		if c.source == fromAllowance {
 			l.allowance, l.late = l.allowance-float64(n), min(l.late+n, maxDebt)
@@ -370,7 +379,7 @@ func (c *Claim) describe(k *link, nowUS int64) {
 	}
 }
 
-// Finish ends a claim that was taken with Hold: it frees a slot, or charges what a meter came to.
+// Finish ends a claim that was taken with Hold: it frees a slot, or settles a reservation for what the request used.
 // nowUS is the time of the request's record.
 func (n *Node) Finish(c *Claim, quantity, nowUS int64) {
 	k, l := n.link(c), c.Lease
@@ -382,6 +391,9 @@ func (n *Node) Finish(c *Claim, quantity, nowUS int64) {
 		if quantity == c.Need {
 			return
 		}
+	}
+	if c.Limit.Kind == Rate {
+		quantity = l.settle(c, quantity, nowUS)
 	}
 	c.spend(quantity - c.Need)
 	k.standby.updateDebt(l, nowUS)

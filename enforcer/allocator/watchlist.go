@@ -270,8 +270,8 @@ func (s *Shard) spentCeilings() (listed []WatchedCeiling, leastSize int64) {
 	var spent []WatchedCeiling
 	smallest := int64(maxDebt)
 	add := func(e Saved) {
-		if e.Size < int64(len(s.watchers))*unaskedPart*4 {
-			return // no node's part of it is a whole token
+		if e.Size < int64(len(s.watchers))*unaskedPart*4 || s.adjustmentOf[e.Key] != nil || e.Size >= balanceBase {
+			return // no node's part of it is a whole token, or it is on a meter and never spent first
 		}
 		if smallest = min(smallest, e.Size); e.UpTo < e.Size {
 			// A power of two changes seldom, and four times leaves room for what is spent until the next look.

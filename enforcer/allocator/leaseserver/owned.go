@@ -31,6 +31,8 @@ type owned struct {
 
 	guard sync.Mutex
 	state *allocator.Shard // nil unless open
+	// missed has the adjustments that came while the shard was being loaded.
+	missed map[allocator.Key]allocator.Adjustment
 	// gap is set before the shard opens if the store was restored. From then on it is for the goroutine of recount.
 	gap *gap
 
@@ -56,7 +58,14 @@ func (o *owned) with(use func(*allocator.Shard)) {
 func (o *owned) swap(state *allocator.Shard) (was *allocator.Shard) {
 	o.guard.Lock()
 	defer o.guard.Unlock()
-	was, o.state = o.state, state
+	if was, o.state = o.state, state; state != nil {
+		for _, a := range o.missed {
+			state.Adjust(a, o.nowUS())
+		}
+		if o.missed = nil; state.SaveIsLate() {
+			o.saveWanted.Raise()
+		}
+	}
 	o.open.Store(state != nil)
 	o.changed.Raise()
 	return was
@@ -100,6 +109,11 @@ func (o *owned) load(ctx context.Context, was uint64) (*allocator.Shard, error) 
 	got, err := o.store.acquire(loading, o.place, o.self.ID, was, o.fence, reached, identity, o.nowUS())
 	if err != nil {
 		return nil, err
+	}
+	if o.opts.Adjustments != nil && o.shard.Global() {
+		if got.Adjustments, err = o.opts.Adjustments.OfShard(loading, o.shard); err != nil {
+			return nil, err
+		}
 	}
 	if got.rebuildFromUS != 0 {
 		return o.rebuild(ctx, got)

@@ -23,6 +23,7 @@ import (
 	"github.com/sourcegraph/conc"
 
 	"github.com/tollbook/tollbook/enforcer/allocator"
+	"github.com/tollbook/tollbook/enforcer/control/adjustments"
 	"github.com/tollbook/tollbook/internal/loop"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/schemas"
@@ -43,7 +44,9 @@ type Options struct {
 	// Records lets ceilings be recounted, silent rights settled and a restored store rebuilt. If it is nil, what
 	// dead processes held stays spent.
 	Records Records
-	Logger  *slog.Logger
+	// Adjustments is what the books say of ceilings on money. If it is nil, no balance has room.
+	Adjustments *adjustments.Table
+	Logger      *slog.Logger
 }
 
 // Server is an allocator. As an [http.Handler] it takes the connections of nodes.
@@ -140,7 +143,7 @@ func (s *Server) Run(ctx context.Context) {
 		return
 	case <-s.wanted:
 	}
-	loop.Run(ctx, s.assignShards, s.notify, s.recount)
+	loop.Run(ctx, s.assignShards, s.notify, s.recount, s.followAdjustments)
 }
 
 // Stats returns the load of each shard that this process serves.

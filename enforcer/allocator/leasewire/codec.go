@@ -198,7 +198,12 @@ func (c *coder) counters(counters ...*uint64) {
 func (c *coder) ask(a *allocator.Ask) {
 	c.key(&a.Key)
 	number(c, &a.Kind, int64(allocator.Slots))
-	c.amounts(maxQuantity, &a.Size, &a.Rate)
+	if a.Kind == allocator.Ceiling { // it may count money
+		c.amounts(maxCount, &a.Size)
+	} else {
+		c.amounts(maxQuantity, &a.Size)
+	}
+	c.amounts(maxQuantity, &a.Rate)
 	c.amounts(maxTimeUS, &a.PerUS, &a.ExpiresUS)
 	if a.Kind == allocator.Rate && (a.Rate == 0 || a.PerUS == 0) {
 		c.err = errMalformed
@@ -212,7 +217,7 @@ func (c *coder) ask(a *allocator.Ask) {
 	}
 	c.flag(&s.Unlisted)
 	number(c, &a.Born, maxCount)
-	c.signed(&a.InFlight, -maxTimeUS, maxTimeUS)
+	c.signed(&a.InFlight, -maxCount, maxCount)
 	c.amounts(maxCount, &a.Granted, &a.Used, &a.Returned)
 	c.amounts(maxQuantity, &a.Waiting)
 	c.signed(&a.Need, 1, maxQuantity)

@@ -36,7 +36,7 @@ func startAllocator(ctx context.Context, p *process, s *stores, routes *http.Ser
 	}
 	opts := leaseserver.Options{
 		Name: p.opts.Node, Region: p.opts.Region, URL: url, StandIn: !p.opts.has(Allocator),
-		Authorize: isNodeToken, Logger: p.opts.Logger,
+		Authorize: isNodeToken, Adjustments: s.plane.Adjustments, Logger: p.opts.Logger,
 	}
 	if s.warehouse != nil {
 		opts.Records = spending.Records{

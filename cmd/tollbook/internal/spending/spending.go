@@ -19,7 +19,8 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// longestPeriod is more than any ceiling's.
+// longestPeriod is more than any calendar period. It bounds what is read of lost streams and of a restored store's gap.
+// A balance's older records need neither: its adjustment has their sum, and [Records.Count] reads all of time.
 const longestPeriod = 33 * 24 * time.Hour
 
 // Records is a leaseserver.Records.
