@@ -11,6 +11,9 @@ import (
 	"cmp"
 	"maps"
 	"slices"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/schemas"
 )
 
 // adjustments is a shard's side of them.
@@ -33,6 +36,11 @@ func (a *account) most() int64 {
 		return a.extra
 	}
 	return a.limit.Size + a.extra
+}
+
+// followsBooks reports whether the ceiling is a prepaid plan's balance, or its included units.
+func (a *account) followsBooks() bool {
+	return a.limit.IsBalance() || a.subject.Policy == rules.BalancePolicy && schemas.IsGateMeter(a.subject.Meter)
 }
 
 func (a *account) adjust(adjustment *Adjustment, nowUS int64) {

@@ -14,8 +14,8 @@ package allocator
 //
 // No two clocks are compared. Counting too many records only gives back less.
 //
-// A balance must agree with the books, which charge every record and nothing else. So it is also charged what the records
-// show beyond the mark, and what a waived stream may have served is given back.
+// A prepaid plan's balance and included units must agree with the books, which charge every record and nothing else. So they are
+// also charged what the records show beyond the mark, and what a waived stream may have served is given back.
 
 import (
 	"maps"
@@ -337,7 +337,7 @@ func (s *Shard) finishRound() {
 			continue
 		}
 		unspent := max(m.used-m.recorded-s.measure(m), 0)
-		if a.limit.IsBalance() && m.recorded > m.used {
+		if a.followsBooks() && m.recorded > m.used {
 			unspent, a.raised = m.used-m.recorded, true
 		}
 		a.level += unspent
@@ -362,7 +362,7 @@ func (s *Shard) measure(m mark) int64 {
 	}
 	switch {
 	case len(s.noted) == 0, // every lost stream has come back whole
-		m.limit.IsBalance() && !s.unwaived:
+		m.followsBooks() && !s.unwaived:
 		u.Least, u.Most = 0, 0
 	case u.Most == unmeasured: // what a rebuild has charged comes from records, and may have been charged already
 		u.Least, u.Most = max(m.used-m.rebuilt-m.recorded, u.Least), max(used-m.rebuilt-m.recorded, u.Least)
@@ -382,7 +382,7 @@ func (s *Shard) noteUse(a *account, h *holder, c *Call, ask *Ask) {
 	if s.rebuilt != nil && h.seq == 0 && h.peer.wholeAtUS == 0 {
 		a.level -= inFlight // the restored store may lack their debit, and they have no records yet
 	}
-	if a.limit.IsBalance() && h.seq == 0 && s.noted[h.peer.name].Lost {
+	if a.followsBooks() && h.seq == 0 && s.noted[h.peer.name].Lost {
 		// A recount may have given back all that the node held, which it can still spend or return.
 		a.level -= inFlight + max(ask.Granted-ask.Used-ask.Returned, 0)
 		a.doubt()
