@@ -63,7 +63,9 @@ type rig struct {
 }
 
 // eachWay runs a test through the proxy and in the middleware, with a service that compresses when it may, and one that does not.
-func eachWay(t *testing.T, test func(r *rig)) {
+func eachWay(t *testing.T, test func(r *rig)) { eachWayWith(t, configuration, test) }
+
+func eachWayWith(t *testing.T, configuration string, test func(r *rig)) {
 	for _, way := range []struct{ proxied, zipped bool }{{true, true}, {true, false}, {false, true}, {false, false}} {
 		t.Run(fmt.Sprintf("%+v", way), func(t *testing.T) {
 			cfg, _, err := config.Parse("tollbook.yaml", []byte(configuration))
