@@ -27,10 +27,9 @@ func (m *month) addCharge(history chargeHistory) {
 			case ModelUnit:
 				amount = m.times(m.cost(v.Unit, l.due), total.divisor)
 			case ModelPackage:
-				size, short := uint64(v.Size), l.due.Minus(unusedInPackage)
-				packages := short.Ceil()/size + min(short.Ceil()%size, 1)
-				unusedInPackage = unusedInPackage.Minus(l.due).Plus(schemas.Whole((size - short.Ceil()%size) % size)).Plus(schemas.Whole(short.Ceil()).Minus(short))
-				l.Tiers = []Tier{{Size: size, Quantity: Count(packages), UnitPrice: string(v.Amount)}}
+				var packages uint64
+				packages, unusedInPackage = openPackages(unusedInPackage, l.due, uint64(v.Size))
+				l.Tiers = []Tier{{Size: uint64(v.Size), Quantity: Count(packages), UnitPrice: string(v.Amount)}}
 				amount = m.priceTier(&l.Tiers[0], new(apd.Decimal), total.divisor)
 			default:
 				l.Tiers, amount = m.priceTiers(tables[v], v, l.due, total.divisor)
@@ -46,13 +45,25 @@ func (m *month) addCharge(history chargeHistory) {
 	}
 }
 
-// spendAllowance pools the versions' prorated included units, and gives them to the month's first usage.
-func (m *month) spendAllowance(history chargeHistory) {
+// openPackages returns how many packages a quantity starts after using what is unused, and what is unused then.
+func openPackages(unused, quantity schemas.Quantity, size uint64) (packages uint64, left schemas.Quantity) {
+	short := quantity.Minus(unused)
+	left = unused.Minus(quantity).Plus(schemas.Whole((size - short.Ceil()%size) % size)).Plus(schemas.Whole(short.Ceil()).Minus(short))
+	return short.Ceil()/size + min(short.Ceil()%size, 1), left
+}
+
+// included pools the versions' prorated included units.
+func (m *month) included(history chargeHistory) schemas.Quantity {
 	unitDays := new(apd.Decimal)
 	for _, v := range history {
 		unitDays = m.plus(unitDays, m.times(whole(uint64(v.Included)), m.daysIn(v.Span)))
 	}
-	left := schemas.Whole(m.prorated(unitDays, m.days))
+	return schemas.Whole(m.prorated(unitDays, m.days))
+}
+
+// spendAllowance gives the included units to the month's first usage.
+func (m *month) spendAllowance(history chargeHistory) {
+	left := m.included(history)
 	for _, v := range history {
 		m.exactly(v.quantity)
 		for _, l := range v.lines {
@@ -84,6 +95,8 @@ type tierTable struct {
 	versions chargeHistory
 	bounds   []schemas.Quantity // prorated; the last tier has none
 	due      schemas.Quantity   // of all the versions
+	// spare is what the tables that pool their free first tiers have left of them.
+	spare schemas.Quantity
 	// counted is the units on the lines so far, and entered the tiers whose flat fees those lines bear.
 	counted schemas.Quantity
 	entered int
@@ -144,6 +157,9 @@ func (m *month) poolFreeTiers(tables []*tierTable) {
 			t.bounds[i] = t.bounds[i].Plus(taken)
 		}
 		spare = spare.Minus(taken)
+	}
+	for _, t := range tables {
+		t.spare = spare
 	}
 }
 
