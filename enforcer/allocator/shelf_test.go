@@ -5,7 +5,6 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
-	"time"
 
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
@@ -163,35 +162,29 @@ func TestAShelvedDebtEndsWithItsCeiling(t *testing.T) {
 	}
 }
 
-// BenchmarkShelf gives what ceilings cost once debts grow old as fast as they are made, which takes longer than a
-// whole fleet can be simulated. Its node has the traffic of one in simulate's BenchmarkRareKeys, for a 16th of the tenants.
+// BenchmarkShelf gives what ceilings cost once debts grow old as fast as they are made, which takes longer than a whole
+// fleet can be simulated. Its node has the traffic of one in simulate's BenchmarkRareKeys, for 12 million requests or 30 days.
+// Its shard has every 16th tenant, and none of the 15 most popular, which are the cheapest.
 func BenchmarkShelf(b *testing.B) {
 	const nodes, keys, keysPerTenant = 500, 1_000_000, 4
+	popularity, ours, all := []float64{}, 0.0, 0.0
+	for key := range keys {
+		if all += 1 / float64(key+1); key/keysPerTenant%RegionShards == RegionShards-1 {
+			ours += 1 / float64(key+1)
+			popularity = append(popularity, ours)
+		}
+	}
 	for _, perSecond := range []float64{2000, 20_000, 2_000_000} {
 		b.Run(fmt.Sprintf("requests=%.0f", perSecond), func(b *testing.B) {
-			popularity, sum := make([]float64, keys), 0.0
-			for k := range popularity {
-				sum += 1 / float64(k+1)
-				popularity[k] = sum
-			}
+			gapUS := nodes / perSecond * secondUS
 			for b.Loop() {
-				// The most popular tenants are in some shards only, so each shard has a run.
-				var requests, asks int
-				for shard := range RegionShards {
-					o, random := newOneOfMany(monthUS), rand.New(rand.NewPCG(1, 1))
-					startUS, spanUS, gapUS := o.nowUS, min(int64(12e6*nodes/perSecond*secondUS), 30*24*hourUS), 0.0
-					for o.nowUS < startUS+spanUS {
-						gapUS += random.ExpFloat64() * nodes / perSecond * secondUS
-						if key, _ := slices.BinarySearch(popularity, random.Float64()*sum); key/keysPerTenant%RegionShards == shard {
-							o.sleep(int64(gapUS))
-							o.spend(key / keysPerTenant)
-							requests, gapUS = requests+1, 0
-						}
-					}
-					asks += o.asks + len(o.journal) // as if the node then stopped
-					b.ReportMetric((time.Duration(spanUS) * time.Microsecond).Hours(), "hours")
+				o, random, requests := newOneOfMany(monthUS), rand.New(rand.NewPCG(1, 1)), 0
+				for endUS := o.nowUS + min(int64(12e6*gapUS), 30*24*hourUS); o.nowUS < endUS; requests++ {
+					o.sleep(int64(random.ExpFloat64() * gapUS * all / ours))
+					key, _ := slices.BinarySearch(popularity, random.Float64()*ours)
+					o.spend(key / keysPerTenant)
 				}
-				b.ReportMetric(float64(asks)/float64(requests), "asks/request")
+				b.ReportMetric(float64(o.asks+len(o.journal))/float64(requests), "asks/request") // as if the node then stopped
 			}
 		})
 	}

@@ -85,8 +85,8 @@ func rareKeys(keys int, requests float64, duration time.Duration) Scenario {
 
 // BenchmarkRareKeys shows what a million keys cost the allocators.
 func BenchmarkRareKeys(b *testing.B) {
-	for _, s := range []Scenario{rareKeys(1e6, 2000, time.Minute), rareKeys(1e6, 20_000, 30*time.Second)} {
-		b.Run(fmt.Sprint("requests=", s.Background), func(b *testing.B) { report(b, s) })
+	for _, s := range []Scenario{rareKeys(1e6, 2000, time.Minute), rareKeys(1e6, 2000, 2*time.Minute), rareKeys(1e6, 20_000, 30*time.Second)} {
+		b.Run(fmt.Sprint("requests=", s.Background, "/for=", s.Duration), func(b *testing.B) { report(b, s) })
 	}
 }
 

@@ -116,7 +116,7 @@ func faulty(seed uint64) Scenario {
 	return s
 }
 
-var faultRuns = flag.Uint64("runs", 200, "how many seeds TestNoFaultExceedsACeiling tries")
+var faultRuns = flag.Uint64("runs", 200, "how many seeds TestNoFaultExceedsACeiling tries; its variant with shelved debts tries a hundredth")
 
 func TestNoFaultExceedsACeiling(t *testing.T) {
 	var used, usedUp float64

@@ -3,6 +3,7 @@ package simulate
 import (
 	"fmt"
 	"maps"
+	"math/rand/v2"
 	"testing"
 	"time"
 
@@ -90,6 +91,26 @@ func TestShelvedDebtsCountAndLeaveAllOfACeilingToBeUsed(t *testing.T) {
 			fault(c)
 			c.want("admitted", used+c.useUpRare(), rareCeiling, rareCeiling)
 		})
+	}
+}
+
+func TestNoFaultExceedsACeilingWithShelvedDebts(t *testing.T) {
+	for seed := range *faultRuns / 100 {
+		c, used := newShelves(t)
+		c.random = rand.New(rand.NewPCG(seed, 0))
+		c.network.Loss, c.network.Repeats = 0.05*c.random.Float64(), 0.1*c.random.Float64()
+		some := func() int { return c.random.IntN(3) }
+		c.schedule(Faults{
+			Restarts: some(), Handovers: some(), Splits: some(), Partitions: some(), Outages: some(),
+			Deaths: 5 * some(), Crashes: 5 * some(), Doubt: 0.3 * c.random.Float64(),
+		}, 50*time.Second)
+		for range 3 {
+			used += c.inTurn(c.random.IntN(150), "/rare")
+			c.flood(0, 14*time.Second)
+		}
+		if used += c.useUpRare(); used > rareCeiling || used < rareCeiling*95/100 {
+			t.Errorf("seed %d admitted %d", seed, used)
+		}
 	}
 }
 
