@@ -36,6 +36,8 @@ const (
 	ownersWait = 5 * time.Second
 	rightWait  = time.Second
 	returnWait = time.Second
+	// longestReturn leaves the rest of a stop to the spool.
+	longestReturn = 5 * time.Second
 )
 
 // leaseClient connects a node's leases to the allocators.
@@ -277,6 +279,8 @@ func (l *leaseClient) awaitOwners(ctx context.Context) {
 
 // leave gives back what the node holds, and reports its debts for as long as they get fewer.
 func (l *leaseClient) leave(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, longestReturn)
+	defer cancel()
 	l.Leave(l.now().UnixMicro())
 	for before, owing := math.MaxInt, l.status().Owing; owing > 0 && owing < before; before, owing = owing, l.status().Owing {
 		poll(ctx, returnWait, func() bool { return l.status().Owing == 0 })
