@@ -253,7 +253,7 @@ func viewOf(readings []books.Reading, moment uint32, keep func(*books.Reading) b
 func (v view) equal(other view) bool {
 	return slices.EqualFunc(v, other, func(a, b books.Reading) bool {
 		return a.FromUS == b.FromUS && a.API == b.API && a.Event == b.Event && readingTotals(&a) == readingTotals(&b) && a.Known == b.Known &&
-			a.Units == b.Units && a.Bytes == b.Bytes && maps.Equal(a.Meters, b.Meters) && maps.Equal(a.Unread, b.Unread)
+			a.Units == b.Units && a.Bytes == b.Bytes && maps.Equal(a.Meters, b.Meters) && maps.Equal(a.Gate, b.Gate) && maps.Equal(a.Unread, b.Unread)
 	})
 }
 

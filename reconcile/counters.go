@@ -126,12 +126,15 @@ func (w *comparison) admit(group uint64, a *books.Admission) {
 	}
 	covered, nearEdge := st.covers(a.DecidedUS)
 	for _, k := range w.index.matching(w.counted, &a.Selector) {
-		if n := a.Amount(k.limit.Meter); n > 0 && (!k.regional || k.region == st.Region) {
+		n, givenBack := a.Amount(k.limit.Meter), a.GivenBack(k.limit.Meter)
+		if n+givenBack == 0 || k.regional && k.region != st.Region {
+			continue
+		}
+		if k.note(a.DecidedUS, a.Snapshot, n, givenBack); n > 0 {
 			k.countOf(st).record(n, a.Snapshot, covered, nearEdge)
-			k.note(a.DecidedUS, a.Snapshot, n)
-			if a.Degraded {
-				k.stats.degraded.add(w.quarterUS)
-			}
+		}
+		if a.Degraded {
+			k.stats.degraded.add(w.quarterUS)
 		}
 	}
 }

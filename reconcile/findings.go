@@ -133,7 +133,7 @@ func (f *findings) add(t *limitStats) {
 	t.Max = t.histogram.max
 	if t.Max > 0 {
 		t.Excess, t.Cause = uint64(math.Ceil(slices.Max(t.excess[:]))), t.overshootCause(f.lostUS)
-		// A metered ceiling counts after the response, so it is no harder than a rate.
+		// A response may report more of a meter than was reserved, so a metered ceiling is no harder than a rate.
 		if hard := t.Limit.PeriodToUS != 0 && t.Limit.Meter == ""; hard || t.histogram.p99() > target {
 			t.OverTarget = true
 			f.overTarget++

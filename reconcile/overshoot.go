@@ -18,6 +18,7 @@ var shortWindowsUS = [...]int64{secondUS, 10 * secondUS, 60 * secondUS}
 type admission struct {
 	startUS            int64
 	snapshot, admitted uint64
+	givenBack          uint64 // to a ceiling, by requests that the service failed
 }
 
 // longWindow is a key's open window of the limit's own period.
@@ -57,7 +58,7 @@ func (w *Window) overshoot() float64 {
 }
 
 // note keeps an admission until the quarter hour ends, when it is known whether the limit applied to it.
-func (k *counter) note(decidedUS int64, snapshot, n uint64) {
+func (k *counter) note(decidedUS int64, snapshot, n, givenBack uint64) {
 	step := schemas.QuarterUS
 	if k.limit.PerUS > 0 {
 		step = gcd(secondUS, k.limit.PerUS)
@@ -66,10 +67,11 @@ func (k *counter) note(decidedUS int64, snapshot, n uint64) {
 	for i := len(k.admissions) - 1; i >= 0 && k.admissions[i].startUS == startUS; i-- {
 		if k.admissions[i].snapshot == snapshot {
 			k.admissions[i].admitted += n
+			k.admissions[i].givenBack += givenBack
 			return
 		}
 	}
-	k.admissions = append(k.admissions, admission{startUS, snapshot, n})
+	k.admissions = append(k.admissions, admission{startUS, snapshot, n, givenBack})
 }
 
 func gcd(a, b int64) int64 {
@@ -132,9 +134,11 @@ func (k *counter) addToPeriod() {
 func (k *counter) addToCeiling(inRange bool) {
 	l := &k.long
 	l.startUS, l.lengthUS = k.limit.PeriodFromUS, k.limit.PeriodToUS-k.limit.PeriodFromUS
+	var givenBack uint64
 	for _, s := range k.admissions {
-		l.admitted += s.admitted
+		l.admitted, givenBack = l.admitted+s.admitted, givenBack+s.givenBack
 	}
+	l.admitted -= min(givenBack, l.admitted)
 	if now := (Window{k.selector, l.startUS, l.lengthUS, l.admitted, float64(k.limit.Ceiling), ""}); inRange && now.fill() >= l.worst.fill() {
 		l.worst, l.limit = now, k.limit
 	}

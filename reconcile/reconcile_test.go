@@ -191,6 +191,20 @@ func TestCeilingCountsItsWholePeriod(t *testing.T) {
 	equal(t, "rows of an idle hour", r.run(between(5*time.Hour, 6*time.Hour), reconcile.Options{}).Overshoot.TotalRows, 0)
 }
 
+func TestWhatFailedRequestsGaveBackIsNoOvershoot(t *testing.T) {
+	r := newRig(t)
+	n := r.replay(anonymous("tenant: {ceiling: 10, per: day}"))
+	n.status = 503
+	n.send("a", 0, 15)
+	n.status = 200
+	n.send("a", time.Minute, 12)
+	n.stop()
+	report := r.all()
+	clean(t, report)
+	row := report.Overshoot.Rows[0]
+	equal(t, "admitted, refused and taken", []uint64{row.Admitted, row.Refused, row.Worst.Admitted}, []uint64{25, 2, 10})
+}
+
 func TestTamperedCountsAreDriftAndDoNotCancel(t *testing.T) {
 	r := newRig(t)
 	n := r.replay(fivePerSecond)

@@ -125,6 +125,7 @@ type node struct {
 	out        *producer.Backfill
 	reportedUS int64
 	endUS      int64
+	status     int
 	edit       func(*schemas.Record)
 	tamper     func([]schemas.Count) []schemas.Count
 }
@@ -139,7 +140,7 @@ func (r *rig) node(kind schemas.StreamKind, yaml string, opts enforcer.Options) 
 	out, err := producer.OpenBackfill(r.producerOptions(), stream, schemas.Verified{})
 	check(r.t, err)
 	r.t.Cleanup(out.Abandon)
-	return &node{rig: r, Enforcer: enforcer.New(compile(r.t, 1, yaml), opts), out: out, reportedUS: stream.FromUS, endUS: stream.ToUS}
+	return &node{rig: r, Enforcer: enforcer.New(compile(r.t, 1, yaml), opts), out: out, reportedUS: stream.FromUS, endUS: stream.ToUS, status: 200}
 }
 
 func (r *rig) replay(yaml string) *node { return r.node(schemas.Replay, yaml, enforcer.Options{}) }
@@ -151,10 +152,11 @@ func (n *node) send(client string, when time.Duration, requests int) {
 	for range requests {
 		n.Decide(&enforcer.Request{Client: client, Method: "GET", Path: "/"}, at(when), &d)
 		record := schemas.Record{TimeUS: at(when).UnixMicro()}
-		d.Fill(&record, 200)
+		d.Fill(&record, n.status)
 		if n.edit != nil {
 			n.edit(&record)
 		}
+		d.Finish(&record)
 		check(n.t, n.out.Append(n.t.Context(), &record))
 	}
 }

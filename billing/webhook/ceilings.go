@@ -173,8 +173,7 @@ func (s *scan) note(snapshot *rules.Snapshot, c books.Caller) {
 			seen[period] = true
 			st := snapshot.Standing(principal, min(s.now.UnixMicro(), period.ToUS-1))
 			for _, q := range st.Quotas() {
-				// The gate's rates overstate what counts toward a tenant's monthly spend limit, so the books' cost judges that.
-				if q.Per != per || q.Counts == rules.Money && (st.Tariff == nil || per == rules.Month && q.Each() == schemas.ScopeTenant) {
+				if q.Per != per || q.IsMonthlySpend() || q.Counts == rules.Money && st.Tariff == nil {
 					continue
 				}
 				if s.periods[period] == nil {

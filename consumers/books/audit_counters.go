@@ -140,7 +140,7 @@ func (c *Counters) Scan(ctx context.Context, s Scan) error {
 	meters := `''`
 	if c.metered {
 		meters = `arrayStringConcat(arrayMap((name, n) -> concat(name, '\xFF', reinterpretAsFixedString(n)),
-			arrayPushBack(meter_names, 'bytes'), arrayPushBack(` + limitCounts(recordWholes, recordAmounts) + `, bytes)))`
+			arrayPushBack(meter_names, 'bytes'), arrayPushBack(` + recordWholes + `, bytes)))`
 	}
 	// These are reused, so that a row allocates only its string.
 	var (
@@ -250,7 +250,7 @@ func unpackAdmission(p packing, decidedUS int64) Admission {
 	return a
 }
 
-// Amount is what the request was admitted with under a limit on this meter. Money is in ticks.
+// Amount is what the request was admitted with under a limit on this meter.
 func (a *Admission) Amount(meter string) uint64 {
 	if a.amends && spentAtDecision(meter) {
 		return 0

@@ -78,6 +78,24 @@ func (st *Standing) passed(atUS, nowUS int64) bool {
 	return true
 }
 
+// PlanCap returns the monthly spend limit of a known tenant's plan or override, whatever its own cap is. It is nil if there is none.
+func (st *Standing) PlanCap() *Quota {
+	uncapped := *st
+	uncapped.ownCap = nil
+	for _, q := range uncapped.Quotas() {
+		if q.IsMonthlySpend() {
+			return q
+		}
+	}
+	return nil
+}
+
+// IsMonthlySpend reports whether the quota limits what a whole tenant spends in a month. Such a limit
+// goes by what the books say that the month has cost. Other spend limits go by the gate's rates alone.
+func (q *Quota) IsMonthlySpend() bool {
+	return q.Counts == Money && q.Per == Month && q.Scope == schemas.ScopeTenant
+}
+
 // Quotas returns the limits of a known tenant's plan with its override and its own cap, from
 // the narrowest scope to the widest. The caller must not change them.
 func (st *Standing) Quotas() []*Quota {

@@ -268,12 +268,12 @@ func (f *faultyFleet) gatewaysAreLost() {
 			}
 		}
 		limit = runJSON[api.TenantLimits](f.t, f.args("tenants", "limits", "scaled")...).Limits[0]
-		return *limit.Remaining == 0
+		return limit.Remaining.IsZero()
 	})
 	// A gateway may have served all that it held at its last report, which is a small multiple of what it had just used.
 	unusable := ceiling - f.used["scaled"]
-	if f.t.Logf("%d of %d could not be used", unusable, ceiling); unusable > (3*each+2)*len(lost) || *limit.Used != uint64(ceiling) {
-		f.t.Errorf("%d were served, and the tenant is told of %d", f.used["scaled"], *limit.Used)
+	if f.t.Logf("%d of %d could not be used", unusable, ceiling); unusable > (3*each+2)*len(lost) || limit.Used.Whole != uint64(ceiling) {
+		f.t.Errorf("%d were served, and the tenant is told of %d", f.used["scaled"], limit.Used.Whole)
 	}
 	f.wantComplete()
 }

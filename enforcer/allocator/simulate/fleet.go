@@ -50,6 +50,8 @@ type Fleet struct {
 	network  Network
 	random   *rand.Rand
 
+	noBalances bool
+
 	nodes   []*node
 	started int // nodes, those that have died included
 	owner   *owner
@@ -97,9 +99,18 @@ type request struct {
 
 // NewFleet returns nodes that have reached their allocator, at a Unix time in microseconds.
 func NewFleet(snapshot *rules.Snapshot, nodes int, network Network, seed uint64, nowUS int64) *Fleet {
+	return newFleet(snapshot, nodes, network, seed, nowUS, false)
+}
+
+// NewReplayFleet is [NewFleet] for a log, which has no top-ups: see [enforcer.Options.NoBalances].
+func NewReplayFleet(snapshot *rules.Snapshot, nodes int, nowUS int64) *Fleet {
+	return newFleet(snapshot, nodes, DefaultNetwork(), 1, nowUS, true)
+}
+
+func newFleet(snapshot *rules.Snapshot, nodes int, network Network, seed uint64, nowUS int64, noBalances bool) *Fleet {
 	f := &Fleet{
 		clock: clock{nowUS: nowUS}, snapshot: snapshot, network: network, random: rand.New(rand.NewPCG(seed, 1)),
-		nodes: make([]*node, nodes),
+		nodes: make([]*node, nodes), noBalances: noBalances,
 	}
 	f.owner = f.newOwner()
 	for i := range f.nodes {
@@ -131,7 +142,7 @@ func (f *Fleet) startNode(i int, earlier *node) {
 	if n.journal != nil {
 		n.leases.KeepStandby(n.journal, n.journal.contents(), f.timeOf(n))
 	}
-	n.enforcer = enforcer.New(f.snapshot, enforcer.Options{MaxKeys: max(fleetKeys/len(f.nodes), minNodeKeys), Leases: n.leases})
+	n.enforcer = enforcer.New(f.snapshot, enforcer.Options{MaxKeys: max(fleetKeys/len(f.nodes), minNodeKeys), Leases: n.leases, NoBalances: f.noBalances})
 	f.nodes[i] = n
 	if !f.owner.dead {
 		f.connect(n, f.owner)

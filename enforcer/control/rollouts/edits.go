@@ -76,8 +76,9 @@ func Begin(ctx context.Context, tx *sql.Tx, next *rules.Snapshot, changes []cont
 // All regions share that one count, so it cannot have a size for each wave.
 func resizesCeiling(c controldb.Change) bool {
 	was, is, _ := rules.DecodeBoth[rules.Rule](c.Old(), c.New()) // both have been compiled
-	resized := was.Limit.Ceiling > 0 && is.Limit.Ceiling > 0 && was.Limit.Ceiling != is.Limit.Ceiling
-	was.Limit.Ceiling = is.Limit.Ceiling
+	from, to := was.Limit.CeilingSize(), is.Limit.CeilingSize()
+	resized := from > 0 && to > 0 && from != to && (was.Limit.Spend == "") == (is.Limit.Spend == "")
+	was.Limit.Ceiling, was.Limit.Spend = is.Limit.Ceiling, is.Limit.Spend
 	return resized && was == is
 }
 

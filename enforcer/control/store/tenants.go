@@ -47,7 +47,7 @@ func keepOwnFields(old, o rules.Object) (body json.RawMessage, notices []string)
 		return o.Body, nil // validation says what is wrong with a body that cannot be read
 	}
 	if tenant.OwnCap != "" && tenant.OwnCap != was.OwnCap {
-		notices = []string{"own_cap stays as it was; it has a route and a command of its own"}
+		notices = []string{"own_cap stays as it was; only `tollbook tenants cap` changes it"}
 	}
 	tenant.OwnCap, tenant.Funds = was.OwnCap, was.Funds
 	return encode(tenant), notices

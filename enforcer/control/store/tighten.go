@@ -86,9 +86,9 @@ func tighter(a, b rules.Limit) bool {
 		return true
 	case a.Rate > 0 && b.Rate > 0:
 		return cmp.Or(a.Burst, a.Rate) < cmp.Or(b.Burst, b.Rate) || speed(a).Cmp(speed(b)) < 0
-	case a.Ceiling > 0 && b.Ceiling > 0:
+	case a.Ceiling > 0 && b.Ceiling > 0, a.Spend != "" && b.Spend != "":
 		periods := []rules.Per{rules.Hour, rules.Day, rules.Month}
-		return a.Ceiling < b.Ceiling || slices.Index(periods, a.Per) > slices.Index(periods, b.Per)
+		return a.CeilingSize() < b.CeilingSize() || slices.Index(periods, a.Per) > slices.Index(periods, b.Per)
 	case a.Concurrency > 0 && b.Concurrency > 0:
 		return a.Concurrency < b.Concurrency
 	}

@@ -264,6 +264,13 @@ func TestTheManualsExamplesLoadWithoutWarnings(t *testing.T) {
 	}
 }
 
+func TestASpendLimitIsAnAmountAndNeedsAPrice(t *testing.T) {
+	cfg, warnings, err := config.Parse("c", []byte("anonymous: {plan: a}\nplans: {a: {}}\ntenants: {t: {plan: a, override: {tenant: {spend: 1_500, per: month}}}}\n"))
+	if err != nil || cfg.Tenants["t"].Override.Tenant[0].Spend != "1500" || !strings.Contains(fmt.Sprint(warnings), "the plan has no price") {
+		t.Errorf("got %+v with %v, %v", cfg, warnings, err)
+	}
+}
+
 func TestWarningsNameWhatWillNotDoWhatWasMeant(t *testing.T) {
 	_, warnings, err := config.Parse("c", []byte("plans:\n  a:\n    limits: {tenant: {rate: 1, per: 1s, meter: m}}\n  b:\n    limits: {tenant: {rate: 2, per: 1s, meter: m}}\n"))
 	want := "[c: there is no credential and no anonymous plan, so every request gets 401; add one or the other " +

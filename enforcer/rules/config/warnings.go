@@ -38,7 +38,10 @@ func warn(cfg *rules.Config) rules.Problems {
 	}
 	credentials := 0
 	for _, name := range names(cfg.Tenants) {
-		w.limits(cfg.Tenants[name].Override, "tenants", name, "override")
+		override := cfg.Tenants[name].Override
+		w.limits(override, "tenants", name, "override")
+		spends := slices.ContainsFunc(slices.Concat(override.Credential, override.Application, override.Tenant), func(l rules.Limit) bool { return l.Spend != "" })
+		w.note(spends && !slices.ContainsFunc(cfg.Tenants[name].Plan, func(p rules.DatedPlan) bool { return mayHavePrice(cfg, p.Plan) }), noPrice, "tenants", name, "override")
 		for _, app := range cfg.Tenants[name].Applications {
 			credentials += len(app.Credentials)
 		}
@@ -46,9 +49,21 @@ func warn(cfg *rules.Config) rules.Problems {
 	onlyEvents := len(cfg.Events) > 0 && len(cfg.Services) == 0
 	w.note(!onlyEvents && credentials == 0 && cfg.Anonymous == nil && (cfg.Identity == nil || cfg.Identity.TenantHeader == ""), "there is no credential and no anonymous plan, so every request gets 401; add one or the other")
 	for _, id := range names(cfg.Rules) {
-		w.limit(cfg.Rules[id].Limit, "rules", id, "limit")
+		rule := cfg.Rules[id]
+		w.limit(rule.Limit, "rules", id, "limit")
+		w.note(rule.Limit.Spend != "" && !mayHavePrice(cfg, rule.Scope.Plan), noPrice, "rules", id, "limit", "spend")
 	}
+	w.note(cfg.Anonymous != nil && cfg.Plans[cfg.Anonymous.Plan].Prepaid,
+		"this plan is prepaid and anonymous callers have no balance, so they get 402 once its included units are used", "anonymous", "plan")
 	return w.found
+}
+
+const noPrice = "the plan has no price, so nothing costs money and the spend limit applies to nothing; give the plan a price"
+
+// mayHavePrice is also true of a plan that the file does not have.
+func mayHavePrice(cfg *rules.Config, name string) bool {
+	plan, listed := cfg.Plans[name]
+	return !listed || len(plan.Price) > 0
 }
 
 func (w *warnings) limits(limits rules.Limits, path ...string) {

@@ -63,6 +63,8 @@ var routeRoles = map[string]string{
 	"GET /v1/tenants/{id}/episodes":           "finance tenant",
 	"GET /v1/tenants/{id}/estimates/{period}": "finance tenant",
 	"POST /v1/tenants/{id}/links":             "finance tenant",
+	"PUT /v1/tenants/{id}/cap":                "finance tenant",
+	"DELETE /v1/tenants/{id}/cap":             "finance tenant",
 	"POST /v1/links":                          "owner finance",
 
 	"GET /v1/tenants/{id}/applications":                         "",

@@ -10,6 +10,7 @@ import (
 
 	"github.com/danielgtaylor/huma/v2"
 
+	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/spending"
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/allocator"
@@ -17,6 +18,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -34,47 +36,49 @@ type Account struct {
 	Active   bool         `json:"active" doc:"False before the tenant starts, and after it ends."`
 }
 
-// TenantLimits is the limits of a tenant's plan, with its override.
+// TenantLimits is the limits of a tenant's plan, with its override and its own cap.
 type TenantLimits struct {
-	Tenant   string        `json:"tenant"`
-	Plan     string        `json:"plan"`
-	Tier     schemas.Tier  `json:"tier"`
-	Timezone string        `json:"timezone"`
-	Active   bool          `json:"active" doc:"False before the tenant starts, and after it ends."`
-	Limits   []TenantLimit `json:"limits"`
+	Tenant   string       `json:"tenant"`
+	Plan     string       `json:"plan"`
+	Tier     schemas.Tier `json:"tier"`
+	Timezone string       `json:"timezone"`
+	Active   bool         `json:"active" doc:"False before the tenant starts, and after it ends."`
+	Caps
+	Limits []TenantLimit `json:"limits"`
 }
 
-// TenantLimit is one limit. Only a ceiling has a period, and what is left of it.
+// TenantLimit is one limit. Only a ceiling or a spend limit has a period, and what is left of it. A spend limit's figures are money.
 type TenantLimit struct {
 	Scope schemas.Scope `json:"scope" enum:"credential,application,tenant"`
 	rules.Limit
 	From   time.Time `json:"from,omitzero"`
 	Resets time.Time `json:"resets,omitzero"`
 
-	Used       *uint64  `json:"used,omitempty" doc:"Of a tenant's ceiling: what the records that have arrived show, plus unrecorded."`
-	Unrecorded uint64   `json:"unrecorded,omitempty" doc:"What gateways may have served whose records were lost. It is not billed."`
-	Remaining  *uint64  `json:"remaining,omitempty"`
-	Holders    []Holder `json:"holders,omitempty" doc:"The 1,000 applications or credentials that have used most of their ceiling."`
+	Used       *schemas.Quantity `json:"used,omitempty" doc:"Of a tenant's ceiling or spend limit: what the records that have arrived show, plus unrecorded."`
+	Unrecorded schemas.Quantity  `json:"unrecorded,omitzero" doc:"What gateways may have served whose records were lost. It is not billed."`
+	Remaining  *schemas.Quantity `json:"remaining,omitempty"`
+	Holders    []Holder          `json:"holders,omitempty" doc:"The 1,000 applications or credentials that have used most of their ceiling."`
 }
 
 // Holder is an application or a credential, and its own count under a ceiling.
 type Holder struct {
-	Application string `json:"application"`
-	Credential  string `json:"credential,omitempty"`
-	Used        uint64 `json:"used"`
-	Unrecorded  uint64 `json:"unrecorded,omitempty"`
-	Remaining   uint64 `json:"remaining"`
+	Application string           `json:"application"`
+	Credential  string           `json:"credential,omitempty"`
+	Used        schemas.Quantity `json:"used"`
+	Unrecorded  schemas.Quantity `json:"unrecorded,omitzero"`
+	Remaining   schemas.Quantity `json:"remaining"`
 }
 
 // tenantHandlers serves a tenant's account and limits.
 type tenantHandlers struct {
 	tenants   tenantDirectory
 	warehouse *books.Warehouse
+	ledger    *billing.Ledger
 	control   *sql.DB
 }
 
 func mountTenants(r *router, b *Backend) {
-	h := tenantHandlers{tenantsOf(b), b.Warehouse, b.Control}
+	h := tenantHandlers{tenantsOf(b), b.Warehouse, b.Ledger, b.Control}
 	handle(r, objectOperation("GET /tenants/{id}/account", "Show a tenant's name, plan and time zone", tokens.RoleFinance, tokens.RoleTenant), h.account)
 	handle(r, objectOperation("GET /tenants/{id}/limits", "Show a tenant's limits, and what is left of its ceilings", tokens.RoleFinance, tokens.RoleTenant), h.limits)
 }
@@ -93,18 +97,28 @@ func (h tenantHandlers) limits(ctx context.Context, in *getRequest) (TenantLimit
 	if err != nil {
 		return TenantLimits{}, err
 	}
-	out := TenantLimits{Tenant: in.id, Plan: st.Terms.Plan, Tier: st.Terms.Tier, Timezone: st.Zone.String(), Active: st.Active, Limits: []TenantLimit{}}
+	tenant, err := h.tenants.configured(ctx, in.id)
+	if err != nil {
+		return TenantLimits{}, err
+	}
+	out := TenantLimits{in.id, st.Terms.Plan, st.Terms.Tier, st.Zone.String(), st.Active, capsOf(&st, tenant.OwnCap), []TenantLimit{}}
 	for _, q := range st.Quotas() {
-		l := TenantLimit{Scope: q.Each(), Limit: rules.Limit{Name: q.Name, Meter: q.Meter}}
+		l := TenantLimit{Scope: q.Each(), Limit: rules.Limit{Name: q.Name, Meter: q.Meter, Per: q.Per}}
 		switch size := int64(q.Size); {
 		case q.PerUS > 0:
 			l.Rate, l.Burst, l.Per = int64(q.Rate), size, rules.Per(rules.Duration(time.Duration(q.PerUS)*time.Microsecond).String())
 		case q.Per == "":
 			l.Concurrency = size
+		case q.Counts != rules.Money:
+			l.Ceiling = size
+		case out.Currency == "": // with no price it applies to nothing
+			continue
 		default:
-			l.Ceiling, l.Per = size, q.Per
+			l.Spend, l.Meter = amountOfTicks(q.Size, out.Currency), ""
+		}
+		if q.Per != "" {
 			l.From, l.Resets = q.Per.Bounds(h.tenants.now(), st.Zone)
-			if err := h.addSpent(ctx, in.id, q, &l); err != nil {
+			if err := h.addSpent(ctx, in.id, out.Currency, q, &l); err != nil {
 				return out, err
 			}
 		}
@@ -113,16 +127,31 @@ func (h tenantHandlers) limits(ctx context.Context, in *getRequest) (TenantLimit
 	return out, nil
 }
 
-func (h tenantHandlers) addSpent(ctx context.Context, tenant string, q *rules.Quota, l *TenantLimit) error {
+// recorded returns what the records show of a ceiling's holders. Money is in ticks.
+func (h tenantHandlers) recorded(ctx context.Context, tenant, currency string, q *rules.Quota, period books.Range) ([]books.Holder, error) {
+	if q.IsMonthlySpend() {
+		positions, err := h.ledger.Balances.Read(ctx, billing.BalanceQuery{Tenants: []string{tenant}})
+		if err != nil {
+			return nil, err
+		}
+		// The gate's own count stands for a tenant that the books cannot price.
+		if len(positions) > 0 && positions[0].Err == nil {
+			return []books.Holder{{Used: price.Ticks(positions[0].Current.Cost[currency])}}, nil
+		}
+	}
 	spent, err := h.warehouse.Ceilings.Holders(ctx, books.HoldersQuery{
-		Range:  books.Range{FromUS: l.From.UnixMicro(), ToUS: l.Resets.UnixMicro()},
-		Tenant: tenant, Each: l.Scope, Meter: cmp.Or(l.Meter, schemas.MeterUnits), Limit: maxHolders,
+		Range: period, Tenant: tenant, Each: q.Each(), Meter: cmp.Or(q.Meter, schemas.MeterUnits), Limit: maxHolders,
 	})
+	if q.Each() == schemas.ScopeTenant && len(spent) == 0 {
+		spent = []books.Holder{{}}
+	}
+	return spent, err
+}
+
+func (h tenantHandlers) addSpent(ctx context.Context, tenant, currency string, q *rules.Quota, l *TenantLimit) error {
+	spent, err := h.recorded(ctx, tenant, currency, q, books.Range{FromUS: l.From.UnixMicro(), ToUS: l.Resets.UnixMicro()})
 	if err != nil {
 		return err
-	}
-	if l.Scope == schemas.ScopeTenant && len(spent) == 0 {
-		spent = []books.Holder{{}}
 	}
 	snapshot, err := h.tenants.rules.Snapshot(ctx)
 	if err != nil {
@@ -133,10 +162,13 @@ func (h tenantHandlers) addSpent(ctx context.Context, tenant string, q *rules.Qu
 		keys[i] = spending.Key(snapshot, q, tenant, s.Application, s.Credential, h.tenants.now())
 	}
 	unrecorded, err := leaseserver.Unrecorded(ctx, h.control, keys)
+	figure := schemas.Whole
+	if q.Counts == rules.Money {
+		figure = price.OfTicks
+	}
 	for i, s := range spent {
-		holder := Holder{Application: s.Application, Credential: s.Credential, Unrecorded: uint64(unrecorded[keys[i]])}
-		holder.Used = s.Used + holder.Unrecorded
-		holder.Remaining = uint64(l.Ceiling) - min(holder.Used, uint64(l.Ceiling))
+		lost := uint64(unrecorded[keys[i]])
+		holder := Holder{s.Application, s.Credential, figure(s.Used + lost), figure(lost), figure(q.Size - min(s.Used+lost, q.Size))}
 		if l.Scope == schemas.ScopeTenant {
 			l.Used, l.Unrecorded, l.Remaining = &holder.Used, holder.Unrecorded, &holder.Remaining
 		} else {

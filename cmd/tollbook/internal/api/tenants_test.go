@@ -12,6 +12,7 @@ import (
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/testengines"
+	"github.com/tollbook/tollbook/schemas"
 )
 
 func TestTenants(t *testing.T) {
@@ -22,6 +23,7 @@ func TestTenants(t *testing.T) {
 	admin.run("see their own data alone", seeTheirOwnDataAlone)
 	admin.run("see their own invoices alone", seeTheirOwnInvoicesAlone)
 	admin.run("see what is left", seeWhatIsLeft)
+	admin.run("set a lower cap", setALowerCap)
 	admin.run("see every shed", seeEveryShed)
 	admin.run("lose a revoked key for good", loseARevokedKey)
 	admin.run("get a rule when its wave is due", getARuleInItsWave)
@@ -69,10 +71,53 @@ func seeTheirOwnDataAlone(admin user) {
 // The plan bills none of the four requests, and yet each took from its ceilings.
 func seeWhatIsLeft(admin user) {
 	l := get[api.TenantLimits](tenantOf(admin, "contoso"), "/v1/tenants/contoso/limits").Limits
-	if len(l) != 4 || !slices.Equal(l[0].Holders, []api.Holder{{Application: "web", Credential: "web-1", Used: 4, Remaining: 496}}) ||
-		l[1].Rate != 5000 || l[1].Per != "1h" || l[2].Concurrency != 100 || l[2].Scope != "tenant" || l[3].Ceiling != 2000 || *l[3].Used != 12 || *l[3].Remaining != 1988 {
+	if len(l) != 4 || !slices.Equal(l[0].Holders, []api.Holder{{Application: "web", Credential: "web-1", Used: schemas.Whole(4), Remaining: schemas.Whole(496)}}) ||
+		l[1].Rate != 5000 || l[1].Per != "1h" || l[2].Concurrency != 100 || l[2].Scope != "tenant" || l[3].Ceiling != 2000 || l[3].Used.Whole != 12 || l[3].Remaining.Whole != 1988 {
 		admin.Errorf("the limits are %+v", l)
 	}
+}
+
+func setALowerCap(admin user) {
+	admin.want(200, "POST /v1/apply?name=thrifty", fmt.Sprintf(`
+plans:
+  budget:
+    limits: {tenant: {name: budget, spend: 500, per: month}, credential: {spend: 9, per: day}}
+    price: {currency: EUR, charges: [{name: Calls, unit: "0.40", included: 1}]}
+tenants: {thrifty: {plan: budget, applications: {web: {credentials: {web-1: {key_sha256: %x}}}}}}`, sha256.Sum256([]byte("thrifty"))))
+	const route = "/v1/tenants/thrifty/cap"
+	u := tenantOf(admin, "thrifty")
+	for _, amount := range []string{"500.01", "0", "-1", "1,000", ""} {
+		u.want(422, "PUT "+route, `{"spend":"`+amount+`"}`)
+	}
+	admin.want(422, "PUT /v1/tenants/fabrikam/cap", `{"spend":"1"}`) // its plan has no price
+	if got := decoded[api.CapReceipt](u.want(200, "PUT "+route, `{"spend":" 1"}`)).Caps; got != (api.Caps{Currency: "EUR", PlanCap: "500.00", OwnCap: "1.00"}) {
+		u.Errorf("the caps are %+v", got)
+	}
+	if e := get[api.AuditPage](admin, "/v1/audit?kind=tenant&id=thrifty").Entries[0]; !strings.Contains(string(e.After), `"own_cap":"1.00"`) {
+		u.Errorf("the last entry is %+v", e)
+	}
+	admin.awaitPropagation("/v1/tenants/thrifty")
+	if got := admin.traffic(2, "thrifty", "/v1/users"); got[200] != 2 {
+		u.Errorf("the statuses are %v", got)
+	}
+	if refused := send("GET", admin.gateway+"/mail", "thrifty", ""); refused.status != 429 || !strings.Contains(refused.body, "own-cap") {
+		u.Errorf("a request for more than the cap got %v", refused)
+	}
+	testengines.Eventually(u, "the limits show both requests", func() bool {
+		l := get[api.TenantLimits](u, "/v1/tenants/thrifty/limits").Limits
+		return len(l) == 2 && len(l[0].Holders) == 1 && l[1].Spend == "1.00" &&
+			fmt.Sprint(l[0].Holders[0].Remaining, l[1].Used, l[1].Remaining) == "8.2 0.4 0.6" // only the tenant's month has a call included
+	})
+
+	u.want(200, "DELETE "+route, "")
+	if l := get[api.TenantLimits](u, "/v1/tenants/thrifty/limits"); l.OwnCap != "" || l.Limits[1].Spend != "500.00" {
+		u.Errorf("the limits are %+v", l)
+	}
+	for i := range 18 {
+		u.want(200, "PUT "+route, fmt.Sprintf(`{"spend":"%d"}`, i+2))
+	}
+	u.want(409, "DELETE "+route, "")
+	admin.want(200, "DELETE "+route, "")
 }
 
 func seeEveryShed(admin user) {

@@ -36,6 +36,8 @@ func limitText(l rules.Limit) string {
 	switch {
 	case l.Concurrency > 0:
 		return fmt.Sprintf("%d in flight", l.Concurrency)
+	case l.Spend != "":
+		return fmt.Sprintf("spend %s a calendar %s", l.Spend, l.Per)
 	case l.Ceiling > 0:
 		return fmt.Sprintf("%d%s a calendar %s", l.Ceiling, meter, l.Per)
 	case l.Burst > 0 && l.Burst != l.Rate:

@@ -38,6 +38,7 @@ type ReplayOptions struct {
 //
 // Each request ends the moment it is decided. So concurrency limits refuse nothing, load
 // is shed only by a capacity's rate, and bytes is the only response meter that is counted.
+// Spend limits apply at the gate's rates, and a prepaid plan is served like any other.
 //
 // A replay that fails cannot be resumed, and leaves its stream incomplete.
 func (r *Runner) Replay(ctx context.Context, inputs Inputs, snapshot *rules.Snapshot, opts ReplayOptions) (*Result, error) {
@@ -69,11 +70,11 @@ func (r *Runner) Replay(ctx context.Context, inputs Inputs, snapshot *rules.Snap
 		}
 	}
 	if opts.Nodes > 1 {
-		run.fleet = simulate.NewFleet(snapshot, opts.Nodes, simulate.DefaultNetwork(), 1, run.FromUS)
+		run.fleet = simulate.NewReplayFleet(snapshot, opts.Nodes, run.FromUS)
 		run.counters, run.balancer = run.fleet, rand.New(rand.NewPCG(1, 0))
 		run.ToUS += fleetTailUS
 	} else {
-		run.enforcer = enforcer.New(snapshot, enforcer.Options{})
+		run.enforcer = enforcer.New(snapshot, enforcer.Options{NoBalances: true})
 		run.counters = run.enforcer
 	}
 	stream := schemas.Stream{
@@ -211,6 +212,7 @@ func (run *replayRun) write(ctx context.Context, d *enforcer.Decision, timeUS in
 		d.Fill(r, http.StatusTooManyRequests)
 	}
 	d.Finish(r)
+	r.Meters = nil // Finish adds gate meters, and the books would take those for what live gateways have counted
 	if err := run.out.Append(ctx, r); err != nil {
 		return err
 	}

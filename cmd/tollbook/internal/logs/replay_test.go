@@ -183,6 +183,33 @@ tenants: {contoso: {plan: team, applications: {web: {credentials: {office: {cidr
 	}
 }
 
+func TestAReplayGivesBackWhatFailedAndNeedsNoBalance(t *testing.T) {
+	t.Parallel()
+	const config = `
+anonymous: {plan: paid}
+plans:
+  paid:
+    prepaid: true
+    limits: {tenant: [{name: calls, ceiling: 3, per: day}, {name: tokens, ceiling: 9, per: day, meter: output_tokens}], credential: {spend: 1, per: hour}}
+    price: {currency: USD, charges: [{name: Calls, unit: "0.40"}]}
+services: {models: {routes: [{api: /, usage: openai}]}}`
+	var log string
+	for i, status := range []int{503, 500, 502, 200, 200, 200} {
+		log += line(time.Duration(i)*time.Second, "192.0.2.1", "/", status, 5)
+	}
+	p := start(t)
+	for _, nodes := range []int{1, 3} {
+		result, err := p.Replay(t.Context(), files(log), p.apply(config), ReplayOptions{Nodes: nodes})
+		must(t, err)
+		if result.Verdicts.Allow != 5 || result.Verdicts.Deny != 1 {
+			t.Errorf("%d nodes gave %+v, want all but the request that would pass the spend limit", nodes, result.Verdicts)
+		}
+	}
+	if gate := p.totals().Billable.Gate; gate != nil {
+		t.Errorf("the replays wrote the gate meters %v", gate)
+	}
+}
+
 func TestEachHostNameIsACallerOfItsOwn(t *testing.T) {
 	t.Parallel()
 	p := start(t)

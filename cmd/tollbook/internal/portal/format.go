@@ -108,7 +108,17 @@ func pastTense(verdict schemas.Verdict) string {
 
 // refusalReason gives a refusal's reason, to follow a colon.
 func refusalReason(r books.Reason) string {
+	switch {
+	case r.Scope == schemas.ScopeOutage && r.Policy == rules.BalancePolicy:
+		return "an outage on our side kept us from checking the prepaid balance, and nothing was taken from it"
+	case r.Scope == schemas.ScopeTenant && r.Policy == rules.OwnCapPolicy:
+		return "the monthly cap that the account set itself could not cover the most that a request may cost"
+	case r.Policy == rules.FirstReportPolicy:
+		return "the route had not yet reported how much a request uses, and until it has, an account's requests go one at a time"
+	}
 	switch r.Scope {
+	case schemas.ScopeBalance:
+		return "the prepaid balance could not cover the most that a request may cost"
 	case schemas.ScopeOverload:
 		switch r.Tier {
 		case schemas.Paid:
@@ -156,6 +166,8 @@ func limitText(l rules.Limit) string {
 	switch {
 	case l.Concurrency > 0:
 		return human.Count(l.Concurrency, "request") + " at a time"
+	case l.Spend != "":
+		return fmt.Sprintf("Spend of %s each %s", human.Money(string(l.Spend)), l.Per)
 	case l.Ceiling > 0:
 		return fmt.Sprintf("%s %s each %s", human.Number(l.Ceiling), what, l.Per)
 	}

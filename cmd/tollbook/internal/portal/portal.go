@@ -89,6 +89,7 @@ func (s *site) mount(mux *http.ServeMux) {
 
 	get("usage", "usage", aboutTenant(usagePage))
 	get("limits", "limits", aboutTenant(limitsPage))
+	post("cap", "limits", aboutTenant(changeCap))
 	get("refusals", "refusals", aboutTenant(refusalsPage))
 	get("requests", "requests", aboutTenant(requestsPage))
 	get("request", "requests", aboutTenant(requestPage))

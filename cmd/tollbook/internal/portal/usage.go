@@ -170,22 +170,3 @@ func usageCSV(p *page, s span) error {
 	}
 	return p.sendCSV(s.fileName("usage"), rows)
 }
-
-func limitsPage(p *page) error {
-	limits, err := get[api.TenantLimits](p, p.tenantPath("limits"), nil)
-	if err != nil {
-		return err
-	}
-	data := struct {
-		*page
-		Ceilings, Rates []api.TenantLimit
-	}{page: p}
-	for _, l := range limits.Limits {
-		if l.Ceiling > 0 {
-			data.Ceilings = append(data.Ceilings, l)
-		} else {
-			data.Rates = append(data.Rates, l)
-		}
-	}
-	return render(p, "limits", "Limits", data)
-}
