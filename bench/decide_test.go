@@ -29,12 +29,14 @@ const (
 	api   = "GET /v1/users"
 )
 
+var start = time.Date(2026, 1, 10, 12, 0, 0, 0, time.UTC)
+
 var keys = flag.Int("keys", 10_000, "how many keys the benchmarks use")
 
 func key(i int) string { return fmt.Sprintf("key_%028d", i) }
 
 func run(b *testing.B, allow func(key string, now time.Time) bool) {
-	now, order := time.Date(2026, 1, 10, 12, 0, 0, 0, time.UTC), make([]string, *keys)
+	now, order := start, make([]string, *keys)
 	for i, k := range rand.New(rand.NewPCG(1, 2)).Perm(*keys) {
 		order[i] = key(k)
 		// Keys arrive in another order than they were first seen, and in their own

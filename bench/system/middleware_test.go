@@ -106,13 +106,18 @@ func BenchmarkMiddleware(b *testing.B) {
 	})
 }
 
+func startRedis(b *testing.B) (address string) {
+	testengines.Need(b, "redis-server")
+	address = testengines.FreeAddr(b)
+	host, port, _ := net.SplitHostPort(address)
+	start(b, address, exec.Command("redis-server", "--bind", host, "--port", port, "--dir", b.TempDir(), "--save", "", "--appendonly", "no"))
+	return address
+}
+
 // BenchmarkRedis is four pipelined INCRBY, the least that counting there takes: no
 // expiry, no script, no persistence, and a client that only writes prepared bytes.
 func BenchmarkRedis(b *testing.B) {
-	testengines.Need(b, "redis-server")
-	address := testengines.FreeAddr(b)
-	host, port, _ := net.SplitHostPort(address)
-	start(b, address, exec.Command("redis-server", "--bind", host, "--port", port, "--dir", b.TempDir(), "--save", "", "--appendonly", "no"))
+	address := startRedis(b)
 	commands := make([][]byte, *keyCount)
 	for place, key := range shuffledKeys() {
 		for _, scope := range scopes {
