@@ -34,11 +34,18 @@ func (e *Enforcer) Adjust(a allocator.Adjustment) {
 	s.adjustments[a.ID] = kept[max(len(kept)-periods, 0):]
 }
 
-// extra returns the [allocator.Adjustment.Extra] of a counter's present period. The caller holds the lock.
-func (s *shard) extra(id rules.ID, nowUS int64) int64 {
-	adjustments := s.adjustments[id]
+// extra returns the [allocator.Adjustment.Extra] of a counter's present period. Extra rests on what the records
+// have counted, so a count that was lost with its checkpoint is first raised to that. The caller holds the lock.
+func (s *shard) extra(c counter, nowUS int64) int64 {
+	adjustments := s.adjustments[c.id]
 	for i := range adjustments {
 		if a := &adjustments[i]; a.Limit.Covers(nowUS) {
+			if counted := uint64(a.Counted); counted > c.whole && !c.inGrace(nowUS) {
+				if a.Limit.IsBalance() {
+					s.noteStart(c.id, s.startedWith[c.id]+counted-c.whole)
+				}
+				c.whole = counted
+			}
 			return a.ExtraAt(nowUS)
 		}
 	}

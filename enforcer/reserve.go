@@ -184,17 +184,17 @@ func (cl *claim) room(nowUS int64) uint64 {
 // unspent is what such a ceiling would have left, were nothing reserved.
 func (cl *claim) unspent(nowUS int64) int64 {
 	c, q := cl.counter, cl.quota
-	size, used := int64(q.Size), c.whole
-	if c.inGrace(nowUS) {
-		used = c.before
-	}
+	size := int64(q.Size)
 	if q.IsBalance() {
 		size = 0
 	}
 	if q.Counts >= rules.Money {
-		size += cl.shard.extra(c.id, nowUS)
+		size += cl.shard.extra(c, nowUS)
 	}
-	return size - int64(used)
+	if c.inGrace(nowUS) {
+		return size - int64(c.before)
+	}
+	return size - int64(c.whole)
 }
 
 // Settle writes what the request costs into its record, as the gate meters of package schemas. Call it when the

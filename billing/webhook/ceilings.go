@@ -236,29 +236,35 @@ func (s *scan) measure(ctx context.Context, period books.Range, ceilings map[str
 		reached := n >= c.Size
 		// A costly route, or tokens lost with a node, can end a ceiling short of its number.
 		if snapshot, refused := s.lockouts[lockout{c.holder, c.plan, c.Name, period.ToUS}]; refused && !reached {
-			if reached, err = s.unchangedSince(ctx, snapshot, c.Tenant, c.plan); err != nil {
+			if reached, err = unchangedSince(ctx, s.config, snapshot, c.Tenant, c.plan); err != nil {
 				return nil, err
 			}
 		}
-		if n >= c.Size-c.Size/5 {
-			events = append(events, data.event(ceilingApproached, 80, s.now))
-		}
-		if reached {
-			events = append(events, data.event(ceilingReached, 100, s.now))
-		}
+		events = append(events, data.events(n, c.Size, reached, s.now)...)
 	}
 	return events, nil
 }
 
 // unchangedSince keeps a refusal by an old ceiling from counting against one that was raised.
-func (s *scan) unchangedSince(ctx context.Context, snapshot uint64, tenant, plan string) (bool, error) {
+func unchangedSince(ctx context.Context, config *store.Store, snapshot uint64, tenant, plan string) (bool, error) {
 	for kind, id := range map[rules.Kind]string{rules.KindTenant: tenant, rules.KindPlan: plan} {
-		stored, err := s.config.Get(ctx, kind, id)
+		stored, err := config.Get(ctx, kind, id)
 		if err != nil && !errors.Is(err, sqlrows.ErrNotFound) || stored.Snapshot > snapshot {
 			return false, err
 		}
 	}
 	return true, nil
+}
+
+// events returns one for each threshold that has been crossed.
+func (d ceilingData) events(used, size uint64, reached bool, at time.Time) (events []event) {
+	if used >= size-size/5 {
+		events = append(events, d.event(ceilingApproached, 80, at))
+	}
+	if reached {
+		events = append(events, d.event(ceilingReached, 100, at))
+	}
+	return events
 }
 
 // event leaves the names of the plan and the limit out of the id, as the enforcer does out of a counter's.

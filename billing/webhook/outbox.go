@@ -1,4 +1,4 @@
-// Package webhook tells one endpoint about closed invoices and filling ceilings.
+// Package webhook tells one endpoint about closed invoices, filling ceilings and falling balances.
 //
 // An event is a row in the control store before it is sent, and its id follows
 // from what happened, so finding it twice makes one event. Delivery is at least
@@ -28,6 +28,8 @@ const (
 	invoiceClosed     = "invoice.closed"
 	ceilingApproached = "ceiling.approached"
 	ceilingReached    = "ceiling.reached"
+	balanceLow        = "balance.low"
+	balanceExhausted  = "balance.exhausted"
 )
 
 // Outbox is the events and the state of their delivery. It is safe for concurrent use.
@@ -71,11 +73,15 @@ func newEvent[T any](kind, tenant string, at time.Time, data T, identity ...stri
 	return event{fmt.Sprintf("msg_%x", sum[:16]), kind, tenant, string(body), at}
 }
 
+func isEnabled(ctx context.Context, db sqlrows.Querier) (bool, error) {
+	rows, err := sqlrows.Collect(ctx, db, sqlrows.One[int64], `SELECT id FROM webhook_state`)
+	return len(rows) > 0, err
+}
+
 // addEvents keeps the events that are new, unless webhooks have never been turned on.
 func addEvents(ctx context.Context, tx *sql.Tx, events []event) error {
-	var enabled bool
-	err := tx.QueryRowContext(ctx, `SELECT EXISTS (SELECT 1 FROM webhook_state)`).Scan(&enabled)
-	if err == nil && enabled {
+	enabled, err := isEnabled(ctx, tx)
+	if enabled {
 		rows := make([][]any, len(events))
 		for i, e := range events {
 			rows[i] = []any{e.id, e.kind, e.tenant, e.at.UnixMicro(), e.body}

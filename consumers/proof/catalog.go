@@ -29,6 +29,15 @@ func (c *Catalog) Quarters(ctx context.Context, r books.Range) ([]books.Quarter,
 	return quartersIn(ctx, c.control, r)
 }
 
+// ChangedSince lists, in order, the quarter hours that have had records since a time. Only their starts and counts of changes are set.
+func (c *Catalog) ChangedSince(ctx context.Context, sinceUS int64) ([]books.Quarter, error) {
+	return sqlrows.Collect(ctx, c.control, func(q *books.Quarter) []any { return []any{&q.StartUS, &q.Changes} }, `
+		SELECT quarter_us, CAST(sum(changes) AS BIGINT) FROM (
+			SELECT quarter_us, changes FROM quarters WHERE changed_us >= $1 OR quarter_us IN (SELECT quarter_us FROM quarter_changes)
+			UNION ALL SELECT quarter_us, 1 FROM quarter_changes) AS changed
+		GROUP BY quarter_us ORDER BY quarter_us`, sinceUS)
+}
+
 // FrozenDays implements [books.Catalog].
 func (c *Catalog) FrozenDays(ctx context.Context, r books.Range) (frozen []time.Time, err error) {
 	startsUS, err := sqlrows.Collect(ctx, c.control, func(us *int64) []any { return []any{us} },

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/loop"
@@ -99,7 +100,7 @@ func (n *Node) loadCounters() error {
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
-	if err == nil {
+	if n.hadCheckpoint = err == nil; err == nil {
 		err = errors.Join(n.enforcer.Load(file), file.Close())
 	}
 	if err != nil {
@@ -120,6 +121,17 @@ func (n *Node) saveCounters() error {
 		return err
 	}
 	return file.CloseAtomicallyReplace()
+}
+
+// HadCheckpoint reports whether a node that counts alone started from saved counters.
+func (n *Node) HadCheckpoint() bool { return n.hadCheckpoint }
+
+// Adjust is [enforcer.Enforcer.Adjust], for the host of a node that counts alone.
+func (n *Node) Adjust(a allocator.Adjustment) { n.enforcer.Adjust(a) }
+
+// RecountBalance is [enforcer.Enforcer.RecountBalance], for that host.
+func (n *Node) RecountBalance(tenant, currency string, ticks int64) {
+	n.enforcer.RecountBalance(tenant, currency, ticks)
 }
 
 // historyBudget bounds how long reading old snapshots may delay a start.

@@ -55,6 +55,8 @@ type Node struct {
 	rewinds atomic.Uint64 // how many of the clock's steps back the counters have followed
 	saving  sync.Mutex    // held while the counters are saved
 
+	hadCheckpoint bool
+
 	stopLoops func()
 	closing   sync.Once
 

@@ -50,6 +50,7 @@ func (c controlRole) start(ctx context.Context, routes *http.ServeMux, address *
 	if err != nil {
 		return nil, err
 	}
+	c.startAdjuster(backend)
 	if c.opts.Temporary {
 		api.Mount(routes, backend)
 	} else if err := c.serveWithPortal(ctx, routes, backend, address); err != nil {

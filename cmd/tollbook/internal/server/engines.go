@@ -15,6 +15,7 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kgo"
 
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/spending"
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/consumers/proof"
@@ -113,6 +114,8 @@ type stores struct {
 	warehouse *books.Warehouse
 	keeper    *proof.Keeper
 	messages  *consumers.Store
+	// adjuster is nil without the control role.
+	adjuster *spending.Adjuster
 	// migrated is closed once a shard of the warehouse has this binary's tables.
 	migrated chan struct{}
 }

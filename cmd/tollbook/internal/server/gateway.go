@@ -105,6 +105,9 @@ func (g *gatewayRole) start(ctx context.Context) (err error) {
 		defer cancel()
 		return g.node.Close(ctx)
 	})
+	if err := g.followAdjustments(ctx); err != nil {
+		return err
+	}
 	g.metrics.add(nodeMetrics(g.node))
 	if g.opts.WhenFull == producer.Refuse {
 		g.health.refusing.Store(g.node)

@@ -1,5 +1,5 @@
-// Package spending tells an allocator what the records say of its ceilings. It joins the
-// proof's streams, the warehouse's totals and the configuration, and decides nothing.
+// Package spending tells those who enforce ceilings what the books say of them. [Records] answers an allocator's
+// questions, and decides nothing. The [Adjuster] turns balances and the month's cost into adjustments of the ceilings on money.
 package spending
 
 import (
