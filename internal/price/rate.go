@@ -67,13 +67,18 @@ func Rates(p *Price) []Rate {
 			r.Allowance += ":" + strconv.Itoa(i)
 		}
 		dearest, units := cmp.Or(c.Unit, c.Amount), uint64(max(c.Size, 1))
+		hasFee := false
 		for j, tier := range c.Tiers {
 			if tier.Unit.Quantity().Compare(dearest.Quantity()) > 0 {
 				dearest = tier.Unit
 			}
-			if c.Model == ModelGraduated && dearest.Quantity().IsZero() && j < len(c.Tiers)-1 {
+			hasFee = hasFee || j > 0 && !tier.Flat.Quantity().IsZero() // the first tier's is due with no usage
+			if c.Model == ModelGraduated && dearest.Quantity().IsZero() && !hasFee && j < len(c.Tiers)-1 {
 				r.Free = uint64(c.Included + tier.UpTo)
 			}
+		}
+		if hasFee && dearest.Quantity().IsZero() {
+			dearest = "0.00000001" // a tick, so that a gateway stops where the books cannot pay the next fee
 		}
 		r.PerUnit = ticksPerUnit(dearest, units)
 		rates[i] = r
