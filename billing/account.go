@@ -86,6 +86,15 @@ type Usage struct {
 // Price prices the period on the terms that it was last billed on.
 func (a *Account) Price(usage Usage) ([]Line, error) { return a.usageOf(usage).lines() }
 
+// UsageCost is like [Account.Price], but gives what the usage lines come to in each currency before they are rounded.
+func (a *Account) UsageCost(usage Usage) (map[string]schemas.Quantity, error) {
+	charged, parts := a.usageOf(usage).charged()
+	if len(charged) == 0 {
+		return nil, nil
+	}
+	return price.UsageCost(parts, charged[0].Of)
+}
+
 // Due is like [Account.Price], but gives the lines that the next close would correct the period to, and what they leave out.
 func (a *Account) Due(usage Usage) ([]Line, Uncharged, error) {
 	t := a.usageOf(usage)

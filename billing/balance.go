@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"math"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/tollbook/tollbook/internal/price"
@@ -48,7 +49,8 @@ type Flows struct {
 	Gate schemas.Quantity
 }
 
-func (f *Flows) add(o Flows) {
+// Add adds other flows to f.
+func (f *Flows) Add(o Flows) {
 	*f = Flows{f.Granted.Plus(o.Granted), f.Spent.Plus(o.Spent), f.Expired.Plus(o.Expired), f.Revoked.Plus(o.Revoked), f.Gate.Plus(o.Gate)}
 }
 
@@ -94,6 +96,15 @@ const (
 	CausePrice   Cause = "price_change"
 )
 
+// CausesText lists causes in words.
+func CausesText(causes []Cause) string {
+	words := make([]string, len(causes))
+	for i, c := range causes {
+		words[i] = cmp.Or(map[Cause]string{CauseOverrun: "usage beyond what was reserved", CausePrice: "a change of price"}[c], string(c))
+	}
+	return strings.Join(words, " and ")
+}
+
 // balanceOf sums one currency's grants and stretches, once those have drawn.
 func balanceOf(currency string, grants []Grant, stretches []*Stretch, nowUS int64, history bool) Balance {
 	b := Balance{Currency: currency}
@@ -105,7 +116,7 @@ func balanceOf(currency string, grants []Grant, stretches []*Stretch, nowUS int6
 	}
 	var total Flows
 	note := func(timeUS int64, f Flows) {
-		if total.add(f); history && f != (Flows{}) {
+		if total.Add(f); history && f != (Flows{}) {
 			b.Entries = append(b.Entries, Entry{timeUS, f})
 		}
 	}
@@ -139,21 +150,21 @@ func balanceOf(currency string, grants []Grant, stretches []*Stretch, nowUS int6
 	b.Granted, b.Spent, b.Expired, b.Revoked, b.Gate = total.Granted, total.Spent, total.Expired, total.Revoked, total.Gate
 	slices.SortStableFunc(b.Entries, func(x, y Entry) int { return cmp.Compare(x.TimeUS, y.TimeUS) })
 	if history && b.Available().Sign() < 0 {
-		b.Causes = causesOfDebt(currency, stretches)
+		b.Causes = causesOfDebt(currency, stretches, (*Stretch).owed)
 	}
 	return b
 }
 
 // causesOfDebt looks at the stretches that owe. If gateways reserved all of those, then usage that reserved
 // nothing came late and took their money, so it goes on to the ones before.
-func causesOfDebt(currency string, stretches []*Stretch) (causes []Cause) {
+func causesOfDebt(currency string, stretches []*Stretch, debt func(*Stretch) schemas.Quantity) (causes []Cause) {
 	note := func(cause Cause, found bool) {
 		if found && !slices.Contains(causes, cause) {
 			causes = append(causes, cause)
 		}
 	}
 	for _, s := range slices.Backward(stretches) {
-		if s.Currency != currency || s.drawn().IsZero() || s.owed().IsZero() && causes != nil {
+		if s.Currency != currency || s.drawn().IsZero() || debt(s).IsZero() && causes != nil {
 			continue
 		}
 		note(CauseEvents, s.Events)

@@ -199,8 +199,8 @@ func (b *Balances) History(ctx context.Context, tenant, currency string) (Balanc
 		if n := len(h.Days); n == 0 || h.Days[n-1].Day != date {
 			day, h.Days = Flows{}, append(h.Days, BalanceDay{})
 		}
-		day.add(e.Flows)
-		total.add(e.Flows)
+		day.Add(e.Flows)
+		total.Add(e.Flows)
 		h.Days[len(h.Days)-1] = BalanceDay{date, f(day.Granted), f(day.Spent), f(day.Expired), f(day.Revoked), total.net().Format(h.Currency)}
 	}
 	return h, nil

@@ -6,8 +6,6 @@ import (
 	"strings"
 	"sync"
 	"testing"
-
-	"github.com/tollbook/tollbook/schemas"
 )
 
 // balanceConfig has acme on a prepaid plan, and globex on one that is invoiced. A unit costs 1.00 on both.
@@ -42,23 +40,6 @@ func (r *rig) wantBalance(tenant, want string) BalanceSummary {
 		r.t.Fatalf("without its history %s has %s, and with it %s", tenant, got, s.Available)
 	}
 	return s
-}
-
-func quantity(text string) schemas.Quantity {
-	q, err := schemas.ParseQuantity(text)
-	if err != nil {
-		panic(err)
-	}
-	return q
-}
-
-func metered(name, amount string) func(*schemas.Record) {
-	return func(r *schemas.Record) {
-		if r.V = 2; r.Meters == nil {
-			r.Meters = map[string]schemas.Quantity{}
-		}
-		r.Meters[name] = quantity(amount)
-	}
 }
 
 func TestGrantsCountOnceAndBadOnesAreRefused(t *testing.T) {

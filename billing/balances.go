@@ -49,7 +49,7 @@ type Position struct {
 	Current PeriodUsage
 	Next    *Account
 
-	periods []*heldPeriod
+	stretches []*Stretch
 }
 
 // Balance returns the one in a currency, or nil.
@@ -207,7 +207,7 @@ func (h *holder) position(nowUS int64, history bool) Position {
 			p.Current = held.usage
 		}
 	}
-	if p.Err, p.periods = err, h.periods; p.Current.Account == nil {
+	if p.Err, p.stretches = err, stretches; p.Current.Account == nil {
 		p.Err = fmt.Errorf("tenant %q has no open period at %s, so this machine's clock is behind", h.tenant, instant(nowUS).Format(time.RFC3339))
 	}
 	if p.Err != nil {

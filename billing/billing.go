@@ -10,7 +10,7 @@
 //
 //  1. Draft: find who is still open, between which bounds and at what prices (draft.go, terms.go).
 //  2. Prove their records complete, and pin the rollups that were proven.
-//  3. Find who is owed corrections to earlier periods (correct.go).
+//  3. Find who is owed corrections to earlier periods (correct.go), and what balances pay (prepaid.go).
 //  4. One tenant at a time, sum the rollups into quantities (roster.go), turn those into lines with
 //     package price, and number the invoices. They wait in a temporary file (stage.go).
 //  5. Commit: insert them all in one transaction (commit.go).

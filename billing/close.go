@@ -78,12 +78,13 @@ func (l *Ledger) tryClose(ctx context.Context, req CloseRequest, deadline time.T
 	if err := d.checkBegun(ctx); err != nil {
 		return result, err
 	}
-	if err := d.findCorrections(ctx, true, min(time.Until(deadline), correctionWait)); err != nil {
+	pin := proof.PinOf(proofs...)
+	if err := d.prepare(ctx, pin, true, min(time.Until(deadline), correctionWait)); err != nil {
 		return result, err
 	}
-	s, closing := newStaged(d), amountsAt(d.now)
+	s, closing := newStaged(d, pin), amountsAt(d.now)
 	defer s.discard()
-	err = d.eachBill(ctx, proof.PinOf(proofs...), func(b *bill) error {
+	err = d.eachBill(ctx, pin, func(b *bill) error {
 		for i := 0; i < len(b.invoices) && req.Preview != ""; i++ {
 			closing.add(&b.invoices[i])
 		}

@@ -28,6 +28,9 @@ func (s *staged) commit(ctx context.Context, tx *sql.Tx, h *lastIDs, proofs []pr
 		err = s.storeAccounts(ctx, tx)
 	}
 	if err == nil {
+		err = s.storeDrawings(ctx, tx)
+	}
+	if err == nil {
 		err = s.storeInvoices(ctx, tx)
 	}
 	if err != nil {
@@ -85,6 +88,23 @@ func (s *staged) storeAccounts(ctx context.Context, tx *sql.Tx) error {
 			rows = append(rows, []any{a.Period, a.Tenant, a.FromUS, a.ToUS, a.ClosedUS, a.Body})
 		}
 		if err := accounts.Insert(ctx, rows); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *staged) storeDrawings(ctx context.Context, tx *sql.Tx) error {
+	drawings := sqlrows.NewInserter(tx, `billing_drawings (tenant, period, pin, body)`, "")
+	for batch, err := range s.drawings.Batches(batchSize) {
+		if err != nil {
+			return err
+		}
+		var rows [][]any
+		for _, d := range batch {
+			rows = append(rows, []any{d.Tenant, d.Period, d.Pin, d.Body})
+		}
+		if err := drawings.Insert(ctx, rows); err != nil {
 			return err
 		}
 	}

@@ -23,6 +23,8 @@ type revision struct {
 	// owing has the usage of the tenants whose corrections this close invoices. Their lines
 	// take far more memory, so [Ledger.correction] makes them when each tenant is billed.
 	owing map[string]*accountUsage
+	// unchanged has the usage of the roster's other tenants with a balance, who are owed one if what they drew has changed.
+	unchanged map[string]*accountUsage
 	// partial says that some tenant's correction may be left for a later close.
 	partial bool
 	// uncorrected says, for each tenant whose usage can no longer be priced, why.
@@ -38,9 +40,16 @@ type pinState struct {
 	checkedVersion int
 }
 
-// findCorrections finds the corrections that the roster is owed. An unlisted tenant that is owed one gets an account to carry it, even if it has not called.
-func (d *draft) findCorrections(ctx context.Context, proven bool, wait time.Duration) (err error) {
+// prepare finds the corrections that the roster is owed, and draws its usage from its balances: from a pin, or else from what
+// has arrived. An unlisted tenant that is owed a correction gets an account to carry it, even if it has not called.
+func (d *draft) prepare(ctx context.Context, pin *books.Pin, proven bool, wait time.Duration) (err error) {
+	if d.holderNames, err = d.ledger.holdersOf(ctx, d.config); err != nil {
+		return err
+	}
 	if d.revisions, err = d.revise(ctx, proven, wait); err != nil {
+		return err
+	}
+	if err := d.drawBalances(ctx, pin); err != nil {
 		return err
 	}
 	carriers := map[string]*Account{}
@@ -79,7 +88,7 @@ func (d *draft) revise(ctx context.Context, proven bool, wait time.Duration) (re
 	}
 	deadline := time.Now().Add(wait)
 	for _, period := range slices.Sorted(maps.Keys(byPeriod)) {
-		r := &revision{period: period, pins: byPeriod[period], owing: map[string]*accountUsage{}, partial: d.tenant != ""}
+		r := &revision{period: period, pins: byPeriod[period], owing: map[string]*accountUsage{}, unchanged: map[string]*accountUsage{}, partial: d.tenant != ""}
 		stale := func(p pinState) bool {
 			return activity.In(p.Range) != p.checkedChanges || p.checkedVersion < accountVersion
 		}
@@ -123,15 +132,18 @@ func (d *draft) reprice(ctx context.Context, r *revision, proven bool, wait time
 	}
 	return d.ledger.measure(ctx, &who, r.usage, d.tenant, func(t *accountUsage) error {
 		_, lines, err := t.due()
-		switch {
+		_, hasBalance := slices.BinarySearch(d.holderNames, t.Tenant)
+		switch differs := t.differs(lines); {
 		case err != nil:
 			// Neither a record nor a pinned price can be changed, so to fail here would stop every later close.
 			r.partial, r.uncorrected = true, append(r.uncorrected, err.Error())
-		case !t.differs(lines):
-		case d.hasAccount(t.Tenant) || d.isUnlisted(t.Tenant):
+		case !differs && !hasBalance:
+		case !d.hasAccount(t.Tenant) && !d.isUnlisted(t.Tenant):
+			r.partial = true // it waits for that tenant's next close
+		case differs:
 			r.owing[t.Tenant] = t
 		default:
-			r.partial = true // it waits for that tenant's next close
+			r.unchanged[t.Tenant] = t
 		}
 		return nil
 	})

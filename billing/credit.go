@@ -5,6 +5,7 @@ import (
 	"context"
 	"database/sql"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 	"unicode/utf8"
@@ -78,13 +79,14 @@ func (l *Ledger) Credit(ctx context.Context, req CreditRequest) (CreditNote, err
 		Amount: price.Format(minor, inv.Currency), AmountMinor: minor, Reason: req.Reason, Actor: req.Actor, IssuedAt: instant(l.opts.Now().UnixMicro()),
 	}
 	note.Key = shortDigest(cmp.Or(inv.Key, inv.Digest), note.ID, note.Amount)
-	if err := l.Series.issue(ctx, func(tx *sql.Tx, h *lastIDs) error { return note.issue(ctx, tx, h, inv.TotalMinor) }); err != nil {
+	if err := l.Series.issue(ctx, func(tx *sql.Tx, h *lastIDs) error { return note.issue(ctx, tx, h, &inv) }); err != nil {
 		return CreditNote{}, err
 	}
 	return note, nil
 }
 
-func (n *CreditNote) issue(ctx context.Context, tx *sql.Tx, h *lastIDs, leftMinor int64) error {
+func (n *CreditNote) issue(ctx context.Context, tx *sql.Tx, h *lastIDs, inv *Invoice) error {
+	leftMinor := inv.TotalMinor
 	invoice, err := invoiceSeq(n.Invoice)
 	if err != nil {
 		return err
@@ -105,7 +107,11 @@ func (n *CreditNote) issue(ctx context.Context, tx *sql.Tx, h *lastIDs, leftMino
 		return nil
 	}
 	if n.AmountMinor > leftMinor {
-		return fmt.Errorf("%w: only %s %s of %s is left to credit", ErrConflict, price.Format(max(leftMinor, 0), n.Currency), n.Currency, n.Invoice)
+		var advice string
+		if slices.ContainsFunc(inv.Lines, func(l Line) bool { return l.Kind == price.Prepaid }) {
+			advice = "; to give back what the balance paid, add a grant"
+		}
+		return fmt.Errorf("%w: only %s %s of %s is left to credit%s", ErrConflict, price.Format(max(leftMinor, 0), n.Currency), n.Currency, n.Invoice, advice)
 	}
 	h.credits++
 	n.Number = numbered(creditPrefix, h.credits)

@@ -17,6 +17,8 @@ type Documents struct {
 	Billed []Line
 	// Invoices has the period's own, and then the later ones that correct it. One that was edited is marked Altered.
 	Invoices []Invoice
+	// Drawing is what the period drew from balances, as of Billed, or nil.
+	Drawing *Drawing
 }
 
 // ErrCorrectedMeanwhile means that a close has corrected a period since its [PeriodState] was read. Read that again.
@@ -72,6 +74,15 @@ func (s *PeriodState) Documents(ctx context.Context, tenants []string) (map[stri
 			found[tenant] = Documents{Billed: a.Billed}
 		}
 	}
+	corrected := false
+	err := s.ledger.eachDrawing(ctx, billed, s.period, func(d *Drawing) {
+		found[d.Tenant], corrected = Documents{Billed: found[d.Tenant].Billed, Drawing: d}, corrected || d.Pin > s.Account(d.Tenant).BilledPin
+	})
+	if err != nil {
+		return nil, err
+	} else if corrected {
+		return nil, ErrCorrectedMeanwhile
+	}
 	if len(seqs) == 0 {
 		return found, nil
 	}
@@ -80,7 +91,7 @@ func (s *PeriodState) Documents(ctx context.Context, tenants []string) (map[stri
 	invoices, err := s.ledger.selectInvoices(ctx, false, `SELECT body, digest FROM billing_invoices WHERE `+w.SQL()+` ORDER BY seq`, w.Args...)
 	for _, inv := range invoices {
 		d := found[inv.Tenant]
-		found[inv.Tenant] = Documents{d.Billed, append(d.Invoices, inv)}
+		found[inv.Tenant] = Documents{d.Billed, append(d.Invoices, inv), d.Drawing}
 	}
 	return found, err
 }

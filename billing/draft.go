@@ -26,8 +26,10 @@ type draft struct {
 	// roster is who is still open. A close narrows it to those who can close.
 	roster
 
-	// revisions is set by [draft.findCorrections].
-	revisions []*revision
+	// These are set by [draft.prepare]. holderNames lists all who have a balance, and holders has those on the roster, once they have drawn.
+	revisions   []*revision
+	holderNames []string
+	holders     map[string]*holder
 }
 
 // draftNow drafts a period under the configuration as it is now.
@@ -178,10 +180,11 @@ type bill struct {
 	account   Account
 	invoices  []Invoice // provisional
 	corrected []Account // its earlier periods that the invoices correct, with their new Billed
+	drawings  []Drawing // with no pin yet
 }
 
 // eachBill reads the roster's usage, from a pin or else from what has arrived, and prices one tenant
-// at a time, in order. The draft keeps none of it. [draft.findCorrections] must have been called.
+// at a time, in order. The draft keeps none of it. [draft.prepare] must have been called.
 func (d *draft) eachBill(ctx context.Context, pin *books.Pin, each func(*bill) error) error {
 	// Pricing takes about as long as encoding the result, so they run side by side.
 	return pipeline.Run(batchSize, func(send func(*bill) error) error { return d.priceEach(ctx, pin, send) }, each)
@@ -206,7 +209,7 @@ func (d *draft) priceEach(ctx context.Context, pin *books.Pin, each func(*bill) 
 		if d.tenant != "" && d.config.tenants[d.tenant] == nil && !t.called && b.corrected == nil {
 			return d.noTenant()
 		}
-		if b.invoices = d.config.invoices(&b.account, lines); len(b.invoices) > 0 {
+		if b.invoices = d.config.invoices(&b.account, append(lines, d.payFromBalance(&b)...)); len(b.invoices) > 0 {
 			b.invoices[0].Uncharged = t.uncharged
 		}
 		return each(&b)

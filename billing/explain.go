@@ -28,7 +28,7 @@ type ExplainQuery struct {
 //
 // Behind a usage line are the billable records that its charge covers. Behind a
 // correction, or one of its changes, are those that came late. A base or a
-// minimum has none: Part gives its price and its days.
+// minimum has none: Part gives its price and its days. Nor has a prepaid line, which lists its draws.
 type Explanation struct {
 	Invoice  string `json:"invoice"`
 	Tenant   string `json:"tenant"`
@@ -119,6 +119,8 @@ func (l *Ledger) findLine(ctx context.Context, q ExplainQuery, e *Explanation) (
 		}
 	case q.ID != line.ID:
 		return basis, noLine
+	case line.Kind == price.Prepaid:
+		return basis, nil
 	case line.Kind == price.Correction:
 		e.Meter = schemas.MeterRequests
 	default:

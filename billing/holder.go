@@ -188,7 +188,7 @@ func (r *holderReading) measurePeriod(ctx context.Context, p Period, holders []*
 			closed = append(closed, h.tenant)
 		}
 	}
-	accounts, pinned := map[string]Account{}, map[string][]Stretch{}
+	accounts, drawings := map[string]Account{}, map[string]*Drawing{}
 	for some := range slices.Chunk(closed, tenantsPerRead) {
 		found, err := r.ledger.wholeAccounts(ctx, p, some)
 		if err != nil {
@@ -196,16 +196,22 @@ func (r *holderReading) measurePeriod(ctx context.Context, p Period, holders []*
 		}
 		maps.Copy(accounts, found)
 	}
-	if err := r.ledger.eachDrawing(ctx, closed, p, func(d *Drawing) { pinned[d.Tenant] = d.Stretches }); err != nil {
+	if err := r.ledger.eachDrawing(ctx, closed, p, func(d *Drawing) { drawings[d.Tenant] = d }); err != nil {
 		return err
 	}
 	readers, quiet := make([]*costReader, len(holders)), r.pins[p] == nil
 	for i, h := range holders {
 		held := h.period(p)
-		a, err := cmp.Or(held.account, new(accounts[h.tenant])), error(nil)
-		if readers[i], err = newCostReader(a, h.grants, pinned[h.tenant]); err != nil {
+		a, pinned := held.account, []Stretch(nil)
+		if held.stored != nil {
+			held.stored = drawings[h.tenant] // whole, where it may have been summed
+			a, pinned = new(accounts[h.tenant]), held.stored.Stretches
+		}
+		reader, err := newCostReader(a, h.grants, pinned)
+		if err != nil {
 			return err
 		}
+		readers[i] = reader
 		quiet = quiet && held.key.changes == 0
 	}
 	if quiet {

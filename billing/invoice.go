@@ -54,12 +54,14 @@ type Line struct {
 	Plan     string    `json:"plan,omitempty"`
 	From     time.Time `json:"from"`
 	To       time.Time `json:"to"`
-	// Corrects is the earlier period that a correction is for. From and To are then that period's.
+	// Corrects is the earlier period that a correction, or what the balance paid of one, is for. From and To are then that period's.
 	Corrects Period `json:"corrects"`
 	// Changes is how that period's lines differ between SincePin and Pin. They sum to the correction.
 	Changes  []Change `json:"changes,omitempty"`
 	SincePin int64    `json:"since_pin,omitempty"`
 	Pin      int64    `json:"pin,omitempty"`
+	// Draws is what a prepaid line took from each grant, before it was rounded.
+	Draws []Draw `json:"draws,omitempty"`
 }
 
 // Change is a line of an earlier period as it is now, beside what was invoiced for it.

@@ -90,7 +90,7 @@ func (d *draft) eachInvoice(ctx context.Context, provenCorrections bool, wait ti
 	if err := d.eachIssued(ctx, each); err != nil || d.empty() {
 		return err
 	}
-	if err := d.findCorrections(ctx, provenCorrections, wait); err != nil {
+	if err := d.prepare(ctx, nil, provenCorrections, wait); err != nil {
 		return err
 	}
 	return d.eachBill(ctx, nil, func(b *bill) (err error) {

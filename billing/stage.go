@@ -4,9 +4,11 @@ import (
 	"cmp"
 	"crypto/sha256"
 	"hash"
+	"slices"
 	"strconv"
 	"time"
 
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/spill"
 )
 
@@ -17,9 +19,12 @@ type staged struct {
 	at    time.Time
 	// correctionPins has the pin that each corrected period gets.
 	correctionPins map[Period]int64
+	// activity is that of the usage that each period is pinned with.
+	activity map[Period]books.Activity
 
 	accounts spill.List[accountRow]
 	invoices spill.List[invoiceRow]
+	drawings spill.List[drawingRow]
 	closed   []Outcome // in the order of tenants
 	summary  summary
 	digests  hash.Hash
@@ -28,6 +33,11 @@ type staged struct {
 type accountRow struct {
 	Period, Tenant, Body   string
 	FromUS, ToUS, ClosedUS int64
+}
+
+type drawingRow struct {
+	Tenant, Period, Body string
+	Pin                  int64
 }
 
 type invoiceRow struct {
@@ -60,14 +70,16 @@ type summary struct {
 }
 
 // newStaged gives the next pin to the draft's period, and those after it to the periods that it corrects.
-func newStaged(d *draft) *staged {
+func newStaged(d *draft, pin *books.Pin) *staged {
 	s := &staged{
 		draft: d, at: instant(d.ledger.opts.Now().UnixMicro()), correctionPins: map[Period]int64{},
 		summary: summary{Tenant: d.tenant, Pin: d.last.pins + 1}, digests: sha256.New(),
+		activity: map[Period]books.Activity{d.period: pin.Activity()},
 	}
 	for _, r := range d.revisions {
 		if len(r.owing) > 0 {
 			s.correctionPins[r.period] = s.summary.Pin + int64(len(s.correctionPins)) + 1
+			s.activity[r.period] = r.usage.Activity()
 		}
 	}
 	return s
@@ -76,6 +88,7 @@ func newStaged(d *draft) *staged {
 func (s *staged) discard() {
 	s.accounts.Close()
 	s.invoices.Close()
+	s.drawings.Close()
 }
 
 // add stages one tenant.
@@ -87,6 +100,10 @@ func (s *staged) add(b *bill) error {
 	for i := range b.corrected {
 		b.corrected[i].BilledPin = s.correctionPins[b.corrected[i].Period]
 		err = cmp.Or(err, s.addAccount(&b.corrected[i]))
+	}
+	for _, d := range b.drawings {
+		d.Pin, d.Changes = cmp.Or(s.correctionPins[d.Period], s.summary.Pin), s.activity[d.Period].In(d.Range)
+		err = cmp.Or(err, s.drawings.Add(drawingRow{d.Tenant, string(d.Period), encode(d), d.Pin}))
 	}
 	for i := range b.invoices {
 		err = cmp.Or(err, s.addInvoice(&b.invoices[i]))
@@ -109,7 +126,9 @@ func (s *staged) addInvoice(inv *Invoice) error {
 	row := invoiceRow{Seq: s.draft.last.invoices + int64(s.summary.Invoices)}
 	for i := range inv.Lines {
 		if l := &inv.Lines[i]; l.Corrects != "" {
-			l.Pin, row.Corrects = s.correctionPins[l.Corrects], append(row.Corrects, l.Corrects)
+			if l.Pin = s.correctionPins[l.Corrects]; !slices.Contains(row.Corrects, l.Corrects) {
+				row.Corrects = append(row.Corrects, l.Corrects)
+			}
 		}
 	}
 	// When the books were first configured tells two ledgers apart, and outlasts a restore.

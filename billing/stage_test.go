@@ -92,7 +92,7 @@ func TestStagedInvoicesAreRefusedOnceTheNumbersHaveMoved(t *testing.T) {
 	r.apply(plans + `tenants: {a: {plan: base, starts: 2015-05-01}}`)
 	d, err := r.draftNow(r.ctx, "2015-05", "")
 	check(t, err)
-	s := newStaged(d)
+	s := newStaged(d, &books.Pin{})
 	defer s.discard()
 	check(t, d.eachBill(r.ctx, nil, s.add))
 	_, err = r.Series.Confirm(r.ctx, LastNumbers{"INV-000007", NoNumber}, "finance")

@@ -79,7 +79,7 @@ type CutOff struct {
 // Money sets what was invoiced in one currency against what the records are worth.
 type Money struct {
 	Currency string `json:"currency"`
-	// Invoiced is the period's own lines, and Corrections those for it on later invoices.
+	// Invoiced is the period's own lines but for prepaid ones, and Corrections those for it on later invoices.
 	Invoiced    string `json:"invoiced"`
 	Corrections string `json:"corrections"`
 	// Recomputed prices the closed tenants' raw records, late ones too.
@@ -94,10 +94,18 @@ type Money struct {
 	// Carried is the corrections for earlier periods on this period's invoices.
 	Carried string `json:"carried"`
 	Credits string `json:"credits"`
-	// Net is Invoiced + Carried − Credits: what this period's invoices ask for.
+	// Prepaid is what balances paid of this period's invoices. It and the last three are empty if there is no such thing.
+	Prepaid string `json:"prepaid,omitempty"`
+	// Net is Invoiced + Carried − Prepaid − Credits: what this period's invoices ask for.
 	Net string `json:"net"`
 	// Open is what the tenants that are not closed would owe so far. It is in no other figure.
 	Open string `json:"open"`
+
+	// Drawn is what closes drew from balances for the period's usage, exactly. Paid is the prepaid lines for
+	// that, on any invoice. Rounding is Paid − Drawn.
+	Drawn    string `json:"drawn,omitempty"`
+	Paid     string `json:"paid,omitempty"`
+	Rounding string `json:"rounding,omitempty"`
 }
 
 // Amount is a sum of money.

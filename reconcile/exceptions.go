@@ -27,10 +27,11 @@ type Kind string
 const (
 	Incomplete Kind = "incomplete"
 	Remainder  Kind = "unexplained"
-	Altered    Kind = "altered"   // an invoice or a credit note is not as it was issued
-	Misstated  Kind = "misstated" // an invoice is not what the raw records are worth
-	Rollups    Kind = "rollups"   // a tenant's rollups are not the sum of its raw records
-	Numbering  Kind = "numbering" // an invoice or a credit note is gone
+	Altered    Kind = "altered"    // an invoice or a credit note is not as it was issued
+	Misstated  Kind = "misstated"  // an invoice is not what the raw records are worth
+	Rollups    Kind = "rollups"    // a tenant's rollups are not the sum of its raw records
+	Numbering  Kind = "numbering"  // an invoice or a credit note is gone
+	Unbalanced Kind = "unbalanced" // a prepaid balance does not roll forward
 )
 
 // The kinds that do not.
@@ -50,6 +51,7 @@ const (
 	Quarantined Kind = "quarantined"
 	Drifted     Kind = "drift"
 	Overshot    Kind = "overshoot"
+	Overdrawn   Kind = "overdrawn"
 )
 
 // Exception is all findings of one kind, in words, with what to do about them.
@@ -149,7 +151,9 @@ func (r *Report) conclude() {
 	}
 	r.fail(r.Unexplained != 0, Remainder, "The control totals are out by "+human.Count(max(r.Unexplained, -r.Unexplained), "record")+".",
 		"Seals, rollups and raw records disagree. Settle any other exception first.")
-	r.Exceptions = append(r.Exceptions, ledger...)
+	for _, fails := range []bool{true, false} {
+		r.Exceptions = append(r.Exceptions, slices.DeleteFunc(slices.Clone(ledger), func(e Exception) bool { return e.Fails != fails })...)
+	}
 
 	r.note(len(p.Waivers) > 0, Waived, r.waivedText(), "Read the reasons. What was lost is not billed, unless it turns up.")
 	r.Lost.Rows = r.Lost.Rows[:min(len(r.Lost.Rows), MaxRows)]

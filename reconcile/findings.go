@@ -158,7 +158,7 @@ func (f *findings) fill(r *Report) {
 }
 
 // topRows keeps the first rows, in the order of compare, of any number offered.
-type topRows[Row DriftRow | OvershootRow | AccountRow] struct {
+type topRows[Row DriftRow | OvershootRow | AccountRow | BalanceRow] struct {
 	keep    int
 	compare func(a, b *Row) int
 	offered uint64

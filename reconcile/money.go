@@ -1,11 +1,13 @@
 package reconcile
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/price"
+	"github.com/tollbook/tollbook/schemas"
 )
 
 // sums is [Money] in minor units.
@@ -13,6 +15,9 @@ type sums struct {
 	invoiced, corrections, recomputed, pending, carried, credits, open int64
 	// usage is the part of recomputed and open that is for usage.
 	usage usageCharges
+	// prepaid is on the period's invoices. paid is for the period's usage, on any invoice, and drawn is that before rounding.
+	prepaid, paid int64
+	drawn         schemas.Quantity
 }
 
 func (s *sums) add(o sums) {
@@ -20,6 +25,7 @@ func (s *sums) add(o sums) {
 		s.invoiced + o.invoiced, s.corrections + o.corrections, s.recomputed + o.recomputed, s.pending + o.pending,
 		s.carried + o.carried, s.credits + o.credits, s.open + o.open,
 		usageCharges{s.usage.requests + o.usage.requests, s.usage.events + o.usage.events},
+		s.prepaid + o.prepaid, s.paid + o.paid, s.drawn.Plus(o.drawn),
 	}
 }
 
@@ -27,11 +33,16 @@ func (s *sums) unexplained() int64 { return s.invoiced + s.corrections - s.recom
 
 func (s *sums) money(currency string) Money {
 	f := func(minor int64) string { return price.Format(minor, currency) }
-	return Money{
+	m := Money{
 		Currency: currency, Invoiced: f(s.invoiced), Corrections: f(s.corrections), Recomputed: f(s.recomputed),
 		Difference: f(s.unexplained() - s.pending), Pending: f(s.pending), Unexplained: f(s.unexplained()),
-		Carried: f(s.carried), Credits: f(s.credits), Net: f(s.invoiced + s.carried - s.credits), Open: f(s.open),
+		Carried: f(s.carried), Credits: f(s.credits), Net: f(s.invoiced + s.carried - s.prepaid - s.credits), Open: f(s.open),
 	}
+	if s.prepaid != 0 || s.paid != 0 || !s.drawn.IsZero() {
+		m.Prepaid, m.Drawn, m.Paid = f(s.prepaid), price.FormatExact(s.drawn, currency), f(s.paid)
+		m.Rounding = billing.Signed{Plus: price.Decimal(m.Paid).Quantity(), Minus: s.drawn}.Format(currency)
+	}
+	return m
 }
 
 // tenantAudit is one tenant's period, by the ledger and by the warehouse.
@@ -39,6 +50,7 @@ type tenantAudit struct {
 	account  *billing.Account
 	invoices []billing.Invoice
 	credits  []*billing.CreditNote
+	drawing  *billing.Drawing
 	readings []books.Reading
 	// now and billed are by the raw records: all of them, and those that the invoices
 	// and corrections cover. pinned is billed again, by the rollups.
@@ -114,7 +126,7 @@ func (t *tenantAudit) rows() ([]*AccountRow, error) {
 		row := t.row(note.Currency)
 		row.sums.credits += note.AmountMinor
 		row.alter(note.Number, note.AmountMinor <= 0 || note.Amount != price.Format(note.AmountMinor, note.Currency) ||
-			row.sums.credits > row.sums.invoiced+row.sums.carried)
+			row.sums.credits > row.sums.invoiced+row.sums.carried-row.sums.prepaid)
 	}
 	if len(t.byCurrency) == 0 {
 		t.row("")
@@ -123,7 +135,23 @@ func (t *tenantAudit) rows() ([]*AccountRow, error) {
 		row.fault(Misstated, row.sums.unexplained() != 0)
 		row.fault(Rollups, !t.pinned.equal(t.billed))
 	}
-	return t.byCurrency, nil
+	return t.byCurrency, t.checkPaid(lines)
+}
+
+// checkPaid holds the prepaid lines against what the close drew, and that against what the raw records behind the lines are worth.
+func (t *tenantAudit) checkPaid(lines []billing.Line) (err error) {
+	var costs map[string]schemas.Quantity
+	drawing := cmp.Or(t.drawing, &billing.Drawing{})
+	if t.drawing != nil {
+		costs, err = t.account.UsageCost(t.billed.usage(t.billedDetails))
+	}
+	paysMinor := drawing.Pays(lines)
+	for _, row := range t.byCurrency {
+		cost, drawn := drawing.Totals(row.Currency)
+		row.sums.drawn = drawn
+		row.fault(Misstated, row.sums.paid != paysMinor[row.Currency] || cost != costs[row.Currency])
+	}
+	return err
 }
 
 // addInvoice takes one of the period's invoices, or a later one that corrects it.
@@ -135,6 +163,13 @@ func (t *tenantAudit) addInvoice(inv *billing.Invoice, recomputed []billing.Line
 		total += l.AmountMinor
 		row.alter(inv.Number, l.Amount != price.Format(l.AmountMinor, inv.Currency))
 		switch {
+		case l.Kind == price.Prepaid:
+			if cmp.Or(l.Corrects, inv.Period) == a.Period {
+				row.sums.paid -= l.AmountMinor
+			}
+			if inv.Period == a.Period {
+				row.sums.prepaid -= l.AmountMinor
+			}
 		case l.Corrects == a.Period:
 			row.sums.corrections += l.AmountMinor
 			row.CorrectedOn = append(row.CorrectedOn, inv.Number)

@@ -82,6 +82,9 @@ func runPeriod(ctx context.Context, warehouse *books.Warehouse, keeper *proof.Ke
 	if err := a.fill(ctx, &report); err != nil {
 		return Report{}, fmt.Errorf("comparing records with invoices: %w", err)
 	}
+	if err := a.rollBalances(ctx, &report); err != nil {
+		return Report{}, fmt.Errorf("rolling balances forward: %w", err)
+	}
 	numbering, err := ledger.Series.Numbering(ctx)
 	if err != nil {
 		return Report{}, fmt.Errorf("looking for restores: %w", err)

@@ -46,6 +46,8 @@ type Report struct {
 	// Money has a row for each currency. Only [RunPeriod] gives it, and Billing.
 	Money   []Money  `json:"money"`
 	Billing *Billing `json:"billing,omitempty"`
+	// Balances is nil unless some tenant has a balance in the period.
+	Balances *Balances `json:"balances,omitempty"`
 }
 
 // TiesOut reports whether the books are complete, every record is accounted for

@@ -88,7 +88,7 @@ func (s *statement) addTenant(tenant string, readings []books.Reading, documents
 		account = *known
 	}
 	account.Billed = documents.Billed
-	t := &tenantAudit{account: &account, invoices: documents.Invoices, credits: s.credits[tenant], readings: readings}
+	t := &tenantAudit{account: &account, invoices: documents.Invoices, credits: s.credits[tenant], drawing: documents.Drawing, readings: readings}
 	t.details, t.billedDetails = s.details[tenant], s.billedDetails[tenant]
 	t.now = t.own(s.moments.Now(), isRaw)
 	s.addRecords(t)

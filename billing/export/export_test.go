@@ -15,6 +15,7 @@ import (
 
 	"pgregory.net/rapid"
 
+	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/billing/export"
 	"github.com/tollbook/tollbook/billing/export/exporttest"
 	"github.com/tollbook/tollbook/internal/price"
@@ -103,7 +104,7 @@ func wantFOCUS(t rapid.TB, statements ...export.Statement) {
 	consumed := map[string]int64{}
 	for _, row := range rows {
 		required := "BillingAccountId BillingCurrency BillingPeriodStart ChargePeriodEnd ChargeCategory ChargeFrequency ListCost ProviderName ServiceName"
-		if row["ChargeClass"] == "" {
+		if row["ChargeClass"] == "" && row["ChargeCategory"] != "Credit" {
 			required += " PricingUnit SkuId SkuPriceId PricingCategory"
 			if product := rat(row["ListUnitPrice"]); product.Mul(product, rat(row["PricingQuantity"])).Cmp(rat(row["ListCost"])) != 0 || rat(row["BilledCost"]).Sign() < 0 {
 				t.Errorf("the price times the quantity is not the cost: %v", row)
@@ -145,6 +146,25 @@ func TestFOCUSRowsSumToAnyLine(t *testing.T) {
 		p := price.Price{Currency: rapid.SampledFrom([]string{"USD", "JPY", "KWD"}).Draw(t, "currency"), Minimum: amount(), Charges: []price.Charge{c}}
 		wantFOCUS(t, exporttest.Statement(1, "contoso", p, rapid.Uint64Range(0, 100).Draw(t, "quantity")))
 	})
+}
+
+func TestEveryFormatShowsWhatABalancePaid(t *testing.T) {
+	s := exporttest.Statement(1, "contoso", price.Price{Currency: "USD", Base: "20", Charges: []price.Charge{{Name: "Calls", Unit: "1"}}}, 11)
+	exporttest.Pay(&s, "", 1100, billing.Draw{Grant: "<trial>", Amount: "10.9996"}, billing.Draw{Amount: "0.0004"})
+	exporttest.Pay(&s, "2026-10", 200)
+	wantFOCUS(t, s)
+	wantTotals(t, table(write("csv", s)), "number", "amount", s)
+	if rows := table(write("focus", s)); rows[2]["ChargeCategory"] != "Credit" || rows[2]["ChargeClass"] != "" || rows[3]["ChargeClass"] != "Correction" {
+		t.Errorf("FOCUS has %v", rows[2:])
+	}
+	if items := decode[export.StripeFile](write("stripe", s)).Items; len(items) != 4 || items[2].Params.Amount != -1100 {
+		t.Errorf("Stripe gets %+v", items)
+	}
+	shown := strings.Join(strings.Fields(regexp.MustCompile(`<[^>]*>`).ReplaceAllString(write("html", s), " ")), " ")
+	const want = "Prepaid balance 3 Paid from the balance −11.00 Grant &lt;trial&gt; 10.9996 Owed on the balance 0.0004 4 Paid from the balance for October 2026 −2.00 Total 18.00 USD"
+	if !strings.Contains(shown, want) {
+		t.Errorf("the page lacks %q: %s", want, shown)
+	}
 }
 
 func TestHTMLExplainsEachLine(t *testing.T) {

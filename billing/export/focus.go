@@ -29,6 +29,11 @@ func (e entry) charges(issuer string) ([]charge, error) {
 	case credit:
 		c.category, c.class, c.frequency = "Credit", "Correction", "One-Time"
 		return []charge{c}, nil
+	case price.Prepaid:
+		if c.category, c.frequency = "Credit", "One-Time"; e.Corrects != "" {
+			c.class = "Correction"
+		}
+		return []charge{c}, nil
 	case price.Correction:
 		return c.corrections(), nil
 	}

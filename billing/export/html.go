@@ -91,8 +91,11 @@ func (s statementView) Days(from, to time.Time) string {
 // Heading names the plan and the days of the lines from the ith on, if they differ from those before.
 func (s statementView) Heading(i int) string {
 	heading := func(l billing.Line) string {
-		if l.Kind == price.Correction {
+		switch l.Kind {
+		case price.Correction:
 			return "Corrections to earlier periods"
+		case price.Prepaid:
+			return "Prepaid balance"
 		}
 		return "Plan " + l.Plan + ", " + s.Days(l.From, l.To)
 	}
@@ -110,6 +113,9 @@ func (s statementView) Details(l billing.Line) (details []detail, err error) {
 			d.Label = fmt.Sprintf("%s: now %s for %s %s, was %s for %s", c.Name, human.Money(c.Amount), human.Quantity(c.Quantity), c.Meter, human.Money(c.WasAmount), human.Quantity(c.WasQuantity))
 		}
 		details = append(details, d)
+	}
+	for _, d := range l.Draws {
+		details = append(details, detail{Label: d.Label(), Amount: human.Price(d.Amount, s.Currency)})
 	}
 	if l.Kind != price.Usage {
 		return details, nil

@@ -29,6 +29,7 @@ type Document struct {
 // Sections names the tables.
 var Sections = []string{
 	"exceptions", "checks", "money", "control", "completeness", "streams", "lost", "cut_off", "uncharged", "credits", "tenants", "limits", "sheds", "days",
+	"roll_forward", "balances",
 }
 
 // New lays r out.
@@ -36,13 +37,16 @@ func New(r *reconcile.Report) *Document {
 	d := &Document{Report: r, Title: "Reconciliation"}
 	d.describe()
 	d.Checks = []Check{d.checkProof(), d.checkControl(), d.checkMoney(), d.checkCutOff(), d.checkDrift(), d.checkOvershoot()}
+	if r.Balances != nil {
+		d.Checks = append(d.Checks, d.checkBalances())
+	}
 	b := r.Billing
 	if b == nil {
 		b = &reconcile.Billing{}
 	}
 	d.Tables = []*Table{
 		exceptions(r), checks(d.Checks), money(r), control(r), completeness(r), streams(r), lost(r),
-		cutOff(b), uncharged(b), credits(b), tenants(b), limits(r), sheds(r), days(r),
+		cutOff(b), uncharged(b), credits(b), tenants(b), limits(r), sheds(r), days(r), rollForward(r), balances(r),
 	}
 	return d
 }

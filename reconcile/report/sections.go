@@ -48,6 +48,14 @@ func money(r *reconcile.Report) *Table {
 		t.add(text(m.Currency), amount(m.Invoiced), amount(m.Corrections), amount(m.Recomputed), amount(m.Difference),
 			amount(m.Pending), amount(m.Unexplained).mustBeZero(), amount(m.Carried), amount(m.Credits), amount(m.Net), amount(m.Open))
 	}
+	if slices.ContainsFunc(r.Money, func(m reconcile.Money) bool { return m.Prepaid != "" }) {
+		net := slices.IndexFunc(t.Columns, func(c Column) bool { return c.Name == "net" })
+		t.Columns = append(slices.Insert(t.Columns, net, column("prepaid", "Paid from balances on these invoices")),
+			column("drawn", "Drawn from balances for the period"), column("rounding", "Plus rounding"), total("paid", "Paid from balances for the period"))
+		for i, m := range r.Money {
+			t.Rows[i].Cells = append(slices.Insert(t.Rows[i].Cells, net, amount(m.Prepaid)), amount(m.Drawn), amount(m.Rounding), amount(m.Paid))
+		}
+	}
 	return t
 }
 

@@ -43,6 +43,11 @@ func add(s *export.Statement, l billing.Line) {
 	s.Total = price.Format(s.TotalMinor, s.Currency)
 }
 
+// Pay adds a prepaid line, for the statement's own period or for one that it corrects.
+func Pay(s *export.Statement, corrects billing.Period, minor int64, draws ...billing.Draw) {
+	add(s, billing.Line{Line: price.Fixed(price.Prepaid, "Paid from the balance", -minor, s.Currency), From: s.From, To: s.To, Corrects: corrects, Draws: draws})
+}
+
 // Credit adds a credit note.
 func Credit(s *export.Statement, seq int, minor int64, reason string) {
 	s.Credits = append(s.Credits, billing.CreditNote{

@@ -68,13 +68,13 @@ type Backend struct {
 // Mount adds every route, and /openapi.json, to mux.
 func Mount(mux *http.ServeMux, b *Backend) huma.API {
 	return mount(&router{logger: b.Logger, maxRows: math.MaxInt}, mux, b,
-		mountUsage, mountProof, mountBilling, mountExports, mountWebhooks, mountLogs, mountEvents, mountEventFiles, mountConfig, mountEnforcement, mountObjects,
+		mountUsage, mountProof, mountBilling, mountBalances, mountExports, mountWebhooks, mountLogs, mountEvents, mountEventFiles, mountConfig, mountEnforcement, mountObjects,
 		mountRules, mountRollouts, mountTenants, mountCaps, mountLinks, mountSecrets, mountNodes, mountSnapshot, mountShards, mountBackup)
 }
 
 // MountPublic adds only the routes that admit a tenant, with shorter pages.
 func MountPublic(mux *http.ServeMux, b *Backend) {
-	mount(&router{logger: b.Logger, maxRows: 1000, tenantsOnly: true}, mux, b, mountUsage, mountBilling, mountExports, mountTenants, mountCaps, mountLinks)
+	mount(&router{logger: b.Logger, maxRows: 1000, tenantsOnly: true}, mux, b, mountUsage, mountBilling, mountBalances, mountExports, mountTenants, mountCaps, mountLinks)
 }
 
 func mount(r *router, mux *http.ServeMux, b *Backend, groups ...func(*router, *Backend)) huma.API {

@@ -135,6 +135,12 @@ var routeRoles = map[string]string{
 	"GET /v1/tenants/{id}/invoices":      "finance tenant",
 	"GET /v1/tenants/{id}/lines/{line}":  "finance tenant",
 
+	"GET /v1/balances":                            "finance",
+	"GET /v1/tenants/{id}/balance":                "finance tenant",
+	"GET /v1/tenants/{id}/balance/history":        "finance tenant",
+	"POST /v1/tenants/{id}/grants":                "finance",
+	"POST /v1/tenants/{id}/grants/{grant}/revoke": "finance",
+
 	"GET /v1/nodes":                     "",
 	"PUT /v1/nodes/{stream}":            "node",
 	"POST /v1/enforcement/exchange":     "node",
@@ -192,7 +198,7 @@ func TestEveryRouteWithEveryRole(t *testing.T) {
 		"rules/{id}", "rules/cap", "services/{id}", "services/directory", "plans/{id}", "plans/team", "{id}", "contoso",
 		"{application}", "web", "{credential}", "other", "{stream}", "none",
 		"{period}", "2015-05", "{number}", "INV-000001", "{line}", "INV-000001.2", "/rollback", "/rollback?to=1",
-		"/exports", "/exports?period=2015-05", "{event}", "none",
+		"/exports", "/exports?period=2015-05", "{event}", "none", "{grant}", "none",
 		"/verify", "/verify?wait_ms=0", "/reconcile", "/reconcile?wait_ms=0", "/backups", "/backups?refused=1")
 	for _, pattern := range slices.Sorted(maps.Keys(routeRoles)) {
 		op := ops[pattern]

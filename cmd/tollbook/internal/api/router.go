@@ -96,7 +96,7 @@ var pathParameter = regexp.MustCompile(`\{(\w+)\}`)
 func objectOperation(pattern, summary string, roles ...tokens.Role) huma.Operation {
 	op := operation(pattern, summary, roles...)
 	for _, match := range pathParameter.FindAllStringSubmatch(op.Path, -1) {
-		if match[1] == "line" || match[1] == "period" {
+		if match[1] == "line" || match[1] == "grant" || match[1] == "period" {
 			continue // a field of the request declares it
 		}
 		op.Parameters = append(op.Parameters, &huma.Param{

@@ -304,6 +304,9 @@ func (t lineTable) addInvoiced(l billing.Line, zone string) {
 		name := "  " + printable(c.Name) + ", was " + human.Quantity(c.WasQuantity) + " for " + c.WasAmount + ", now " + human.Quantity(c.Quantity) + " for " + c.Amount
 		t.add(text(c.ID), text(name), text(localDays(c.From, c.To, zone)), cell{}, cell{}, cell{})
 	}
+	for _, d := range l.Draws {
+		t.add(cell{}, text("  "+d.Label()+": "+d.Amount), cell{}, cell{}, cell{}, cell{})
+	}
 }
 
 func (t lineTable) addTotal(total, currency string) {

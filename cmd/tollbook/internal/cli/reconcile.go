@@ -116,13 +116,13 @@ func printReport(p page, d *report.Document, withLists bool) {
 	faulty.Rows = slices.DeleteFunc(slices.Clone(faulty.Rows), func(row report.Row) bool { return row.Cells[len(row.Cells)-1].Zero() })
 	var tables []*report.Table
 	if d.Billing != nil {
-		tables = append(tables, d.Table("money"), d.Table("control"), &faulty)
+		tables = append(tables, d.Table("money"), d.Table("control"), d.Table("roll_forward"), &faulty)
 	}
 	if d.Totals.Shed > 0 {
 		tables = append(tables, d.Table("sheds"))
 	}
 	if withLists {
-		tables = append(tables, d.Table("cut_off"), d.Table("credits"), d.Table("limits"))
+		tables = append(tables, d.Table("cut_off"), d.Table("credits"), d.Table("balances"), d.Table("limits"))
 	}
 	for _, t := range tables {
 		if len(t.Rows) > 0 {

@@ -1,0 +1,84 @@
+package api
+
+import (
+	"context"
+	"time"
+
+	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
+	"github.com/tollbook/tollbook/internal/price"
+)
+
+type balanceRequest struct {
+	ObjectID
+	Currency string `query:"currency" maxLength:"16" doc:"The default is that of the tenant's price."`
+}
+
+// NewGrant asks for a grant.
+type NewGrant struct {
+	ID       string `json:"id" doc:"The caller's own, such as a payment's number. A retry with it adds nothing."`
+	Amount   string `json:"amount" doc:"Such as 50.00, with at most 8 decimals."`
+	Currency string `json:"currency"`
+	Expires  string `json:"expires,omitempty" doc:"A date, which means that day's start in the tenant's time zone, or an RFC 3339 time."`
+	Reason   string `json:"reason,omitempty" doc:"For the audit trail."`
+}
+
+type grantRequest struct {
+	ObjectID
+	Body NewGrant
+}
+
+// GrantReceipt is a grant as it was added. It needs no usage, so a top-up works while the warehouse is down.
+type GrantReceipt struct {
+	ID        string    `json:"id"`
+	Tenant    string    `json:"tenant"`
+	Currency  string    `json:"currency"`
+	Amount    string    `json:"amount"`
+	AddedAt   time.Time `json:"added_at"`
+	ExpiresAt time.Time `json:"expires_at,omitzero"`
+	RevokedAt time.Time `json:"revoked_at,omitzero"`
+}
+
+type revokeGrantRequest struct {
+	ObjectID
+	ReasonParam
+	Grant  string `path:"grant" doc:"The grant's id."`
+	WaitMS int64  `query:"wait_ms" default:"10000" minimum:"0" maximum:"3600000" doc:"How long gateways get to stop, and to deliver their records."`
+}
+
+// RepeatedHeader is true in the answer to a grant that had been added already. The body is the same either way.
+const RepeatedHeader = "Idempotent-Replayed"
+
+type grantResponse struct {
+	Repeated bool `header:"Idempotent-Replayed" doc:"Whether the grant had been added already."`
+	Body     GrantReceipt
+}
+
+func mountBalances(r *router, b *Backend) {
+	handle(r, operation("GET /balances", "List the balances of every tenant that has one", tokens.RoleFinance),
+		func(ctx context.Context, in *Paging) (billing.BalancePage, error) {
+			return b.Ledger.Balances.List(ctx, in.After, in.Limit)
+		})
+	handle(r, objectOperation("GET /tenants/{id}/balance", "Show a tenant's balance and its grants", tokens.RoleFinance, tokens.RoleTenant),
+		func(ctx context.Context, in *balanceRequest) (billing.BalanceSummary, error) {
+			return b.Ledger.Balances.Show(ctx, in.id, in.Currency)
+		})
+	handle(r, objectOperation("GET /tenants/{id}/balance/history", "Show a tenant's balance by day", tokens.RoleFinance, tokens.RoleTenant),
+		func(ctx context.Context, in *balanceRequest) (billing.BalanceHistory, error) {
+			return b.Ledger.Balances.History(ctx, in.id, in.Currency)
+		})
+	register(r, objectOperation("POST /tenants/{id}/grants", "Add to a tenant's balance, once for each id", tokens.RoleFinance),
+		func(ctx context.Context, in *grantRequest) (*grantResponse, error) {
+			g, added, err := b.Ledger.Balances.Add(ctx, billing.GrantRequest{
+				ID: in.Body.ID, Tenant: in.id, Amount: in.Body.Amount, Currency: in.Body.Currency, Expires: in.Body.Expires,
+				Reason: in.Body.Reason, Actor: callerOf(ctx).name,
+			})
+			return &grantResponse{!added, GrantReceipt{g.ID, g.Tenant, g.Currency, price.FormatExact(g.Amount, g.Currency), g.AddedAt, g.ExpiresAt, g.RevokedAt}}, err
+		})
+	handle(r, objectOperation("POST /tenants/{id}/grants/{grant}/revoke", "Take back the unused part of a grant", tokens.RoleFinance),
+		func(ctx context.Context, in *revokeGrantRequest) (billing.Revocation, error) {
+			return b.Ledger.Balances.Revoke(ctx, billing.RevokeRequest{
+				ID: in.Grant, Tenant: in.id, Reason: in.Reason, Actor: callerOf(ctx).name, Wait: time.Duration(in.WaitMS) * time.Millisecond,
+			})
+		})
+}
