@@ -118,7 +118,12 @@ func (e *Enforcer) decideLeased(inForce *ruleset, d *Decision, locked uint64) {
 	}
 	e.leases.Commit(t, nowUS)
 	for i := range d.claims {
-		d.claims[i].spare = uint64(t.Claims[i].Left)
+		// Other nodes can take what is left of an allowance, so a request that has reserved money in its place must pay.
+		if cl := &d.claims[i]; d.lowered == 0 && cl.need > 0 {
+			cl.spare = uint64(t.Claims[i].Left)
+		} else {
+			cl.spare = 0
+		}
 	}
 	d.Degraded = t.Degraded
 	d.commit(nowUS)
