@@ -181,7 +181,11 @@ func (l *Lease) fresh(nowUS int64) bool {
 }
 
 func (l *Lease) backingOff(need, nowUS int64) bool {
-	return need >= l.backoffNeed && since(l.heardUS, nowUS) < min(l.backoffUS, batchUS)
+	lacks := need >= l.backoffNeed
+	if l.limit.Kind == Ceiling { // the answer may be to an earlier request, which needed more
+		lacks = l.left() < need
+	}
+	return lacks && since(l.heardUS, nowUS) < min(l.backoffUS, batchUS)
 }
 
 // hasNews reports whether the lease has anything to report that the shard has not confirmed.

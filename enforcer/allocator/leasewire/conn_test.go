@@ -17,12 +17,12 @@ import (
 var (
 	key  = allocator.Key{ID: rules.ID{Hi: 1<<63 | 3<<48, Lo: 2}, Period: 20260101}
 	call = allocator.Call{Shard: 19, Fence: 1 << 50, Seq: 7, Snapshot: 812, Asks: []allocator.Ask{{
-		Key: key, Limit: allocator.Limit{Kind: allocator.Ceiling, Size: 1e15, Rate: 1, PerUS: 2, ExpiresUS: 1 << 52},
+		Key: key, Limit: allocator.Limit{Kind: allocator.Ceiling, Size: 1e18, Rate: 1, PerUS: 2, ExpiresUS: 1 << 52},
 		Subject: &allocator.Subject{
 			Selector: schemas.Selector{Tenant: "t", Application: "æ", Credential: "c", Plan: "p", Service: "s", API: "GET /"},
 			Policy:   "month", Meter: "tokens", Unlisted: true,
 		},
-		Born: 3, InFlight: 4, Granted: 30, Used: 20, Returned: 5, Waiting: 8, Need: 9, Want: 10, Demand: 11, Echo: -1, Met: 12, LateUS: 13, Usual: 14,
+		Born: 3, InFlight: 4e17, Granted: 30, Used: 20, Returned: 5, Waiting: 8, Need: 9, Want: 10, Demand: 11, Echo: -1, Met: 12, LateUS: 13, Usual: 14,
 	}}, Loads: []allocator.Load{{Service: "s", Concurrency: 1, PerSecond: 2, Asked: [3]int64{3, 4, 5}, Served: 6, InFlight: 7}},
 		Watch: allocator.WatchAsk{Version: 2, Nodes: 3, Rare: 4},
 		Right: allocator.RightAsk{ID: 1 << 59, Version: 2, Heard: 4, Confirmed: 3, OwingUS: 5, ShelvedUS: 6, Stage: allocator.Stopping}}

@@ -1,6 +1,7 @@
 package simulate
 
 import (
+	"slices"
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer/allocator"
@@ -142,7 +143,11 @@ func (f *Fleet) partition() {
 func (f *Fleet) killNode(i int) {
 	n := f.endNode(i)
 	f.endStream(n)
-	f.released = append(f.released, n.name)
+	for _, s := range slices.Backward(f.streams) { // the right may still be in the name of an earlier node of the directory
+		if s == n.stream || s.Heir != "" && slices.Contains(f.released, s.Heir) {
+			f.released = append(f.released, s.ID)
+		}
+	}
 	f.startAfresh(i, n)
 }
 

@@ -170,13 +170,26 @@ func (f *Fleet) Decide(nodeNumber int, req *enforcer.Request, done func(Outcome)
 
 // Hold keeps the request in flight for a while, and then finishes it. Call it from done.
 func (f *Fleet) Hold(d time.Duration) {
+	f.holdAndAnswer(d, func(*enforcer.Decision, *schemas.Record) {})
+}
+
+// holdAndAnswer is Hold for a request whose record gets its status and its meters from answer.
+func (f *Fleet) holdAndAnswer(d time.Duration, answer func(*enforcer.Decision, *schemas.Record)) {
 	r := f.spare[len(f.spare)-1]
 	f.spare = f.spare[:len(f.spare)-1]
 	n := r.node
 	r.held = true
 	f.after(d.Microseconds(), func() {
+		if n.dead { // its journal may be its heir's by now
+			return
+		}
+		record, recorded := n.inFlight[r]
+		record.TimeUS = max(f.timeOf(n), n.watermarkUS)
+		answer(&r.decision, &record)
+		if r.decision.Finish(&record); recorded {
+			n.inFlight[r] = record
+		}
 		f.endRecord(n, r)
-		r.decision.Finish(&schemas.Record{TimeUS: max(f.timeOf(n), n.watermarkUS)})
 		f.spare = append(f.spare, r)
 		f.stepIfKicked(n)
 	})

@@ -52,7 +52,7 @@ func (r *rig) send(node int, tenant, path string, done func(Outcome)) {
 		if done(o); r.hold > 0 && o.Verdict == schemas.Allow {
 			r.Hold(r.hold)
 		} else {
-			o.Finish(&schemas.Record{TimeUS: o.NodeUS, Meters: r.meters})
+			o.Finish(&schemas.Record{TimeUS: o.NodeUS, Status: 200, Meters: r.meters})
 		}
 	})
 }
@@ -270,6 +270,11 @@ func TestASilentAllocatorOpensTheBreaker(t *testing.T) {
 func TestAMeterIsChargedToTheFleet(t *testing.T) {
 	for _, limit := range []string{"rate: 1000, per: 24h", "ceiling: 1000, per: month"} {
 		r := newRig(t, 5, plan("{meter: tokens, "+limit+"}")+"services: {s: {routes: [{api: /, meters: {tokens: {header: X-Tokens}}}]}}")
+		r.meters = map[string]schemas.Quantity{"tokens": {}}
+		for node := range r.nodes { // until a node has seen one answer, the tenant's requests take turns
+			r.ask(node, "/")
+			r.sleep(time.Second)
+		}
 		r.want("requests that used nothing", r.inTurn(1500, "/"), 1500, 1500)
 		r.sleep(15 * time.Second)
 		r.meters = map[string]schemas.Quantity{"tokens": {Whole: 300}}

@@ -21,6 +21,8 @@ type store struct {
 	rights     [allocator.Shards]map[uint64]allocator.Right
 	unrecorded [allocator.Shards]map[allocator.Key]allocator.Unrecorded
 	history    [allocator.Shards]*allocator.History
+	// adjustments is what the books have written, in the order of each key's first.
+	adjustments []allocator.Adjustment
 	// doubt is the part of saves whose outcome the owner does not learn. Half of them commit.
 	doubt float64
 	// Until downUntilUS no save commits, and no shard changes hands.
@@ -56,7 +58,7 @@ func (s *store) load(shard int) allocator.State {
 	return allocator.State{
 		Entries:    slices.SortedFunc(maps.Values(s.saved[shard]), func(a, b allocator.Saved) int { return compareKeys(a.Key, b.Key) }),
 		Rights:     slices.SortedFunc(maps.Values(s.rights[shard]), func(a, b allocator.Right) int { return cmp.Compare(a.ID, b.ID) }),
-		Unrecorded: slices.Collect(maps.Values(s.unrecorded[shard])), History: s.history[shard],
+		Unrecorded: slices.Collect(maps.Values(s.unrecorded[shard])), History: s.history[shard], Adjustments: s.adjustments,
 	}
 }
 

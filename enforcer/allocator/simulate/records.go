@@ -2,10 +2,12 @@ package simulate
 
 import (
 	"maps"
+	"net/http"
 	"slices"
 
 	"github.com/tollbook/tollbook/enforcer"
 	"github.com/tollbook/tollbook/enforcer/allocator"
+	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -128,11 +130,24 @@ func (o *owner) review(s *allocator.Shard) {
 	for i, q := range questions {
 		o.eachRecord(nil, q.FromUS, q.ToUS, func(r *schemas.Record) {
 			if q.Selects(schemas.Selector{Tenant: r.Tenant, Application: r.Application, Credential: r.Credential, Plan: r.Plan, Service: r.Service, API: r.API}) {
-				totals[i] += int64(r.Units)
+				totals[i] += taken(r, q.Meter)
 			}
 		})
 	}
 	s.Answer(totals, o.nowUS)
+}
+
+// taken is what a record spends of a ceiling on a meter, or on units.
+func taken(r *schemas.Record, meter string) int64 {
+	switch {
+	case r.Status >= http.StatusInternalServerError:
+		return 0
+	case meter == "":
+		return int64(r.Units)
+	case schemas.IsMoneyMeter(meter):
+		return int64(price.Ticks(r.Meters[meter]))
+	}
+	return int64(r.Meters[meter].Ceil())
 }
 
 func (f *Fleet) charges(streams []string, fromUS, toUS int64) (charges []allocator.Charge) {
@@ -142,7 +157,7 @@ func (f *Fleet) charges(streams []string, fromUS, toUS int64) (charges []allocat
 			if _, seen := places[c.Key]; !seen {
 				places[c.Key], charges = len(charges), append(charges, c)
 			}
-			charges[places[c.Key]].Amount += int64(r.Units)
+			charges[places[c.Key]].Amount += taken(r, c.Subject.Meter)
 		}
 	})
 	return charges
