@@ -206,6 +206,21 @@ func TestAModelsStreamIsReadOnWhileItKeepsComing(t *testing.T) {
 	}
 }
 
+func TestAModelsSilenceAfterAHangUpGetsTwoWaits(t *testing.T) {
+	t.Parallel()
+	const meterWait = time.Second
+	arrived := make(chan struct{})
+	r := newRigWaiting(t, chatRoute, meterWait).proxy(func(w http.ResponseWriter, req *http.Request) {
+		close(arrived)
+		time.Sleep(meterWait + meterWait/10)
+		chatService(func(*http.Request) {})(w, req)
+	})
+	conn := r.dial(fmt.Sprintf("POST / HTTP/1.1\nHost: api.test\nX-Api-Key: secret\nContent-Length: %d\n\n%s", len(streamedChat), streamedChat))
+	<-arrived
+	_ = conn.Close()
+	r.wantRead(r.onlyRecord(200), chatUsage)
+}
+
 func TestAStoredAnswerIsNotChargedAgain(t *testing.T) {
 	r := newRig(t, chatRoute).proxy(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, firstChunk+usageChunk) })
 	r.get("/v1/responses/resp_1")

@@ -71,7 +71,7 @@ type Options struct {
 	UnknownPerSecond int
 	// MeterWait is how long a request on a route with meters goes on after its client has
 	// left, so that its usage can still be reported. It is five minutes if 0. A model's
-	// stream that has gone on in that time gets it again, up to twelve times in all.
+	// request gets it twice, and again each time that its stream has gone on, up to twelve times in all.
 	MeterWait time.Duration
 	// SightChanged, if not nil, is called when a proxy's question changes [ProxyState.Sight]. It must not wait.
 	SightChanged func()

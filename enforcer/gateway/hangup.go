@@ -95,7 +95,8 @@ func (w *meterWait) start() {
 			w.cancel()
 			return
 		}
-		w.modelWrote.Store(false)
+		// A model may think in silence for as long as two waits, and hanging up must not make that free.
+		w.modelWrote.Store(w.response.forModel)
 		go w.cancelWhenOver()
 	})
 }

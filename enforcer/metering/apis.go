@@ -4,10 +4,13 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
 // modelAPI is one of the makers' APIs, by how its requests limit their output.
 type modelAPI struct {
+	format rules.UsageFormat // of its responses' usage, if they have any
 	// maxima are the keys that its servers obey. The gateway writes the first. With none, the API generates nothing.
 	maxima []string
 	// batchesPrompts says that `prompt` is text, or a list of texts that are answered one by one.
@@ -15,11 +18,11 @@ type modelAPI struct {
 }
 
 var (
-	chatAPI        = &modelAPI{maxima: []string{"max_completion_tokens", "max_tokens"}} // reasoning models refuse the second
-	completionsAPI = &modelAPI{maxima: []string{"max_tokens"}, batchesPrompts: true}
-	responsesAPI   = &modelAPI{maxima: []string{"max_output_tokens"}}
-	messagesAPI    = &modelAPI{maxima: []string{"max_tokens"}}
-	embeddingsAPI  = &modelAPI{}
+	chatAPI        = &modelAPI{format: rules.OpenAI, maxima: []string{"max_completion_tokens", "max_tokens"}} // reasoning models refuse the second
+	completionsAPI = &modelAPI{format: rules.OpenAI, maxima: []string{"max_tokens"}, batchesPrompts: true}
+	responsesAPI   = &modelAPI{format: rules.OpenAI, maxima: []string{"max_output_tokens"}}
+	messagesAPI    = &modelAPI{format: rules.Anthropic, maxima: []string{"max_tokens"}}
+	embeddingsAPI  = &modelAPI{format: rules.OpenAI}
 	countingAPI    = &modelAPI{} // it counts a request's tokens, and uses none
 )
 
@@ -54,4 +57,9 @@ func apiAt(u *url.URL) (api *modelAPI, related bool, err error) {
 		return nil, false, errAmbiguousPath
 	}
 	return api, related, nil
+}
+
+// takesManyPaths reports whether the client, and not the route, picks the end of the path.
+func takesManyPaths(route *rules.Endpoint) bool {
+	return strings.HasSuffix(route.API, "/") || strings.HasSuffix(route.API, "}") && !strings.HasSuffix(route.API, "{$}")
 }

@@ -11,7 +11,6 @@ import (
 	"net/http"
 	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/tidwall/gjson"
 
@@ -35,7 +34,9 @@ var (
 	errTooLong = &RequestError{http.StatusRequestEntityTooLarge, "The request's body is over 64 MiB. Send less."}
 
 	errOtherAPI = &RequestError{http.StatusBadRequest,
-		"What a request to this path may cost cannot be known, so it is not served under a balance or a spend limit. Use Chat Completions, Responses, Embeddings or Messages."}
+		"What a request to this path may cost cannot be known, so it is not served under a balance or a spend limit."}
+	errAdvisor = &RequestError{http.StatusBadRequest,
+		"An advisor's tokens cannot be priced, so that tool is not served under a balance or a spend limit. Leave it out."}
 )
 
 // Bounds are the most tokens that a request can use. Either is 0 if the request does not say.
@@ -44,10 +45,11 @@ type Bounds struct{ Input, Output uint64 }
 // Least are the bounds of a request that uses no tokens.
 var Least = Bounds{1, 1}
 
-// Bound reads the whole body of a request on a route with a usage format, and puts it back uncompressed. If it must
-// have a maximum and names none, it is given the route's. Before more than 1 MiB is held, Bound calls makeRoom.
+// Bound reads the whole body of a request on a route with a usage format, and puts it back uncompressed. If money is
+// at stake, a request that names no maximum is given the route's, and one that could not be charged in full is refused.
+// Before more than 1 MiB is held, Bound calls makeRoom.
 // An error is a [*RequestError], or comes from makeRoom or from reading the body.
-func Bound(route *rules.Endpoint, req *http.Request, needsMaximum bool, makeRoom func() error) (Bounds, error) {
+func Bound(route *rules.Endpoint, req *http.Request, money bool, makeRoom func() error) (Bounds, error) {
 	if req.ContentLength == 0 || req.Body == nil {
 		if req.Method == http.MethodPost {
 			return Bounds{}, nil
@@ -71,15 +73,19 @@ func Bound(route *rules.Endpoint, req *http.Request, needsMaximum bool, makeRoom
 	var bounds Bounds
 	switch {
 	case api == nil:
-		bounds, err = r.boundsOfOtherAPI(route, needsMaximum, err)
+		bounds, err = r.boundsOfOtherAPI(route, money, err)
 	case err != nil:
 	case api == countingAPI:
 		bounds = Least
+	case money && api.format != route.Usage && takesManyPaths(route):
+		err = errOtherAPI // its usage would not be read, so it would be free
+	case money && r.input.advised:
+		err = errAdvisor
 	case api == embeddingsAPI:
 		bounds = Bounds{r.input.tokens(len(body), route.MaxInputTokens), 1}
 	default:
 		named := slices.ContainsFunc(api.maxima, func(key string) bool { return r.counts[key].Type == gjson.Number })
-		if !named && needsMaximum {
+		if !named && money {
 			body, named = r.withMaximum(body, api.maxima[0], route.MaxOutputTokens), true
 		}
 		if bounds, err = r.bounds(route, api, len(body)); !named {
@@ -198,11 +204,11 @@ func (r *modelRequest) bounds(route *rules.Endpoint, api *modelAPI, size int) (B
 
 // boundsOfOtherAPI is for a request whose format is not known here, such as one for an image. If the route has only
 // that path, its maxima are the operator's word on it. unparsed is the error of [parseRequest].
-func (r *modelRequest) boundsOfOtherAPI(route *rules.Endpoint, needsMaximum bool, unparsed error) (Bounds, error) {
+func (r *modelRequest) boundsOfOtherAPI(route *rules.Endpoint, money bool, unparsed error) (Bounds, error) {
 	switch {
-	case !needsMaximum:
+	case !money:
 		return Bounds{}, nil
-	case strings.HasSuffix(route.API, "/") || strings.HasSuffix(route.API, "}") && !strings.HasSuffix(route.API, "{$}"):
+	case takesManyPaths(route):
 		return Bounds{}, errOtherAPI
 	case unparsed != nil && !errors.Is(unparsed, errNotJSON): // an upload is no JSON
 		return Bounds{}, unparsed

@@ -25,9 +25,12 @@ var anyPath = &rules.Endpoint{API: "/", Usage: rules.OpenAI, MaxInputTokens: rou
 func roomy() error { return nil }
 
 // bound returns a request's bounds, and its body as the upstream would get it.
-func bound(path, body string, needsMaximum bool) (Bounds, string, error) {
-	req := post(path, strings.NewReader(body))
-	bounds, err := Bound(anyPath, req, needsMaximum, roomy)
+func bound(path, body string, money bool) (Bounds, string, error) {
+	req, route := post(path, strings.NewReader(body)), *anyPath
+	if strings.HasPrefix(path, messagesPath) {
+		route.Usage = rules.Anthropic
+	}
+	bounds, err := Bound(&route, req, money, roomy)
 	return bounds, string(must(io.ReadAll(req.Body))), err
 }
 
@@ -56,8 +59,8 @@ func TestOutputIsBoundedByTheRequestsOwnMaximum(t *testing.T) {
 		{"/openai/deployments/embeddings/embeddings", `{"input":"a"}`, 1},
 		{"/v1/messages/count_tokens", `{"messages":[]}`, 1},
 	} {
-		for _, needsMaximum := range []bool{false, true} {
-			if got, sent, err := bound(c.path, c.body, needsMaximum); err != nil || got.Output != c.want || sent != c.body {
+		for _, money := range []bool{false, true} {
+			if got, sent, err := bound(c.path, c.body, money); err != nil || got.Output != c.want || sent != c.body {
 				t.Errorf("%s %s: the bound is %d, want %d; %s was sent (%v)", c.path, c.body, got.Output, c.want, sent, err)
 			}
 		}
@@ -148,6 +151,8 @@ func TestARequestWhoseBoundCannotBeKnownIsRefused(t *testing.T) {
 	for _, path := range []string{"/v1/images/generations", "/v1/responses/compact", "/v1/messages/batches"} {
 		check(path, `{"input":"a"}`, "not served under a balance")
 	}
+	check("/anthropic/v1/messages", `{"max_tokens":1}`, "not served under a balance") // on a route that reads OpenAI's usage
+	check(messagesPath, `{"max_tokens":1,"tools":[{"type":"advisor_20260301"}]}`, "advisor")
 	check("/v1/responses.json", `{"messages":[],"max_tokens":1}`, "not served under a balance")
 }
 

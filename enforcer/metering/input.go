@@ -39,6 +39,7 @@ type input struct {
 	// repeats says that the provider may run the model more than once, as it does for a tool of its own.
 	repeats    bool
 	instructed bool // the provider adds instructions
+	advised    bool // by another model: see unreadAdvisor
 	mediaBytes int
 }
 
@@ -65,6 +66,7 @@ func (in *input) note(key string, value gjson.Result) {
 			hasType(value.Get("edits"), func(name string) bool { return !strings.HasPrefix(name, "clear_") })
 	case "tools":
 		in.instructed = true
+		in.advised = in.advised || hasType(value, func(name string) bool { return strings.HasPrefix(name, "advisor") })
 		in.repeats = in.repeats || hasType(value, func(name string) bool { return !slices.Contains(clientTools, name) })
 	case "functions", "response_format", "text", "output_config", "output_format":
 		in.instructed = true
