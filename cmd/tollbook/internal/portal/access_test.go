@@ -68,7 +68,7 @@ func (v visitor) signedIn() bool {
 
 func (s *site) tenantPages() []string {
 	return []string{
-		"usage?", "limits?", "refusals?", "requests?", "request?id=" + s.shed[0], "invoices?", "invoice?period=" + s.period(),
+		"usage?", "limits?", "balance?", "refusals?", "requests?", "request?id=" + s.shed[0], "invoices?", "invoice?period=" + s.period(),
 		"usage?format=csv", "refusals?format=csv", "requests?format=csv",
 	}
 }
@@ -94,7 +94,7 @@ func (s *site) keepTenantsApart(t *testing.T) {
 
 var staffPages = map[string]string{
 	"rules": "owner", "rule?id=search-trial": "owner", "rollouts": "owner", "audit": "owner", "fleet": "",
-	"tenants": "finance", "periods": "finance", "lost": "finance", "period?period=MONTH": "finance", "report?period=MONTH&format=xlsx": "finance",
+	"tenants": "finance", "balances": "finance", "periods": "finance", "lost": "finance", "period?period=MONTH": "finance", "report?period=MONTH&format=xlsx": "finance",
 	"export?period=MONTH&format=focus": "finance", "usage?tenant=contoso": "finance tenant", "invoices?tenant=contoso": "finance tenant",
 }
 

@@ -44,6 +44,9 @@ var templateFuncs = template.FuncMap{
 	"reason": func(r schemas.Record) books.Reason {
 		return books.Reason{Verdict: r.Verdict, Scope: r.Scope, Policy: r.Policy, Service: r.Service, Tier: r.Tier}
 	},
+	"zero":     isZero,
+	"negative": isNegative,
+	"causes":   causesText,
 	"sentence": sentence,
 	"side":     diffSide,
 	"price":    human.Price,

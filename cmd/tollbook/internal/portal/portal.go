@@ -53,13 +53,14 @@ var (
 		{"fleet", "Fleet", nil},
 		{"periods", "Periods", []tokens.Role{tokens.RoleFinance}},
 		{"tenants", "Tenants", []tokens.Role{tokens.RoleFinance}},
+		{"balances", "Balances", []tokens.Role{tokens.RoleFinance}},
 		{"rules", "Rules", []tokens.Role{tokens.RoleOwner}},
 		{"rollouts", "Rollouts", []tokens.Role{tokens.RoleOwner}},
 		{"audit", "Audit", []tokens.Role{tokens.RoleOwner}},
 	}
 	tenantSections = []section{
 		{Page: "usage", Label: "Usage"}, {Page: "limits", Label: "Limits"}, {Page: "refusals", Label: "Refusals"},
-		{Page: "requests", Label: "Requests"}, {Page: "invoices", Label: "Invoices"},
+		{Page: "requests", Label: "Requests"}, {Page: "balance", Label: "Balance"}, {Page: "invoices", Label: "Invoices"},
 	}
 )
 
@@ -93,6 +94,7 @@ func (s *site) mount(mux *http.ServeMux) {
 	get("refusals", "refusals", aboutTenant(refusalsPage))
 	get("requests", "requests", aboutTenant(requestsPage))
 	get("request", "requests", aboutTenant(requestPage))
+	get("balance", "balance", aboutTenant(balancePage))
 	get("invoices", "invoices", aboutTenant(invoicesPage))
 	get("invoice", "invoices", aboutTenant(invoicePage))
 	get("document", "invoices", aboutTenant(invoiceDocument))
@@ -105,6 +107,9 @@ func (s *site) mount(mux *http.ServeMux) {
 		post("steer", "rollouts", changeRollout)
 		get("audit", "audit", auditPage)
 		get("tenants", "tenants", tenantsPage)
+		get("balances", "balances", balancesPage)
+		post("grant", "balance", aboutTenant(addGrant))
+		post("revoke", "balance", aboutTenant(revokeGrant))
 		get("periods", "periods", periodsPage)
 		get("period", "periods", periodPage)
 		post("close", "periods", closePeriod)

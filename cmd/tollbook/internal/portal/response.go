@@ -116,6 +116,11 @@ func (r response) sendCSV(name string, rows [][]string) error {
 			row[i] = spreadsheet.Text(row[i])
 		}
 	}
+	return r.sendFigures(name, rows)
+}
+
+// sendFigures is sendCSV for rows that hold no text of a user's, so that a negative amount stays a number.
+func (r response) sendFigures(name string, rows [][]string) error {
 	var body bytes.Buffer
 	if err := csv.NewWriter(&body).WriteAll(rows); err != nil {
 		return err

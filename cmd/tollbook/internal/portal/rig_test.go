@@ -214,6 +214,7 @@ func TestPortal(t *testing.T) {
 			{"an owner steers a rollout", steerARollout},
 			{"hostile names stay text", showHostileNames},
 			{"another site's form does nothing", forgeAForm},
+			{"finance tops up a prepaid tenant, which sets itself a cap", runAPrepaidBalance},
 		} {
 			t.Run(part.name, func(t *testing.T) { part.test(s, newTab(chromium, t)) })
 		}
@@ -225,6 +226,7 @@ func TestPortal(t *testing.T) {
 	t.Run("sessions end", s.endSessions)
 	t.Run("forms need their session's token", s.refuseForgedForms)
 	t.Run("an admin releases a stopped node's right", s.releaseRights)
+	t.Run("a grant's forms can be sent twice", s.sendGrantFormsTwice)
 	t.Run("downloads", s.download)
 	t.Run("bad input says what to do", s.refuseBadInput)
 	t.Run("one tenant's flood leaves another alone", s.limitTheRate)

@@ -1,0 +1,121 @@
+package portal
+
+import (
+	"crypto/rand"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
+	"github.com/tollbook/tollbook/internal/client"
+)
+
+// historyDays is how many days of a balance its page lists.
+const historyDays = 62
+
+type balanceData struct {
+	*page
+	Balance billing.BalanceSummary
+	// Grants and History have the latest first. Earlier says that History leaves some days out.
+	Grants  []billing.GrantSummary
+	History []billing.BalanceDay
+	Earlier bool
+	// NewID goes into the form, so that sending it twice adds one grant.
+	NewID string
+}
+
+// Exists reports whether the tenant has a balance to show.
+func (d balanceData) Exists() bool {
+	return d.Balance.Prepaid || len(d.Grants) > 0 || !isZero(d.Balance.Spent)
+}
+
+// Live lists the grants that have something to take back.
+func (d balanceData) Live() []billing.GrantSummary {
+	return slices.DeleteFunc(slices.Clone(d.Grants), func(g billing.GrantSummary) bool { return isZero(g.Available) })
+}
+
+// Changed returns the grant that a form has just added or taken back, or nil.
+func (d balanceData) Changed() *billing.GrantSummary {
+	if i := slices.IndexFunc(d.Grants, func(g billing.GrantSummary) bool { return g.ID == d.Param("grant") }); i >= 0 && d.Param("done") != "" {
+		return &d.Grants[i]
+	}
+	return nil
+}
+
+func (d balanceData) Tomorrow() string { return isoDate(d.today().AddDate(0, 0, 1)) }
+
+func isZero(amount string) bool     { return strings.Trim(amount, "0.") == "" }
+func isNegative(amount string) bool { return strings.HasPrefix(amount, "-") }
+
+// causesText says why a balance is below 0, to follow "because of".
+func causesText(causes []billing.Cause) string {
+	texts := make([]string, len(causes))
+	for i, cause := range causes {
+		texts[i] = map[billing.Cause]string{
+			billing.CauseEvents:  "usage that was reported as events",
+			billing.CauseImports: "requests that were recorded afterwards",
+			billing.CauseOverrun: "requests that used more than they had reserved",
+			billing.CausePrice:   "a change of price",
+		}[cause]
+	}
+	return strings.Join(texts, ", and ")
+}
+
+func balancePage(p *page) error {
+	query := params{"currency": p.Param("currency")}
+	history, err := get[billing.BalanceHistory](p, p.tenantPath("balance/history"), query)
+	if p.wantsCSV() && err == nil {
+		rows := [][]string{{"day", "currency", "granted", "spent", "expired", "revoked", "closing"}}
+		for _, d := range history.Days {
+			rows = append(rows, []string{d.Day, history.Currency, d.Granted, d.Spent, d.Expired, d.Revoked, d.Closing})
+		}
+		return p.sendFigures("balance", rows)
+	}
+	data := balanceData{page: p, NewID: "grant-" + strings.ToLower(rand.Text()[:16])}
+	if err == nil {
+		data.Balance, err = get[billing.BalanceSummary](p, p.tenantPath("balance"), query)
+	}
+	if err != nil {
+		return err
+	}
+	slices.Reverse(history.Days)
+	slices.Reverse(data.Balance.Grants)
+	data.Grants, data.History, data.Earlier = data.Balance.Grants, history.Days[:min(len(history.Days), historyDays)], len(history.Days) > historyDays
+	return render(p, "balance", "Balance", data)
+}
+
+func balancesPage(p *page) error {
+	found, err := get[billing.BalancePage](p, "/balances", params{"after": p.Param("after"), "limit": pageRows})
+	if err != nil {
+		return err
+	}
+	return render(p, "balances", "Balances", struct {
+		*page
+		billing.BalancePage
+	}{p, found})
+}
+
+func addGrant(p *page) error {
+	field := func(name string) string { return strings.TrimSpace(p.form(name)) }
+	added, err := post[api.GrantReceipt](p, client.Request{Path: p.tenantPath("grants"), Body: client.JSON(api.NewGrant{
+		ID: field("id"), Amount: field("amount"), Currency: field("currency"), Expires: field("expires"), Reason: field("reason"),
+	})})
+	if err != nil {
+		return err
+	}
+	return p.redirect(p.To("balance", "currency", added.Currency, "grant", added.ID, "done", "add"))
+}
+
+func revokeGrant(p *page) error {
+	if p.form("sure") == "" {
+		return pageError{http.StatusBadRequest, "Tick the box to take the grant back."}
+	}
+	done, err := post[billing.Revocation](p, client.Request{
+		Path: p.tenantPath(client.Path("grants/%s/revoke", p.form("id"))), Query: params{"reason": p.form("reason")},
+	})
+	if err != nil {
+		return err
+	}
+	return p.redirect(p.To("balance", "currency", done.Grant.Currency, "grant", done.Grant.ID, "done", "revoke"))
+}
