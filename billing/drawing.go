@@ -8,7 +8,6 @@ import (
 
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/sqlrows"
-	"github.com/tollbook/tollbook/schemas"
 )
 
 // Drawing is what a tenant's period drew from its balances, as a close or a correction found it.
@@ -90,15 +89,16 @@ func sumOf(stretches []Stretch, currency string) (sum Stretch) {
 // differs reports whether the period, priced again, has other costs or gate meters than were stored.
 func (d *Drawing) differs(repriced []Stretch) bool {
 	return !slices.EqualFunc(d.Stretches, repriced, func(a, b Stretch) bool {
-		return a.FromUS == b.FromUS && a.Cost == b.Cost && maps.EqualFunc(a.Gate, b.Gate, func(x, y schemas.Quantity) bool { return x == y })
+		return a.FromUS == b.FromUS && a.Cost == b.Cost && maps.Equal(a.Gate, b.Gate)
 	})
 }
 
 // closedBounds is a tenant's closed period.
 type closedBounds struct {
 	books.Range
-	// drawing is nil if the tenant had no balance then. Such a period never draws on one.
-	drawing *Drawing
+	// ownAccount is false if the tenant was not listed then. Such a period draws on no balance.
+	ownAccount bool
+	drawing    *Drawing // nil if the tenant had no balance then
 }
 
 // closedPeriods reads which periods are closed for each of some tenants, and what they drew: whole, or else summed.
@@ -134,7 +134,7 @@ func (l *Ledger) closedPeriods(ctx context.Context, tenants []string, whole bool
 			return nil, fmt.Errorf("control store: %w", err)
 		}
 		for _, r := range rows {
-			closed[r.tenant][r.period] = closedBounds{Range: r.Range}
+			closed[r.tenant][r.period] = closedBounds{Range: r.Range, ownAccount: true}
 		}
 	}
 	// Drawings are read last, so that none is missing for a close that commits meanwhile.
@@ -142,6 +142,6 @@ func (l *Ledger) closedPeriods(ctx context.Context, tenants []string, whole bool
 		if !whole {
 			d = d.summed()
 		}
-		closed[d.Tenant][d.Period] = closedBounds{d.Range, d}
+		closed[d.Tenant][d.Period] = closedBounds{d.Range, true, d}
 	})
 }

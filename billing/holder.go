@@ -16,7 +16,7 @@ import (
 type holder struct {
 	tenant string
 	grants []Grant
-	// periods are in order. A closed one is among them only if it has a drawing.
+	// periods are in order.
 	periods []*heldPeriod
 }
 
@@ -25,7 +25,7 @@ type heldPeriod struct {
 	period Period
 	books.Range
 	account *Account // nil if it is closed
-	stored  *Drawing // nil if it is open
+	stored  *Drawing // nil if it is open, or closed before the tenant had a balance
 	periodCosts
 	key costsKey
 }
@@ -116,7 +116,7 @@ func (r *holderReading) periodsThrough(config *configHistory, last Period) (peri
 // enroll gives a holder its closed periods, and accounts for the others among some periods.
 func (h *holder) enroll(config *configHistory, periods []Period, closed map[Period]closedBounds) error {
 	for p, c := range closed {
-		if c.drawing != nil {
+		if c.ownAccount {
 			h.periods = append(h.periods, &heldPeriod{period: p, Range: c.Range, stored: c.drawing})
 		}
 	}
@@ -153,6 +153,10 @@ func (h *holder) period(p Period) *heldPeriod {
 
 // measure prices every period, but for the closed ones that have had no late record and those that known has the costs of.
 func (r *holderReading) measure(ctx context.Context, known func(tenant string, p *heldPeriod) bool) error {
+	late, err := r.periodsWithLateRecords(ctx)
+	if err != nil {
+		return err
+	}
 	unread := map[Period][]*holder{}
 	for _, h := range r.holders {
 		entries := len(h.grants)
@@ -162,10 +166,14 @@ func (r *holderReading) measure(ctx context.Context, known func(tenant string, p
 			}
 		}
 		for _, p := range h.periods {
-			if p.key = (costsKey{changes: r.activity.In(p.Range), entries: entries}); p.stored == nil {
+			p.key = costsKey{changes: r.activity.In(p.Range), entries: entries}
+			unchanged := !late[p.period]
+			if p.stored != nil {
+				p.key.pin, p.stretches, unchanged = p.stored.Pin, p.stored.Stretches, unchanged || p.key.changes == p.stored.Changes
+			}
+			if p.account != nil {
 				p.key.terms = shortDigest(encode(p.account))
-			} else if p.key.pin = p.stored.Pin; p.key.changes == p.stored.Changes && r.pins[p.period] == nil {
-				p.stretches = p.stored.Stretches
+			} else if unchanged && r.pins[p.period] == nil {
 				continue
 			}
 			if known == nil || !known(h.tenant, p) {
@@ -181,50 +189,102 @@ func (r *holderReading) measure(ctx context.Context, known func(tenant string, p
 	return nil
 }
 
+// periodsWithLateRecords returns the closed periods whose records have changed since a close last found that they owed no correction.
+func (r *holderReading) periodsWithLateRecords(ctx context.Context) (map[Period]bool, error) {
+	pins, err := sqlrows.Collect(ctx, r.ledger.db, func(p *pinState) []any { return []any{&p.period, &p.FromUS, &p.ToUS, &p.checkedChanges} },
+		`SELECT DISTINCT period, from_us, to_us, settled FROM billing_pins`)
+	if err != nil {
+		return nil, fmt.Errorf("control store: %w", err)
+	}
+	late := map[Period]bool{}
+	for _, p := range pins {
+		late[p.period] = late[p.period] || r.activity.In(p.Range) != p.checkedChanges
+	}
+	return late, nil
+}
+
 func (r *holderReading) measurePeriod(ctx context.Context, p Period, holders []*holder) error {
-	var closed []string
-	for _, h := range holders {
-		if h.period(p).stored != nil {
-			closed = append(closed, h.tenant)
-		}
-	}
-	accounts, drawings := map[string]Account{}, map[string]*Drawing{}
-	for some := range slices.Chunk(closed, tenantsPerRead) {
-		found, err := r.ledger.wholeAccounts(ctx, p, some)
-		if err != nil {
-			return err
-		}
-		maps.Copy(accounts, found)
-	}
-	if err := r.ledger.eachDrawing(ctx, closed, p, func(d *Drawing) { drawings[d.Tenant] = d }); err != nil {
+	accounts, err := r.readClosed(ctx, p, holders)
+	if err != nil {
 		return err
 	}
-	readers, quiet := make([]*costReader, len(holders)), r.pins[p] == nil
-	for i, h := range holders {
+	var readers []*costReader
+	var into []*heldPeriod
+	quiet := r.pins[p] == nil
+	for _, h := range holders {
 		held := h.period(p)
 		a, pinned := held.account, []Stretch(nil)
 		if held.stored != nil {
-			held.stored = drawings[h.tenant] // whole, where it may have been summed
 			a, pinned = new(accounts[h.tenant]), held.stored.Stretches
+		} else if a == nil {
+			continue // an earlier release closed it, by other arithmetic
 		}
 		reader, err := newCostReader(a, h.grants, pinned)
 		if err != nil {
 			return err
 		}
-		readers[i] = reader
-		quiet = quiet && held.key.changes == 0
+		readers, into, quiet = append(readers, reader), append(into, held), quiet && held.key.changes == 0
 	}
-	if quiet {
-		for i, h := range holders {
-			h.period(p).periodCosts = readers[i].finish(nil)
+	if quiet || len(readers) == 0 {
+		for i, held := range into {
+			held.periodCosts = readers[i].finish(nil)
 		}
 		return nil
 	}
 	costs, err := r.ledger.readCosts(ctx, readers, r.pins[p])
 	for i := range costs {
-		holders[i].period(p).periodCosts = costs[i]
+		into[i].periodCosts = costs[i]
 	}
 	return err
+}
+
+// readClosed returns the accounts of those for whom a period is closed, and gives each its whole drawing.
+func (r *holderReading) readClosed(ctx context.Context, p Period, holders []*holder) (map[string]Account, error) {
+	closed, accounts := map[string]*holder{}, map[string]Account{}
+	for _, h := range holders {
+		if h.period(p).account == nil {
+			closed[h.tenant] = h
+		}
+	}
+	tenants := slices.Sorted(maps.Keys(closed))
+	for some := range slices.Chunk(tenants, tenantsPerRead) {
+		found, err := r.ledger.wholeAccounts(ctx, p, some)
+		if err != nil {
+			return nil, err
+		}
+		maps.Copy(accounts, found)
+	}
+	if err := r.ledger.eachDrawing(ctx, tenants, p, func(d *Drawing) { closed[d.Tenant].period(p).stored = d }); err != nil {
+		return nil, err
+	}
+	// A period that closed before the tenant had a balance has no drawing. It gets one in which all that was billed is invoiced.
+	byPin := map[int64][]*costReader{}
+	for _, tenant := range tenants {
+		if a, h := accounts[tenant], closed[tenant]; h.period(p).stored == nil && a.V == accountVersion {
+			reader, err := newCostReader(&a, h.grants, nil)
+			if err != nil {
+				return nil, err
+			}
+			byPin[a.BilledPin] = append(byPin[a.BilledPin], reader)
+		}
+	}
+	for id, readers := range byPin {
+		pin, err := r.ledger.Pin(ctx, id)
+		if err != nil {
+			return nil, err
+		}
+		costs, err := r.ledger.readCosts(ctx, readers, pin.Usage)
+		if err != nil {
+			return nil, err
+		}
+		for _, c := range costs {
+			for i := range c.stretches {
+				c.stretches[i].Invoiced = c.stretches[i].Cost
+			}
+			closed[c.usage.Account.Tenant].period(p).stored = &Drawing{Stretches: c.stretches}
+		}
+	}
+	return accounts, nil
 }
 
 // draw pays for the holder's stretches, and returns them all in order. It works on copies, since others may share what was read.

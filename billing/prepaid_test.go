@@ -111,14 +111,14 @@ plans:
   tiny: {prepaid: true, price: {currency: USD, charges: [{name: Calls, unit: "0.0000004"}]}}
   halves: {prepaid: true, price: {currency: USD, charges: [{name: Units, unit: "0.005"}, {name: Requests, meter: requests, unit: "0.005"}]}}
   bulk: {price: {currency: USD, minimum: "8.00", charges: [{name: Calls, model: volume, tiers: [{up_to: 10, unit: "1"}, {unit: "0.5"}]}]}}
-tenants: {a: {plan: tiny}, b: {plan: halves}, c: {plan: bulk}}
+tenants: {a: {plan: tiny}, b: {plan: halves}, c: {plan: bulk}, d: {plan: bulk}}
 `)
 	for _, tenant := range []string{"a", "b", "c"} {
 		r.grant(tenant, tenant, "9.00", "")
 	}
 	records := []schemas.Record{call("b", "2016-03-02", 1, metering(""), func(r *schemas.Record) {
 		r.Meters[schemas.BalanceMeter("USD")] = price.Decimal("0.02").Quantity()
-	}), call("c", "2016-03-02", 10)}
+	}), call("c", "2016-03-02", 10), call("d", "2016-03-02", 9)}
 	for day := range 25 {
 		records = append(records, call("a", fmt.Sprintf("2016-03-%02d", day+1), 40_000))
 	}
@@ -132,15 +132,19 @@ tenants: {a: {plan: tiny}, b: {plan: halves}, c: {plan: bulk}}
 	}
 	r.set("2016-04-02")
 	march := r.close("2016-03").Invoices
-	r.want(march, "a 0.00 USD", "b 0.00 USD", "c 1.00 USD")
+	r.want(march, "a 0.00 USD", "b 0.00 USD", "c 1.00 USD", "d 9.00 USD")
 	r.wantPaid(march[0], "-0.40[{a 0.40}]")
 	r.wantPaid(march[1], "-0.02[{b 0.01}]")
 
 	// One late call is less than a cent. Two more make all of c's calls cheaper, so its grant gets some back.
-	r.record(call("a", "2016-03-05", 1), call("c", "2016-03-20", 2))
+	r.record(call("a", "2016-03-05", 1), call("c", "2016-03-20", 2), call("d", "2016-03-02", 1))
+	// A first grant pays for late usage too, and for nothing that has been invoiced.
+	r.grant("d", "d", "5.00", "")
+	r.wantBalance("d", "5.00 - 1.00 - 0.00 - 0.00 = 4.00")
 	r.set("2016-05-02")
 	april := r.close("2016-04").Invoices
-	r.want(april, "a 0.00 USD", "b 0.00 USD", "c 9.00 USD (-2.00 for 2016-03) (3.00 for 2016-03)")
+	r.want(april, "a 0.00 USD", "b 0.00 USD", "c 9.00 USD (-2.00 for 2016-03) (3.00 for 2016-03)", "d 8.00 USD (1.00 for 2016-03) (-1.00 for 2016-03)")
+	r.wantBalance("d", "5.00 - 1.00 - 0.00 - 0.00 = 4.00")
 	r.wantPaid(april[2], "3.00[{c -3.00}]")
 	r.wantBalance("a", "9.00 - 0.4000004 - 0.00 - 0.00 = 8.5999996")
 	r.wantBalance("c", "9.00 - 6.00 - 0.00 - 0.00 = 3.00")

@@ -246,19 +246,25 @@ func (r *costReader) spread(currency string, soFar []schemas.Quantity, total sch
 	}
 }
 
-// keepFrozenCuts makes up for the records that retention has dropped. A quarter hour with a cut in it now counts
-// as wholly before the cut. But a frozen day cannot have changed, so what goes beyond the pinned cost is after it.
+// keepFrozenCuts makes up for the records that retention has dropped. A quarter hour with cuts in it now counts
+// as wholly before the first of them, so the stretches after those get back the cost that a close gave them.
 func (r *costReader) keepFrozenCuts(frozen []time.Time) {
-	for i := 1; i < len(r.stretches) && r.pinned != nil; i++ {
-		before, after := &r.stretches[i-1], &r.stretches[i]
-		if after.FromUS == schemas.QuarterOf(after.FromUS) || !books.IsFrozen(frozen, after.FromUS) {
+	againstPinned := func(s *Stretch) (short, beyond schemas.Quantity) {
+		var pinned schemas.Quantity
+		if i := slices.IndexFunc(r.pinned, func(old Stretch) bool { return old.FromUS == s.FromUS }); i >= 0 {
+			pinned = r.pinned[i].Cost
+		}
+		return pinned.Minus(s.Cost), s.Cost.Minus(pinned)
+	}
+	for i := range r.stretches {
+		after, quarterUS := &r.stretches[i], schemas.QuarterOf(r.stretches[i].FromUS)
+		if after.FromUS == quarterUS || !books.IsFrozen(frozen, quarterUS) {
 			continue
 		}
-		var pinned schemas.Quantity
-		if j := slices.IndexFunc(r.pinned, func(s Stretch) bool { return s.FromUS <= before.FromUS && before.FromUS < s.ToUS }); j >= 0 {
-			pinned = r.pinned[j].Cost
-		}
-		moved := before.Cost.Minus(pinned)
+		before := &r.stretches[slices.IndexFunc(r.stretches, func(s Stretch) bool { return s.ToUS > quarterUS })]
+		short, _ := againstPinned(after)
+		_, beyond := againstPinned(before)
+		moved := smaller(short, beyond)
 		before.Cost, after.Cost = before.Cost.Minus(moved), after.Cost.Plus(moved)
 	}
 }

@@ -15,7 +15,8 @@ type DetailQuery struct {
 	MeteredQuery
 	// OnlyListed leaves out the tenants that are not in Cuts.
 	OnlyListed bool
-	// ExactCuts lets Cuts fall anywhere, as in [Usage.Stretches]. It needs OnlyListed.
+	// ExactCuts lets Cuts fall anywhere, as in [Usage.Stretches]. It needs OnlyListed. The records that it reads
+	// are not held against the pin, which may be an old one that a lost stream has since filled in.
 	ExactCuts  bool
 	Dimensions []string
 	// Meters lists the meters to read. The counts of requests and of events are always read.
@@ -71,7 +72,7 @@ func (s *Usage) Details(ctx context.Context, d DetailQuery, each func(*Detail)) 
 		if err != nil {
 			return err
 		}
-		if d.Pin == nil {
+		if d.Pin == nil || d.ExactCuts {
 			continue
 		}
 		// Folded rows were read from records, which must be the ones that were proven.
