@@ -80,7 +80,12 @@ func (b *Balances) configNow(ctx context.Context) (*configHistory, error) {
 	if config != nil && number == snapshot.Number() {
 		return config, nil
 	}
-	if config, err = b.ledger.configHistory(ctx); err != nil {
+	if config == nil || number > snapshot.Number() {
+		config, err = b.ledger.configHistory(ctx)
+	} else {
+		config, err = b.ledger.caughtUp(ctx, config, number)
+	}
+	if err != nil {
 		return nil, err
 	}
 	b.mu.Lock()

@@ -5,7 +5,9 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"math"
+	"reflect"
 	"slices"
 
 	"github.com/tollbook/tollbook/enforcer/control/store"
@@ -81,11 +83,36 @@ type configHistory struct {
 }
 
 func (l *Ledger) configHistory(ctx context.Context) (*configHistory, error) {
-	past, err := l.rules.Past(ctx, rules.KindPlan, rules.KindTenant, rules.KindSettings)
+	past, err := l.rules.Past(ctx, billedKinds...)
 	if err != nil {
 		return nil, err
 	}
 	return newHistory(past)
+}
+
+var billedKinds = []rules.Kind{rules.KindPlan, rules.KindTenant, rules.KindSettings}
+
+// caughtUp returns the history with the versions that were stored after a snapshot, which h has all those up to.
+// It returns h itself if none of them bears on an invoice, as after a top-up.
+func (l *Ledger) caughtUp(ctx context.Context, h *configHistory, snapshot uint64) (*configHistory, error) {
+	later, err := l.rules.PastSince(ctx, max(snapshot, h.snapshot), billedKinds...)
+	if err != nil || !slices.ContainsFunc(later, func(o store.Stored) bool { return !h.onlyOwnFields(o) }) {
+		return h, err
+	}
+	return h.with(later)
+}
+
+// onlyOwnFields reports whether a version changes a tenant's OwnCap or Funds and nothing else. Neither bears on an invoice.
+func (h *configHistory) onlyOwnFields(o store.Stored) bool {
+	versions := h.tenants[o.ID]
+	if o.Kind != rules.KindTenant || o.Body == nil || len(versions) == 0 || versions[len(versions)-1].value == nil {
+		return false
+	}
+	was := *versions.latest()
+	is, err := rules.Decode[rules.Tenant](o.Object)
+	changed := is.OwnCap != was.OwnCap || !maps.Equal(is.Funds, was.Funds)
+	is.OwnCap, is.Funds = was.OwnCap, was.Funds
+	return err == nil && changed && reflect.DeepEqual(is, was)
 }
 
 // asOf returns the history as it was at a snapshot.
@@ -94,13 +121,21 @@ func (h *configHistory) asOf(snapshot uint64) (*configHistory, error) {
 	return newHistory(h.stored[:n])
 }
 
-func newHistory(past []store.Stored) (h *configHistory, err error) {
+func newHistory(past []store.Stored) (*configHistory, error) {
+	empty := configHistory{sinceUS: math.MaxInt64, plans: map[string]timeline[rules.Plan]{}, tenants: map[string]timeline[rules.Tenant]{}}
+	return empty.with(past)
+}
+
+// with returns a copy that has later versions too.
+func (h *configHistory) with(later []store.Stored) (_ *configHistory, err error) {
 	h = &configHistory{
-		sinceUS: math.MaxInt64, plans: map[string]timeline[rules.Plan]{}, tenants: map[string]timeline[rules.Tenant]{},
-		calendars: map[[2]string]*calendar{}, sharedParts: map[termsKey][]Part{}, stored: past,
+		snapshot: h.snapshot, sinceUS: h.sinceUS, plans: maps.Clone(h.plans), tenants: maps.Clone(h.tenants), settings: h.settings,
+		calendars: map[[2]string]*calendar{}, sharedParts: map[termsKey][]Part{}, stored: slices.Concat(h.stored, later),
 	}
-	for _, o := range past {
-		h.snapshot = o.Snapshot
+	for _, o := range later {
+		if h.snapshot = o.Snapshot; h.onlyOwnFields(o) {
+			continue
+		}
 		if !o.BuiltIn() {
 			h.sinceUS = min(h.sinceUS, o.Time.UnixMicro())
 		}
@@ -145,5 +180,5 @@ func extend[T any](t timeline[T], o store.Stored) (timeline[T], error) {
 	case len(t) > 0:
 		v.storedUS = max(v.storedUS, t[len(t)-1].storedUS) // writers' clocks may differ
 	}
-	return append(t, v), nil
+	return append(slices.Clip(t), v), nil // an earlier history may share t
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -127,6 +128,13 @@ func (s *Store) Past(ctx context.Context, kinds ...rules.Kind) ([]Stored, error)
 	var w sqlrows.Where
 	sqlrows.In(&w, "kind", kinds)
 	return sqlrows.Collect(ctx, s.db, (*Stored).fields, selectVersions+w.SQL()+` ORDER BY snapshot`, w.Args...)
+}
+
+// PastSince is [Store.Past] for the versions after a snapshot. Its cost grows with those, and not with the store.
+func (s *Store) PastSince(ctx context.Context, snapshot uint64, kinds ...rules.Kind) ([]Stored, error) {
+	past, err := sqlrows.Collect(ctx, s.db, (*Stored).fields,
+		selectVersions+`(kind, id) IN (SELECT kind, id FROM rules_objects WHERE snapshot > $1) AND snapshot > $1 ORDER BY snapshot`, int64(snapshot))
+	return slices.DeleteFunc(past, func(o Stored) bool { return !slices.Contains(kinds, o.Kind) }), err
 }
 
 // ChangedSince lists the objects of a kind that were written or deleted after a snapshot.
