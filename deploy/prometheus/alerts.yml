@@ -213,6 +213,15 @@ groups:
           summary: "Requests of the {{ $labels.tier }} tier are being shed"
           runbook: docs/operating/runbook.md#tollbooksheddingpaid
 
+      # Each control process does all of this work, so it has stalled only if none keeps up.
+      - alert: TollbookBalancesStalled
+        expr: min(tollbook_adjustments_lag_seconds) > 60
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Balances and spend limits have not followed the books for {{ $value | humanizeDuration }}"
+          runbook: docs/operating/runbook.md#tollbookbalancesstalled
+
       - alert: TollbookWebhooksFailed
         expr: max(tollbook_webhook_events{state="failed"}) > 0
         labels: {severity: warning}

@@ -50,6 +50,8 @@ tests:
       - {series: 'tollbook_decisions_total{verdict="deny", tier="paid"}', values: 0+100x90}
       - {series: 'tollbook_decisions_total{verdict="shed", scope="overload", tier="paid"}', values: 0x20 1+1x70}
       - {series: 'tollbook_decisions_total{verdict="shed", scope="outage", tier="free"}', values: 3x20 4+1x70}
+      - {series: 'tollbook_adjustments_lag_seconds{instance="a"}', values: 0+60x90}
+      - {series: 'tollbook_adjustments_lag_seconds{instance="b"}', values: 1x20 61+60x70}
       - {series: 'tollbook_webhook_events{state="pending"}', values: 3x90}
       - {series: 'tollbook_webhook_events{state="failed"}', values: 0x20 1x70}
       - {series: 'tollbook_closes_total{result="done"}', values: 4x90}
@@ -88,6 +90,7 @@ tests:
           - {labels: '{alertname="TollbookNoStandby"}', value: 1}
           - {labels: '{alertname="TollbookAllocatorSlow"}', value: 1}
           - {labels: '{alertname="TollbookSheddingPaid"}', value: 1}
+          - {labels: '{alertname="TollbookBalancesStalled"}', value: 1}
           - {labels: '{alertname="TollbookWebhooksFailed"}', value: 1}
           - {labels: '{alertname="TollbookCloseFailing"}', value: 1}
           - {labels: '{alertname="TollbookCloseOverdue"}', value: 1}
