@@ -264,6 +264,18 @@ func TestTheManualsExamplesLoadWithoutWarnings(t *testing.T) {
 	}
 }
 
+func TestNoEventRouteOrLimitCanNameAGateMeter(t *testing.T) {
+	for _, text := range []string{
+		`events: {job: {meters: {"gate:spend": {json: n}}}}`,
+		`services: {s: {routes: [{api: /, meters: {"gate:balance:USD": {header: X-N}}}]}}`,
+		`plans: {p: {limits: {tenant: {ceiling: 1, per: day, meter: "gate:spend"}}}}`,
+	} {
+		if _, _, err := config.Parse("c", []byte(text)); err == nil || !strings.Contains(err.Error(), `"gate:`) {
+			t.Errorf("%s gave %v", text, err)
+		}
+	}
+}
+
 func TestASpendLimitIsAnAmountAndNeedsAPrice(t *testing.T) {
 	cfg, warnings, err := config.Parse("c", []byte("anonymous: {plan: a}\nplans: {a: {}}\ntenants: {t: {plan: a, override: {tenant: {spend: 1_500, per: month}}}}\n"))
 	if err != nil || cfg.Tenants["t"].Override.Tenant[0].Spend != "1500" || !strings.Contains(fmt.Sprint(warnings), "the plan has no price") {

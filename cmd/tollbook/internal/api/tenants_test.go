@@ -24,6 +24,7 @@ func TestTenants(t *testing.T) {
 	admin.run("see their own invoices alone", seeTheirOwnInvoicesAlone)
 	admin.run("see what is left", seeWhatIsLeft)
 	admin.run("set a lower cap", setALowerCap)
+	admin.run("have a budget for one key", haveABudgetForOneKey)
 	admin.run("see every shed", seeEveryShed)
 	admin.run("lose a revoked key for good", loseARevokedKey)
 	admin.run("get a rule when its wave is due", getARuleInItsWave)
@@ -118,6 +119,24 @@ tenants: {thrifty: {plan: budget, applications: {web: {credentials: {web-1: {key
 	}
 	u.want(409, "DELETE "+route, "")
 	admin.want(200, "DELETE "+route, "")
+}
+
+func haveABudgetForOneKey(admin user) {
+	admin.want(200, "POST /v1/apply?name=lab", fmt.Sprintf(`
+plans: {lab: {price: {currency: EUR, charges: [{name: Calls, unit: "0.40"}]}}}
+tenants: {lab: {plan: lab, applications: {web: {credentials: {intern: {key_sha256: %x}, chief: {key_sha256: %x}}}}}}
+rules: {intern: {scope: {tenant: lab, application: web, credential: intern}, limit: {spend: 1, per: month}}}`, sha256.Sum256([]byte("intern")), sha256.Sum256([]byte("chief"))))
+	admin.awaitPropagation("/v1/rules/intern")
+	admin.traffic(3, "intern", "/v1/users")
+	testengines.Eventually(admin, "the shadow rule has marked the third request", func() bool {
+		impact := get[api.ImpactReport](admin, "/v1/rules/intern/impact")
+		return impact.Requests == 3 && impact.WouldThrottle == 1
+	})
+	admin.want(200, "POST /v1/rules/intern/promote", "", ifMatch(1))
+	admin.awaitPropagation("/v1/rules/intern")
+	if intern, chief := admin.traffic(1, "intern", "/v1/users"), admin.traffic(3, "chief", "/v1/users"); intern[429] != 1 || chief[200] != 3 {
+		admin.Errorf("the key with the budget got %v, and the other %v", intern, chief)
+	}
 }
 
 func seeEveryShed(admin user) {

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -134,7 +135,7 @@ func historyCommand(conn *connector) *cobra.Command {
 			if err != nil {
 				return all, err
 			}
-			all.Records, all.Next = append(all.Records, next.Records...), next.Next
+			all.Records, all.Next, all.Charged = append(all.Records, next.Records...), next.Next, cmp.Or(all.Charged, next.Charged)
 		}
 		return all, nil
 	}, historyView)

@@ -76,7 +76,7 @@ func balancePage(p *page) error {
 	if err == nil {
 		data.Balance, err = get[billing.BalanceSummary](p, p.tenantPath("balance"), query)
 	}
-	if err != nil {
+	if err != nil && statusOf(err) != http.StatusNotFound { // a tenant that the configuration does not list has no balance
 		return err
 	}
 	slices.Reverse(history.Days)
