@@ -75,18 +75,19 @@ tenants: {tailspin: {plan: prepaid, applications: {web: {credentials: {web-1: {k
 	b.want("You have no cap of your own.", "499.60 USD left")
 }
 
-func (s *site) sendGrantFormsTwice(t *testing.T) {
+func (s *site) sendAGrantTwice(t *testing.T) {
 	finance := withToken(t, s.Address.Admin, s.token(t, `{"role":"finance"}`))
 	id := regexp.MustCompile(`name="id" value="(.+?)"`).FindStringSubmatch(finance.get(200, "balance?tenant=contoso", "has no balance").body)[1]
-	form := url.Values{"csrf": {finance.csrf()}, "id": {id}, "amount": {"1,000"}, "currency": {"usd"}, "sure": {"on"}}
+	form := url.Values{"csrf": {finance.csrf()}, "id": {id}, "amount": {"1,000"}, "currency": {"usd"}}
 	finance.post(400, "grant?tenant=contoso", form, "is not an amount")
 	form.Set("amount", "5")
-	for _, action := range []string{"grant", "grant", "revoke", "revoke"} {
-		finance.post(200, action+"?tenant=contoso", form)
+	for range 2 {
+		finance.post(200, "grant?tenant=contoso", form, "of 5.00 USD is added")
 	}
-	if got := decoded[billing.BalanceSummary](s.call(t, "GET /v1/tenants/contoso/balance", "")); len(got.Grants) != 1 || got.Granted != "5.00" || got.Available != "0.00" {
+	if got := decoded[billing.BalanceSummary](s.call(t, "GET /v1/tenants/contoso/balance", "")); len(got.Grants) != 1 || got.Granted != "5.00" {
 		t.Errorf("the balance is %+v", got)
 	}
+	finance.post(400, "revoke?tenant=contoso", form, "Tick the box")
 	finance.get(200, "balance?tenant=contoso&format=csv", ",USD,5.00,")
 
 	tenant := withToken(t, s.Address.Admin, s.token(t, `{"role":"tenant","tenant":"contoso"}`))
