@@ -166,6 +166,12 @@ func (m mixedBooks) questions() map[string]func() (any, error) {
 		},
 		"Usage.Metered":        metered(books.MeteredQuery{Range: mixedHour, OtherCuts: quartersUS[2:3]}),
 		"Usage.Metered by pin": metered(books.MeteredQuery{Pin: m.pin, Cuts: cuts}),
+		"Usage.Stretches": func() (any, error) {
+			var got listed
+			q := books.MeteredQuery{Range: mixedHour, Cuts: map[string][]int64{"contoso": {mixedHour.FromUS + 400e6, mixedHour.FromUS + 3000e6}}}
+			err := m.Usage.Stretches(ctx, q, []string{"model"}, func(u *books.StretchUsage) { got.add(*u) })
+			return got, err
+		},
 		"Usage.BreakDown": func() (any, error) {
 			since := basis
 			since.Since = &books.Pin{Generations: m.pin.Generations[:1]}
