@@ -46,10 +46,12 @@ func (r *Request) Route(snapshot *rules.Snapshot) *rules.Endpoint {
 
 // The policies of a refusal with scope auth.
 const (
-	PolicyNoCredential   = "no-credential"
-	PolicyUnknownKey     = "unknown-key"
-	PolicyUnknownTenant  = "unknown-tenant"  // named by a proxy, and there is no default plan
-	PolicyInactiveTenant = "inactive-tenant" // before its start, or past its end
+	PolicyNoCredential    = "no-credential"
+	PolicyUnknownKey      = "unknown-key"
+	PolicyUnknownTenant   = "unknown-tenant"  // named by a proxy, and there is no default plan
+	PolicyInactiveTenant  = "inactive-tenant" // before its start, or past its end
+	PolicySuspendedTenant = "suspended-tenant"
+	PolicyExpiredKey      = "expired-key"
 )
 
 // PolicyCapacity is the policy of a shed, whose scope is overload.
@@ -156,7 +158,7 @@ func (d *Decision) Fill(r *schemas.Record, status int) {
 // request, or returns nil. Ask after [Enforcer.Resolve], so that nothing is spent
 // on a request that must be turned away.
 func (d *Decision) NeedsResponse(sight rules.Sight) error {
-	if d.Exempt || !d.standing.Active {
+	if d.Exempt || refusalOf(&d.standing) != "" {
 		return nil
 	}
 	return d.snapshot.NeedsResponse(d.principal, &d.standing, d.endpoint, sight)

@@ -43,13 +43,27 @@ func (e *Enforcer) identify(req *Request, nowUS int64, d *Decision) {
 	if d.standing.Terms != nil {
 		d.Tenant, d.Application, d.Credential = p.Tenant, p.Application, p.Credential
 		d.Plan, d.Tier = d.standing.Terms.Plan, d.standing.Terms.Tier
-		policy = PolicyInactiveTenant
+		policy = refusalOf(&d.standing)
 	} else {
 		d.Tenant, d.Application, d.Credential, d.Plan, d.Tier = "", "", "", "", ""
 	}
-	if !d.standing.Active && !d.Exempt {
+	if (d.standing.Terms == nil || policy != "") && !d.Exempt {
 		d.Verdict, d.Scope, d.Policy = schemas.Deny, schemas.ScopeAuth, policy
 	}
+}
+
+// refusalOf returns the policy that refuses a known caller, or "". The holder of an expired key
+// is not told of a suspension, since it may no longer be the tenant.
+func refusalOf(st *rules.Standing) string {
+	switch {
+	case !st.Active:
+		return PolicyInactiveTenant
+	case st.KeyExpired:
+		return PolicyExpiredKey
+	case st.Suspended:
+		return PolicySuspendedTenant
+	}
+	return ""
 }
 
 const (

@@ -25,7 +25,7 @@ type reservation struct {
 // Reserving reports whether an enforced limit on a meter, and one on money, applies to a request
 // that [Enforcer.Resolve] has found. If neither does, its own maxima are not needed.
 func (d *Decision) Reserving() (meters, money bool) {
-	if d.Exempt || !d.standing.Active || d.snapshot.EnforceOff() {
+	if d.Exempt || refusalOf(&d.standing) != "" || d.snapshot.EnforceOff() {
 		return false, false
 	}
 	d.counters = d.snapshot.AppendCounters(d.counters[:0], d.principal, &d.standing, d.endpoint)

@@ -47,6 +47,7 @@ type modelError struct {
 // modelErrorTypes are Anthropic's names for statuses.
 var modelErrorTypes = map[int]string{
 	http.StatusUnauthorized: "authentication_error", http.StatusPaymentRequired: "billing_error", http.StatusTooManyRequests: "rate_limit_error",
+	http.StatusForbidden: "permission_error",
 }
 
 func (p *problem) repeatForModelClients() {
@@ -131,6 +132,12 @@ func cannotCheck(d *enforcer.Decision) problem {
 }
 
 func unauthorized(d *enforcer.Decision, keyHeaders []string) problem {
+	if d.Policy == enforcer.PolicySuspendedTenant {
+		// Not 401, since the credential is good and another would not help.
+		p := plainProblem(http.StatusForbidden, "The account is suspended. Contact the provider of this API to have it resumed.")
+		p.Scope, p.ViolatedPolicies = schemas.ScopeAuth, []string{d.Policy}
+		return p
+	}
 	p := plainProblem(http.StatusUnauthorized, "The API key is not valid.")
 	p.Scope, p.challenge = schemas.ScopeAuth, `Bearer error="invalid_token"`
 	switch d.Policy {
@@ -145,6 +152,8 @@ func unauthorized(d *enforcer.Decision, keyHeaders []string) problem {
 		p.Detail = "The account is not known here."
 	case enforcer.PolicyInactiveTenant:
 		p.Detail = "The account has not started yet, or has ended."
+	case enforcer.PolicyExpiredKey:
+		p.Detail, p.ViolatedPolicies = "The API key has expired. Use a newer one.", []string{d.Policy}
 	}
 	if !slices.Contains(keyHeaders, authorization) {
 		// A Bearer challenge would make the client renew its bearer token, which here is for the upstream and

@@ -249,6 +249,9 @@ func (b *builder) addCredential(p place, names []string, source *Credential) {
 		hash, _ := hex.DecodeString(source.KeySHA256) // checked already
 		c.lookup = keyID(hash)
 	}
+	if expires := source.Expires; !expires.IsZero() {
+		c.expires = &expires
+	}
 	if other := holders.get(c.lookup); other != nil {
 		p.at(key).failf("credential %q of tenant %q, application %q, has the same %s; each needs its own",
 			other.Credential, other.Tenant, other.Application, key)

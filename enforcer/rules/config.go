@@ -116,6 +116,8 @@ type Tenant struct {
 	Ends       civil.Date `json:"ends,omitzero"`      // the first day no longer served
 	Name       string     `json:"name,omitempty"`
 	ExternalID string     `json:"external_id,omitempty"`
+	// Suspended refuses the tenant's requests. It is billed as before.
+	Suspended bool `json:"suspended,omitempty"`
 	// Override replaces the plan's limits of the same names, and adds the others.
 	Override     Limits                 `json:"override,omitzero"`
 	Applications map[string]Application `json:"applications,omitempty"`
@@ -146,6 +148,7 @@ type Application struct {
 type Credential struct {
 	KeySHA256 string `json:"key_sha256,omitempty"`
 	CIDR      CIDR   `json:"cidr,omitzero"`
+	Expires   Expiry `json:"expires,omitzero"` // only a key does
 }
 
 // Service is an API behind the gateway.

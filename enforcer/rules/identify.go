@@ -18,6 +18,7 @@ type Principal struct {
 
 	ids       [3]ID // of the tenant; the tenant and application; all three
 	anonymous bool
+	expires   *Expiry // of the key that it was found by, if that has one
 }
 
 func newPrincipal(tenant, application, credential string) Principal {

@@ -130,6 +130,18 @@ func (b *builder) referred(kind Kind, names []string) bool {
 	return false
 }
 
+// RulesNaming returns, in order, the ids of the rules whose scope names a tenant.
+func (s *Snapshot) RulesNaming(tenant string) (ids []string) {
+	symbol := symbolOf(KindTenant, tenant)
+	for r := range s.rules.values() {
+		if slices.Contains(r.uses, symbol) {
+			ids = append(ids, r.Name)
+		}
+	}
+	slices.Sort(ids)
+	return ids
+}
+
 func referrers(n int32) string {
 	if n == 1 {
 		return "1 other object still refers"

@@ -16,6 +16,8 @@ type Standing struct {
 	Terms  *Terms // nil if the tenant is unknown
 	Zone   *time.Location
 	Active bool // known, started and not ended
+	// Suspended and KeyExpired each refuse a request. They leave Active as it is, so what was served anyway is billed.
+	Suspended, KeyExpired bool
 	// Tariff is nil if the plan has no price at the time. Funds is nil unless that is prepaid, and has had a top-up.
 	Tariff *Tariff
 	Funds  *Funds
@@ -54,6 +56,7 @@ func (s *Snapshot) Standing(p *Principal, nowUS int64) Standing {
 		}
 	}
 	st.Terms, st.Active = s.plans.get(plan), st.passed(t.startsUS, nowUS) && !st.passed(t.endsUS, nowUS)
+	st.Suspended, st.KeyExpired = t.suspended, p.expires != nil && st.passed(p.expires.In(t.zone).UnixMicro(), nowUS)
 	for i := range st.Terms.tariffs {
 		if tariff := &st.Terms.tariffs[i]; tariff.from.IsZero() || st.passed(tariff.from.Midnight(t.zone).UnixMicro(), nowUS) {
 			st.Tariff = tariff
@@ -154,6 +157,7 @@ func (list BillableStatuses) Has(status int) bool {
 
 type tenant struct {
 	startsUS, endsUS int64
+	suspended        bool
 	plan             ID
 	later            []planChange
 	override         []*Quota
@@ -171,7 +175,7 @@ type planChange struct {
 func newTenant(t *Tenant) *tenant {
 	c := &tenant{
 		startsUS: math.MinInt64, endsUS: math.MaxInt64, plan: idOf(t.Plan[0].Plan),
-		override: t.Override.compile(), zone: loadZone(t.Timezone),
+		override: t.Override.compile(), zone: loadZone(t.Timezone), suspended: t.Suspended,
 	}
 	if t.OwnCap != "" {
 		c.ownCap = newQuota(Limit{Spend: t.OwnCap, Per: Month}, schemas.ScopeTenant, OwnCapPolicy, byTenant)

@@ -3,6 +3,7 @@ package rules
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"time"
 )
 
@@ -44,6 +45,24 @@ func (s *Snapshot) TenantNamed(name string) (tenant string, matches int) {
 	default:
 		return "", holders.count
 	}
+}
+
+// TenantsWithExternalID returns, in order, the tenants that have an external_id.
+func (s *Snapshot) TenantsWithExternalID(external string) (tenants []string) {
+	id := idOf(external)
+	switch holders := s.externalIDs.holders.get(id); holders.count {
+	case 0:
+		return nil
+	case 1:
+		return []string{s.externalIDs.byTenant.get(holders.tenants).tenant}
+	}
+	for held := range s.externalIDs.byTenant.values() {
+		if held.id == id {
+			tenants = append(tenants, held.tenant)
+		}
+	}
+	slices.Sort(tenants)
+	return tenants
 }
 
 // externalIDs finds tenants by their external_id, which several may share.

@@ -208,6 +208,8 @@ func (c *Credential) check(p place) {
 		p.at("key_sha256").failf(`give the key's SHA-256 as 64 hexadecimal digits: printf %%s "$KEY" | sha256sum`)
 	case strings.EqualFold(c.KeySHA256, emptyKeySHA256):
 		p.at("key_sha256").failf("this is the hash of an empty key; hash the key again")
+	case c.CIDR.IsValid() && !c.Expires.IsZero():
+		p.at("expires").failf("only a key can expire; remove this, and delete the network when it is no longer to be served")
 	}
 }
 

@@ -68,7 +68,11 @@ func (res *resolver) resolve(e *accesslog.Entry, r *schemas.Record) outcome {
 		return exempt
 	}
 	if d.Verdict != schemas.Allow {
-		d.Verdict, d.Scope, d.Policy, result = schemas.Allow, "", "", unknownCaller
+		// The log says that the request was served, so a suspension or a key's expiry does not keep it from being billed.
+		if d.Policy != enforcer.PolicySuspendedTenant && d.Policy != enforcer.PolicyExpiredKey {
+			result = unknownCaller
+		}
+		d.Verdict, d.Scope, d.Policy = schemas.Allow, "", ""
 	}
 	if d.Tenant == "" {
 		request.Caller = nil // an unknown value may be a secret, so the address names the caller

@@ -206,6 +206,8 @@ func (run *replayRun) write(ctx context.Context, d *enforcer.Decision, timeUS in
 	case d.Verdict == schemas.Allow:
 		fillAsLogged(r, d, e)
 		r.Bytes = e.Bytes
+	case d.Scope == schemas.ScopeAuth && d.Policy == enforcer.PolicySuspendedTenant:
+		d.Fill(r, http.StatusForbidden)
 	case d.Scope == schemas.ScopeAuth:
 		d.Fill(r, http.StatusUnauthorized)
 	default:
