@@ -100,7 +100,7 @@ func withGrants(old allocator.Adjustment, grants []billing.Grant, margin, nowUS 
 	times = slices.DeleteFunc(times, func(us int64) bool { return us < nowUS || us == math.MaxInt64 })
 	slices.SortFunc(times, cmp.Compare)
 	a := old
-	a.Limit, a.Later = allocator.BalanceLimit(granted, 0), nil
+	a.Later = nil
 	for _, atUS := range slices.Compact(times) {
 		var live int64
 		for _, g := range added {
@@ -114,5 +114,7 @@ func withGrants(old allocator.Adjustment, grants []billing.Grant, margin, nowUS 
 			a.Later = append(a.Later, allocator.LaterExtra{FromUS: atUS, Extra: extra})
 		}
 	}
+	// An allocator that misses the next figure must still hold back the standby that gateways get with it.
+	a.Limit = allocator.BalanceLimit(granted, a.Extra-a.Counted+margin)
 	return a
 }
