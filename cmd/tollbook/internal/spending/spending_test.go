@@ -47,7 +47,7 @@ func TestRecordsBecomeStreamsCountsAndCharges(t *testing.T) {
 		}
 		a, b := r.Stream("a"), r.Stream("b")
 		a.Add(began, chat)
-		a.Add(began.Add(time.Minute), func(r *schemas.Record) { r.Status = 503 }) // it is not billed, and is spent
+		a.Add(began.Add(time.Minute), func(r *schemas.Record) { r.Status = 503 }) // it gave back what it took
 		a.Add(began.Add(2*time.Minute), func(r *schemas.Record) {
 			r.Verdict, r.Scope, r.Policy, r.Status = schemas.Deny, schemas.ScopeTenant, "rate", 429
 		})
@@ -77,8 +77,8 @@ func TestRecordsBecomeStreamsCountsAndCharges(t *testing.T) {
 		must(0, records.Rediscover(r.Ctx, began.UnixMicro(), now.UnixMicro()))
 
 		for streams, want := range map[string]string{
-			"":  "[month contoso 6 month fabrikam 2 shared  3 tokens contoso 7 tokens contoso 7 tokens fabrikam 7]",
-			"a": "[month contoso 6 shared  2 tokens contoso 7 tokens contoso 7]",
+			"":  "[month contoso 4 month fabrikam 2 shared  3 tokens contoso 7 tokens contoso 7 tokens fabrikam 7]",
+			"a": "[month contoso 4 shared  2 tokens contoso 7 tokens contoso 7]",
 		} {
 			var got []string
 			var questions []allocator.Question
