@@ -49,7 +49,10 @@ type leaseState struct {
 	sentUsed          int64 // as of the last call
 	sentReturned      int64
 	sentInFlight      int64
-	unanswered        uint8 // calls since the last reply
+	// The shard is known to have credited so much of returned. The last call to have more was returnSeq.
+	credited   int64
+	returnSeq  uint64
+	unanswered uint8 // calls since the last reply
 
 	urgent, queued bool
 	need           int64 // the least that a request has lacked since the last call
@@ -217,6 +220,9 @@ func (l *Lease) ask(seq, fence uint64, spare, nowUS int64) Ask {
 	if l.limit.Kind == Rate && l.heardFence != 0 && l.heardFence != fence {
 		a.Echo = max(l.others.level, 0)
 	}
+	if l.returned != l.sentReturned {
+		l.returnSeq = seq
+	}
 	l.sent, l.sentUS, l.sentUsed, l.sentReturned, l.sentInFlight = seq, nowUS, l.used, l.returned, l.inFlight
 	l.unanswered = min(l.unanswered, math.MaxUint8-1) + 1
 	return a
@@ -227,7 +233,7 @@ func (l *Lease) ask(seq, fence uint64, spare, nowUS int64) Ask {
 func (l *Lease) restartIfWorn() {
 	if l.granted > maxAmount/2 && l.limit.Kind == Ceiling && !l.pending && l.balance() >= 0 && l.returned == l.sentReturned {
 		l.granted, l.used, l.returned = l.balance()+l.inFlight, l.inFlight, 0
-		l.born, l.sentUsed, l.sentReturned = 0, -1, 0
+		l.born, l.sentUsed, l.sentReturned, l.credited = 0, -1, 0, 0
 	}
 }
 
@@ -251,7 +257,11 @@ func (l *Lease) hear(g *Grant, seq, fence uint64, nowUS int64) {
 	if l.late == 0 && l.balance() >= 0 {
 		l.lateUS = 0
 	}
-	l.others = bucket{level: g.Others + l.returned - l.sentReturned, part: g.Part, atUS: nowUS}
+	// An answer from before a return would make a ceiling look used up.
+	if seq >= l.returnSeq || l.limit.Kind != Ceiling {
+		l.credited = l.sentReturned
+	}
+	l.others = bucket{level: g.Others + l.returned - l.credited, part: g.Part, atUS: nowUS}
 	if l.backoffUS = g.BackoffUS; !g.Pending {
 		l.backoffNeed, l.need = l.need, 0
 	}

@@ -144,6 +144,7 @@ func (s *Shard) Review(streams []Stream, nowUS int64) []Question {
 	}
 	s.takeStreams(streams)
 	s.dropHolders()
+	s.dropForgotten()
 	if r := s.round; r != nil && !r.knows(s.streams) {
 		s.round = nil // an earlier owner may have served the newcomer
 	}
@@ -246,6 +247,22 @@ func (s *Shard) dropHolders() {
 	}
 }
 
+// dropForgotten lets go of the leases of a used-up ceiling that their running nodes no longer have, as when a last grant was lost on its way.
+func (s *Shard) dropForgotten() {
+	for _, a := range s.active {
+		for i := len(a.holders) - 1; i >= 0 && a.refused; i-- {
+			switch h, forgottenUS := a.holders[i], a.holders[i].heardUS+idleUS+silenceUS; {
+			case h.peer.wholeAtUS > forgottenUS:
+				a.doubt()
+				a.queued = true
+				s.drop(a, h)
+			case h.peer.seenUS > forgottenUS && s.nowUS-h.peer.seenUS < silentRightUS:
+				s.pushRollCall(h.peer)
+			}
+		}
+	}
+}
+
 // callRoll reports whether every running node has told of all its leases since a time. It asks those that have not.
 func (s *Shard) callRoll(sinceUS int64) (all bool) {
 	all = true
@@ -255,11 +272,15 @@ func (s *Shard) callRoll(sinceUS int64) (all bool) {
 			continue
 		}
 		if all = false; p != nil {
-			s.push = Reply{Shard: s.id, Fence: s.fence, Seq: p.lastSeq, Grants: s.push.Grants[:0], Right: s.offerTo(p.rightID), RollCall: true}
-			s.send(p.name, &s.push)
+			s.pushRollCall(p)
 		}
 	}
 	return all
+}
+
+func (s *Shard) pushRollCall(p *peer) {
+	s.push = Reply{Shard: s.id, Fence: s.fence, Seq: p.lastSeq, Grants: s.push.Grants[:0], Right: s.offerTo(p.rightID), RollCall: true}
+	s.send(p.name, &s.push)
 }
 
 // needsRecount is false for a ceiling that no request has named, since the shard cannot tell which records are its own.

@@ -27,11 +27,12 @@ const honourUS = 25 * secondUS
 // shop is a fleet that sells tokens to one prepaid tenant, with books of its own that stand for the ledger and its keeper.
 type shop struct {
 	*rig
-	included int64
-	grants   []grant
-	funds    rules.Funds
-	reached  int64
-	version  int64
+	included  int64
+	grants    []grant
+	funds     rules.Funds
+	reached   int64
+	allowance allocator.Adjustment
+	version   int64
 	// The most that an adjustment takes to reach the allocator, and a snapshot to reach a node that is not cut off.
 	adjustmentLagUS, snapshotLagUS int64
 }
@@ -132,6 +133,7 @@ type position struct {
 
 func (s *shop) position(records []schemas.Record) position {
 	p, order := position{}, make([]int, len(s.grants))
+	reserved := make([]int64, len(s.grants)) // what the gate has charged since each grant's end, which the books honour
 	for i, g := range s.grants {
 		p.unused, order[i] = append(p.unused, g.amount), i
 	}
@@ -141,13 +143,20 @@ func (s *shop) position(records []schemas.Record) position {
 		tokens := taken(r, rules.MeterOutputTokens)
 		owed := cost(p.tokens+tokens-s.included) - cost(p.tokens-s.included)
 		p.tokens, p.gate, p.free = p.tokens+tokens, p.gate+taken(r, balanceMeter), p.free+taken(r, includedMeter)
+		for j, g := range s.grants {
+			if g.endUS <= r.RecordedUS {
+				reserved[j] += taken(r, balanceMeter)
+			}
+		}
 		for _, ended := range []bool{false, true} {
 			for _, j := range order {
 				if g := s.grants[j]; g.addedUS <= r.RecordedUS && ended == (g.endUS <= r.RecordedUS) && r.RecordedUS-int64(r.DurationUS)-honourUS < g.endUS {
 					drawn := min(owed, p.unused[j])
-					if owed, p.unused[j] = owed-drawn, p.unused[j]-drawn; ended {
-						p.honoured += drawn
+					if ended {
+						drawn = min(drawn, reserved[j])
+						p.honoured, reserved[j] = p.honoured+drawn, reserved[j]-drawn
 					}
+					owed, p.unused[j] = owed-drawn, p.unused[j]-drawn
 				}
 			}
 		}
@@ -195,8 +204,10 @@ func (s *shop) publish() {
 	balance := enforcer.AdjustmentOf(rules.BalanceQuota("USD"), "contoso", time.UTC, s.nowUS)
 	balance.Limit, balance.Reached = allocator.BalanceLimit(s.funds.Granted, s.funds.Reached), s.reached
 	balance.Extra, balance.Counted, balance.Version = s.left(p)+p.gate, p.gate, s.version
-	// Gateways may still give away tokens that the books have counted as free already.
-	balance.Extra -= cost(p.tokens-min(p.free, s.included)) - cost(p.tokens-s.included)
+	// Gateways may still give away tokens that the books have counted as free already, so their price is kept back.
+	booksFree := max(s.included-p.tokens, 0)
+	gateFree := max(s.included+s.allowance.ExtraAt(s.nowUS)-p.free, booksFree)
+	balance.Extra -= cost(p.tokens+gateFree-s.included) - cost(p.tokens-s.included)
 	for _, g := range s.grants {
 		if g.endUS > s.nowUS && g.endUS != allocator.Never {
 			later := allocator.LaterExtra{FromUS: g.endUS, Extra: balance.Extra}
@@ -212,8 +223,14 @@ func (s *shop) publish() {
 	s.store.adjustments = []allocator.Adjustment{balance}
 	for _, q := range s.snapshot.Standing(rules.NamedPrincipal("contoso", "", ""), s.nowUS).Tariff.Allowances {
 		allowance := enforcer.AdjustmentOf(q, "contoso", time.UTC, s.nowUS)
-		allowance.Counted, allowance.Version = p.free, s.version
-		s.store.adjustments = append(s.store.adjustments, allowance)
+		allowance.Extra, allowance.Counted, allowance.Version = p.free+gateFree-s.included, p.free, s.version
+		for _, step := range append([]allocator.LaterExtra{{Extra: balance.Extra}}, balance.Later...) {
+			if step.Extra < p.gate { // from then on the balance cannot pay for them
+				allowance.Later = []allocator.LaterExtra{{FromUS: step.FromUS, Extra: p.free + booksFree - s.included}}
+				break
+			}
+		}
+		s.allowance, s.store.adjustments = allowance, append(s.store.adjustments, allowance)
 	}
 	o, written := s.owner, s.store.adjustments // an owner that has been replaced hears no more
 	s.after(s.random.Int64N(s.adjustmentLagUS), func() {
