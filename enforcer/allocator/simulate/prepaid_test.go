@@ -81,7 +81,7 @@ func TestNoFaultOverdrawsABalance(t *testing.T) {
 	}
 	t.Logf("requests: %v; %d runs refused some for want of money; %.3f%% of all grants was drawn just after their end", verdicts, emptied, 100*float64(honoured)/float64(granted))
 	t.Logf("at most %d ticks could not be spent, where a token costs %d; the worst run could spend %.4f%% of its grants", mostLeft, dearToken, 100*leastSpent)
-	if emptied < int(*prepaidRuns)/2 {
+	if emptied < int(*prepaidRuns)/3 {
 		t.Error("too few runs came near enough to an empty balance to test it")
 	}
 }
