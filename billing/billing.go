@@ -71,6 +71,8 @@ type Ledger struct {
 	Series *Series
 	// Balances keeps the grants, and says what is left of them.
 	Balances *Balances
+	// Pushes is the queue of documents for Stripe.
+	Pushes *Pushes
 }
 
 // Open creates or upgrades the tables in control, the database that keeper and config use.
@@ -87,6 +89,7 @@ func Open(ctx context.Context, control *sql.DB, warehouse *books.Warehouse, keep
 		usage: warehouse.Usage, records: warehouse.History, catalog: keeper.Catalog, prover: keeper.Prover, retention: keeper.Retention,
 	}
 	l.Balances = &Balances{ledger: l}
+	l.Pushes = &Pushes{ledger: l}
 	if err := l.Series.adoptStore(ctx); err != nil {
 		return nil, err
 	}

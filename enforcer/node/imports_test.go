@@ -13,7 +13,7 @@ func TestAServiceLinksNoEngineAndNoServer(t *testing.T) {
 		t.Fatalf("the list of packages lacks the Kafka client: %q", linked)
 	}
 	for _, pkg := range linked {
-		for _, heavy := range []string{"clickhouse", "sqlite", "pgx", "grpc", "huma", "kfake", "goose", "aws-sdk"} {
+		for _, heavy := range []string{"clickhouse", "sqlite", "pgx", "grpc", "huma", "kfake", "goose", "aws-sdk", "stripe"} {
 			if strings.Contains(strings.ToLower(pkg), heavy) {
 				t.Errorf("enforcer/node links %s", pkg)
 			}

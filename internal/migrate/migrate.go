@@ -81,7 +81,7 @@ func Exclusive(ctx context.Context, db *sql.DB, name string, work func() error) 
 		return err
 	}
 	var conn *sql.Conn
-	var turn lock.SessionLocker = fileLock{flock.New(path + "-migrate")}
+	var turn lock.SessionLocker = fileLock{flock.New(path + "-" + name)}
 	if path == "" {
 		if conn, err = db.Conn(ctx); err != nil {
 			return err
