@@ -60,8 +60,8 @@ func (r *response) decide(req *http.Request, defaultUpstream string) (refusal pr
 	if x.judge(&request); x.awaitsOutcome {
 		x.retryForSlot(&request)
 	}
-	if d.AwaitsFirstReport() {
-		r.awaitTurn(&request)
+	if d.Verdict != schemas.Allow && worthWaiting(d) {
+		r.decideAgain(&request)
 	}
 	r.freeLongBody()
 	x.format(headers, d)

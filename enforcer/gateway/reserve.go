@@ -1,7 +1,7 @@
 package gateway
 
 // This file gets a request ready for the limits that reserve: it reads a model request's own bounds, and makes a
-// request wait while another finds out how much its route uses.
+// request wait where a refusal would soon pass.
 
 import (
 	"errors"
@@ -11,6 +11,7 @@ import (
 
 	"github.com/tollbook/tollbook/enforcer"
 	"github.com/tollbook/tollbook/enforcer/metering"
+	"github.com/tollbook/tollbook/schemas"
 )
 
 const (
@@ -19,9 +20,9 @@ const (
 	// So many bodies of over 1 MiB may be held before their decisions, in all and for one tenant.
 	maxLongBodies, maxLongBodiesEach = 16, 4
 
-	// turnWait bounds the wait for a tenant's turn. proxyTurnWait is for a request that another
-	// proxy holds, since the snippets wait 2 seconds for an answer.
-	turnWait, proxyTurnWait = 2 * time.Minute, 1500 * time.Millisecond
+	// turnWait bounds the wait for a tenant's turn. shortWait bounds that for an allocator, and any
+	// wait of a request that another proxy holds, since the snippets wait 2 seconds for an answer.
+	turnWait, shortWait = 2 * time.Minute, 1500 * time.Millisecond
 
 	firstPause, longestPause = 2 * time.Millisecond, 100 * time.Millisecond
 )
@@ -98,16 +99,27 @@ func (l *longBodies) give(tenant string) {
 	}
 }
 
-// awaitTurn decides a request again for as long as its turn is all that it lacks: see [enforcer.Decision.AwaitsFirstReport].
-func (r *response) awaitTurn(request *enforcer.Request) {
-	limit := turnWait
-	if r.asked != nil {
-		limit = proxyTurnWait
+// decideAgain decides a request again, for a bounded time, while it lacks only its turn (see [enforcer.Decision.AwaitsFirstReport]) or
+// an answer about money. Neither refusal has spent anything.
+func (r *response) decideAgain(request *enforcer.Request) {
+	d, limit := &r.x.decision, shortWait
+	if d.AwaitsFirstReport() && r.asked == nil {
+		limit = turnWait
 	}
 	r.waitUntil(limit, func() bool {
 		r.x.judge(request)
-		return !r.x.decision.AwaitsFirstReport()
+		return !worthWaiting(d)
 	})
+}
+
+// worthWaiting reports whether a refusal is likely to pass. A burst can empty a small balance faster than its
+// allocator can call in what other gateways hold. That is no outage, and a moment later the caller can be served, or told that it must pay.
+func worthWaiting(d *enforcer.Decision) bool {
+	if d.Scope == schemas.ScopeOutage {
+		_, money := d.Reserving()
+		return money
+	}
+	return d.AwaitsFirstReport()
 }
 
 // waitUntil tries done, ever less often, and reports whether it became true. It gives up
