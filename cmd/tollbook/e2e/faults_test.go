@@ -37,7 +37,7 @@ func TestTenantsStayUpAndCeilingsHoldThroughFaults(t *testing.T) {
 		{"the books agree with what clients saw", f.booksAgree},
 		{"a live stream is not waived", f.liveStreamIsNotWaived},
 		{"what the dead allocators held has come back", func() { f.wantWholeCeiling("quiet"); f.wantWholeCeiling("busy") }},
-		{"gateways are lost with their disks", f.gatewaysAreLost},
+		{"five gateways share a balance, and then some are lost with their disks", f.gatewaysAreLost},
 	} {
 		began := time.Now()
 		t.Log(c.name)
@@ -247,6 +247,7 @@ func (f *faultyFleet) gatewaysAreLost() {
 		lost, urls = append(lost, gateway), append(urls, url)
 	}
 	startAll(lost...)
+	f.balanceIsShared(slices.Concat(f.urls, urls)) // while there are five gateways
 	f.wantServed("scaled", each*len(lost), 1, 0, urls...)
 	for _, gateway := range lost {
 		gateway.kill()
