@@ -10,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
@@ -65,6 +66,10 @@ func TestTheDemoShedsItsFreeTenantAndCleansUp(t *testing.T) {
 	testengines.Eventually(t, "the model's tokens are metered", func() bool {
 		rows := runJSON[api.UsagePage](t, append([]string{"usage", "--api", "POST /v1/chat/completions"}, books...)...).Rows
 		return len(rows) > 0 && !rows[0].Billable.Of("output_tokens").IsZero()
+	})
+	testengines.Eventually(t, "the prepaid tenant spends its top-up", func() bool {
+		b := runJSON[billing.BalanceSummary](t, append([]string{"balance", "show", "--tenant", "tailspin"}, books...)...)
+		return b.Prepaid && b.Spent != "0.00" && len(b.Grants) > 0 && !strings.HasPrefix(b.Available, "-")
 	})
 	fabrikam, _ := open(links.Tenants["fabrikam"])
 	if _, page := open(fabrikam + "?dimension=user"); !strings.Contains(page, "gigabytes") || !strings.Contains(page, "user-1") {

@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"slices"
 	"sync"
 	"time"
 
@@ -30,9 +31,10 @@ func demoCommand(out *printer, log *logSettings) *cobra.Command {
 		Long: `Run tollbook on made-up traffic, and print links to its portal.
 
 Three tenants of three tiers call a toy API, and overload it for the first 15 s of every
-5 minutes. It also sells a model's tokens, and seats and storage that come as events. Last
-month has been invoiced. The books are in a scratch directory, whatever --data says, and
-are thrown away at the end.`,
+5 minutes. It also sells a model's tokens, and seats and storage that come as events. A fourth
+tenant pays first: it runs out of credit, gets 402, and tops up each minute. Last month has
+been invoiced. The books are in a scratch directory, whatever --data says, and are thrown
+away at the end.`,
 		Example: `  tollbook demo
   tollbook demo --for 5m --admin 127.0.0.1:8081 --portal 127.0.0.1:8082`,
 		Args: cobra.NoArgs,
@@ -59,7 +61,7 @@ func runDemo(ctx context.Context, out *printer, opts server.Options, length time
 	}
 	defer func() { _ = os.RemoveAll(opts.Dir) }()
 	now := time.Now()
-	file, err := demo.Config(demo.LastMonth(now))
+	file, err := demo.Config(now)
 	if err != nil {
 		return err
 	}
@@ -94,6 +96,15 @@ func runDemo(ctx context.Context, out *printer, opts server.Options, length time
 	defer cancel()
 	var traffic sync.WaitGroup
 	traffic.Go(func() { demo.Traffic(ctx, s.Address.Gateway) })
+	traffic.Go(func() {
+		demo.Prepay(ctx, s.Address.Gateway, func(number int) {
+			grant := api.NewGrant{ID: fmt.Sprint("PAY-", number), Amount: demo.TopUp, Currency: "USD"}
+			request := client.Request{Method: http.MethodPost, Path: client.Path("/tenants/%s/grants", demo.Prepaid.ID), Body: client.JSON(&grant)}
+			if _, err := client.Call[api.GrantReceipt](ctx, c, request); err != nil && ctx.Err() == nil {
+				opts.Logger.Warn("the demo's top-up failed", "error", err)
+			}
+		})
+	})
 	select {
 	case err = <-s.Failed():
 		cancel()
@@ -134,7 +145,7 @@ func showDemo(ctx context.Context, out *printer, s *server.Server, dir string, l
 		return err
 	}
 	t.add(text("admin"), text(links.Admin))
-	for _, tenant := range demo.Tenants {
+	for _, tenant := range slices.Concat(demo.Tenants, []demo.Tenant{demo.Prepaid}) {
 		if links.Tenants[tenant.ID], err = s.PortalLink(ctx, tenant.ID, signin.MaxLinkLife); err != nil {
 			return err
 		}
@@ -144,9 +155,11 @@ func showDemo(ctx context.Context, out *printer, s *server.Server, dir string, l
 	return show(out, links, view{rows: t, text: func(p page) {
 		p.line("tollbook is in front of a toy API, which three tenants are about to overload for 15 s.")
 		p.line("\nThe portal as %s, whose free tier is shed first:\n  %s", free.Name, links.Tenants[free.ID])
+		p.line("\nThe portal as %s, whose prepaid balance runs out and is topped up each minute:\n  %s", demo.Prepaid.Name, links.Tenants[demo.Prepaid.ID])
 		p.line("\nThe portal as the admin, with rules, invoices and nodes:\n  %s", links.Admin)
 		p.line("\nIn another terminal:\n  curl -i -H 'X-Api-Key: %s' %s/v1/orders", free.Key(), links.Gateway)
 		p.line("  tollbook usage --data %s", dir)
+		p.line("  tollbook balance show --tenant %s --data %s", demo.Prepaid.ID, dir)
 		p.line("\nIt runs until %s, or Ctrl-C.", time.Now().Add(length).Format("15:04"))
 	}})
 }

@@ -1,4 +1,4 @@
-// Package demo is what `tollbook demo` puts around the real product: three tenants,
+// Package demo is what `tollbook demo` puts around the real product: four tenants,
 // a toy upstream with a model, an access log and events of the past weeks, and live traffic.
 package demo
 
@@ -49,13 +49,14 @@ func LastMonth(now time.Time) time.Time {
 	return time.Date(year, month-1, 1, 0, 0, 0, 0, time.UTC)
 }
 
-// Config is the config file, with tenants that started on the given day.
-func Config(starts time.Time) ([]byte, error) {
+// Config is the config file, with [Tenants] that started last month.
+func Config(now time.Time) ([]byte, error) {
 	var file bytes.Buffer
 	err := template.Must(template.New("").Parse(configText)).Execute(&file, struct {
-		Tenants []Tenant
-		Starts  string
-	}{Tenants, starts.Format(time.DateOnly)})
+		Tenants              []Tenant
+		Prepaid              Tenant
+		LastMonth, ThisMonth string
+	}{Tenants, Prepaid, LastMonth(now).Format(time.DateOnly), LastMonth(now).AddDate(0, 1, 0).Format(time.DateOnly)})
 	return file.Bytes(), err
 }
 
@@ -128,7 +129,7 @@ func Traffic(ctx context.Context, gatewayURL string) {
 				method, path := route(random)
 				var body string
 				if random.IntN(8) == 0 {
-					method, path, body = http.MethodPost, chatPath, fmt.Sprintf(`{"model":%q,"stream":true,"messages":[]}`, model(random))
+					method, path, body = http.MethodPost, chatPath, chatRequest(random)
 				}
 				calls.Go(func() { call(client, method, gatewayURL+path, t.Key(), body) })
 			}

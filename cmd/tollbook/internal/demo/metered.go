@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/http"
+	"strings"
 	"time"
 )
 
@@ -14,9 +15,20 @@ func model(random *rand.Rand) string {
 	return []string{"large-2", "small-1", "small-1"}[random.IntN(3)]
 }
 
+// maxTokens is what the demo's callers ask for, and the most that its model gives.
+const maxTokens = 420
+
+func chatRequest(random *rand.Rand) string {
+	return fmt.Sprintf(`{"model":%q,"stream":true,"max_tokens":%d,"messages":[{"role":"user","content":%q}]}`,
+		model(random), maxTokens, strings.Repeat("Tea? ", 150+random.IntN(1500)))
+}
+
 // completeChat streams an answer as OpenAI's API does when it is asked for usage, which the gateway always asks.
 func completeChat(w http.ResponseWriter, r *http.Request) {
-	var request struct{ Model string }
+	request := struct {
+		Model     string
+		MaxTokens int `json:"max_tokens"`
+	}{MaxTokens: maxTokens}
 	if err := json.NewDecoder(r.Body).Decode(&request); err != nil {
 		http.Error(w, err.Error(), http.StatusBadRequest)
 		return
@@ -29,7 +41,7 @@ data: {"model":%[1]s,"choices":[],"usage":{"prompt_tokens":%d,"completion_tokens
 
 data: [DONE]
 
-`, name, 200+rand.IntN(2000), 20+rand.IntN(400))
+`, name, max(r.ContentLength/4, 1), min(20+rand.IntN(maxTokens-20), max(request.MaxTokens, 1)))
 }
 
 // Events is a batch of CloudEvents over the same weeks as [Log]: each paying tenant's

@@ -41,13 +41,26 @@ plans:
         - {name: Output tokens, meter: output_tokens, by: model, unit: "0.00002"}
         - {name: Seats, aggregate: unique, of: user, unit: "3.00"}
         - {name: Storage at month's end, meter: gigabytes, aggregate: latest, unit: "0.08"}
+  pay-first:
+    tier: paid
+    prepaid: true
+    price:
+      currency: USD
+      charges:
+        - {name: Input tokens, meter: input_tokens, unit: "0.000003"}
+        - {name: Output tokens, meter: output_tokens, unit: "0.0002"}
 tenants:
+  {{.Prepaid.ID}}:
+    name: {{.Prepaid.Name}}
+    plan: pay-first
+    starts: {{.ThisMonth}}
+    applications: {app: {credentials: {app-1: {key_sha256: "{{.Prepaid.KeySHA256}}"}}}}
 {{- range .Tenants}}
   {{.ID}}:
     name: {{.Name}}
     plan: {{.Plan}}
     timezone: {{.Zone}}
-    starts: {{$.Starts}}
+    starts: {{$.LastMonth}}
     applications:
       web:
         credentials:
@@ -61,7 +74,7 @@ services:
       - {api: GET /v1/orders}
       - {api: GET /v1/search}
       - {api: POST /v1/exports, cost: 5}
-      - {api: POST /v1/chat/completions, usage: openai}
+      - {api: POST /v1/chat/completions, usage: openai, max_output_tokens: 420}
       - {api: /}
 rules:
   search-trial:
