@@ -225,7 +225,7 @@ func TestABodyThatCannotBeBoundedReachesNobodyAndTakesNoMoney(t *testing.T) {
 }
 
 func TestATenantsLongBodiesWaitForEachOtherAndFreeTheirPlaces(t *testing.T) {
-	r := newRig(t, prepaidModel).proxy(func(w http.ResponseWriter, req *http.Request) { _, _ = io.Copy(io.Discard, req.Body) })
+	r := newRig(t, prepaidModel).proxy(func(_ http.ResponseWriter, req *http.Request) { _, _ = io.Copy(io.Discard, req.Body) })
 	grant(r.enforcer, "1.00")
 	text := strings.Repeat("a", 1<<20)
 	var calls conc.WaitGroup
