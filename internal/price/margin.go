@@ -46,8 +46,8 @@ type packages struct {
 // of a package has been paid for, and is negative only if the balance cannot pay what is due with no more usage.
 func (g *Margin) Room(balance int64) int64 {
 	left := balance - int64(g.fixed)
-	if left < 0 {
-		return left
+	if short := left - int64(g.most(0)); short < 0 {
+		return short
 	}
 	if p := g.only; p != nil {
 		affordable := uint64(left) / Ticks(p.Amount.Quantity())

@@ -189,11 +189,11 @@ func TestAdjustmentsFollowRecordsGrantsAndPrices(t *testing.T) {
 		r.wantLeft("thrifty", monthlySpend(&thrifty), "18")
 
 		// Requests in flight hold the last 15 free calls, so another has paid for 2, which the books find free.
-		r.grant("joiner", "10.00", "")
+		r.grant("joiner", "10.00", "2025-06-20")
 		r.use("joiner", r.Now(), 2, map[string]uint64{balanceMeter: 2, included.PaidMeter: 2})
 		r.step()
-		r.wantLeft("joiner", included, "15")
-		r.wantLeft("joiner", dollars, "8")
+		r.wantLeft("joiner", included, "15, 13 from Jun 20 00:00")
+		r.wantLeft("joiner", dollars, "8, -2 from Jun 20 00:00")
 
 		r.apply(strings.Replace(moneyPlans, `unit: "1.00"`, `unit: "2.00"`, 1) + tenants)
 		r.step()

@@ -37,6 +37,8 @@ type figures struct {
 	out    []allocator.Adjustment
 	// funds is what the configuration should say of the balance, if it does not.
 	funds *rules.Funds
+	// shortUS has, by currency, when a balance first fails to cover what it keeps back.
+	shortUS map[string]int64
 	// dueUS is when time alone makes the figures worth working out again.
 	dueUS int64
 }
@@ -47,7 +49,8 @@ type span struct {
 	month, part int
 	standing    rules.Standing
 	// free has, for each charge, the units that gateways may serve without a balance and that the books have no record of yet.
-	free []schemas.Quantity
+	// The books would charge for those beyond costless.
+	free, costless []schemas.Quantity
 }
 
 func newFigures(p *billing.Position, snapshot *rules.Snapshot, completeUS int64) *figures {
@@ -124,10 +127,10 @@ func (f *figures) keys() (keys []allocator.Key) {
 
 // work returns the adjustments that differ from the stored ones.
 func (f *figures) work(stored map[allocator.Key]allocator.Adjustment) ([]allocator.Adjustment, error) {
-	f.stored = stored
+	f.stored, f.shortUS = stored, map[string]int64{}
 	for i := range f.spans {
 		if s := &f.spans[i]; !s.isOver(f.NowUS) {
-			if err := cmp.Or(f.addAllowances(s), f.addSpendLimit(s)); err != nil {
+			if err := cmp.Or(f.findFreeUnits(s), f.addSpendLimit(s)); err != nil {
 				return nil, err
 			}
 		}
@@ -135,6 +138,11 @@ func (f *figures) work(stored map[allocator.Key]allocator.Adjustment) ([]allocat
 	for i := range f.Balances {
 		if err := f.addBalance(&f.Balances[i]); err != nil {
 			return nil, err
+		}
+	}
+	for i := range f.spans {
+		if s := &f.spans[i]; !s.isOver(f.NowUS) {
+			f.addAllowances(s)
 		}
 	}
 	return slices.DeleteFunc(f.out, func(a allocator.Adjustment) bool {
@@ -163,22 +171,27 @@ func (f *figures) set(a allocator.Adjustment, fromUS, extra int64) {
 	}
 }
 
-// addAllowances lets gateways serve free what the books would, less what events and imports have used.
-func (f *figures) addAllowances(s *span) error {
+// units is a number of units as a ceiling counts them.
+func units(n uint64) int64 { return int64(min(n, 2*schemas.MaxQuantity)) }
+
+func (f *figures) allowanceAdjustment(s *span, q *rules.Quota) allocator.Adjustment {
+	a := enforcer.AdjustmentOf(q, f.Tenant, s.standing.Zone, s.startUS(f.NowUS))
+	a.Counted = units(f.months[s.month].Gate[q.Meter].Ceil())
+	return a
+}
+
+// findFreeUnits starts from what the books have left, of which events and imports may have used some.
+func (f *figures) findFreeUnits(s *span) (err error) {
 	if len(s.allowances()) == 0 {
 		return nil
 	}
 	month := &f.months[s.month]
-	left, err := price.FreeLeft(month.Parts, month.Days, s.part)
-	if err != nil {
+	if s.costless, err = price.FreeLeft(month.Parts, month.Days, s.part); err != nil {
 		return err
 	}
-	s.free = make([]schemas.Quantity, len(left))
-	units := func(n uint64) int64 { return int64(min(n, 2*schemas.MaxQuantity)) }
+	s.free = make([]schemas.Quantity, len(s.costless))
 	for _, q := range s.allowances() {
-		a := enforcer.AdjustmentOf(q, f.Tenant, s.standing.Zone, s.startUS(f.NowUS))
-		a.Counted = units(month.Gate[q.Meter].Ceil())
-		free := units(left[q.Charge].Whole)
+		a, free := f.allowanceAdjustment(s, q), units(s.costless[q.Charge].Whole)
 		// A request that was made to pay because others held the last free units has taken those in the books. The
 		// others still hold them, so they stay in the allowance, and the balance keeps their price back.
 		if old, isStored := f.stored[a.Key]; s.From.UnixMicro() <= f.NowUS {
@@ -189,9 +202,23 @@ func (f *figures) addAllowances(s *span) error {
 			free = max(free, min(allowed-a.Counted, free+units(month.Gate[q.PaidMeter].Ceil())))
 		}
 		s.free[q.Charge] = schemas.Whole(uint64(free))
-		f.set(a, s.From.UnixMicro(), a.Counted+free-int64(q.Size))
 	}
 	return nil
+}
+
+// addAllowances gives gateways the free units. Those that the books would charge for end when the balance cannot pay for them.
+func (f *figures) addAllowances(s *span) {
+	for _, q := range s.allowances() {
+		a := f.allowanceAdjustment(s, q)
+		extra := func(free []schemas.Quantity) int64 { return a.Counted + units(free[q.Charge].Whole) - int64(q.Size) }
+		shortUS, runsShort := f.shortUS[s.Price.Currency]
+		if !runsShort || shortUS > s.startUS(f.NowUS) {
+			f.set(a, s.From.UnixMicro(), extra(s.free))
+		}
+		if runsShort && shortUS < s.To.UnixMicro() {
+			f.set(a, max(shortUS, s.From.UnixMicro()), extra(s.costless))
+		}
+	}
 }
 
 // addSpendLimit replaces the gate's count of the month with what the books say that it has cost.
@@ -250,6 +277,9 @@ func (f *figures) addBalance(b *billing.Balance) error {
 		room := margin.Room(available - expiredBy(b, f.NowUS, atUS))
 		if atUS == f.NowUS {
 			f.setStandby(&a, b, max(min(room, available), 0))
+		}
+		if _, known := f.shortUS[b.Currency]; room < 0 && !known {
+			f.shortUS[b.Currency] = atUS
 		}
 		f.set(a, atUS, a.Counted+room)
 	}
