@@ -210,6 +210,12 @@ func (m mixedBooks) questions() map[string]func() (any, error) {
 			}
 			return got, err
 		},
+		"Ceilings.Arrivals": func() (any, error) {
+			var got listed
+			// A digest takes in redelivered copies, so it depends on what has been merged.
+			err := m.Ceilings.Arrivals(ctx, []int64{mixedHour.FromUS}, 0, func(a books.Arrival) { got.add(a.Tenant, a.Scope, a.Policy, a.LastUS, a.Snapshot) })
+			return got, err
+		},
 		"Ceilings.Allowed": func() (any, error) {
 			// The names make a statement far longer than ClickHouse takes by default.
 			tenants := []string{"contoso"}
