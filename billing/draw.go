@@ -22,6 +22,8 @@ type Stretch struct {
 	// Events and Imports say that some of the usage was such, and so reserved nothing.
 	Events  bool `json:"events,omitempty"`
 	Imports bool `json:"imports,omitempty"`
+	// Included says that gateways served some of it from a plan's included units.
+	Included bool `json:"included,omitempty"`
 
 	// Paid and Invoiced are how the cost was met. What they leave of it is owed.
 	Paid     []Payment        `json:"paid,omitempty"`
@@ -44,6 +46,16 @@ func (s *Stretch) owed() schemas.Quantity {
 		owed = owed.Minus(p.Amount)
 	}
 	return owed
+}
+
+// reserved is what gateways had set aside for the stretch. A request that held the last included units costs money
+// if another, which had to pay, ended first. The balance kept that price back, though no gate meter has it.
+func (s *Stretch) reserved() schemas.Quantity {
+	charged := s.Gate[schemas.BalanceMeter(s.Currency)]
+	if s.Included && !s.Events && !s.Imports && s.Cost.Compare(charged) > 0 {
+		charged = s.Cost
+	}
+	return charged.Minus(s.Gate[schemas.OverrunMeter(s.Currency)])
 }
 
 func smaller(a, b schemas.Quantity) schemas.Quantity { return a.Minus(a.Minus(b)) }
@@ -86,7 +98,7 @@ func draw(grants []Grant, stretches []*Stretch) {
 		}
 	}
 	for _, s := range stretches {
-		reserved := s.Gate[schemas.BalanceMeter(s.Currency)].Minus(s.Gate[schemas.OverrunMeter(s.Currency)])
+		reserved := s.reserved()
 		for _, p := range s.Paid {
 			if f := byID[p.Grant]; f != nil && f.EndUS() <= s.FromUS {
 				reserved = reserved.Minus(p.Amount)

@@ -41,6 +41,16 @@ func TestWhatGatewaysReservedIsHonouredForAWeek(t *testing.T) {
 	}
 }
 
+func TestIncludedUnitsThatWereInFlightAtAnExpiryAreHonoured(t *testing.T) {
+	grants := []Grant{{ID: "ended", Currency: "USD", Amount: schemas.Whole(10), AddedAt: at("2016-03-01"), ExpiresAt: at("2016-03-15")}}
+	for events, want := range map[bool]string{false: "[{ended 2}]", true: "[]"} {
+		s := &Stretch{FromUS: at("2016-03-15").UnixMicro(), Currency: "USD", Prepaid: true, Cost: schemas.Whole(2), Included: true, Events: events}
+		if draw(grants, []*Stretch{s}); fmt.Sprint(s.Paid) != want {
+			t.Errorf("with events %v, it drew %v", events, s.Paid)
+		}
+	}
+}
+
 func TestWhatWasTakenBackDoesNotGrowWithALaterGrant(t *testing.T) {
 	debt := &Stretch{FromUS: at("2016-03-01").UnixMicro(), Currency: "USD", Prepaid: true, Cost: schemas.Whole(3)}
 	draw([]Grant{

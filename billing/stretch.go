@@ -158,6 +158,7 @@ func (r *costReader) add(u *books.StretchUsage, dimensions []string) {
 		if r.gate[meter] = r.gate[meter].Plus(n); schemas.IsBalanceMeter(meter) || strings.HasPrefix(meter, schemas.OverrunMeter("")) {
 			s.Gate = withAdded(s.Gate, meter, n)
 		}
+		s.Included = s.Included || strings.HasPrefix(meter, schemas.IncludedMeter(""))
 	}
 	r.seen = r.seen || slices.ContainsFunc(r.account.Parts, func(p Part) bool { return p.IfSeen && p.holds(u.FromUS) })
 	if r.parts[i] < 0 {
