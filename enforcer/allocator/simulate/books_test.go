@@ -133,7 +133,7 @@ type position struct {
 
 func (s *shop) position(records []schemas.Record) position {
 	p, order := position{}, make([]int, len(s.grants))
-	reserved := make([]int64, len(s.grants)) // what the gate has charged since each grant's end, which the books honour
+	reserved := make([]int64, len(s.grants)) // what gateways had reserved for the records since each grant's end, which the books honour
 	for i, g := range s.grants {
 		p.unused, order[i] = append(p.unused, g.amount), i
 	}
@@ -145,7 +145,7 @@ func (s *shop) position(records []schemas.Record) position {
 		p.tokens, p.gate, p.free = p.tokens+tokens, p.gate+taken(r, balanceMeter), p.free+taken(r, includedMeter)
 		for j, g := range s.grants {
 			if g.endUS <= r.RecordedUS {
-				reserved[j] += taken(r, balanceMeter)
+				reserved[j] += taken(r, balanceMeter) + taken(r, includedMeter)*dearToken
 			}
 		}
 		for _, ended := range []bool{false, true} {

@@ -77,10 +77,12 @@ func TestNoFaultOverdrawsABalance(t *testing.T) {
 			t.Errorf("seed %d overdrew %d ticks, and left %d of %d", seed, p.overdrawn, left, had)
 		}
 		granted, honoured, mostLeft = granted+s.funds.Granted, honoured+p.honoured, max(mostLeft, left)
-		leastSpent = min(leastSpent, 1-float64(left)/float64(s.funds.Granted))
+		if had >= 1000*dearToken {
+			leastSpent = min(leastSpent, 1-float64(left)/float64(had))
+		}
 	}
 	t.Logf("requests: %v; %d runs refused some for want of money; %.3f%% of all grants was drawn just after their end", verdicts, emptied, 100*float64(honoured)/float64(granted))
-	t.Logf("at most %d ticks could not be spent, where a token costs %d; the worst run could spend %.4f%% of its grants", mostLeft, dearToken, 100*leastSpent)
+	t.Logf("at most %d ticks could not be spent, where a token costs %d; of a balance of 1,000 tokens or more, at least %.4f%% could", mostLeft, dearToken, 100*leastSpent)
 	if emptied < int(*prepaidRuns)/3 {
 		t.Error("too few runs came near enough to an empty balance to test it")
 	}
