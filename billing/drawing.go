@@ -61,7 +61,7 @@ func (d Drawing) summed() *Drawing {
 		}
 		met[i].add(&s)
 	}
-	d.Stretches = append(met, owing...)
+	d.Stretches = slices.Concat(met, owing)
 	return &d
 }
 
