@@ -76,7 +76,6 @@ require (
 require (
 	github.com/segmentio/asm v1.2.1 // indirect
 	github.com/segmentio/encoding v0.5.4 // indirect
-	github.com/stripe/stripe-go/v85 v85.0.0
 	github.com/zeebo/xxh3 v1.2.1 // indirect
 	golang.org/x/sys v0.51.0 // indirect
 )

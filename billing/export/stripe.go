@@ -18,7 +18,7 @@ const (
 	stripeMaxAmount      = 999_999_999_999
 )
 
-// StripeFile is the Stripe export. tollbook never calls Stripe itself.
+// StripeFile is the Stripe export, for a program that posts the items itself.
 type StripeFile struct {
 	V     int          `json:"v"`
 	Items []StripeItem `json:"items"`

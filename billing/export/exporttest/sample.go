@@ -1,4 +1,4 @@
-// Package exporttest makes invoices for the tests of exports, in this module and in bench.
+// Package exporttest makes invoices for the tests of exports.
 package exporttest
 
 import (
