@@ -11,9 +11,10 @@ import (
 
 // AdjustmentOf returns an adjustment that changes nothing, for a ceiling of a tenant's own scope in the period that holds nowUS.
 func AdjustmentOf(q *rules.Quota, tenant string, zone *time.Location, nowUS int64) allocator.Adjustment {
-	fromUS, toUS := periodBounds(q, zone, nowUS)
+	calendar := rules.Calendar{Zone: zone}
+	fromUS, toUS := periodBounds(q, calendar, nowUS)
 	return allocator.Adjustment{
-		Key:     allocator.Key{ID: q.TenantCounter(tenant).ID, Period: periodName(q, zone, fromUS)},
+		Key:     allocator.Key{ID: q.TenantCounter(tenant).ID, Period: periodName(q, calendar, fromUS)},
 		Limit:   ceilingLimit(q, nil, fromUS, toUS),
 		Subject: allocator.Subject{Selector: schemas.Selector{Tenant: tenant}, Policy: q.Name, Meter: q.Meter},
 	}
@@ -27,29 +28,34 @@ func (e *Enforcer) Adjust(a allocator.Adjustment) {
 	if s.adjustments == nil {
 		s.adjustments = map[rules.ID][]allocator.Adjustment{}
 	}
-	// The periods before and after are kept, since the next one's may come early.
-	const periods = 3
-	kept := append(slices.DeleteFunc(s.adjustments[a.ID], func(old allocator.Adjustment) bool { return old.Period == a.Period }), a)
-	slices.SortFunc(kept, func(a, b allocator.Adjustment) int { return int(a.Period - b.Period) })
-	s.adjustments[a.ID] = kept[max(len(kept)-periods, 0):]
+	// The periods before and after are kept, since the next one's may come early. So may one that a change of billing day has done away with.
+	const twoPeriodsUS = int64(62 * 24 * time.Hour / time.Microsecond)
+	s.adjustments[a.ID] = append(slices.DeleteFunc(s.adjustments[a.ID], func(old allocator.Adjustment) bool {
+		return old.Period == a.Period || old.Limit.ExpiresUS < a.Limit.ExpiresUS-twoPeriodsUS
+	}), a)
 }
 
 // extra returns the [allocator.Adjustment.Extra] of a counter's present period. Extra rests on what the records
 // have counted, so a count that was lost with its checkpoint is first raised to that. The caller holds the lock.
 func (s *shard) extra(c counter, nowUS int64) int64 {
+	var a *allocator.Adjustment
 	adjustments := s.adjustments[c.id]
 	for i := range adjustments {
-		if a := &adjustments[i]; a.Limit.Covers(nowUS) {
-			if counted := uint64(a.Counted); counted > c.whole && !c.inGrace(nowUS) {
-				if a.Limit.IsBalance() {
-					s.noteStart(c.id, s.startedWith[c.id]+counted-c.whole)
-				}
-				c.whole = counted
-			}
-			return a.ExtraAt(nowUS)
+		// After a change of billing day two may cover the time. The one that starts with the counter's period holds.
+		if b := &adjustments[i]; b.Limit.Covers(nowUS) && (a == nil || b.Limit.DistanceUS(c.spanUS) < a.Limit.DistanceUS(c.spanUS)) {
+			a = b
 		}
 	}
-	return 0
+	if a == nil {
+		return 0
+	}
+	if counted := uint64(a.Counted); counted > c.whole && !c.inGrace(nowUS) {
+		if a.Limit.IsBalance() {
+			s.noteStart(c.id, s.startedWith[c.id]+counted-c.whole)
+		}
+		c.whole = counted
+	}
+	return a.ExtraAt(nowUS)
 }
 
 // RecountBalance says how many ticks the records from before this process's start took of a balance. That replaces what the
@@ -61,7 +67,7 @@ func (e *Enforcer) RecountBalance(tenant, currency string, ticks int64) {
 	defer s.mu.Unlock()
 	c, found := s.find(want.ID)
 	if !found {
-		c = s.insert(newCounter(want, time.UTC, 1))
+		c = s.insert(newCounter(want, rules.UTC, 1))
 	}
 	c.whole = c.whole - min(s.startedWith[want.ID], c.whole) + uint64(ticks)
 	s.noteStart(c.id, uint64(ticks))

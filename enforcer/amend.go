@@ -68,7 +68,7 @@ func (e *Enforcer) ChargeLate(r *schemas.Record) {
 		cl := &d.claims[i]
 		cl.counter.holders++
 		if cl.held = true; d.leases == nil {
-			cl.counter.advance(cl.quota, d.standing.Zone, r.TimeUS)
+			cl.counter.advance(cl.quota, d.standing.Calendar, r.TimeUS)
 			continue
 		}
 		c := d.leaseClaim(cl)

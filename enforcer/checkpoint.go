@@ -202,7 +202,7 @@ func (e *Enforcer) Restore(r *schemas.Record) {
 		if chargedUS <= c.savedUS || amends && q.Counts < rules.Metered {
 			continue
 		}
-		switch c.advance(q, d.standing.Zone, decidedUS); {
+		switch c.advance(q, d.standing.Calendar, decidedUS); {
 		case q.Counts >= rules.Metered:
 			if c.isBucket() || r.TimeUS >= c.spanUS-graceUS {
 				c.charge(cost, decidedUS, r.TimeUS)

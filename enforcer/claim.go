@@ -65,7 +65,7 @@ func (e *Enforcer) create(d *Decision, nowUS int64, evict bool, locked uint64) u
 			c, found = s.find(want.ID)
 		}
 		if !found {
-			c = s.insert(newCounter(want, d.standing.Zone, max(nowUS, s.evictedUS)))
+			c = s.insert(newCounter(want, d.standing.Calendar, max(nowUS, s.evictedUS)))
 		}
 		d.claims = append(d.claims, claim{quota: want.Quota, shard: s, counter: c, shared: shared})
 	}
@@ -89,7 +89,7 @@ func (d *Decision) judge(nowUS int64) {
 		if c.isBucketOf(q) { // as advance would, with one call fewer
 			c.refill(nowUS)
 		} else {
-			c.advance(q, d.standing.Zone, nowUS)
+			c.advance(q, d.standing.Calendar, nowUS)
 		}
 		if cl.refused, cl.held = false, false; q.Counts < rules.Metered {
 			if cl.need = d.need(q); c.available(nowUS) < cl.need {

@@ -14,6 +14,9 @@ import (
 // charged to the period that its record will be in.
 const graceUS = int64(time.Minute / time.Microsecond)
 
+// lateInFirstDayUS after its start is still within the shortest period, and within a month whose tenant has moved west.
+const lateInFirstDayUS = int64(22 * time.Hour / time.Microsecond)
+
 // centuryUS bounds every wait, so that it fits a Duration.
 const centuryUS = int64(100 * 365 * 24 * time.Hour / time.Microsecond)
 
@@ -74,7 +77,7 @@ type counterDetail struct {
 	place     int32 // in the shard, from 1
 }
 
-func newCounter(want rules.Counter, zone *time.Location, nowUS int64) (c level, detail counterDetail) {
+func newCounter(want rules.Counter, calendar rules.Calendar, nowUS int64) (c level, detail counterDetail) {
 	q := want.Quota
 	c = level{atUS: nowUS, size: q.Size, rate: q.Rate}
 	detail = counterDetail{id: want.ID, savedUS: math.MinInt64, anonymous: want.Anonymous}
@@ -84,14 +87,14 @@ func newCounter(want rules.Counter, zone *time.Location, nowUS int64) (c level, 
 	case q.Counts == rules.Slots:
 		detail.isSlots = true
 	default:
-		fromUS, toUS := periodBounds(q, zone, nowUS)
+		fromUS, toUS := periodBounds(q, calendar, nowUS)
 		c.spanUS, c.part = fromUS, uint64(toUS)
 	}
 	return c, detail
 }
 
-func periodBounds(q *rules.Quota, zone *time.Location, nowUS int64) (fromUS, toUS int64) {
-	from, to := q.Per.Bounds(time.UnixMicro(nowUS), q.Zone(zone))
+func periodBounds(q *rules.Quota, calendar rules.Calendar, nowUS int64) (fromUS, toUS int64) {
+	from, to := q.Calendar(calendar).Bounds(q.Per, time.UnixMicro(nowUS))
 	return from.UnixMicro(), to.UnixMicro()
 }
 
@@ -106,7 +109,7 @@ func (c counter) isBucketOf(q *rules.Quota) bool {
 func (c counter) toUS() int64 { return int64(c.part) }
 
 // advance brings the counter up to now, under the limit q.
-func (c counter) advance(q *rules.Quota, zone *time.Location, nowUS int64) {
+func (c counter) advance(q *rules.Quota, calendar rules.Calendar, nowUS int64) {
 	if c.isBucket() {
 		if !c.isBucketOf(q) {
 			c.reshape(q, nowUS)
@@ -115,13 +118,18 @@ func (c counter) advance(q *rules.Quota, zone *time.Location, nowUS int64) {
 		return
 	}
 	if c.rewound(nowUS) && !c.isSlots {
-		c.returnTo(periodBounds(q, zone, c.atUS))
+		c.returnTo(periodBounds(q, calendar, c.atUS))
 	}
 	c.size, c.atUS = q.Size, max(c.atUS, nowUS)
+	if q.Per == rules.Month && calendar.MovesAfter(c.spanUS) {
+		// A change of billing day moves the end of the period, and keeps its count.
+		_, toUS := periodBounds(q, calendar, c.spanUS+lateInFirstDayUS)
+		c.part = uint64(toUS)
+	}
 	if nowUS < c.toUS() || c.isSlots {
 		return
 	}
-	fromUS, toUS := periodBounds(q, zone, nowUS)
+	fromUS, toUS := periodBounds(q, calendar, nowUS)
 	if fromUS+(toUS-fromUS)/2 < c.toUS() {
 		c.part = uint64(toUS) // the tenant moved west: this is still the same day or month
 		return

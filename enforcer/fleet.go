@@ -205,9 +205,12 @@ func (d *Decision) leaseClaim(cl *claim) allocator.Claim {
 	case q.Counts == rules.Slots:
 		c.Limit.Kind = allocator.Slots
 	case q.PerUS == 0:
+		if at.lease != nil && q.Per == rules.Month && d.standing.MovesAfter(at.fromUS) {
+			_, at.toUS = periodBounds(q, d.standing.Calendar, at.fromUS+lateInFirstDayUS) // the billing day has changed
+		}
 		if at.lease == nil || d.decidedUS < at.fromUS || d.decidedUS >= at.toUS {
-			at.fromUS, at.toUS = periodBounds(q, d.standing.Zone, d.decidedUS)
-			at.lease, key.Period = nil, periodName(q, d.standing.Zone, at.fromUS)
+			at.fromUS, at.toUS = periodBounds(q, d.standing.Calendar, d.decidedUS)
+			at.lease, key.Period = nil, periodName(q, d.standing.Calendar, at.fromUS)
 		}
 		cl.fromUS, cl.toUS = at.fromUS, at.toUS
 		c.Limit = ceilingLimit(q, d.standing.Funds, at.fromUS, at.toUS)
@@ -232,10 +235,10 @@ func CeilingsOf(snapshot *rules.Snapshot, r *schemas.Record) (ceilings []allocat
 	}
 	for _, c := range snapshot.AppendCounters(nil, p, &standing, route) {
 		if q := c.Quota; q.PerUS == 0 && q.Counts != rules.Slots {
-			fromUS, toUS := periodBounds(q, standing.Zone, r.TimeUS)
+			fromUS, toUS := periodBounds(q, standing.Calendar, r.TimeUS)
 			ceilings = append(ceilings, allocator.Charge{
 				Spend: allocator.Spend{
-					Key: allocator.Key{ID: c.ID, Period: periodName(q, standing.Zone, fromUS)}, Limit: ceilingLimit(q, standing.Funds, fromUS, toUS),
+					Key: allocator.Key{ID: c.ID, Period: periodName(q, standing.Calendar, fromUS)}, Limit: ceilingLimit(q, standing.Funds, fromUS, toUS),
 				},
 				Subject: allocator.Subject{Selector: q.Selector(p, standing.Terms, route), Policy: q.Name, Meter: q.Meter},
 			})
@@ -257,11 +260,11 @@ func ceilingLimit(q *rules.Quota, funds *rules.Funds, fromUS, toUS int64) alloca
 
 // periodName identifies a calendar period. A day or a month has the same name in every zone, so that a
 // tenant's change of zone resets no ceiling.
-func periodName(q *rules.Quota, zone *time.Location, fromUS int64) int64 {
+func periodName(q *rules.Quota, calendar rules.Calendar, fromUS int64) int64 {
 	if q.Per == rules.Hour || q.IsBalance() {
 		return fromUS
 	}
-	y, m, day := time.UnixMicro(fromUS).In(q.Zone(zone)).Date()
+	y, m, day := time.UnixMicro(fromUS).In(q.Calendar(calendar).Zone).Date()
 	return int64(y*10_000 + int(m)*100 + day)
 }
 

@@ -22,7 +22,7 @@ type quarterCount struct {
 	principal *rules.Principal
 	terms     *rules.Terms
 	endpoint  *rules.Endpoint
-	zone      *time.Location
+	calendar  rules.Calendar
 }
 
 // stampOf tells one version of a limit in one quarter hour from the others. It is never 0.
@@ -65,7 +65,7 @@ func (s *shard) countOf(c counter, q *rules.Quota, d *Decision, quarterUS int64)
 	}
 	s.counts = append(s.counts, quarterCount{
 		quarterUS: quarterUS, quota: q, counter: c,
-		principal: d.principal, terms: d.standing.Terms, endpoint: d.endpoint, zone: d.standing.Zone,
+		principal: d.principal, terms: d.standing.Terms, endpoint: d.endpoint, calendar: d.standing.Calendar,
 	})
 	*index = int32(len(s.counts))
 	return &s.counts[*index-1]
@@ -103,7 +103,7 @@ func (t *quarterCount) limit() schemas.Limit {
 	case q.PerUS != 0:
 		return schemas.Limit{Meter: q.Meter, Rate: q.Rate, PerUS: q.PerUS, Burst: q.Size}
 	}
-	fromUS, toUS := periodBounds(q, t.zone, t.quarterUS)
+	fromUS, toUS := periodBounds(q, t.calendar, t.quarterUS)
 	return schemas.Limit{Meter: q.Meter, Ceiling: q.Size, PeriodFromUS: fromUS, PeriodToUS: toUS}
 }
 

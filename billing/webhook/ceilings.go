@@ -158,14 +158,14 @@ func (s *scan) run(ctx context.Context, sinceUS int64) (events []event, err erro
 // note adds the ceilings whose periods a tenant has called in, as they are now or were at the period's end.
 func (s *scan) note(snapshot *rules.Snapshot, c books.Caller) {
 	principal := rules.NamedPrincipal(c.Tenant, "", "")
-	zone := snapshot.Standing(principal, s.now.UnixMicro()).Zone
-	if zone == nil {
+	calendar := snapshot.Standing(principal, s.now.UnixMicro()).Calendar
+	if calendar.Zone == nil {
 		return
 	}
-	seen := map[books.Range]bool{}
 	for _, per := range []rules.Per{rules.Hour, rules.Day, rules.Month} {
+		seen := map[books.Range]bool{}
 		for _, quarterUS := range c.QuartersUS {
-			from, to := per.Bounds(time.UnixMicro(quarterUS), zone)
+			from, to := calendar.Bounds(per, time.UnixMicro(quarterUS))
 			period := books.Range{FromUS: from.UnixMicro(), ToUS: to.UnixMicro()}
 			if seen[period] {
 				continue

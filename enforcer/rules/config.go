@@ -116,6 +116,10 @@ type Tenant struct {
 	Ends       civil.Date `json:"ends,omitzero"`      // the first day no longer served
 	Name       string     `json:"name,omitempty"`
 	ExternalID string     `json:"external_id,omitempty"`
+	// BillingDay is the day of the month on which its periods start. Nil means 1.
+	BillingDay *int `json:"billing_day,omitempty"`
+	// EarlierBillingDays is written by tollbook when BillingDay changes.
+	EarlierBillingDays []civil.EarlierDay `json:"earlier_billing_days,omitempty" file:"-"`
 	// Suspended refuses the tenant's requests. It is billed as before.
 	Suspended bool `json:"suspended,omitempty"`
 	// Override replaces the plan's limits of the same names, and adds the others.

@@ -6,7 +6,6 @@ import (
 	"math"
 	"math/bits"
 	"slices"
-	"time"
 
 	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/schemas"
@@ -143,15 +142,6 @@ func (ls *Limits) compile() []*Quota {
 // Overflow returns the identity and the name of the one counter that callers
 // share when they cannot have their own.
 func (q *Quota) Overflow() (ID, string) { return q.id, q.overflow }
-
-// Zone returns the zone of the quota's calendar: the tenant's, or UTC for a
-// rule whose counter several tenants share.
-func (q *Quota) Zone(tenant *time.Location) *time.Location {
-	if q.by&byTenant == 0 {
-		return time.UTC
-	}
-	return tenant
-}
 
 // Selector picks the records of the quota's counter that this request meets.
 func (q *Quota) Selector(p *Principal, t *Terms, e *Endpoint) schemas.Selector {

@@ -5,16 +5,15 @@ import (
 	"math"
 	"net/http"
 	"slices"
-	"time"
 
 	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// Standing is a tenant's plan, time zone and state at one moment.
+// Standing is a tenant's plan, calendar and state at one moment.
 type Standing struct {
-	Terms  *Terms // nil if the tenant is unknown
-	Zone   *time.Location
+	Terms *Terms // nil if the tenant is unknown
+	Calendar
 	Active bool // known, started and not ended
 	// Suspended and KeyExpired each refuse a request. They leave Active as it is, so what was served anyway is billed.
 	Suspended, KeyExpired bool
@@ -45,7 +44,7 @@ func (s *Snapshot) Standing(p *Principal, nowUS int64) Standing {
 	if t == nil {
 		return Standing{}
 	}
-	st := Standing{Zone: t.zone, ownCap: t.ownCap, unlisted: unlisted, override: &noOverride, fromUS: math.MinInt64, toUS: math.MaxInt64}
+	st := Standing{Calendar: t.Calendar, ownCap: t.ownCap, unlisted: unlisted, override: &noOverride, fromUS: math.MinInt64, toUS: math.MaxInt64}
 	if len(t.override) > 0 {
 		st.override = &t.override
 	}
@@ -56,9 +55,9 @@ func (s *Snapshot) Standing(p *Principal, nowUS int64) Standing {
 		}
 	}
 	st.Terms, st.Active = s.plans.get(plan), st.passed(t.startsUS, nowUS) && !st.passed(t.endsUS, nowUS)
-	st.Suspended, st.KeyExpired = t.suspended, p.expires != nil && st.passed(p.expires.In(t.zone).UnixMicro(), nowUS)
+	st.Suspended, st.KeyExpired = t.suspended, p.expires != nil && st.passed(p.expires.In(t.Zone).UnixMicro(), nowUS)
 	for i := range st.Terms.tariffs {
-		if tariff := &st.Terms.tariffs[i]; tariff.from.IsZero() || st.passed(tariff.from.Midnight(t.zone).UnixMicro(), nowUS) {
+		if tariff := &st.Terms.tariffs[i]; tariff.from.IsZero() || st.passed(tariff.from.Midnight(t.Zone).UnixMicro(), nowUS) {
 			st.Tariff = tariff
 		}
 	}
@@ -163,7 +162,7 @@ type tenant struct {
 	override         []*Quota
 	ownCap           *Quota
 	funds            map[string]*Funds
-	zone             *time.Location
+	Calendar
 	links
 }
 
@@ -175,7 +174,7 @@ type planChange struct {
 func newTenant(t *Tenant) *tenant {
 	c := &tenant{
 		startsUS: math.MinInt64, endsUS: math.MaxInt64, plan: idOf(t.Plan[0].Plan),
-		override: t.Override.compile(), zone: loadZone(t.Timezone), suspended: t.Suspended,
+		override: t.Override.compile(), Calendar: t.calendar(), suspended: t.Suspended,
 	}
 	if t.OwnCap != "" {
 		c.ownCap = newQuota(Limit{Spend: t.OwnCap, Per: Month}, schemas.ScopeTenant, OwnCapPolicy, byTenant)
@@ -187,13 +186,13 @@ func newTenant(t *Tenant) *tenant {
 		}
 	}
 	if !t.Starts.IsZero() {
-		c.startsUS = t.Starts.Midnight(c.zone).UnixMicro()
+		c.startsUS = t.Starts.Midnight(c.Zone).UnixMicro()
 	}
 	if !t.Ends.IsZero() {
-		c.endsUS = t.Ends.Midnight(c.zone).UnixMicro()
+		c.endsUS = t.Ends.Midnight(c.Zone).UnixMicro()
 	}
 	for _, dated := range t.Plan[1:] {
-		c.later = append(c.later, planChange{dated.From.Midnight(c.zone).UnixMicro(), idOf(dated.Plan)})
+		c.later = append(c.later, planChange{dated.From.Midnight(c.Zone).UnixMicro(), idOf(dated.Plan)})
 	}
 	return c
 }

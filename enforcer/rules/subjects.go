@@ -21,7 +21,7 @@ func (s *Snapshot) Subject(subject string, atUS int64) (tenant string, plan *Ter
 	}
 	id := idOf(tenant)
 	t := cmp.Or(s.tenants.get(id), s.proxyNamed)
-	day := func(us int64) string { return time.UnixMicro(us).In(t.zone).Format(time.DateOnly) }
+	day := func(us int64) string { return time.UnixMicro(us).In(t.Zone).Format(time.DateOnly) }
 	switch {
 	case atUS < t.startsUS:
 		return "", nil, fmt.Errorf("tenant %q starts on %s, so nothing is billed for %s", tenant, day(t.startsUS), day(atUS))

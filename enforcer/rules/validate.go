@@ -157,6 +157,9 @@ func (t *Tenant) check(p place, name string) {
 	if loadZone(t.Timezone) == nil {
 		p.at("timezone").failf("%.60q is not a time zone; use an IANA name, such as Europe/Copenhagen or UTC", t.Timezone)
 	}
+	if day := t.Day(); day < 1 || day > 31 {
+		p.at("billing_day").failf("%d is not a day of the month; use 1 to 31, where 31 is the last day of every month", day)
+	}
 	if !t.Ends.IsZero() && !t.Starts.Before(t.Ends) {
 		p.at("ends").failf("ends is the first day no longer served, so it must be after starts")
 	}

@@ -10,9 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/tollbook/tollbook/internal/civil"
 	"github.com/tollbook/tollbook/internal/strictjson"
-	"github.com/tollbook/tollbook/schemas"
 )
 
 const day = 24 * time.Hour
@@ -82,24 +80,6 @@ func (p Per) Duration() (time.Duration, bool) {
 	var d Duration
 	err := d.UnmarshalText([]byte(p))
 	return time.Duration(d), err == nil
-}
-
-// Bounds returns the calendar hour, day or month of zone that holds t.
-func (p Per) Bounds(t time.Time, zone *time.Location) (from, to time.Time) {
-	t = t.In(zone)
-	y, m, d := t.Date()
-	switch p {
-	case Always:
-		return time.UnixMicro(1), time.UnixMicro(schemas.MaxTimeUS)
-	case Hour:
-		// Counting back from t keeps apart the two hours that share a name when clocks go back.
-		from = t.Add(-time.Duration(t.Minute()*60+t.Second())*time.Second - time.Duration(t.Nanosecond()))
-		return from, from.Add(time.Hour)
-	case Day:
-		return civil.Date{Year: y, Month: m, Day: d}.Midnight(zone), civil.Date{Year: y, Month: m, Day: d + 1}.Midnight(zone)
-	default:
-		return civil.Date{Year: y, Month: m, Day: 1}.Midnight(zone), civil.Date{Year: y, Month: m + 1, Day: 1}.Midnight(zone)
-	}
 }
 
 // CIDR is a network. Its text may be one address, which stands for itself.

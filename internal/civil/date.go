@@ -2,6 +2,7 @@
 package civil
 
 import (
+	"cmp"
 	"fmt"
 	"time"
 	_ "time/tzdata" // days must turn over on machines with no zone files
@@ -34,7 +35,25 @@ func (d Date) String() string { return fmt.Sprintf("%04d-%02d-%02d", d.Year, d.M
 func (d Date) IsZero() bool { return d == Date{} }
 
 // Before reports whether d is an earlier day than e.
-func (d Date) Before(e Date) bool { return d.Midnight(time.UTC).Before(e.Midnight(time.UTC)) }
+func (d Date) Before(e Date) bool {
+	return cmp.Or(cmp.Compare(d.Year, e.Year), cmp.Compare(d.Month, e.Month), cmp.Compare(d.Day, e.Day)) < 0
+}
+
+// DateOf returns the date that t has in its own zone.
+func DateOf(t time.Time) (d Date) {
+	d.Year, d.Month, d.Day = t.Date()
+	return d
+}
+
+// Plus returns the date so many days later.
+func (d Date) Plus(days int) Date {
+	return DateOf(time.Date(d.Year, d.Month, d.Day+days, 0, 0, 0, 0, time.UTC))
+}
+
+// DaysUntil counts the days from d up to e.
+func (d Date) DaysUntil(e Date) int {
+	return int(e.Midnight(time.UTC).Sub(d.Midnight(time.UTC)) / (24 * time.Hour))
+}
 
 // Midnight returns the first instant of the day in zone, also where a change
 // of clocks skips midnight or repeats it.
