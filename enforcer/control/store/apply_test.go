@@ -284,7 +284,7 @@ func TestPruneDeletesOnlyWhatAFileMade(t *testing.T) {
 		f.apply(threePlans+"tenants: {filed: {plan: free}}", ada)
 		for i := range tenants {
 			f.put(rules.KindTenant, fmt.Sprint("t", i), `{"plan":"team"}`)
-			if _, _, err := f.CreateKey(f.Context(), fmt.Sprint("t", i), "web", "key", ada); err != nil {
+			if _, _, err := f.CreateKey(f.Context(), store.NewKey{Tenant: fmt.Sprint("t", i), Application: "web", Name: "key"}, ada); err != nil {
 				f.Fatal(err)
 			}
 		}

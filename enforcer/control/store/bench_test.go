@@ -36,7 +36,7 @@ func BenchmarkChange(b *testing.B) {
 				return s.Put(ctx, rules.Object{Kind: rules.KindRule, ID: fmt.Sprint("r", n%tenants), Body: body}, ada)
 			})
 			timed("key", func() (store.Result, error) {
-				_, result, err := s.CreateKey(ctx, fmt.Sprint("t", n%tenants), "web", fmt.Sprint("new", n), ada)
+				_, result, err := s.CreateKey(ctx, store.NewKey{Tenant: fmt.Sprint("t", n%tenants), Application: "web", Name: fmt.Sprint("new", n)}, ada)
 				return result, err
 			})
 			timed("apply", func() (store.Result, error) {

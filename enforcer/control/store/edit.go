@@ -139,9 +139,12 @@ func replace(old Stored, o rules.Object, rollingBack bool) (result Result, err e
 	return result, err
 }
 
-// Delete removes one object, unless others refer to it.
+// Delete removes one object, unless others refer to it. A tenant takes its applications, keys and tokens with it.
 func (s *Store) Delete(ctx context.Context, kind rules.Kind, id string, opts Options) (Result, error) {
-	return s.edit(ctx, objectKey{kind, id}, opts, true, func(_ *sql.Tx, old Stored) (Result, error) {
+	return s.edit(ctx, objectKey{kind, id}, opts, true, func(tx *sql.Tx, old Stored) (Result, error) {
+		if kind == rules.KindTenant {
+			return s.deleteTenant(ctx, tx, old)
+		}
 		result := Result{Changes: []controldb.Change{old.change(nil)}}
 		if kind == rules.KindSettings {
 			return result, sqlrows.InvalidError("the settings can be emptied but not deleted")

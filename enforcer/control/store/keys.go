@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
@@ -9,6 +10,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/tollbook/tollbook/enforcer/control/controldb"
 	"github.com/tollbook/tollbook/enforcer/rules"
@@ -24,22 +26,114 @@ func digestOf(secret string) string {
 	return hex.EncodeToString(sum[:])
 }
 
+// NewKey says where a new key goes, and how long it lasts.
+type NewKey struct {
+	Tenant, Application, Name string
+	Expires                   rules.Expiry
+}
+
+func (k NewKey) applicationID() string { return rules.ChildID(k.Tenant, k.Application) }
+func (k NewKey) id() string            { return rules.ChildID(k.Tenant, k.Application, k.Name) }
+
+func (k NewKey) body(key string) []byte {
+	return encode(rules.Credential{KeySHA256: digestOf(key), Expires: k.Expires})
+}
+
+// checkExpiry refuses a key that would never work. zone is nil if the tenant is not valid, which validation reports.
+func (k NewKey) checkExpiry(zone *time.Location, now time.Time) error {
+	if zone != nil && !k.Expires.IsZero() && !k.Expires.In(zone).After(now) {
+		return sqlrows.Invalidf("the expiry %s has passed, so the key would never work; give a later one", k.Expires)
+	}
+	return nil
+}
+
 // CreateKey makes a credential with a new key, and its application if there is
 // none. Only the key's hash is stored. If the name is taken, the error is a [StaleError].
-func (s *Store) CreateKey(ctx context.Context, tenant, application, name string, opts Options) (key string, result Result, err error) {
-	key, opts.If = keyPrefix+rand.Text(), Condition{Absent: true}
-	result, err = s.edit(ctx, objectKey{rules.KindCredential, rules.ChildID(tenant, application, name)}, opts, false, func(tx *sql.Tx, old Stored) (Result, error) {
-		var changes []controldb.Change
-		parent, err := latest(ctx, tx, objectKey{rules.KindApplication, rules.ChildID(tenant, application)})
-		if parent.Body == nil {
-			changes = append(changes, parent.change([]byte("{}")))
+func (s *Store) CreateKey(ctx context.Context, k NewKey, opts Options) (key string, result Result, err error) {
+	key = keyPrefix + rand.Text()
+	result, err = s.write(ctx, opts, func(tx *sql.Tx, _ uint64) (Result, error) {
+		if opts.OwnTenants {
+			if err := checkMaker(ctx, tx, k.Tenant, opts.Actor); err != nil {
+				return Result{}, err
+			}
 		}
-		return Result{Changes: append(changes, old.change(encode(rules.Credential{KeySHA256: digestOf(key)})))}, err
+		changes, err := addKey(ctx, tx, k, key, opts.Now)
+		return Result{Changes: changes}, err
 	})
 	if err != nil {
 		return "", result, err
 	}
 	return key, result, nil
+}
+
+// addKey plans a new credential, which is the last of the changes.
+func addKey(ctx context.Context, tx *sql.Tx, k NewKey, key string, now time.Time) (changes []controldb.Change, err error) {
+	old, err := latest(ctx, tx, objectKey{rules.KindCredential, k.id()})
+	if err != nil {
+		return nil, err
+	} else if old.Body != nil {
+		return nil, &StaleError{old}
+	}
+	if !k.Expires.IsZero() {
+		zone, err := zoneOf(ctx, tx, k.Tenant)
+		if err = cmp.Or(err, k.checkExpiry(zone, now)); err != nil {
+			return nil, err
+		}
+	}
+	parent, err := latest(ctx, tx, objectKey{rules.KindApplication, k.applicationID()})
+	if parent.Body == nil {
+		changes = append(changes, parent.change([]byte("{}")))
+	}
+	return append(changes, old.change(k.body(key))), err
+}
+
+// zoneOf returns a tenant's time zone, or UTC if there is no such tenant.
+func zoneOf(ctx context.Context, tx *sql.Tx, id string) (*time.Location, error) {
+	stored, err := latest(ctx, tx, objectKey{rules.KindTenant, id})
+	if err != nil {
+		return nil, err
+	}
+	tenant, err := rules.Decode[rules.Tenant](stored.Object)
+	if err != nil {
+		return nil, err
+	}
+	return time.LoadLocation(tenant.Timezone)
+}
+
+// Rotation is a new key, and when the one that it replaces stops working.
+type Rotation struct {
+	Key        string
+	OldExpires time.Time
+}
+
+// RotateKey makes a new key beside the credential named old, and has that one expire after an overlap,
+// in one snapshot. An earlier expiry stays. If the new name is taken, the error is a [StaleError].
+func (s *Store) RotateKey(ctx context.Context, old string, k NewKey, overlap time.Duration, opts Options) (r Rotation, result Result, err error) {
+	r.Key = keyPrefix + rand.Text()
+	result, err = s.edit(ctx, objectKey{rules.KindCredential, rules.ChildID(k.Tenant, k.Application, old)}, opts, true, func(tx *sql.Tx, stored Stored) (planned Result, err error) {
+		credential, err := rules.Decode[rules.Credential](stored.Object)
+		if err != nil {
+			return planned, err
+		} else if credential.KeySHA256 == "" {
+			return planned, sqlrows.Invalidf("credential %.80q is a network, and has no key to rotate", stored.ID)
+		}
+		zone, err := zoneOf(ctx, tx, k.Tenant)
+		if err != nil {
+			return planned, err
+		}
+		if ends := opts.Now.Add(overlap); credential.Expires.IsZero() || ends.Before(credential.Expires.In(zone)) {
+			credential.Expires = rules.ExpiryAt(ends)
+			planned.Changes = []controldb.Change{stored.change(encode(credential))}
+		}
+		r.OldExpires = credential.Expires.In(zone).UTC()
+		added, err := addKey(ctx, tx, k, r.Key, opts.Now)
+		planned.Changes = append(planned.Changes, added...)
+		return planned, err
+	})
+	if err != nil {
+		return Rotation{}, result, err
+	}
+	return r, result, nil
 }
 
 // RevokeKey deletes a credential, and bars its key from every credential for good. If the

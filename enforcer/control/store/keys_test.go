@@ -30,7 +30,7 @@ func TestOnlyTheFirstKeySaysWhatWillChange(t *testing.T) {
 			f.Error("keys are checked before there is one")
 		}
 		for _, name := range []string{"first", "second"} {
-			_, made, err := f.reopened().CreateKey(f.Context(), "contoso", "web", name, ada)
+			_, made, err := f.reopened().CreateKey(f.Context(), store.NewKey{Tenant: "contoso", Application: "web", Name: name}, ada)
 			if warnsOfFirstKey(must(made, err)) != (name == "first") {
 				f.Errorf("the %s key has the notices %q", name, made.Notices)
 			}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"errors"
+	"slices"
 	"strings"
 	"time"
 
@@ -20,6 +21,8 @@ const (
 	Promoted    audit.Action = "promote"
 	switchedOff audit.Action = "enforce-off"
 	switchedOn  audit.Action = "enforce-on"
+	suspended   audit.Action = "suspend"
+	resumed     audit.Action = "resume"
 
 	// forced starts the action of a change that needed [Options.Force].
 	forced audit.Action = "force-"
@@ -48,6 +51,8 @@ type Options struct {
 	Force bool
 	// If is for a change to one object. If it does not hold, the error is a [StaleError].
 	If Condition
+	// OwnTenants keeps CreateKey to the tenants that Actor has made. For any other the error is [ErrNotMaker].
+	OwnTenants bool
 	// Permit, if set, can refuse each change. It is called within the transaction.
 	Permit func(controldb.Change) error
 }
@@ -111,7 +116,11 @@ func (s *Store) write(ctx context.Context, opts Options, plan func(tx *sql.Tx, h
 			if next, err = validate(ctx, tx, current, result, opts); err != nil {
 				return err
 			}
-			result.Notices = append(result.Notices, firstKeyNotices(current, next)...)
+			notices, err := endTenantAccess(ctx, tx, result.Changes, opts.Author())
+			if err != nil {
+				return err
+			}
+			result.Notices = slices.Concat(result.Notices, notices, firstKeyNotices(current, next))
 		}
 		switch {
 		case opts.DryRun:

@@ -36,6 +36,8 @@ const (
 	RoleIngest  Role = "ingest"
 	RoleNode    Role = "node"
 	RoleTenant  Role = "tenant"
+	// RoleProvisioner makes new tenants and their keys, as a sign-up page must.
+	RoleProvisioner Role = "provisioner"
 )
 
 const (
@@ -43,6 +45,7 @@ const (
 	secretPrefix     = "tbt_"
 	auditKind        = "token"
 	maxOwnedServices = 100
+	maxPlans         = 100
 )
 
 // ErrNameTaken means that a token has, or once had, that name.
@@ -51,9 +54,10 @@ var ErrNameTaken = errors.New("the name is taken, and stays so after a revocatio
 // Grant is who a token's holder is, and what they may reach.
 type Grant struct {
 	Name     string   `json:"name,omitempty" doc:"The actor in the audit trail. One is made up if it is left out."`
-	Role     Role     `json:"role" enum:"admin,owner,finance,ingest,node,tenant"`
+	Role     Role     `json:"role" enum:"admin,owner,finance,ingest,node,tenant,provisioner"`
 	Services []string `json:"services,omitempty" doc:"An owner's services."`
 	Tenant   string   `json:"tenant,omitempty" doc:"A tenant token's tenant."`
+	Plans    []string `json:"plans,omitempty" doc:"The plans that a provisioner may give. With none it may give any."`
 }
 
 var validName = regexp.MustCompile(`^[A-Za-z0-9][-\w.@]{0,63}$`)
@@ -63,8 +67,8 @@ var builtInActors = []string{"admin", "node", "serve"}
 
 func (g *Grant) check() error {
 	switch {
-	case !slices.Contains([]Role{RoleAdmin, RoleOwner, RoleFinance, RoleIngest, RoleNode, RoleTenant}, g.Role):
-		return sqlrows.Invalidf("%.40q is not a role; use admin, owner, finance, ingest, node or tenant", g.Role)
+	case !slices.Contains([]Role{RoleAdmin, RoleOwner, RoleFinance, RoleIngest, RoleNode, RoleTenant, RoleProvisioner}, g.Role):
+		return sqlrows.Invalidf("%.40q is not a role; use admin, owner, finance, ingest, node, tenant or provisioner", g.Role)
 	case !validName.MatchString(g.Name):
 		return sqlrows.Invalidf("%.70q cannot name a token; use up to 64 letters, digits and -_.@, starting with a letter or digit", g.Name)
 	case slices.Contains(builtInActors, g.Name):
@@ -73,8 +77,10 @@ func (g *Grant) check() error {
 		return sqlrows.Invalidf("an owner's token names 1 to %d services, and no other role's names any", maxOwnedServices)
 	case (g.Role == RoleTenant) != (g.Tenant != ""):
 		return sqlrows.InvalidError("a tenant's token names its tenant, and no other role's names one")
+	case len(g.Plans) > 0 && g.Role != RoleProvisioner || len(g.Plans) > maxPlans:
+		return sqlrows.Invalidf("a provisioner's token names up to %d plans, and no other role's names any", maxPlans)
 	}
-	names := g.Services
+	names := slices.Concat(g.Services, g.Plans)
 	if g.Tenant != "" {
 		names = []string{g.Tenant}
 	}
@@ -93,10 +99,10 @@ type Token struct {
 	Revoked time.Time `json:"revoked,omitzero"`
 }
 
-const selectTokens = `SELECT name, role, services, tenant, created_us, revoked_us FROM tokens WHERE `
+const selectTokens = `SELECT name, role, services, tenant, plans, created_us, revoked_us FROM tokens WHERE `
 
 func (t *Token) fields() []any {
-	return []any{&t.Name, &t.Role, sqlrows.JSON(&t.Services), &t.Tenant, sqlrows.Time(&t.Created), sqlrows.Time(&t.Revoked)}
+	return []any{&t.Name, &t.Role, sqlrows.JSON(&t.Services), &t.Tenant, sqlrows.JSON(&t.Plans), sqlrows.Time(&t.Created), sqlrows.Time(&t.Revoked)}
 }
 
 func (t *Token) encode() json.RawMessage {
@@ -129,10 +135,11 @@ func (s *Store) Create(ctx context.Context, grant Grant, by audit.Author) (token
 	}
 	token, secret = Token{Grant: grant, Created: by.Now.Truncate(time.Microsecond).UTC()}, secretPrefix+rand.Text()
 	services, _ := json.Marshal(grant.Services) // strings cannot fail
+	plans, _ := json.Marshal(grant.Plans)
 	err = s.db.Write(ctx, func(tx *sql.Tx, _ uint64) error {
 		added, err := sqlrows.Changed(tx.ExecContext(ctx, `
-			INSERT INTO tokens (name, sha256, role, services, tenant, created_us) VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (name) DO NOTHING`,
-			grant.Name, hashOf(secret), string(grant.Role), string(services), grant.Tenant, by.Now.UnixMicro()))
+			INSERT INTO tokens (name, sha256, role, services, tenant, plans, created_us) VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (name) DO NOTHING`,
+			grant.Name, hashOf(secret), string(grant.Role), string(services), grant.Tenant, string(plans), by.Now.UnixMicro()))
 		if err != nil {
 			return err
 		} else if added == 0 {
@@ -154,19 +161,23 @@ func (s *Store) Revoke(ctx context.Context, name string, by audit.Author) (token
 		if token, err = find(ctx, tx, `name = $1`, name); err != nil || !token.Revoked.IsZero() {
 			return err
 		}
-		if _, err := tx.ExecContext(ctx, `UPDATE tokens SET revoked_us = $1 WHERE name = $2`, by.Now.UnixMicro(), name); err != nil {
-			return err
-		}
-		entry := by.Did(audit.Revoked, auditKind, name)
-		entry.Before = token.encode()
-		token.Revoked = by.Now.Truncate(time.Microsecond).UTC()
-		entry.After = token.encode()
-		return audit.Add(ctx, tx, entry)
+		return revoke(ctx, tx, &token, by)
 	})
 	if err != nil {
 		return Token{}, fmt.Errorf("revoke token %.70q: %w", name, err)
 	}
 	return token, nil
+}
+
+func revoke(ctx context.Context, tx *sql.Tx, token *Token, by audit.Author) error {
+	if _, err := tx.ExecContext(ctx, `UPDATE tokens SET revoked_us = $1 WHERE name = $2`, by.Now.UnixMicro(), token.Name); err != nil {
+		return err
+	}
+	entry := by.Did(audit.Revoked, auditKind, token.Name)
+	entry.Before = token.encode()
+	token.Revoked = by.Now.Truncate(time.Microsecond).UTC()
+	entry.After = token.encode()
+	return audit.Add(ctx, tx, entry)
 }
 
 // Authenticate returns what a secret grants, or [sqlrows.ErrNotFound] if it is unknown or revoked.

@@ -69,7 +69,7 @@ type Backend struct {
 func Mount(mux *http.ServeMux, b *Backend) huma.API {
 	return mount(&router{logger: b.Logger, maxRows: math.MaxInt}, mux, b,
 		mountUsage, mountProof, mountBilling, mountBalances, mountExports, mountWebhooks, mountLogs, mountEvents, mountEventFiles, mountConfig, mountEnforcement, mountObjects,
-		mountRules, mountRollouts, mountTenants, mountCaps, mountLinks, mountSecrets, mountNodes, mountSnapshot, mountShards, mountBackup)
+		mountRules, mountRollouts, mountTenants, mountSuspension, mountSignUps, mountCaps, mountLinks, mountSecrets, mountNodes, mountSnapshot, mountShards, mountBackup)
 }
 
 // MountPublic adds only the routes that admit a tenant, with shorter pages.

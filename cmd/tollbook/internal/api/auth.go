@@ -30,6 +30,7 @@ type caller struct {
 	role     tokens.Role
 	services []string // an owner's, and empty for every other role
 	tenant   string
+	plans    []string // a provisioner's
 }
 
 type callerKey struct{}
@@ -76,7 +77,7 @@ func As(ctx context.Context, grant tokens.Grant) context.Context {
 }
 
 func callerWith(grant tokens.Grant) caller {
-	return caller{grant.Name, grant.Role, grant.Services, grant.Tenant}
+	return caller{grant.Name, grant.Role, grant.Services, grant.Tenant, grant.Plans}
 }
 
 func (a Authenticator) identify(ctx huma.Context) (caller, error) {

@@ -9,7 +9,7 @@ import (
 
 func seeTheirOwnInvoicesAlone(admin user) {
 	admin.want(201, "PUT /v1/tenants/gone", `{"plan":"team","starts":"2015-01-01"}`, create)
-	finance, u, gone := admin.granting(`{"role":"finance","name":"month-end"}`), tenantOf(admin, "contoso"), tenantOf(admin, "gone")
+	finance, u := admin.granting(`{"role":"finance","name":"month-end"}`), tenantOf(admin, "contoso")
 	for _, period := range []string{"2015-05", "2015-06"} {
 		if result := decoded[billing.Result](finance.want(200, "POST /v1/periods/"+period+"/close", "")); !result.Complete || len(result.Invoices) != 2 {
 			admin.Fatalf("closing %s gave %+v", period, result)
@@ -36,7 +36,7 @@ func seeTheirOwnInvoicesAlone(admin user) {
 		u.Error("the invoices of another tenant are not as of none")
 	}
 	admin.want(200, "DELETE /v1/tenants/gone", "", ifMatch(1))
-	if page := get[api.InvoicePage](gone, "/v1/tenants/gone/invoices"); len(page.Invoices) != 2 {
+	if page := get[api.InvoicePage](tenantOf(admin, "gone"), "/v1/tenants/gone/invoices"); len(page.Invoices) != 2 {
 		u.Errorf("a deleted tenant has %+v", page)
 	}
 

@@ -126,7 +126,7 @@ func configOf(b *Backend) configuration { return configuration{b.Plane, b.Now} }
 // options tells the store who is making a change, when and why.
 func (c configuration) options(ctx context.Context, why ReasonParam) store.Options {
 	who := callerOf(ctx)
-	return store.Options{Actor: who.name, Reason: why.Reason, Now: c.now(), Permit: who.permit}
+	return store.Options{Actor: who.name, Reason: why.Reason, Now: c.now(), Permit: who.permit, OwnTenants: who.role == tokens.RoleProvisioner}
 }
 
 func (c configuration) forcibleOptions(ctx context.Context, f ForceParams) (store.Options, error) {

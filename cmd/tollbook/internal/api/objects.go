@@ -5,10 +5,12 @@ import (
 	"encoding/json"
 	"errors"
 	"net/http"
+	"slices"
 	"strings"
 
 	"github.com/danielgtaylor/huma/v2"
 
+	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/enforcer/rules"
@@ -32,15 +34,14 @@ type kind struct {
 var ruleKind = kind{rules.KindRule, "/rules/{id}", []tokens.Role{tokens.RoleOwner}, []tokens.Role{tokens.RoleOwner}}
 
 func mountObjects(r *router, b *Backend) {
-	c := configOf(b)
 	owner, finance := []tokens.Role{tokens.RoleOwner}, []tokens.Role{tokens.RoleFinance}
-	mountKind[RuleView](r, c, ruleKind)
-	mountKind[ServiceView](r, c, kind{rules.KindService, "/services/{id}", owner, owner})
-	mountKind[PlanView](r, c, kind{rules.KindPlan, "/plans/{id}", finance, nil})
-	mountKind[TenantView](r, c, kind{rules.KindTenant, "/tenants/{id}", finance, nil})
-	mountKind[ApplicationView](r, c, kind{rules.KindApplication, applicationPath, nil, nil})
-	mountKind[CredentialView](r, c, kind{rules.KindCredential, credentialPath, nil, nil})
-	mountKind[SettingsView](r, c, kind{rules.KindSettings, "/settings", nil, nil})
+	mountKind[RuleView](r, b, ruleKind)
+	mountKind[ServiceView](r, b, kind{rules.KindService, "/services/{id}", owner, owner})
+	mountKind[PlanView](r, b, kind{rules.KindPlan, "/plans/{id}", finance, nil})
+	mountKind[TenantView](r, b, kind{rules.KindTenant, "/tenants/{id}", finance, nil})
+	mountKind[ApplicationView](r, b, kind{rules.KindApplication, applicationPath, nil, nil})
+	mountKind[CredentialView](r, b, kind{rules.KindCredential, credentialPath, nil, nil})
+	mountKind[SettingsView](r, b, kind{rules.KindSettings, "/settings", nil, nil})
 }
 
 type getRequest struct{ ObjectID }
@@ -94,10 +95,13 @@ type written struct {
 type objects[V any, P view[V]] struct {
 	configuration
 	kind
+	// These are used for tenants alone.
+	provisioning provisioning
+	ledger       *billing.Ledger
 }
 
-func mountKind[V any, P view[V]](r *router, c configuration, k kind) {
-	o, noun := objects[V, P]{c, k}, string(k.Kind)
+func mountKind[V any, P view[V]](r *router, b *Backend, k kind) {
+	o, noun := objects[V, P]{configOf(b), k, provisioningOf(b), b.Ledger}, string(k.Kind)
 	register(r, objectOperation("GET "+k.path, "Read "+noun, k.readers...), o.get)
 	handle(r, objectOperation("GET "+k.path+"/versions", "List "+noun+" versions, newest first", k.readers...), o.versions)
 	mountWrite(r, o, "PUT "+k.path, "Create or replace "+noun, o.put)
@@ -107,16 +111,23 @@ func mountKind[V any, P view[V]](r *router, c configuration, k kind) {
 	}
 	mountWrite(r, o, "DELETE "+k.path, "Delete "+noun, o.delete)
 	list := objectOperation("GET "+k.path[:strings.LastIndexByte(k.path, '/')], "List "+noun+"s", k.readers...)
-	if k.Kind == rules.KindRule {
+	switch k.Kind {
+	case rules.KindRule:
 		handle(r, list, o.listByService)
-	} else {
+	case rules.KindTenant:
+		handle(r, list, o.listTenants)
+	default:
 		handle(r, list, o.list)
 	}
 }
 
 // mountWrite serves a conditional change, and answers a stale one with the object as it is.
 func mountWrite[In, V any, P view[V]](r *router, o objects[V, P], pattern, summary string, write func(context.Context, *In) (*written, error)) {
-	op := objectOperation(pattern, summary, o.writers...)
+	writers := o.writers
+	if o.Kind == rules.KindTenant && strings.HasPrefix(pattern, http.MethodPut) {
+		writers = append(slices.Clip(writers), tokens.RoleProvisioner)
+	}
+	op := objectOperation(pattern, summary, writers...)
 	op.MaxBodyBytes = MaxObjectBytes
 	register(r, op, func(ctx context.Context, in *In) (*written, error) {
 		out, err := write(ctx, in)
@@ -221,7 +232,11 @@ func (o objects[V, P]) put(ctx context.Context, in *putRequest) (*written, error
 		if err != nil {
 			return store.Result{}, err
 		}
-		return o.Rules.Put(ctx, rules.Object{Kind: o.Kind, ID: id, Body: body}, opts)
+		put := o.Rules.Put
+		if callerOf(ctx).role == tokens.RoleProvisioner {
+			put = o.provisioning.put
+		}
+		return put(ctx, rules.Object{Kind: o.Kind, ID: id, Body: body}, opts)
 	})
 }
 
@@ -233,6 +248,11 @@ func (o objects[V, P]) rollBack(ctx context.Context, in *rollBackRequest) (*writ
 
 func (o objects[V, P]) delete(ctx context.Context, in *WriteParams) (*written, error) {
 	return o.write(ctx, in, func(id string, opts store.Options) (store.Result, error) {
+		if o.Kind == rules.KindTenant {
+			if err := o.ledger.Balances.CheckNoneLeft(ctx, id); err != nil {
+				return store.Result{}, err
+			}
+		}
 		return o.Rules.Delete(ctx, o.Kind, id, opts)
 	})
 }

@@ -63,11 +63,17 @@ type user struct {
 func newSite(t *testing.T) user { return siteIn(t, t.TempDir()) }
 
 func siteIn(t *testing.T, dir string) user {
+	s := startServer(t, server.Options{Dir: dir})
+	return user{t, s.Address.Admin, s.Address.Gateway, adminToken}
+}
+
+func startServer(t testing.TB, stores server.Options) *server.Server {
 	upstream := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
 	t.Cleanup(upstream.Close)
 	cfg, _, err := config.Parse("test", []byte(siteConfig))
 	s := must(server.Start(t.Context(), server.Options{
-		Dir: dir, Roles: []server.Role{server.Gateway, server.Consumer, server.Control}, Config: must(cfg, err), Listen: "127.0.0.1:0", Admin: "127.0.0.1:0", Upstream: upstream.URL,
+		Dir: stores.Dir, Postgres: stores.Postgres,
+		Roles: []server.Role{server.Gateway, server.Consumer, server.Control}, Config: must(cfg, err), Listen: "127.0.0.1:0", Admin: "127.0.0.1:0", Upstream: upstream.URL,
 		AdminToken: adminToken, NodeToken: nodeToken, Logger: slog.New(slog.DiscardHandler), Progress: io.Discard,
 	}))
 	t.Cleanup(func() {
@@ -76,7 +82,7 @@ func siteIn(t *testing.T, dir string) user {
 			t.Error(err)
 		}
 	})
-	return user{t, s.Address.Admin, s.Address.Gateway, adminToken}
+	return s
 }
 
 func (u user) run(name string, test func(user)) {

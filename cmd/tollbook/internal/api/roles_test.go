@@ -51,7 +51,10 @@ var routeRoles = map[string]string{
 
 	"GET /v1/tenants":                "finance",
 	"GET /v1/tenants/{id}":           "finance",
-	"PUT /v1/tenants/{id}":           "",
+	"PUT /v1/tenants/{id}":           "provisioner",
+	"POST /v1/tenants/{id}/suspend":  "finance",
+	"POST /v1/tenants/{id}/resume":   "finance",
+	"POST /v1/signups":               "provisioner",
 	"DELETE /v1/tenants/{id}":        "",
 	"GET /v1/tenants/{id}/versions":  "finance",
 	"POST /v1/tenants/{id}/rollback": "",
@@ -73,7 +76,7 @@ var routeRoles = map[string]string{
 	"DELETE /v1/tenants/{id}/applications/{application}":        "",
 	"GET /v1/tenants/{id}/applications/{application}/versions":  "",
 	"POST /v1/tenants/{id}/applications/{application}/rollback": "",
-	"POST /v1/tenants/{id}/applications/{application}/keys":     "",
+	"POST /v1/tenants/{id}/applications/{application}/keys":     "provisioner",
 
 	"GET /v1/tenants/{id}/applications/{application}/credentials":                        "",
 	"GET /v1/tenants/{id}/applications/{application}/credentials/{credential}":           "",
@@ -82,6 +85,7 @@ var routeRoles = map[string]string{
 	"GET /v1/tenants/{id}/applications/{application}/credentials/{credential}/versions":  "",
 	"POST /v1/tenants/{id}/applications/{application}/credentials/{credential}/rollback": "",
 	"POST /v1/tenants/{id}/applications/{application}/credentials/{credential}/revoke":   "",
+	"POST /v1/tenants/{id}/applications/{application}/credentials/{credential}/rotate":   "",
 
 	"GET /v1/exports":                 "finance",
 	"GET /v1/tenants/{id}/exports":    "finance tenant",
@@ -193,7 +197,9 @@ func TestEveryRouteWithEveryRole(t *testing.T) {
 		"admin": admin.granting(`{"role":"admin"}`), "finance": admin.granting(`{"role":"finance"}`), "node": admin.granting(`{"role":"node"}`),
 		"owner": admin.granting(`{"role":"owner","services":["directory"]}`), "tenant": admin.granting(`{"role":"tenant","tenant":"contoso"}`),
 		"ingest": admin.granting(`{"role":"ingest"}`), "nobody": {T: t, admin: admin.admin, token: "tbt_unknown"},
+		"provisioner": admin.granting(`{"role":"provisioner"}`),
 	}
+	users["provisioner"].want(201, "POST /v1/signups", signUp("1", "signed-up"))
 	fill := strings.NewReplacer("{rollout}/rollback", rollout+"/rollback", "{rollout}", rollout,
 		"rules/{id}", "rules/cap", "services/{id}", "services/directory", "plans/{id}", "plans/team", "{id}", "contoso",
 		"{application}", "web", "{credential}", "other", "{stream}", "none",
@@ -208,6 +214,10 @@ func TestEveryRouteWithEveryRole(t *testing.T) {
 		for role, u := range users {
 			// Writes are stale, so that each finds things as they were.
 			got := u.call(fill.Replace(pattern), "{}", ifMatch(99))
+			if role == "provisioner" && routeRoles[pattern] == role {
+				// It may neither edit a tenant nor reach one that it did not make.
+				got = u.call(fill.Replace(strings.Replace(pattern, "{id}", "signed-up", 1)), "{}", create)
+			}
 			refusal := http.StatusForbidden
 			if role == "nobody" {
 				refusal = http.StatusUnauthorized

@@ -115,18 +115,22 @@ func (r *router) problem(ctx context.Context, err error) huma.StatusError {
 	switch {
 	case errors.Is(err, books.ErrBadQuery), errors.Is(err, proof.ErrBadStream), errors.Is(err, logs.ErrNoFiles), errors.Is(err, billing.ErrInvalid):
 		status = http.StatusBadRequest
+	case errors.Is(err, store.ErrNotMaker):
+		status = http.StatusForbidden
 	case errors.Is(err, proof.ErrUnknownStream), errors.Is(err, sqlrows.ErrNotFound), errors.Is(err, billing.ErrNotFound):
 		status = http.StatusNotFound
 	case is[rules.Problems](err), is[sqlrows.InvalidError](err), is[*textfile.Error](err), is[*logs.AmbiguousError](err):
 		status = http.StatusUnprocessableEntity
 	case errors.Is(err, store.ErrTooEarly), errors.Is(err, tokens.ErrNameTaken), errors.Is(err, billing.ErrConflict), errors.Is(err, rollouts.ErrEnded), is[store.Conflicts](err),
-		errors.Is(err, proof.ErrRunning), is[*logs.OverlapError](err), is[*logs.FrozenError](err), is[*logs.UnfinishedError](err):
+		errors.Is(err, store.ErrTaken), errors.Is(err, store.ErrSignedUp), errors.Is(err, proof.ErrRunning), is[*logs.OverlapError](err), is[*logs.FrozenError](err), is[*logs.UnfinishedError](err):
 		status = http.StatusConflict
 	case ctx.Err() == nil:
 		r.logger.Error("an API request failed", "error", err)
 	}
 	if status == http.StatusInternalServerError && callerOf(ctx).role == tokens.RoleTenant { // the cause may name the operator's hosts
 		return huma.Error503ServiceUnavailable("the books did not answer; try again, or ask for a shorter range")
+	} else if status == http.StatusInternalServerError && callerOf(ctx).role == tokens.RoleProvisioner { // a sign-up page may pass it on
+		return huma.Error503ServiceUnavailable("the request could not be completed; try again")
 	}
 	return huma.NewError(status, err.Error())
 }

@@ -31,7 +31,7 @@ type ImpactReport struct {
 }
 
 func mountRules(r *router, b *Backend) {
-	o := objects[RuleView, *RuleView]{configOf(b), ruleKind}
+	o := objects[RuleView, *RuleView]{configuration: configOf(b), kind: ruleKind}
 	mountWrite(r, o, "POST /rules/{id}/promote", "Enforce a shadow rule", func(ctx context.Context, in *WriteParams) (*written, error) {
 		return o.write(ctx, in, func(id string, opts store.Options) (store.Result, error) {
 			return b.Rules.Promote(ctx, id, opts)

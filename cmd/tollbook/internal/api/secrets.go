@@ -4,15 +4,18 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"net/http"
 	"strings"
+	"time"
 
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
 const maxSecretRequestBytes = 64 << 10
@@ -26,7 +29,27 @@ type NewToken struct {
 
 // KeyRequest asks for a new key.
 type KeyRequest struct {
-	Name string `json:"name,omitempty" maxLength:"256" doc:"The credential's name. One is made up if it is left out."`
+	Name    string       `json:"name,omitempty" maxLength:"256" doc:"The credential's name. One is made up if it is left out."`
+	Expires rules.Expiry `json:"expires,omitzero" required:"false" doc:"When the key stops working: a date in the tenant's time zone, or an RFC 3339 time."`
+}
+
+func (r KeyRequest) in(tenant, application string) store.NewKey {
+	return store.NewKey{Tenant: tenant, Application: application, Name: cmp.Or(r.Name, "key-"+strings.ToLower(rand.Text()[:10])), Expires: r.Expires}
+}
+
+// DefaultOverlap is how long a key works after it has been rotated, unless the request says.
+const DefaultOverlap = rules.Duration(24 * time.Hour)
+
+// RotateRequest asks for a new key in place of another.
+type RotateRequest struct {
+	KeyRequest
+	Overlap *rules.Duration `json:"overlap,omitempty" doc:"How long the old key goes on working, such as 7d or 0s. The default is 24h."`
+}
+
+// RotatedKey is a new key, and when the old one stops working.
+type RotatedKey struct {
+	NewKey
+	OldExpires time.Time `json:"old_expires"`
 }
 
 // NewKey is the only answer that holds a key.
@@ -55,6 +78,14 @@ type keyRequest struct {
 	Body        *KeyRequest
 }
 
+type rotateRequest struct {
+	ReasonParam
+	Tenant      string `path:"id" maxLength:"256"`
+	Application string `path:"application" maxLength:"256"`
+	Credential  string `path:"credential" maxLength:"256"`
+	Body        *RotateRequest
+}
+
 type revokeRequest struct {
 	ObjectID
 	ReasonParam
@@ -65,8 +96,8 @@ type secret[T any] struct {
 	Body         T
 }
 
-func creation(pattern, summary string) huma.Operation {
-	op := operation(pattern, summary)
+func creation(pattern, summary string, roles ...tokens.Role) huma.Operation {
+	op := operation(pattern, summary, roles...)
 	op.DefaultStatus, op.MaxBodyBytes = http.StatusCreated, maxSecretRequestBytes
 	return op
 }
@@ -86,7 +117,8 @@ func mountSecrets(r *router, b *Backend) {
 	handle(r, objectOperation("POST /tokens/{id}/revoke", "Revoke a token"), func(ctx context.Context, in *revokeRequest) (tokens.Token, error) {
 		return h.config.Tokens.Revoke(ctx, in.id, h.config.options(ctx, in.ReasonParam).Author())
 	})
-	register(r, creation("POST "+applicationPath+"/keys", "Make a credential with a new key, and show the key once"), h.createKey)
+	register(r, creation("POST "+applicationPath+"/keys", "Make a credential with a new key, and show the key once", tokens.RoleProvisioner), h.createKey)
+	register(r, creation("POST "+credentialPath+"/rotate", "Make a new key, and have this one expire after an overlap"), h.rotateKey)
 	// A revocation takes no precondition: the key must stop working, however the credential has changed.
 	handle(r, objectOperation("POST "+credentialPath+"/revoke", "Revoke a credential's key for good"), func(ctx context.Context, in *revokeRequest) (Revocation, error) {
 		result, err := h.config.Rules.RevokeKey(ctx, in.id, h.config.options(ctx, in.ReasonParam))
@@ -113,16 +145,38 @@ func (h secretHandlers) createToken(ctx context.Context, in *tokenRequest) (*sec
 	if out.Tenant != "" && snapshot.Standing(rules.NamedPrincipal(out.Tenant, "", ""), h.config.now().UnixMicro()).Terms == nil {
 		out.Notices = append(out.Notices, fmt.Sprintf("there is no tenant %q yet", out.Tenant))
 	}
+	if out.Role == tokens.RoleProvisioner && len(out.Plans) == 0 {
+		out.Notices = append(out.Notices, "it may put a new tenant on any plan; to keep it to some, make one that names them")
+	}
+	for _, plan := range out.Plans {
+		if _, err := h.config.Rules.Get(ctx, rules.KindPlan, plan); errors.Is(err, sqlrows.ErrNotFound) {
+			out.Notices = append(out.Notices, fmt.Sprintf("there is no plan %q yet", plan))
+		}
+	}
 	return &secret[NewToken]{"no-store", out}, nil
 }
 
 func (h secretHandlers) createKey(ctx context.Context, in *keyRequest) (*secret[NewKey], error) {
-	name := cmp.Or(cmp.Or(in.Body, &KeyRequest{}).Name, "key-"+strings.ToLower(rand.Text()[:10]))
-	key, result, err := h.config.Rules.CreateKey(ctx, in.Tenant, in.Application, name, h.config.options(ctx, in.ReasonParam))
-	if is[*store.StaleError](err) {
-		return nil, huma.Error409Conflict(err.Error() + "; choose another name")
-	} else if err != nil {
-		return nil, err
+	key, result, err := h.config.Rules.CreateKey(ctx, cmp.Or(in.Body, &KeyRequest{}).in(in.Tenant, in.Application), h.config.options(ctx, in.ReasonParam))
+	if err != nil {
+		return nil, keyError(err)
 	}
 	return &secret[NewKey]{"no-store", NewKey{key, outcome(result).Body.State, result.Notices}}, nil
+}
+
+func (h secretHandlers) rotateKey(ctx context.Context, in *rotateRequest) (*secret[RotatedKey], error) {
+	request := cmp.Or(in.Body, &RotateRequest{})
+	overlap := time.Duration(*cmp.Or(request.Overlap, new(DefaultOverlap)))
+	done, result, err := h.config.Rules.RotateKey(ctx, in.Credential, request.in(in.Tenant, in.Application), overlap, h.config.options(ctx, in.ReasonParam))
+	if err != nil {
+		return nil, keyError(err)
+	}
+	return &secret[RotatedKey]{"no-store", RotatedKey{NewKey{done.Key, outcome(result).Body.State, result.Notices}, done.OldExpires}}, nil
+}
+
+func keyError(err error) error {
+	if is[*store.StaleError](err) {
+		return huma.Error409Conflict(err.Error() + "; choose another name")
+	}
+	return err
 }

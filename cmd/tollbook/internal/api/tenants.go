@@ -28,21 +28,23 @@ const maxHolders = 1000
 
 // Account is who a tenant is today.
 type Account struct {
-	Tenant   string       `json:"tenant"`
-	Name     string       `json:"name,omitempty"`
-	Plan     string       `json:"plan"`
-	Tier     schemas.Tier `json:"tier"`
-	Timezone string       `json:"timezone"`
-	Active   bool         `json:"active" doc:"False before the tenant starts, and after it ends."`
+	Tenant    string       `json:"tenant"`
+	Name      string       `json:"name,omitempty"`
+	Plan      string       `json:"plan"`
+	Tier      schemas.Tier `json:"tier"`
+	Timezone  string       `json:"timezone"`
+	Active    bool         `json:"active" doc:"False before the tenant starts, and after it ends."`
+	Suspended bool         `json:"suspended"`
 }
 
 // TenantLimits is the limits of a tenant's plan, with its override and its own cap.
 type TenantLimits struct {
-	Tenant   string       `json:"tenant"`
-	Plan     string       `json:"plan"`
-	Tier     schemas.Tier `json:"tier"`
-	Timezone string       `json:"timezone"`
-	Active   bool         `json:"active" doc:"False before the tenant starts, and after it ends."`
+	Tenant    string       `json:"tenant"`
+	Plan      string       `json:"plan"`
+	Tier      schemas.Tier `json:"tier"`
+	Timezone  string       `json:"timezone"`
+	Active    bool         `json:"active" doc:"False before the tenant starts, and after it ends."`
+	Suspended bool         `json:"suspended"`
 	Caps
 	Limits []TenantLimit `json:"limits"`
 }
@@ -89,7 +91,7 @@ func (h tenantHandlers) account(ctx context.Context, in *getRequest) (Account, e
 		return Account{}, err
 	}
 	tenant, err := h.tenants.configured(ctx, in.id)
-	return Account{in.id, tenant.Name, st.Terms.Plan, st.Terms.Tier, st.Zone.String(), st.Active}, err
+	return Account{in.id, tenant.Name, st.Terms.Plan, st.Terms.Tier, st.Zone.String(), st.Active, st.Suspended}, err
 }
 
 func (h tenantHandlers) limits(ctx context.Context, in *getRequest) (TenantLimits, error) {
@@ -101,7 +103,7 @@ func (h tenantHandlers) limits(ctx context.Context, in *getRequest) (TenantLimit
 	if err != nil {
 		return TenantLimits{}, err
 	}
-	out := TenantLimits{in.id, st.Terms.Plan, st.Terms.Tier, st.Zone.String(), st.Active, capsOf(&st, tenant.OwnCap), []TenantLimit{}}
+	out := TenantLimits{in.id, st.Terms.Plan, st.Terms.Tier, st.Zone.String(), st.Active, st.Suspended, capsOf(&st, tenant.OwnCap), []TenantLimit{}}
 	for _, q := range st.Quotas() {
 		l := TenantLimit{Scope: q.Each(), Limit: rules.Limit{Name: q.Name, Meter: q.Meter, Per: q.Per}}
 		switch size := int64(q.Size); {

@@ -28,6 +28,11 @@ func TestTenants(t *testing.T) {
 	admin.run("see every shed", seeEveryShed)
 	admin.run("lose a revoked key for good", loseARevokedKey)
 	admin.run("get a rule when its wave is due", getARuleInItsWave)
+	admin.run("are suspended and resumed", areSuspendedAndResumed)
+	admin.run("are found by external id", areFoundByExternalID)
+	admin.run("are deleted in one step", areDeletedInOneStep)
+	admin.run("rotate their keys", rotateTheirKeys)
+	admin.run("sign up under no other tenant's name", signUpUnderNoOtherTenantsName)
 }
 
 func tenantOf(admin user, name string) user {

@@ -37,16 +37,18 @@ func tokensCommand(conn *connector) *cobra.Command {
 
 func createTokenCommand(conn *connector) *cobra.Command {
 	var grant tokens.Grant
-	role := choice{"", []string{"admin", "owner", "finance", "ingest", "node", "tenant"}}
+	role := choice{"", []string{"admin", "owner", "finance", "ingest", "node", "tenant", "provisioner"}}
 	cmd := &cobra.Command{
 		Use: "create --role ROLE", Short: "Make a token for the admin API, and show it once", Args: cobra.NoArgs,
 		Example: `  tollbook tokens create --role owner --service directory --name directory-ci
-  tollbook tokens create --role tenant --tenant contoso --format json`,
+  tollbook tokens create --role tenant --tenant contoso --format json
+  tollbook tokens create --role provisioner --plan free --name sign-up`,
 	}
 	cmd.Flags().Var(&role, "role", "what the token may do")
 	cmd.Flags().StringVar(&grant.Name, "name", "", "its `name` in the audit trail; by default one is made up")
 	cmd.Flags().StringArrayVar(&grant.Services, "service", nil, "the `name` of an owner's service; repeat it for more")
 	cmd.Flags().StringVar(&grant.Tenant, "tenant", "", "the `name` of a tenant token's tenant")
+	cmd.Flags().StringArrayVar(&grant.Plans, "plan", nil, "the `name` of a plan that a provisioner may give; repeat it for more, or leave it out for any")
 	required(cmd, "role")
 	beforeRun(cmd, func([]string) error {
 		grant.Role = tokens.Role(role.value)
@@ -58,9 +60,10 @@ func createTokenCommand(conn *connector) *cobra.Command {
 }
 
 func tokenTable(list ...tokens.Token) *table {
-	t := newTable("name", "role", "services", "tenant", "created", "revoked")
+	t := newTable("name", "role", "services", "tenant", "created", "revoked", "plans")
 	for _, token := range list {
-		t.add(text(token.Name), text(token.Role), text(strings.Join(token.Services, ",")), text(token.Tenant), timestamp(token.Created), timestamp(token.Revoked))
+		t.add(text(token.Name), text(token.Role), text(strings.Join(token.Services, ",")), text(token.Tenant), timestamp(token.Created), timestamp(token.Revoked),
+			text(strings.Join(token.Plans, ",")))
 	}
 	return t
 }

@@ -44,19 +44,29 @@ func (o objectKind[V]) table(views ...V) *table {
 
 // commands returns list, get, put, delete, versions and rollback. Each of filters is a flag of list.
 func (o objectKind[V]) commands(filters ...string) []*cobra.Command {
-	return []*cobra.Command{o.list(filters), o.get(), o.put(), o.delete(), o.versions(), o.rollBack()}
+	return []*cobra.Command{o.list(filters...), o.get(), o.put(), o.delete(), o.versions(), o.rollBack()}
 }
 
-func (o objectKind[V]) list(filters []string) *cobra.Command {
+func (o objectKind[V]) list(filters ...string) *cobra.Command {
 	cmd, q := &cobra.Command{
 		Use: "list", Short: "List " + o.noun + "s by id", Args: cobra.NoArgs,
 		Example: o.example("list --limit 20"),
 	}, query{}
 	for _, name := range filters {
-		q.flag(cmd, name, "only those of the "+name+" of this `name`")
+		value := q.flag(cmd, name, "only those whose "+name+" is this `name`")
+		beforeRun(cmd, func([]string) error {
+			if cmd.Flags().Changed(name) && *value == "" { // an unset variable must not list them all
+				return usageError("--%s is empty; leave it out to list every %s", name, o.noun)
+			}
+			return nil
+		})
 	}
 	return apiCommand(o.conn, cmd, get[api.Page[V]]("/"+o.noun+"s", pageFlags(cmd, q)), func(result api.Page[V]) view {
-		return view{rows: o.table(result.Items...), ifEmpty: "There are no " + o.noun + "s.", next: result.Next}
+		ifEmpty := "There are no " + o.noun + "s."
+		if slices.ContainsFunc(filters, cmd.Flags().Changed) {
+			ifEmpty = "No " + o.noun + " matches."
+		}
+		return view{rows: o.table(result.Items...), ifEmpty: ifEmpty, next: result.Next}
 	})
 }
 
@@ -180,7 +190,8 @@ func (w *write) precondition(ctx context.Context, c *client.Client, object strin
 	version := uint64(w.version)
 	if w.version == -1 {
 		current, err := client.Get[api.State](ctx, c, object, nil)
-		if creates := mayCreate && hasStatus(err, http.StatusNotFound); err != nil && !creates {
+		// A provisioner may create a tenant, and read none.
+		if creates := mayCreate && hasStatus(err, http.StatusNotFound, http.StatusForbidden); err != nil && !creates {
 			return nil, err
 		}
 		version = current.Version

@@ -133,8 +133,13 @@ func refusalReason(r books.Reason) string {
 	case schemas.ScopeOutage:
 		return "an outage on our side kept us from checking the limit " + quoted(r.Policy) + ", and none of it was used"
 	case schemas.ScopeAuth:
-		if r.Policy == enforcer.PolicyInactiveTenant {
+		switch r.Policy {
+		case enforcer.PolicyInactiveTenant:
 			return "the account had not started yet, or had ended"
+		case enforcer.PolicySuspendedTenant:
+			return "the account was suspended"
+		case enforcer.PolicyExpiredKey:
+			return "the key had expired"
 		}
 		return "the credential was missing or not valid"
 	case schemas.ScopeConcurrency:

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"net/http"
+	"slices"
 	"time"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
@@ -112,5 +113,9 @@ func (p *page) Staff() bool { return p.Who.Role != "" && p.Who.Role != tokens.Ro
 // Public reports whether this is the listener at which only tenants can sign in.
 func (p *page) Public() bool { return p.site.throttle != nil }
 
-func (p *page) Menu() []section       { return menuOf(p.Who.Role) }
-func (p *page) TenantMenu() []section { return tenantSections }
+func (p *page) Menu() []section { return menuOf(p.Who.Role) }
+
+// TenantMenu is the pages that staff have about one tenant.
+func (p *page) TenantMenu() []section {
+	return append(slices.Clip(tenantSections), section{Page: "account", Label: "Account"})
+}

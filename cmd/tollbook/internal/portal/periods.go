@@ -28,7 +28,7 @@ const (
 )
 
 func tenantsPage(p *page) error {
-	found, err := get[api.Page[api.TenantView]](p, "/tenants", params{"after": p.Param("after"), "limit": pageRows})
+	found, err := get[api.Page[api.TenantView]](p, "/tenants", params{"after": p.Param("after"), "limit": pageRows, "external_id": strings.TrimSpace(p.Param("external_id"))})
 	if err != nil {
 		return err
 	}

@@ -227,6 +227,7 @@ func TestPortal(t *testing.T) {
 	t.Run("forms need their session's token", s.refuseForgedForms)
 	t.Run("an admin releases a stopped node's right", s.releaseRights)
 	t.Run("a grant's form can be sent twice", s.sendAGrantTwice)
+	t.Run("staff suspend a tenant, rotate its key and delete it", s.manageATenant)
 	t.Run("downloads", s.download)
 	t.Run("bad input says what to do", s.refuseBadInput)
 	t.Run("one tenant's flood leaves another alone", s.limitTheRate)

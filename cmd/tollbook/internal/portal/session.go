@@ -47,7 +47,7 @@ func admit(p *page, grant tokens.Grant, err error) (valid bool, _ error) {
 		return false, err
 	}
 	if !p.Public() {
-		return err == nil && grant.Role != tokens.RoleNode && grant.Role != tokens.RoleIngest, nil
+		return err == nil && grant.Role != tokens.RoleNode && grant.Role != tokens.RoleIngest && grant.Role != tokens.RoleProvisioner, nil
 	}
 	if valid = err == nil && grant.Role == tokens.RoleTenant; !valid {
 		grant = tokens.Grant{}

@@ -1,7 +1,7 @@
 // Package signin keeps the portal's sessions, and signs the links that begin them.
 //
 // A session or a link is derived from an API token, and ends when that token is
-// revoked. Both work in every process that shares the control store, which
+// revoked or its tenant is deleted. Both work in every process that shares the control store, which
 // holds only digests and public keys, so a copy of it cannot sign anyone in.
 package signin
 
@@ -78,12 +78,21 @@ func (s *Store) grant(ctx context.Context, who Identity) (grant tokens.Grant, er
 
 // bind appends a MAC to text. For the built-in admin the MAC covers the admin token itself.
 // That token cannot be revoked, so replacing it is what ends its sessions and links.
-func (s *Store) bind(text, token string) []byte {
+// It also covers the tenant's generation, so that deleting the tenant ends them for good.
+func (s *Store) bind(ctx context.Context, text string, who Identity) ([]byte, error) {
 	mac := hmac.New(sha256.New, []byte(text))
-	if token == BuiltInAdmin {
+	if who.Token == BuiltInAdmin {
 		mac.Write([]byte(s.adminToken))
 	}
-	return mac.Sum([]byte(text))
+	if who.Tenant != "" {
+		generation, err := s.tokens.Generation(ctx, who.Tenant)
+		if err != nil {
+			return nil, err
+		} else if generation > 0 {
+			mac.Write(fmt.Appendf(nil, "\x00%d", generation))
+		}
+	}
+	return mac.Sum([]byte(text)), nil
 }
 
 func digest(text []byte) string {
@@ -94,9 +103,13 @@ func digest(text []byte) string {
 // StartSession starts a session, and returns the secret for its cookie.
 func (s *Store) StartSession(ctx context.Context, who Identity, now time.Time) (secret string, err error) {
 	secret = rand.Text()
-	if _, err = s.db.ExecContext(ctx, `DELETE FROM signin_sessions WHERE expires_us <= $1`, now.UnixMicro()); err == nil {
+	bound, err := s.bind(ctx, secret, who)
+	if err == nil {
+		_, err = s.db.ExecContext(ctx, `DELETE FROM signin_sessions WHERE expires_us <= $1`, now.UnixMicro())
+	}
+	if err == nil {
 		_, err = s.db.ExecContext(ctx, `INSERT INTO signin_sessions (sha256, token, tenant, binding, expires_us) VALUES ($1, $2, $3, $4, $5)`,
-			digest([]byte(secret)), who.Token, who.Tenant, digest(s.bind(secret, who.Token)), now.Add(SessionLife).UnixMicro())
+			digest([]byte(secret)), who.Token, who.Tenant, digest(bound), now.Add(SessionLife).UnixMicro())
 	}
 	if err != nil {
 		return "", fmt.Errorf("begin a session: %w", err)
@@ -110,8 +123,12 @@ func (s *Store) CheckSession(ctx context.Context, secret string, now time.Time) 
 	var binding string
 	err := s.db.QueryRowContext(ctx, `SELECT token, tenant, binding FROM signin_sessions WHERE sha256 = $1 AND expires_us > $2`,
 		digest([]byte(secret)), now.UnixMicro()).Scan(&who.Token, &who.Tenant, &binding)
+	var bound []byte
+	if err == nil {
+		bound, err = s.bind(ctx, secret, who)
+	}
 	switch {
-	case errors.Is(err, sql.ErrNoRows), err == nil && binding != digest(s.bind(secret, who.Token)):
+	case errors.Is(err, sql.ErrNoRows), err == nil && binding != digest(bound):
 		return tokens.Grant{}, ErrInvalid
 	case err != nil:
 		return tokens.Grant{}, fmt.Errorf("read a session: %w", err)
@@ -159,7 +176,11 @@ func (s *Store) SignLink(ctx context.Context, who Identity, now time.Time, life 
 		return "", fmt.Errorf("sign a link: %w", err)
 	}
 	claim := fmt.Sprintf("1.%s.%d.%s", key.id, now.Add(life).Unix(), encoding.EncodeToString([]byte(who.Tenant)))
-	return LinkPath + claim + "." + encoding.EncodeToString(ed25519.Sign(key.private, s.bind(claim, who.Token))), nil
+	bound, err := s.bind(ctx, claim, who)
+	if err != nil {
+		return "", fmt.Errorf("sign a link: %w", err)
+	}
+	return LinkPath + claim + "." + encoding.EncodeToString(ed25519.Sign(key.private, bound)), nil
 }
 
 func (s *Store) key(ctx context.Context, token string, now time.Time) (signingKey, error) {
@@ -203,8 +224,15 @@ func (s *Store) CheckLink(ctx context.Context, ticket string, now time.Time) (to
 		return tokens.Grant{}, fmt.Errorf("check a link: %w", err)
 	}
 	public, err := encoding.DecodeString(stored)
-	if err != nil || len(public) != ed25519.PublicKeySize || !ed25519.Verify(public, s.bind(claim, token), signature) {
+	if err != nil || len(public) != ed25519.PublicKeySize || sqlrows.Text(string(tenant)) != string(tenant) {
 		return tokens.Grant{}, ErrInvalid
 	}
-	return s.grant(ctx, Identity{token, string(tenant)})
+	who := Identity{token, string(tenant)}
+	bound, err := s.bind(ctx, claim, who)
+	if err != nil {
+		return tokens.Grant{}, fmt.Errorf("check a link: %w", err)
+	} else if !ed25519.Verify(public, bound, signature) {
+		return tokens.Grant{}, ErrInvalid
+	}
+	return s.grant(ctx, who)
 }
