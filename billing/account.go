@@ -38,6 +38,8 @@ type Account struct {
 	Timezone string    `json:"timezone"`
 	From     time.Time `json:"from"`
 	To       time.Time `json:"to"`
+	// Days is nil for a calendar month.
+	Days *Days `json:"days,omitempty"`
 	// Parts leaves out days on which the tenant was not served.
 	Parts []Part `json:"parts"`
 	// Pin is the usage that the period was closed with, at ClosedAt.

@@ -78,7 +78,7 @@ func (l *Ledger) amendOverpriced(ctx context.Context, config *configHistory, m *
 				return err
 			}
 		}
-		c, err := config.calendarIn(m.period, a.Timezone)
+		c, err := config.calendarIn(m.period, m.period.days(), a.Timezone)
 		if err != nil {
 			return err
 		}

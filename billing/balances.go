@@ -212,6 +212,10 @@ func (h *holder) position(nowUS int64, history bool) Position {
 			p.Current = held.usage
 		}
 	}
+	if next := p.Next; next != nil && next.Days != nil && !slices.ContainsFunc(h.periods, func(held *heldPeriod) bool { return held.FromUS <= nowUS && nowUS < held.ToUS }) {
+		// The days before a tenant starts are in no period.
+		p.Current = (&Account{Tenant: h.tenant, Period: next.Period, Timezone: next.Timezone, From: instant(nowUS), To: next.From}).Unused()
+	}
 	if p.Err, p.stretches = err, stretches; p.Current.Account == nil {
 		p.Err = fmt.Errorf("tenant %q has no open period at %s, so this machine's clock is behind", h.tenant, instant(nowUS).Format(time.RFC3339))
 	}

@@ -27,6 +27,9 @@ type CloseRequest struct {
 	Wait time.Duration
 	// OmitInvoices leaves [Result.Invoices] empty, for a caller that reads them one at a time from [Ledger.EachInvoice].
 	OmitInvoices bool
+
+	// only, if set, picks the accounts to close, and leaves the unlisted tenants open.
+	only func(*Account) bool
 }
 
 var errClosedMeanwhile = errors.New("another close has committed")
@@ -66,6 +69,8 @@ func (l *Ledger) tryClose(ctx context.Context, req CloseRequest, deadline time.T
 		return result, err
 	}
 	result.noteDone(d)
+	d.keepOnly(req.only)
+	result.SecondPeriods = d.seconds
 	result.note(d.leaveUnended()...)
 
 	proofs, err := d.prove(ctx, &result, time.Until(deadline))
@@ -171,6 +176,8 @@ type Result struct {
 	Uncorrected []string `json:"uncorrected,omitempty"`
 	// Skipped is the periods that are not due although a priced tenant has records at their edge. See [Ledger.CloseDue].
 	Skipped []Period `json:"skipped,omitempty"`
+	// SecondPeriods start in the month that was asked for, and are still open. Each is closed by its own name.
+	SecondPeriods []Period `json:"second_periods,omitempty"`
 }
 
 // Periods returns the periods that the close dealt with, in order.

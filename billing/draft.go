@@ -1,6 +1,7 @@
 package billing
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -25,6 +26,8 @@ type draft struct {
 	last lastIDs
 	// roster is who is still open. A close narrows it to those who can close.
 	roster
+	// seconds is the second periods of the same month that are open for some tenant, and closedSeconds those that are closed for some.
+	seconds, closedSeconds []Period
 
 	// These are set by [draft.prepare]. holderNames lists all who have a balance, and holders has those on the roster, once they have drawn.
 	revisions   []*revision
@@ -42,7 +45,7 @@ func (l *Ledger) draftNow(ctx context.Context, p Period, tenant string) (*draft,
 	if err != nil {
 		return nil, err
 	}
-	return d, d.checkClosedTenant(ctx)
+	return d, cmp.Or(d.checkExists(), d.checkClosedTenant(ctx))
 }
 
 func (l *Ledger) draft(ctx context.Context, config *configHistory, p Period, tenant string) (d *draft, err error) {
@@ -59,39 +62,50 @@ func (l *Ledger) draft(ctx context.Context, config *configHistory, p Period, ten
 	if d.now, err = l.now(ctx); err != nil {
 		return nil, err
 	}
-	var months [3]*closedPeriod
-	for i := range months {
-		if months[i], err = l.closedPeriod(ctx, p.plus(i-1), tenant, false); err != nil {
-			return nil, err
+	closed, err := l.closedAround(ctx, config, p.Month(), tenant)
+	if err != nil {
+		return nil, err
+	}
+	for _, m := range closed {
+		if m.period.IsSecond() && m.period.Month() == p && len(m.accounts) > 0 {
+			d.closedSeconds = append(d.closedSeconds, m.period)
 		}
 	}
-	d.done = months[1]
-	return d, d.enroll(months[0], months[2])
+	d.done = closed.named(p)
+	return d, d.enroll(closed)
 }
 
-// enroll puts everyone who is still open on the roster, given the months on either side.
-func (d *draft) enroll(before, after *closedPeriod) error {
-	listed := d.listed(before, after)
+// enroll puts everyone who is still open on the roster, given what is closed around the period.
+func (d *draft) enroll(closed closedPeriods) error {
+	month := d.period.Month()
+	listed := d.listed(closed.named(month.plus(-1)), closed.named(month.plus(1)))
 	d.leftOut = func(tenant string) bool { return listed[tenant] || d.done.has(tenant) }
-	for _, name := range slices.Sorted(maps.Keys(listed)) {
-		if d.done.closed(name) != nil {
+	names := slices.Collect(maps.Keys(listed))
+	for name := range d.config.hasBillingDay {
+		if d.tenant == "" && !listed[name] {
+			names = append(names, name) // it may have a second period
+		}
+	}
+	slices.Sort(names)
+	var fixed []fixedPeriod
+	for _, name := range names {
+		if !d.config.hasBillingDay[name] && d.done.closed(name) != nil {
 			continue
 		}
-		c, err := d.config.calendar(d.period, name)
+		fixed = closed.appendOf(fixed[:0], name)
+		open, err := d.config.openPeriods(month, name, fixed)
 		if err != nil {
 			return err
 		}
-		// A closed month on either side fixes the bound that it shares with this one, even if the time zone has changed since.
-		bounds := c.span()
-		if a := before.closed(name); a != nil {
-			bounds.FromUS = a.To.UnixMicro()
+		for _, c := range open {
+			if c.period == d.period && (listed[name] || c.period.IsSecond()) {
+				d.accounts = append(d.accounts, d.config.account(name, c))
+			} else if c.period > d.period && !slices.Contains(d.seconds, c.period) {
+				d.seconds = append(d.seconds, c.period)
+			}
 		}
-		if a := after.closed(name); a != nil {
-			bounds.ToUS = a.From.UnixMicro()
-		}
-		d.accounts = append(d.accounts, d.config.account(name, c.within(bounds)))
 	}
-	if d.tenant != "" || d.done.unlisted != nil {
+	if slices.Sort(d.seconds); d.tenant != "" || d.done.unlisted != nil || d.period.IsSecond() {
 		return nil
 	}
 	c, err := d.config.calendar(d.period, "")
@@ -110,12 +124,15 @@ func (d *draft) listed(before, after *closedPeriod) map[string]bool {
 	if d.tenant != "" {
 		return map[string]bool{d.tenant: true}
 	}
+	if d.period.IsSecond() {
+		return nil
+	}
 	if d.done.unlisted != nil {
 		return d.done.unlisted.Except
 	}
-	listed, utc := map[string]bool{}, d.period.utc()
+	listed, utc, widest := map[string]bool{}, d.period.utc(), d.period.widest()
 	for name, t := range d.config.tenants {
-		if !t.deletedBefore(d.period.widest().FromUS) {
+		if !t.deletedBefore(widest.FromUS) {
 			listed[name] = true
 		}
 	}
@@ -136,6 +153,14 @@ func (d *draft) empty() bool { return len(d.accounts) == 0 && d.unlisted == nil 
 
 func (d *draft) noTenant() error {
 	return fmt.Errorf("tenant %q: %w; it is not configured, and has no record in %s", d.tenant, ErrNotFound, d.period)
+}
+
+// checkExists refuses a date that names no second period.
+func (d *draft) checkExists() error {
+	if !d.period.IsSecond() || !d.empty() || len(d.done.accounts) > 0 {
+		return nil
+	}
+	return fmt.Errorf("period %s: %w; a date names only a tenant's second period in a month, and the first to start in it is %s", d.period, ErrNotFound, d.period.Month())
 }
 
 // checkClosedTenant keeps a misspelt name from passing for one of the unlisted tenants that have been closed.

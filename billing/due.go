@@ -1,6 +1,7 @@
 package billing
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -16,6 +17,7 @@ import (
 // A month from before anything was configured is due only if it has records:
 // the import of one old log must not bill a base for every month since. Nor is it
 // due for the few hours that another month's traffic has in it, in some time zone.
+// In such a month, a period from a billing day is due if it has records or reaches past the first configuration.
 func (l *Ledger) CloseDue(ctx context.Context, req CloseRequest) (Result, error) {
 	if req.Preview != "" {
 		return Result{}, fmt.Errorf("%w: a preview is of one period, so name that period to close it", ErrInvalid)
@@ -29,8 +31,8 @@ func (l *Ledger) CloseDue(ctx context.Context, req CloseRequest) (Result, error)
 		return Result{}, err
 	}
 	all.Skipped = skipped
-	for _, req.Period = range periods {
-		req.Wait = time.Until(deadline)
+	for _, p := range periods {
+		req.Period, req.only, req.Wait = p.period, p.only, time.Until(deadline)
 		r, err := l.Close(ctx, req)
 		if err != nil {
 			return Result{}, err
@@ -50,7 +52,8 @@ func (l *Ledger) CloseDue(ctx context.Context, req CloseRequest) (Result, error)
 type booksRange struct {
 	sinceUS, nowUS int64
 	activity       books.Activity
-	begun          []Period // closed for some tenant, in order
+	begun          []Period // the months that are closed for some tenant from their first day, in order
+	lastClosed     Period
 }
 
 func (l *Ledger) booksRange(ctx context.Context, config *configHistory) (h *booksRange, err error) {
@@ -58,7 +61,16 @@ func (l *Ledger) booksRange(ctx context.Context, config *configHistory) (h *book
 	if h.activity, err = l.catalog.Activity(ctx); err != nil {
 		return nil, err
 	}
-	h.begun, err = sqlrows.Collect(ctx, l.db, func(p *Period) []any { return []any{p} }, `SELECT DISTINCT period FROM billing_pins ORDER BY period`)
+	pins, err := sqlrows.Collect(ctx, l.db, func(p *pinState) []any { return []any{&p.period, &p.FromUS} },
+		`SELECT period, min(from_us) FROM billing_pins GROUP BY period`)
+	slices.SortFunc(pins, func(a, b pinState) int { return cmp.Compare(a.period, b.period) })
+	for _, p := range pins {
+		// By this hour in UTC, the second of the month has begun in New Zealand.
+		const secondDayUS = int64(11 * time.Hour / time.Microsecond)
+		if h.lastClosed = p.period; len(config.hasBillingDay) == 0 || !p.period.IsSecond() && p.FromUS < p.period.utc().FromUS+secondDayUS {
+			h.begun = append(h.begun, p.period)
+		}
+	}
 	return h, err
 }
 
@@ -88,9 +100,39 @@ func (h *booksRange) bills(p Period) bool {
 		h.activity.In(books.Range{FromUS: inner.ToUS, ToUS: utc.ToUS}) > 0 && !h.covers(p.plus(1))
 }
 
+// duePeriod is a period to close. See [CloseRequest] for only.
+type duePeriod struct {
+	period Period
+	only   func(*Account) bool
+}
+
+func (h *booksRange) duePeriod(p Period) duePeriod {
+	if h.bills(p.Month()) {
+		return duePeriod{period: p}
+	}
+	return duePeriod{p, func(a *Account) bool {
+		return a.Days != nil && (a.To.UnixMicro() > h.sinceUS || h.activity.In(a.Range()) > 0)
+	}}
+}
+
+// keepOnly narrows the roster to some accounts. Given nil, it keeps all.
+func (d *draft) keepOnly(only func(*Account) bool) {
+	if only != nil {
+		d.accounts, d.unlisted = slices.DeleteFunc(d.accounts, func(a *Account) bool { return !only(a) }), nil
+	}
+}
+
+// mayBeDue reports whether a month is worth drafting.
+func (h *booksRange) mayBeDue(p Period, billingDays bool) bool {
+	if billingDays {
+		return h.bills(p) || h.activity.In(p.reach()) > 0 || h.sinceUS < p.reach().ToUS
+	}
+	return p.narrowest().ToUS <= h.nowUS && (h.bills(p) || h.activity.In(p.widest()) > 0)
+}
+
 // due lists the periods with something to close. If there are none it gives the
 // last that was closed, so that a retry returns the invoices whose answer was lost.
-func (l *Ledger) due(ctx context.Context, tenant string) (periods, skipped []Period, err error) {
+func (l *Ledger) due(ctx context.Context, tenant string) (periods []duePeriod, skipped []Period, err error) {
 	config, err := l.configHistory(ctx)
 	if err != nil {
 		return nil, nil, err
@@ -99,38 +141,53 @@ func (l *Ledger) due(ctx context.Context, tenant string) (periods, skipped []Per
 	if err != nil {
 		return nil, nil, err
 	}
-	for p := h.first(); p.narrowest().ToUS <= h.nowUS; p = p.plus(1) {
-		if !h.bills(p) && h.activity.In(p.widest()) == 0 {
+	for month := max(h.first().plus(-1), periodAt(0)); month.widest().FromUS <= h.nowUS; month = month.plus(1) {
+		if !h.mayBeDue(month, len(config.hasBillingDay) > 0) {
 			continue
 		}
-		d, err := l.draft(ctx, config, p, tenant)
-		if err != nil {
-			return nil, nil, err
-		}
-		d.leaveUnended()
-		if d.empty() {
-			continue
-		}
-		if h.bills(p) {
-			periods = append(periods, p)
-			continue
-		}
-		called := false
-		err = l.measure(ctx, &d.roster, nil, tenant, func(t *accountUsage) error {
-			called = called || t.called && t.priced()
-			return nil
-		})
-		if err != nil {
-			return nil, nil, err
-		}
-		if called {
-			skipped = append(skipped, p)
+		for names := []Period{month}; len(names) > 0; names = names[1:] {
+			d, err := l.draft(ctx, config, names[0], tenant)
+			if err != nil {
+				return nil, nil, err
+			}
+			if d.period == month {
+				names = append(names, d.seconds...)
+			}
+			d.leaveUnended()
+			p := h.duePeriod(d.period)
+			if p.only == nil && !d.empty() || p.only != nil && slices.ContainsFunc(d.accounts, p.only) {
+				periods = append(periods, p)
+			}
+			if p.only == nil || h.activity.In(month.widest()) == 0 {
+				continue
+			}
+			d.accounts = slices.DeleteFunc(d.accounts, p.only)
+			if called, err := d.hasPricedCaller(ctx); err != nil {
+				return nil, nil, err
+			} else if called {
+				skipped = append(skipped, d.period)
+			}
 		}
 	}
-	if len(periods) == 0 && len(h.begun) > 0 {
-		periods = h.begun[len(h.begun)-1:]
+	if len(periods) == 0 && h.lastClosed != "" {
+		last := h.lastClosed
+		if tenant != "" {
+			last = last.Month() // the second period may be another tenant's
+		}
+		periods = append(periods, h.duePeriod(last))
 	}
 	return periods, skipped, nil
+}
+
+func (d *draft) hasPricedCaller(ctx context.Context) (called bool, err error) {
+	if d.empty() {
+		return false, nil
+	}
+	err = d.ledger.measure(ctx, &d.roster, nil, d.tenant, func(t *accountUsage) error {
+		called = called || t.called && t.priced()
+		return nil
+	})
+	return called, err
 }
 
 // checkBegun refuses a month that is more than one before the books began, which is most

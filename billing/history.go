@@ -9,6 +9,7 @@ import (
 	"math"
 	"reflect"
 	"slices"
+	"time"
 
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
@@ -76,7 +77,12 @@ type configHistory struct {
 	// prepaidTenants have been on a plan that has been prepaid.
 	prepaidTenants []string
 
-	calendars map[[2]string]*calendar
+	// hasBillingDay has the tenants that have had one. pastCloses has the closes of those that have changed it.
+	hasBillingDay map[string]bool
+	pastCloses    map[string][]pastClose
+
+	locations map[string]*time.Location
+	calendars map[calendarKey]*calendar
 	// sharedParts lets the tenants that have the same terms, as most do, share one computation and one copy.
 	sharedParts map[termsKey][]Part
 	stored      []store.Stored // what it was made from, by snapshot
@@ -87,7 +93,11 @@ func (l *Ledger) configHistory(ctx context.Context) (*configHistory, error) {
 	if err != nil {
 		return nil, err
 	}
-	return newHistory(past)
+	h, err := newHistory(past)
+	if err != nil {
+		return nil, err
+	}
+	return l.withPastCloses(ctx, h)
 }
 
 var billedKinds = []rules.Kind{rules.KindPlan, rules.KindTenant, rules.KindSettings}
@@ -99,7 +109,10 @@ func (l *Ledger) caughtUp(ctx context.Context, h *configHistory, snapshot uint64
 	if err != nil || !slices.ContainsFunc(later, func(o store.Stored) bool { return !h.onlyOwnFields(o) }) {
 		return h, err
 	}
-	return h.with(later)
+	if h, err = h.with(later); err != nil {
+		return nil, err
+	}
+	return l.withPastCloses(ctx, h)
 }
 
 // onlyOwnFields reports whether a version changes a tenant's OwnCap or Funds and nothing else. Neither bears on an invoice.
@@ -130,7 +143,8 @@ func newHistory(past []store.Stored) (*configHistory, error) {
 func (h *configHistory) with(later []store.Stored) (_ *configHistory, err error) {
 	h = &configHistory{
 		snapshot: h.snapshot, sinceUS: h.sinceUS, plans: maps.Clone(h.plans), tenants: maps.Clone(h.tenants), settings: h.settings,
-		calendars: map[[2]string]*calendar{}, sharedParts: map[termsKey][]Part{}, stored: slices.Concat(h.stored, later),
+		pastCloses: h.pastCloses, locations: map[string]*time.Location{},
+		calendars: map[calendarKey]*calendar{}, sharedParts: map[termsKey][]Part{}, stored: slices.Concat(h.stored, later),
 	}
 	for _, o := range later {
 		if h.snapshot = o.Snapshot; h.onlyOwnFields(o) {
@@ -160,6 +174,7 @@ func (h *configHistory) with(later []store.Stored) (_ *configHistory, err error)
 		}
 	}
 	h.findPrepaidTenants()
+	h.findBillingDays()
 	return h, nil
 }
 

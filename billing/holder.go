@@ -98,14 +98,14 @@ func (l *Ledger) newHolderReading(ctx context.Context, tenants []string) (r *hol
 	return r, nil
 }
 
-// periodsThrough lists the periods, up to the last, that have records or in which anything was configured.
+// periodsThrough lists the months, up to that of the last period, that have records or in which anything was configured.
 func (r *holderReading) periodsThrough(config *configHistory, last Period) (periods []Period) {
 	first := min(periodAt(min(config.sinceUS, last.utc().FromUS)), last.plus(-2))
 	earliest := first
 	if span := r.activity.Span(); span != (books.Range{}) {
 		earliest = min(first, periodAt(span.FromUS-widestZoneUS))
 	}
-	for p := earliest; p <= last; p = p.plus(1) {
+	for p := earliest; p <= last.Month(); p = p.plus(1) {
 		if p >= first || r.activity.In(p.widest()) > 0 {
 			periods = append(periods, p)
 		}
@@ -113,34 +113,40 @@ func (r *holderReading) periodsThrough(config *configHistory, last Period) (peri
 	return periods
 }
 
-// enroll gives a holder its closed periods, and accounts for the others among some periods.
-func (h *holder) enroll(config *configHistory, periods []Period, closed map[Period]closedBounds) error {
+// enroll gives a holder its closed periods, and accounts for the others that have days in some months.
+func (h *holder) enroll(config *configHistory, months []Period, closed map[Period]closedBounds) error {
+	var fixed []fixedPeriod
 	for p, c := range closed {
-		if c.ownAccount {
+		if fixed = append(fixed, fixedPeriod{p, c.Range}); c.ownAccount {
 			h.periods = append(h.periods, &heldPeriod{period: p, Range: c.Range, stored: c.drawing})
 		}
 	}
-	bounds := maps.Clone(closed)
-	for _, p := range periods {
-		if _, done := closed[p]; done {
+	enroll := func(month Period, reachingUS int64) error {
+		open, err := config.openPeriods(month, h.tenant, fixed)
+		for _, c := range open {
+			if c.span().ToUS > reachingUS {
+				// Neighbours share their bounds, so a change of time zone counts no hour twice.
+				fixed = append(fixed, fixedPeriod{c.period, c.span()})
+				h.periods = append(h.periods, &heldPeriod{period: c.period, Range: c.span(), account: config.account(h.tenant, c)})
+			}
+		}
+		return err
+	}
+	for i, month := range months {
+		billingDay := config.hasBillingDay[h.tenant]
+		if billingDay && (i == 0 || months[i-1] != month.plus(-1)) {
+			if err := enroll(month.plus(-1), month.narrowest().FromUS); err != nil {
+				return err
+			}
+		}
+		if _, done := closed[month]; done && !billingDay {
 			continue
 		}
-		c, err := config.calendar(p, h.tenant)
-		if err != nil {
+		if err := enroll(month, 0); err != nil {
 			return err
 		}
-		// Neighbours share their bounds, so a change of time zone counts no hour twice.
-		r := c.span()
-		if before, known := bounds[p.plus(-1)]; known {
-			r.FromUS = before.ToUS
-		}
-		if after, known := bounds[p.plus(1)]; known {
-			r.ToUS = after.FromUS
-		}
-		bounds[p] = closedBounds{Range: r}
-		h.periods = append(h.periods, &heldPeriod{period: p, Range: r, account: config.account(h.tenant, c.within(r))})
 	}
-	slices.SortFunc(h.periods, func(a, b *heldPeriod) int { return cmp.Compare(a.period, b.period) })
+	slices.SortFunc(h.periods, func(a, b *heldPeriod) int { return cmp.Compare(a.FromUS, b.FromUS) })
 	return nil
 }
 

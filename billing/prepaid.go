@@ -52,6 +52,7 @@ func (d *draft) drawBalances(ctx context.Context, pin *books.Pin) error {
 		}
 		own, a := h.period(d.period), d.account(h.tenant)
 		own.account, own.Range = a, a.Range()
+		h.periods = slices.DeleteFunc(h.periods, func(p *heldPeriod) bool { return p.account != nil && p.FromUS > own.FromUS })
 	}
 	if err := r.measure(ctx, nil); err != nil {
 		return err

@@ -29,6 +29,8 @@ type Preview struct {
 	Gaps     []proof.Gap `json:"gaps"`
 	// DeadLetters counts the messages that await a redrive. They may be usage of this period, and are not billed.
 	DeadLetters uint64 `json:"dead_letters,omitempty"`
+	// SecondPeriods start in the same month, for some tenants. Each is previewed by its own name.
+	SecondPeriods []Period `json:"second_periods,omitempty"`
 }
 
 // Preview prices what has arrived, for one tenant or all, and issues nothing.
@@ -64,6 +66,7 @@ func (l *Ledger) PreviewEach(ctx context.Context, p Period, tenant string, wait 
 		}
 		out = Preview{Provisional: true, Ended: span.ToUS <= d.now.UnixMicro(), Complete: proof.Complete, Gaps: proof.Gaps, DeadLetters: proof.DeadLetters}
 	}
+	out.SecondPeriods = slices.Compact(slices.Sorted(slices.Values(slices.Concat(d.seconds, d.closedSeconds))))
 	all := amountsAt(d.now)
 	err = d.eachInvoice(ctx, true, min(time.Until(deadline), correctionWait), func(inv *Invoice) error {
 		all.add(inv)

@@ -2,6 +2,7 @@ package billing
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/tollbook/tollbook/consumers/books"
@@ -48,7 +49,11 @@ func (l *Ledger) Retire(ctx context.Context) ([]time.Time, error) {
 	held := map[Period]books.Range{}
 	var failed error
 	frozen, err := l.retention.Retire(ctx, func(day books.Range) bool {
-		for p := periodAt(day.FromUS - widestZoneUS); p <= periodAt(day.ToUS+widestZoneUS) && failed == nil; p = p.plus(1) {
+		first := periodAt(day.FromUS - widestZoneUS)
+		if len(config.hasBillingDay) > 0 {
+			first = max(first.plus(-1), periodAt(0))
+		}
+		for p := first; p <= periodAt(day.ToUS+widestZoneUS) && failed == nil; p = p.plus(1) {
 			if _, known := held[p]; !known {
 				held[p], failed = l.held(ctx, config, p, keep)
 			}
@@ -64,7 +69,7 @@ func (l *Ledger) Retire(ctx context.Context) ([]time.Time, error) {
 	return frozen, err
 }
 
-// held returns the span of a period's tenants that are open, or were closed less than keep ago.
+// held returns the span of a period's tenants that are open, or were closed less than keep ago. A month's takes in its second periods.
 func (l *Ledger) held(ctx context.Context, config *configHistory, p Period, keep time.Duration) (books.Range, error) {
 	d, err := l.draft(ctx, config, p, "")
 	if err != nil {
@@ -81,6 +86,17 @@ func (l *Ledger) held(ctx context.Context, config *configHistory, p Period, keep
 	}
 	if d.done.unlisted != nil {
 		hold(d.done.unlisted.Named)
+	}
+	if p.IsSecond() {
+		return span, nil
+	}
+	for _, second := range slices.Concat(d.seconds, d.closedSeconds) {
+		more, err := l.held(ctx, config, second, keep)
+		if err != nil {
+			return span, err
+		} else if more != (books.Range{}) {
+			span = union(span, more)
+		}
 	}
 	return span, nil
 }

@@ -12,8 +12,10 @@ import (
 
 // PeriodState is what the ledger holds of a period, as of one moment. It has no lines, which [PeriodState.Documents] reads for a few tenants at a time.
 type PeriodState struct {
-	// Range holds the period in UTC and in the time zone of every account.
+	// Range holds Subject and every account.
 	books.Range
+	// Subject is the month in UTC. For a second period, or for one tenant with a billing day, it is the accounts' own time.
+	Subject books.Range
 	// Accounts is in the order of tenants. An open one has the terms that a close
 	// would give it now, and a Pin of 0.
 	Accounts []*Account
@@ -38,7 +40,7 @@ type PeriodState struct {
 	newcomers []*Account
 }
 
-// Account returns a tenant's account, closed or open. It is nil only for a tenant that was not asked for.
+// Account returns a tenant's account, closed or open. It is nil only for a tenant that was not asked for, or has no such second period.
 func (s *PeriodState) Account(tenant string) *Account {
 	for _, accounts := range [][]*Account{s.Accounts, s.newcomers} {
 		if i, found := slices.BinarySearchFunc(accounts, &Account{Tenant: tenant}, byTenant); found {
@@ -109,6 +111,9 @@ func (l *Ledger) periodState(ctx context.Context, p Period, tenant string) (*Per
 	if err != nil {
 		return nil, err
 	}
+	if err := d.checkExists(); err != nil {
+		return nil, err
+	}
 	m, err := l.closedPeriod(ctx, p, tenant, true)
 	if err != nil {
 		return nil, err
@@ -117,8 +122,8 @@ func (l *Ledger) periodState(ctx context.Context, p Period, tenant string) (*Per
 		return nil, err
 	}
 	s := &PeriodState{
-		Range: p.utc(), Accounts: slices.AppendSeq(d.accounts, maps.Values(m.accounts)),
-		ledger: l, period: p, invoiceSeqs: map[string][]int64{}, unlisted: m.unlisted,
+		Accounts: slices.AppendSeq(d.accounts, maps.Values(m.accounts)),
+		ledger:   l, period: p, invoiceSeqs: map[string][]int64{}, unlisted: m.unlisted,
 	}
 	s.newcomers, err = config.newcomers(m, func(name string) bool { return !m.unlisted.Except[name] && (tenant == "" || name == tenant) })
 	if err != nil {
@@ -140,6 +145,9 @@ func (l *Ledger) periodState(ctx context.Context, p Period, tenant string) (*Per
 	for _, a := range s.Accounts {
 		s.Range = union(s.Range, a.Range())
 	}
+	if s.Subject = s.Range; !p.IsSecond() && (tenant == "" || len(s.Accounts) == 0 || s.Accounts[0].Days == nil) {
+		s.Subject, s.Range = p.utc(), union(s.Range, p.utc())
+	}
 	s.Ended = d.span().ToUS <= d.now.UnixMicro()
 
 	for _, q := range []Query{{Period: p, Tenant: tenant}, {Corrects: p, Tenant: tenant}} {
@@ -153,14 +161,17 @@ func (l *Ledger) periodState(ctx context.Context, p Period, tenant string) (*Per
 
 func byTenant(a, b *Account) int { return cmp.Compare(a.Tenant, b.Tenant) }
 
-// Span returns the range that holds a period in UTC and in the time zone of every
-// tenant, closed or open. A proof of it is a proof of every tenant's own month.
+// Span returns the range that holds a month in UTC and every tenant's period of that
+// name, closed or open. A proof of it is a proof of them all.
 func (l *Ledger) Span(ctx context.Context, p Period) (books.Range, error) {
 	d, err := l.draftNow(ctx, p, "")
 	if err != nil {
 		return books.Range{}, err
 	}
-	span := union(d.span(), p.utc())
+	span := d.span()
+	if !p.IsSecond() {
+		span = union(span, p.utc())
+	}
 	for _, a := range d.done.accounts {
 		span = union(span, a.Range())
 	}

@@ -52,11 +52,11 @@ type costReader struct {
 }
 
 func newCostReader(a *Account, grants []Grant, pinned []Stretch) (*costReader, error) {
-	days, err := newCalendar(a.Period, a.Timezone)
+	days, err := a.calendar()
 	if err != nil {
 		return nil, err
 	}
-	cuts := slices.Concat(a.Cuts(), days.within(a.Range()).startsUS)
+	cuts := slices.Concat(a.Cuts(), days.startsUS)
 	for i := range grants {
 		g := &grants[i]
 		cuts = append(cuts, g.startUS(), g.EndUS(), min(g.EndUS(), schemas.MaxTimeUS)+graceUS)

@@ -14,23 +14,29 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// calendar returns a tenant's days, in the zone that it had when the month ended.
+// calendar returns the days of a calendar month, in the zone that a tenant had when the month ended.
 func (h *configHistory) calendar(p Period, tenant string) (*calendar, error) {
 	t, zone := h.tenants[tenant], "UTC"
 	if v := cmp.Or(t.before(p.utc().ToUS).latest(), t.latest()); v != nil && !t.deletedBefore(p.widest().FromUS) {
 		zone = v.Timezone
 	}
-	c, err := h.calendarIn(p, zone)
+	c, err := h.calendarIn(p, p.days(), zone)
 	if err != nil {
 		return nil, fmt.Errorf("the time zone of tenant %q: %w", tenant, err)
 	}
 	return c, nil
 }
 
-func (h *configHistory) calendarIn(p Period, zone string) (c *calendar, err error) {
-	key := [2]string{string(p), zone}
+type calendarKey struct {
+	period Period
+	days   Days
+	zone   string
+}
+
+func (h *configHistory) calendarIn(p Period, days Days, zone string) (c *calendar, err error) {
+	key := calendarKey{p, days, zone}
 	if h.calendars[key] == nil {
-		h.calendars[key], err = newCalendar(p, zone)
+		h.calendars[key], err = newCalendar(p, days, zone)
 	}
 	return h.calendars[key], err
 }
@@ -86,7 +92,7 @@ func (h *configHistory) parts(tenant string, c *calendar) []Part {
 			continue
 		}
 		if n := len(parts) - 1; !adjoins || parts[n].Plan != p.Plan || parts[n].IfSeen != p.IfSeen || parts[n].Prepaid != p.Prepaid || !samePrice(parts[n].Price, p.Price) {
-			p.From, p.Share = instant(c.startsUS[day]), price.Share{Of: len(c.dates)}
+			p.From, p.Share = instant(c.startsUS[day]), price.Share{Of: c.fullDays}
 			parts = append(parts, p)
 		}
 		last := &parts[len(parts)-1]
@@ -111,14 +117,14 @@ func (h *configHistory) account(tenant string, c *calendar) *Account {
 	if h.sharedParts[key] == nil {
 		h.sharedParts[key] = h.parts(tenant, c)
 	}
-	return &Account{V: accountVersion, Tenant: tenant, Period: c.period, Timezone: c.zone, From: instant(r.FromUS), To: instant(r.ToUS), Parts: h.sharedParts[key]}
+	return &Account{V: accountVersion, Tenant: tenant, Period: c.period, Timezone: c.zone, From: instant(r.FromUS), To: instant(r.ToUS), Days: c.own, Parts: h.sharedParts[key]}
 }
 
 // termsKey is a digest of all that [configHistory.parts] reads of a tenant and a calendar.
 type termsKey [sha256.Size]byte
 
 func (h *configHistory) termsKey(tenant string, c *calendar) termsKey {
-	text := fmt.Appendf(nil, "%s %s %d %t", c.period, c.zone, c.span(), strings.HasPrefix(tenant, schemas.AnonymousPrefix))
+	text := fmt.Appendf(nil, "%s %s %d %d %t", c.period, c.zone, c.span(), c.fullDays, strings.HasPrefix(tenant, schemas.AnonymousPrefix))
 	for _, v := range h.tenants[tenant] {
 		// Only the day on which a version was stored matters, and its labels do not.
 		daysBegun, _ := slices.BinarySearch(c.startsUS, v.storedUS+1)
