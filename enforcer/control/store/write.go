@@ -113,6 +113,7 @@ func (s *Store) write(ctx context.Context, opts Options, plan func(tx *sql.Tx, h
 			if current, err = s.current(ctx, tx); err != nil {
 				return err
 			}
+			noteBillingDays(result.Changes, opts.Now)
 			if next, err = validate(ctx, tx, current, result, opts); err != nil {
 				return err
 			}
