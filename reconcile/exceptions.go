@@ -51,6 +51,7 @@ const (
 	Quarantined Kind = "quarantined"
 	Drifted     Kind = "drift"
 	Overshot    Kind = "overshoot"
+	NotPushed   Kind = "not_pushed"
 	Overdrawn   Kind = "overdrawn"
 )
 

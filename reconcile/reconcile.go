@@ -85,6 +85,9 @@ func runPeriod(ctx context.Context, warehouse *books.Warehouse, keeper *proof.Ke
 	if err := a.rollBalances(ctx, &report); err != nil {
 		return Report{}, fmt.Errorf("rolling balances forward: %w", err)
 	}
+	if err := report.listUnpushed(ctx, ledger.Pushes, p, opts.rows()); err != nil {
+		return Report{}, fmt.Errorf("looking for what is not pushed to Stripe: %w", err)
+	}
 	numbering, err := ledger.Series.Numbering(ctx)
 	if err != nil {
 		return Report{}, fmt.Errorf("looking for restores: %w", err)

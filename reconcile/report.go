@@ -48,6 +48,8 @@ type Report struct {
 	Billing *Billing `json:"billing,omitempty"`
 	// Balances is nil unless some tenant has a balance in the period.
 	Balances *Balances `json:"balances,omitempty"`
+	// Stripe is nil unless the period's documents are expected there.
+	Stripe *Stripe `json:"stripe,omitempty"`
 }
 
 // TiesOut reports whether the books are complete, every record is accounted for

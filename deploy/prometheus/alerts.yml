@@ -229,6 +229,14 @@ groups:
           summary: "{{ $value }} webhook events were given up on"
           runbook: docs/operating/runbook.md#tollbookwebhooksfailed
 
+      - alert: TollbookStripeStalled
+        expr: max(tollbook_stripe_waiting) > 0 and max(delta(tollbook_stripe_waiting[15m])) >= 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} documents are waiting for Stripe"
+          runbook: docs/operating/runbook.md#tollbookstripestalled
+
       - alert: TollbookCloseFailing
         expr: sum(increase(tollbook_closes_total{result!="done"}[2h])) > 0 unless sum(increase(tollbook_closes_total{result="done"}[2h])) > 0
         for: 5m

@@ -54,6 +54,7 @@ tests:
       - {series: 'tollbook_adjustments_lag_seconds{instance="b"}', values: 1x20 61+60x70}
       - {series: 'tollbook_webhook_events{state="pending"}', values: 3x90}
       - {series: 'tollbook_webhook_events{state="failed"}', values: 0x20 1x70}
+      - {series: tollbook_stripe_waiting, values: 0x20 1x70}
       - {series: 'tollbook_closes_total{result="done"}', values: 4x90}
       - {series: 'tollbook_closes_total{result="incomplete"}', values: 0x20 1x70}
       - {series: tollbook_last_close_timestamp_seconds, values: -3022740x90} # 35 days before minute 21
@@ -92,6 +93,7 @@ tests:
           - {labels: '{alertname="TollbookSheddingPaid"}', value: 1}
           - {labels: '{alertname="TollbookBalancesStalled"}', value: 1}
           - {labels: '{alertname="TollbookWebhooksFailed"}', value: 1}
+          - {labels: '{alertname="TollbookStripeStalled"}', value: 1}
           - {labels: '{alertname="TollbookCloseFailing"}', value: 1}
           - {labels: '{alertname="TollbookCloseOverdue"}', value: 1}
           - {labels: '{alertname="TollbookCertificateExpiring"}', value: 1}

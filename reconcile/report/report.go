@@ -29,7 +29,7 @@ type Document struct {
 // Sections names the tables.
 var Sections = []string{
 	"exceptions", "checks", "money", "control", "completeness", "streams", "lost", "cut_off", "uncharged", "credits", "tenants", "limits", "sheds", "days",
-	"roll_forward", "balances",
+	"roll_forward", "balances", "not_pushed",
 }
 
 // New lays r out.
@@ -40,13 +40,16 @@ func New(r *reconcile.Report) *Document {
 	if r.Balances != nil {
 		d.Checks = append(d.Checks, d.checkBalances())
 	}
+	if r.Stripe != nil {
+		d.Checks = append(d.Checks, d.checkStripe())
+	}
 	b := r.Billing
 	if b == nil {
 		b = &reconcile.Billing{}
 	}
 	d.Tables = []*Table{
 		exceptions(r), checks(d.Checks), money(r), control(r), completeness(r), streams(r), lost(r),
-		cutOff(b), uncharged(b), credits(b), tenants(b), limits(r), sheds(r), days(r), rollForward(r), balances(r),
+		cutOff(b), uncharged(b), credits(b), tenants(b), limits(r), sheds(r), days(r), rollForward(r), balances(r), notPushed(r),
 	}
 	return d
 }

@@ -180,7 +180,7 @@ func wantSoundOptions(t *testing.T, env map[string]string) {
 	closed.Refuse()
 	own := map[string]string{
 		"TOLLBOOK_KAFKA": closed.Addr(), "TOLLBOOK_CLICKHOUSE": closed.Addr(), "TOLLBOOK_POSTGRES": "postgres://" + closed.Addr(),
-		"TOLLBOOK_CONTROL": "http://" + closed.Addr(), "TOLLBOOK_WEBHOOK_SECRET": "whsec_" + strings.Repeat("abcd", 8),
+		"TOLLBOOK_CONTROL": "http://" + closed.Addr(), "TOLLBOOK_WEBHOOK_SECRET": "whsec_" + strings.Repeat("abcd", 8), "TOLLBOOK_STRIPE_KEY": "sk_test_abcd",
 		"TOLLBOOK_TLS_CERT": certificate.CertFile, "TOLLBOOK_TLS_KEY": certificate.KeyFile, "TOLLBOOK_TLS_CA": certificate.CertFile,
 	}
 	cmd := exec.Command("tollbook", "doctor", "--format", "json", "--data", t.TempDir())
@@ -308,7 +308,7 @@ podMonitor: {enabled: true}
 extraVolumes: [{name: more, emptyDir: {}}]
 extraVolumeMounts: [{name: more, mountPath: /more}]
 gateway: {upstream: "http://api", forwardAuthPort: 8083, envoyPort: 8084, serviceType: LoadBalancer, env: {GOGC: 50}, nodeSelector: {pool: edge}, spool: {storageClass: fast}}
-control: {webhookURL: "https://hooks.test/tollbook", portalURL: "https://usage.test", eventsTopic: usage}
+control: {webhookURL: "https://hooks.test/tollbook", portalURL: "https://usage.test", eventsTopic: usage, stripe: {enabled: true, autoPush: true, tax: true}}
 `
 
 func TestDeployHelm(t *testing.T) {

@@ -5,7 +5,8 @@ image:
   pullSecrets: []
 
 # A Secret with the keys kafka, clickhouse and postgres (connection strings), admin-token
-# and node-token. With control.webhookURL, also webhook-secret. Gateways get only kafka and node-token.
+# and node-token. With control.webhookURL, also webhook-secret, and with control.stripe.enabled, stripe-key.
+# Gateways get only kafka and node-token.
 secretName: tollbook
 
 # A ServiceAccount of yours for every pod, such as one with an IAM role for Kafka. "" is the namespace's default.
@@ -56,6 +57,8 @@ control:
   # 0 for a region that has only gateways and allocators; then give gateway.env a TOLLBOOK_CONTROL.
   replicas: 2
   webhookURL: ""
+  # Lets `bill push` send invoices to Stripe. autoPush sends them at each close, and tax has Stripe Tax add tax.
+  stripe: {enabled: false, autoPush: false, tax: false}
   # The URL at which your ingress offers the Service RELEASE-portal to tenants. "" is off.
   portalURL: ""
   # A topic of yours with CloudEvents, on the Secret's kafka. "" is off.

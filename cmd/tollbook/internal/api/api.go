@@ -58,6 +58,8 @@ type Backend struct {
 	Drain func(context.Context) error
 	// Closed is told how each close went. It may be nil.
 	Closed func(billing.Result, error)
+	// Push sends the queued documents of a period and a tenant to Stripe. It is nil without a key.
+	Push func(context.Context, billing.Query) error
 	// Backup returns an archive of the data directory. It is nil with external engines.
 	Backup func(context.Context) (io.ReadCloser, error)
 
@@ -68,7 +70,7 @@ type Backend struct {
 // Mount adds every route, and /openapi.json, to mux.
 func Mount(mux *http.ServeMux, b *Backend) huma.API {
 	return mount(&router{logger: b.Logger, maxRows: math.MaxInt}, mux, b,
-		mountUsage, mountProof, mountBilling, mountBalances, mountExports, mountWebhooks, mountLogs, mountEvents, mountEventFiles, mountConfig, mountEnforcement, mountObjects,
+		mountUsage, mountProof, mountBilling, mountBalances, mountExports, mountPushes, mountWebhooks, mountLogs, mountEvents, mountEventFiles, mountConfig, mountEnforcement, mountObjects,
 		mountRules, mountRollouts, mountTenants, mountSuspension, mountSignUps, mountCaps, mountLinks, mountSecrets, mountNodes, mountSnapshot, mountShards, mountBackup)
 }
 

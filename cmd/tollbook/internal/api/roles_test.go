@@ -89,6 +89,8 @@ var routeRoles = map[string]string{
 
 	"GET /v1/exports":                 "finance",
 	"GET /v1/tenants/{id}/exports":    "finance tenant",
+	"GET /v1/pushes":                  "finance",
+	"POST /v1/periods/{period}/push":  "finance",
 	"GET /v1/webhooks":                "finance",
 	"POST /v1/webhooks/retry":         "finance",
 	"POST /v1/webhooks/{event}/retry": "finance",

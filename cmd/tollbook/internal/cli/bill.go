@@ -19,8 +19,8 @@ import (
 
 func billCommand(conn *connector, out *printer) *cobra.Command {
 	return group("bill", "Close periods into invoices, and explain them",
-		quoteCommand(out), previewCommand(conn, out), closeCommand(conn, out), invoicesCommand(conn, out), explainCommand(conn),
-		creditCommand(conn), exportCommand(conn, out), numbersCommand(conn), confirmCommand(conn))
+		quoteCommand(out), previewCommand(conn, out), conn.issuing(closeCommand(conn, out)), invoicesCommand(conn, out), explainCommand(conn),
+		conn.issuing(creditCommand(conn)), pushCommand(conn), exportCommand(conn, out), numbersCommand(conn), confirmCommand(conn))
 }
 
 // periodFlags adds --period, and --tenant as a parameter of q.

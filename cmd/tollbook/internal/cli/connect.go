@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/tollbook/tollbook/billing/stripe"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/server"
 	"github.com/tollbook/tollbook/internal/address"
 	"github.com/tollbook/tollbook/internal/client"
@@ -27,6 +28,10 @@ type connector struct {
 	dataGiven           bool
 	caFile              string
 	trust               tls.Config
+
+	// stripe and beforeOwnServerStops are for a server that the command starts. Either may be nil.
+	stripe               *stripe.Account
+	beforeOwnServerStops func(context.Context, *client.Client) error
 
 	out *printer
 	log *logSettings
@@ -64,9 +69,10 @@ func (conn *connector) onBooks(cmd *cobra.Command, work func(ctx context.Context
 // withClient calls work with a client of the API. It creates the data directory if need be.
 func (conn *connector) withClient(ctx context.Context, work func(*client.Client) error) (err error) {
 	url, token, trust := conn.server, cmp.Or(conn.token, os.Getenv("TOLLBOOK_ADMIN_TOKEN")), &conn.trust
+	var afterWork func(context.Context, *client.Client) error
 	if url == "" {
 		own, running, startErr := startOrFind(ctx, conn.out, server.Options{
-			Dir: conn.data, Roles: []server.Role{server.Consumer, server.Control}, Temporary: true, Admin: "127.0.0.1:0",
+			Dir: conn.data, Roles: []server.Role{server.Consumer, server.Control}, Temporary: true, Admin: "127.0.0.1:0", Stripe: conn.stripe,
 			AdminToken: os.Getenv("TOLLBOOK_ADMIN_TOKEN"), Logger: conn.log.logger(slog.LevelWarn), Progress: conn.out.stderr,
 		})
 		if startErr != nil {
@@ -75,7 +81,7 @@ func (conn *connector) withClient(ctx context.Context, work func(*client.Client)
 		url, trust = running.Admin, running.TLS()
 		if own != nil {
 			defer func() { err = errors.Join(err, own.Close()) }()
-			url, token = own.Address.Admin, cmp.Or(conn.token, own.Token)
+			url, token, afterWork = own.Address.Admin, cmp.Or(conn.token, own.Token), conn.beforeOwnServerStops
 		}
 	}
 	// The data directory's token is sent to a --server only if the user gave --data too.
@@ -89,7 +95,10 @@ func (conn *connector) withClient(ctx context.Context, work func(*client.Client)
 	if err != nil {
 		return usageError("--server: %w", err)
 	}
-	return work(c)
+	if err = work(c); afterWork != nil && ctx.Err() == nil { // a close that fails for some tenants has invoiced the others
+		err = errors.Join(err, afterWork(ctx, c))
+	}
+	return err
 }
 
 // busyFor is how long a command waits for another to be done with the data directory.

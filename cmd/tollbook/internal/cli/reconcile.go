@@ -116,7 +116,7 @@ func printReport(p page, d *report.Document, withLists bool) {
 	faulty.Rows = slices.DeleteFunc(slices.Clone(faulty.Rows), func(row report.Row) bool { return row.Cells[len(row.Cells)-1].Zero() })
 	var tables []*report.Table
 	if d.Billing != nil {
-		tables = append(tables, d.Table("money"), d.Table("control"), d.Table("roll_forward"), &faulty)
+		tables = append(tables, d.Table("money"), d.Table("control"), d.Table("roll_forward"), &faulty, d.Table("not_pushed"))
 	}
 	if d.Totals.Shed > 0 {
 		tables = append(tables, d.Table("sheds"))

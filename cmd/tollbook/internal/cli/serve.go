@@ -85,6 +85,7 @@ func serverFlags(cmd *cobra.Command, conn *connector, out *printer, log *logSett
 	webhookURL := flags.String("webhook-url", "", "the `URL` that the control role tells of closed invoices and filling ceilings")
 	// The secret itself has no flag, since other users can read a command line.
 	secretFile := flags.String("webhook-secret-file", "", "a `file` with the secret that signs webhooks, in place of TOLLBOOK_WEBHOOK_SECRET")
+	stripeAccount := stripeFlags(cmd)
 	cmd.Args = cobra.NoArgs
 	beforeRun(cmd, func([]string) (err error) {
 		if *configPath != "" {
@@ -96,9 +97,12 @@ func serverFlags(cmd *cobra.Command, conn *connector, out *printer, log *logSett
 		for _, role := range *roles {
 			opts.Roles = append(opts.Roles, server.Role(role))
 		}
-		// Only the control role sends webhooks. A fleet may give the other roles the same variables.
+		// Only the control role sends webhooks and invoices. A fleet may give the other roles the same variables.
 		if slices.Contains(opts.Roles, server.Control) {
 			if opts.Webhook, err = webhookEndpoint(*webhookURL, *secretFile); err != nil {
+				return err
+			}
+			if opts.Stripe, err = stripeAccount(); err != nil {
 				return err
 			}
 		}

@@ -91,6 +91,9 @@ func closeAndExplain(s *site, b tab) {
 	period := run(b, chromedp.Location())
 	s.call(b.T, "POST /v1/invoices/INV-000002/credits", `{"id":"ticket-7","amount":"5.00","reason":"An hour's outage"}`)
 
+	b.press("Stripe")
+	b.check("stripe", "no Stripe key", "CN-000001 contoso 5.00 USD not queued")
+	b.press(month)
 	b.press("Contoso Ltd")
 	b.check("invoice", "Invoice INV-000002", "120 units 11.00", "Total 60.00 USD", "An hour's outage 5.00 USD")
 	b.press("API calls")

@@ -118,6 +118,8 @@ func (s *site) mount(mux *http.ServeMux) {
 		get("periods", "periods", periodsPage)
 		get("period", "periods", periodPage)
 		post("close", "periods", closePeriod)
+		get("stripe", "periods", stripePage)
+		post("push", "periods", pushPeriod)
 		get("lost", "periods", lostPage)
 		get("numbering", "periods", numberingPage)
 		post("confirm", "periods", confirmNumbers)

@@ -132,6 +132,9 @@ func (c controlRole) openBackend(ctx context.Context) (*api.Backend, error) {
 	if err != nil {
 		return nil, err
 	}
+	if err := c.startPushes(ctx, b); err != nil {
+		return nil, err
+	}
 	b.Outbox, err = c.startWebhooks(ctx)
 	return b, err
 }

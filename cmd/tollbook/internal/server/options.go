@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/tollbook/tollbook/billing/stripe"
 	"github.com/tollbook/tollbook/billing/webhook"
 	"github.com/tollbook/tollbook/enforcer/control/nodewire"
 	"github.com/tollbook/tollbook/enforcer/rules"
@@ -79,6 +80,8 @@ type Options struct {
 	// Issuer is the seller that exports name. Webhook is where the control role sends events, or nil.
 	Issuer  string
 	Webhook *webhook.Endpoint
+	// Stripe is the account that the control role pushes invoices to, or nil.
+	Stripe *stripe.Account
 
 	// AdminToken is generated into Dir if it is empty.
 	AdminToken, NodeToken string

@@ -47,6 +47,11 @@ labels: {{- include "tollbook.labels" . | nindent 2 }}
     {{- $_ := set $env "TOLLBOOK_WEBHOOK_URL" . }}
     {{- $_ := set $secrets "TOLLBOOK_WEBHOOK_SECRET" "webhook-secret" }}
   {{- end }}
+  {{- if $v.control.stripe.enabled }}
+    {{- $_ := set $secrets "TOLLBOOK_STRIPE_KEY" "stripe-key" }}
+    {{- $_ := set $env "TOLLBOOK_STRIPE_AUTO_PUSH" $v.control.stripe.autoPush }}
+    {{- $_ := set $env "TOLLBOOK_STRIPE_TAX" $v.control.stripe.tax }}
+  {{- end }}
   {{- with $v.control.portalURL }}
     {{- $_ := set $env "TOLLBOOK_PORTAL" ":8082" }}
     {{- $_ := set $env "TOLLBOOK_PORTAL_URL" . }}
