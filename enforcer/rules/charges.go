@@ -32,20 +32,14 @@ func checkCharge(c *price.Charge, p place) {
 	p.at("included").amount(c.Included)
 	p.at("size").amount(c.Size)
 	oneOf(p.at("model"), c.Model, price.ModelUnit, price.ModelGraduated, price.ModelVolume, price.ModelPackage)
-	unit, tiered, packaged := c.Unit != "", len(c.Tiers) > 0, c.Size != 0 || c.Amount != ""
-	switch cmp.Or(c.Model, price.ModelUnit) {
-	case price.ModelUnit:
-		if !unit || tiered || packaged {
-			p.failf("the unit model takes unit, and no tiers, size or amount")
-		}
-	case price.ModelGraduated, price.ModelVolume:
-		if unit || !tiered || packaged {
-			p.failf("the %s model takes tiers, and no unit, size or amount", c.Model)
-		}
-	case price.ModelPackage:
-		if unit || tiered || c.Size == 0 || c.Amount == "" {
-			p.failf("the package model takes size and amount, and no unit or tiers")
-		}
+	switch model := cmp.Or(c.Model, price.ModelUnit); {
+	case c.FitsModel():
+	case model == price.ModelUnit:
+		p.failf("the unit model takes unit, and no tiers, size or amount")
+	case model == price.ModelGraduated, model == price.ModelVolume:
+		p.failf("the %s model takes tiers, and no unit, size or amount", c.Model)
+	case model == price.ModelPackage:
+		p.failf("the package model takes size and amount, and no unit or tiers")
 	}
 	var below int64
 	for i, tier := range c.Tiers {
@@ -98,10 +92,10 @@ func (s *Snapshot) CheckCharges(name string, plan Plan) error {
 }
 
 func (s *Snapshot) checkCharges(p place, plan Plan) {
-	if plan.Prepaid {
-		s.checkPrepaid(p, plan)
-	}
 	for i, price := range plan.Price {
+		if plan.Prepaid {
+			s.checkPrepaid(p.at("price").index(i), new(newTariff(&price, true)))
+		}
 		for j := range price.Charges {
 			s.checkChargeReach(p.at("price").index(i).at("charges").index(j), &price.Charges[j], s.settings.Events)
 		}

@@ -46,6 +46,9 @@ func (s *Snapshot) Apply(number uint64, objects []Object) (*Snapshot, error) {
 	if len(b.problems) == 0 {
 		b.checkRemoved()
 	}
+	if len(b.problems) == 0 && slices.ContainsFunc(objects, func(o Object) bool { return o.Kind == KindPlan }) {
+		b.refitContracts()
+	}
 	if len(b.problems) > 0 {
 		return nil, b.problems
 	}
@@ -80,6 +83,7 @@ func newBuilder(from *Snapshot) *builder {
 	s.services = slices.Clone(s.services)
 	s.plans.markShared()
 	s.tenants.markShared()
+	s.contracts.markShared()
 	s.externalIDs.markShared()
 	s.credentials.markShared()
 	s.keys.markShared()
@@ -107,6 +111,9 @@ func (b *builder) remove(kind Kind, names []string) {
 		if t := b.tenants.get(id); t != nil {
 			old = links{append([]ID{symbolOf(kind, names...)}, t.defines...), t.uses}
 			b.tenants.set(id, nil)
+			if t.contract != nil {
+				b.contracts.set(id, nil)
+			}
 			b.externalIDs.remove(id)
 		}
 	case KindApplication:
@@ -213,7 +220,7 @@ func (b *builder) addSettings(p place, l links, s *Settings) {
 func (b *builder) addPlan(p place, l links, name string, plan *Plan) {
 	t := &Terms{
 		Plan: name, Tier: cmp.Or(plan.Tier, schemas.Free),
-		id: idOf(name), quotas: plan.Limits.compile(), billable: plan.Billable, byteCharges: plan.byteCharges(), prices: plan.Price,
+		id: idOf(name), quotas: plan.Limits.compile(), billable: plan.Billable, byteCharges: byteCharges(plan.Price), prices: plan.Price,
 		tariffs: plan.tariffs(), links: l,
 	}
 	b.defineLimits(&t.links, p.at("limits"), t.quotas)
@@ -233,6 +240,11 @@ func (b *builder) addTenant(p place, name string, source *Tenant) {
 	b.defineLimits(&l, p.at("override"), t.override)
 	t.links = l
 	b.externalIDs.add(name, source.ExternalID)
+	if len(source.Contract) > 0 {
+		b.addContract(t, name, source)
+		b.tenants.set(idOf(name), t)
+		return
+	}
 	source.Name, source.ExternalID = "", ""
 	terms := string(object(KindTenant, "", source).Body)
 	b.sharedTenants[terms] = cmp.Or(b.sharedTenants[terms], t)

@@ -122,6 +122,8 @@ type Tenant struct {
 	EarlierBillingDays []civil.EarlierDay `json:"earlier_billing_days,omitempty" file:"-"`
 	// Suspended refuses the tenant's requests. It is billed as before.
 	Suspended bool `json:"suspended,omitempty"`
+	// Contract changes the plan's price for this tenant. Each in a list replaces the one before, from its date.
+	Contract strictjson.List[price.Contract] `json:"contract,omitempty"`
 	// Override replaces the plan's limits of the same names, and adds the others.
 	Override     Limits                 `json:"override,omitzero"`
 	Applications map[string]Application `json:"applications,omitempty"`

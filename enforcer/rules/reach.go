@@ -3,6 +3,7 @@ package rules
 import (
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -70,5 +71,6 @@ func (c *Config) Validate() error {
 	for _, name := range slices.Sorted(maps.Keys(c.Plans)) {
 		s.checkCharges(root.at("plans", name), c.Plans[name])
 	}
+	s.checkContractsSince(root, new(Snapshot), time.Time{})
 	return problems.orNil()
 }

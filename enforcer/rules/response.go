@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -44,6 +45,8 @@ func (s *Snapshot) NeedsResponse(p *Principal, st *Standing, e *Endpoint, sight 
 		why = fmt.Sprintf("plan %q bills by status (billable)", t.Plan)
 	case slices.Contains(t.byteCharges, "") || slices.Contains(t.byteCharges, e.API):
 		why = fmt.Sprintf("plan %q charges for bytes", t.Plan)
+	case st.contract.chargesBytes(e.API):
+		why = "the tenant's contract charges for bytes"
 	case why == "":
 		return nil
 	}
@@ -70,8 +73,8 @@ func (c *Capacity) beyondLog() string {
 	return ""
 }
 
-func (pl *Plan) byteCharges() (apis []string) {
-	for _, price := range pl.Price {
+func byteCharges(prices []price.Price) (apis []string) {
+	for _, price := range prices {
 		for _, c := range price.Charges {
 			if c.Meter == schemas.MeterBytes && len(c.API) == 0 {
 				apis = append(apis, "")
@@ -142,6 +145,13 @@ func (t *Terms) needs(override []*Quota) (needs []need) {
 	return needs
 }
 
+func (c *contract) needs() (needs []need) {
+	for _, api := range c.byteCharges {
+		needs = append(needs, need{scope: RuleScope{API: api}, why: fmt.Sprintf("the contract of tenant %q charges for bytes", c.tenant)})
+	}
+	return needs
+}
+
 func (r *rule) needs() []need {
 	if r == nil || r.responseScope == nil {
 		return nil
@@ -188,6 +198,9 @@ func (s *Snapshot) tenantNeeds(t *tenant, fromUS, toUS int64) (needs []need) {
 			needs = append(needs, s.plans.get(p.plan).needs(t.override)...)
 		}
 	}
+	if t.contract != nil && fromUS < t.endsUS {
+		needs = append(needs, t.contract.needs()...)
+	}
 	return needs
 }
 
@@ -226,8 +239,11 @@ func (served servedRoutes) meet(n need) bool {
 	return served[key]
 }
 
-// sharedNeeds lists the needs of all plans and rules.
+// sharedNeeds lists the needs of all plans, contracts and rules.
 func (s *Snapshot) sharedNeeds() (needs []need) {
+	for c := range s.contracts.values() {
+		needs = append(needs, c.needs()...)
+	}
 	for t := range s.plans.values() {
 		needs = append(needs, t.needs(nil)...)
 	}

@@ -24,6 +24,7 @@ type Snapshot struct {
 
 	plans       table[*Terms]
 	tenants     table[*tenant]
+	contracts   table[*contract] // by tenant
 	externalIDs externalIDs
 	credentials table[*credential]
 	keys        table[*credential] // by the first half of the key's SHA-256
@@ -102,8 +103,8 @@ func (s *Snapshot) Services() map[string]Service {
 // which is all that an access log has.
 func (s *Snapshot) KnowsAddresses() bool { return s.anonymous != nil || s.networks.size > 0 }
 
-// ChargesBytes reports whether any of a plan's prices charges for the bytes of a route.
-func (s *Snapshot) ChargesBytes(plan, api string) bool {
+// ChargesBytes reports whether a tenant's contract, or any of a plan's prices, charges for the bytes of a route.
+func (s *Snapshot) ChargesBytes(tenant, plan, api string) bool {
 	t := s.plans.get(idOf(plan))
-	return t != nil && (slices.Contains(t.byteCharges, "") || slices.Contains(t.byteCharges, api))
+	return t != nil && (slices.Contains(t.byteCharges, "") || slices.Contains(t.byteCharges, api)) || s.contracts.get(idOf(tenant)).chargesBytes(api)
 }

@@ -22,6 +22,7 @@ type Standing struct {
 	Funds  *Funds
 
 	ownCap       *Quota
+	contract     *contract
 	unlisted     bool // the tenant is not configured: it is anonymous, or only a proxy names it
 	override     *[]*Quota
 	fromUS, toUS int64
@@ -60,6 +61,9 @@ func (s *Snapshot) Standing(p *Principal, nowUS int64) Standing {
 		if tariff := &st.Terms.tariffs[i]; tariff.from.IsZero() || st.passed(tariff.from.Midnight(t.Zone).UnixMicro(), nowUS) {
 			st.Tariff = tariff
 		}
+	}
+	if t.contract != nil {
+		st.applyContract(t.contract, nowUS)
 	}
 	if st.Tariff != nil && st.Tariff.Balance != nil {
 		st.Funds = t.funds[st.Tariff.Currency]
@@ -161,6 +165,7 @@ type tenant struct {
 	later            []planChange
 	override         []*Quota
 	ownCap           *Quota
+	contract         *contract // or nil
 	funds            map[string]*Funds
 	Calendar
 	links

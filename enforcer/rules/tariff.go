@@ -9,6 +9,7 @@ import (
 )
 
 // Tariff is one of a plan's prices, as a gateway charges it to balances and spend limits.
+// A tenant with a contract has its own, with its percent discounts taken off.
 type Tariff struct {
 	Currency string
 	Rates    []price.Rate
@@ -24,21 +25,25 @@ type Tariff struct {
 func (pl *Plan) tariffs() []Tariff {
 	tariffs := make([]Tariff, len(pl.Price))
 	for i := range pl.Price {
-		pr := &pl.Price[i]
-		t := Tariff{Currency: pr.Currency, Rates: price.Rates(pr), OverrunMeter: schemas.OverrunMeter(pr.Currency), from: pr.From}
-		if pl.Prepaid {
-			t.Balance = BalanceQuota(pr.Currency)
-			for j, r := range t.Rates {
-				if r.Free > 0 {
-					q := newQuota(Limit{Ceiling: int64(min(r.Free, maxAmount)), Per: Month, Meter: schemas.IncludedMeter(r.Allowance)}, schemas.ScopeBalance, BalancePolicy, byTenant)
-					q.Counts, q.Charge, q.PaidMeter = Included, j, schemas.PaidMeter(r.Allowance)
-					t.Allowances = append(t.Allowances, q)
-				}
-			}
-		}
-		tariffs[i] = t
+		tariffs[i] = newTariff(&pl.Price[i], pl.Prepaid)
 	}
 	return tariffs
+}
+
+func newTariff(pr *price.Price, prepaid bool) Tariff {
+	t := Tariff{Currency: pr.Currency, Rates: price.Rates(pr), OverrunMeter: schemas.OverrunMeter(pr.Currency), from: pr.From}
+	if !prepaid {
+		return t
+	}
+	t.Balance = BalanceQuota(pr.Currency)
+	for j, r := range t.Rates {
+		if r.Free > 0 {
+			q := newQuota(Limit{Ceiling: int64(min(r.Free, maxAmount)), Per: Month, Meter: schemas.IncludedMeter(r.Allowance)}, schemas.ScopeBalance, BalancePolicy, byTenant)
+			q.Counts, q.Charge, q.PaidMeter = Included, j, schemas.PaidMeter(r.Allowance)
+			t.Allowances = append(t.Allowances, q)
+		}
+	}
+	return t
 }
 
 // BalanceQuota returns the limit that a prepaid balance is. Its Size means nothing, since the books give its room.
@@ -98,15 +103,13 @@ func (q *Quota) TenantCounter(tenant string) Counter {
 }
 
 // checkPrepaid makes sure that a record has room for its route's meters and for the gateway's own.
-func (s *Snapshot) checkPrepaid(p place, plan Plan) {
+func (s *Snapshot) checkPrepaid(p place, t *Tariff) {
 	const always, forEachAllowance = 3, 2
-	for i, t := range plan.tariffs() {
-		for _, svc := range s.services {
-			for _, r := range svc.source.Routes {
-				if n := len(compileFields(r.Meters, r.Usage, usageMeters)); n+always+forEachAllowance*len(t.Allowances) > schemas.MaxListed {
-					p.at("price").index(i).failf("a prepaid request's record cannot hold the %d meters of route %q beside %d charges with included units; use fewer of either", n, r.API, len(t.Allowances))
-					return
-				}
+	for _, svc := range s.services {
+		for _, r := range svc.source.Routes {
+			if n := len(compileFields(r.Meters, r.Usage, usageMeters)); n+always+forEachAllowance*len(t.Allowances) > schemas.MaxListed {
+				p.failf("a prepaid request's record cannot hold the %d meters of route %q beside %d charges with included units; use fewer of either", n, r.API, len(t.Allowances))
+				return
 			}
 		}
 	}

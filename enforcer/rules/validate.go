@@ -173,6 +173,9 @@ func (t *Tenant) check(p place, name string) {
 		p.at("applications").failf("applications are objects of their own; send them apart from the tenant")
 	}
 	t.Override.check(p.at("override"))
+	if len(t.Contract) > 0 {
+		checkContracts(t.Contract, p.at("contract"))
+	}
 	if t.OwnCap != "" {
 		p.at("own_cap").money(t.OwnCap)
 	}

@@ -36,6 +36,7 @@ func (m *month) addCharge(history chargeHistory) {
 			}
 			l.UnitPrice = m.unitPrice(v, l, amount, total.divisor)
 			l.AmountMinor = total.add(&m.arithmetic, amount, v.Currency)
+			m.addExact(item{v.Currency, Usage, v.Code}, amount, total.divisor)
 			l.Amount = Format(l.AmountMinor, v.Currency)
 			m.add(MonthLine{l.Line, v.Span, v.position})
 		}

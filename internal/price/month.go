@@ -18,6 +18,8 @@ type Part struct {
 	Quantities []schemas.Quantity
 	// ByValue has, by a charge's index, the shares of its quantity that get lines of their own.
 	ByValue map[int]map[string]schemas.Quantity
+	// Discounts hold on all of the part's days, whatever their dates say.
+	Discounts []Discount
 	// Continues says that the part starts where the one before ends, on the same
 	// plan. Whatever is the same in both prices then stays on one line.
 	Continues bool
@@ -45,6 +47,8 @@ type month struct {
 	totals map[string]int64 // by currency
 	// usage has, by currency, what the charges come to before they are rounded.
 	usage map[string]*apd.Decimal
+	// exact is the same for each item that a discount can cover. It is nil in a month with no discount.
+	exact amounts
 }
 
 // Month prices the parts of a month of so many days, given in order.
@@ -52,7 +56,7 @@ type month struct {
 // The parts are priced together, so that a change touches only what it changes:
 // lowering a price or a fee never raises the total. Bases and minimums are prorated
 // by days. A charge that several parts have shares one allowance, one count toward
-// its tiers and packages, and one set of flat fees.
+// its tiers and packages, and one set of flat fees. Discounts come next, and the minimum last.
 func Month(parts []Part, days int) ([]MonthLine, error) {
 	m, err := priceMonth(parts, days)
 	if err != nil {
@@ -61,7 +65,7 @@ func Month(parts []Part, days int) ([]MonthLine, error) {
 	return m.lines, nil
 }
 
-// UsageCost returns, by currency, what the usage lines of [Month] come to before they are rounded to minor units.
+// UsageCost returns, by currency, what the usage lines of [Month] come to after their discounts, not rounded to minor units.
 func UsageCost(parts []Part, days int) (map[string]schemas.Quantity, error) {
 	m, err := priceMonth(parts, days)
 	if err != nil {
@@ -83,7 +87,25 @@ func priceMonth(parts []Part, days int) (*month, error) {
 			return nil, err
 		}
 	}
-	m := &month{parts: parts, days: days, totals: map[string]int64{}, usage: map[string]*apd.Decimal{}}
+	discounts := discountsOf(parts)
+	var exact amounts
+	if discounts != nil {
+		exact = amounts{}
+	}
+	m, err := priceCharges(parts, days, exact)
+	if err != nil {
+		return nil, err
+	}
+	if discounts != nil {
+		m.addDiscounts(discounts)
+	}
+	m.addMinimums()
+	return m, m.err
+}
+
+// priceCharges makes the lines of the bases and the charges. It fills in exact, unless that is nil.
+func priceCharges(parts []Part, days int, exact amounts) (*month, error) {
+	m := &month{parts: parts, days: days, totals: map[string]int64{}, usage: map[string]*apd.Decimal{}, exact: exact}
 	m.addBases()
 	for _, history := range chargeHistories(parts) {
 		if m.err != nil {
@@ -96,7 +118,6 @@ func priceMonth(parts []Part, days int) (*month, error) {
 	slices.SortStableFunc(m.lines, func(a, b MonthLine) int {
 		return cmp.Or(cmp.Compare(a.First, b.First), cmp.Compare(b.Last, a.Last), cmp.Compare(a.position, b.position))
 	})
-	m.addMinimums()
 	return m, m.err
 }
 
@@ -155,7 +176,9 @@ func (m *month) addBases() {
 	}
 	total := newRunningTotal(uint64(m.days))
 	for _, s := range spans {
-		minor := total.add(&m.arithmetic, m.times(m.parse(m.parts[s.First].Price.Base), m.daysIn(s)), s.Currency)
+		amount := m.times(m.parse(m.parts[s.First].Price.Base), m.daysIn(s))
+		minor := total.add(&m.arithmetic, amount, s.Currency)
+		m.addExact(item{s.Currency, Base, ""}, amount, total.divisor)
 		m.add(MonthLine{Fixed(Base, "Base fee", minor, s.Currency), s, -1})
 	}
 }

@@ -17,11 +17,13 @@ import (
 // Kind says what a line is for.
 type Kind string
 
-// The kinds. Only package billing makes the last two.
+// The kinds. Only package billing makes the last three.
 const (
 	Base       Kind = "base"
 	Usage      Kind = "usage"
+	Discounted Kind = "discount" // a negative amount
 	Minimum    Kind = "minimum"
+	Commit     Kind = "commit" // what a commitment adds
 	Correction Kind = "correction"
 	Prepaid    Kind = "prepaid" // what a balance paid, as a negative amount
 )
@@ -68,6 +70,8 @@ type Line struct {
 	// Included is how much of the quantity was free.
 	Included Quantity `json:"included,omitzero"`
 	Tiers    []Tier   `json:"tiers,omitempty"`
+
+	Discount *Reduction `json:"discount,omitempty"`
 }
 
 // valueLabel follows the charge's name in the line's, if the line is for only some values of a dimension.
@@ -114,8 +118,8 @@ func Fixed(kind Kind, name string, minor int64, currency string) Line {
 }
 
 // Lines prices a share of a month in which the price did not change, given one quantity for each of p's charges.
-func Lines(p *Price, share Share, quantities []schemas.Quantity) (lines []Line, totalMinor int64, err error) {
-	priced, err := Month([]Part{{Price: p, Days: share.Days, Quantities: quantities}}, share.Of)
+func Lines(p *Price, share Share, quantities []schemas.Quantity, discounts ...Discount) (lines []Line, totalMinor int64, err error) {
+	priced, err := Month([]Part{{Price: p, Days: share.Days, Quantities: quantities, Discounts: discounts}}, share.Of)
 	lines = make([]Line, len(priced))
 	for i, l := range priced {
 		lines[i], totalMinor = l.Line, totalMinor+l.AmountMinor

@@ -40,6 +40,9 @@ func validate(ctx context.Context, tx *sql.Tx, current *rules.Snapshot, planned 
 		err = next.CheckEventsSince(current)
 	}
 	if err == nil {
+		err = next.CheckContractsSince(current, opts.Now)
+	}
+	if err == nil {
 		err = checkReach(next, changes)
 	}
 	if err == nil && !planned.skipsShadow {

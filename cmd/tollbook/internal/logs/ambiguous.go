@@ -84,7 +84,7 @@ func (res *resolver) methodMatters(e *accesslog.Entry) bool {
 }
 
 func (res *resolver) chargesBytes(r *schemas.Record) bool {
-	return r.Billable() && res.configured.Snapshot().ChargesBytes(r.Plan, r.API)
+	return r.Billable() && res.configured.Snapshot().ChargesBytes(r.Tenant, r.Plan, r.API)
 }
 
 // claimable returns how many of a file's requests may be claimed now. That is all
