@@ -48,6 +48,10 @@ func setScalar(into reflect.Value, text string) (err error) {
 		return to.UnmarshalText([]byte(text))
 	case *int64:
 		*to, err = wholeNumber(text)
+	case *int:
+		var n int64
+		n, err = wholeNumber(text)
+		*to = int(n)
 	case *bool:
 		*to, err = truth(text)
 	default:
