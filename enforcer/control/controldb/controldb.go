@@ -71,8 +71,8 @@ func (d *DB) LastWrite() (ended time.Time, next <-chan struct{}) {
 }
 
 // Head returns the current snapshot number.
-func Head(ctx context.Context, db *sql.DB) (head uint64, err error) {
-	err = db.QueryRowContext(ctx, `SELECT snapshot FROM rules_head`).Scan(&head)
+func Head(ctx context.Context, q sqlrows.Querier) (head uint64, err error) {
+	err = sqlrows.Each(ctx, q, `SELECT snapshot FROM rules_head`, nil, func(rows *sql.Rows) error { return rows.Scan(&head) })
 	return head, err
 }
 

@@ -25,6 +25,10 @@ const (
 	// waits. Polling sees every process's commits, on both engines and through a
 	// connection pooler, which LISTEN would not.
 	watchEvery = 250 * time.Millisecond
+	// A run of this process's own writes reaches nodes one by one until it is freeChanges long, and
+	// from then on together, every changeEvery. Each delta costs a commit here and a sync on every node.
+	freeChanges = 40
+	changeEvery = 50 * time.Millisecond
 	// keptMarks is how many snapshots a node may be behind and still get a delta.
 	keptMarks = 100_000
 	// maxShared bounds the deltas that a feed remembers, counted with their objects.
@@ -45,6 +49,7 @@ type Feed struct {
 	mu      sync.Mutex
 	head    nodewire.Version
 	readAt  time.Time     // when the query for head began
+	pacedTo time.Time     // before this, a write waits for others to share its delta
 	changed chan struct{} // closed and replaced with head
 	deltas  map[deltaKey]*sharedDelta
 	shared  int // the size of deltas, toward maxShared
@@ -149,7 +154,9 @@ func (f *Feed) watch(ctx context.Context, changed <-chan struct{}, over <-chan t
 		// This process's own writes need not wait for the next poll.
 		written, nextWrite := f.db.LastWrite()
 		if written.After(readAt) {
-			due = written
+			f.mu.Lock()
+			due = later(written, f.pacedTo)
+			f.mu.Unlock()
 		}
 		select {
 		case <-time.After(time.Until(due)):
@@ -184,9 +191,19 @@ func (f *Feed) poll(ctx context.Context, after time.Time) error {
 			close(f.changed)
 			f.head, f.changed, f.shared = head, make(chan struct{}), 0
 			clear(f.deltas)
+			if !began.Before(f.pacedTo) { // a node that arrives does not wait, and must not put the others back
+				f.pacedTo = later(f.pacedTo, began.Add(-freeChanges*changeEvery)).Add(changeEvery)
+			}
 		}
 		return nil
 	})
+}
+
+func later(a, b time.Time) time.Time {
+	if a.After(b) {
+		return a
+	}
+	return b
 }
 
 // markedHead returns the current version, and gives it its random mark if no process has yet.

@@ -98,6 +98,9 @@ func (s *Store) current(ctx context.Context, q sqlrows.Querier) (*rules.Snapshot
 	base := cached
 	if base == nil {
 		base = new(rules.Snapshot)
+	} else if head, err := controldb.Head(ctx, q); err != nil || head == base.Number() {
+		// Until PostgreSQL has analyzed a growing table, it may read all of it to find that nothing has changed.
+		return base, err
 	}
 	number, objects, err := changesSince(ctx, q, base.Number())
 	if errors.Is(err, sqlrows.ErrNotFound) { // the database has been put back to an earlier state

@@ -63,19 +63,17 @@ type user struct {
 func newSite(t *testing.T) user { return siteIn(t, t.TempDir()) }
 
 func siteIn(t *testing.T, dir string) user {
-	s := startServer(t, server.Options{Dir: dir})
+	cfg, _, err := config.Parse("test", []byte(siteConfig))
+	s := startServer(t, server.Options{Dir: dir, Config: must(cfg, err)})
 	return user{t, s.Address.Admin, s.Address.Gateway, adminToken}
 }
 
-func startServer(t testing.TB, stores server.Options) *server.Server {
+func startServer(t testing.TB, opts server.Options) *server.Server {
 	upstream := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
 	t.Cleanup(upstream.Close)
-	cfg, _, err := config.Parse("test", []byte(siteConfig))
-	s := must(server.Start(t.Context(), server.Options{
-		Dir: stores.Dir, Postgres: stores.Postgres,
-		Roles: []server.Role{server.Gateway, server.Consumer, server.Control}, Config: must(cfg, err), Listen: "127.0.0.1:0", Admin: "127.0.0.1:0", Upstream: upstream.URL,
-		AdminToken: adminToken, NodeToken: nodeToken, Logger: slog.New(slog.DiscardHandler), Progress: io.Discard,
-	}))
+	opts.Roles, opts.Listen, opts.Admin, opts.Upstream = []server.Role{server.Gateway, server.Consumer, server.Control}, "127.0.0.1:0", "127.0.0.1:0", upstream.URL
+	opts.AdminToken, opts.NodeToken, opts.Logger, opts.Progress = adminToken, nodeToken, slog.New(slog.DiscardHandler), io.Discard
+	s := must(server.Start(t.Context(), opts))
 	t.Cleanup(func() {
 		http.DefaultClient.CloseIdleConnections() // one that was never used would hold up the stop
 		if err := s.Close(); err != nil {

@@ -35,7 +35,7 @@ func BenchmarkSignUps(b *testing.B) {
 				b.Run(fmt.Sprintf("%s/%s/%d_at_once", engine, way, callers), func(b *testing.B) {
 					opts := server.Options{Dir: b.TempDir()}
 					if engine == "postgres" {
-						opts.Postgres = testengines.Postgres(b)
+						opts.Postgres, opts.Kafka, opts.ClickHouse = testengines.Postgres(b), testengines.Kafka(b).URL, testengines.ClickHouse(b)
 					}
 					benchmarkSignUps(b, startServer(b, opts), callers, ways[way])
 				})
@@ -67,7 +67,7 @@ func benchmarkSignUps(b *testing.B, s *server.Server, callers int, signUp func(a
 		made.Store(last)
 		for _, key := range keys {
 			testengines.Eventually(b, "the gateway has the key", func() bool {
-				return key == "" || send("GET", s.Address.Gateway+"/v1/users", key, "").status == http.StatusPaymentRequired
+				return key == "" || send("GET", s.Address.Gateway+"/v1/users", key, "").status != http.StatusUnauthorized
 			})
 		}
 		return time.Since(began)
