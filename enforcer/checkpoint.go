@@ -63,7 +63,7 @@ func (s *shard) appendSpent(buf []byte, nowUS int64, overflow bool) []byte {
 		whole, part, toUS := c.whole, c.before, c.toUS()
 		if c.isBucket() {
 			// A restart charges what a request in flight comes to, so its reservation is put back.
-			if whole, part, toUS = whole-c.debt+c.reserved, c.part, 0; int64(whole) >= int64(c.size) {
+			if whole, part, toUS = whole-c.debt+uint64(c.Reserved), c.part, 0; int64(whole) >= int64(c.size) {
 				whole, part = c.size, 0
 			}
 		}

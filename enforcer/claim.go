@@ -15,6 +15,7 @@ type claim struct {
 	counter counter // to be read only while the shard is locked
 	need    uint64  // the room that the request must find
 	spare   uint64  // of an allowance, what was left beyond need
+	mark    int64   // of its reservation: see [allocator.Refunds]
 	shared  bool    // the overflow counter stands in for the caller's own
 	refused bool
 	unknown bool // in a fleet: refused because the node cannot know whether the ceiling has room
@@ -173,9 +174,10 @@ func (d *Decision) hold(cl *claim, nowUS int64) {
 	}
 	if d.leases == nil && c.isBucket() {
 		cl.need = min(cl.need, c.whole) // it is less only if enforcement is off
+		c.limitRefunds()
 		c.take(cl.need, nowUS)
 	}
-	c.reserved = min(c.reserved+cl.need, maxSpent)
+	cl.mark = c.Reserve(int64(cl.need))
 }
 
 // describeReservation completes the description of a limit on a meter or on money.
@@ -183,7 +185,7 @@ func (d *Decision) describeReservation(l *LimitState, cl *claim, nowUS int64) {
 	if l.Needed = cl.need; cl.counter.isBucket() {
 		return
 	}
-	unspent := int64(l.Remaining + cl.counter.reserved)
+	unspent := int64(l.Remaining) + cl.counter.Reserved
 	if d.leases == nil {
 		l.Remaining, unspent = cl.room(nowUS), cl.unspent(nowUS)
 	}

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
@@ -66,8 +67,8 @@ type counterDetail struct {
 	// holders is the number of requests in flight that will come back to the counter, which
 	// is not evicted meanwhile. For slots it is the number in use.
 	holders uint32
-	// reserved is what they may yet use. A bucket's level is already lower by that much, and a ceiling's use is no higher.
-	reserved uint64
+	// Reserved is what they may yet use. A bucket's level is already lower by that much, and a ceiling's use is no higher.
+	allocator.Refunds
 	// debt is what a meter took from an empty bucket. Refills pay it first.
 	// A ceiling has no debt, and keeps here the end of its previous period, or 0 if that is unknown.
 	debt uint64
@@ -253,6 +254,9 @@ func (c counter) charge(n uint64, decidedUS, nowUS int64) {
 	}
 	c.atUS = max(c.atUS, nowUS)
 }
+
+// limitRefunds keeps a bucket's refills from being given back again. Call it after one, while requests hold reservations.
+func (c counter) limitRefunds() { c.Limit(int64(c.size - c.whole + c.owed())) }
 
 // giveBack returns units that a request decided at decidedUS has taken.
 func (c counter) giveBack(n uint64, decidedUS, nowUS int64) {

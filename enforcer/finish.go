@@ -95,7 +95,7 @@ func (d *Decision) settleClaim(cl *claim, r *schemas.Record) (spent uint64) {
 	if c.holders, cl.held = c.holders-1, false; q.Counts == rules.Slots {
 		return 0
 	}
-	if c.reserved -= min(cl.need, c.reserved); r != nil {
+	if r != nil {
 		spent = meterQuantity(r, q.Meter)
 		if cl.reported() {
 			cl.shard.countAdmitted(c, q, d, spent, schemas.QuarterOf(d.decidedUS))
@@ -106,10 +106,15 @@ func (d *Decision) settleClaim(cl *claim, r *schemas.Record) (spent uint64) {
 	}
 	switch {
 	case d.leases != nil:
+		c.Settle(int64(cl.need), cl.mark, 0)
 	case c.isBucket(): // its reservation was taken out at the decision
-		c.charge(spent-min(spent, cl.need), d.decidedUS, d.endUS(r))
-		c.giveBack(cl.need-min(spent, cl.need), d.decidedUS, d.endUS(r))
+		c.refill(d.endUS(r))
+		c.limitRefunds()
+		charged := uint64(c.Settle(int64(cl.need), cl.mark, int64(spent)))
+		c.charge(charged-min(charged, cl.need), d.decidedUS, d.endUS(r))
+		c.giveBack(cl.need-min(charged, cl.need), d.decidedUS, d.endUS(r))
 	default:
+		c.Settle(int64(cl.need), cl.mark, 0)
 		c.charge(spent, d.decidedUS, d.endUS(r))
 	}
 	return spent

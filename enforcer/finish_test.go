@@ -130,6 +130,17 @@ func TestAMeteredBucketRepaysItsDebt(t *testing.T) {
 	equal(t, "a debt beyond all time", c.start("/chat", now).RetryAfter, micros(centuryUS))
 }
 
+func TestARateGivesBackOnlyWhatItHasNotRefilled(t *testing.T) {
+	text := planned("tenant: {meter: tokens, rate: 1000, per: 1m}", "services: {s: {routes: [{api: /, meters: {tokens: {reserve: 1000}}}]}}")
+	c := configured(t, text)
+	end(c.start("/", t0), t0, t0, 0)
+	long, now := c.start("/", t0), t0.Add(time.Minute)
+	equal(t, "what was not used is back at once", long.Verdict, schemas.Allow)
+	end(c.start("/", now), now, now, 1000)
+	end(long, t0, now, 0)
+	equal(t, "no second burst", c.start("/", now).RetryAfter, time.Minute)
+}
+
 func TestRestartChargesEachMeterOnceAndHoldsNoSlot(t *testing.T) {
 	text := planned("tenant: [{meter: tokens, ceiling: 1000, per: day}, {name: pace, meter: tokens, rate: 50, per: 366d}]", chat)
 	old, restarted := configured(t, text), configured(t, text)

@@ -178,7 +178,7 @@ func (cl *claim) room(nowUS int64) uint64 {
 	if cl.counter.isBucket() {
 		return cl.counter.whole
 	}
-	return uint64(max(cl.unspent(nowUS)-int64(cl.counter.reserved), 0))
+	return uint64(max(cl.unspent(nowUS)-cl.counter.Reserved, 0))
 }
 
 // unspent is what such a ceiling would have left, were nothing reserved.

@@ -40,7 +40,7 @@ type leaseState struct {
 	warm               bool  // an earlier request had met it shortly before that
 	open               int32 // requests in flight that will come back to it
 	inFlight           int64 // what they have taken of a ceiling
-	refunds
+	refunds            Refunds
 
 	born, sent, heard uint64 // calls
 	sentUS            int64

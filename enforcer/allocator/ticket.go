@@ -329,7 +329,7 @@ func (c *Claim) take(k *link) {
 		l.inFlight += c.Need
 	}
 	if c.Hold && c.Limit.Kind == Rate {
-		c.refilled = l.reserve(c.Need)
+		c.refilled = l.refunds.Reserve(c.Need)
 	}
 	c.spend(c.Need)
 }
