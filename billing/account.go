@@ -17,7 +17,9 @@ type Part struct {
 	From time.Time `json:"from"`
 	To   time.Time `json:"to"`
 	price.Share
-	Price *price.Price `json:"price,omitempty"` // nil if the plan had none
+	Price *price.Price `json:"price,omitempty"` // nil if the plan had none. It has the tenant's contract in it.
+	// Discounts hold on all of the part's days.
+	Discounts []price.Discount `json:"discounts,omitempty"`
 	// IfSeen marks days on which the tenant was not listed. They cost nothing,
 	// not even a base, unless it has a record on one of them.
 	IfSeen bool `json:"if_seen,omitempty"`
@@ -42,6 +44,10 @@ type Account struct {
 	Days *Days `json:"days,omitempty"`
 	// Parts leaves out days on which the tenant was not served.
 	Parts []Part `json:"parts"`
+	// Commitment is the one that the period counts toward, or nil.
+	Commitment *Commitment `json:"commitment,omitempty"`
+	// TrueUps is the commit lines on the period's own invoices. They are no part of Billed.
+	TrueUps []TrueUp `json:"true_ups,omitempty"`
 	// Pin is the usage that the period was closed with, at ClosedAt.
 	Pin      int64     `json:"pin"`
 	ClosedAt time.Time `json:"closed_at"`
@@ -75,7 +81,7 @@ func (a *Account) Cuts() []int64 {
 }
 
 func (a *Account) priced() bool {
-	return slices.ContainsFunc(a.Parts, func(p Part) bool { return p.Price != nil })
+	return slices.ContainsFunc(a.Parts, func(p Part) bool { return p.Price != nil }) || a.amended != nil && a.amended.priced()
 }
 
 // Usage is what an account is priced from.
@@ -88,7 +94,7 @@ type Usage struct {
 // Price prices the period on the terms that it was last billed on.
 func (a *Account) Price(usage Usage) ([]Line, error) { return a.usageOf(usage).lines() }
 
-// UsageCost is like [Account.Price], but gives what the usage lines come to in each currency before they are rounded.
+// UsageCost is like [Account.Price], but gives what the usage lines come to in each currency after their discounts, not rounded.
 func (a *Account) UsageCost(usage Usage) (map[string]schemas.Quantity, error) {
 	charged, parts := a.usageOf(usage).charged()
 	if len(charged) == 0 {
@@ -171,7 +177,7 @@ func (t *accountUsage) charged() (charged []Part, parts []price.Part) {
 		n := len(charged) - 1
 		continues := n >= 0 && charged[n].Plan == p.Plan && charged[n].To.Equal(p.From)
 		part := t.parts[i]
-		part.Price, part.Days, part.Continues = p.Price, p.Days, continues
+		part.Price, part.Discounts, part.Days, part.Continues = p.Price, p.Discounts, p.Days, continues
 		charged, parts = append(charged, p), append(parts, part)
 	}
 	return charged, parts

@@ -62,7 +62,7 @@ func (d *draft) prepare(ctx context.Context, pin *books.Pin, proven bool, wait t
 	}
 	d.accounts = slices.AppendSeq(d.accounts, maps.Values(carriers))
 	slices.SortFunc(d.accounts, byTenant)
-	return nil
+	return d.readCommitments(ctx)
 }
 
 // revise prices again each earlier period that has changed since it last owed

@@ -33,6 +33,7 @@ type draft struct {
 	revisions   []*revision
 	holderNames []string
 	holders     map[string]*holder
+	commitments commitments
 }
 
 // draftNow drafts a period under the configuration as it is now.
@@ -234,8 +235,16 @@ func (d *draft) priceEach(ctx context.Context, pin *books.Pin, each func(*bill) 
 		if d.tenant != "" && d.config.tenants[d.tenant] == nil && !t.called && b.corrected == nil {
 			return d.noTenant()
 		}
+		trueUps, progress, err := d.commitments.trueUp(&b)
+		if err != nil {
+			return err
+		}
+		lines = append(lines, trueUps...)
 		if b.invoices = d.config.invoices(&b.account, append(lines, d.payFromBalance(&b)...)); len(b.invoices) > 0 {
 			b.invoices[0].Uncharged = t.uncharged
+		}
+		for i := range b.invoices {
+			b.invoices[i].Commitment = progress[b.invoices[i].Currency]
 		}
 		return each(&b)
 	})

@@ -28,7 +28,8 @@ type ExplainQuery struct {
 //
 // Behind a usage line are the billable records that its charge covers. Behind a
 // correction, or one of its changes, are those that came late. A base or a
-// minimum has none: Part gives its price and its days. Nor has a prepaid line, which lists its draws.
+// minimum has none: Part gives its price and its days. Nor has a prepaid line, which lists its draws,
+// nor a discount or a true-up, which each say what they were worked out from.
 type Explanation struct {
 	Invoice  string `json:"invoice"`
 	Tenant   string `json:"tenant"`
@@ -119,7 +120,7 @@ func (l *Ledger) findLine(ctx context.Context, q ExplainQuery, e *Explanation) (
 		}
 	case q.ID != line.ID:
 		return basis, noLine
-	case line.Kind == price.Prepaid:
+	case line.Kind == price.Prepaid, line.Kind == price.Commit:
 		return basis, nil
 	case line.Kind == price.Correction:
 		e.Meter = schemas.MeterRequests

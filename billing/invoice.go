@@ -29,6 +29,8 @@ type Invoice struct {
 	Total      string `json:"total"`
 	TotalMinor int64  `json:"total_minor"`
 	Lines      []Line `json:"lines"`
+	// Commitment is set if the period counts toward one.
+	Commitment *Progress `json:"commitment,omitempty"`
 	// Uncharged is on the first of a tenant's invoices for the period.
 	Uncharged
 
@@ -62,6 +64,8 @@ type Line struct {
 	Pin      int64    `json:"pin,omitempty"`
 	// Draws is what a prepaid line took from each grant, before it was rounded.
 	Draws []Draw `json:"draws,omitempty"`
+	// Commitment is what a commit line was worked out from.
+	Commitment *Progress `json:"commitment,omitempty"`
 }
 
 // Change is a line of an earlier period as it is now, beside what was invoiced for it.

@@ -5,6 +5,7 @@ package billing
 import (
 	"context"
 
+	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
@@ -17,7 +18,7 @@ func (a *Account) Unused() PeriodUsage {
 	t.seen = true
 	u := PeriodUsage{Account: a, Today: -1}
 	if u.charged, u.Parts = t.charged(); len(u.charged) > 0 {
-		u.Days = u.charged[0].Of
+		u.Parts, u.Days = price.AtGate(u.Parts), u.charged[0].Of
 	}
 	return u
 }

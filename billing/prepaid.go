@@ -106,12 +106,14 @@ func (d *draft) payFromBalance(b *bill) (lines []Line) {
 }
 
 // Pays returns, by currency, how much of the period's lines the drawing pays. Where it drew all the usage, it pays the
-// usage lines just as they were rounded, so that no cent is left to invoice. Otherwise what it drew is rounded half up.
+// usage lines less their discounts, just as they were rounded, so that no cent is left to invoice. Otherwise what it drew is rounded half up.
 func (d *Drawing) Pays(lines []Line) map[string]int64 {
 	paidMinor := map[string]int64{}
 	for _, l := range lines {
 		if l.Kind == price.Usage {
 			paidMinor[l.Currency] += l.AmountMinor
+		} else if l.Discount != nil {
+			paidMinor[l.Currency] += l.Discount.UsageMinor
 		}
 	}
 	for currency, usageMinor := range paidMinor {

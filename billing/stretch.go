@@ -16,12 +16,12 @@ import (
 // PeriodUsage is a tenant's period so far. Its sums and its gate meters are of the same records.
 type PeriodUsage struct {
 	Account *Account
-	// Parts are those that cost something, with their quantities, in a month of so many Days.
+	// Parts are those that cost something, with their quantities, in a month of so many Days. Their prices are those that gateways charge.
 	Parts []price.Part
 	Days  int
 	// Today is the index in Parts of the one that holds now, or -1.
 	Today int
-	// Cost is that of the usage lines, by currency, not rounded.
+	// Cost is that of the usage lines after their discounts, by currency, not rounded.
 	Cost map[string]schemas.Quantity
 	Gate map[string]schemas.Quantity
 
@@ -225,6 +225,7 @@ func (r *costReader) finish(frozen []time.Time) periodCosts {
 		r.spread(currency, soFar, total)
 	}
 	r.keepFrozenCuts(frozen)
+	u.Parts = price.AtGate(u.Parts)
 	stretches := slices.DeleteFunc(r.stretches, func(s Stretch) bool { return s.Cost.IsZero() && s.Gate == nil })
 	carryOver(r.pinned, stretches)
 	return periodCosts{usage: u, stretches: slices.Clone(stretches)}

@@ -78,20 +78,25 @@ func (h *configHistory) termsOn(tenant string, c *calendar, day int) Part {
 	default:
 		// A month from before the tenant was listed is owed only if a date says so, or the tenant called.
 		owed := t[0].storedUS < c.span().ToUS || !starts.IsZero() || planList.instructed(t, c.dates[len(c.dates)-1]) != nil
-		return on(dated.Plan, !owed)
+		return on(dated.Plan, !owed).withContract(t, c, day)
 	}
 }
 
-// parts cuts a tenant's month wherever its plan or that plan's price changes.
+// parts cuts a tenant's month wherever its plan, its price or its discounts change.
 func (h *configHistory) parts(tenant string, c *calendar) []Part {
+	return cutIntoParts(c, func(day int) Part { return h.termsOn(tenant, c, day) })
+}
+
+// cutIntoParts joins the days that have the same terms.
+func cutIntoParts(c *calendar, termsOn func(day int) Part) []Part {
 	parts, adjoins := []Part{}, false
 	for day := range c.dates {
-		p := h.termsOn(tenant, c, day)
+		p := termsOn(day)
 		if p.Plan == "" {
 			adjoins = false
 			continue
 		}
-		if n := len(parts) - 1; !adjoins || parts[n].Plan != p.Plan || parts[n].IfSeen != p.IfSeen || parts[n].Prepaid != p.Prepaid || !samePrice(parts[n].Price, p.Price) {
+		if n := len(parts) - 1; !adjoins || !parts[n].sameTerms(&p) {
 			p.From, p.Share = instant(c.startsUS[day]), price.Share{Of: c.fullDays}
 			parts = append(parts, p)
 		}
@@ -117,7 +122,9 @@ func (h *configHistory) account(tenant string, c *calendar) *Account {
 	if h.sharedParts[key] == nil {
 		h.sharedParts[key] = h.parts(tenant, c)
 	}
-	return &Account{V: accountVersion, Tenant: tenant, Period: c.period, Timezone: c.zone, From: instant(r.FromUS), To: instant(r.ToUS), Days: c.own, Parts: h.sharedParts[key]}
+	a := &Account{V: accountVersion, Tenant: tenant, Period: c.period, Timezone: c.zone, From: instant(r.FromUS), To: instant(r.ToUS), Days: c.own, Parts: h.sharedParts[key]}
+	a.Commitment = commitmentIn(h.tenants[tenant], c, a.Parts)
+	return a
 }
 
 // termsKey is a digest of all that [configHistory.parts] reads of a tenant and a calendar.

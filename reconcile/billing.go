@@ -79,7 +79,7 @@ type CutOff struct {
 // Money sets what was invoiced in one currency against what the records are worth.
 type Money struct {
 	Currency string `json:"currency"`
-	// Invoiced is the period's own lines but for prepaid ones, and Corrections those for it on later invoices.
+	// Invoiced is the period's own lines but for true-ups and prepaid ones, and Corrections those for it on later invoices.
 	Invoiced    string `json:"invoiced"`
 	Corrections string `json:"corrections"`
 	// Recomputed prices the closed tenants' raw records, late ones too.
@@ -91,12 +91,16 @@ type Money struct {
 	// Unexplained is Difference + Pending. It must be 0.
 	Unexplained string `json:"unexplained"`
 
+	// Discounts is the size of the discount lines, which Invoiced has had taken off. Commitments is the true-ups
+	// on this period's invoices. Each is empty if there is no such line.
+	Discounts   string `json:"discounts,omitempty"`
+	Commitments string `json:"commitments,omitempty"`
 	// Carried is the corrections for earlier periods on this period's invoices.
 	Carried string `json:"carried"`
 	Credits string `json:"credits"`
 	// Prepaid is what balances paid of this period's invoices. It and the last three are empty if there is no such thing.
 	Prepaid string `json:"prepaid,omitempty"`
-	// Net is Invoiced + Carried − Prepaid − Credits: what this period's invoices ask for.
+	// Net is Invoiced + Commitments + Carried − Prepaid − Credits: what this period's invoices ask for.
 	Net string `json:"net"`
 	// Open is what the tenants that are not closed would owe so far. It is in no other figure.
 	Open string `json:"open"`

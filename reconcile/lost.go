@@ -46,6 +46,10 @@ type usageCharges struct{ requests, events float64 }
 
 // add takes a line of a tenant that has these totals. A meter that both kinds may carry is split by their numbers.
 func (c *usageCharges) add(l *billing.Line, of Totals) {
+	if all := c.requests + c.events; l.Discount != nil && all > 0 { // it comes after the tenant's usage lines
+		left := 1 + float64(l.Discount.UsageMinor)/all
+		c.requests, c.events = c.requests*left, c.events*left
+	}
 	if l.Kind != price.Usage {
 		return
 	}

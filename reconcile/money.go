@@ -18,6 +18,8 @@ type sums struct {
 	// prepaid is on the period's invoices. paid is for the period's usage, on any invoice, and drawn is that before rounding.
 	prepaid, paid int64
 	drawn         schemas.Quantity
+	// discounts have been taken off invoiced. trueUps are on the period's invoices, beside it.
+	discounts, trueUps int64
 }
 
 func (s *sums) add(o sums) {
@@ -26,6 +28,7 @@ func (s *sums) add(o sums) {
 		s.carried + o.carried, s.credits + o.credits, s.open + o.open,
 		usageCharges{s.usage.requests + o.usage.requests, s.usage.events + o.usage.events},
 		s.prepaid + o.prepaid, s.paid + o.paid, s.drawn.Plus(o.drawn),
+		s.discounts + o.discounts, s.trueUps + o.trueUps,
 	}
 }
 
@@ -36,7 +39,13 @@ func (s *sums) money(currency string) Money {
 	m := Money{
 		Currency: currency, Invoiced: f(s.invoiced), Corrections: f(s.corrections), Recomputed: f(s.recomputed),
 		Difference: f(s.unexplained() - s.pending), Pending: f(s.pending), Unexplained: f(s.unexplained()),
-		Carried: f(s.carried), Credits: f(s.credits), Net: f(s.invoiced + s.carried - s.prepaid - s.credits), Open: f(s.open),
+		Carried: f(s.carried), Credits: f(s.credits), Net: f(s.invoiced + s.trueUps + s.carried - s.prepaid - s.credits), Open: f(s.open),
+	}
+	if s.discounts != 0 {
+		m.Discounts = f(s.discounts)
+	}
+	if s.trueUps != 0 {
+		m.Commitments = f(s.trueUps)
 	}
 	if s.prepaid != 0 || s.paid != 0 || !s.drawn.IsZero() {
 		m.Prepaid, m.Drawn, m.Paid = f(s.prepaid), price.FormatExact(s.drawn, currency), f(s.paid)
@@ -126,13 +135,13 @@ func (t *tenantAudit) rows() ([]*AccountRow, error) {
 		row := t.row(note.Currency)
 		row.sums.credits += note.AmountMinor
 		row.alter(note.Number, note.AmountMinor <= 0 || note.Amount != price.Format(note.AmountMinor, note.Currency) ||
-			row.sums.credits > row.sums.invoiced+row.sums.carried-row.sums.prepaid)
+			row.sums.credits > row.sums.invoiced+row.sums.trueUps+row.sums.carried-row.sums.prepaid)
 	}
 	if len(t.byCurrency) == 0 {
 		t.row("")
 	}
 	for _, row := range t.byCurrency {
-		row.fault(Misstated, row.sums.unexplained() != 0)
+		row.fault(Misstated, row.sums.unexplained() != 0 || row.sums.trueUps != a.TrueUpsMinor(row.Currency))
 		row.fault(Rollups, !t.pinned.equal(t.billed))
 	}
 	return t.byCurrency, t.checkPaid(lines)
@@ -174,10 +183,16 @@ func (t *tenantAudit) addInvoice(inv *billing.Invoice, recomputed []billing.Line
 			row.sums.corrections += l.AmountMinor
 			row.CorrectedOn = append(row.CorrectedOn, inv.Number)
 		case inv.Period != a.Period:
+		case l.Kind == price.Commit:
+			row.sums.trueUps += l.AmountMinor
+			row.fault(Misstated, l.Commitment == nil || l.Commitment.OwedMinor(inv.Currency) != l.AmountMinor)
 		case l.Corrects != "":
 			row.sums.carried += l.AmountMinor
 		default:
 			row.sums.invoiced, own = row.sums.invoiced+l.AmountMinor, append(own, l)
+			if l.Kind == price.Discounted {
+				row.sums.discounts -= l.AmountMinor
+			}
 		}
 	}
 	row.alter(inv.Number, inv.Altered || total != inv.TotalMinor || inv.Total != price.Format(total, inv.Currency))

@@ -104,7 +104,7 @@ func wantFOCUS(t rapid.TB, statements ...export.Statement) {
 	consumed := map[string]int64{}
 	for _, row := range rows {
 		required := "BillingAccountId BillingCurrency BillingPeriodStart ChargePeriodEnd ChargeCategory ChargeFrequency ListCost ProviderName ServiceName"
-		if row["ChargeClass"] == "" && row["ChargeCategory"] != "Credit" {
+		if row["ChargeClass"] == "" && row["ChargeCategory"] != "Credit" && row["ChargeCategory"] != "Adjustment" {
 			required += " PricingUnit SkuId SkuPriceId PricingCategory"
 			if product := rat(row["ListUnitPrice"]); product.Mul(product, rat(row["PricingQuantity"])).Cmp(rat(row["ListCost"])) != 0 || rat(row["BilledCost"]).Sign() < 0 {
 				t.Errorf("the price times the quantity is not the cost: %v", row)

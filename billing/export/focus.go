@@ -17,7 +17,7 @@ type charge struct {
 	issuer, description        string
 	category, class, frequency string
 	billed, list               string
-	// These are null for corrections and credits.
+	// These are null for corrections, credits, discounts and true-ups.
 	quantity, unit, unitPrice, sku, skuPrice, skuMeter, pricingCategory string
 	// These are null for all but usage.
 	consumed, consumedUnit string
@@ -28,6 +28,12 @@ func (e entry) charges(issuer string) ([]charge, error) {
 	switch e.Kind {
 	case credit:
 		c.category, c.class, c.frequency = "Credit", "Correction", "One-Time"
+		return []charge{c}, nil
+	case price.Discounted:
+		c.category, c.frequency = "Credit", "Recurring"
+		return []charge{c}, nil
+	case price.Commit:
+		c.category, c.frequency = "Adjustment", "One-Time"
 		return []charge{c}, nil
 	case price.Prepaid:
 		if c.category, c.frequency = "Credit", "One-Time"; e.Corrects != "" {
@@ -62,6 +68,8 @@ func (c charge) corrections() (charges []charge) {
 		if change.Kind == price.Usage {
 			row.category, row.frequency = "Usage", "Usage-Based"
 			row.consumed, row.consumedUnit = change.Added(), unitOf(change.Meter)
+		} else if change.Kind == price.Discounted {
+			row.category = "Credit"
 		}
 		charges = append(charges, row)
 	}

@@ -266,6 +266,9 @@ func printInvoice(p page, inv *billing.Invoice) {
 	}
 	t.addTotal(inv.Total, inv.Currency)
 	printLines(p, t)
+	if inv.Commitment != nil {
+		p.line("%s", inv.Commitment)
+	}
 }
 
 // lineTable is an invoice's lines for people, each with its tiers or changes below it.
@@ -305,7 +308,15 @@ func (t lineTable) addInvoiced(l billing.Line, zone string) {
 		t.add(text(c.ID), text(name), text(localDays(c.From, c.To, zone)), cell{}, cell{}, cell{})
 	}
 	for _, d := range l.Draws {
-		t.add(cell{}, text("  "+d.Label()+": "+d.Amount), cell{}, cell{}, cell{}, cell{})
+		t.addNote(d.Label() + ": " + d.Amount)
+	}
+	t.addNote(l.Working())
+}
+
+// addNote adds a remark, if there is one, below a line.
+func (t lineTable) addNote(note string) {
+	if note != "" {
+		t.add(cell{}, text("  "+note), cell{}, cell{}, cell{}, cell{})
 	}
 }
 

@@ -19,6 +19,7 @@ import (
 
 // quote is what a whole month of some usage would cost.
 type quote struct {
+	Tenant     string       `json:"tenant,omitempty"`
 	Plan       string       `json:"plan"`
 	Currency   string       `json:"currency"`
 	Total      string       `json:"total"`
@@ -27,47 +28,67 @@ type quote struct {
 }
 
 func quoteCommand(out *printer) *cobra.Command {
-	var path, plan, on string
+	var path, on string
+	var q quote
 	cmd := &cobra.Command{
-		Use:   "quote --config FILE --plan NAME [METER=QUANTITY]...",
+		Use:   "quote --config FILE (--plan NAME | --tenant NAME) [METER=QUANTITY]...",
 		Short: "Price a month of a given usage, with no engines",
 		Long: `Price a month of a given usage, with no engines.
 
 A meter's quantity goes to every charge on that meter. To give one charge a quantity of its own, name it or its code instead.
-A charge with a where takes its quantity only in that way.`,
+A charge with a where takes its quantity only in that way.
+
+A quote for a tenant has its contract's prices and discounts. It leaves out a commitment, which depends on other months.`,
 		Example: `  tollbook bill quote --config tollbook.yaml --plan team units=250000 Exports=12`,
 		RunE: func(_ *cobra.Command, args []string) error {
-			p, err := priceOf(out, path, plan, cmp.Or(on, time.Now().UTC().Format(time.DateOnly)))
+			if (q.Plan == "") == (q.Tenant == "") {
+				return usageError("give either --plan or --tenant")
+			}
+			month, err := q.terms(out, path, cmp.Or(on, time.Now().UTC().Format(time.DateOnly)))
 			if err != nil {
 				return err
 			}
-			quantities, err := quantitiesOf(out, p.Charges, args)
-			if err != nil {
+			if month.Quantities, err = quantitiesOf(out, month.Price.Charges, args); err != nil {
 				return err
 			}
-			lines, total, err := price.Lines(p, price.Whole(), quantities)
-			if err != nil {
+			if q.Lines, q.TotalMinor, err = price.Lines(month.Price, price.Whole(), month.Quantities, month.Discounts...); err != nil {
 				return usageError("%w", err)
 			}
-			return showQuote(out, quote{plan, p.Currency, price.Format(total, p.Currency), total, lines})
+			q.Currency, q.Total = month.Price.Currency, price.Format(q.TotalMinor, month.Price.Currency)
+			return showQuote(out, q)
 		},
 	}
 	cmd.Flags().StringVar(&path, "config", "", "the config `file`")
-	cmd.Flags().StringVar(&plan, "plan", "", "the plan's `name`")
+	cmd.Flags().StringVar(&q.Plan, "plan", "", "the plan's `name`")
+	cmd.Flags().StringVar(&q.Tenant, "tenant", "", "the `name` of a tenant, for its plan and contract")
 	cmd.Flags().StringVar(&on, "on", "", "use the price in force on this `date` (default today, in UTC)")
-	required(cmd, "config", "plan")
+	required(cmd, "config")
 	return cmd
 }
 
-func priceOf(out *printer, path, name, on string) (*price.Price, error) {
+// terms returns a whole month at the prices of one date, with no usage yet. For a tenant, it fills in the plan.
+func (q *quote) terms(out *printer, path, on string) (month price.Part, err error) {
 	var date civil.Date
 	if err := date.UnmarshalText([]byte(on)); err != nil {
-		return nil, usageError("--on: %w", err)
+		return month, usageError("--on: %w", err)
 	}
 	_, cfg, err := readConfig(out, path)
 	if err != nil {
-		return nil, err
+		return month, err
 	}
+	var contract *price.Contract
+	if q.Tenant != "" {
+		tenant, ok := cfg.Tenants[q.Tenant]
+		if !ok {
+			return month, usageError("%s has no tenant %.80q", path, q.Tenant)
+		}
+		q.Plan, contract = tenant.PlanOn(date), tenant.ContractOn(date)
+	}
+	listed, err := priceOf(out, cfg, path, q.Plan, date)
+	return price.Part{Price: contract.Over(listed), Discounts: contract.DiscountsOn(date)}, err
+}
+
+func priceOf(out *printer, cfg *rules.Config, path, name string, date civil.Date) (*price.Price, error) {
 	plan, ok := cfg.Plans[name]
 	if !ok {
 		return nil, usageError("%s has no plan %.80q; its plans are %.400q", path, name, slices.Sorted(maps.Keys(cfg.Plans)))
@@ -128,6 +149,7 @@ func showQuote(out *printer, q quote) error {
 	for _, l := range q.Lines {
 		rows.add(text(q.Currency), text(l.Kind), text(l.Name), text(l.Code), quantity(l.Quantity), decimal(l.UnitPrice), decimal(l.Amount), number(l.AmountMinor))
 		lines.addLine("", "", l)
+		lines.addNote(billing.Line{Line: l}.Working())
 	}
 	lines.addTotal(q.Total, q.Currency)
 	return show(out, q, view{rows: rows, text: func(p page) { printLines(p, lines) }})
