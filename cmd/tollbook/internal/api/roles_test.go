@@ -132,6 +132,7 @@ var routeRoles = map[string]string{
 
 	"POST /v1/periods/{period}/close":    "finance",
 	"GET /v1/periods/{period}/preview":   "finance",
+	"POST /v1/periods/{period}/preview":  "finance",
 	"GET /v1/numbering":                  "finance",
 	"POST /v1/numbering/confirm":         "finance",
 	"GET /v1/invoices":                   "finance",

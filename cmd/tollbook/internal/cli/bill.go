@@ -54,15 +54,31 @@ func boundedWaitFlag(cmd *cobra.Command) query {
 
 func previewCommand(conn *connector, out *printer) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:     "preview --period MONTH",
-		Short:   "Price what has arrived so far, and issue nothing",
-		Example: `  tollbook bill preview --period 2026-11 --tenant contoso`,
-		Args:    cobra.NoArgs,
+		Use:   "preview --period MONTH [--config FILE]",
+		Short: "Price what has arrived so far, and issue nothing",
+		Long: `Price what has arrived so far, and issue nothing.
+
+With --config, it prices the month again under the file's plans and contracts, and shows who would
+pay more or less. The month may be open or closed, and the file is not stored.`,
+		Example: `  tollbook bill preview --period 2026-11 --tenant contoso
+  tollbook bill preview --period 2026-11 --config new-prices.yaml`,
+		Args: cobra.NoArgs,
 	}
 	q := boundedWaitFlag(cmd)
 	period, tenant := periodFlags(cmd, q)
 	required(cmd, "period")
+	other := cmd.Flags().String("config", "", "compare with the prices in this config `file`, which need only have what changes")
+	on := q.flag(cmd, "on", "with --config, price every day as the file would price this `date`")
+	beforeRun(cmd, func([]string) error {
+		if *other == "" && (*on != "" || cmd.Flags().Changed("config")) {
+			return usageError("give --config the file with the other prices")
+		}
+		return nil
+	})
 	return conn.onBooks(cmd, func(ctx context.Context, c *client.Client, _ []string) error {
+		if *other != "" {
+			return comparePrices(ctx, c, out, *period, *other, q)
+		}
 		response, err := c.Do(ctx, client.Request{Method: http.MethodGet, Path: client.Path("/periods/%s/preview", *period), Query: q.values()})
 		if err != nil {
 			return err

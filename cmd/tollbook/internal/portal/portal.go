@@ -117,6 +117,8 @@ func (s *site) mount(mux *http.ServeMux) {
 		post("revoke", "balance", aboutTenant(revokeGrant))
 		get("periods", "periods", periodsPage)
 		get("period", "periods", periodPage)
+		get("compare", "periods", comparisonPage)
+		post("compare", "periods", comparisonPage)
 		post("close", "periods", closePeriod)
 		get("stripe", "periods", stripePage)
 		post("push", "periods", pushPeriod)

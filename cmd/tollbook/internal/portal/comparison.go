@@ -1,0 +1,54 @@
+package portal
+
+import (
+	"cmp"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/internal/client"
+)
+
+type comparisonData struct {
+	*page
+	Period billing.Period
+	// Prices and On are the form's fields, and Problem is why they were refused.
+	Prices, On, Problem string
+	Result              *billing.Comparison
+	// Shown has the largest changes either way, of so many in all.
+	Shown   []billing.ComparedTenant
+	Changed int
+}
+
+// comparisonPage shows a form for other prices and, once that is posted, what a period would cost at them.
+func comparisonPage(p *page) (err error) {
+	data := comparisonData{page: p, Prices: p.form("prices"), On: p.form("on")}
+	if data.Period, err = periodParam(p); err != nil {
+		return err
+	}
+	if p.r.Method == http.MethodPost {
+		if err := data.compare(); statusOf(err) == http.StatusUnprocessableEntity || statusOf(err) == http.StatusBadRequest {
+			data.Problem = err.Error()
+		} else if err != nil {
+			return err
+		}
+	}
+	return render(p, "comparison", "Other prices for "+month(data.Period), data)
+}
+
+func (d *comparisonData) compare() error {
+	result, err := post[billing.Comparison](d.page, client.Request{
+		Path: client.Path("/periods/%s/preview", string(d.Period)), Query: params{"on": d.On, "name": "prices", "wait_ms": proofWaitMS},
+		Body: strings.NewReader(d.Prices + "\n"), Header: map[string]string{"Content-Type": "application/yaml"},
+	})
+	if err != nil {
+		return err
+	}
+	changed := slices.DeleteFunc(result.Tenants, func(t billing.ComparedTenant) bool { return t.DifferenceMinor == 0 })
+	slices.SortStableFunc(changed, func(a, b billing.ComparedTenant) int {
+		return cmp.Compare(max(b.DifferenceMinor, -b.DifferenceMinor), max(a.DifferenceMinor, -a.DifferenceMinor))
+	})
+	d.Result, d.Shown, d.Changed = &result, changed[:min(len(changed), shownInvoices)], len(changed)
+	return nil
+}
