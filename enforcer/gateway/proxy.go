@@ -59,6 +59,8 @@ type proxy struct {
 	reverse  httputil.ReverseProxy // each request runs a copy with its own hooks
 	patient  *http.Transport       // for routes with meters in the body, whose header may come only when all the work is done
 	logged   rate.Sometimes
+
+	heldAhead atomic.Int64 // bytes of responses that slow clients have yet to take
 }
 
 // Proxy returns a handler that decides and records each request as
@@ -224,6 +226,10 @@ func (p *proxiedRequest) answered(res *http.Response) error {
 	}
 	if p.response.upstream = res; p.response.wait != nil && p.body.ReadCloser != nil {
 		p.body.holdFailures(p.response.wait)
+	}
+	if p.response.wait != nil {
+		p.response.readAhead = newReadAheadBody(res, &p.heldAhead)
+		res.Body = p.response.readAhead
 	}
 	if _, typed := res.Header["Content-Type"]; !typed {
 		p.response.Header()["Content-Type"] = nil // or net/http would guess one

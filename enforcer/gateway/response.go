@@ -62,6 +62,9 @@ type response struct {
 	abortStatus int
 	// stall is how long a write may wait for the client, or 0 to leave deadlines to the handler.
 	stall time.Duration
+	// writing is how long such writes have taken in all.
+	writing   time.Duration
+	readAhead *readAheadBody // nil unless the proxy serves a route with meters
 
 	asked    *Question // nil unless another proxy holds the request
 	forModel bool      // the route has a usage format
@@ -271,6 +274,8 @@ func (r *response) endingStatus(returned bool, panicked any) int {
 		return http.StatusServiceUnavailable
 	case left:
 		return cmp.Or(r.status, statusClientLeft)
+	case aborted && r.heldUpUpstream():
+		return r.status // a 502 is not billed, so a client could otherwise get work free by reading slowly
 	case aborted:
 		return r.abortStatus
 	}

@@ -33,8 +33,12 @@ func (r *response) mayStall(n int) bool { return r.stall != 0 && r.written+int64
 // limitWrite sets a deadline, to be lifted after the write: on HTTP/2 it would
 // otherwise end a stream that is only waiting for the upstream.
 func (r *response) limitWrite() (lift func()) {
-	_ = http.NewResponseController(r.w).SetWriteDeadline(time.Now().Add(r.stall))
-	return func() { _ = http.NewResponseController(r.w).SetWriteDeadline(time.Time{}) }
+	began := time.Now()
+	_ = http.NewResponseController(r.w).SetWriteDeadline(began.Add(r.stall))
+	return func() {
+		r.writing += time.Since(began)
+		_ = http.NewResponseController(r.w).SetWriteDeadline(time.Time{})
+	}
 }
 
 // watchedBody notes how a request's body ended, and ends one that has stalled. The
