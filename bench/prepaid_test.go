@@ -69,7 +69,7 @@ func benchmarkReserve(b *testing.B, plan string, leased bool) {
 	}
 	e := enforcer.New(snapshot, opts)
 	for tenant := range cfg.Tenants {
-		a := enforcer.AdjustmentOf(rules.BalanceQuota("USD"), tenant, time.UTC, start.UnixMicro())
+		a := enforcer.AdjustmentOf(rules.BalanceQuota("USD"), tenant, rules.UTC, start.UnixMicro())
 		if a.Extra, a.Reached, a.Limit = granted, granted, allocator.BalanceLimit(granted, granted); leased {
 			shards.shards[a.Shard()].Adjust(a, start.UnixMicro())
 		} else {

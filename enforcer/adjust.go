@@ -10,8 +10,7 @@ import (
 )
 
 // AdjustmentOf returns an adjustment that changes nothing, for a ceiling of a tenant's own scope in the period that holds nowUS.
-func AdjustmentOf(q *rules.Quota, tenant string, zone *time.Location, nowUS int64) allocator.Adjustment {
-	calendar := rules.Calendar{Zone: zone}
+func AdjustmentOf(q *rules.Quota, tenant string, calendar rules.Calendar, nowUS int64) allocator.Adjustment {
 	fromUS, toUS := periodBounds(q, calendar, nowUS)
 	return allocator.Adjustment{
 		Key:     allocator.Key{ID: q.TenantCounter(tenant).ID, Period: periodName(q, calendar, fromUS)},

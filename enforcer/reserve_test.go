@@ -42,7 +42,7 @@ func tokens(n uint64) map[string]uint64 { return map[string]uint64{"tokens": n} 
 
 // fund lets the gate's count of the tenant's dollars reach an amount.
 func (c *client) fund(amount price.Decimal, later ...allocator.LaterExtra) {
-	a := AdjustmentOf(rules.BalanceQuota("USD"), "t", time.UTC, t0.UnixMicro())
+	a := AdjustmentOf(rules.BalanceQuota("USD"), "t", rules.UTC, t0.UnixMicro())
 	a.Extra, a.Later = int64(price.Ticks(amount.Quantity())), later
 	c.Adjust(a)
 }

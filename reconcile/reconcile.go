@@ -55,8 +55,8 @@ func Run(ctx context.Context, warehouse *books.Warehouse, keeper *proof.Keeper, 
 	return report, nil
 }
 
-// RunPeriod is [Run] for a UTC month, and also ties the period's invoices to the
-// records, in each tenant's own time zone. The period need not be closed.
+// RunPeriod is [Run] for [billing.PeriodState.Subject], and also ties the period's invoices
+// to the records, within each tenant's own bounds. The period need not be closed.
 func RunPeriod(ctx context.Context, warehouse *books.Warehouse, keeper *proof.Keeper, ledger *billing.Ledger, p billing.Period, opts Options) (Report, error) {
 	for {
 		if report, err := runPeriod(ctx, warehouse, keeper, ledger, p, opts); !errors.Is(err, billing.ErrCorrectedMeanwhile) {
@@ -70,8 +70,7 @@ func runPeriod(ctx context.Context, warehouse *books.Warehouse, keeper *proof.Ke
 	if err != nil {
 		return Report{}, fmt.Errorf("reading the ledger: %w", err)
 	}
-	month := books.Range{FromUS: p.Start().UnixMicro(), ToUS: p.Start().AddDate(0, 1, 0).UnixMicro()}
-	report, err := run(ctx, warehouse, keeper, month, state.Range, opts)
+	report, err := run(ctx, warehouse, keeper, state.Subject, state.Range, opts)
 	if err != nil {
 		return Report{}, err
 	}

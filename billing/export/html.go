@@ -19,7 +19,7 @@ var pageSource string
 
 var pages = template.Must(template.New("").Funcs(template.FuncMap{
 	"number": human.Quantity, "money": human.Money, "price": human.Price,
-	"month": func(p billing.Period) string { return p.Start().Format("January 2006") },
+	"month": billing.Period.Title,
 }).Parse(pageSource))
 
 // statementView is a statement as the template reads it.

@@ -154,7 +154,7 @@ func (c *Counters) Scan(ctx context.Context, s Scan) error {
 		SELECT grp, moment, packed FROM `+onShards(`
 			SELECT `+group+` AS grp, toUInt64(quarter) * 2000000 AS moment, concat(`+
 		packNumbers("report", "admitted", "refused", "rate", "per_us", "burst", "ceiling")+packTexts("stream")+
-		packNumbers("period_from_us", "period_to_us")+
+		packNumbers("period_to_us", "period_from_us")+
 		packTexts("scope", "policy", "meter", "tenant", "application", "credential", "plan", "service", "api")+`'') AS packed
 			FROM counts FINAL
 			WHERE `+q.during(Range{c.sinceUS, c.span.ToUS})+` AND (quarter >= `+q.time(c.span.FromUS)+` OR period_to_us > `+q.int(c.span.FromUS)+`)
@@ -223,8 +223,9 @@ func unpackCount(p packing, quarterUS int64) (c ReportedCount) {
 	c.Report, c.Admitted, c.Refused = p.number(), p.number(), p.number()
 	c.Rate, c.PerUS, c.Burst, c.Ceiling = p.number(), int64(p.number()), p.number(), p.number()
 	c.Stream = p.text()
+	c.PeriodToUS = int64(p.number()) // a change of billing day moves it, and the count goes on
 	c.Identity = string(p)
-	c.PeriodFromUS, c.PeriodToUS = int64(p.number()), int64(p.number())
+	c.PeriodFromUS = int64(p.number())
 	c.Scope, c.Policy, c.Meter = schemas.Scope(p.text()), p.text(), p.text()
 	c.Selector = p.selector()
 	return c

@@ -36,7 +36,7 @@ var prepaidModel = priced("", "output_tokens", "prepaid: true,") + modelRoute
 
 // grant sets all that the tenant has been granted, as the books would.
 func grant(e *enforcer.Enforcer, amount price.Decimal) {
-	a := enforcer.AdjustmentOf(rules.BalanceQuota("USD"), "contoso", time.UTC, time.Date(2026, 3, 1, 0, 0, 0, 0, time.UTC).UnixMicro())
+	a := enforcer.AdjustmentOf(rules.BalanceQuota("USD"), "contoso", rules.UTC, time.Date(2026, 3, 1, 0, 0, 0, 0, time.UTC).UnixMicro())
 	a.Extra = int64(price.Ticks(amount.Quantity()))
 	e.Adjust(a)
 }

@@ -58,11 +58,6 @@ func (t *Tenant) calendar() Calendar {
 // A month that began by then may have had another end when it began.
 func (c Calendar) MovesAfter(timeUS int64) bool { return c.cycle != nil && c.cycle.movesUS > timeUS }
 
-// Bounds returns the calendar hour, day or month of zone that holds t.
-func (p Per) Bounds(t time.Time, zone *time.Location) (from, to time.Time) {
-	return Calendar{Zone: zone}.Bounds(p, t)
-}
-
 // Bounds returns the hour, day or month that holds t.
 func (c Calendar) Bounds(p Per, t time.Time) (from, to time.Time) {
 	t = t.In(c.Zone)

@@ -80,7 +80,7 @@ func control(r *reconcile.Report) *Table {
 		c.Records += uint64(r.Unexplained)
 	}
 	line(total("records", "All records"), count(c.Records))
-	line(optional("other_periods", "In another period, by the tenant's time zone"), count(c.OtherPeriods))
+	line(optional("other_periods", "In another of the tenant's periods"), count(c.OtherPeriods))
 	line(column("denied", "Denied"), count(c.Denied))
 	line(column("shed", "Shed"), count(c.Shed))
 	line(column("not_billable", "Allowed, not billable"), count(c.NotBillable))

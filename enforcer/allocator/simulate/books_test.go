@@ -201,7 +201,7 @@ func (s *shop) publish() {
 		s.setFunds(funds)
 	}
 	s.version++
-	balance := enforcer.AdjustmentOf(rules.BalanceQuota("USD"), "contoso", time.UTC, s.nowUS)
+	balance := enforcer.AdjustmentOf(rules.BalanceQuota("USD"), "contoso", rules.UTC, s.nowUS)
 	balance.Limit, balance.Reached = allocator.BalanceLimit(s.funds.Granted, s.funds.Reached), s.reached
 	balance.Extra, balance.Counted, balance.Version = s.left(p)+p.gate, p.gate, s.version
 	// Gateways may still give away tokens that the books have counted as free already, so their price is kept back.
@@ -222,7 +222,7 @@ func (s *shop) publish() {
 	slices.SortFunc(balance.Later, func(a, b allocator.LaterExtra) int { return cmp.Compare(a.FromUS, b.FromUS) })
 	s.store.adjustments = []allocator.Adjustment{balance}
 	for _, q := range s.snapshot.Standing(rules.NamedPrincipal("contoso", "", ""), s.nowUS).Tariff.Allowances {
-		allowance := enforcer.AdjustmentOf(q, "contoso", time.UTC, s.nowUS)
+		allowance := enforcer.AdjustmentOf(q, "contoso", rules.UTC, s.nowUS)
 		allowance.Extra, allowance.Counted, allowance.Version = p.free+gateFree-s.included, p.free, s.version
 		for _, step := range append([]allocator.LaterExtra{{Extra: balance.Extra}}, balance.Later...) {
 			if step.Extra < p.gate { // from then on the balance cannot pay for them

@@ -41,7 +41,7 @@ type PeriodParams struct {
 }
 
 type closeRequest struct {
-	Period string `path:"period" doc:"A month such as 2026-11, in each tenant's time zone; or due, for all that have ended."`
+	Period string `path:"period" doc:"Each tenant's period that starts in a month such as 2026-11, or the date of a second one; or due, for all that have ended."`
 	PeriodParams
 	OmitInvoices bool   `query:"omit_invoices" doc:"Answer with no invoices, for a caller that pages through GET /v1/invoices."`
 	Preview      string `query:"preview" maxLength:"64" doc:"The id of a preview of the same period and tenant. If the amounts differ from it, the answer is 409 and nothing is issued."`
@@ -56,7 +56,7 @@ func (in *closeRequest) Resolve(ctx huma.Context) []error {
 }
 
 type previewRequest struct {
-	Period string `path:"period" doc:"A month such as 2026-11, in each tenant's time zone."`
+	Period string `path:"period" doc:"Each tenant's period that starts in a month such as 2026-11, or the date of a second one."`
 	PeriodParams
 }
 
@@ -119,7 +119,7 @@ type tenantLineRequest struct {
 
 type estimateRequest struct {
 	ObjectID
-	Period string `path:"period" doc:"A month such as 2026-11, in the tenant's time zone."`
+	Period string `path:"period" doc:"The tenant's period that starts in a month such as 2026-11, or the date of a second one."`
 }
 
 // Estimate is a tenant's invoices for a period, one for each currency. Each says whether it is provisional.

@@ -41,7 +41,7 @@ func amountOfTicks(ticks uint64, currency string) price.Decimal {
 
 // CapRequest sets a tenant's own cap.
 type CapRequest struct {
-	Spend string `json:"spend" maxLength:"64" example:"100.00" doc:"The most that a calendar month's usage may cost, in the currency of the tenant's price."`
+	Spend string `json:"spend" maxLength:"64" example:"100.00" doc:"The most that a period's usage may cost, in the currency of the tenant's price."`
 }
 
 // CapReceipt is a tenant's caps after a change.

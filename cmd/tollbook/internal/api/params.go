@@ -1,12 +1,15 @@
 package api
 
 import (
+	"context"
 	"fmt"
+	"slices"
 	"strconv"
 	"time"
 
 	"github.com/danielgtaylor/huma/v2"
 
+	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/civil"
@@ -16,7 +19,7 @@ import (
 type Span struct {
 	From   string `query:"from" doc:"A date or an RFC 3339 time. A date is in UTC, unless the route takes a zone."`
 	To     string `query:"to" doc:"Likewise, and exclusive."`
-	Period string `query:"period" doc:"A month such as 2026-11, in place of from and to. It is in UTC, unless the route takes a zone."`
+	Period string `query:"period" doc:"A month such as 2026-11, in place of from and to. It is in UTC, unless the route takes a zone. For one tenant with a billing_day it is that tenant's period, and may be the date of a second one."`
 }
 
 // Range returns the span's bounds, with dates and months in UTC.
@@ -35,6 +38,9 @@ func (s Span) RangeIn(zoneName string) (books.Range, error) {
 		if s.From != "" || s.To != "" {
 			return all, fmt.Errorf("%w: give a period, or from and to, but not both", books.ErrBadQuery)
 		}
+		if billing.Period(s.Period).IsSecond() && !billing.Period(s.Period).Start().IsZero() {
+			return all, fmt.Errorf("%w: period %s is a date, which names only one tenant's second period in a month; name that tenant, or give a month such as 2026-11", books.ErrBadQuery, s.Period)
+		}
 		if from, err = time.Parse("2006-01", s.Period); err != nil {
 			return all, fmt.Errorf("%w: period %.40q is not a month such as 2026-11", books.ErrBadQuery, s.Period)
 		}
@@ -51,6 +57,28 @@ func (s Span) RangeIn(zoneName string) (books.Range, error) {
 	}
 	clamp := func(t time.Time) int64 { return min(max(t.UnixMicro(), all.FromUS), all.ToUS) }
 	return books.Range{FromUS: clamp(from), ToUS: clamp(to)}, nil
+}
+
+// Check reports what [Span.RangeIn] does, but lets through the date of a second period, which only the ledger can judge.
+func (s Span) Check(zoneName string) error {
+	if period, err := billing.ParsePeriod(s.Period); err == nil {
+		s.Period = string(period.Month())
+	}
+	_, err := s.RangeIn(zoneName)
+	return err
+}
+
+// rangeFor is [Span.RangeIn], but a period is the tenant's own if that has had a billing day.
+func (s Span) rangeFor(ctx context.Context, ledger *billing.Ledger, tenant, zoneName string) (books.Range, error) {
+	if period, err := billing.ParsePeriod(s.Period); err == nil && tenant != "" && s.Check(zoneName) == nil {
+		own, err := ledger.OwnPeriods(ctx, tenant, period.Month())
+		if i := slices.IndexFunc(own, func(b billing.Bounds) bool { return b.Period == period }); i >= 0 {
+			return own[i].Range(), nil
+		} else if err != nil {
+			return books.Range{}, err
+		}
+	}
+	return s.RangeIn(zoneName)
 }
 
 // loadZone takes an IANA name, or an empty one for UTC.

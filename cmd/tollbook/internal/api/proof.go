@@ -92,25 +92,26 @@ func waitForSpool(ctx context.Context, drain func(context.Context) error, waitMS
 
 func (h proofHandlers) verify(ctx context.Context, in *ProofRequest) (proof.Proof, error) {
 	span, err := in.Range()
+	if period, notBillable := billing.ParsePeriod(in.Period); notBillable == nil && in.Check("UTC") == nil {
+		span, err = h.ledger.Span(ctx, period)
+	}
 	if err != nil {
 		return proof.Proof{}, err
-	}
-	if period, notBillable := billing.ParsePeriod(in.Period); notBillable == nil {
-		if span, err = h.ledger.Span(ctx, period); err != nil {
-			return proof.Proof{}, err
-		}
 	}
 	return h.keeper.Prover.Prove(ctx, span, waitForSpool(ctx, h.drain, in.WaitMS))
 }
 
 func (h proofHandlers) reconcile(ctx context.Context, in *reconcileRequest) (reconcile.Report, error) {
-	span, err := in.Range()
-	if err != nil {
+	if err := in.Check("UTC"); err != nil {
 		return reconcile.Report{}, err
 	}
 	opts := reconcile.Options{Tenant: in.Tenant, Rows: in.Rows, Wait: waitForSpool(ctx, h.drain, in.WaitMS)}
 	if in.Period != "" {
 		return reconcile.RunPeriod(ctx, h.warehouse, h.keeper, h.ledger, billing.Period(in.Period), opts)
+	}
+	span, err := in.Range()
+	if err != nil {
+		return reconcile.Report{}, err
 	}
 	return reconcile.Run(ctx, h.warehouse, h.keeper, span, opts)
 }

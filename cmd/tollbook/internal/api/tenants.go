@@ -35,6 +35,9 @@ type Account struct {
 	Timezone  string       `json:"timezone"`
 	Active    bool         `json:"active" doc:"False before the tenant starts, and after it ends."`
 	Suspended bool         `json:"suspended"`
+	// Period and LastPeriod are nil for a tenant that has always been billed by calendar months.
+	Period     *billing.Bounds `json:"period,omitempty" doc:"The running period of a tenant that has, or has had, a billing_day."`
+	LastPeriod *billing.Bounds `json:"last_period,omitempty" doc:"The one before."`
 }
 
 // TenantLimits is the limits of a tenant's plan, with its override and its own cap.
@@ -91,7 +94,11 @@ func (h tenantHandlers) account(ctx context.Context, in *getRequest) (Account, e
 		return Account{}, err
 	}
 	tenant, err := h.tenants.configured(ctx, in.id)
-	return Account{in.id, tenant.Name, st.Terms.Plan, st.Terms.Tier, st.Zone.String(), st.Active, st.Suspended}, err
+	if err != nil {
+		return Account{}, err
+	}
+	current, last, err := h.ledger.PeriodsAt(ctx, in.id, h.tenants.now())
+	return Account{in.id, tenant.Name, st.Terms.Plan, st.Terms.Tier, st.Zone.String(), st.Active, st.Suspended, current, last}, err
 }
 
 func (h tenantHandlers) limits(ctx context.Context, in *getRequest) (TenantLimits, error) {
@@ -119,7 +126,7 @@ func (h tenantHandlers) limits(ctx context.Context, in *getRequest) (TenantLimit
 			l.Spend, l.Meter = amountOfTicks(q.Size, out.Currency), ""
 		}
 		if q.Per != "" {
-			l.From, l.Resets = q.Per.Bounds(h.tenants.now(), st.Zone)
+			l.From, l.Resets = st.Bounds(q.Per, h.tenants.now())
 			if err := h.addSpent(ctx, in.id, out.Currency, q, &l); err != nil {
 				return out, err
 			}

@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/schemas"
@@ -31,8 +32,8 @@ type RecordFilters struct {
 	Dimension   string `query:"dimension" maxLength:"2049" doc:"A dimension and its value, such as model=large."`
 }
 
-func (f *Filters) filter(c caller, zone string) (books.Filter, error) {
-	services, err := c.servicesToRead(f.Service)
+func (f *Filters) filter(ctx context.Context, ledger *billing.Ledger, zone string) (books.Filter, error) {
+	services, err := callerOf(ctx).servicesToRead(f.Service)
 	if err != nil {
 		return books.Filter{}, err
 	}
@@ -42,7 +43,7 @@ func (f *Filters) filter(c caller, zone string) (books.Filter, error) {
 	} else if f.Dimension != "" {
 		return books.Filter{}, fmt.Errorf("%w: dimension %.60q is not a name and a value, such as model=large", books.ErrBadQuery, f.Dimension)
 	}
-	r, err := f.RangeIn(zone)
+	r, err := f.rangeFor(ctx, ledger, f.Tenant, zone)
 	return books.Filter{
 		Range: r, Tenant: f.Tenant, Application: f.Application, Credential: f.Credential,
 		Services: services, API: f.API, Verdict: f.Verdict, Scope: f.Scope, Policy: f.Policy, Event: f.Event, Dimensions: dimensions,
@@ -115,12 +116,13 @@ type EpisodePage struct {
 // usageHandlers serves totals and single records, of all tenants or of one.
 type usageHandlers struct {
 	warehouse *books.Warehouse
+	ledger    *billing.Ledger
 	tenants   tenantDirectory
 	maxRows   int
 }
 
 func mountUsage(r *router, b *Backend) {
-	h := usageHandlers{b.Warehouse, tenantsOf(b), r.maxRows}
+	h := usageHandlers{b.Warehouse, b.Ledger, tenantsOf(b), r.maxRows}
 	handle(r, operation("GET /usage", "Total the records", tokens.RoleOwner, tokens.RoleFinance), h.usage)
 	handle(r, operation("GET /history", "List records, newest first", tokens.RoleOwner, tokens.RoleFinance), h.history)
 	handle(r, objectOperation("GET /tenants/{id}/usage", "Total a tenant's records", tokens.RoleFinance, tokens.RoleTenant),
@@ -141,7 +143,7 @@ func mountUsage(r *router, b *Backend) {
 }
 
 func (h usageHandlers) usage(ctx context.Context, in *usageRequest) (page UsagePage, err error) {
-	filter, err := in.filter(callerOf(ctx), in.Zone)
+	filter, err := in.filter(ctx, h.ledger, in.Zone)
 	if err != nil {
 		return page, err
 	}
@@ -154,7 +156,7 @@ func (h usageHandlers) usage(ctx context.Context, in *usageRequest) (page UsageP
 }
 
 func (h usageHandlers) history(ctx context.Context, in *historyRequest) (books.HistoryPage, error) {
-	filter, err := in.filter(callerOf(ctx), "UTC")
+	filter, err := in.filter(ctx, h.ledger, "UTC")
 	if err != nil {
 		return books.HistoryPage{}, err
 	}
@@ -180,7 +182,7 @@ func (h usageHandlers) episodes(ctx context.Context, in *episodesRequest) (page 
 	if _, err := h.tenants.standing(ctx, in.id); err != nil {
 		return page, err
 	}
-	filter, err := (&Filters{in.RecordFilters, in.id}).filter(callerOf(ctx), "UTC")
+	filter, err := (&Filters{in.RecordFilters, in.id}).filter(ctx, h.ledger, "UTC")
 	if err != nil {
 		return page, err
 	}

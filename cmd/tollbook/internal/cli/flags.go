@@ -113,8 +113,7 @@ func spanFlags(cmd *cobra.Command) query {
 	q.flag(cmd, "period", "a UTC `month` such as 2026-11, in place of --from and --to")
 	beforeRun(cmd, func([]string) error {
 		given := q.values()
-		_, err := api.Span{From: given["from"], To: given["to"], Period: given["period"]}.RangeIn(given["zone"])
-		return err
+		return api.Span{From: given["from"], To: given["to"], Period: given["period"]}.Check(given["zone"])
 	})
 	return q
 }

@@ -8,6 +8,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -84,8 +85,12 @@ func limitsView(result api.TenantLimits) view {
 			}
 			return number(n.Whole)
 		}
+		limit := limitText(l.Limit)
+		if zone, err := time.LoadLocation(result.Timezone); err == nil && (l.From.In(zone).Day() != 1 || l.Resets.In(zone).Day() != 1) {
+			limit = strings.Replace(limit, "a calendar month", "a billing period", 1)
+		}
 		add := func(h api.Holder, used, remaining cell) {
-			t.add(text(l.Scope), text(l.Name), text(limitText(l.Limit)), text(h.Application), text(h.Credential), used, remaining, timestamp(l.Resets))
+			t.add(text(l.Scope), text(l.Name), text(limit), text(h.Application), text(h.Credential), used, remaining, timestamp(l.Resets))
 			if !h.Unrecorded.IsZero() {
 				notes = append(notes, fmt.Sprintf("%s: used includes %s that gateways may have served whose records were lost, which is not billed",
 					path.Join(l.Name, h.Application, h.Credential), h.Unrecorded))

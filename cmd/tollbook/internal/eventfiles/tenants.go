@@ -11,23 +11,24 @@ import (
 )
 
 // forTenant returns the time to record for a text that was read as at. With no --zone, a date alone is that day on the
-// tenant's calendar, and a time is in UTC unless that would decide its month.
+// tenant's calendar, and a time is in UTC unless that would decide its period.
 func (l *layout) forTenant(tenant, text string, at time.Time) (time.Time, error) {
 	if l.opts.Zone != nil {
 		return at, nil
 	}
 	local := l.times
-	local.zone = l.snapshot.Standing(rules.NamedPrincipal(tenant, "", ""), at.UnixMicro()).Zone
-	if local.zone == nil || local.zone == time.UTC {
+	calendar := l.snapshot.Standing(rules.NamedPrincipal(tenant, "", ""), at.UnixMicro()).Calendar
+	if local.zone = calendar.Zone; local.zone == nil || local.zone == time.UTC {
 		return at, nil
 	}
 	there, err := local.read(text)
+	from, to := calendar.Bounds(rules.Month, at)
 	switch {
 	case err != nil || there.Equal(at):
 		return at, nil
 	case isDateAlone(text):
 		return there, nil
-	case there.In(local.zone).Month() != at.In(local.zone).Month():
+	case there.Before(from) || !there.Before(to):
 		return at, ambiguity(fmt.Sprintf("has no zone, so its month is ambiguous for a tenant that is billed in %s. "+
 			"Give the zone in which it was written, such as --zone UTC or --zone %[1]s", local.zone))
 	}

@@ -97,7 +97,15 @@ func dateRange(first, last time.Time) string {
 
 func periodOf(date time.Time) billing.Period { return billing.Period(date.Format(periodLayout)) }
 
-func month(p billing.Period) string { return p.Start().Format("January 2006") }
+func month(p billing.Period) string { return p.Title() }
+
+// periods returns the running period of the page's tenant, and the one before.
+func (p *page) periods() (current, last billing.Period) {
+	if a := p.Account; a.Period != nil {
+		return a.Period.Period, a.LastPeriod.Period
+	}
+	return periodOf(p.today()), p.lastMonth()
+}
 
 func (c calendar) lastMonth() billing.Period {
 	return periodOf(c.today().AddDate(0, 0, -c.today().Day()))
@@ -174,6 +182,11 @@ func (p *page) Presets(current span) (choices []choice) {
 	add("Today", today, today)
 	add("7 days", today.AddDate(0, 0, -6), today)
 	add("30 days", today.AddDate(0, 0, -29), today)
+	if this, last := p.Account.Period, p.Account.LastPeriod; this != nil && !this.From.After(p.now) {
+		add("This period", dateOf(this.From.In(p.zone)), today)
+		add("Last period", dateOf(last.From.In(p.zone)), dateOf(last.To.Add(-time.Second).In(p.zone)))
+		return choices
+	}
 	add("This month", month, today)
 	add("Last month", month.AddDate(0, -1, 0), month.AddDate(0, 0, -1))
 	return choices

@@ -23,7 +23,8 @@ type invoicesData struct {
 }
 
 func invoicesPage(p *page) (err error) {
-	data := invoicesData{page: p, Period: periodOf(p.today())}
+	current, before := p.periods()
+	data := invoicesData{page: p, Period: current}
 	// A thousand is over 80 years of months, so one page has them all.
 	if data.InvoicePage, err = get[api.InvoicePage](p, p.tenantPath("invoices"), params{"limit": strconv.Itoa(api.MaxInvoices)}); err != nil {
 		return err
@@ -33,7 +34,6 @@ func invoicesPage(p *page) (err error) {
 	if data.SoFar, err = getEstimate(p, data.Period); err != nil {
 		return err
 	}
-	before := p.lastMonth()
 	if len(data.SoFar) > 0 && len(data.Invoices) > 0 && data.Invoices[0].Period < before {
 		data.Unclosed = before
 	}

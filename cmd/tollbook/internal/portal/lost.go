@@ -26,7 +26,7 @@ type lostData struct {
 
 // lostPage shows the lost streams that hold up a close, and those of one month that were waived.
 func lostPage(p *page) (err error) {
-	data := lostData{page: p, Period: cmp.Or(billing.Period(p.Param("period")), periodOf(p.today()))}
+	data := lostData{page: p, Period: cmp.Or(billing.Period(p.Param("period")).Month(), periodOf(p.today()))}
 	if data.LostList, err = get[api.LostList](p, "/streams/lost", nil); err != nil {
 		return err
 	}

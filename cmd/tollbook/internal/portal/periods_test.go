@@ -8,9 +8,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/server"
 	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/rules/config"
+	"github.com/tollbook/tollbook/reconcile"
 )
 
 const newYorkConfig = `
@@ -79,4 +81,30 @@ func TestThePortalClosesOnlyAtTheAmountsThatItShowed(t *testing.T) {
 	for range 2 {
 		finance.post(200, "close", fresh, "The period is closed", "INV-000001", "49,005.50")
 	}
+}
+
+func TestAPeriodIsItsTenantsOwnWhereverItIsNamed(t *testing.T) {
+	s := booksIn(t, t.TempDir())
+	s.call(t, "PUT /v1/tenants/signed", `{"plan":"team","starts":"2015-05-10","billing_day":15}`, "If-None-Match: *")
+	s.call(t, "PUT /v1/tenants/signed/applications/web", `{}`, "If-None-Match: *")
+	s.call(t, "PUT /v1/tenants/signed/applications/web/credentials/office", `{"cidr":"198.18.7.0/24"}`, "If-None-Match: *")
+	// One call a day, from 12 May to 20 June.
+	s.importLog(t, logLines(40, "198.18.7.1", "/", 200, time.Date(2015, 5, 12, 12, 0, 0, 0, time.UTC), 24*time.Hour))
+	for period, calls := range map[string]uint64{"2015-05": 3, "2015-05-15": 31, "2015-06": 6} {
+		s.call(t, "POST /v1/periods/"+period+"/close", "")
+		if rows := decoded[api.UsagePage](s.call(t, "GET /v1/usage?tenant=signed&period="+period, "")).Rows; len(rows) != 1 || rows[0].Allow != calls {
+			t.Errorf("the usage of %s is %+v, want %d calls", period, rows, calls)
+		}
+		for _, tenant := range []string{"", "&tenant=signed"} {
+			r := decoded[reconcile.Report](s.call(t, "GET /v1/reconcile?period="+period+tenant, ""))
+			if len(r.Exceptions) > 0 || !r.Billing.Closed || tenant != "" && r.Totals.Billable != calls {
+				t.Errorf("the report of %s%s has %d billable records, and %+v", period, tenant, r.Totals.Billable, r.Exceptions)
+			}
+		}
+	}
+	staff := withToken(t, s.Address.Admin, s.Token)
+	staff.get(200, "period?period=2015-05", "a second period", "period=2015-05-15")
+	staff.get(200, "period?period=2015-05-15", "15 May 2015", "signed")
+	staff.get(200, "invoices?tenant=signed", "This period is 15 ", "10 May to 14 May 2015", "817.58")
+	staff.get(200, "invoice?tenant=signed&period=2015-05-15", "15 May to 14 Jun 2015")
 }

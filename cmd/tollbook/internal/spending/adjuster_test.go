@@ -125,7 +125,7 @@ func (r *rig) standing(tenant string) rules.Standing {
 // wantLeft compares what a ceiling has left past the books' records, now and from each later time.
 func (r *rig) wantLeft(tenant string, q *rules.Quota, want string) {
 	r.t.Helper()
-	key := enforcer.AdjustmentOf(q, tenant, time.UTC, r.nowUS.Load()).Key
+	key := enforcer.AdjustmentOf(q, tenant, rules.UTC, r.nowUS.Load()).Key
 	stored, err := r.Table.Get(r.t.Context(), []allocator.Key{key})
 	r.check(err)
 	a := stored[key]

@@ -58,7 +58,11 @@ func newFigures(p *billing.Position, snapshot *rules.Snapshot, completeUS int64)
 	if p.Next != nil {
 		f.months = append(f.months, p.Next.Unused())
 	}
-	f.now = f.standingAt(p.NowUS)
+	if f.now = f.standingAt(p.NowUS); f.now.MovesAfter(p.NowUS) {
+		// Until a change of billing day takes effect, the gate's month may end before the books' does.
+		_, end := f.now.Bounds(rules.Month, time.UnixMicro(p.NowUS))
+		f.dueAt(end.UnixMicro())
+	}
 	for m := range f.months {
 		for i, part := range f.months[m].Charged() {
 			if part.To.UnixMicro() > completeUS {
@@ -107,7 +111,7 @@ func monthlySpend(st *rules.Standing) *rules.Quota {
 }
 
 func balanceAdjustment(tenant, currency string, nowUS int64) allocator.Adjustment {
-	return enforcer.AdjustmentOf(rules.BalanceQuota(currency), tenant, time.UTC, nowUS)
+	return enforcer.AdjustmentOf(rules.BalanceQuota(currency), tenant, rules.UTC, nowUS)
 }
 
 // keys lists those whose stored adjustments [figures.work] needs.
@@ -118,7 +122,7 @@ func (f *figures) keys() (keys []allocator.Key) {
 	for _, s := range f.spans {
 		for _, q := range append(slices.Clone(s.allowances()), monthlySpend(&s.standing)) {
 			if q != nil {
-				keys = append(keys, enforcer.AdjustmentOf(q, f.Tenant, s.standing.Zone, s.startUS(f.NowUS)).Key)
+				keys = append(keys, enforcer.AdjustmentOf(q, f.Tenant, s.standing.Calendar, s.startUS(f.NowUS)).Key)
 			}
 		}
 	}
@@ -151,7 +155,7 @@ func (f *figures) work(stored map[allocator.Key]allocator.Adjustment) ([]allocat
 			return a.Extra == 0 && a.Counted == 0 && len(a.Later) == 0 && grantedIn(&a) <= 0
 		}
 		return a.Extra == old.Extra && a.Counted == old.Counted && a.Reached == old.Reached && slices.Equal(a.Later, old.Later) &&
-			a.Limit.Size == old.Limit.Size && a.Limit.Floor == old.Limit.Floor
+			a.Limit.Size == old.Limit.Size && a.Limit.Floor == old.Limit.Floor && a.Limit.ExpiresUS == old.Limit.ExpiresUS
 	}), nil
 }
 
@@ -175,7 +179,7 @@ func (f *figures) set(a allocator.Adjustment, fromUS, extra int64) {
 func units(n uint64) int64 { return int64(min(n, 2*schemas.MaxQuantity)) }
 
 func (f *figures) allowanceAdjustment(s *span, q *rules.Quota) allocator.Adjustment {
-	a := enforcer.AdjustmentOf(q, f.Tenant, s.standing.Zone, s.startUS(f.NowUS))
+	a := enforcer.AdjustmentOf(q, f.Tenant, s.standing.Calendar, s.startUS(f.NowUS))
 	a.Counted = units(f.months[s.month].Gate[q.Meter].Ceil())
 	return a
 }
@@ -242,7 +246,7 @@ func (f *figures) addSpendLimit(s *span) error {
 	if err != nil {
 		return err
 	}
-	a := enforcer.AdjustmentOf(q, f.Tenant, s.standing.Zone, s.startUS(f.NowUS))
+	a := enforcer.AdjustmentOf(q, f.Tenant, s.standing.Calendar, s.startUS(f.NowUS))
 	a.Counted = int64(price.Ticks(month.Gate[schemas.MeterSpend]))
 	f.set(a, s.From.UnixMicro(), a.Counted+margin.Room(int64(q.Size)-int64(price.Ticks(month.Cost[currency])))-int64(q.Size))
 	return nil

@@ -19,7 +19,7 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-// longestPeriod is more than any calendar period. It bounds what is read of lost streams and of a restored store's gap.
+// longestPeriod is more than any period, whatever its billing day. It bounds what is read of lost streams and of a restored store's gap.
 // A balance's older records need neither: its adjustment has their sum, and [Records.Count] reads all of time.
 const longestPeriod = 33 * 24 * time.Hour
 
