@@ -98,8 +98,12 @@ func TestATenantListedAfterACloseStartsWhereThatEnded(t *testing.T) {
 	r.closeDueOn("2015-03-02")
 	r.set("2015-03-10")
 	r.apply(monthlyPlan + `tenants: {dated: {plan: m, billing_day: 12, starts: 2015-03-12}, undated: {plan: m, billing_day: 15}}`)
-	_, _, err := r.Balances.Add(r.ctx, GrantRequest{Tenant: "dated", ID: "g", Amount: "5.00", Actor: "finance"})
+	_, _, err := r.Balances.Add(r.ctx, GrantRequest{Tenant: "dated", ID: "g", Amount: "5.00", Currency: "USD", Actor: "finance"})
 	check(t, err)
+	positions, err := r.Balances.Read(r.ctx, BalanceQuery{Tenants: []string{"dated"}})
+	if check(t, err); positions[0].Err != nil || positions[0].Balance("USD").Left != schemas.Whole(5) {
+		t.Fatalf("before it starts, the tenant stands at %+v", positions[0])
+	}
 	r.record(call("dated", "2015-04-05", 8))
 	r.wantPeriods(r.closeDueOn("2015-04-15"),
 		"dated 2015-03 03-12..04-12 313.00", "undated 2015-03 03-01..03-15 155.00", "undated 2015-03-15 03-15..04-15 310.00")

@@ -68,7 +68,7 @@ func (d *Document) describe() {
 	}
 	passed := "The records are complete, and each is accounted for. No invoice was checked; for that, reconcile a period."
 	if b := d.Billing; b != nil {
-		d.Title += " of " + time.UnixMicro(d.FromUS).UTC().Format("January 2006")
+		d.Title += " of " + b.Period.Title()
 		passed = "The records are complete, each is accounted for, and the invoices are what the records are worth."
 		if b.Invoices == 1 {
 			scope = append(scope, "invoice "+b.FirstInvoice)

@@ -28,6 +28,7 @@ import (
 var (
 	closeTenants = flag.Int("tenants", 1000, "how many tenants BenchmarkClose invoices")
 	closeRecords = flag.Int("records", 1_000_000, "how many records their month has")
+	closeDays    = flag.Int("billing-days", 1, "over how many billing days those tenants are spread")
 	closeBooks   = flag.String("books", "", "a directory that keeps BenchmarkClose's generated month between runs")
 )
 
@@ -41,6 +42,9 @@ func BenchmarkClose(b *testing.B) {
 		dir = b.TempDir()
 	}
 	dir = filepath.Join(dir, fmt.Sprintf("%d-%d", *closeTenants, *closeRecords))
+	if *closeDays > 1 {
+		dir += fmt.Sprint("-", *closeDays)
+	}
 	generated := dir + ".generated"
 	if _, err := os.Stat(generated); err != nil {
 		generateMonth(b, dir, "")
@@ -127,6 +131,9 @@ tenants:
 		plan := "team"
 		if i%10 == 0 {
 			plan = "[{plan: starter}, {plan: team, from: 2015-05-15}]"
+		}
+		if *closeDays > 1 {
+			plan += fmt.Sprint(", billing_day: ", 1+i%*closeDays)
 		}
 		fmt.Fprintf(&text, " t%d: {plan: %s, timezone: %s}\n", i, plan, []string{"UTC", "Europe/Oslo", "Asia/Tokyo", "America/Lima"}[i%4])
 	}

@@ -125,7 +125,7 @@ func (r *rig) standing(tenant string) rules.Standing {
 // wantLeft compares what a ceiling has left past the books' records, now and from each later time.
 func (r *rig) wantLeft(tenant string, q *rules.Quota, want string) {
 	r.t.Helper()
-	key := enforcer.AdjustmentOf(q, tenant, rules.UTC, r.nowUS.Load()).Key
+	key := enforcer.AdjustmentOf(q, tenant, r.standing(tenant).Calendar, r.nowUS.Load()).Key
 	stored, err := r.Table.Get(r.t.Context(), []allocator.Key{key})
 	r.check(err)
 	a := stored[key]
@@ -205,6 +205,26 @@ func TestAdjustmentsFollowRecordsGrantsAndPrices(t *testing.T) {
 		r.wantLeft("boxed", dollars, "5, 0.49999999 from Jul 31 23:50") // 7.00 cannot pay for one in each
 		r.wantLeft("joiner", included, "30")
 	})
+}
+
+func TestAllowancesAndSpendLimitsFollowTheBillingDay(t *testing.T) {
+	const tenants = "  joiner: {plan: trial, starts: 2025-06-11, billing_day: 20}\n  thrifty: {plan: capped, billing_day: 20}\n  mover: {plan: trial, starts: 2025-06-01%s}\n"
+	r := newRig(t, testengines.SQLite(t), fmt.Sprintf(tenants, ""))
+	r.use("thrifty", time.Date(2025, 5, 19, 0, 0, 0, 0, time.UTC), 100, nil)
+	r.use("thrifty", time.Date(2025, 5, 25, 0, 0, 0, 0, time.UTC), 8, nil)
+	r.step()
+	included, capped := r.standing("joiner").Tariff.Allowances[0], r.standing("thrifty")
+	r.wantLeft("joiner", included, "9") // 9 of 31 days
+	r.wantLeft("thrifty", monthlySpend(&capped), "15")
+
+	r.apply(moneyPlans + fmt.Sprintf(tenants, ", billing_day: 16"))
+	r.step()
+	r.wantLeft("mover", included, "15")
+	r.nowUS.Store(time.Date(2025, 6, 20, 0, 0, 0, 0, time.UTC).UnixMicro())
+	r.step()
+	r.wantLeft("joiner", included, "30")
+	r.wantLeft("mover", included, "30")
+	r.wantLeft("thrifty", monthlySpend(&capped), "20")
 }
 
 func TestATopUpCountsWhileTheWarehouseIsDown(t *testing.T) {
