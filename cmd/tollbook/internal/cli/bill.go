@@ -25,7 +25,7 @@ func billCommand(conn *connector, out *printer) *cobra.Command {
 
 // periodFlags adds --period, and --tenant as a parameter of q.
 func periodFlags(cmd *cobra.Command, q query) (period, tenant *string) {
-	period = cmd.Flags().String("period", "", "a `month` such as 2026-11, in each tenant's time zone")
+	period = cmd.Flags().String("period", "", "each tenant's period that starts in a `month` such as 2026-11, or the date of a second one")
 	tenant = q.flag(cmd, "tenant", "only the tenant of this `name`")
 	beforeRun(cmd, func([]string) (err error) {
 		if cmd.Flags().Changed("tenant") && *tenant == "" {
@@ -111,6 +111,7 @@ func printPreviewStatus(p page, preview billing.Preview, period string) {
 		p.line("PROVISIONAL: %s has ended and its records are complete, so it can be closed.", period)
 	}
 	printDeadLetters(p, preview.DeadLetters)
+	printSecondPeriods(p, preview.SecondPeriods, "preview")
 	if preview.Provisional && preview.Ended { // the id leaves out tenants whose month is still running
 		p.line("To close only at these amounts, give `bill close` the flag --preview %s", preview.ID)
 	}
@@ -229,7 +230,8 @@ func printCloseStatus(p page, result billing.Result) {
 		} else {
 			listed[g]++
 		}
-		if o.Status == billing.StatusNotEnded || o.Status == billing.StatusIncomplete {
+		// With billing days, most tenants' periods are under way whenever those that are due are closed.
+		if o.Status == billing.StatusNotEnded && !result.Complete || o.Status == billing.StatusIncomplete {
 			open.add(text(o.Tenant), text(o.Period), text(statusText(o.Status)), timestamp(o.Ends))
 		}
 	}
@@ -242,8 +244,15 @@ func printCloseStatus(p page, result billing.Result) {
 	}
 	printGaps(p, result.Gaps)
 	printDeadLetters(p, result.DeadLetters)
+	printSecondPeriods(p, result.SecondPeriods, "close")
 	p.section("Left open:", open)
 	p.line("")
+}
+
+func printSecondPeriods(p page, periods []billing.Period, command string) {
+	for _, period := range periods {
+		p.line("Some tenants have a second period in this month: tollbook bill %s --period %s", command, period)
+	}
 }
 
 func printDeadLetters(p page, n uint64) {
