@@ -94,6 +94,8 @@ func (s statementView) Heading(i int) string {
 		switch l.Kind {
 		case price.Correction:
 			return "Corrections to earlier periods"
+		case price.Commit:
+			return "Commitment"
 		case price.Prepaid:
 			return "Prepaid balance"
 		}
@@ -116,6 +118,9 @@ func (s statementView) Details(l billing.Line) (details []detail, err error) {
 	}
 	for _, d := range l.Draws {
 		details = append(details, detail{Label: d.Label(), Amount: human.Price(d.Amount, s.Currency)})
+	}
+	if working := l.Working(); working != "" {
+		details = append(details, detail{Label: working})
 	}
 	if l.Kind != price.Usage {
 		return details, nil

@@ -48,6 +48,18 @@ func money(r *reconcile.Report) *Table {
 		t.add(text(m.Currency), amount(m.Invoiced), amount(m.Corrections), amount(m.Recomputed), amount(m.Difference),
 			amount(m.Pending), amount(m.Unexplained).mustBeZero(), amount(m.Carried), amount(m.Credits), amount(m.Net), amount(m.Open))
 	}
+	insert := func(before string, c Column, of func(reconcile.Money) string) {
+		if !slices.ContainsFunc(r.Money, func(m reconcile.Money) bool { return of(m) != "" }) {
+			return
+		}
+		at := slices.IndexFunc(t.Columns, func(c Column) bool { return c.Name == before })
+		t.Columns = slices.Insert(t.Columns, at, c)
+		for i, m := range r.Money {
+			t.Rows[i].Cells = slices.Insert(t.Rows[i].Cells, at, amount(of(m)))
+		}
+	}
+	insert("carried", column("discounts", "Discounts, already off what was invoiced"), func(m reconcile.Money) string { return m.Discounts })
+	insert("carried", column("commitments", "True-ups of commitments on these invoices"), func(m reconcile.Money) string { return m.Commitments })
 	if slices.ContainsFunc(r.Money, func(m reconcile.Money) bool { return m.Prepaid != "" }) {
 		net := slices.IndexFunc(t.Columns, func(c Column) bool { return c.Name == "net" })
 		t.Columns = append(slices.Insert(t.Columns, net, column("prepaid", "Paid from balances on these invoices")),

@@ -40,7 +40,7 @@ func tenantsCommand(conn *connector) *cobra.Command {
 	remove := o.delete()
 	remove.Short = "Delete a tenant, and revoke its keys and tokens for good; its invoices and usage stay"
 	return group("tenants", "Manage tenants", o.list("external-id"), o.get(), signUpCommand(conn), o.put(), remove, o.versions(), o.rollBack(),
-		suspendCommand(conn), resumeCommand(conn), limits, capCommand(conn))
+		suspendCommand(conn), resumeCommand(conn), limits, capCommand(conn), contractCommand(conn))
 }
 
 func capCommand(conn *connector) *cobra.Command {
