@@ -14,7 +14,7 @@ import (
 func (d *Decision) AwaitOutcome(r *schemas.Record) rules.BillableStatuses {
 	// An amendment dates its request by r's time. The counters must do so too, to agree with the records.
 	d.decidedUS = r.TimeUS
-	return d.standing.Terms.Billable()
+	return d.standing.Billable()
 }
 
 // Release gives back a request's slots, its reservations and its place in the service's load, and charges no meter.

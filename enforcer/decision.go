@@ -151,7 +151,15 @@ func (d *Decision) Fill(r *schemas.Record, status int) {
 	}
 	r.RetryAfterMS = uint64((d.RetryAfter + time.Millisecond - 1) / time.Millisecond)
 	r.Status, r.Snapshot, r.Degraded = uint64(max(status, 0)), d.Snapshot, d.Degraded
-	r.Unbilled = d.Verdict == schemas.Allow && (d.Exempt || !d.standing.Active || !d.snapshot.Bills(d.standing.Terms, status))
+	r.Unbilled = d.Verdict == schemas.Allow && (d.Exempt || !d.standing.Active || !d.snapshot.Bills(&d.standing, status))
+}
+
+// MarkUnbilledStatus notes it in a filled record if only its status keeps it from being billed. Call it
+// for a request that reached its service, once the record has its meters.
+func (d *Decision) MarkUnbilledStatus(r *schemas.Record) {
+	if r.Unbilled && !d.Exempt && d.standing.Active {
+		r.MarkUnbilledStatus()
+	}
 }
 
 // NeedsResponse says why a gateway with this sight of the response cannot serve the

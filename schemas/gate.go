@@ -10,7 +10,21 @@ const (
 
 	// MeterSpend is what a request took of its spend limits: its cost at the dearest rates, with nothing included.
 	MeterSpend = gatePrefix + "spend"
+	// MeterUnbilledStatus is 1 in a request that is unbilled only because its plan did not bill its status.
+	// A change of the plan's billable can bill such a request, and no other that is unbilled.
+	MeterUnbilledStatus = gatePrefix + "unbilled_status"
 )
+
+// MarkUnbilledStatus gives the record [MeterUnbilledStatus], unless no plan could bill its status.
+func (r *Record) MarkUnbilledStatus() {
+	if r.Status >= 500 {
+		return
+	}
+	if r.Meters == nil {
+		r.Meters = map[string]Quantity{}
+	}
+	r.Meters[MeterUnbilledStatus] = Whole(1)
+}
 
 // IsGateMeter reports whether a meter is one that a gateway writes for its own count.
 func IsGateMeter(name string) bool { return strings.HasPrefix(name, gatePrefix) }

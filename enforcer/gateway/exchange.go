@@ -132,6 +132,9 @@ func (x *exchange) record(status int, bytes int64, delivered bool) bool {
 	if x.meters != nil {
 		x.closeMeters(delivered)
 	}
+	if delivered {
+		x.decision.MarkUnbilledStatus(&x.entry)
+	}
 	x.decision.Settle(&x.entry)
 	return x.write()
 }

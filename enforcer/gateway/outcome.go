@@ -120,6 +120,8 @@ func (a *Awaited) amendment(o *LoggedOutcome) schemas.Record {
 	// With a lower status the proxy has served the request itself, as from a cache or a file.
 	if o.Undelivered && status >= http.StatusBadRequest {
 		r.Unbilled, r.UnreadMeters = r.Unbilled || r.Billable(), nil
+	} else if r.Unbilled {
+		r.MarkUnbilledStatus()
 	}
 	return r
 }

@@ -82,7 +82,7 @@ type Plan struct {
 	Price  strictjson.List[price.Price] `json:"price,omitempty"`
 	// Billable lists the statuses that are billed: classes such as 2xx, or codes such as 404.
 	// With no list, all below 500 are, except 401, 403 and 429. The class 4xx includes those three.
-	Billable strictjson.List[string] `json:"billable,omitempty"`
+	Billable BillableList `json:"billable,omitempty"`
 	// Prepaid refuses a request whose cost the tenant's balance cannot cover.
 	Prepaid bool `json:"prepaid,omitempty"`
 }

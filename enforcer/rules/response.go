@@ -41,7 +41,7 @@ func (s *Snapshot) NeedsResponse(p *Principal, st *Standing, e *Endpoint, sight 
 		why = fmt.Sprintf("route %q has concurrency slots or response meters", e.API)
 	case e.Capacity != nil && e.Capacity.Concurrency > 0:
 		why = "its capacity is a concurrency"
-	case len(t.billable) > 0:
+	case len(st.Billable()) > 0:
 		why = fmt.Sprintf("plan %q bills by status (billable)", t.Plan)
 	case slices.Contains(t.byteCharges, "") || slices.Contains(t.byteCharges, e.API):
 		why = fmt.Sprintf("plan %q charges for bytes", t.Plan)
@@ -136,7 +136,7 @@ func (t *Terms) needs(override []*Quota) (needs []need) {
 			needs = append(needs, q.need(fmt.Sprintf("the override's limit %q", q.Name)))
 		}
 	}
-	if len(t.billable) > 0 {
+	if t.billsByStatus() {
 		needs = append(needs, need{why: fmt.Sprintf("plan %q bills by status (billable)", t.Plan)})
 	}
 	for _, api := range t.byteCharges {

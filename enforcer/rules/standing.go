@@ -3,7 +3,6 @@ package rules
 import (
 	"cmp"
 	"math"
-	"net/http"
 	"slices"
 
 	"github.com/tollbook/tollbook/internal/price"
@@ -23,7 +22,8 @@ type Standing struct {
 
 	ownCap       *Quota
 	contract     *contract
-	unlisted     bool // the tenant is not configured: it is anonymous, or only a proxy names it
+	billable     *DatedStatuses // nil for the default
+	unlisted     bool           // the tenant is not configured: it is anonymous, or only a proxy names it
 	override     *[]*Quota
 	fromUS, toUS int64
 }
@@ -57,6 +57,11 @@ func (s *Snapshot) Standing(p *Principal, nowUS int64) Standing {
 	}
 	st.Terms, st.Active = s.plans.get(plan), st.passed(t.startsUS, nowUS) && !st.passed(t.endsUS, nowUS)
 	st.Suspended, st.KeyExpired = t.suspended, p.expires != nil && st.passed(p.expires.In(t.Zone).UnixMicro(), nowUS)
+	for i := range st.Terms.billable {
+		if entry := &st.Terms.billable[i]; entry.From.IsZero() || st.passed(entry.From.Midnight(t.Zone).UnixMicro(), nowUS) {
+			st.billable = entry
+		}
+	}
 	for i := range st.Terms.tariffs {
 		if tariff := &st.Terms.tariffs[i]; tariff.from.IsZero() || st.passed(tariff.from.Midnight(t.Zone).UnixMicro(), nowUS) {
 			st.Tariff = tariff
@@ -124,38 +129,12 @@ type Terms struct {
 
 	id       ID
 	quotas   []*Quota
-	billable []string
+	billable BillableList
 	// byteCharges are the routes whose bytes have a price. "" stands for all.
 	byteCharges []string
 	prices      []price.Price
 	tariffs     []Tariff
 	links
-}
-
-// Bills reports whether a plan charges for a response with this status. A status of 500 or
-// more is never billable, whatever the answer.
-func (s *Snapshot) Bills(plan *Terms, status int) bool {
-	return plan.Bills(status) || s.firstRelease && len(plan.billable) == 0
-}
-
-// Bills reports whether the plan's billable list takes the status.
-func (t *Terms) Bills(status int) bool { return t.Billable().Has(status) }
-
-// Billable returns the plan's billable list, which the caller must not change.
-func (t *Terms) Billable() BillableStatuses { return t.billable }
-
-// BillableStatuses is a plan's billable list, of entries such as 2xx and 404.
-type BillableStatuses []string
-
-// Has reports whether the list takes the status. An empty list takes all but the
-// upstream's own refusals. Every list takes 0, a response that was never seen.
-func (list BillableStatuses) Has(status int) bool {
-	if len(list) == 0 || status == 0 {
-		return status != http.StatusUnauthorized && status != http.StatusForbidden && status != http.StatusTooManyRequests
-	}
-	return slices.ContainsFunc(list, func(b string) bool {
-		return int(b[0]-'0') == status/100 && (b[1] > '9' || int(b[1]-'0')*10+int(b[2]-'0') == status%100)
-	})
 }
 
 type tenant struct {

@@ -50,11 +50,7 @@ func (pl *Plan) check(p place) {
 	if len(pl.Price) == 0 && slices.ContainsFunc(slices.Concat(pl.Limits.Credential, pl.Limits.Application, pl.Limits.Tenant), func(l Limit) bool { return l.Spend != "" }) {
 		p.at("limits").failf("a spend limit needs the plan to have a price")
 	}
-	for i, status := range pl.Billable {
-		if !statusText.MatchString(status) {
-			p.at("billable").index(i).failf("%.40q is not allowed; use 1xx, 2xx, 3xx, 4xx or a status below 500", status)
-		}
-	}
+	pl.Billable.check(p.at("billable"))
 	for i := range pl.Price {
 		checkPrice(&pl.Price[i], p.at("price").index(i))
 		if i > 0 && !pl.Price[i-1].From.Before(pl.Price[i].From) {

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"encoding"
 	"fmt"
 	"reflect"
@@ -94,6 +95,9 @@ func (d *decoder) decode(n *yaml.Node, into reflect.Value, path []string) {
 	}
 	_, isText := into.Addr().Interface().(encoding.TextUnmarshaler)
 	switch kind := into.Kind(); {
+	case into.Type() == reflect.TypeFor[rules.BillableList]() && startsWithScalar(n):
+		into.Set(reflect.ValueOf(make(rules.BillableList, 1)))
+		d.list(n, into.Index(0).FieldByName("Statuses"), path)
 	case kind == reflect.Slice:
 		d.list(n, into, path)
 	case kind == reflect.Map:
@@ -111,6 +115,14 @@ func (d *decoder) decode(n *yaml.Node, into reflect.Value, path []string) {
 			d.failf(n, path, "%v", err)
 		}
 	}
+}
+
+// startsWithScalar reports whether a node is a plain value, or a list whose first item is one.
+func startsWithScalar(n *yaml.Node) bool {
+	if n.Kind == yaml.SequenceNode && len(n.Content) > 0 {
+		n = cmp.Or(n.Content[0].Alias, n.Content[0])
+	}
+	return n.Kind == yaml.ScalarNode
 }
 
 // list also takes a single value as a list of one.

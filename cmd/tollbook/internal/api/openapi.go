@@ -47,6 +47,7 @@ func describeConfig(registry huma.Registry) {
 	alias[strictjson.List[price.ChargeChange], oneOrMany[price.ChargeChange]](registry)
 	alias[strictjson.List[price.Discount], oneOrMany[price.Discount]](registry)
 	alias[rules.PlanList, planList](registry)
+	alias[rules.BillableList, billableList](registry)
 	alias[rules.Mode, mode](registry)
 	alias[rules.FailMode, failMode](registry)
 	alias[rules.Algorithm, algorithm](registry)
@@ -70,6 +71,7 @@ func alias[T any, As huma.SchemaProvider](registry huma.Registry) {
 type (
 	oneOrMany[T any] struct{}
 	planList         struct{}
+	billableList     struct{}
 	mode             struct{}
 	failMode         struct{}
 	algorithm        struct{}
@@ -105,6 +107,10 @@ func (planList) Schema(registry huma.Registry) *huma.Schema {
 	s := oneOrMany[rules.DatedPlan]{}.Schema(registry)
 	s.OneOf = append(s.OneOf, &huma.Schema{Type: huma.TypeString})
 	return s
+}
+
+func (billableList) Schema(registry huma.Registry) *huma.Schema {
+	return &huma.Schema{AnyOf: slices.Concat(oneOrMany[string]{}.Schema(registry).OneOf, oneOrMany[rules.DatedStatuses]{}.Schema(registry).OneOf)}
 }
 
 func (mode) Schema(huma.Registry) *huma.Schema { return enum(rules.Shadow, rules.Enforce) }

@@ -21,7 +21,8 @@ const (
 	// 401 and 403, and knew one spelling of each route. It read no forwarded
 	// address, no URL without a scheme, and no line after a long hole.
 	// Version 2 knew fewer JSON keys, and found no host in CRI's wrapping.
-	claimVersion     = 3
+	// Version 3 did not mark the requests that are unbilled only for their status.
+	claimVersion     = 4
 	chunkLines       = 8192 // in one row of import_prints
 	fingerprintBytes = 8
 )

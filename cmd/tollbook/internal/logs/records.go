@@ -84,6 +84,9 @@ func (res *resolver) resolve(e *accesslog.Entry, r *schemas.Record) outcome {
 		d.Verdict, d.Policy, r.Bytes = schemas.Deny, loggedPolicy, 0
 	}
 	fillAsLogged(r, d, e) // marks an unknown caller unbilled, since it has no active plan
+	if e.Flags&accesslog.Unserved == 0 && res.version > 3 {
+		d.MarkUnbilledStatus(r)
+	}
 	return result
 }
 
