@@ -25,6 +25,8 @@ type Part struct {
 	IfSeen bool `json:"if_seen,omitempty"`
 	// Prepaid marks days whose usage is all drawn from the balance, even past 0.
 	Prepaid bool `json:"prepaid,omitempty"`
+	// Billable is set if the plan has ever changed the statuses that it bills. It then overrules what the records say.
+	Billable []BilledStatuses `json:"billable,omitempty"`
 }
 
 func (p *Part) holds(timeUS int64) bool {
@@ -120,6 +122,7 @@ type accountUsage struct {
 	uncharged Uncharged
 	// called says that the tenant has a record in the period, and seen that one is in an IfSeen part.
 	called, seen bool
+	records      uint64        // the billable ones
 	amendment    *accountUsage // of the amended terms, if there are any
 }
 
@@ -149,7 +152,9 @@ func (a *Account) usageOf(usage Usage) *accountUsage {
 }
 
 func (t *accountUsage) add(u *books.Metered) {
-	t.called = t.called || t.From.UnixMicro() <= u.FromUS && u.FromUS < t.To.UnixMicro()
+	if t.From.UnixMicro() <= u.FromUS && u.FromUS < t.To.UnixMicro() {
+		t.called, t.records = true, t.records+u.Requests+u.Events
+	}
 	for i := range t.Parts {
 		p := &t.Parts[i]
 		if !p.holds(u.FromUS) {
@@ -192,7 +197,7 @@ func (t *accountUsage) lines() (lines []Line, err error) {
 	for i := 0; i < len(parts); i += together {
 		priced, err := price.Month(parts[i:i+together], charged[i].Of)
 		if err != nil {
-			return nil, fmt.Errorf("pricing %s for tenant %q: %w", t.Period, t.Tenant, err)
+			return nil, fmt.Errorf("pricing %s for tenant %q: %w; if a record is wrong, `tollbook usage exclude` takes it out", t.Period, t.Tenant, err)
 		}
 		for _, l := range priced {
 			first, last := charged[i+l.First], charged[i+l.Last]

@@ -71,6 +71,8 @@ type Ledger struct {
 	Series *Series
 	// Balances keeps the grants, and says what is left of them.
 	Balances *Balances
+	// Exclusions takes usage out of billing.
+	Exclusions *Exclusions
 	// Pushes is the queue of documents for Stripe.
 	Pushes *Pushes
 }
@@ -89,6 +91,8 @@ func Open(ctx context.Context, control *sql.DB, warehouse *books.Warehouse, keep
 		usage: warehouse.Usage, records: warehouse.History, catalog: keeper.Catalog, prover: keeper.Prover, retention: keeper.Retention,
 	}
 	l.Balances = &Balances{ledger: l}
+	l.Exclusions = &Exclusions{ledger: l, records: warehouse.Records}
+	l.retention.Exclusions = l.Exclusions.ever
 	l.Pushes = &Pushes{ledger: l}
 	if err := l.Series.adoptStore(ctx); err != nil {
 		return nil, err

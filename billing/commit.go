@@ -51,9 +51,9 @@ func (s *staged) storePeriods(ctx context.Context, tx *sql.Tx, usage *books.Pin,
 		}
 	}
 	storePin := func(id int64, p Period, usage *books.Pin) {
-		exec(`INSERT INTO billing_pins (id, period, from_us, to_us, settled, checked_version, body) VALUES ($1, $2, $3, $4, $5, $6, $7)`,
-			id, string(p), usage.FromUS, usage.ToUS, int64(usage.Activity().In(usage.Range)), accountVersion,
-			encode(Pin{formatVersion, id, p, s.at, actor, s.draft.config.snapshot, usage}))
+		exec(`INSERT INTO billing_pins (id, period, from_us, to_us, settled, checked_version, checked_exclusions, body) VALUES ($1, $2, $3, $4, $5, $6, $7, $8)`,
+			id, string(p), usage.FromUS, usage.ToUS, int64(usage.Activity().In(usage.Range)), accountVersion, s.exclusions,
+			encode(Pin{formatVersion, id, p, s.at, actor, s.draft.config.snapshot, usage, s.exclusions}))
 	}
 	storePin(s.summary.Pin, s.draft.period, usage)
 	for _, r := range s.draft.revisions {
@@ -65,7 +65,8 @@ func (s *staged) storePeriods(ctx context.Context, tx *sql.Tx, usage *books.Pin,
 		}
 		activity := r.usage.Activity()
 		for _, p := range r.pins {
-			exec(`UPDATE billing_pins SET settled = $2, checked_version = $3 WHERE id = $1`, p.id, int64(activity.In(p.Range)), accountVersion)
+			exec(`UPDATE billing_pins SET settled = $2, checked_version = $3, checked_exclusions = $4 WHERE id = $1`,
+				p.id, int64(activity.In(p.Range)), accountVersion, s.exclusions)
 		}
 	}
 	if o := s.draft.unlisted; o != nil {

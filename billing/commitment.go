@@ -248,7 +248,7 @@ func (d *draft) estimateOpenPeriods(ctx context.Context, tenants []string) error
 		}
 	}
 	for p, accounts := range open {
-		err := d.ledger.measure(ctx, &roster{accounts: accounts}, nil, d.tenant, func(t *accountUsage) error {
+		err := d.ledger.measure(ctx, &roster{accounts: accounts, excluded: d.excluded}, nil, d.tenant, func(t *accountUsage) error {
 			lines, err := t.lines()
 			if err != nil {
 				return err

@@ -117,7 +117,7 @@ func (l *Ledger) Compare(ctx context.Context, p Period, tenant string, proposal 
 // withClosed returns the draft's roster with those for whom the period is closed. It must have been read with its terms.
 func (d *draft) withClosed(m *closedPeriod) roster {
 	open := slices.DeleteFunc(d.accounts, func(a *Account) bool { return m.has(a.Tenant) })
-	who := roster{accounts: slices.AppendSeq(open, maps.Values(m.accounts)), unlisted: cmp.Or(m.unlisted, d.unlisted)}
+	who := roster{accounts: slices.AppendSeq(open, maps.Values(m.accounts)), unlisted: cmp.Or(m.unlisted, d.unlisted), excluded: d.excluded}
 	who.leftOut = func(tenant string) bool { return d.tenant != "" && tenant != d.tenant }
 	slices.SortFunc(who.accounts, byTenant)
 	return who

@@ -13,7 +13,7 @@ import (
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
-// revision is an earlier period, priced again because its records have changed or its terms are amended.
+// revision is an earlier period, priced again because its records or exclusions have changed, or its terms are amended.
 type revision struct {
 	period Period
 	pins   []pinState
@@ -35,9 +35,10 @@ type pinState struct {
 	id     int64
 	period Period
 	books.Range
-	// The range's count of changes, and the accounts' version, when the period last owed no correction.
-	checkedChanges uint64
-	checkedVersion int
+	// The range's count of changes, the accounts' version and the last exclusion or withdrawal, when the period last owed no correction.
+	checkedChanges    uint64
+	checkedVersion    int
+	checkedExclusions int64
 }
 
 // prepare finds the corrections that the roster is owed, and draws its usage from its balances: from a pin, or else from what
@@ -69,8 +70,8 @@ func (d *draft) prepare(ctx context.Context, pin *books.Pin, proven bool, wait t
 // no correction. The others cost no query of the warehouse.
 func (d *draft) revise(ctx context.Context, proven bool, wait time.Duration) (revisions []*revision, err error) {
 	pins, err := sqlrows.Collect(ctx, d.ledger.db, func(p *pinState) []any {
-		return []any{&p.id, &p.period, &p.FromUS, &p.ToUS, &p.checkedChanges, &p.checkedVersion}
-	}, `SELECT id, period, from_us, to_us, settled, checked_version FROM billing_pins WHERE period < $1`, string(d.period))
+		return []any{&p.id, &p.period, &p.FromUS, &p.ToUS, &p.checkedChanges, &p.checkedVersion, &p.checkedExclusions}
+	}, `SELECT id, period, from_us, to_us, settled, checked_version, checked_exclusions FROM billing_pins WHERE period < $1`, string(d.period))
 	if err != nil || len(pins) == 0 {
 		return nil, err
 	}
@@ -90,7 +91,7 @@ func (d *draft) revise(ctx context.Context, proven bool, wait time.Duration) (re
 	for _, period := range slices.Sorted(maps.Keys(byPeriod)) {
 		r := &revision{period: period, pins: byPeriod[period], owing: map[string]*accountUsage{}, unchanged: map[string]*accountUsage{}, partial: d.tenant != ""}
 		stale := func(p pinState) bool {
-			return activity.In(p.Range) != p.checkedChanges || p.checkedVersion < accountVersion
+			return activity.In(p.Range) != p.checkedChanges || p.checkedVersion < accountVersion || d.exclusions.lastIn(p.Range) > p.checkedExclusions
 		}
 		if !backdated[period] && !slices.ContainsFunc(r.pins, stale) {
 			continue
@@ -111,7 +112,7 @@ func (d *draft) reprice(ctx context.Context, r *revision, proven bool, wait time
 	if err := d.ledger.amendOverpriced(ctx, d.config, m); err != nil {
 		return err
 	}
-	who := roster{accounts: slices.Collect(maps.Values(m.accounts)), unlisted: m.unlisted, leftOut: func(tenant string) bool {
+	who := roster{accounts: slices.Collect(maps.Values(m.accounts)), unlisted: m.unlisted, excluded: d.excluded, leftOut: func(tenant string) bool {
 		return d.tenant != "" && tenant != d.tenant
 	}}
 	newcomers, err := d.config.newcomers(m, who.isUnlisted)

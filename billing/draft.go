@@ -24,6 +24,8 @@ type draft struct {
 	done   *closedPeriod
 	// last is the ledger's numbers when the tables were read. They tell whether another close has committed since.
 	last lastIDs
+	// exclusions is the log as it was then. A later entry is left to a later close.
+	exclusions ExclusionLog
 	// roster is who is still open. A close narrows it to those who can close.
 	roster
 	// seconds is the second periods of the same month that are open for some tenant, and closedSeconds those that are closed for some.
@@ -60,6 +62,10 @@ func (l *Ledger) draft(ctx context.Context, config *configHistory, p Period, ten
 	if err := l.db.QueryRowContext(ctx, `SELECT pins, invoices FROM billing_head`).Scan(&d.last.pins, &d.last.invoices); err != nil {
 		return nil, fmt.Errorf("control store: %w", err)
 	}
+	if d.exclusions, err = readExclusions(ctx, l.db, `TRUE`); err != nil {
+		return nil, err
+	}
+	d.excluded = d.exclusions.inForce()
 	if d.now, err = l.now(ctx); err != nil {
 		return nil, err
 	}

@@ -18,8 +18,10 @@ type Drawing struct {
 	books.Range
 	Pin int64 `json:"pin"`
 	// Changes is the pin's count of changes within the range. While the books have the same, no record is late.
-	Changes   uint64    `json:"changes"`
-	Stretches []Stretch `json:"stretches"`
+	Changes uint64 `json:"changes"`
+	// Exclusions is as in its pin.
+	Exclusions int64     `json:"exclusions,omitempty"`
+	Stretches  []Stretch `json:"stretches"`
 	// PaidMinor is, by currency, what the period's prepaid lines have taken off invoices so far.
 	PaidMinor map[string]int64 `json:"paid_minor,omitempty"`
 }

@@ -27,7 +27,7 @@ type ExplainQuery struct {
 // Explanation is a line, and the usage behind it.
 //
 // Behind a usage line are the billable records that its charge covers. Behind a
-// correction, or one of its changes, are those that came late. A base or a
+// correction, or one of its changes, are those that came late, or were excluded or put back. A base or a
 // minimum has none: Part gives its price and its days. Nor has a prepaid line, which lists its draws,
 // nor a discount or a true-up, which each say what they were worked out from.
 type Explanation struct {
@@ -130,11 +130,15 @@ func (l *Ledger) findLine(ctx context.Context, q ExplainQuery, e *Explanation) (
 			e.Quantity = json.Number(line.Quantity.String())
 		}
 	}
+	rulingsAsOf, err := l.rulingsBehind(ctx, &inv, &line)
+	if err != nil {
+		return basis, err
+	}
 	pin, err := l.Pin(ctx, line.Pin)
-	basis.Pin = pin.Usage
+	basis.Pin, basis.Rulings = pin.Usage, rulingsAsOf(pin.Exclusions)
 	if err == nil && line.SincePin != 0 {
 		pin, err = l.Pin(ctx, line.SincePin)
-		basis.Since = pin.Usage
+		basis.Since, basis.SinceRulings = pin.Usage, rulingsAsOf(pin.Exclusions)
 	}
 	return basis, err
 }
@@ -146,7 +150,7 @@ func (inv *Invoice) partFor(l *Line) (joined *Part) {
 			continue
 		}
 		if joined != nil {
-			p.From, p.Days = joined.From, joined.Days+p.Days
+			p.From, p.Days, p.Billable = joined.From, joined.Days+p.Days, slices.Concat(joined.Billable, p.Billable)
 		}
 		joined = &p
 	}

@@ -32,10 +32,11 @@ type heldPeriod struct {
 
 // costsKey is all that a period's costs depend on.
 type costsKey struct {
-	changes uint64
-	entries int    // of the tenant's grants
-	pin     int64  // of a closed period's drawing
-	terms   string // of an open period
+	changes    uint64
+	entries    int    // of the tenant's grants
+	pin        int64  // of a closed period's drawing
+	terms      string // of an open period
+	exclusions int64  // the last entry of their log that is of the tenant and period
 }
 
 // holdersOf lists, in order, the tenants that have a grant or have ever been on a plan that was ever prepaid.
@@ -67,9 +68,10 @@ func (h *configHistory) findPrepaidTenants() {
 
 // holderReading is one reading of some tenants' grants and usage.
 type holderReading struct {
-	ledger   *Ledger
-	holders  []*holder // in the order of tenants
-	activity books.Activity
+	ledger     *Ledger
+	holders    []*holder // in the order of tenants
+	activity   books.Activity
+	exclusions ExclusionLog // with at least those of the holders
 	// pins has the usage to read for some periods, in place of what has arrived.
 	pins map[Period]*books.Pin
 }
@@ -94,6 +96,11 @@ func (l *Ledger) newHolderReading(ctx context.Context, tenants []string) (r *hol
 		for _, tenant := range some {
 			r.holders = append(r.holders, &holder{tenant: tenant, grants: byTenant[tenant]})
 		}
+		exclusions, err := readExclusions(ctx, l.db, w.SQL(), w.Args...)
+		if err != nil {
+			return nil, err
+		}
+		r.exclusions = append(r.exclusions, exclusions...)
 	}
 	return r, nil
 }
@@ -157,11 +164,15 @@ func (h *holder) period(p Period) *heldPeriod {
 	return nil
 }
 
-// measure prices every period, but for the closed ones that have had no late record and those that known has the costs of.
+// measure prices every period, but for the closed ones that have had no late record or exclusion, and those that known has the costs of.
 func (r *holderReading) measure(ctx context.Context, known func(tenant string, p *heldPeriod) bool) error {
-	late, err := r.periodsWithLateRecords(ctx)
+	late, checkedExclusions, err := r.periodsWithLateRecords(ctx)
 	if err != nil {
 		return err
+	}
+	exclusions := map[string]ExclusionLog{}
+	for _, e := range r.exclusions {
+		exclusions[e.Tenant] = append(exclusions[e.Tenant], e)
 	}
 	unread := map[Period][]*holder{}
 	for _, h := range r.holders {
@@ -172,14 +183,15 @@ func (r *holderReading) measure(ctx context.Context, known func(tenant string, p
 			}
 		}
 		for _, p := range h.periods {
-			p.key = costsKey{changes: r.activity.In(p.Range), entries: entries}
-			unchanged := !late[p.period]
+			p.key = costsKey{changes: r.activity.In(p.Range), entries: entries, exclusions: exclusions[h.tenant].lastIn(p.Range)}
+			unchanged, takenIn := !late[p.period], checkedExclusions[p.period]
 			if p.stored != nil {
+				takenIn = max(takenIn, p.stored.Exclusions)
 				p.key.pin, p.stretches, unchanged = p.stored.Pin, p.stored.Stretches, unchanged || p.key.changes == p.stored.Changes
 			}
 			if p.account != nil {
 				p.key.terms = shortDigest(encode(p.account))
-			} else if unchanged && r.pins[p.period] == nil {
+			} else if unchanged && p.key.exclusions <= takenIn && r.pins[p.period] == nil {
 				continue
 			}
 			if known == nil || !known(h.tenant, p) {
@@ -196,17 +208,20 @@ func (r *holderReading) measure(ctx context.Context, known func(tenant string, p
 }
 
 // periodsWithLateRecords returns the closed periods whose records have changed since a close last found that they owed no correction.
-func (r *holderReading) periodsWithLateRecords(ctx context.Context) (map[Period]bool, error) {
-	pins, err := sqlrows.Collect(ctx, r.ledger.db, func(p *pinState) []any { return []any{&p.period, &p.FromUS, &p.ToUS, &p.checkedChanges} },
-		`SELECT DISTINCT period, from_us, to_us, settled FROM billing_pins`)
+// It also returns, for each closed period, the last entry of the log of exclusions that such a close knew of.
+func (r *holderReading) periodsWithLateRecords(ctx context.Context) (map[Period]bool, map[Period]int64, error) {
+	pins, err := sqlrows.Collect(ctx, r.ledger.db, func(p *pinState) []any {
+		return []any{&p.period, &p.FromUS, &p.ToUS, &p.checkedChanges, &p.checkedExclusions}
+	}, `SELECT DISTINCT period, from_us, to_us, settled, checked_exclusions FROM billing_pins ORDER BY checked_exclusions DESC`)
 	if err != nil {
-		return nil, fmt.Errorf("control store: %w", err)
+		return nil, nil, fmt.Errorf("control store: %w", err)
 	}
-	late := map[Period]bool{}
+	late, exclusions := map[Period]bool{}, map[Period]int64{}
 	for _, p := range pins {
+		exclusions[p.period] = p.checkedExclusions // the least comes last
 		late[p.period] = late[p.period] || r.activity.In(p.Range) != p.checkedChanges
 	}
-	return late, nil
+	return late, exclusions, nil
 }
 
 func (r *holderReading) measurePeriod(ctx context.Context, p Period, holders []*holder) error {
@@ -237,7 +252,7 @@ func (r *holderReading) measurePeriod(ctx context.Context, p Period, holders []*
 		}
 		return nil
 	}
-	costs, err := r.ledger.readCosts(ctx, readers, r.pins[p])
+	costs, err := r.ledger.readCosts(ctx, readers, r.pins[p], r.exclusions.inForce())
 	for i := range costs {
 		into[i].periodCosts = costs[i]
 	}
@@ -279,7 +294,7 @@ func (r *holderReading) readClosed(ctx context.Context, p Period, holders []*hol
 		if err != nil {
 			return nil, err
 		}
-		costs, err := r.ledger.readCosts(ctx, readers, pin.Usage)
+		costs, err := r.ledger.readCosts(ctx, readers, pin.Usage, r.exclusions.AsOf(pin.Exclusions))
 		if err != nil {
 			return nil, err
 		}

@@ -40,7 +40,7 @@ func (d *draft) drawBalances(ctx context.Context, pin *books.Pin) error {
 	if err != nil {
 		return err
 	}
-	r.pins = map[Period]*books.Pin{d.period: pin}
+	r.pins, r.exclusions = map[Period]*books.Pin{d.period: pin}, d.exclusions
 	for _, rev := range d.revisions {
 		r.pins[rev.period] = rev.usage
 	}

@@ -179,4 +179,6 @@ type Pin struct {
 	// Snapshot is the last version of the configuration that the close knew of.
 	Snapshot uint64     `json:"snapshot"`
 	Usage    *books.Pin `json:"usage"`
+	// Exclusions is the last entry of the log of exclusions that the close knew of.
+	Exclusions int64 `json:"exclusions,omitempty"`
 }

@@ -16,6 +16,8 @@ type roster struct {
 	unlisted *unlisted  // or nil
 	// leftOut reports whether a tenant is kept out of the unlisted ones: it has an account elsewhere, or the close is for another tenant.
 	leftOut func(tenant string) bool
+	// excluded is the exclusions to read the usage with.
+	excluded []books.Exclusion
 }
 
 func (r *roster) span() (span books.Range) {
@@ -66,7 +68,7 @@ func (r *roster) account(tenant string) *Account {
 
 // query asks for the roster's usage, from a pin or else from what has arrived. It leaves the accounts' own cuts to its caller.
 func (r *roster) query(pin *books.Pin, tenant string) books.MeteredQuery {
-	q := books.MeteredQuery{Pin: pin, Range: r.span(), Tenant: tenant}
+	q := books.MeteredQuery{Pin: pin, Range: r.span(), Tenant: tenant, Rulings: r.rulings()}
 	if r.unlisted != nil {
 		q.OtherCuts = slices.Compact(slices.Sorted(slices.Values(append(r.unlisted.Anonymous.Cuts(), r.unlisted.Named.Cuts()...))))
 	}

@@ -21,6 +21,8 @@ type staged struct {
 	correctionPins map[Period]int64
 	// activity is that of the usage that each period is pinned with.
 	activity map[Period]books.Activity
+	// exclusions is the last entry of their log that the draft has.
+	exclusions int64
 
 	accounts spill.List[accountRow]
 	invoices spill.List[invoiceRow]
@@ -74,7 +76,7 @@ func newStaged(d *draft, pin *books.Pin) *staged {
 	s := &staged{
 		draft: d, at: instant(d.ledger.opts.Now().UnixMicro()), correctionPins: map[Period]int64{},
 		summary: summary{Tenant: d.tenant, Pin: d.last.pins + 1}, digests: sha256.New(),
-		activity: map[Period]books.Activity{d.period: pin.Activity()},
+		activity: map[Period]books.Activity{d.period: pin.Activity()}, exclusions: d.exclusions.Last(),
 	}
 	for _, r := range d.revisions {
 		if len(r.owing) > 0 {
@@ -103,6 +105,7 @@ func (s *staged) add(b *bill) error {
 	}
 	for _, d := range b.drawings {
 		d.Pin, d.Changes = cmp.Or(s.correctionPins[d.Period], s.summary.Pin), s.activity[d.Period].In(d.Range)
+		d.Exclusions = s.exclusions
 		err = cmp.Or(err, s.drawings.Add(drawingRow{d.Tenant, string(d.Period), encode(d), d.Pin}))
 	}
 	for i := range b.invoices {

@@ -30,6 +30,8 @@ type PeriodState struct {
 	// Lost counts the numbers, of any period, that were given and whose invoice or credit note is gone.
 	// It leaves out those that a [Restore] accounts for.
 	Lost int64
+	// Exclusions is those of every tenant and period.
+	Exclusions ExclusionLog
 
 	ledger *Ledger
 	period Period
@@ -58,9 +60,10 @@ func (s *PeriodState) Account(tenant string) *Account {
 func (s *PeriodState) Details(ctx context.Context, tenant string, pin *Pin, read DetailReader) (map[string]*Details, error) {
 	all := roster{accounts: slices.Concat(s.Accounts, s.newcomers)}
 	slices.SortStableFunc(all.accounts, byTenant)
-	r := roster{accounts: slices.Clone(all.accounts), unlisted: s.unlisted, leftOut: all.hasAccount}
+	r := roster{accounts: slices.Clone(all.accounts), unlisted: s.unlisted, leftOut: all.hasAccount, excluded: s.Exclusions.inForce()}
 	var usage *books.Pin
 	if pin != nil {
+		r.excluded = s.Exclusions.AsOf(pin.Exclusions)
 		usage, r.accounts = pin.Usage, slices.DeleteFunc(r.accounts, func(a *Account) bool { return a.BilledPin != pin.ID })
 		if r.unlisted != nil && r.unlisted.Named.BilledPin != pin.ID {
 			r.unlisted = nil
@@ -123,7 +126,7 @@ func (l *Ledger) periodState(ctx context.Context, p Period, tenant string) (*Per
 	}
 	s := &PeriodState{
 		Accounts: slices.AppendSeq(d.accounts, maps.Values(m.accounts)),
-		ledger:   l, period: p, invoiceSeqs: map[string][]int64{}, unlisted: m.unlisted,
+		ledger:   l, period: p, invoiceSeqs: map[string][]int64{}, unlisted: m.unlisted, Exclusions: d.exclusions,
 	}
 	s.newcomers, err = config.newcomers(m, func(name string) bool { return !m.unlisted.Except[name] && (tenant == "" || name == tenant) })
 	if err != nil {

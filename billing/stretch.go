@@ -79,12 +79,14 @@ func newCostReader(a *Account, grants []Grant, pinned []Stretch) (*costReader, e
 }
 
 // readCosts reads the readers' usage, from a pin or else from what has arrived. They are of one period, in the order of tenants.
-func (l *Ledger) readCosts(ctx context.Context, readers []*costReader, pin *books.Pin) ([]periodCosts, error) {
+func (l *Ledger) readCosts(ctx context.Context, readers []*costReader, pin *books.Pin, excluded []books.Exclusion) ([]periodCosts, error) {
 	q := books.MeteredQuery{Pin: pin, Cuts: map[string][]int64{}}
 	byTenant, filtered := map[string]*costReader{}, map[string]bool{}
 	var unsummed roster
+	all := roster{excluded: excluded}
 	for _, r := range readers {
 		a := r.account
+		all.accounts = append(all.accounts, a)
 		byTenant[a.Tenant], q.Cuts[a.Tenant], q.Range = r, r.cuts, union(q.Range, a.Range())
 		for _, p := range a.Parts {
 			for j := 0; p.Price != nil && j < len(p.Price.Charges); j++ {
@@ -97,6 +99,7 @@ func (l *Ledger) readCosts(ctx context.Context, readers []*costReader, pin *book
 			unsummed.accounts = append(unsummed.accounts, apart)
 		}
 	}
+	q.Rulings = all.rulings()
 	dimensions := slices.Sorted(maps.Keys(filtered))
 	if err := l.usage.Stretches(ctx, q, dimensions, func(u *books.StretchUsage) { byTenant[u.Tenant].add(u, dimensions) }); err != nil {
 		return nil, err

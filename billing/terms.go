@@ -120,7 +120,7 @@ func samePrice(a, b *price.Price) bool {
 func (h *configHistory) account(tenant string, c *calendar) *Account {
 	r, key := c.span(), h.termsKey(tenant, c)
 	if h.sharedParts[key] == nil {
-		h.sharedParts[key] = h.parts(tenant, c)
+		h.sharedParts[key] = h.withBillable(h.parts(tenant, c), c)
 	}
 	a := &Account{V: accountVersion, Tenant: tenant, Period: c.period, Timezone: c.zone, From: instant(r.FromUS), To: instant(r.ToUS), Days: c.own, Parts: h.sharedParts[key]}
 	a.Commitment = commitmentIn(h.tenants[tenant], c, a.Parts)

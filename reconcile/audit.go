@@ -94,7 +94,7 @@ func (a *audit) readDetails(ctx context.Context, s *statement, waivers []proof.W
 			return a.warehouse.Audit.Details(ctx, q, waivedStreams(waivers), pinnedAt, each)
 		}
 	}
-	if s.details, err = a.state.Details(ctx, a.tenant, nil, asOf(time.Time{})); err != nil || len(s.details) == 0 {
+	if s.details, err = a.state.Details(ctx, a.tenant, nil, asOf(time.Time{})); err != nil || len(s.details)+len(s.moments.Rulings.Exclusions) == 0 {
 		return err
 	}
 	s.billedDetails = map[string]*billing.Details{}
@@ -157,6 +157,17 @@ type moments struct {
 	// ReadingsQuery has only what describes the moments. The audit fills in the rest.
 	books.ReadingsQuery
 	byPin map[int64]uint32
+	// inForce has, for each moment, the Seq of each exclusion that held then. Moments that have the same share them.
+	inForce map[uint32]map[int64]bool
+}
+
+// excludedAt returns a test of whether a reading was excluded at any of some moments.
+func (m *moments) excludedAt(moments ...uint32) func(*books.Reading) bool {
+	return func(r *books.Reading) bool {
+		return slices.ContainsFunc(r.ExcludedBy, func(seq int64) bool {
+			return slices.ContainsFunc(moments, func(moment uint32) bool { return m.inForce[moment][seq] })
+		})
+	}
 }
 
 // addRollups says that the next moment has these generations.
@@ -173,7 +184,18 @@ func (m *moments) addRollups(usage *books.Pin) {
 
 // moments reads the pins that the accounts name, one at a time, since each may be large.
 func (a *audit) moments(ctx context.Context, present *books.Pin) (*moments, error) {
-	m := &moments{byPin: map[int64]uint32{}}
+	m := &moments{byPin: map[int64]uint32{}, inForce: map[uint32]map[int64]bool{}}
+	m.Rulings = a.state.Rulings()
+	byEntry := map[int64]map[int64]bool{}
+	addExclusions := func(last int64) {
+		if byEntry[last] == nil {
+			byEntry[last] = map[int64]bool{}
+			for _, e := range a.state.Exclusions.AsOf(last) {
+				byEntry[last][e.Seq] = true
+			}
+		}
+		m.inForce[m.Now()] = byEntry[last]
+	}
 	m.Generations, m.Reach = map[books.GenerationID][2]uint32{}, map[string][]books.Reach{}
 	for _, account := range slices.Concat(a.state.Accounts, a.state.Unlisted) {
 		m.byPin[account.Pin], m.byPin[account.BilledPin] = 0, 0
@@ -186,6 +208,7 @@ func (a *audit) moments(ctx context.Context, present *books.Pin) (*moments, erro
 		}
 		m.byPin[id] = m.Now()
 		m.addRollups(pin.Usage)
+		addExclusions(pin.Exclusions)
 		for stream, seq := range pin.Usage.Streams {
 			if before := m.Reach[stream]; len(before) == 0 || before[len(before)-1].Seq < seq {
 				m.Reach[stream] = append(before, books.Reach{Seq: seq, Moment: m.Now()})
@@ -194,6 +217,7 @@ func (a *audit) moments(ctx context.Context, present *books.Pin) (*moments, erro
 		m.PinnedMS = append(m.PinnedMS, pin.Time.UnixMilli())
 	}
 	m.addRollups(present)
+	addExclusions(a.state.Exclusions.Last())
 	return m, nil
 }
 
@@ -234,7 +258,8 @@ func readingTotals(r *books.Reading) Totals {
 type view []books.Reading
 
 // viewOf sums the readings that keep picks, of those held at a moment. They are in the order of stretch and route.
-func viewOf(readings []books.Reading, moment uint32, keep func(*books.Reading) bool) (v view) {
+// Those that are excluded count among Records, and not as billable.
+func viewOf(readings []books.Reading, moment uint32, keep, excluded func(*books.Reading) bool) (v view) {
 	for _, r := range readings {
 		if moment < r.First || r.Last < moment || !keep(&r) {
 			continue
@@ -245,7 +270,9 @@ func viewOf(readings []books.Reading, moment uint32, keep func(*books.Reading) b
 		sum := &v[len(v)-1]
 		sum.Records, sum.Denied, sum.Shed, sum.NotBillable = sum.Records+r.Records, sum.Denied+r.Denied, sum.Shed+r.Shed, sum.NotBillable+r.NotBillable
 		sum.Known, sum.Awaited, sum.Copies = sum.Known || r.Known, sum.Awaited+r.Awaited, sum.Copies+r.Copies
-		sum.Add(&r.Billable)
+		if !excluded(&r) {
+			sum.Add(&r.Billable)
+		}
 	}
 	return v
 }

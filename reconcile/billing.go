@@ -51,9 +51,11 @@ type Control struct {
 	// See [Totals] for these two.
 	Awaited uint64 `json:"awaited,omitempty"`
 	Copies  uint64 `json:"copies,omitempty"`
+	// Excluded ones would be billable, but for an exclusion that is in force now.
+	Excluded uint64 `json:"excluded,omitempty"`
 
 	// The rest are billable. Open ones are of tenants that are not closed, and
-	// Late ones came after the close and are on no invoice.
+	// Late ones came, or were put back, after the close and are on no invoice.
 	Open uint64 `json:"open"`
 	Late uint64 `json:"late"`
 	// Unpriced ones fall on days when their tenant had no price.

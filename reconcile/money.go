@@ -73,9 +73,9 @@ type tenantAudit struct {
 }
 
 // own is the tenant's usage within its period, as one source held it at a moment.
-func (t *tenantAudit) own(moment uint32, source func(*books.Reading) bool) view {
+func (t *tenantAudit) own(moment uint32, source, excluded func(*books.Reading) bool) view {
 	bounds := t.account.Range()
-	return viewOf(t.readings, moment, func(r *books.Reading) bool { return source(r) && bounds.FromUS <= r.FromUS && r.FromUS < bounds.ToUS })
+	return viewOf(t.readings, moment, func(r *books.Reading) bool { return source(r) && bounds.FromUS <= r.FromUS && r.FromUS < bounds.ToUS }, excluded)
 }
 
 func (t *tenantAudit) row(currency string) *AccountRow {
@@ -120,7 +120,7 @@ func (t *tenantAudit) rows() ([]*AccountRow, error) {
 	}
 	if a.Pin == 0 {
 		lines = nil
-	} else if a.Amended() || t.details != nil || !t.billed.equal(t.now) {
+	} else if a.Amended() || t.details != nil || t.billedDetails != nil || !t.billed.equal(t.now) {
 		if lines, err = a.Price(t.billed.usage(t.billedDetails)); err != nil {
 			return nil, err
 		}

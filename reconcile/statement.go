@@ -90,7 +90,7 @@ func (s *statement) addTenant(tenant string, readings []books.Reading, documents
 	account.Billed = documents.Billed
 	t := &tenantAudit{account: &account, invoices: documents.Invoices, credits: s.credits[tenant], drawing: documents.Drawing, readings: readings}
 	t.details, t.billedDetails = s.details[tenant], s.billedDetails[tenant]
-	t.now = t.own(s.moments.Now(), isRaw)
+	t.now = t.own(s.moments.Now(), isRaw, s.moments.excludedAt(s.moments.Now()))
 	s.addRecords(t)
 	if !listed && !slices.ContainsFunc(t.now, func(r books.Reading) bool { return r.Known }) {
 		return nil // it did not call in this period, or is no tenant
@@ -125,7 +125,8 @@ func (s *statement) addTenant(tenant string, readings []books.Reading, documents
 
 // addRecords holds all of a tenant's raw records against its rollups, and counts those that this period cannot bill.
 func (s *statement) addRecords(t *tenantAudit) {
-	raw, rolled := viewOf(t.readings, s.moments.Now(), isRaw), viewOf(t.readings, s.moments.Now(), isRolled)
+	now, never := s.moments.Now(), s.moments.excludedAt()
+	raw, rolled := viewOf(t.readings, now, isRaw, never), viewOf(t.readings, now, isRolled, never)
 	all, own := raw.totals(), t.now.totals()
 	s.raw += all.Records
 	s.rolled += rolled.totals().Records
@@ -138,13 +139,23 @@ func (s *statement) addRecords(t *tenantAudit) {
 	s.Control.NotBillable += own.NotBillable
 	s.Control.Awaited += own.Awaited
 	s.Control.Copies += own.Copies
+	if len(s.moments.Rulings.Exclusions) > 0 {
+		s.Control.Excluded += t.own(now, isRaw, never).totals().Billable - own.Billable
+	}
 }
 
 // addClosed sorts a closed tenant's records by whether they came before the close, a correction or neither.
 func (s *statement) addClosed(t *tenantAudit) {
 	closedAt, billedAt := s.moments.byPin[t.account.Pin], s.moments.byPin[t.account.BilledPin]
-	t.billed, t.pinned = t.own(billedAt, isRaw), t.own(billedAt, isRolled)
-	now, billed, atClose := t.now.totals(), t.billed.totals(), t.own(closedAt, isRaw).totals()
+	excluded := s.moments.excludedAt(billedAt)
+	t.billed, t.pinned = t.own(billedAt, isRaw, excluded), t.own(billedAt, isRolled, excluded)
+	now, billed, atClose := t.now.totals(), t.billed.totals(), t.own(closedAt, isRaw, excluded).totals()
+	// What has been excluded since it was invoiced is counted as excluded, and what has been put back since as late.
+	stillPinned := t.pinned
+	if len(s.moments.Rulings.Exclusions) > 0 {
+		excluded = s.moments.excludedAt(billedAt, s.moments.Now())
+		billed, stillPinned = t.own(billedAt, isRaw, excluded).totals(), t.own(billedAt, isRolled, excluded)
+	}
 	// On a frozen day, records that were lost and waived after the close leave fewer than there were.
 	beyond := func(a, b uint64) uint64 { return a - min(a, b) }
 	t.late = beyond(now.Records, atClose.Records)
@@ -153,7 +164,7 @@ func (s *statement) addClosed(t *tenantAudit) {
 	s.CutOff.Records += t.late
 	s.CutOff.Corrected += beyond(billed.Records, atClose.Records)
 	s.Control.Late += beyond(now.Billable, billed.Billable)
-	s.Control.split(t.account, t.pinned)
+	s.Control.split(t.account, stillPinned)
 }
 
 // lapses reports whether a plan had a price and then none, as it does when its price is removed or postponed.
@@ -192,7 +203,7 @@ func (s *statement) addRow(row *AccountRow) {
 
 func (s *statement) finish(r *Report) {
 	c := &s.Control
-	c.Unexplained = int64(c.Records - c.OtherPeriods - c.Denied - c.Shed - c.NotBillable - c.Awaited - c.Copies - c.Open - c.Late - c.Unpriced - c.Included - c.Billed)
+	c.Unexplained = int64(c.Records - c.OtherPeriods - c.Denied - c.Shed - c.NotBillable - c.Awaited - c.Copies - c.Excluded - c.Open - c.Late - c.Unpriced - c.Included - c.Billed)
 	s.Rows, s.TotalRows = s.accounts.list(), s.accounts.offered
 	s.CutOff.Rows, s.CutOff.TotalRows = s.late.list(), s.late.offered
 	r.Billing, r.Unexplained = &s.Billing, cmp.Or(r.Unexplained, c.Unexplained)

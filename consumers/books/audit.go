@@ -13,7 +13,7 @@ import (
 )
 
 // Audit has the reconciler's queries. It checks what billing priced, so it shares none
-// of billing's: a fault in one of those must not be repeated here.
+// of billing's, but for the test of which rows [Rulings] pick: a fault in one of those must not be repeated here.
 type Audit struct{ db database }
 
 // newQuery returns a query that spills to disk rather than grow, and returns its rows in blocks of the size given.
@@ -45,6 +45,8 @@ type ReadingsQuery struct {
 	// Waived lists the streams that have a waiver, and Frozen the days that have only rollups left.
 	Waived []string
 	Frozen []time.Time
+	// Rulings has every exclusion that was in force at some moment. Those leave a reading billable, and are named in it.
+	Rulings Rulings
 }
 
 // GenerationID names one generation of one quarter hour.
@@ -70,8 +72,10 @@ type Reading struct {
 	Awaited, Copies                    uint64 // see [UsageRow]
 	Known                              bool   // not all are refusals of an unknown caller
 	First, Last                        uint32
-	// A reading is of raw records or of rollups. On a frozen day rollups stand for both.
+	// A reading is of raw records or of rollups. On a frozen day rollups stand for both, and records do where an exclusion needs them.
 	Raw, Rolled bool
+	// ExcludedBy has the Seq of each exclusion that picks its records.
+	ExcludedBy []int64
 }
 
 // Readings calls each in the order of tenant, stretch, route and type of event. It makes one pass over the raw records and the rollups.
@@ -80,7 +84,7 @@ func (a *Audit) Readings(ctx context.Context, r *ReadingsQuery, each func(Readin
 	return q.each(ctx, r.sql(q), func(row driver.Rows) error {
 		var u Reading
 		var billable billableColumns
-		err := row.Scan(billable.after(&u.Tenant, &u.FromUS, &u.API, &u.Event, &u.Raw, &u.Rolled, &u.First, &u.Last,
+		err := row.Scan(billable.after(&u.Tenant, &u.FromUS, &u.API, &u.Event, &u.Raw, &u.Rolled, &u.First, &u.Last, &u.ExcludedBy,
 			&u.Known, &u.Records, &u.Denied, &u.Shed, &u.NotBillable, &u.Awaited, &u.Copies)...)
 		if err != nil {
 			return err
@@ -105,26 +109,46 @@ func (r *ReadingsQuery) sql(q *query) string {
 	}
 	reach, generations := r.momentTables(q)
 	cuts, otherCuts := r.cutTables(q)
-	const columns = `tenant, api, event_type, kind, copy, awaits_outcome, verdict, scope, billable, units, bytes, meter_names, unread_meters`
+	const columns = `tenant, api, event_type, kind, copy, awaits_outcome, verdict, scope, units, bytes, meter_names, unread_meters`
+	ruled := func(row rowTerms) string {
+		return `toBool(` + q.billableByStatus(&r.Rulings.Statuses, row) + `) AS billed, ` + q.excludedBy(r.Rulings.Exclusions, row) + ` AS excluded_by, ` + columns
+	}
 	during := q.during(r.Range) + q.equal("tenant", r.Tenant)
+	single := r.readSingly(q, during)
+	records := func(from, receivedMS, condition string) string {
+		return `SELECT at, billed AS billable, excluded_by, ` + columns + `, amounts, toUInt64(1) AS n, true AS raw, single AS rolled, toUInt32(` + arrived + `) AS first, ` + now + ` AS last
+			FROM (SELECT toUInt32(quarter) AS at, toString(stream) AS name, seq, ` + receivedMS + `, ` + recordAmounts + ` AS amounts, toBool(` + single + `) AS single, ` + ruled(ofRecord) + `
+				FROM ` + from + ` WHERE ` + during + ` AND ` + condition + `) AS r
+			ASOF LEFT JOIN ` + reach + ` AS p ON r.name = p.id AND r.seq <= p.last_seq
+			UNION ALL `
+	}
+	raw := records(`distinct_records`, `received_ms`, `NOT `+isFrozen)
+	if len(r.Rulings.Exclusions) > 0 && len(r.Frozen) > 0 {
+		raw += records(`kept_records FINAL`, `toInt64(0) AS received_ms`, isFrozen+` AND `+single)
+	}
 	return `
-		SELECT tenant, stretch, api, event_type, raw, rolled, first, last,
+		SELECT tenant, stretch, api, event_type, raw, rolled, first, last, excluded_by,
 			toBool(max(scope != 'auth')), sum(n), sumIf(n, verdict = 'deny'), sumIf(n, verdict = 'shed'),
 			sumIf(n, (verdict = 'allow' OR kind != '') AND NOT billable AND NOT awaits_outcome AND copy = ''), sumIf(n, awaits_outcome), sumIf(n, copy != ''),
 			sumIf(n, billable AND kind != 'event'), sumIf(units, billable), sumIf(bytes, billable), sumIf(n, billable AND kind = 'event'),
 			(sumMapIf(meter_names, amounts, billable) AS meter_sums).1, meter_sums.2,
 			(sumMapIf(unread_meters, arrayWithConstant(length(unread_meters), n), billable) AS unread_sums).1, unread_sums.2
-		FROM ` + onShards(`SELECT u.*, toInt64(if(c.listed, c.cut, roundDown(at, `+otherCuts+`))) * 1000000 AS stretch FROM (
-			SELECT at, `+columns+`, amounts, toUInt64(1) AS n, true AS raw, false AS rolled, toUInt32(`+arrived+`) AS first, `+now+` AS last
-			FROM (SELECT toUInt32(quarter) AS at, toString(stream) AS name, seq, received_ms, `+recordAmounts+` AS amounts, `+columns+`
-				FROM distinct_records WHERE `+during+` AND NOT `+isFrozen+`) AS r
-			ASOF LEFT JOIN `+reach+` AS p ON r.name = p.id AND r.seq <= p.last_seq
-			UNION ALL
-			SELECT at, `+columns+`, meter_amounts, requests, frozen, true, g.since, g.until
-			FROM (SELECT toUInt32(quarter) AS at, toBool(`+isFrozen+`) AS frozen, generation, requests, meter_amounts, `+columns+` FROM rollups WHERE `+during+`) AS r
+		FROM ` + onShards(`SELECT u.*, toInt64(if(c.listed, c.cut, roundDown(at, `+otherCuts+`))) * 1000000 AS stretch FROM (`+raw+`
+			SELECT at, billed, excluded_by, `+columns+`, meter_amounts, requests, frozen, true, g.since, g.until
+			FROM (SELECT toUInt32(quarter) AS at, toBool(`+isFrozen+`) AS frozen, generation, requests, meter_amounts, `+ruled(ofRollup)+`
+				FROM rollups WHERE `+during+` AND NOT `+single+`) AS r
 			ALL INNER JOIN `+generations+` AS g ON r.at = g.start AND r.generation = g.number
 		) AS u ASOF LEFT JOIN `+cuts+` AS c ON u.tenant = c.name AND u.at >= c.cut`) + `
-		GROUP BY tenant, stretch, api, event_type, raw, rolled, first, last ORDER BY tenant, stretch, api, event_type`
+		GROUP BY tenant, stretch, api, event_type, raw, rolled, first, last, excluded_by ORDER BY tenant, stretch, api, event_type`
+}
+
+// readSingly is the condition that only a row's single records can say which of them are excluded.
+func (r *ReadingsQuery) readSingly(q *query, during string) string {
+	if len(r.Rulings.Exclusions) == 0 {
+		return `false`
+	}
+	return `(` + q.inSplits(splitsOf(r.Rulings.Exclusions)) + ` OR notEmpty(dimension_names) AND (quarter, tenant) IN (
+		SELECT quarter, tenant FROM rollups WHERE ` + during + ` AND folded` + q.byDimension(r.Rulings.Exclusions) + `))`
 }
 
 func (r *ReadingsQuery) momentTables(q *query) (reach, generations string) {

@@ -20,12 +20,13 @@ type Basis struct {
 	Tenant string
 	// Line says which records count, and how. With no meter, each counts as 1.
 	Line price.Line
-	// Pin holds the records. Those that Since holds too, if it is set, are left out.
-	Pin, Since *Pin
+	// Pin holds the records, and Rulings says which are billed. Those that were billed as of Since, if it is set, count against them.
+	Pin, Since            *Pin
+	Rulings, SinceRulings Rulings
 }
 
-// Share is the part of a quantity that falls on one day, route or credential. It is negative where records were
-// lost between two pins. Of a greatest, latest or unique quantity, it is that of those records alone.
+// Share is the part of a quantity that falls on one day, route or credential. It is negative where records were lost
+// or excluded between two pins. Of a greatest, latest or unique quantity, it is that of those records alone.
 type Share struct {
 	Key      string      `json:"key"`
 	Requests int64       `json:"requests" doc:"The requests or events."`
@@ -54,7 +55,7 @@ type Breakdown struct {
 }
 
 func (b *Basis) conditions(q *query) string {
-	l, sql := &b.Line, ` AND billable AND tenant = `+q.text(b.Tenant)
+	l, sql := &b.Line, ` AND tenant = `+q.text(b.Tenant)
 	if len(l.APIs) > 0 {
 		sql += ` AND kind != 'event' AND api IN ` + q.names(l.APIs)
 	}
@@ -126,6 +127,7 @@ func (s *Usage) BreakDown(ctx context.Context, b Basis, zone string) (Breakdown,
 	for i, pin := range pins {
 		rows, err := q.exact(ctx, exactRows{
 			Range: b.Range, rolled: pin.quarters(), conditions: b.conditions(q), ofRecords: ` AND ` + q.pinned(pin), tenants: q.equal("tenant", b.Tenant),
+			rulings: []Rulings{b.Rulings, b.SinceRulings}[i], onlyBilled: true,
 		})
 		if err != nil {
 			return out, err

@@ -75,15 +75,34 @@ func (s *Usage) Details(ctx context.Context, d DetailQuery, each func(*Detail)) 
 		if d.Pin == nil || d.ExactCuts {
 			continue
 		}
-		// Folded rows were read from records, which must be the ones that were proven.
-		q = s.db.newQuery()
-		var proven uint64
-		if err := q.one(ctx, `SELECT sum(requests) FROM `+q.rollupsOf(d.Pin.Range, d.Pin.quarters())+d.rows(q, some).conditions, &proven); err != nil {
+		if err := s.checkRead(ctx, &d, some, read); err != nil {
 			return err
 		}
-		if read != proven {
-			return ErrRollupsChanged
+	}
+	return nil
+}
+
+// checkRead makes sure that the records which were read for folded rows are the ones that were proven.
+func (s *Usage) checkRead(ctx context.Context, d *DetailQuery, some tenantRange, read uint64) error {
+	if !d.Rulings.none() { // rollups cannot say what is left under those, so the records are counted again without them
+		q := s.db.newQuery()
+		rows := d.rows(q, some)
+		rows.rulings, rows.rolled, rows.ofRecords = Rulings{}, d.Pin.quarters(), ` AND `+q.pinned(d.Pin)
+		source, err := q.exact(ctx, rows)
+		if err == nil {
+			err = q.one(ctx, `SELECT sum(requests) FROM `+onShards(`SELECT requests FROM (`+source+`)`), &read)
 		}
+		if err != nil {
+			return err
+		}
+	}
+	q := s.db.newQuery()
+	var proven uint64
+	if err := q.one(ctx, `SELECT sum(requests) FROM `+q.rollupsOf(d.Pin.Range, d.Pin.quarters())+` AND billable`+d.rows(q, some).tenants, &proven); err != nil {
+		return err
+	}
+	if read != proven {
+		return ErrRollupsChanged
 	}
 	return nil
 }
@@ -119,14 +138,14 @@ func (a *Audit) Details(ctx context.Context, d DetailQuery, waived []string, pin
 
 // rows picks the billable rows of some of the tenants.
 func (d *DetailQuery) rows(q *query, some tenantRange) exactRows {
-	rows := exactRows{Range: d.Range, tenants: some.condition(q) + q.equal("tenant", d.Tenant)}
+	rows := exactRows{Range: d.Range, tenants: some.condition(q) + q.equal("tenant", d.Tenant), rulings: d.Rulings, onlyBilled: true}
 	if d.Pin != nil {
 		rows.Range = d.Pin.Range
 	}
 	if d.OnlyListed {
 		rows.tenants += ` AND tenant IN ` + q.names(some.listed)
 	}
-	rows.conditions = ` AND billable` + rows.tenants
+	rows.conditions = rows.tenants
 	return rows
 }
 

@@ -2,6 +2,7 @@ package books
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"strconv"
 	"time"
@@ -44,30 +45,58 @@ type exactRows struct {
 	conditions, ofRecords, ofRaw string
 	// tenants is the part of conditions that names tenants.
 	tenants string
+	// foldedOf, unless empty, is a further condition on the tenants whose dimensions are needed. The others' rows may be folded.
+	foldedOf string
+	// cuts are read from their records, as the quarter hours that an exclusion splits are.
+	cuts    splits
+	rulings Rulings
+	// onlyBilled leaves out the rows that are not billable under the rulings.
+	onlyBilled bool
 }
 
 // exact is a subquery, for use within [onShards], of rows in the shape of rollups that have all their dimensions.
+// Its column billable is as the rulings have it, and it also has those of [rowTerms.columns].
 func (q *query) exact(ctx context.Context, rows exactRows) (string, error) {
 	span := rows.Quarters()
 	frozen, err := q.catalog.FrozenDays(ctx, span)
 	if err != nil {
 		return "", err
 	}
+	if rows.onlyBilled && rows.rulings.Statuses.none() {
+		rows.conditions += ` AND billable`
+	}
+	split, whole := splitsOf(rows.rulings.Exclusions), ""
+	for startUS, tenants := range rows.cuts {
+		split[startUS] = append(split[startUS], tenants...)
+	}
+	if split = split.within(rows.rolled); len(split) > 0 {
+		whole = ` AND NOT ` + q.inSplits(split)
+	}
 	records := func(from, condition string) string {
-		return ` UNION ALL SELECT ` + exactColumns + `, ` + recordAmounts + `, ` + recordAmounts + `, ` + recordLatests + `, toUInt64(1)
+		return ` UNION ALL SELECT ` + exactColumns + `, ` + recordAmounts + `, ` + recordAmounts + `, ` + recordLatests + `, toUInt64(1), ` + ofRecord.columns() + `
 			FROM ` + from + ` WHERE ` + condition + rows.conditions + rows.ofRecords
 	}
-	sql := `SELECT ` + exactColumns + `, meter_amounts, meter_maxes, meter_latests, requests
-		FROM ` + q.rollupsOf(span, rows.rolled) + ` AND NOT folded` + rows.conditions
+	sql := `SELECT ` + exactColumns + `, meter_amounts, meter_maxes, meter_latests, requests, ` + ofRollup.columns() + `
+		FROM ` + q.rollupsOf(span, rows.rolled) + ` AND NOT (folded` + rows.foldedOf + `)` + whole + rows.conditions
+	behind := func(from string, quarters []Quarter) {
+		if len(quarters) > 0 {
+			sql += records(from, q.behindFolded(span, quarters, rows.tenants+rows.foldedOf)+whole)
+		}
+		if some := split.within(quarters); len(some) > 0 {
+			sql += records(from, q.inSplits(some))
+		}
+	}
 	kept, current := splitFrozen(rows.rolled, frozen)
-	if len(current) > 0 {
-		sql += records(`distinct_records`, q.behindFolded(span, current, rows.tenants))
-	}
-	if len(kept) > 0 {
-		sql += records(`kept_records FINAL`, q.behindFolded(span, kept, rows.tenants))
-	}
+	behind(`distinct_records`, current)
+	behind(`kept_records FINAL`, kept)
 	if len(rows.raw) > 0 {
 		sql += records(`distinct_records`, q.inQuarters(rows.raw)+` AND `+q.endedIn(rows.Range)+rows.ofRaw)
+	}
+	if rows.rulings.none() {
+		return sql, nil
+	}
+	if sql = `SELECT * REPLACE (` + q.billed(&rows.rulings, ofRuled) + ` AS billable) FROM (` + sql + `)`; rows.onlyBilled {
+		sql = `SELECT * FROM (` + sql + `) WHERE billable`
 	}
 	return sql, nil
 }
@@ -87,11 +116,23 @@ func splitFrozen(quarters []Quarter, days []time.Time) (frozen, others []Quarter
 // KeepFolded copies the records behind a pin's folded rollups to a table that retention does not drop.
 // It leaves out their request and event ids. Running it twice changes no total.
 func (r *Records) KeepFolded(ctx context.Context, pin *Pin) error {
+	return r.keep(ctx, func(q *query) string { return q.behindFolded(pin.Range, pin.quarters(), "") + ` AND ` + q.pinned(pin) })
+}
+
+// KeepSplit is like [Records.KeepFolded], for a tenant's quarter hours within a range in which one of its exclusions begins or ends.
+func (r *Records) KeepSplit(ctx context.Context, within Range, exclusions []Exclusion) error {
+	split := splitsOf(exclusions)
+	if maps.DeleteFunc(split, func(startUS int64, _ []string) bool { return !within.Overlaps(WholeQuarter(startUS)) }); len(split) == 0 {
+		return nil
+	}
+	return r.keep(ctx, func(q *query) string { return q.inSplits(split) })
+}
+
+func (r *Records) keep(ctx context.Context, condition func(*query) string) error {
 	const columns = exactColumns + `, stream, seq, time_us, recorded_us, meter_values, meter_fractions`
 	return r.db.execOnEachShard(ctx, func(shard database) error {
 		q := shard.newQuery()
-		return q.exec(ctx, `INSERT INTO kept_records (`+columns+`) SELECT `+columns+` FROM distinct_records
-			WHERE `+q.behindFolded(pin.Range, pin.quarters(), "")+` AND `+q.pinned(pin))
+		return q.exec(ctx, `INSERT INTO kept_records (`+columns+`) SELECT `+columns+` FROM distinct_records WHERE `+condition(q))
 	})
 }
 

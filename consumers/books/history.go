@@ -73,14 +73,14 @@ func chargedBy(gate map[string]schemas.Quantity) *Charged {
 	return &c
 }
 
-// Behind returns a page of the records that make up one billed quantity.
+// Behind returns a page of the records that make up one billed quantity, or that were added to it or taken from it since b.Since.
 func (s *History) Behind(ctx context.Context, b Basis, limit int, after string) (HistoryPage, error) {
 	return s.Page(ctx, HistoryQuery{Filter: Filter{Range: b.Range}, Limit: limit, After: after, narrow: func(q *query) string {
-		sql := b.conditions(q) + ` AND ` + q.pinned(b.Pin)
+		billed := `(` + q.pinned(b.Pin) + ` AND ` + q.billed(&b.Rulings, ofRecord) + `)`
 		if b.Since != nil {
-			sql += ` AND NOT ` + q.pinned(b.Since)
+			billed += ` != (` + q.pinned(b.Since) + ` AND ` + q.billed(&b.SinceRulings, ofRecord) + `)`
 		}
-		return sql
+		return b.conditions(q) + ` AND ` + billed
 	}})
 }
 

@@ -21,6 +21,7 @@ type MeteredQuery struct {
 	// start. OtherCuts are those of the tenants that it leaves out.
 	Cuts      map[string][]int64
 	OtherCuts []int64
+	Rulings   Rulings
 }
 
 // Metered is what one tenant used of one route, or one type of event, in one stretch of time.
@@ -91,10 +92,8 @@ func (t tenantRange) condition(q *query) string {
 // meterRange is [Usage.Metered] for some of the tenants. It takes what it reads off unread.
 func (s *Usage) meterRange(ctx context.Context, m *MeteredQuery, some tenantRange, unread *Generation, each func([]Metered) error) (err error) {
 	q := s.db.newQuery()
-	var source string
-	if m.Pin != nil {
-		source = `(SELECT * FROM ` + q.rollupsOf(m.Pin.Range, m.Pin.quarters()) + `)`
-	} else if source, err = q.recorded(ctx, Filter{Range: m.Range, Tenant: m.Tenant}); err != nil {
+	source, err := m.source(ctx, q, some)
+	if err != nil {
 		return err
 	}
 	source += ` WHERE true` + some.condition(q)
@@ -126,6 +125,28 @@ func (s *Usage) meterRange(ctx context.Context, m *MeteredQuery, some tenantRang
 		return err
 	}
 	return each(ofTenant)
+}
+
+// source is a subquery for rows in the shape of rollups. It has at least those of some of the tenants.
+func (m *MeteredQuery) source(ctx context.Context, q *query, some tenantRange) (string, error) {
+	switch {
+	case m.Rulings.none() && m.Pin != nil:
+		return `(SELECT * FROM ` + q.rollupsOf(m.Pin.Range, m.Pin.quarters()) + `)`, nil
+	case m.Rulings.none():
+		return q.recorded(ctx, Filter{Range: m.Range, Tenant: m.Tenant})
+	}
+	rows := exactRows{Range: m.Range, tenants: some.condition(q), foldedOf: q.byDimension(m.Rulings.Exclusions), rulings: m.Rulings}
+	if m.Pin != nil {
+		rows.Range = m.Pin.Range
+	} else {
+		rows.tenants += q.equal("tenant", m.Tenant)
+	}
+	rows.conditions = rows.tenants
+	if err := rows.pick(ctx, q, m.Pin); err != nil {
+		return "", err
+	}
+	sql, err := q.exact(ctx, rows)
+	return `(` + sql + `)`, err
 }
 
 // stretches returns the SQL for the start of a row's stretch, and the join that it needs.

@@ -2,13 +2,10 @@ package books
 
 import (
 	"context"
-	"maps"
 	"slices"
 	"time"
 
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
-
-	"github.com/tollbook/tollbook/schemas"
 )
 
 // StretchUsage is a part of a [Metered] whose records have the same meters, and one value of each dimension asked for.
@@ -19,12 +16,13 @@ type StretchUsage struct {
 
 // Stretches is [Usage.Metered] for only the tenants in m.Cuts, whose cuts may be at any microsecond. A quarter
 // hour with a cut in it is read from its records. If retention has dropped those, it all counts as before the cut.
+// Usage that the rulings take out of billing still has its gate meters, since gateways have counted those.
 func (s *Usage) Stretches(ctx context.Context, m MeteredQuery, dimensions []string, each func(*StretchUsage)) error {
 	d := DetailQuery{MeteredQuery: m, OnlyListed: true}
 	for some := range d.tenantRanges() {
 		q := s.db.newQuery()
 		rows := d.rows(q, some)
-		rows.conditions = ` AND scope != 'auth'` + rows.tenants
+		rows.conditions, rows.onlyBilled = ` AND scope != 'auth'`+rows.tenants, false
 		if err := rows.pick(ctx, q, m.Pin); err != nil {
 			return err
 		}
@@ -37,15 +35,19 @@ func (s *Usage) Stretches(ctx context.Context, m MeteredQuery, dimensions []stri
 			values[i] = q.dimension(name)
 		}
 		err = q.each(ctx, `
-			SELECT tenant, stretch, api, event_type, picked, `+billableSums+`
-			FROM `+onShards(`SELECT *, `+textArray(values)+` AS picked FROM (`+source+`)`)+`
-			GROUP BY tenant, stretch, api, event_type, picked, meter_names`, func(row driver.Rows) error {
+			SELECT tenant, stretch, api, event_type, picked, ruled_out, `+billableSums+`
+			FROM `+onShards(`SELECT * REPLACE (toBool(billable OR was_billable) AS billable) FROM (
+				SELECT *, `+textArray(values)+` AS picked, toBool(was_billable AND NOT billable) AS ruled_out FROM (`+source+`))`)+`
+			GROUP BY tenant, stretch, api, event_type, picked, ruled_out, meter_names`, func(row driver.Rows) error {
 			var u StretchUsage
+			var ruledOut bool
 			var billable billableColumns
-			if err := row.Scan(billable.after(&u.Tenant, &u.FromUS, &u.API, &u.Event, &u.Values)...); err != nil {
+			if err := row.Scan(billable.after(&u.Tenant, &u.FromUS, &u.API, &u.Event, &u.Values, &ruledOut)...); err != nil {
 				return err
 			}
-			u.Billable = billable.value()
+			if u.Billable = billable.value(); ruledOut {
+				u.Billable = Billable{Gate: u.Gate}
+			}
 			each(&u)
 			return nil
 		})
@@ -63,27 +65,17 @@ func (q *query) cutExactly(ctx context.Context, cuts map[string][]int64, tenants
 		return "", err
 	}
 	cutList, addCut := q.table("name String", "cut Int64")
-	splitList, addSplit := q.table("start UInt32", "name String")
-	splitQuarters := map[int64]bool{}
+	rows.cuts = splits{}
 	for _, tenant := range tenants {
 		addCut(tenant, int64(0))
 		for _, cutUS := range cuts[tenant] {
-			if addCut(tenant, cutUS); cutUS != schemas.QuarterOf(cutUS) && !IsFrozen(frozen, cutUS) {
-				addSplit(uint32(schemas.QuarterOf(cutUS)/1e6), tenant)
-				splitQuarters[schemas.QuarterOf(cutUS)] = true
+			if addCut(tenant, cutUS); !IsFrozen(frozen, cutUS) {
+				rows.cuts.add(tenant, cutUS)
 			}
 		}
 	}
-	var records string
-	if len(splitQuarters) > 0 {
-		split := ` IN (SELECT toDateTime(start, 'UTC'), name FROM ` + splitList + `)`
-		records = ` UNION ALL SELECT time_us, ` + exactColumns + `, ` + recordAmounts + `, ` + recordAmounts + `, ` + recordLatests + `, toUInt64(1)
-			FROM distinct_records WHERE ` + q.inQuarters(slices.Collect(maps.Keys(splitQuarters))) + ` AND (quarter, tenant)` + split + rows.conditions + rows.ofRecords
-		rows.conditions += ` AND (quarter, tenant) NOT` + split
-	}
-	whole, err := q.exact(ctx, rows)
-	return `SELECT r.*, cut AS stretch FROM (SELECT ` + quarterUS + ` AS at, * FROM (` + whole + `)` + records + `) AS r
-		ASOF LEFT JOIN ` + cutList + ` AS s ON r.tenant = s.name AND r.at >= s.cut`, err
+	source, err := q.exact(ctx, rows)
+	return `SELECT r.*, cut AS stretch FROM (` + source + `) AS r ASOF LEFT JOIN ` + cutList + ` AS s ON r.tenant = s.name AND r.at_us >= s.cut`, err
 }
 
 // IsFrozen reports whether a time is on one of the days that [Catalog.FrozenDays] gave.

@@ -91,7 +91,7 @@ func Open(ctx context.Context, control *sql.DB, warehouse *books.Warehouse, opts
 	reports := &Reports{stores: s, arrived: loop.NewSignal(), waiting: map[string]timedReport{}}
 	return &Keeper{
 		Streams: &Streams{s.dialect, control, warehouse.Topology, s.now, sqlbatch.NewGroup(s.loadVerified)}, Catalog: NewCatalog(control), Intake: &Intake{s, verifier},
-		Verifier: verifier, Roller: roller, Prover: prover, Retention: &Retention{s, prover},
+		Verifier: verifier, Roller: roller, Prover: prover, Retention: &Retention{stores: s, prover: prover},
 		Reports: reports, Waivers: &Waivers{stores: s, reports: reports, prover: prover},
 		Verifying: loop.NewTask(s.log, "verifying seals"), RollingUp: loop.NewTask(s.log, "rolling up"),
 		Compacting: loop.NewTask(s.log, "compacting changes"), Listening: loop.NewTask(s.log, "storing the streams' reports"), stores: s,

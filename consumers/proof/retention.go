@@ -28,6 +28,9 @@ var errDayChanged = errors.New("records arrived after the proof")
 
 // Retention drops raw records that are no longer needed.
 type Retention struct {
+	// Exclusions, if set, lists all that were ever made of usage in a range. The records that they need outlast their day. Set it before any use.
+	Exclusions func(context.Context, books.Range) ([]books.Exclusion, error)
+
 	*stores
 	prover *Prover
 }
@@ -81,12 +84,24 @@ func (rt *Retention) dropRecords(ctx context.Context, day time.Time) error {
 	return rt.warehouse.Records.DropDay(ctx, day)
 }
 
+// keep sets aside the records of a day that its rollups cannot stand for.
+func (rt *Retention) keep(ctx context.Context, day *books.Pin) error {
+	if err := rt.warehouse.Records.KeepFolded(ctx, day); err != nil || rt.Exclusions == nil {
+		return err
+	}
+	exclusions, err := rt.Exclusions(ctx, day.Range)
+	if err != nil {
+		return err
+	}
+	return rt.warehouse.Records.KeepSplit(ctx, day.Range, exclusions)
+}
+
 func (rt *Retention) freeze(ctx context.Context, dayStartUS int64) (bool, error) {
 	p, err := rt.prover.Prove(ctx, books.WholeDay(dayStartUS), 0)
 	if err != nil || !p.Complete {
 		return false, err
 	}
-	if err := rt.warehouse.Records.KeepFolded(ctx, PinOf(p)); err != nil {
+	if err := rt.keep(ctx, PinOf(p)); err != nil {
 		return false, err
 	}
 	// Only the raw records show these gaps, so they are kept here. The control store has the others.

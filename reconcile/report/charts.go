@@ -67,7 +67,7 @@ func waterfall(t *Table) *barChart {
 
 var shortLabels = map[string]string{
 	"other_periods": "Another period", "denied": "Denied", "shed": "Shed", "not_billable": "Not billable", "awaited": "Awaited", "copies": "Copies", "billable": "Billable", "open": "Not closed",
-	"late": "After the close", "unpriced": "No price", "included": "Included", "billed": "Billed", "unexplained": "Unexplained",
+	"excluded": "Excluded", "late": "After the close", "unpriced": "No price", "included": "Included", "billed": "Billed", "unexplained": "Unexplained",
 }
 
 // overshoots draws the worst limits against the target.

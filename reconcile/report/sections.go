@@ -102,6 +102,9 @@ func control(r *reconcile.Report) *Table {
 	if c.Copies > 0 {
 		line(column("copies", "Copies of an earlier event"), count(c.Copies))
 	}
+	if c.Excluded > 0 {
+		line(column("excluded", "Excluded from billing"), count(c.Excluded))
+	}
 	if r.Billing == nil {
 		line(column("billable", "Billable"), count(r.Totals.Billable))
 	} else {

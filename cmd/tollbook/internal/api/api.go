@@ -70,7 +70,7 @@ type Backend struct {
 // Mount adds every route, and /openapi.json, to mux.
 func Mount(mux *http.ServeMux, b *Backend) huma.API {
 	return mount(&router{logger: b.Logger, maxRows: math.MaxInt}, mux, b,
-		mountUsage, mountProof, mountBilling, mountComparison, mountBalances, mountExports, mountPushes, mountWebhooks, mountLogs, mountEvents, mountEventFiles, mountConfig, mountEnforcement, mountObjects,
+		mountUsage, mountProof, mountBilling, mountComparison, mountBalances, mountExclusions, mountExports, mountPushes, mountWebhooks, mountLogs, mountEvents, mountEventFiles, mountConfig, mountEnforcement, mountObjects,
 		mountRules, mountRollouts, mountTenants, mountSuspension, mountSignUps, mountCaps, mountLinks, mountSecrets, mountNodes, mountSnapshot, mountShards, mountBackup)
 }
 

@@ -142,6 +142,9 @@ var routeRoles = map[string]string{
 	"GET /v1/tenants/{id}/invoices":      "finance tenant",
 	"GET /v1/tenants/{id}/lines/{line}":  "finance tenant",
 
+	"GET /v1/exclusions":                          "finance",
+	"POST /v1/exclusions":                         "finance",
+	"POST /v1/exclusions/{id}/withdraw":           "finance",
 	"GET /v1/balances":                            "finance",
 	"GET /v1/tenants/{id}/balance":                "finance tenant",
 	"GET /v1/tenants/{id}/balance/history":        "finance tenant",

@@ -26,6 +26,7 @@ func usageCommand(conn *connector) *cobra.Command {
   tollbook usage --period 2026-11 --by tenant,dimension.model`,
 		Args: cobra.NoArgs,
 	}
+	cmd.AddCommand(excludeCommand(conn), listExclusionsCommand(conn), withdrawExclusionCommand(conn))
 	q := filterFlags(cmd)
 	q.flag(cmd, "zone", "the IANA time `zone` of --period, of dates, and of hours, days and months (default UTC)")
 	for _, name := range []string{"from", "to", "period"} {

@@ -54,6 +54,7 @@ var (
 		{"periods", "Periods", []tokens.Role{tokens.RoleFinance}},
 		{"tenants", "Tenants", []tokens.Role{tokens.RoleFinance}},
 		{"balances", "Balances", []tokens.Role{tokens.RoleFinance}},
+		{"exclusions", "Exclusions", []tokens.Role{tokens.RoleFinance}},
 		{"rules", "Rules", []tokens.Role{tokens.RoleOwner}},
 		{"rollouts", "Rollouts", []tokens.Role{tokens.RoleOwner}},
 		{"audit", "Audit", []tokens.Role{tokens.RoleOwner}},
@@ -115,6 +116,9 @@ func (s *site) mount(mux *http.ServeMux) {
 		get("balances", "balances", balancesPage)
 		post("grant", "balance", aboutTenant(addGrant))
 		post("revoke", "balance", aboutTenant(revokeGrant))
+		get("exclusions", "exclusions", exclusionsPage)
+		post("exclude", "exclusions", excludeUsage)
+		post("withdraw", "exclusions", withdrawExclusion)
 		get("periods", "periods", periodsPage)
 		get("period", "periods", periodPage)
 		get("compare", "periods", comparisonPage)

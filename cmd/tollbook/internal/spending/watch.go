@@ -34,9 +34,10 @@ type watch struct {
 	// granted has those with a new grant, which counts even while the books cannot be read.
 	news, backlog, granted map[string]bool
 
-	snapshot  uint64
-	listedUS  int64
-	lastEntry int64
+	snapshot      uint64
+	listedUS      int64
+	lastEntry     int64
+	lastExclusion int64
 
 	// arrivals has the records received from sinceUS on, as they were when the control store listed quarters.
 	arrivals map[string]arrived
@@ -62,13 +63,16 @@ func (w *watch) add(queue map[string]bool, tenant string) {
 
 func (w *watch) watches(tenant string) bool { return w.dueUS[tenant] != 0 }
 
-// readStore looks for new grants, changes to the configuration, and figures that have come due.
+// readStore looks for new grants and exclusions, changes to the configuration, and figures that have come due.
 func (w *watch) readStore(ctx context.Context) error {
 	starting := w.snapshot == 0
 	if err := w.readGrants(ctx, starting); err != nil {
 		return err
 	}
 	if err := w.readConfig(ctx, starting); err != nil {
+		return err
+	}
+	if err := w.readExclusions(ctx, starting); err != nil {
 		return err
 	}
 	if nowUS := w.Now().UnixMicro(); nowUS >= w.firstDueUS {
@@ -105,6 +109,26 @@ func (w *watch) readGrants(ctx context.Context, starting bool) error {
 		}
 	}
 	w.lastEntry = last
+	return nil
+}
+
+func (w *watch) readExclusions(ctx context.Context, starting bool) error {
+	tenants, last, err := w.Balances.ExcludedAfter(ctx, w.lastExclusion)
+	if err != nil {
+		return err
+	}
+	queue := w.news
+	if last < w.lastExclusion { // the store has been put back to a backup
+		tenants, queue = slices.Collect(maps.Keys(w.dueUS)), w.backlog
+	} else if starting {
+		queue = w.backlog
+	}
+	for _, tenant := range tenants {
+		if w.watches(tenant) {
+			w.add(queue, tenant)
+		}
+	}
+	w.lastExclusion = last
 	return nil
 }
 
