@@ -20,6 +20,8 @@ type Adjustment struct {
 	// Reached is the most that a balance has been after a top-up that nodes may still go by. Its standby is a part of that.
 	// A balance's Limit must have every grant that Extra has, or nodes would later get a standby of money that is spent.
 	Reached int64
+	// Lately is the same figure for the time since LatelyFromUS. It replaces Reached once that is longer than a right lasts.
+	Lately, LatelyFromUS int64
 	// Version is set by the store, and is higher for a later figure.
 	Version int64
 }

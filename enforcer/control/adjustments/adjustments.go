@@ -205,12 +205,16 @@ type body struct {
 	Later   [][2]int64 `json:"later,omitempty"` // from when, and the extra
 	Counted int64      `json:"counted,omitempty"`
 	Reached int64      `json:"reached,omitempty"`
+
+	Lately       int64 `json:"lately,omitempty"`
+	LatelyFromUS int64 `json:"lately_from_us,omitempty"`
 }
 
 func bodyOf(a *allocator.Adjustment) body {
 	b := body{
 		Selector: a.Subject.Selector, Policy: a.Subject.Policy, Meter: a.Subject.Meter,
 		Size: a.Limit.Size, Floor: a.Limit.Floor, PerUS: a.Limit.PerUS, Extra: a.Extra, Counted: a.Counted, Reached: a.Reached,
+		Lately: a.Lately, LatelyFromUS: a.LatelyFromUS,
 	}
 	for _, later := range a.Later {
 		b.Later = append(b.Later, [2]int64{later.FromUS, later.Extra})
@@ -220,7 +224,7 @@ func bodyOf(a *allocator.Adjustment) body {
 
 func (b *body) adjustment(key allocator.Key, expiresUS int64) allocator.Adjustment {
 	a := allocator.Adjustment{
-		Key: key, Extra: b.Extra, Counted: b.Counted, Reached: b.Reached,
+		Key: key, Extra: b.Extra, Counted: b.Counted, Reached: b.Reached, Lately: b.Lately, LatelyFromUS: b.LatelyFromUS,
 		Limit:   allocator.Limit{Kind: allocator.Ceiling, Size: b.Size, Floor: b.Floor, PerUS: b.PerUS, ExpiresUS: expiresUS},
 		Subject: allocator.Subject{Selector: b.Selector, Policy: b.Policy, Meter: b.Meter},
 	}

@@ -152,6 +152,24 @@ var (
 	balanceMeter = schemas.BalanceMeter("USD")
 )
 
+func TestALargeTopUpLongAgoNoLongerHoldsBackASmallBalance(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, testengines.SQLite(t), "  ada: {plan: calls}\n")
+	r.grant("ada", "900.00", "")
+	r.step()
+	r.use("ada", r.Now(), 899, map[string]uint64{schemas.BalanceMeter("USD"): 899})
+	r.grant("ada", "9.00", "")
+	key := balanceAdjustment("ada", "USD", r.nowUS.Load()).Key
+	for _, want := range []int64{900e8, 900e8, 10e8} {
+		r.step()
+		stored, err := r.Table.Get(t.Context(), []allocator.Key{key})
+		if r.check(err); stored[key].Reached != want {
+			t.Fatalf("on %s silent gateways hold a part of %d ticks, want %d", r.Now(), stored[key].Reached, want)
+		}
+		r.nowUS.Add(forgetTopUpUS + 2)
+	}
+}
+
 func TestAdjustmentsFollowRecordsGrantsAndPrices(t *testing.T) {
 	testengines.EachControl(t, func(t *testing.T, db *sql.DB) {
 		tenants := "  ada: {plan: calls}\n  joiner: {plan: trial, starts: 2025-06-11}\n  boxed: {plan: packaged}\n  thrifty: {plan: capped}\n  other: {plan: plain}\n"

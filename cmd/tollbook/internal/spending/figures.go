@@ -21,6 +21,8 @@ const (
 	inFlightUS = int64(10 * time.Minute / time.Microsecond)
 	// recheckUS is how soon a figure is worked out again while it holds money back for records that are on their way.
 	recheckUS = int64(2 * time.Second / time.Microsecond)
+	// forgetTopUpUS is longer than a silent gateway's right lasts, so that none goes by a top-up that was replaced before then.
+	forgetTopUpUS = int64(8 * 24 * time.Hour / time.Microsecond)
 )
 
 // figures works out one tenant's adjustments.
@@ -154,7 +156,7 @@ func (f *figures) work(stored map[allocator.Key]allocator.Adjustment) ([]allocat
 		if !isStored {
 			return a.Extra == 0 && a.Counted == 0 && len(a.Later) == 0 && grantedIn(&a) <= 0
 		}
-		return a.Extra == old.Extra && a.Counted == old.Counted && a.Reached == old.Reached && slices.Equal(a.Later, old.Later) &&
+		return a.Extra == old.Extra && a.Counted == old.Counted && a.Reached == old.Reached && a.Lately == old.Lately && slices.Equal(a.Later, old.Later) &&
 			a.Limit.Size == old.Limit.Size && a.Limit.Floor == old.Limit.Floor && a.Limit.ExpiresUS == old.Limit.ExpiresUS
 	}), nil
 }
@@ -347,5 +349,13 @@ func (f *figures) setStandby(a *allocator.Adjustment, b *billing.Balance, room i
 			funds.Reached, f.funds = room, &funds
 		}
 	}
-	a.Limit, a.Reached = allocator.BalanceLimit(funds.Granted, funds.Reached), max(funds.Reached, f.stored[a.Key].Reached)
+	old := f.stored[a.Key]
+	a.Limit, a.Reached = allocator.BalanceLimit(funds.Granted, funds.Reached), max(funds.Reached, old.Reached)
+	a.Lately, a.LatelyFromUS = max(funds.Reached, old.Lately), old.LatelyFromUS
+	if f.NowUS-old.LatelyFromUS > forgetTopUpUS {
+		a.Reached, a.Lately, a.LatelyFromUS = a.Lately, funds.Reached, f.NowUS
+	}
+	if a.Reached > funds.Reached {
+		f.dueAt(a.LatelyFromUS + forgetTopUpUS + 1)
+	}
 }
