@@ -57,6 +57,8 @@ type Account struct {
 	// An account that was read with the rest of its period has billedTotals in their place. See [PeriodState.Documents].
 	Billed    []Line `json:"billed"`
 	BilledPin int64  `json:"billed_pin"`
+	// Void lists the currencies whose invoice is void and has not been issued again. The period costs nothing in those.
+	Void []string `json:"void,omitempty"`
 
 	billedTotals []billedAmount
 	// amended is the terms that the next close would put in their place, or nil. See amend.go.
@@ -102,7 +104,7 @@ func (a *Account) UsageCost(usage Usage) (map[string]schemas.Quantity, error) {
 	if len(charged) == 0 {
 		return nil, nil
 	}
-	return price.UsageCost(parts, charged[0].Of)
+	return a.lessVoid(price.UsageCost(parts, charged[0].Of))
 }
 
 // Due is like [Account.Price], but gives the lines that the next close would correct the period to, and what they leave out.
@@ -204,5 +206,5 @@ func (t *accountUsage) lines() (lines []Line, err error) {
 			lines = append(lines, Line{Line: l.Line, Plan: last.Plan, From: first.From, To: last.To, Currency: l.Currency})
 		}
 	}
-	return lines, nil
+	return slices.DeleteFunc(lines, func(l Line) bool { return t.IsVoid(l.Currency) }), nil
 }

@@ -1,7 +1,7 @@
 // Package billing closes periods, and keeps their invoices and credit notes, and tenants' prepaid balances.
 //
-// An invoice is made only from rollups that were proven complete, and is never
-// changed: what arrives later is a correction on a later invoice. Numbers have
+// An invoice is made only from rollups that were proven complete, and is never changed: what arrives later
+// is a correction on a later invoice, and a wrong one is voided (void.go) and issued again (reissue.go). Numbers have
 // no gaps, and none is given twice, even after a restore. A close is one
 // transaction, so any number of processes may run, repeat or abandon one.
 // Tax and payment are left to whoever takes the invoices.
@@ -53,6 +53,8 @@ type Options struct {
 	// Issued, if set, is called with each batch of new invoices, inside the transaction that
 	// closes them. An error undoes the whole close.
 	Issued func(context.Context, *sql.Tx, []IssuedInvoice) error
+	// Voided is like Issued, for an invoice that has just been voided.
+	Voided func(context.Context, *sql.Tx, *Invoice) error
 }
 
 // Ledger is the invoices, and the stores that they are made from. It is safe for concurrent use.
@@ -87,7 +89,7 @@ func Open(ctx context.Context, control *sql.DB, warehouse *books.Warehouse, keep
 		return nil, err
 	}
 	l := &Ledger{
-		db: control, rules: config, opts: opts, Series: &Series{db: control, numbers: warehouse.InvoiceNumbers, opts: opts},
+		db: control, rules: config, opts: opts, Series: &Series{db: control, rules: config, numbers: warehouse.InvoiceNumbers, opts: opts},
 		usage: warehouse.Usage, records: warehouse.History, catalog: keeper.Catalog, prover: keeper.Prover, retention: keeper.Retention,
 	}
 	l.Balances = &Balances{ledger: l}

@@ -49,7 +49,7 @@ func (l *Ledger) Close(ctx context.Context, req CloseRequest) (Result, error) {
 		result, err = l.tryClose(ctx, req, deadline)
 	}
 	if err == nil && !req.OmitInvoices {
-		result.Invoices, err = l.Invoices(ctx, Query{Period: req.Period, Tenant: req.Tenant})
+		result.Invoices, err = l.Invoices(ctx, Query{Period: req.Period, Tenant: req.Tenant, Live: true})
 	}
 	if err != nil {
 		return Result{}, fmt.Errorf("closing %s: %w", req.Period, err)
@@ -163,7 +163,7 @@ type Result struct {
 	// Complete says that no tenant is left for want of a proof and, unless only
 	// what is due was asked for, that none is left at all.
 	Complete bool `json:"complete"`
-	// Invoices has those of earlier closes too, so a retry returns the same.
+	// Invoices has those of earlier closes too, so a retry returns the same. It leaves out void ones.
 	Invoices []Invoice `json:"invoices"`
 	Tenants  []Outcome `json:"tenants"`
 	// Gaps is what the proof lacks for the incomplete tenants.

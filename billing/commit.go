@@ -20,6 +20,16 @@ func (s *staged) commit(ctx context.Context, tx *sql.Tx, h *lastIDs, proofs []pr
 	if h.pins != s.draft.last.pins || h.invoices != s.draft.last.invoices {
 		return errClosedMeanwhile
 	}
+	if err := s.store(ctx, tx, h, proofs, actor); err != nil {
+		return err
+	}
+	s.summary.Digest = hex.EncodeToString(s.digests.Sum(nil))
+	return audit.Add(ctx, tx, audit.Entry{
+		Time: s.at, Actor: actor, Action: "close", Kind: "period", ID: string(s.draft.period), After: []byte(encode(s.summary)),
+	})
+}
+
+func (s *staged) store(ctx context.Context, tx *sql.Tx, h *lastIDs, proofs []proof.Proof, actor string) error {
 	if err := proof.Recheck(ctx, tx, proofs...); err != nil {
 		return err
 	}
@@ -37,10 +47,10 @@ func (s *staged) commit(ctx context.Context, tx *sql.Tx, h *lastIDs, proofs []pr
 		return fmt.Errorf("storing the invoices: %w", err)
 	}
 	h.pins, h.invoices = s.summary.Pin+int64(len(s.correctionPins)), h.invoices+int64(s.summary.Invoices)
-	s.summary.Digest = hex.EncodeToString(s.digests.Sum(nil))
-	return audit.Add(ctx, tx, audit.Entry{
-		Time: s.at, Actor: actor, Action: "close", Kind: "period", ID: string(s.draft.period), After: []byte(encode(s.summary)),
-	})
+	if s.summary.Invoices > 0 {
+		h.prefixes.invoice = prefixOf(s.summary.Last)
+	}
+	return s.dropCarried(ctx, tx)
 }
 
 // storePeriods stores the pins and the unlisted tenants' terms, and notes which earlier periods owe nothing more.
@@ -113,7 +123,7 @@ func (s *staged) storeDrawings(ctx context.Context, tx *sql.Tx) error {
 }
 
 func (s *staged) storeInvoices(ctx context.Context, tx *sql.Tx) error {
-	invoices := sqlrows.NewInserter(tx, `billing_invoices (seq, period, tenant, currency, body, digest)`, "")
+	invoices := sqlrows.NewInserter(tx, `billing_invoices (seq, period, tenant, currency, replaces, body, digest)`, "")
 	corrections := sqlrows.NewInserter(tx, `billing_corrections (corrects, invoice)`, "")
 	for batch, err := range s.invoices.Batches(batchSize) {
 		if err != nil {
@@ -124,7 +134,7 @@ func (s *staged) storeInvoices(ctx context.Context, tx *sql.Tx) error {
 		for _, row := range batch {
 			inv := row.Issued
 			issued = append(issued, inv)
-			invoiceRows = append(invoiceRows, []any{row.Seq, string(inv.Period), inv.Tenant, inv.Currency, row.Body, inv.Digest})
+			invoiceRows = append(invoiceRows, []any{row.Seq, string(inv.Period), inv.Tenant, inv.Currency, row.Replaces, row.Body, inv.Digest})
 			for _, p := range row.Corrects {
 				correctionRows = append(correctionRows, []any{string(p), row.Seq})
 			}

@@ -53,7 +53,15 @@ func (d *draft) prepare(ctx context.Context, pin *books.Pin, proven bool, wait t
 	if err := d.drawBalances(ctx, pin); err != nil {
 		return err
 	}
+	if d.carried, err = d.ledger.carriedLines(ctx, d.tenant, "corrects <=", d.period); err != nil {
+		return err
+	}
 	carriers := map[string]*Account{}
+	for tenant := range d.carried {
+		if !d.hasAccount(tenant) && d.isUnlisted(tenant) {
+			carriers[tenant] = d.unlisted.account(tenant)
+		}
+	}
 	for _, r := range d.revisions {
 		for tenant := range r.owing {
 			if !d.hasAccount(tenant) {
@@ -67,8 +75,11 @@ func (d *draft) prepare(ctx context.Context, pin *books.Pin, proven bool, wait t
 }
 
 // revise prices again each earlier period that has changed since it last owed
-// no correction. The others cost no query of the warehouse.
+// no correction. The others cost no query of the warehouse. A reissue leaves them all to the next close.
 func (d *draft) revise(ctx context.Context, proven bool, wait time.Duration) (revisions []*revision, err error) {
+	if d.replaces != nil {
+		return nil, nil
+	}
 	pins, err := sqlrows.Collect(ctx, d.ledger.db, func(p *pinState) []any {
 		return []any{&p.id, &p.period, &p.FromUS, &p.ToUS, &p.checkedChanges, &p.checkedVersion, &p.checkedExclusions}
 	}, `SELECT id, period, from_us, to_us, settled, checked_version, checked_exclusions FROM billing_pins WHERE period < $1`, string(d.period))

@@ -33,6 +33,8 @@ type CreditNote struct {
 	IssuedAt    time.Time `json:"issued_at"`
 	// Key is like [Invoice.Key].
 	Key string `json:"key,omitempty"`
+	// Void says that its invoice is void, so that it counts for nothing.
+	Void bool `json:"void,omitempty"`
 }
 
 // CreditRequest asks for a credit note. ID is the caller's own, and makes a retry safe.
@@ -47,8 +49,8 @@ func isReason(text string) bool {
 }
 
 func creditNotes(ctx context.Context, db sqlrows.Querier, where string, args ...any) ([]CreditNote, error) {
-	return sqlrows.Collect(ctx, db, func(n *CreditNote) []any { return []any{body[CreditNote]{n, &n.V}} },
-		`SELECT body FROM billing_credits WHERE `+where+` ORDER BY seq`, args...)
+	return sqlrows.Collect(ctx, db, func(n *CreditNote) []any { return []any{body[CreditNote]{n, &n.V}, &n.Void} },
+		`SELECT body, EXISTS (SELECT 1 FROM billing_voids v WHERE v.invoice = billing_credits.invoice) FROM billing_credits WHERE `+where+` ORDER BY seq`, args...)
 }
 
 // Credit issues a credit note, or returns the one that has req.ID already. It is
@@ -79,18 +81,18 @@ func (l *Ledger) Credit(ctx context.Context, req CreditRequest) (CreditNote, err
 		Amount: price.Format(minor, inv.Currency), AmountMinor: minor, Reason: req.Reason, Actor: req.Actor, IssuedAt: instant(l.opts.Now().UnixMicro()),
 	}
 	note.Key = shortDigest(cmp.Or(inv.Key, inv.Digest), note.ID, note.Amount)
-	if err := l.Series.issue(ctx, func(tx *sql.Tx, h *lastIDs) error { return note.issue(ctx, tx, h, &inv) }); err != nil {
+	now, err := l.Series.configured(ctx)
+	if err != nil {
+		return CreditNote{}, err
+	}
+	if err := l.Series.issue(ctx, func(tx *sql.Tx, h *lastIDs) error { return note.issue(ctx, tx, h, &inv, now.credit) }); err != nil {
 		return CreditNote{}, err
 	}
 	return note, nil
 }
 
-func (n *CreditNote) issue(ctx context.Context, tx *sql.Tx, h *lastIDs, inv *Invoice) error {
-	leftMinor := inv.TotalMinor
-	invoice, err := invoiceSeq(n.Invoice)
-	if err != nil {
-		return err
-	}
+func (n *CreditNote) issue(ctx context.Context, tx *sql.Tx, h *lastIDs, inv *Invoice, prefix string) error {
+	leftMinor, invoice := inv.TotalMinor, inv.seq()
 	earlier, err := creditNotes(ctx, tx, `id = $1 OR invoice = $2`, n.ID, invoice)
 	if err != nil {
 		return err
@@ -106,6 +108,12 @@ func (n *CreditNote) issue(ctx context.Context, tx *sql.Tx, h *lastIDs, inv *Inv
 		*n = e
 		return nil
 	}
+	voids, err := sqlrows.Collect(ctx, tx, func(v *Void) []any { return []any{body[Void]{v, &v.V}} }, `SELECT body FROM billing_voids WHERE invoice = $1`, invoice)
+	if err != nil {
+		return err
+	} else if len(voids) > 0 {
+		return fmt.Errorf("%w: %s is %s, and takes no credit note", ErrConflict, n.Invoice, &voids[0])
+	}
 	if n.AmountMinor > leftMinor {
 		var advice string
 		if slices.ContainsFunc(inv.Lines, func(l Line) bool { return l.Kind == price.Prepaid }) {
@@ -114,7 +122,7 @@ func (n *CreditNote) issue(ctx context.Context, tx *sql.Tx, h *lastIDs, inv *Inv
 		return fmt.Errorf("%w: only %s %s of %s is left to credit%s", ErrConflict, price.Format(max(leftMinor, 0), n.Currency), n.Currency, n.Invoice, advice)
 	}
 	h.credits++
-	n.Number = numbered(creditPrefix, h.credits)
+	n.Number, h.prefixes.credit = numbered(prefix, h.credits), prefix
 	if _, err := tx.ExecContext(ctx, `INSERT INTO billing_credits (seq, id, invoice, body) VALUES ($1, $2, $3, $4)`, h.credits, n.ID, invoice, encode(n)); err != nil {
 		return fmt.Errorf("storing the credit note: %w", err)
 	}

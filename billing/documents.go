@@ -21,7 +21,7 @@ type Documents struct {
 	Drawing *Drawing
 }
 
-// ErrCorrectedMeanwhile means that a close has corrected a period since its [PeriodState] was read. Read that again.
+// ErrCorrectedMeanwhile means that a close or a void may have corrected a period since its [PeriodState] was read. Read that again.
 var ErrCorrectedMeanwhile = errors.New("a close has corrected the period meanwhile")
 
 // indexInvoices notes whose each invoice is. It goes by the body, since that is what the tenant is shown.
@@ -84,14 +84,22 @@ func (s *PeriodState) Documents(ctx context.Context, tenants []string) (map[stri
 		return nil, ErrCorrectedMeanwhile
 	}
 	if len(seqs) == 0 {
-		return found, nil
+		return found, s.checkNoNewVoid(ctx)
 	}
 	var w sqlrows.Where
 	sqlrows.In(&w, "seq", seqs)
-	invoices, err := s.ledger.selectInvoices(ctx, false, `SELECT body, digest FROM billing_invoices WHERE `+w.SQL()+` ORDER BY seq`, w.Args...)
+	invoices, err := s.ledger.selectInvoices(ctx, false, `SELECT `+invoiceColumns+` FROM billing_invoices WHERE `+w.SQL()+` ORDER BY seq`, w.Args...)
 	for _, inv := range invoices {
 		d := found[inv.Tenant]
 		found[inv.Tenant] = Documents{d.Billed, append(d.Invoices, inv), d.Drawing}
 	}
-	return found, err
+	return found, cmp.Or(err, s.checkNoNewVoid(ctx))
+}
+
+func (s *PeriodState) checkNoNewVoid(ctx context.Context) error {
+	n, err := s.ledger.countVoids(ctx)
+	if err == nil && n != s.voids {
+		return ErrCorrectedMeanwhile
+	}
+	return err
 }

@@ -26,6 +26,8 @@ type draft struct {
 	last lastIDs
 	// exclusions is the log as it was then. A later entry is left to a later close.
 	exclusions ExclusionLog
+	// replaces is the void invoice that a reissue is for, or nil.
+	replaces *Invoice
 	// roster is who is still open. A close narrows it to those who can close.
 	roster
 	// seconds is the second periods of the same month that are open for some tenant, and closedSeconds those that are closed for some.
@@ -35,6 +37,8 @@ type draft struct {
 	revisions   []*revision
 	holderNames []string
 	holders     map[string]*holder
+	// carried has, by tenant, the lines that voids have left for these invoices.
+	carried     map[string][]Line
 	commitments commitments
 }
 
@@ -229,6 +233,9 @@ func (d *draft) priceEach(ctx context.Context, pin *books.Pin, each func(*bill) 
 			return err
 		}
 		lines := slices.Clip(b.account.Billed)
+		for _, l := range d.carried[t.Tenant] {
+			lines = append(lines, l.carriedOn(l.Voided))
+		}
 		for _, r := range d.revisions {
 			if earlier := r.owing[t.Tenant]; earlier != nil {
 				corrected, corrections, err := d.ledger.correction(ctx, earlier)
@@ -238,7 +245,7 @@ func (d *draft) priceEach(ctx context.Context, pin *books.Pin, each func(*bill) 
 				b.corrected, lines = append(b.corrected, corrected), append(lines, corrections...)
 			}
 		}
-		if d.tenant != "" && d.config.tenants[d.tenant] == nil && !t.called && b.corrected == nil {
+		if d.tenant != "" && d.config.tenants[d.tenant] == nil && !t.called && b.corrected == nil && d.carried[t.Tenant] == nil && d.replaces == nil {
 			return d.noTenant()
 		}
 		trueUps, progress, err := d.commitments.trueUp(&b)

@@ -34,6 +34,9 @@ type Explanation struct {
 	Invoice  string `json:"invoice"`
 	Tenant   string `json:"tenant"`
 	Timezone string `json:"timezone"`
+	// Void and Replaces are the invoice's.
+	Void     *Void  `json:"void,omitempty"`
+	Replaces string `json:"replaces,omitempty"`
 	Line     Line   `json:"line"`
 	Part     *Part  `json:"part,omitempty"`
 	// Quantity is of Meter. If it is a sum, the days and the routes each add up to it.
@@ -110,6 +113,7 @@ func (l *Ledger) findLine(ctx context.Context, q ExplainQuery, e *Explanation) (
 	}
 	line := inv.Lines[i]
 	e.Invoice, e.Tenant, e.Timezone, e.Line = inv.Number, inv.Tenant, inv.Timezone, line
+	e.Void, e.Replaces = inv.Void, inv.Replaces
 	basis = books.Basis{Range: between(line.From, line.To), Tenant: inv.Tenant, Line: line.Line}
 	switch j := slices.IndexFunc(line.Changes, func(c Change) bool { return c.ID == q.ID }); {
 	case j >= 0:
@@ -133,6 +137,10 @@ func (l *Ledger) findLine(ctx context.Context, q ExplainQuery, e *Explanation) (
 	rulingsAsOf, err := l.rulingsBehind(ctx, &inv, &line)
 	if err != nil {
 		return basis, err
+	}
+	if line.Pin == 0 { // it takes back other invoices' lines, and no records are behind it
+		e.Meter = ""
+		return basis, nil
 	}
 	pin, err := l.Pin(ctx, line.Pin)
 	basis.Pin, basis.Rulings = pin.Usage, rulingsAsOf(pin.Exclusions)

@@ -35,6 +35,7 @@ type costsKey struct {
 	changes    uint64
 	entries    int    // of the tenant's grants
 	pin        int64  // of a closed period's drawing
+	voids      int64  // in the ledger, for a closed period
 	terms      string // of an open period
 	exclusions int64  // the last entry of their log that is of the tenant and period
 }
@@ -71,6 +72,7 @@ type holderReading struct {
 	ledger     *Ledger
 	holders    []*holder // in the order of tenants
 	activity   books.Activity
+	voids      int64
 	exclusions ExclusionLog // with at least those of the holders
 	// pins has the usage to read for some periods, in place of what has arrived.
 	pins map[Period]*books.Pin
@@ -80,6 +82,9 @@ type holderReading struct {
 func (l *Ledger) newHolderReading(ctx context.Context, tenants []string) (r *holderReading, err error) {
 	r = &holderReading{ledger: l}
 	if r.activity, err = l.catalog.Activity(ctx); err != nil {
+		return nil, err
+	}
+	if r.voids, err = l.countVoids(ctx); err != nil {
 		return nil, err
 	}
 	for some := range slices.Chunk(tenants, tenantsPerRead) {
@@ -191,7 +196,7 @@ func (r *holderReading) measure(ctx context.Context, known func(tenant string, p
 			}
 			if p.account != nil {
 				p.key.terms = shortDigest(encode(p.account))
-			} else if unchanged && p.key.exclusions <= takenIn && r.pins[p.period] == nil {
+			} else if p.key.voids = r.voids; unchanged && p.key.exclusions <= takenIn && r.pins[p.period] == nil {
 				continue
 			}
 			if known == nil || !known(h.tenant, p) {

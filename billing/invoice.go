@@ -8,6 +8,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/tollbook/tollbook/enforcer/rules"
+	"github.com/tollbook/tollbook/internal/civil"
 	"github.com/tollbook/tollbook/internal/price"
 )
 
@@ -19,6 +21,10 @@ type Invoice struct {
 	Tenant     string `json:"tenant"`
 	Name       string `json:"name,omitempty"`
 	ExternalID string `json:"external_id,omitempty"`
+	// Seller and Buyer are nil if the configuration had none at the time of issue.
+	Seller        *rules.Party `json:"seller,omitempty"`
+	Buyer         *rules.Party `json:"buyer,omitempty"`
+	PurchaseOrder string       `json:"purchase_order,omitempty"`
 
 	Period   Period    `json:"period"`
 	Timezone string    `json:"timezone"`
@@ -34,8 +40,13 @@ type Invoice struct {
 	// Uncharged is on the first of a tenant's invoices for the period.
 	Uncharged
 
-	Provisional bool      `json:"provisional,omitempty"`
-	IssuedAt    time.Time `json:"issued_at,omitzero"`
+	Provisional bool       `json:"provisional,omitempty"`
+	IssuedAt    time.Time  `json:"issued_at,omitzero"`
+	DueDate     civil.Date `json:"due_date,omitzero"`
+	// Replaces is the void invoice that this one was issued in place of.
+	Replaces string `json:"replaces,omitempty"`
+	// Void is nil unless the invoice is void. Like Digest, it is not among the stored bytes.
+	Void *Void `json:"void,omitempty"`
 	// Key stays the same if the same amounts are invoiced again after a restore, under
 	// another number. Exports make their idempotency keys from it.
 	Key string `json:"key,omitempty"`
@@ -64,6 +75,8 @@ type Line struct {
 	Pin      int64    `json:"pin,omitempty"`
 	// Draws is what a prepaid line took from each grant, before it was rounded.
 	Draws []Draw `json:"draws,omitempty"`
+	// Voided is the invoice whose void left this line to be invoiced.
+	Voided string `json:"voided,omitempty"`
 	// Commitment is what a commit line was worked out from.
 	Commitment *Progress `json:"commitment,omitempty"`
 }
@@ -89,24 +102,30 @@ func (c *Change) Added() string {
 
 func digestOf(body string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(body))) }
 
-const (
-	invoicePrefix = "INV-"
-	creditPrefix  = "CN-"
-)
+// prefixOf returns a number without the digits at its end.
+func prefixOf(number string) string { return strings.TrimRight(number, "0123456789") }
 
 func numbered(prefix string, seq int64) string { return fmt.Sprintf("%s%06d", prefix, seq) }
 
+// invoiceSeq takes any prefix, or none, since one series runs through them all.
 func invoiceSeq(number string) (int64, error) {
-	seq, err := strconv.ParseInt(strings.TrimPrefix(number, invoicePrefix), 10, 64)
-	if err != nil || seq < 1 {
+	prefix := prefixOf(number)
+	seq, err := strconv.ParseInt(number[len(prefix):], 10, 64)
+	if err != nil || seq < 1 || prefix != "" && !rules.IsPrefix(prefix) {
 		return 0, fmt.Errorf("%w: %.40q is not an invoice number such as INV-000012", ErrInvalid, number)
 	}
 	return seq, nil
 }
 
+// seq is an issued invoice's place in the series.
+func (inv *Invoice) seq() int64 {
+	seq, _ := invoiceSeq(inv.Number)
+	return seq
+}
+
 // issue makes a provisional invoice final, and returns the body to store. The digest is of that body, and so is not in it.
-func (inv *Invoice) issue(seq, pin int64, at time.Time) (body string) {
-	inv.Number, inv.Pin, inv.IssuedAt, inv.Provisional = numbered(invoicePrefix, seq), pin, at, false
+func (inv *Invoice) issue(number string, pin int64, at time.Time) (body string) {
+	inv.Number, inv.Pin, inv.IssuedAt, inv.Provisional = number, pin, at, false
 	for i := range inv.Lines {
 		l := &inv.Lines[i]
 		l.ID = fmt.Sprintf("%s.%d", inv.Number, i+1)
@@ -143,9 +162,7 @@ func (h *configHistory) invoices(a *Account, lines []Line) (invoices []Invoice) 
 			V: formatVersion, Tenant: a.Tenant, Period: a.Period, Timezone: a.Timezone, From: a.From, To: a.To,
 			Currency: currency, Provisional: true, Parts: a.Parts,
 		}
-		if t := h.tenants[a.Tenant].latest(); t != nil {
-			inv.Name, inv.ExternalID = t.Name, t.ExternalID
-		}
+		h.address(&inv)
 		inv.Lines, inv.TotalMinor = inCurrency(lines, currency)
 		inv.Total = price.Format(inv.TotalMinor, currency)
 		invoices = append(invoices, inv)

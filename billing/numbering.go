@@ -4,11 +4,14 @@ import (
 	"context"
 	"database/sql"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/audit"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/internal/storeid"
@@ -18,6 +21,7 @@ import (
 // gives no number twice, even after the control store is restored: see restore.go.
 type Series struct {
 	db      *sql.DB
+	rules   *store.Store
 	numbers *books.InvoiceNumbers
 	opts    Options
 	// identity tells the control store from a restored one.
@@ -39,30 +43,43 @@ type LastNumbers struct {
 	CreditNote string `json:"credit_note" doc:"Such as CN-000003, or none."`
 }
 
-func lastNumbers(n books.Numbers) LastNumbers {
+// prefixes go before the digits of the two series. A change of prefix starts no new series.
+type prefixes struct{ invoice, credit string }
+
+// configured returns the prefixes of the next numbers.
+func (s *Series) configured(ctx context.Context) (p prefixes, err error) {
+	snapshot, err := s.rules.Snapshot(ctx)
+	if err == nil {
+		p.invoice, p.credit = snapshot.Settings().Invoicing.Prefixes()
+	}
+	return p, err
+}
+
+func (p prefixes) last(n books.Numbers) LastNumbers {
 	name := func(prefix string, seq int64) string {
 		if seq == 0 {
 			return NoNumber
 		}
 		return numbered(prefix, seq)
 	}
-	return LastNumbers{name(invoicePrefix, n.Invoices), name(creditPrefix, n.Credits)}
+	return LastNumbers{name(p.invoice, n.Invoices), name(p.credit, n.Credits)}
 }
 
-func (n LastNumbers) parse() (seqs books.Numbers, err error) {
-	if seqs.Invoices, err = parseLast("invoice", invoicePrefix, n.Invoice); err == nil {
-		seqs.Credits, err = parseLast("credit note", creditPrefix, n.CreditNote)
+// parse takes any prefix but the other series', since a restore may have lost a change of prefix.
+func (n LastNumbers) parse(now prefixes) (seqs books.Numbers, err error) {
+	if seqs.Invoices, err = parseLast("invoice", now.invoice, n.Invoice, now.credit, rules.DefaultCreditPrefix); err == nil {
+		seqs.Credits, err = parseLast("credit note", now.credit, n.CreditNote, now.invoice, rules.DefaultInvoicePrefix)
 	}
 	return seqs, err
 }
 
-func parseLast(series, prefix, number string) (int64, error) {
+func parseLast(series, prefix, number string, otherPrefixes ...string) (int64, error) {
 	if number == NoNumber {
 		return 0, nil
 	}
-	digits, prefixed := strings.CutPrefix(number, prefix)
-	seq, err := strconv.ParseUint(digits, 10, 64)
-	if !prefixed || err != nil || seq > maxSeq {
+	given := prefixOf(number)
+	seq, err := strconv.ParseUint(number[len(given):], 10, 64)
+	if !rules.IsPrefix(given) || slices.Contains(otherPrefixes, strings.ToUpper(given)) || slices.Contains(otherPrefixes, given) || err != nil || seq > maxSeq {
 		return 0, fmt.Errorf("%w: the last %s must be a number such as %s, or %s; it is %.40q", ErrInvalid, series, numbered(prefix, 12), NoNumber, number)
 	}
 	return int64(seq), nil
@@ -121,22 +138,23 @@ func (r Restore) refusal() error {
 func loadRestores(ctx context.Context, db sqlrows.Querier) ([]Restore, error) {
 	restores := []Restore{}
 	err := sqlrows.Each(ctx, db, `
-		SELECT time_us, cause, held_invoices, held_credits, last_invoices, last_credits, confirmed_us, confirmed_by
+		SELECT time_us, cause, held_invoices, held_credits, last_invoices, last_credits, confirmed_us, confirmed_by, invoice_prefix, credit_prefix
 		FROM billing_restores ORDER BY seq`, nil, func(rows *sql.Rows) error {
 		r := Restore{Lost: []NumberRange{}}
 		var timeUS, confirmedUS int64
 		var held, last books.Numbers
-		if err := rows.Scan(&timeUS, &r.Cause, &held.Invoices, &held.Credits, &last.Invoices, &last.Credits, &confirmedUS, &r.ConfirmedBy); err != nil {
+		var p prefixes
+		if err := rows.Scan(&timeUS, &r.Cause, &held.Invoices, &held.Credits, &last.Invoices, &last.Credits, &confirmedUS, &r.ConfirmedBy, &p.invoice, &p.credit); err != nil {
 			return err
 		}
 		if r.Time = instant(timeUS); confirmedUS != 0 {
 			r.ConfirmedAt = instant(confirmedUS)
 		}
 		if last.Invoices > held.Invoices {
-			r.Lost = append(r.Lost, NumberRange{numbered(invoicePrefix, held.Invoices+1), numbered(invoicePrefix, last.Invoices)})
+			r.Lost = append(r.Lost, NumberRange{numbered(p.invoice, held.Invoices+1), numbered(p.invoice, last.Invoices)})
 		}
 		if last.Credits > held.Credits {
-			r.Lost = append(r.Lost, NumberRange{numbered(creditPrefix, held.Credits+1), numbered(creditPrefix, last.Credits)})
+			r.Lost = append(r.Lost, NumberRange{numbered(p.credit, held.Credits+1), numbered(p.credit, last.Credits)})
 		}
 		restores = append(restores, r)
 		return nil
@@ -159,7 +177,7 @@ func (s *Series) Numbering(ctx context.Context) (Numbering, error) {
 	restores, err := loadRestores(ctx, s.db)
 	return Numbering{
 		Confirmed: len(restores) == 0 || !restores[len(restores)-1].ConfirmedAt.IsZero(),
-		Last:      lastNumbers(e.held), Witnessed: lastNumbers(e.held.Max(e.witness.Issued)), Restores: restores,
+		Last:      e.prefixes.last(e.held), Witnessed: e.prefixes.last(e.held.Max(e.witness.Issued)), Restores: restores,
 	}, err
 }
 
@@ -176,7 +194,11 @@ func (s *Series) checkConfirmed(ctx context.Context) error {
 // numbering go on after them. It also serves for a restore that went unnoticed.
 // Numbers before those known to be issued are [ErrConflict].
 func (s *Series) Confirm(ctx context.Context, last LastNumbers, actor string) (Numbering, error) {
-	seqs, err := last.parse()
+	now, err := s.configured(ctx)
+	if err != nil {
+		return Numbering{}, err
+	}
+	seqs, err := last.parse(now)
 	if err != nil {
 		return Numbering{}, err
 	}
@@ -185,7 +207,7 @@ func (s *Series) Confirm(ctx context.Context, last LastNumbers, actor string) (N
 	}
 	err = s.witnessed(ctx, func(tx *sql.Tx, h *lastIDs, e evidence) error {
 		if known := e.held.Max(e.witness.Issued); known.After(seqs) {
-			least := lastNumbers(known)
+			least := e.prefixes.last(known)
 			return fmt.Errorf("%w: the last invoice is known to be at least %s, and the last credit note %s; confirm those or later ones", ErrConflict, least.Invoice, least.CreditNote)
 		}
 		if !e.unconfirmed {
@@ -196,7 +218,7 @@ func (s *Series) Confirm(ctx context.Context, last LastNumbers, actor string) (N
 				return err
 			}
 		}
-		return confirm(ctx, tx, h, seqs, actor, s.opts.Now())
+		return confirm(ctx, tx, h, seqs, prefixes{prefixOf(last.Invoice), prefixOf(last.CreditNote)}, actor, s.opts.Now())
 	})
 	if err != nil {
 		return Numbering{}, err
@@ -205,19 +227,25 @@ func (s *Series) Confirm(ctx context.Context, last LastNumbers, actor string) (N
 }
 
 // confirm moves both series on to seqs. The numbers that it passes over count as lost in the latest restore.
-func confirm(ctx context.Context, tx *sql.Tx, h *lastIDs, seqs books.Numbers, actor string, at time.Time) error {
+func confirm(ctx context.Context, tx *sql.Tx, h *lastIDs, seqs books.Numbers, given prefixes, actor string, at time.Time) error {
+	before := h.prefixes.last(h.numbers())
+	if seqs.Invoices > h.invoices {
+		h.prefixes.invoice = given.invoice
+	}
+	if seqs.Credits > h.credits {
+		h.prefixes.credit = given.credit
+	}
 	_, err := tx.ExecContext(ctx, `
-		UPDATE billing_restores SET held_invoices = $1, held_credits = $2, last_invoices = $3, last_credits = $4
-		WHERE seq = (SELECT max(seq) FROM billing_restores)`, h.invoices, h.credits, seqs.Invoices, seqs.Credits)
+		UPDATE billing_restores SET held_invoices = $1, held_credits = $2, last_invoices = $3, last_credits = $4, invoice_prefix = $5, credit_prefix = $6
+		WHERE seq = (SELECT max(seq) FROM billing_restores)`, h.invoices, h.credits, seqs.Invoices, seqs.Credits, h.prefixes.invoice, h.prefixes.credit)
 	if err == nil {
 		_, err = tx.ExecContext(ctx, `UPDATE billing_restores SET confirmed_us = $1, confirmed_by = $2 WHERE confirmed_us = 0`, at.UnixMicro(), actor)
 	}
 	if err != nil {
 		return fmt.Errorf("storing the confirmed numbers: %w", err)
 	}
-	before := lastNumbers(h.numbers())
 	h.invoices, h.credits = seqs.Invoices, seqs.Credits
 	return audit.Add(ctx, tx, audit.Entry{
-		Time: at, Actor: actor, Action: "confirm", Kind: auditKind, ID: auditID, Before: []byte(encode(before)), After: []byte(encode(lastNumbers(seqs))),
+		Time: at, Actor: actor, Action: "confirm", Kind: auditKind, ID: auditID, Before: []byte(encode(before)), After: []byte(encode(h.prefixes.last(seqs))),
 	})
 }

@@ -104,9 +104,9 @@ func (d *draft) eachInvoice(ctx context.Context, provenCorrections bool, wait ti
 	})
 }
 
-// eachIssued visits the period's invoices, without any that were issued since the draft was made.
+// eachIssued visits the period's invoices, without the void ones and any that were issued since the draft was made.
 func (d *draft) eachIssued(ctx context.Context, each func(*Invoice) error) error {
-	return d.ledger.EachInvoice(ctx, Query{Period: d.period, Tenant: d.tenant}, func(inv *Invoice) error {
+	return d.ledger.EachInvoice(ctx, Query{Period: d.period, Tenant: d.tenant, Live: true}, func(inv *Invoice) error {
 		if !d.done.has(inv.Tenant) {
 			return nil
 		}

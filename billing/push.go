@@ -95,7 +95,7 @@ func (p *Pushes) outgoing(ctx context.Context, brief bool, query string, args ..
 	var bySeq, byInvoice sqlrows.Where
 	sqlrows.In(&bySeq, "seq", seqs)
 	sqlrows.In(&byInvoice, "invoice", seqs)
-	invoices, err := p.ledger.selectInvoices(ctx, brief, `SELECT body, digest FROM billing_invoices WHERE `+bySeq.SQL()+` ORDER BY seq`, bySeq.Args...)
+	invoices, err := p.ledger.selectInvoices(ctx, brief, `SELECT `+invoiceColumns+` FROM billing_invoices WHERE `+bySeq.SQL()+` ORDER BY seq`, bySeq.Args...)
 	if err != nil {
 		return nil, err
 	}

@@ -3,9 +3,11 @@ package billing
 import (
 	"cmp"
 	"context"
+	"database/sql"
 	"fmt"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -20,6 +22,8 @@ type Query struct {
 	Tenant string
 	// Corrects keeps the invoices that carry a correction for this period.
 	Corrects Period
+	// Live leaves out the invoices that are void.
+	Live bool
 	// After is a number. Only later invoices are listed, and at most Limit of them unless it is 0.
 	After string
 	Limit int
@@ -28,7 +32,9 @@ type Query struct {
 }
 
 func (q Query) where() (sql string, args []any) {
-	sql = `TRUE`
+	if sql = `TRUE`; q.Live {
+		sql = `seq NOT IN (SELECT invoice FROM billing_voids)`
+	}
 	for _, c := range [][2]string{
 		{`period = %s`, string(q.Period)}, {`tenant = %s`, q.Tenant},
 		{`seq IN (SELECT invoice FROM billing_corrections WHERE corrects = %s)`, string(q.Corrects)},
@@ -57,11 +63,16 @@ func (q Query) page(columns string) (sql string, args []any, err error) {
 	return sql, args, nil
 }
 
-// selectInvoices runs a query for bodies and digests. A digest is checked against
+const invoiceColumns = `body, digest, (SELECT v.body FROM billing_voids v WHERE v.invoice = seq)`
+
+// selectInvoices runs a query for invoiceColumns. A digest is checked against
 // the stored bytes, and so holds whatever fields [Invoice] has gained since.
 func (l *Ledger) selectInvoices(ctx context.Context, brief bool, query string, args ...any) ([]Invoice, error) {
-	type row struct{ body, digest string }
-	rows, err := sqlrows.Collect(ctx, l.db, func(r *row) []any { return []any{&r.body, &r.digest} }, query, args...)
+	type row struct {
+		body, digest string
+		void         sql.NullString
+	}
+	rows, err := sqlrows.Collect(ctx, l.db, func(r *row) []any { return []any{&r.body, &r.digest, &r.void} }, query, args...)
 	if err != nil {
 		return nil, err
 	}
@@ -75,6 +86,10 @@ func (l *Ledger) selectInvoices(ctx context.Context, brief bool, query string, a
 				inv := &invoices[i]
 				err = inv.decode(rows[i].body, brief)
 				inv.Digest, inv.Altered = rows[i].digest, rows[i].digest != digestOf(rows[i].body)
+				if inv.Void = nil; err == nil && rows[i].void.Valid {
+					inv.Void = &Void{}
+					err = body[Void]{inv.Void, &inv.Void.V}.Scan(rows[i].void.String)
+				}
 			}
 			return err
 		})
@@ -116,7 +131,7 @@ func intact(invoices []Invoice, err error) ([]Invoice, error) {
 
 // Invoices lists invoices by number. It fails if one is not as it was issued.
 func (l *Ledger) Invoices(ctx context.Context, q Query) ([]Invoice, error) {
-	sql, args, err := q.page(`body, digest`)
+	sql, args, err := q.page(invoiceColumns)
 	if err != nil {
 		return nil, err
 	}
@@ -144,9 +159,10 @@ func (l *Ledger) Invoice(ctx context.Context, number string) (Invoice, error) {
 	if err != nil {
 		return Invoice{}, err
 	}
-	found, err := intact(l.selectInvoices(ctx, false, `SELECT body, digest FROM billing_invoices WHERE seq = $1`, seq))
-	if len(found) == 0 {
-		return Invoice{}, cmp.Or(err, fmt.Errorf("invoice %s: %w", numbered(invoicePrefix, seq), ErrNotFound))
+	found, err := intact(l.selectInvoices(ctx, false, `SELECT `+invoiceColumns+` FROM billing_invoices WHERE seq = $1`, seq))
+	// The prefix must be the invoice's own, or a credit note's number would find the invoice with the same digits.
+	if prefix := prefixOf(number); len(found) == 0 || prefix != "" && !strings.EqualFold(prefix, prefixOf(found[0].Number)) {
+		return Invoice{}, cmp.Or(err, fmt.Errorf("invoice %s: %w", numbered(prefix, seq), ErrNotFound))
 	}
 	return found[0], nil
 }

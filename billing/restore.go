@@ -85,7 +85,7 @@ func addRestore(ctx context.Context, tx *sql.Tx, h *lastIDs, cause string, at ti
 
 func auditRestore(ctx context.Context, tx *sql.Tx, h *lastIDs, cause string, at time.Time) error {
 	return audit.Add(ctx, tx, audit.Entry{
-		Time: at, Actor: restoreActor, Action: "restore", Kind: auditKind, ID: auditID, After: []byte(encode(lastNumbers(h.numbers()))), Reason: cause,
+		Time: at, Actor: restoreActor, Action: "restore", Kind: auditKind, ID: auditID, After: []byte(encode(h.prefixes.last(h.numbers()))), Reason: cause,
 	})
 }
 
@@ -93,6 +93,7 @@ func auditRestore(ctx context.Context, tx *sql.Tx, h *lastIDs, cause string, at 
 type evidence struct {
 	witness  books.Witness
 	held     books.Numbers
+	prefixes prefixes
 	identity string
 	// replaced says that the control store is not the one that was last checked.
 	replaced bool
@@ -114,8 +115,8 @@ func (s *Series) gather(ctx context.Context, db storeid.Querier) (e evidence, er
 	var control, warehouse string
 	var checkedUS int64
 	err = db.QueryRowContext(ctx, `
-		SELECT invoices, credits, control, warehouse, checked_us, EXISTS (SELECT 1 FROM billing_restores WHERE confirmed_us = 0)
-		FROM billing_head, billing_stores`).Scan(&e.held.Invoices, &e.held.Credits, &control, &warehouse, &checkedUS, &e.unconfirmed)
+		SELECT invoices, credits, invoice_prefix, credit_prefix, control, warehouse, checked_us, EXISTS (SELECT 1 FROM billing_restores WHERE confirmed_us = 0)
+		FROM billing_head, billing_stores`).Scan(&e.held.Invoices, &e.held.Credits, &e.prefixes.invoice, &e.prefixes.credit, &control, &warehouse, &checkedUS, &e.unconfirmed)
 	if err != nil {
 		return e, fmt.Errorf("control store: %w", err)
 	}

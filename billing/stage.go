@@ -28,6 +28,7 @@ type staged struct {
 	invoices spill.List[invoiceRow]
 	drawings spill.List[drawingRow]
 	closed   []Outcome // in the order of tenants
+	carriers []string  // the tenants whose carried lines are on the invoices
 	summary  summary
 	digests  hash.Hash
 }
@@ -45,6 +46,7 @@ type drawingRow struct {
 type invoiceRow struct {
 	Issued   IssuedInvoice
 	Seq      int64
+	Replaces int64
 	Body     string
 	Corrects []Period
 }
@@ -57,6 +59,8 @@ type IssuedInvoice struct {
 	TotalMinor                 int64
 	IssuedAt                   time.Time
 	Digest                     string
+	Replaces, PurchaseOrder    string
+	DueDate                    string
 }
 
 // summary is what the audit trail keeps of a close.
@@ -98,6 +102,9 @@ func (s *staged) add(b *bill) error {
 	s.stamp(&b.account)
 	s.closed = append(s.closed, Outcome{b.account.Tenant, s.draft.period, StatusClosed, b.account.To})
 	s.summary.Tenants++
+	if s.draft.carried[b.account.Tenant] != nil {
+		s.carriers = append(s.carriers, b.account.Tenant)
+	}
 	err := s.addAccount(&b.account)
 	for i := range b.corrected {
 		b.corrected[i].BilledPin = s.correctionPins[b.corrected[i].Period]
@@ -128,16 +135,30 @@ func (s *staged) addInvoice(inv *Invoice) error {
 	s.summary.Invoices++
 	row := invoiceRow{Seq: s.draft.last.invoices + int64(s.summary.Invoices)}
 	for i := range inv.Lines {
-		if l := &inv.Lines[i]; l.Corrects != "" {
-			if l.Pin = s.correctionPins[l.Corrects]; !slices.Contains(row.Corrects, l.Corrects) {
-				row.Corrects = append(row.Corrects, l.Corrects)
-			}
+		l := &inv.Lines[i]
+		if l.Corrects != "" && l.Voided == "" {
+			l.Pin = s.correctionPins[l.Corrects]
+		}
+		if l.Corrects != "" && l.Corrects != inv.Period && !slices.Contains(row.Corrects, l.Corrects) {
+			row.Corrects = append(row.Corrects, l.Corrects)
 		}
 	}
 	// When the books were first configured tells two ledgers apart, and outlasts a restore.
 	inv.Key = shortDigest(strconv.FormatInt(s.draft.config.sinceUS, 10), inv.fingerprint())
-	row.Body = inv.issue(row.Seq, s.summary.Pin, s.at)
-	row.Issued = IssuedInvoice{inv.Number, inv.Tenant, inv.ExternalID, inv.Period, inv.Currency, inv.Total, inv.TotalMinor, inv.IssuedAt, inv.Digest}
+	if old := s.draft.replaces; old != nil {
+		inv.Replaces, row.Replaces, inv.Key = old.Number, old.seq(), shortDigest(inv.Key, cmp.Or(old.Key, old.Digest))
+	}
+	zone, err := s.draft.config.location(inv.Timezone)
+	if err != nil {
+		return err
+	}
+	inv.DueDate = s.draft.config.dueDate(inv, s.at, zone)
+	prefix, _ := s.draft.config.invoicing().Prefixes()
+	row.Body = inv.issue(numbered(prefix, row.Seq), s.summary.Pin, s.at)
+	row.Issued = IssuedInvoice{
+		inv.Number, inv.Tenant, inv.ExternalID, inv.Period, inv.Currency, inv.Total, inv.TotalMinor, inv.IssuedAt, inv.Digest,
+		inv.Replaces, inv.PurchaseOrder, inv.DueDate.String(),
+	}
 
 	s.summary.First, s.summary.Last = cmp.Or(s.summary.First, inv.Number), inv.Number
 	s.digests.Write([]byte(inv.Digest))

@@ -64,7 +64,7 @@ func TestACloseOfManyBatchesIsWholeOrNothing(t *testing.T) {
 
 		var seq int64
 		check(t, r.EachInvoice(r.ctx, Query{}, func(inv *Invoice) error {
-			if seq++; inv.Number != numbered(invoicePrefix, seq) {
+			if seq++; inv.Number != numbered("INV-", seq) {
 				return fmt.Errorf("invoice %d is %s", seq, inv.Number)
 			}
 			return nil

@@ -27,6 +27,8 @@ type PeriodState struct {
 	Invoices                  uint64
 	FirstInvoice, LastInvoice string
 	Credits                   []CreditNote
+	// Carried has, by tenant, the lines for the period that voids have left for a later invoice.
+	Carried map[string][]Line
 	// Lost counts the numbers, of any period, that were given and whose invoice or credit note is gone.
 	// It leaves out those that a [Restore] accounts for.
 	Lost int64
@@ -35,6 +37,7 @@ type PeriodState struct {
 
 	ledger *Ledger
 	period Period
+	voids  int64
 	// invoiceSeqs has, by tenant, the period's own invoices and then the later ones that correct it.
 	invoiceSeqs map[string][]int64
 	unlisted    *unlisted
@@ -157,6 +160,12 @@ func (l *Ledger) periodState(ctx context.Context, p Period, tenant string) (*Per
 		if err := s.indexInvoices(ctx, q); err != nil {
 			return nil, fmt.Errorf("control store: %w", err)
 		}
+	}
+	if s.voids, err = l.countVoids(ctx); err != nil {
+		return nil, err
+	}
+	if s.Carried, err = l.carriedLines(ctx, tenant, "corrects =", p); err != nil {
+		return nil, err
 	}
 	s.Credits, err = l.CreditNotes(ctx, Query{Period: p, Tenant: tenant})
 	return s, err

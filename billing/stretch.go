@@ -216,7 +216,7 @@ func (r *costReader) finish(frozen []time.Time) periodCosts {
 		}
 		if i == 0 || quantities != nil {
 			var err error
-			if u.Cost, err = price.UsageCost(u.Parts, u.Days); err != nil && r.account.Pin != 0 {
+			if u.Cost, err = r.account.lessVoid(price.UsageCost(u.Parts, u.Days)); err != nil && r.account.Pin != 0 {
 				return periodCosts{usage: u, stretches: r.pinned} // no close will correct it either
 			} else if err != nil {
 				return periodCosts{usage: u, err: fmt.Errorf("pricing %s for tenant %q: %w", r.account.Period, r.account.Tenant, err)}

@@ -44,7 +44,10 @@ func (b body[T]) Scan(value any) error {
 }
 
 // lastIDs is the last number given of each kind.
-type lastIDs struct{ pins, invoices, credits int64 }
+type lastIDs struct {
+	pins, invoices, credits int64
+	prefixes                prefixes
+}
 
 // withWriteLock runs write in a transaction that no other writer of the ledger runs
 // beside, and commits it along with the numbers that write took.
@@ -52,14 +55,16 @@ func withWriteLock(ctx context.Context, db *sql.DB, write func(*sql.Tx, *lastIDs
 	return sqlrows.Transact(ctx, db, nil, func(tx *sql.Tx) error {
 		var last lastIDs
 		// SQLite has no SELECT FOR UPDATE.
-		err := tx.QueryRowContext(ctx, `UPDATE billing_head SET id = id RETURNING pins, invoices, credits`).Scan(&last.pins, &last.invoices, &last.credits)
+		err := tx.QueryRowContext(ctx, `UPDATE billing_head SET id = id RETURNING pins, invoices, credits, invoice_prefix, credit_prefix`).
+			Scan(&last.pins, &last.invoices, &last.credits, &last.prefixes.invoice, &last.prefixes.credit)
 		if err != nil {
 			return fmt.Errorf("control store: %w", err)
 		}
 		if err := write(tx, &last); err != nil {
 			return err
 		}
-		_, err = sqlrows.Changed(tx.ExecContext(ctx, `UPDATE billing_head SET pins = $1, invoices = $2, credits = $3`, last.pins, last.invoices, last.credits))
+		_, err = sqlrows.Changed(tx.ExecContext(ctx, `UPDATE billing_head SET pins = $1, invoices = $2, credits = $3, invoice_prefix = $4, credit_prefix = $5`,
+			last.pins, last.invoices, last.credits, last.prefixes.invoice, last.prefixes.credit))
 		return err
 	})
 }

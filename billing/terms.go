@@ -138,7 +138,7 @@ func (h *configHistory) termsKey(tenant string, c *calendar) termsKey {
 		text = fmt.Appendf(text, "\n%d ", daysBegun)
 		if v.value != nil {
 			terms := *v.value
-			terms.Name, terms.ExternalID, terms.OwnCap, terms.Funds = "", "", "", nil
+			terms.Name, terms.ExternalID, terms.OwnCap, terms.Funds, terms.Invoicing = "", "", "", nil, nil
 			text = append(text, encode(terms)...)
 		}
 	}

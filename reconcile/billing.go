@@ -58,6 +58,8 @@ type Control struct {
 	// Late ones came, or were put back, after the close and are on no invoice.
 	Open uint64 `json:"open"`
 	Late uint64 `json:"late"`
+	// Voided ones are charged for by an invoice that is void, and has not been issued again.
+	Voided uint64 `json:"voided,omitempty"`
 	// Unpriced ones fall on days when their tenant had no price.
 	Unpriced uint64 `json:"unpriced"`
 	// Included ones cost nothing more: they are within included units or a free
@@ -88,7 +90,7 @@ type Money struct {
 	Recomputed string `json:"recomputed"`
 	// Difference is Invoiced + Corrections − Recomputed.
 	Difference string `json:"difference"`
-	// Pending is what late records will add to the next invoice.
+	// Pending is what late records and voids will add to the next invoice.
 	Pending string `json:"pending"`
 	// Unexplained is Difference + Pending. It must be 0.
 	Unexplained string `json:"unexplained"`
@@ -97,13 +99,15 @@ type Money struct {
 	// on this period's invoices. Each is empty if there is no such line.
 	Discounts   string `json:"discounts,omitempty"`
 	Commitments string `json:"commitments,omitempty"`
-	// Carried is the corrections for earlier periods on this period's invoices.
+	// Carried is the corrections on this period's invoices: those for earlier periods, and on a reissue what it takes back of later ones.
 	Carried string `json:"carried"`
 	Credits string `json:"credits"`
 	// Prepaid is what balances paid of this period's invoices. It and the last three are empty if there is no such thing.
 	Prepaid string `json:"prepaid,omitempty"`
 	// Net is Invoiced + Commitments + Carried − Prepaid − Credits: what this period's invoices ask for.
 	Net string `json:"net"`
+	// Voided is the totals of this period's void invoices, or empty if it has none. They and their credit notes are in no other figure.
+	Voided string `json:"voided,omitempty"`
 	// Open is what the tenants that are not closed would owe so far. It is in no other figure.
 	Open string `json:"open"`
 
@@ -125,6 +129,8 @@ type AccountRow struct {
 	Tenant  string `json:"tenant"`
 	Closed  bool   `json:"closed"`
 	Invoice string `json:"invoice,omitempty"`
+	// VoidInvoices lists those of the period that are void.
+	VoidInvoices []string `json:"void_invoices,omitempty"`
 	// CorrectedOn lists the later invoices that carry its corrections.
 	CorrectedOn []string `json:"corrected_on,omitempty"`
 	Money

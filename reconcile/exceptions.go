@@ -135,7 +135,7 @@ func (r *Report) ledgerExceptions(faults map[Kind]*nameSample, lost int64, pendi
 	for _, a := range pending {
 		amounts = append(amounts, a.Amount+" "+a.Currency)
 	}
-	detail = "Usage has been excluded or put back, the period was overcharged, or a tenant has been dated back into it. That is not invoiced yet, and is worth "
+	detail = "Usage has been excluded or put back, the period was overcharged, a tenant has been dated back into it, or a void has left a correction. That is not invoiced yet, and is worth "
 	if late := b.CutOff.Records - min(b.CutOff.Corrected, b.CutOff.Records); late > 0 {
 		detail = "Late usage is not invoiced yet: " + human.Count(late, "record") + " after the close, worth "
 	}

@@ -18,6 +18,8 @@ type sums struct {
 	// prepaid is on the period's invoices. paid is for the period's usage, on any invoice, and drawn is that before rounding.
 	prepaid, paid int64
 	drawn         schemas.Quantity
+	// voids counts the period's void invoices, and voided sums them.
+	voids, voided int64
 	// discounts have been taken off invoiced. trueUps are on the period's invoices, beside it.
 	discounts, trueUps int64
 }
@@ -28,6 +30,7 @@ func (s *sums) add(o sums) {
 		s.carried + o.carried, s.credits + o.credits, s.open + o.open,
 		usageCharges{s.usage.requests + o.usage.requests, s.usage.events + o.usage.events},
 		s.prepaid + o.prepaid, s.paid + o.paid, s.drawn.Plus(o.drawn),
+		s.voids + o.voids, s.voided + o.voided,
 		s.discounts + o.discounts, s.trueUps + o.trueUps,
 	}
 }
@@ -51,6 +54,9 @@ func (s *sums) money(currency string) Money {
 		m.Prepaid, m.Drawn, m.Paid = f(s.prepaid), price.FormatExact(s.drawn, currency), f(s.paid)
 		m.Rounding = billing.Signed{Plus: price.Decimal(m.Paid).Quantity(), Minus: s.drawn}.Format(currency)
 	}
+	if s.voids > 0 {
+		m.Voided = f(s.voided)
+	}
 	return m
 }
 
@@ -60,6 +66,8 @@ type tenantAudit struct {
 	invoices []billing.Invoice
 	credits  []*billing.CreditNote
 	drawing  *billing.Drawing
+	// waiting is the lines for the period that voids have left for a later invoice.
+	waiting  []billing.Line
 	readings []books.Reading
 	// now and billed are by the raw records: all of them, and those that the invoices
 	// and corrections cover. pinned is billed again, by the rollups.
@@ -131,7 +139,17 @@ func (t *tenantAudit) rows() ([]*AccountRow, error) {
 	for i := range t.invoices {
 		t.addInvoice(&t.invoices[i], lines)
 	}
+	for _, l := range t.waiting {
+		if s := &t.row(l.Currency).sums; l.Kind == price.Prepaid {
+			s.paid -= l.AmountMinor
+		} else {
+			s.pending += l.AmountMinor
+		}
+	}
 	for _, note := range t.credits {
+		if note.Void {
+			continue
+		}
 		row := t.row(note.Currency)
 		row.sums.credits += note.AmountMinor
 		row.alter(note.Number, note.AmountMinor <= 0 || note.Amount != price.Format(note.AmountMinor, note.Currency) ||
@@ -172,6 +190,7 @@ func (t *tenantAudit) addInvoice(inv *billing.Invoice, recomputed []billing.Line
 		total += l.AmountMinor
 		row.alter(inv.Number, l.Amount != price.Format(l.AmountMinor, inv.Currency))
 		switch {
+		case inv.Void != nil:
 		case l.Kind == price.Prepaid:
 			if cmp.Or(l.Corrects, inv.Period) == a.Period {
 				row.sums.paid -= l.AmountMinor
@@ -179,6 +198,8 @@ func (t *tenantAudit) addInvoice(inv *billing.Invoice, recomputed []billing.Line
 			if inv.Period == a.Period {
 				row.sums.prepaid -= l.AmountMinor
 			}
+		case l.Corrects == a.Period && inv.Period == a.Period: // a reissue takes back what later invoices have charged
+			row.sums.corrections, row.sums.carried = row.sums.corrections+l.AmountMinor, row.sums.carried+l.AmountMinor
 		case l.Corrects == a.Period:
 			row.sums.corrections += l.AmountMinor
 			row.CorrectedOn = append(row.CorrectedOn, inv.Number)
@@ -199,9 +220,13 @@ func (t *tenantAudit) addInvoice(inv *billing.Invoice, recomputed []billing.Line
 	if inv.Period != a.Period {
 		return
 	}
+	if inv.Void != nil {
+		row.sums.voids, row.sums.voided, row.VoidInvoices = row.sums.voids+1, row.sums.voided+total, append(row.VoidInvoices, inv.Number)
+		return
+	}
 	// Until a correction replaces them, each line must be right, and not just their sum.
 	row.Invoice = inv.Number
-	if a.BilledPin == a.Pin {
+	if a.BilledPin == inv.Pin {
 		want := slices.DeleteFunc(slices.Clone(recomputed), func(l billing.Line) bool { return l.Currency != inv.Currency })
 		row.fault(Misstated, !slices.EqualFunc(own, want, func(a, b billing.Line) bool {
 			return a.Kind == b.Kind && a.Name == b.Name && a.Quantity == b.Quantity && a.AmountMinor == b.AmountMinor

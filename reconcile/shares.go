@@ -14,7 +14,7 @@ import (
 )
 
 // split sorts the billable requests and events that an account was invoiced for into
-// Unpriced, Included and Billed. Lines count meters and not records, so a route's
+// Unpriced, Voided, Included and Billed. Lines count meters and not records, so a route's
 // requests are billed in the share of a line's quantity that was charged for,
 // by whichever of the route's lines has the largest. So are a type's events.
 func (c *Control) split(a *billing.Account, pinned view) {
@@ -24,6 +24,10 @@ func (c *Control) split(a *billing.Account, pinned view) {
 		holds := func(p billing.Part) bool { return p.From.UnixMicro() <= u.FromUS && u.FromUS < p.To.UnixMicro() }
 		if !slices.ContainsFunc(a.Parts, func(p billing.Part) bool { return p.Price != nil && holds(p) }) {
 			c.Unpriced += n
+			continue
+		}
+		if slices.ContainsFunc(a.Parts, func(p billing.Part) bool { return p.Price != nil && holds(p) && a.IsVoid(p.Price.Currency) }) {
+			c.Voided += n
 			continue
 		}
 		best, share := -1, 0.0

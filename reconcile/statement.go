@@ -89,7 +89,7 @@ func (s *statement) addTenant(tenant string, readings []books.Reading, documents
 	}
 	account.Billed = documents.Billed
 	t := &tenantAudit{account: &account, invoices: documents.Invoices, credits: s.credits[tenant], drawing: documents.Drawing, readings: readings}
-	t.details, t.billedDetails = s.details[tenant], s.billedDetails[tenant]
+	t.details, t.billedDetails, t.waiting = s.details[tenant], s.billedDetails[tenant], s.state.Carried[tenant]
 	t.now = t.own(s.moments.Now(), isRaw, s.moments.excludedAt(s.moments.Now()))
 	s.addRecords(t)
 	if !listed && !slices.ContainsFunc(t.now, func(r books.Reading) bool { return r.Known }) {
@@ -203,7 +203,7 @@ func (s *statement) addRow(row *AccountRow) {
 
 func (s *statement) finish(r *Report) {
 	c := &s.Control
-	c.Unexplained = int64(c.Records - c.OtherPeriods - c.Denied - c.Shed - c.NotBillable - c.Awaited - c.Copies - c.Excluded - c.Open - c.Late - c.Unpriced - c.Included - c.Billed)
+	c.Unexplained = int64(c.Records - c.OtherPeriods - c.Denied - c.Shed - c.NotBillable - c.Awaited - c.Copies - c.Excluded - c.Open - c.Late - c.Voided - c.Unpriced - c.Included - c.Billed)
 	s.Rows, s.TotalRows = s.accounts.list(), s.accounts.offered
 	s.CutOff.Rows, s.CutOff.TotalRows = s.late.list(), s.late.offered
 	r.Billing, r.Unexplained = &s.Billing, cmp.Or(r.Unexplained, c.Unexplained)

@@ -4,18 +4,20 @@
 package export
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"strings"
 	"time"
 
 	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/jsonstream"
 )
 
 // Batch is what one export holds.
 type Batch struct {
-	// Issuer is the seller's name, and on further lines its address. It may be empty.
+	// Issuer is the seller's name, and on further lines its address, for the invoices that name no seller. It may be empty.
 	Issuer     string
 	Statements Statements
 }
@@ -92,9 +94,22 @@ func writeJSON(w io.Writer, b Batch) error {
 	return out.Encode(w, Documents{[]billing.Invoice{}, []billing.CreditNote{}})
 }
 
-func (b Batch) issuer() (name, address string) {
-	name, address, _ = strings.Cut(strings.TrimSpace(b.Issuer), "\n")
-	return strings.TrimSpace(name), address
+// seller returns the one that an invoice was issued with, or else the batch's.
+func (b Batch) seller(s *Statement) rules.Party {
+	if s.Seller != nil {
+		return *s.Seller
+	}
+	name, address, _ := strings.Cut(strings.TrimSpace(b.Issuer), "\n")
+	return rules.Party{Name: strings.TrimSpace(name), Address: address}
+}
+
+func (s *Statement) buyer() *rules.Party { return cmp.Or(s.Buyer, &rules.Party{Name: s.BuyerName()}) }
+
+func (s *Statement) dueDate() string {
+	if s.DueDate.IsZero() {
+		return ""
+	}
+	return s.DueDate.String()
 }
 
 func stamp(t time.Time) string { return t.UTC().Format(time.RFC3339) }

@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -14,6 +15,7 @@ import (
 // equal the list cost, so a line of several prices becomes a row for each.
 type charge struct {
 	entry
+	seller                     rules.Party
 	issuer, description        string
 	category, class, frequency string
 	billed, list               string
@@ -23,9 +25,13 @@ type charge struct {
 	consumed, consumedUnit string
 }
 
-func (e entry) charges(issuer string) ([]charge, error) {
-	c := charge{entry: e, issuer: issuer, description: e.Name, billed: e.Amount, list: e.Amount}
+func (e entry) charges(seller rules.Party) ([]charge, error) {
+	issuer := cmp.Or(seller.Name, "tollbook") // FOCUS allows no null here
+	c := charge{entry: e, seller: seller, issuer: issuer, description: e.Name, billed: e.Amount, list: e.Amount}
 	switch e.Kind {
+	case void:
+		c.category, c.class, c.frequency = "Adjustment", "Correction", "One-Time"
+		return []charge{c}, nil
 	case credit:
 		c.category, c.class, c.frequency = "Credit", "Correction", "One-Time"
 		return []charge{c}, nil
@@ -126,7 +132,7 @@ func always(value string) func(charge) string { return func(charge) string { ret
 var focusColumns = []column[charge]{
 	decimal("BilledCost", func(c charge) string { return c.billed }),
 	text("BillingAccountId", func(c charge) string { return c.of.Tenant }),
-	text("BillingAccountName", func(c charge) string { return cmp.Or(c.of.Name, c.of.Tenant) }),
+	text("BillingAccountName", func(c charge) string { return c.of.BuyerName() }),
 	text("BillingCurrency", func(c charge) string { return c.Currency }),
 	text("BillingPeriodEnd", func(c charge) string { return stamp(c.of.To) }),
 	text("BillingPeriodStart", func(c charge) string { return stamp(c.of.From) }),
@@ -165,13 +171,21 @@ var focusColumns = []column[charge]{
 	text("x_ExternalId", func(c charge) string { return c.of.ExternalID }),
 	text("x_LineId", func(c charge) string { return c.ID }),
 	text("x_Plan", func(c charge) string { return c.Plan }),
+	text("x_InvoiceStatus", func(c charge) string { return c.of.status() }),
+	text("x_Replaces", func(c charge) string { return c.of.Replaces }),
+	text("x_ReplacedBy", func(c charge) string { return c.of.replacedBy() }),
+	text("x_DueDate", func(c charge) string { return c.of.dueDate() }),
+	text("x_PurchaseOrder", func(c charge) string { return c.of.PurchaseOrder }),
+	text("x_BuyerAddress", func(c charge) string { return c.of.buyer().Address }),
+	text("x_BuyerTaxId", func(c charge) string { return c.of.buyer().TaxID }),
+	text("x_SellerAddress", func(c charge) string { return c.seller.Address }),
+	text("x_SellerTaxId", func(c charge) string { return c.seller.TaxID }),
 }
 
 func writeFOCUS(w io.Writer, b Batch) error {
-	issuer, _ := b.issuer()
 	return writeTable(w, focusColumns, b, func(s *Statement) (all []charge, err error) {
-		for _, e := range s.entries() {
-			charges, err := e.charges(cmp.Or(issuer, "tollbook")) // FOCUS allows no null here
+		for _, e := range s.rows() {
+			charges, err := e.charges(b.seller(s))
 			if err != nil {
 				return nil, err
 			}

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/internal/price"
 )
@@ -25,8 +26,8 @@ var pages = template.Must(template.New("").Funcs(template.FuncMap{
 // statementView is a statement as the template reads it.
 type statementView struct {
 	*Statement
-	Issuer, Address string
-	zone            *time.Location
+	Issuer rules.Party
+	zone   *time.Location
 }
 
 // detail is a small row under a line.
@@ -34,14 +35,13 @@ type detail struct{ Label, Quantity, UnitPrice, Amount string }
 
 func writeHTML(w io.Writer, b Batch) error {
 	out, zones := bufio.NewWriter(w), map[string]*time.Location{}
-	issuer, address := b.issuer()
 	writeStatement := func(s *Statement) (err error) {
 		if zones[s.Timezone] == nil {
 			if zones[s.Timezone], err = time.LoadLocation(s.Timezone); err != nil {
 				return fmt.Errorf("%s: %w", s.Number, err)
 			}
 		}
-		return pages.ExecuteTemplate(out, "statement", statementView{s, issuer, address, zones[s.Timezone]})
+		return pages.ExecuteTemplate(out, "statement", statementView{s, b.seller(s), zones[s.Timezone]})
 	}
 	// The title of a page with one statement names it, so the first waits until it is known whether there is a second.
 	var first *Statement
@@ -76,6 +76,14 @@ func writeHTML(w io.Writer, b Batch) error {
 // Day is the tenant's date at a time.
 func (s statementView) Day(t time.Time) string { return t.In(s.zone).Format("2 January 2006") }
 
+// Due is the due date, or empty if the invoice has none.
+func (s statementView) Due() string {
+	if s.DueDate.IsZero() {
+		return ""
+	}
+	return s.DueDate.Midnight(time.UTC).Format("2 January 2006")
+}
+
 // Days is the tenant's first and last days in a range that excludes its end.
 func (s statementView) Days(from, to time.Time) string {
 	first, last := from.In(s.zone), to.Add(-time.Second).In(s.zone)
@@ -91,6 +99,9 @@ func (s statementView) Days(from, to time.Time) string {
 // Heading names the plan and the days of the lines from the ith on, if they differ from those before.
 func (s statementView) Heading(i int) string {
 	heading := func(l billing.Line) string {
+		if l.Corrects == s.Period {
+			return "Already on later invoices"
+		}
 		switch l.Kind {
 		case price.Correction:
 			return "Corrections to earlier periods"

@@ -24,6 +24,8 @@ type StripeFile struct {
 	Items []StripeItem `json:"items"`
 	// Skipped is the invoices that Stripe could not take. None of their items is in Items.
 	Skipped []Skipped `json:"skipped"`
+	// Voided is the invoices that are void. Any of their items that were posted are to be taken back.
+	Voided []Voided `json:"voided,omitempty"`
 }
 
 // StripeItem is one POST to /v1/invoiceitems.
@@ -57,7 +59,12 @@ type Skipped struct {
 func writeStripe(w io.Writer, b Batch) error {
 	out := jsonstream.Encoder{Indent: jsonIndent}
 	defer out.Close()
+	var voided []Voided
 	err := b.Statements(func(s *Statement) (err error) {
+		if v := s.Void; v != nil {
+			voided = append(voided, Voided{s.Number, s.Tenant, v.Reason, v.CreditNotes, v.ReplacedBy})
+			return nil
+		}
 		entries := s.entries()
 		if len(entries) > stripeMaxItems {
 			entries = joinValues(entries)
@@ -74,7 +81,7 @@ func writeStripe(w io.Writer, b Batch) error {
 	if err != nil {
 		return err
 	}
-	return out.Encode(w, StripeFile{V: 1, Items: []StripeItem{}, Skipped: []Skipped{}})
+	return out.Encode(w, StripeFile{V: 1, Items: []StripeItem{}, Skipped: []Skipped{}, Voided: voided})
 }
 
 // stripeUnit says how Stripe counts a currency: ISO 4217's minor units are
@@ -150,7 +157,7 @@ func (e entry) stripeItem(amount int64) StripeItem {
 	if e.Kind == price.Usage {
 		description = fmt.Sprintf("%s (%s %s)", e.Name, human.Quantity(e.Quantity), e.Meter)
 	}
-	return StripeItem{
+	item := StripeItem{
 		IdempotencyKey: e.idempotencyKey(),
 		Params: stripeParams{
 			Customer: e.of.Customer, Currency: strings.ToLower(e.Currency), Amount: amount, Description: human.Shorten(description, stripeMaxDescription),
@@ -160,6 +167,12 @@ func (e entry) stripeItem(amount int64) StripeItem {
 			},
 		},
 	}
+	for key, value := range map[string]string{"tollbook_replaces": e.of.Replaces, "tollbook_purchase_order": e.of.PurchaseOrder, "tollbook_due_date": e.of.dueDate()} {
+		if value != "" {
+			item.Params.Metadata[key] = value
+		}
+	}
+	return item
 }
 
 // idempotencyKey does not depend on a document's number or time of issue, which

@@ -1,4 +1,4 @@
-// Package webhook tells one endpoint about closed invoices, filling ceilings and falling balances.
+// Package webhook tells one endpoint about closed and voided invoices, filling ceilings and falling balances.
 //
 // An event is a row in the control store before it is sent, and its id follows
 // from what happened, so finding it twice makes one event. Delivery is at least
@@ -26,6 +26,7 @@ var migrations embed.FS
 // The types of event.
 const (
 	invoiceClosed     = "invoice.closed"
+	invoiceVoided     = "invoice.voided"
 	ceilingApproached = "ceiling.approached"
 	ceilingReached    = "ceiling.reached"
 	balanceLow        = "balance.low"
@@ -95,21 +96,40 @@ func addEvents(ctx context.Context, tx *sql.Tx, events []event) error {
 }
 
 type invoiceData struct {
-	Number     string         `json:"number"`
-	Tenant     string         `json:"tenant"`
-	ExternalID string         `json:"external_id,omitempty"`
-	Period     billing.Period `json:"period"`
-	Currency   string         `json:"currency"`
-	Total      string         `json:"total"`
-	TotalMinor int64          `json:"total_minor"`
-	Digest     string         `json:"digest"`
+	Number        string         `json:"number"`
+	Tenant        string         `json:"tenant"`
+	ExternalID    string         `json:"external_id,omitempty"`
+	Period        billing.Period `json:"period"`
+	Currency      string         `json:"currency"`
+	Total         string         `json:"total"`
+	TotalMinor    int64          `json:"total_minor"`
+	Digest        string         `json:"digest"`
+	DueDate       string         `json:"due_date,omitempty"`
+	PurchaseOrder string         `json:"purchase_order,omitempty"`
+	Replaces      string         `json:"replaces,omitempty"`
+}
+
+type voidData struct {
+	invoiceData
+	Reason      string   `json:"reason"`
+	CreditNotes []string `json:"credit_notes"`
+	ReplacedBy  []string `json:"replaced_by"`
+}
+
+// InvoiceVoided is for [billing.Options.Voided].
+func InvoiceVoided(ctx context.Context, tx *sql.Tx, inv *billing.Invoice) error {
+	data := voidData{
+		invoiceData{inv.Number, inv.Tenant, inv.ExternalID, inv.Period, inv.Currency, inv.Total, inv.TotalMinor, inv.Digest, "", inv.PurchaseOrder, inv.Replaces},
+		inv.Void.Reason, inv.Void.CreditNotes, inv.Void.ReplacedBy,
+	}
+	return addEvents(ctx, tx, []event{newEvent(invoiceVoided, inv.Tenant, inv.Void.VoidedAt, data, inv.Number, inv.Digest)})
 }
 
 // InvoicesClosed is for [billing.Options.Issued]: an event exists if and only if its invoice does.
 func InvoicesClosed(ctx context.Context, tx *sql.Tx, invoices []billing.IssuedInvoice) error {
 	events := make([]event, len(invoices))
 	for i, inv := range invoices {
-		data := invoiceData{inv.Number, inv.Tenant, inv.ExternalID, inv.Period, inv.Currency, inv.Total, inv.TotalMinor, inv.Digest}
+		data := invoiceData{inv.Number, inv.Tenant, inv.ExternalID, inv.Period, inv.Currency, inv.Total, inv.TotalMinor, inv.Digest, inv.DueDate, inv.PurchaseOrder, inv.Replaces}
 		events[i] = newEvent(invoiceClosed, inv.Tenant, inv.IssuedAt, data, inv.Number, inv.Digest)
 	}
 	return addEvents(ctx, tx, events)

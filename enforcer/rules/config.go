@@ -47,6 +47,7 @@ type Settings struct {
 	// Anonymous admits callers with no credential. Nil refuses them.
 	Anonymous *Anonymous `json:"anonymous,omitempty"`
 	Retention *Retention `json:"retention,omitempty"`
+	Invoicing *Invoicing `json:"invoicing,omitempty"`
 	// Events lists the types of event that are taken, by their CloudEvents type.
 	Events map[string]EventType `json:"events,omitempty"`
 	// Rollout stages changes to rules. Nil sends them everywhere at once.
@@ -116,6 +117,8 @@ type Tenant struct {
 	Ends       civil.Date `json:"ends,omitzero"`      // the first day no longer served
 	Name       string     `json:"name,omitempty"`
 	ExternalID string     `json:"external_id,omitempty"`
+	// Invoicing is what its invoices say of it, besides its name.
+	Invoicing *TenantInvoicing `json:"invoicing,omitempty"`
 	// BillingDay is the day of the month on which its periods start. Nil means 1.
 	BillingDay *int `json:"billing_day,omitempty"`
 	// EarlierBillingDays is written by tollbook when BillingDay changes.

@@ -34,6 +34,9 @@ func (s *Settings) check(p place) {
 	if s.Rollout != nil {
 		s.Rollout.check(p.at("rollout"))
 	}
+	if s.Invoicing != nil {
+		s.Invoicing.check(p.at("invoicing"))
+	}
 	if s.Retention != nil && s.Retention.RecordsAfterClose == 0 {
 		p.at("retention", "records_after_close").failf("give a time above 0, such as 120d")
 	}
@@ -164,6 +167,9 @@ func (t *Tenant) check(p place, name string) {
 	}
 	if t.ExternalID != "" {
 		p.at("external_id").name(t.ExternalID)
+	}
+	if t.Invoicing != nil {
+		t.Invoicing.check(p.at("invoicing"))
 	}
 	if len(t.Applications) > 0 {
 		p.at("applications").failf("applications are objects of their own; send them apart from the tenant")

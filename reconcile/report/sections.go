@@ -68,6 +68,12 @@ func money(r *reconcile.Report) *Table {
 			t.Rows[i].Cells = append(slices.Insert(t.Rows[i].Cells, net, amount(m.Prepaid)), amount(m.Drawn), amount(m.Rounding), amount(m.Paid))
 		}
 	}
+	if slices.ContainsFunc(r.Money, func(m reconcile.Money) bool { return m.Voided != "" }) {
+		t.Columns = append(t.Columns, column("voided", "Voided, and in no other figure"))
+		for i, m := range r.Money {
+			t.Rows[i].Cells = append(t.Rows[i].Cells, amount(m.Voided))
+		}
+	}
 	return t
 }
 
@@ -110,6 +116,9 @@ func control(r *reconcile.Report) *Table {
 	} else {
 		line(optional("open", "Billable, period not closed"), count(c.Open))
 		line(optional("late", "Arrived after the close, on no invoice"), count(c.Late))
+		if c.Voided > 0 {
+			line(column("voided", "On a void invoice that was not issued again"), count(c.Voided))
+		}
 		line(optional("unpriced", "On a plan with no price"), count(c.Unpriced))
 		line(column("included", "Included in the plan"), count(c.Included))
 		line(column("billed", "Billed"), count(c.Billed))
@@ -214,6 +223,9 @@ func credits(b *reconcile.Billing) *Table {
 		column("issued_at", "Issued"), column("actor", "By"), column("reason", "Reason"),
 	}}
 	for _, n := range b.CreditNotes {
+		if n.Void {
+			n.Number += " (void)"
+		}
 		t.add(text(n.Number), text(n.Invoice), text(n.Tenant), text(n.Currency), amount(n.Amount), text(moment(n.IssuedAt.UnixMicro())), text(n.Actor), text(n.Reason))
 	}
 	return t
@@ -226,12 +238,13 @@ func tenants(b *reconcile.Billing) *Table {
 			column("tenant", "Tenant"), column("currency", "Currency"), optional("invoice", "Invoice"), column("invoiced", "Invoiced"),
 			optional("corrections", "Corrections"), column("recomputed", "Recomputed"), optional("pending", "Pending"), column("unexplained", "Unexplained"),
 			optional("carried", "Earlier periods"), optional("credits", "Credit notes"), optional("open", "Not yet invoiced"), optional("faults", "Faults"),
+			optional("void_invoices", "Void invoices"),
 		},
 	}
 	for _, row := range b.Rows {
 		t.notable += min(len(row.Faults), 1)
 		t.add(text(row.Tenant), text(row.Currency), text(row.Invoice), amount(row.Invoiced), amount(row.Corrections), amount(row.Recomputed), amount(row.Pending),
-			amount(row.Unexplained).mustBeZero(), amount(row.Carried), amount(row.Credits), amount(row.Open), list(row.Faults).mustBeZero())
+			amount(row.Unexplained).mustBeZero(), amount(row.Carried), amount(row.Credits), amount(row.Open), list(row.Faults).mustBeZero(), list(row.VoidInvoices))
 	}
 	return t
 }

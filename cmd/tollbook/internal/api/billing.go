@@ -164,6 +164,7 @@ func mountBilling(r *router, b *Backend) {
 			})
 			return note, typedRefusal(err)
 		})
+	handle(r, operation("POST /invoices/{number}/void", "Void an invoice and, if asked, issue it again, once for each id", tokens.RoleFinance), h.void)
 	handle(r, operation("GET /lines/{line}", "Show the usage behind an invoice's line", tokens.RoleFinance),
 		func(ctx context.Context, in *LineParams) (billing.Explanation, error) {
 			return h.ledger.Explain(ctx, billing.ExplainQuery{ID: in.Line, Limit: in.Limit, After: in.After})
@@ -192,7 +193,7 @@ func (h billingHandlers) closePeriod(ctx context.Context, in *closeRequest, add 
 	}
 	for _, period := range result.Periods() {
 		if err == nil && !in.OmitInvoices {
-			err = h.ledger.EachInvoice(ctx, billing.Query{Period: period, Tenant: in.Tenant}, add)
+			err = h.ledger.EachInvoice(ctx, billing.Query{Period: period, Tenant: in.Tenant, Live: true}, add)
 		}
 	}
 	return result, typedRefusal(err)

@@ -20,14 +20,14 @@ import (
 // ExportParams says which documents to export, and how.
 type ExportParams struct {
 	Period string `query:"period" doc:"A month such as 2026-11: its invoices, and the credit notes against them."`
-	Number string `query:"number" pattern:"^(INV|CN)-[0-9]{6,18}$" patternDescription:"a number such as INV-000012 or CN-000003" doc:"In place of period: an invoice with its credit notes, or one credit note."`
+	Number string `query:"number" pattern:"^[A-Za-z0-9_-]{0,19}[A-Za-z_-][0-9]{6,18}$" patternDescription:"a number such as INV-000012 or CN-000003" doc:"In place of period: an invoice with its credit notes, or one credit note."`
 	Format string `query:"format" enum:"json,csv,focus,html,stripe" default:"json"`
 }
 
 type exportRequest struct {
 	ExportParams
 	Tenant string `query:"tenant" maxLength:"1024"`
-	Issuer string `query:"issuer" maxLength:"1000" doc:"The seller's name, and on further lines its address. The default is the server's --issuer."`
+	Issuer string `query:"issuer" maxLength:"1000" doc:"The seller's name, and on further lines its address, for invoices that were issued with no seller. The default is the server's --issuer."`
 }
 
 type tenantExportRequest struct {
@@ -136,20 +136,17 @@ func (h exportHandlers) checkClosed(ctx context.Context, q billing.Query) error 
 func (h exportHandlers) statementOfNumber(ctx context.Context, in *exportRequest) (export.Statements, error) {
 	// Another tenant's document gets the same answer, so that nobody learns that it exists.
 	missing := huma.Error404NotFound("there is no such invoice or credit note")
-	number, s := in.Number, export.Statement{CreditsOnly: strings.HasPrefix(in.Number, "CN-")}
+	number, s := in.Number, export.Statement{}
 	notes, err := h.ledger.CreditNotes(ctx, billing.Query{Tenant: in.Tenant})
 	if err != nil {
 		return nil, err
 	}
 	s.Credits = slices.DeleteFunc(notes, func(n billing.CreditNote) bool { return n.Number != number && n.Invoice != number })
-	if s.CreditsOnly {
-		if len(s.Credits) == 0 {
-			return nil, missing
-		}
-		number = s.Credits[0].Invoice
+	if i := slices.IndexFunc(s.Credits, func(n billing.CreditNote) bool { return n.Number == number }); i >= 0 {
+		s.CreditsOnly, s.Credits, number = true, s.Credits[i:i+1], s.Credits[i].Invoice
 	}
 	s.Invoice, err = h.ledger.Invoice(ctx, number)
-	if errors.Is(err, billing.ErrNotFound) || err == nil && (s.Number != number || in.Tenant != "" && s.Tenant != in.Tenant) {
+	if errors.Is(err, billing.ErrNotFound) || errors.Is(err, billing.ErrInvalid) || err == nil && (s.Number != number || in.Tenant != "" && s.Tenant != in.Tenant) {
 		return nil, missing
 	}
 	return export.List(s), err

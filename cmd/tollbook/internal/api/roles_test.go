@@ -138,6 +138,7 @@ var routeRoles = map[string]string{
 	"GET /v1/invoices":                   "finance",
 	"GET /v1/invoices/{number}":          "finance",
 	"POST /v1/invoices/{number}/credits": "finance",
+	"POST /v1/invoices/{number}/void":    "finance",
 	"GET /v1/lines/{line}":               "finance",
 	"GET /v1/tenants/{id}/invoices":      "finance tenant",
 	"GET /v1/tenants/{id}/lines/{line}":  "finance tenant",

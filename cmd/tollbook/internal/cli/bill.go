@@ -20,7 +20,7 @@ import (
 func billCommand(conn *connector, out *printer) *cobra.Command {
 	return group("bill", "Close periods into invoices, and explain them",
 		quoteCommand(out), previewCommand(conn, out), conn.issuing(closeCommand(conn, out)), invoicesCommand(conn, out), explainCommand(conn),
-		conn.issuing(creditCommand(conn)), pushCommand(conn), exportCommand(conn, out), numbersCommand(conn), confirmCommand(conn))
+		conn.issuing(creditCommand(conn)), conn.issuing(voidCommand(conn)), pushCommand(conn), exportCommand(conn, out), numbersCommand(conn), confirmCommand(conn))
 }
 
 // periodFlags adds --period, and --tenant as a parameter of q.
@@ -158,12 +158,13 @@ and give the preview's id to --preview.`,
 	})
 }
 
-// invoicesOf fetches the invoices of a close's periods.
+// invoicesOf fetches the invoices of a close's periods, but for the void ones.
 func invoicesOf(ctx context.Context, c *client.Client, out *printer, result billing.Result, tenant string) invoicePages {
 	return func(yield func(api.InvoicePage, error) bool) {
 		for _, period := range result.Periods() {
 			for page, err := range listInvoices(ctx, c, out, string(period), tenant) {
-				if !yield(api.InvoicePage{Invoices: page.Invoices}, err) {
+				live := slices.DeleteFunc(page.Invoices, func(inv billing.Invoice) bool { return inv.Void != nil })
+				if !yield(api.InvoicePage{Invoices: live}, err) {
 					return
 				}
 			}

@@ -57,6 +57,7 @@ func explanationView(e billing.Explanation) view {
 	}
 	v := view{rows: records, next: e.Next, text: func(p page) {
 		p.line("%s for %s, in %s (%s)", e.Invoice, text(e.Tenant), e.Line.Currency, e.Timezone)
+		printVoid(p, e.Void, e.Replaces)
 		line := newLineTable()
 		line.addInvoiced(e.Line, e.Timezone)
 		printLines(p, line)

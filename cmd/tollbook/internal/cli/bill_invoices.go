@@ -177,6 +177,11 @@ func (o invoiceOutput[T]) writeCSV(out *bufio.Writer) error {
 			rows.add(text(cmp.Or(inv.Number, "provisional")), text(inv.Tenant), text(inv.Period), text(inv.Currency), text(l.ID), text(l.Kind), text(l.Name), text(l.Code),
 				timestamp(l.From), timestamp(l.To), quantity(l.Quantity), decimal(l.UnitPrice), decimal(l.Amount), number(l.AmountMinor), text(l.Corrects))
 		}
+		if inv.Void != nil {
+			takeBack := price.Fixed("void", inv.Number+" is "+inv.Void.String()+": "+inv.Void.Reason, -inv.TotalMinor, inv.Currency)
+			rows.add(text(inv.Number), text(inv.Tenant), text(inv.Period), text(inv.Currency), text(inv.Number+".void"), text(takeBack.Kind), text(takeBack.Name), cell{},
+				cell{}, cell{}, number(1), decimal(takeBack.Amount), decimal(takeBack.Amount), number(takeBack.AmountMinor), cell{})
+		}
 	})
 	if err != nil {
 		return err
@@ -184,6 +189,10 @@ func (o invoiceOutput[T]) writeCSV(out *bufio.Writer) error {
 	for _, n := range credits {
 		rows.add(text(n.Invoice), text(n.Tenant), text(n.Period), text(n.Currency), text(n.Number), text("credit"), text(n.Reason), cell{},
 			cell{}, cell{}, number(1), decimal("-"+n.Amount), decimal("-"+n.Amount), number(-n.AmountMinor), cell{})
+		if n.Void {
+			rows.add(text(n.Invoice), text(n.Tenant), text(n.Period), text(n.Currency), text(n.Number+".void"), text("void"), text(n.Number+" is void with "+n.Invoice), cell{},
+				cell{}, cell{}, number(1), decimal(n.Amount), decimal(n.Amount), number(n.AmountMinor), cell{})
+		}
 	}
 	return asOutputError(rows.flush())
 }
@@ -194,6 +203,7 @@ func (o invoiceOutput[T]) writeText(p page) error {
 	}
 	t, totals := newLongTable("number", "tenant", "period", "corrections", "total", "currency"), invoiceTotals{}
 	defer t.rows.Close()
+	voids := newTable("number", "replaced_by", "reason")
 	credits, err := o.each(func(inv *billing.Invoice) {
 		if o.inFull {
 			if t.rows.Len() > 0 {
@@ -201,8 +211,10 @@ func (o invoiceOutput[T]) writeText(p page) error {
 			}
 			printInvoice(p, inv)
 		}
-		t.add(text(cmp.Or(inv.Number, "provisional")), text(inv.Tenant), text(inv.Period), corrections(inv), decimal(inv.Total), text(inv.Currency))
-		totals.add(inv)
+		t.add(markVoid(cmp.Or(inv.Number, "provisional"), inv.Void != nil), text(inv.Tenant), text(inv.Period), corrections(inv), decimal(inv.Total), text(inv.Currency))
+		if totals.add(inv); inv.Void != nil {
+			voids.add(text(inv.Number), text(strings.Join(inv.Void.ReplacedBy, " ")), text(inv.Void.Reason))
+		}
 	})
 	switch {
 	case err != nil:
@@ -214,6 +226,7 @@ func (o invoiceOutput[T]) writeText(p page) error {
 			return err
 		}
 		p.line("%s: %s.", human.Count(t.rows.Len(), "invoice"), totals)
+		p.section("Void, and not in that sum:", voids)
 	}
 	p.section("Credit notes:", creditTable(credits))
 	return nil
@@ -237,6 +250,9 @@ type invoiceTotals map[string]*big.Rat
 
 func (sums invoiceTotals) add(inv *billing.Invoice) {
 	if total, ok := new(big.Rat).SetString(inv.Total); ok {
+		if inv.Void != nil {
+			total.SetInt64(0)
+		}
 		sums[inv.Currency] = total.Add(total, cmp.Or(sums[inv.Currency], new(big.Rat)))
 	}
 }
@@ -253,13 +269,14 @@ func (sums invoiceTotals) String() string {
 func creditTable(notes []billing.CreditNote) *table {
 	t := newTable("number", "invoice", "tenant", "period", "amount", "currency", "id", "reason")
 	for _, n := range notes {
-		t.add(text(n.Number), text(n.Invoice), text(n.Tenant), text(n.Period), decimal(n.Amount), text(n.Currency), text(n.ID), text(n.Reason))
+		t.add(markVoid(n.Number, n.Void), text(n.Invoice), text(n.Tenant), text(n.Period), decimal(n.Amount), text(n.Currency), text(n.ID), text(n.Reason))
 	}
 	return t
 }
 
 func printInvoice(p page, inv *billing.Invoice) {
 	p.line("%s for %s, %s (%s)", cmp.Or(inv.Number, "Provisional invoice"), text(inv.Tenant), inv.Period, inv.Timezone)
+	printStanding(p, inv)
 	t := newLineTable()
 	for _, l := range inv.Lines {
 		t.addInvoiced(l, inv.Timezone)

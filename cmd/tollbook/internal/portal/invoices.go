@@ -10,6 +10,7 @@ import (
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/internal/civil"
 	"github.com/tollbook/tollbook/internal/client"
 )
 
@@ -21,6 +22,9 @@ type invoicesData struct {
 	SoFar    []billing.Invoice
 	Unclosed billing.Period
 }
+
+// Date writes a date that is the tenant's already, such as a due date.
+func (d invoicesData) Date(date civil.Date) string { return d.Day(date.Midnight(d.zone)) }
 
 func invoicesPage(p *page) (err error) {
 	current, before := p.periods()

@@ -111,7 +111,7 @@ func (c controlRole) openBackend(ctx context.Context) (*api.Backend, error) {
 	if s.embedded != nil {
 		b.Backup = s.backup
 	}
-	b.Ledger, err = billing.Open(ctx, s.control, s.warehouse, s.keeper, s.plane.Rules, billing.Options{Issued: webhook.InvoicesClosed, Logger: c.opts.Logger})
+	b.Ledger, err = billing.Open(ctx, s.control, s.warehouse, s.keeper, s.plane.Rules, billing.Options{Issued: webhook.InvoicesClosed, Voided: webhook.InvoiceVoided, Logger: c.opts.Logger})
 	if err != nil {
 		return nil, err
 	}
