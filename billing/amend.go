@@ -1,6 +1,7 @@
 package billing
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -110,12 +111,28 @@ func (h *configHistory) newcomers(m *closedPeriod, isUnlisted func(string) bool)
 		if err != nil {
 			return nil, err
 		}
-		// Otherwise the close pinned a plan for all who were not listed.
-		if a.amended != nil || len(m.unlisted.Named.Parts) == 0 {
+		if !m.unlisted.prices(a) {
 			accounts = append(accounts, a)
 		}
 	}
 	return accounts, nil
+}
+
+// prices reports whether the plan that a close pinned for all who were not listed holds for a newcomer too.
+func (o *unlisted) prices(newcomer *Account) bool {
+	return newcomer.amended == nil && len(o.Named.Parts) > 0
+}
+
+// newcomerTerms returns the terms on which a correction would bill a tenant that has no account in a closed period.
+func (h *configHistory) newcomerTerms(o *unlisted, tenant string) (*Account, error) {
+	a, err := h.newcomer(o, tenant)
+	switch {
+	case err != nil:
+		return nil, err
+	case o.prices(a):
+		return o.account(tenant), nil
+	}
+	return cmp.Or(a.amended, a), nil
 }
 
 func (h *configHistory) newcomer(o *unlisted, tenant string) (*Account, error) {

@@ -110,6 +110,11 @@ func (b *Balances) Read(ctx context.Context, q BalanceQuery) ([]Position, error)
 	if err != nil {
 		return nil, err
 	}
+	r.newcomerTerms = func(o *unlisted, tenant string) (*Account, error) {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		return config.newcomerTerms(o, tenant)
+	}
 	closed, err := b.closedPeriods(ctx, tenants, q.History)
 	if err != nil {
 		return nil, err

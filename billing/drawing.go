@@ -98,9 +98,8 @@ func (d *Drawing) differs(repriced []Stretch) bool {
 // closedBounds is a tenant's closed period.
 type closedBounds struct {
 	books.Range
-	// ownAccount is false if the tenant was not listed then. Such a period draws on no balance.
-	ownAccount bool
-	drawing    *Drawing // nil if the tenant had no balance then
+	unlisted *unlisted // nil unless the tenant was not listed then, and so has no account of its own
+	drawing  *Drawing  // nil if the tenant had no balance then
 }
 
 // closedPeriods reads which periods are closed for each of some tenants, and what they drew: whole, or else summed.
@@ -115,9 +114,9 @@ func (l *Ledger) closedPeriods(ctx context.Context, tenants []string, whole bool
 	}
 	for _, tenant := range tenants {
 		closed[tenant] = map[Period]closedBounds{}
-		for _, o := range others {
-			if !o.Except[tenant] {
-				closed[tenant][o.Named.Period] = closedBounds{Range: o.Named.Range()}
+		for i := range others {
+			if o := &others[i]; !o.Except[tenant] {
+				closed[tenant][o.Named.Period] = closedBounds{Range: o.Named.Range(), unlisted: o}
 			}
 		}
 	}
@@ -136,7 +135,7 @@ func (l *Ledger) closedPeriods(ctx context.Context, tenants []string, whole bool
 			return nil, fmt.Errorf("control store: %w", err)
 		}
 		for _, r := range rows {
-			closed[r.tenant][r.period] = closedBounds{Range: r.Range, ownAccount: true}
+			closed[r.tenant][r.period] = closedBounds{Range: r.Range}
 		}
 	}
 	// Drawings are read last, so that none is missing for a close that commits meanwhile.
@@ -144,6 +143,6 @@ func (l *Ledger) closedPeriods(ctx context.Context, tenants []string, whole bool
 		if !whole {
 			d = d.summed()
 		}
-		closed[d.Tenant][d.Period] = closedBounds{d.Range, true, d}
+		closed[d.Tenant][d.Period] = closedBounds{Range: d.Range, drawing: d}
 	})
 }

@@ -26,6 +26,9 @@ type heldPeriod struct {
 	books.Range
 	account *Account // nil if it is closed
 	stored  *Drawing // nil if it is open, or closed before the tenant had a balance
+	// unlisted is set if it closed before the tenant was listed. newcomer then has its terms, once they are needed.
+	unlisted *unlisted
+	newcomer *Account
 	periodCosts
 	key costsKey
 }
@@ -36,7 +39,7 @@ type costsKey struct {
 	entries    int    // of the tenant's grants
 	pin        int64  // of a closed period's drawing
 	voids      int64  // in the ledger, for a closed period
-	terms      string // of an open period
+	terms      string // of a period that has no stored account
 	exclusions int64  // the last entry of their log that is of the tenant and period
 }
 
@@ -76,6 +79,8 @@ type holderReading struct {
 	exclusions ExclusionLog // with at least those of the holders
 	// pins has the usage to read for some periods, in place of what has arrived.
 	pins map[Period]*books.Pin
+	// newcomerTerms is [configHistory.newcomerTerms].
+	newcomerTerms func(o *unlisted, tenant string) (*Account, error)
 }
 
 // newHolderReading reads the grants of some tenants, which are in order.
@@ -129,9 +134,11 @@ func (r *holderReading) periodsThrough(config *configHistory, last Period) (peri
 func (h *holder) enroll(config *configHistory, months []Period, closed map[Period]closedBounds) error {
 	var fixed []fixedPeriod
 	for p, c := range closed {
-		if fixed = append(fixed, fixedPeriod{p, c.Range}); c.ownAccount {
-			h.periods = append(h.periods, &heldPeriod{period: p, Range: c.Range, stored: c.drawing})
+		held := &heldPeriod{period: p, Range: c.Range, stored: c.drawing, unlisted: c.unlisted}
+		if c.unlisted != nil {
+			held.stored = &Drawing{} // the close billed nothing, so all its usage is late
 		}
+		fixed, h.periods = append(fixed, fixedPeriod{p, c.Range}), append(h.periods, held)
 	}
 	enroll := func(month Period, reachingUS int64) error {
 		open, err := config.openPeriods(month, h.tenant, fixed)
@@ -198,6 +205,11 @@ func (r *holderReading) measure(ctx context.Context, known func(tenant string, p
 				p.key.terms = shortDigest(encode(p.account))
 			} else if p.key.voids = r.voids; unchanged && p.key.exclusions <= takenIn && r.pins[p.period] == nil {
 				continue
+			} else if p.unlisted != nil {
+				if p.newcomer, err = r.newcomerTerms(p.unlisted, h.tenant); err != nil {
+					return err
+				}
+				p.key.terms = shortDigest(encode(p.newcomer))
 			}
 			if known == nil || !known(h.tenant, p) {
 				unread[p.period] = append(unread[p.period], h)
@@ -240,8 +252,10 @@ func (r *holderReading) measurePeriod(ctx context.Context, p Period, holders []*
 	for _, h := range holders {
 		held := h.period(p)
 		a, pinned := held.account, []Stretch(nil)
-		if held.stored != nil {
-			a, pinned = new(accounts[h.tenant]), held.stored.Stretches
+		if stored, found := accounts[h.tenant]; held.newcomer != nil && !found {
+			a = held.newcomer
+		} else if held.stored != nil {
+			a, pinned = &stored, held.stored.Stretches
 		} else if a == nil {
 			continue // an earlier release closed it, by other arithmetic
 		}

@@ -44,6 +44,7 @@ func (d *draft) drawBalances(ctx context.Context, pin *books.Pin) error {
 	for _, rev := range d.revisions {
 		r.pins[rev.period] = rev.usage
 	}
+	r.newcomerTerms = d.config.newcomerTerms
 	periods := r.periodsThrough(d.config, d.period)
 	for _, h := range r.holders {
 		delete(closed[h.tenant], d.period) // if another close has just taken it, this one will not commit

@@ -102,6 +102,29 @@ func TestGrantsThatExpireFirstAreDrawnFirstEvenByLateUsage(t *testing.T) {
 	})
 }
 
+func TestLateUsageDrawsEvenIfItsPeriodClosedBeforeTheTenantWasListed(t *testing.T) {
+	r := onSQLite(t)
+	r.set("2016-03-01")
+	r.apply(balanceConfig)
+	r.set("2016-04-02")
+	r.close("2016-03")
+	r.apply(balanceConfig + "  new: {plan: prepaid}\n  dated: {plan: prepaid, starts: 2016-03-01}\n  quiet: {plan: prepaid}\n")
+	for _, tenant := range []string{"dated", "new"} {
+		r.grant(tenant, tenant+"-trial", "10.00", "2016-03-15")
+		r.grant(tenant, tenant+"-paid", "50.00", "")
+		r.record(call(tenant, "2016-03-10", 4), call(tenant, "2016-03-20", 7))
+		r.wantBalance(tenant, "60.00 - 11.00 - 6.00 - 0.00 = 43.00")
+	}
+	r.set("2016-05-02")
+	april := r.close("2016-04").Invoices
+	r.want(april, "acme 20.00 USD", "dated 40.00 USD (31.00 for 2016-03) (-11.00 for 2016-03)", "globex 20.00 USD",
+		"new 40.00 USD (31.00 for 2016-03) (-11.00 for 2016-03)", "quiet 20.00 USD")
+	r.wantPaid(april[3], "-11.00[{new-trial 4.00} {new-paid 7.00}]")
+	r.wantBalance("dated", "60.00 - 11.00 - 6.00 - 0.00 = 43.00")
+	r.record(call("new", "2016-03-11", 2))
+	r.wantBalance("new", "60.00 - 13.00 - 4.00 - 0.00 = 43.00")
+}
+
 func TestDrawsAreExactAndThePrepaidLineIsRoundedAsTheUsageIs(t *testing.T) {
 	r := onSQLite(t)
 	r.set("2016-03-01")
