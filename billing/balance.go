@@ -94,13 +94,17 @@ const (
 	CauseImports Cause = "imports" // and any other requests that no gateway held to the balance
 	CauseOverrun Cause = "overrun" // an upstream reported more than was reserved
 	CausePrice   Cause = "price_change"
+	// CauseUnenforced is for requests that gateways priced rightly and did not refuse, as while enforcement is off.
+	CauseUnenforced Cause = "unenforced"
 )
 
 // CausesText lists causes in words.
 func CausesText(causes []Cause) string {
 	words := make([]string, len(causes))
 	for i, c := range causes {
-		words[i] = cmp.Or(map[Cause]string{CauseOverrun: "usage beyond what was reserved", CausePrice: "a change of price"}[c], string(c))
+		words[i] = cmp.Or(map[Cause]string{
+			CauseOverrun: "usage beyond what was reserved", CausePrice: "a change of price", CauseUnenforced: "requests served while it was not enforced",
+		}[c], string(c))
 	}
 	return strings.Join(words, " and ")
 }
@@ -172,7 +176,7 @@ func causesOfDebt(currency string, stretches []*Stretch, debt func(*Stretch) sch
 		note(CauseOverrun, !s.Gate[schemas.OverrunMeter(currency)].IsZero())
 		note(CausePrice, !s.Events && !s.Imports && s.Cost.Compare(s.Gate[schemas.BalanceMeter(currency)]) > 0)
 	}
-	note(CausePrice, causes == nil)
+	note(CauseUnenforced, causes == nil)
 	slices.Sort(causes)
 	return causes
 }

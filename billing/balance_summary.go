@@ -27,7 +27,7 @@ type BalanceSummary struct {
 	Prepaid    bool      `json:"prepaid" doc:"Whether the tenant's plan refuses what this balance cannot cover."`
 	DailySpend string    `json:"daily_spend" doc:"The mean of the last 7 days, or of the time since the first spending."`
 	RunsOut    time.Time `json:"runs_out,omitzero" doc:"When the last grant will be used up at that pace, or expire. Absent for never, or if nothing is left."`
-	Causes     []Cause   `json:"causes,omitempty" doc:"Why the balance is below 0: events, imports, overrun or price_change."`
+	Causes     []Cause   `json:"causes,omitempty" doc:"Why the balance is below 0: events, imports, overrun, price_change or unenforced."`
 	// OtherCurrencies lists the tenant's other balances.
 	OtherCurrencies []string `json:"other_currencies,omitempty"`
 }

@@ -19,7 +19,7 @@ type Stretch struct {
 	Cost schemas.Quantity `json:"cost,omitzero"`
 	// Gate has the records' balance and overrun meters.
 	Gate map[string]schemas.Quantity `json:"gate,omitempty"`
-	// Events and Imports say that some of the usage was such, and so reserved nothing.
+	// Events and Imports say that some of the cost is due to such usage, which reserved nothing.
 	Events  bool `json:"events,omitempty"`
 	Imports bool `json:"imports,omitempty"`
 	// Included says that gateways served some of it from a plan's included units.

@@ -27,7 +27,7 @@ func TestWhatGatewaysReservedIsHonouredForAWeek(t *testing.T) {
 		{"2016-03-21", 5, 5, 2, false, "[{live 1} {ended 3}] [overrun]"},
 		{"2016-03-21", 5, 3, 0, false, "[{live 1} {ended 3}] [price_change]"},
 		{"2016-03-15", 5, 0, 0, true, "[{live 1}] [events]"},
-		{"2016-03-22", 5, 5, 0, false, "[{live 1}] [price_change]"},
+		{"2016-03-22", 5, 5, 0, false, "[{live 1}] [unenforced]"},
 	} {
 		s := &Stretch{FromUS: at(c.day).UnixMicro(), Currency: "USD", Prepaid: true, Cost: schemas.Whole(c.cost), Events: c.events, Gate: map[string]schemas.Quantity{
 			schemas.BalanceMeter("USD"): schemas.Whole(c.gate), schemas.OverrunMeter("USD"): schemas.Whole(c.overrun),

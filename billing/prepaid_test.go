@@ -125,6 +125,19 @@ func TestLateUsageDrawsEvenIfItsPeriodClosedBeforeTheTenantWasListed(t *testing.
 	r.wantBalance("new", "60.00 - 13.00 - 4.00 - 0.00 = 43.00")
 }
 
+func TestImportsThatUsedTheIncludedUnitsAreNamedAsTheCauseOfADebt(t *testing.T) {
+	r := onSQLite(t)
+	r.set("2016-03-01")
+	r.apply(strings.Replace(balanceConfig, `unit: "1.00"`, `unit: "1.00", included: 5`, 1))
+	served := call("acme", "2016-03-11", 5)
+	served.Meters = map[string]schemas.Quantity{schemas.IncludedMeter("Calls:units"): schemas.Whole(5)}
+	r.record(call("acme", "2016-03-10", 5), served)
+	r.set("2016-03-12")
+	if s := r.wantBalance("acme", "0.00 - 5.00 - 0.00 - 0.00 = -5.00"); !slices.Equal(s.Causes, []Cause{CauseImports}) {
+		t.Errorf("the causes are %v", s.Causes)
+	}
+}
+
 func TestDrawsAreExactAndThePrepaidLineIsRoundedAsTheUsageIs(t *testing.T) {
 	r := onSQLite(t)
 	r.set("2016-03-01")

@@ -228,10 +228,23 @@ func (r *costReader) finish(frozen []time.Time) periodCosts {
 		r.spread(currency, soFar, total)
 	}
 	r.keepFrozenCuts(frozen)
+	r.noteTakenUnits()
 	u.Parts = price.AtGate(u.Parts)
 	stretches := slices.DeleteFunc(r.stretches, func(s Stretch) bool { return s.Cost.IsZero() && s.Gate == nil })
 	carryOver(r.pinned, stretches)
 	return periodCosts{usage: u, stretches: slices.Clone(stretches)}
+}
+
+// noteTakenUnits marks the requests that gateways served as included, and that cost money because events or imports had used those units.
+func (r *costReader) noteTakenUnits() {
+	var events, imports bool
+	for i := range r.stretches {
+		if s := &r.stretches[i]; s.Cost.IsZero() {
+			events, imports = events || s.Events, imports || s.Imports
+		} else if s.Included && s.Cost.Compare(s.Gate[schemas.BalanceMeter(s.Currency)]) > 0 {
+			s.Events, s.Imports = s.Events || events, s.Imports || imports
+		}
+	}
 }
 
 // spread turns one currency's running cost into the cost of each stretch. Where the running cost falls,

@@ -53,10 +53,11 @@ func causesText(causes []billing.Cause) string {
 	texts := make([]string, len(causes))
 	for i, cause := range causes {
 		texts[i] = map[billing.Cause]string{
-			billing.CauseEvents:  "usage that was reported as events",
-			billing.CauseImports: "requests that were recorded afterwards",
-			billing.CauseOverrun: "requests that used more than they had reserved",
-			billing.CausePrice:   "a change of price",
+			billing.CauseEvents:     "usage that was reported as events",
+			billing.CauseImports:    "requests that were recorded afterwards",
+			billing.CauseOverrun:    "requests that used more than they had reserved",
+			billing.CausePrice:      "a change of price",
+			billing.CauseUnenforced: "requests served while the balance was not enforced",
 		}[cause]
 	}
 	return strings.Join(texts, ", and ")
