@@ -52,6 +52,7 @@ type Adjuster struct {
 	caughtUpUS atomic.Int64
 	waiting    atomic.Int64
 	lone       atomic.Pointer[loneFeed]
+	hasPassed  atomic.Bool // a pass has ended, even if it failed
 }
 
 // Lag returns how long news may have waited to be adjusted for, and how many tenants are waiting for a routine check.
@@ -75,6 +76,7 @@ func (a *Adjuster) Run(ctx context.Context, task *loop.Task) {
 			a.caughtUpUS.Store(began.UnixMicro())
 		}
 		a.waiting.Store(int64(len(w.backlog)))
+		a.hasPassed.Store(true)
 		if rest = min(max(passEvery, restFactor*a.Now().Sub(began)), maxRest); err != nil || len(w.dueUS) == 0 {
 			rest = max(rest, idleEvery)
 		}

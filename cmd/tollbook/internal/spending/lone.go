@@ -4,6 +4,7 @@ package spending
 
 import (
 	"context"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -11,6 +12,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/enforcer/control/adjustments"
 	"github.com/tollbook/tollbook/enforcer/node"
+	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/loop"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -21,6 +23,8 @@ const (
 	recountAgain = 2 * time.Second
 	// firstRecountFor is how long a node that has lost its counters waits for the books before it serves.
 	firstRecountFor = 5 * time.Second
+	// firstPassFor is how long any node waits for the adjustments to be brought up to date.
+	firstPassFor = 3 * time.Second
 )
 
 // loneFeed passes the table's adjustments to the node in this process.
@@ -46,6 +50,7 @@ func (l *loneFeed) await(ctx context.Context) {
 // Feed gives a node that counts alone the adjustments until stop, and has its balances recounted from the
 // records. It returns when the node may serve. Call it before the node's first request, since it takes that to be its start.
 func (a *Adjuster) Feed(ctx context.Context, n *node.Node, recounting *loop.Task) (stop func(), err error) {
+	a.awaitFirstPass(ctx)
 	feed, startUS := &loneFeed{table: a.Table}, a.Now().UnixMicro()
 	var balances []allocator.Subject
 	fed, recounted := make(chan struct{}), make(loop.Signal)
@@ -82,6 +87,25 @@ func (a *Adjuster) Feed(ctx context.Context, n *node.Node, recounting *loop.Task
 	}
 	a.lone.Store(feed)
 	return stop, nil
+}
+
+// awaitFirstPass waits briefly for [Adjuster.Run], if any tenant needs it. While no server ran, an import
+// may have used up what the stored adjustments still offer.
+func (a *Adjuster) awaitFirstPass(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, firstPassFor)
+	defer cancel()
+	snapshot, snapshotErr := a.Rules.Snapshot(ctx)
+	tenants, err := a.Rules.ChangedSince(ctx, rules.KindTenant, 0)
+	if snapshotErr != nil || err != nil {
+		return // Run reports it
+	}
+	nowUS := a.Now().UnixMicro()
+	needed := slices.ContainsFunc(tenants, func(tenant string) bool { return needsBooks(snapshot, tenant, nowUS) })
+	for needed && !a.hasPassed.Load() {
+		if !loop.Pause(ctx, 10*time.Millisecond, nil) {
+			return
+		}
+	}
 }
 
 // recountOnceDelivered closes first when the books have the spool's earlier streams, and the balances have been recounted.
