@@ -242,7 +242,29 @@ func TestAllowancesAndSpendLimitsFollowTheBillingDay(t *testing.T) {
 	r.step()
 	r.wantLeft("joiner", included, "30")
 	r.wantLeft("mover", included, "30")
-	r.wantLeft("thrifty", monthlySpend(&capped), "20")
+	r.wantLeft("thrifty", monthlySpend(&capped), "23")
+}
+
+func TestASpendLimitHasRoomForIncludedUnitsOnlyWhereNoOtherChargeCouldTakeIt(t *testing.T) {
+	r := newRig(t, testengines.SQLite(t), "  other: {plan: plain}\n")
+	text, cases := "plans:\n", map[string][2]string{
+		"one":      {`{name: Calls, unit: "1.00", included: 100}, {name: Jobs, event: job, unit: "1.00"}`, "118"},
+		"two":      {`{name: Calls, unit: "1.00", included: 100}, {name: Requests, meter: requests, unit: "1.00", included: 11}`, "30"},
+		"half":     {`{name: Calls, unit: "1.00", included: 100}, {name: Requests, meter: requests, unit: "1.00"}`, "19"},
+		"packaged": {`{name: Calls, model: package, size: 10, amount: "15.00", included: 100}`, "162"},
+	}
+	tenants := "events: {job: {meters: {seconds: {json: seconds}}}}\ntenants:\n"
+	for name, c := range cases {
+		text += fmt.Sprintf("  %s: {limits: {tenant: {spend: \"20.00\", per: month}}, price: {currency: USD, charges: [%s]}}\n", name, c[0])
+		tenants += fmt.Sprintf("  %s: {plan: %[1]s, starts: 2025-06-01}\n", name)
+		r.use(name, r.Now(), 2, map[string]uint64{schemas.MeterSpend: 2})
+	}
+	r.apply(text + tenants)
+	r.step()
+	for name, c := range cases {
+		standing := r.standing(name)
+		r.wantLeft(name, monthlySpend(&standing), c[1])
+	}
 }
 
 func TestATopUpCountsWhileTheWarehouseIsDown(t *testing.T) {

@@ -32,7 +32,7 @@ func TestExcludedUsageGivesGatewaysItsMoneyBack(t *testing.T) {
 	}
 	r.step()
 	r.wantLeft("ada", dollars, "50")
-	r.wantLeft("thrifty", limit, "20")
+	r.wantLeft("thrifty", limit, "23") // with its 3 included calls
 
 	_, err = elsewhere.Exclusions.Withdraw(t.Context(), billing.WithdrawalRequest{ID: "ada", Reason: "no leak", Actor: "test"})
 	r.check(err)

@@ -234,7 +234,6 @@ func (f *figures) addSpendLimit(s *span) error {
 		return nil
 	}
 	month, currency := &f.months[s.month], s.standing.Tariff.Currency
-	// Gateways charge a spend limit for included units too, so none is free.
 	outlook := price.Outlook{Parts: month.Parts, Days: month.Days, Open: map[int][]schemas.Quantity{}, Ahead: s.month > 0}
 	for _, other := range f.spans {
 		if other.month == s.month && other.part <= s.part {
@@ -244,14 +243,39 @@ func (f *figures) addSpendLimit(s *span) error {
 			}
 		}
 	}
+	// Gateways charge a spend limit for included units too, so it gets room for those on top.
+	var freeTicks int64
+	if rates := s.standing.Tariff.Rates; len(outlook.Open) == 1 && len(rates) == len(s.Price.Charges) {
+		free, err := price.FreeLeft(month.Parts, month.Days, s.part)
+		if err != nil {
+			return err
+		}
+		if freeTicks = surelyFree(rates, free); freeTicks > 0 {
+			outlook.Open[s.part] = free
+		}
+	}
 	margin, err := price.MarginOf(currency, []price.Outlook{outlook})
 	if err != nil {
 		return err
 	}
 	a := enforcer.AdjustmentOf(q, f.Tenant, s.standing.Calendar, s.startUS(f.NowUS))
 	a.Counted = int64(price.Ticks(month.Gate[schemas.MeterSpend]))
-	f.set(a, s.From.UnixMicro(), a.Counted+margin.Room(int64(q.Size)-int64(price.Ticks(month.Cost[currency])))-int64(q.Size))
+	f.set(a, s.From.UnixMicro(), a.Counted+freeTicks+margin.Room(int64(q.Size)-int64(price.Ticks(month.Cost[currency])))-int64(q.Size))
 	return nil
+}
+
+// surelyFree returns the ticks that gateways can charge before any of it costs money, whichever charges it is for.
+func surelyFree(rates []price.Rate, free []schemas.Quantity) int64 {
+	var worth []uint64
+	for i := range rates {
+		if r := &rates[i]; len(r.Event) == 0 && !r.PerUnit.IsZero() {
+			worth = append(worth, r.Cost(schemas.Whole(free[i].Whole)))
+		}
+	}
+	if len(worth) == 0 {
+		return 0
+	}
+	return int64(slices.Min(worth))
 }
 
 // addBalance gives the gate's count as much room past the books' records as the balance can pay for, now and at each later change.
