@@ -120,6 +120,13 @@ func (m mixedBooks) questions() map[string]func() (any, error) {
 	}
 	cuts := map[string][]int64{"contoso": quartersUS[1:3]}
 	basis := books.Basis{Range: mixedHour, Tenant: "contoso", Line: price.Line{APIs: []string{"GET /a"}, Meter: "tokens"}, Pin: m.pin}
+	rulings := books.Rulings{
+		Exclusions: []books.Exclusion{
+			{Seq: 1, Range: ragged.Range, Tenant: "contoso", Credential: "k1"},
+			{Seq: 2, Range: mixedHour, Tenant: "contoso", Dimensions: map[string]string{"model": "large"}},
+		},
+		Statuses: books.StatusRulings{Schedules: [][]books.StatusSpan{{{Range: books.WholeQuarter(quartersUS[1]), Statuses: []uint16{404}}}}, Named: 1},
+	}
 	usage := func(u books.UsageQuery) func() (any, error) {
 		return func() (any, error) { return m.Usage.Totals(ctx, u) }
 	}
@@ -164,17 +171,18 @@ func (m mixedBooks) questions() map[string]func() (any, error) {
 			episodes, more, err := m.Usage.Episodes(ctx, books.EpisodeQuery{Filter: contoso, Limit: 5})
 			return []any{episodes, more}, err
 		},
-		"Usage.Metered":        metered(books.MeteredQuery{Range: mixedHour, OtherCuts: quartersUS[2:3]}),
-		"Usage.Metered by pin": metered(books.MeteredQuery{Pin: m.pin, Cuts: cuts}),
+		"Usage.Metered":               metered(books.MeteredQuery{Range: mixedHour, OtherCuts: quartersUS[2:3]}),
+		"Usage.Metered by pin":        metered(books.MeteredQuery{Pin: m.pin, Cuts: cuts}),
+		"Usage.Metered under rulings": metered(books.MeteredQuery{Pin: m.pin, Cuts: cuts, Rulings: rulings}),
 		"Usage.Stretches": func() (any, error) {
 			var got listed
-			q := books.MeteredQuery{Range: mixedHour, Cuts: map[string][]int64{"contoso": {mixedHour.FromUS + 400e6, mixedHour.FromUS + 3000e6}}}
+			q := books.MeteredQuery{Range: mixedHour, Rulings: rulings, Cuts: map[string][]int64{"contoso": {mixedHour.FromUS + 400e6, mixedHour.FromUS + 3000e6}}}
 			err := m.Usage.Stretches(ctx, q, []string{"model"}, func(u *books.StretchUsage) { got.add(*u) })
 			return got, err
 		},
 		"Usage.BreakDown": func() (any, error) {
 			since := basis
-			since.Since = &books.Pin{Generations: m.pin.Generations[:1]}
+			since.Since, since.Rulings = &books.Pin{Generations: m.pin.Generations[:1]}, rulings
 			return m.Usage.BreakDown(ctx, since, "UTC")
 		},
 		"History.Page": func() (any, error) {
@@ -248,7 +256,7 @@ func (m mixedBooks) questions() map[string]func() (any, error) {
 		"Audit.Readings": func() (any, error) {
 			var got listed
 			err := m.Audit.Readings(ctx, &books.ReadingsQuery{
-				Range: mixedHour, PinnedMS: []int64{1}, Generations: generations, Cuts: cuts, Waived: []string{"c"},
+				Range: mixedHour, PinnedMS: []int64{1}, Generations: generations, Cuts: cuts, Waived: []string{"c"}, Rulings: rulings,
 				Reach: map[string][]books.Reach{"a": {{Seq: 60, Moment: 1}}, "b": {{Seq: 20, Moment: 1}}, "c": {{Seq: 20, Moment: 1}}},
 			}, func(r books.Reading) error { got.add(r); return nil })
 			return got, err

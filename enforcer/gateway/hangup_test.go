@@ -199,7 +199,7 @@ func (r *rig) wantUnbilled(requests int) {
 		}
 	}
 	for _, record := range r.all() {
-		if record.Status != 499 || record.Billable() {
+		if _, marked := record.Meters[schemas.MeterUnbilledStatus]; record.Status != 499 || record.Billable() || marked {
 			r.Errorf("recorded %+v", record)
 		}
 	}

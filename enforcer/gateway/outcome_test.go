@@ -162,6 +162,18 @@ func TestAnOutcomeIsBilledByTheRulesOfItsDecision(t *testing.T) {
 	}
 }
 
+func TestOnlyAnOutcomeThatReachedItsServiceCanBeBilledLater(t *testing.T) {
+	p := newProxied(t, metersInHeader+strings.Replace(roomy, "tier: paid", "tier: paid, billable: 2xx", 1))
+	for i, undelivered := range []bool{false, true} {
+		notFound := served(p.ask(200), "4")
+		notFound.Status, notFound.Undelivered = http.StatusNotFound, undelivered
+		p.Amend(notFound)
+		if _, marked := p.amendments()[i].Meters[schemas.MeterUnbilledStatus]; marked == undelivered {
+			t.Errorf("the amendment is %+v", p.amendments()[i])
+		}
+	}
+}
+
 // outcomeAtSecondTry is a Recorder whose gateway gets an outcome between two tries of one decision.
 type outcomeAtSecondTry struct {
 	*stream

@@ -49,7 +49,7 @@ func TestTheCommandReferenceIsCurrent(t *testing.T) {
 func commandSection(cmd *cobra.Command, heading string) string {
 	name := strings.TrimPrefix(cmd.CommandPath(), "tollbook ")
 	section := fmt.Sprintf("\n%s %s\n\n%s\n", heading, name, asMarkdown(cmp.Or(cmd.Long, cmd.Short+".")))
-	if !cmd.HasSubCommands() {
+	if !cmd.HasSubCommands() || cmd.HasLocalFlags() { // usage has both
 		section += fmt.Sprintf("\nUsage: `%s %s`\n", cmd.Parent().CommandPath(), cmd.Use) + flagTable(cmd.LocalFlags()) +
 			"\n```sh\n" + strings.ReplaceAll(strings.TrimSpace(cmd.Example), "\n  ", "\n") + "\n```\n"
 	}

@@ -227,6 +227,11 @@ services: {api: {routes: [{api: GET /big, cost: 10}, {api: GET /healthz, exempt:
 	if !slices.Equal(got, want) {
 		t.Errorf("got\n%s\nwant\n%s", strings.Join(got, "\n"), strings.Join(want, "\n"))
 	}
+	var marked string // history leaves out gate meters
+	err := p.books.Conn.QueryRow(t.Context(), "SELECT toString(groupArray(status)) FROM distinct_records WHERE has(meter_names, ?)", schemas.MeterUnbilledStatus).Scan(&marked)
+	if err != nil || marked != "[404]" {
+		t.Errorf("the statuses that a change of billable could bill are %s: %v", marked, err)
+	}
 	if result.Exempt != 1 || result.Tenants != 4 || len(result.Warnings) != 1 || !strings.Contains(result.Warnings[0], "sent 3 of the requests") {
 		t.Errorf("%+v", result)
 	}

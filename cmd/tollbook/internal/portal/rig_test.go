@@ -215,6 +215,7 @@ func TestPortal(t *testing.T) {
 			{"hostile names stay text", showHostileNames},
 			{"another site's form does nothing", forgeAForm},
 			{"finance tops up a prepaid tenant, which sets itself a cap", runAPrepaidBalance},
+			{"finance excludes that tenant's call, and puts it back", excludeAndWithdraw},
 		} {
 			t.Run(part.name, func(t *testing.T) { part.test(s, newTab(chromium, t)) })
 		}
