@@ -175,6 +175,12 @@ func TestExcludedUsageGoesBackToTheBalance(t *testing.T) {
 	wantLeft(90)
 	r.withdraw("a")
 	wantLeft(70)
+
+	// A reissue has the exclusions of today, and the void invoice keeps its own.
+	reissue := r.void("INV-000001", "again", true).Invoices[0]
+	r.wantBehind(reissue.Lines[0].ID, "30", 2)
+	r.wantBehind("INV-000001.1", "50", 2)
+	wantLeft(70)
 }
 
 func TestADatedBillableAppliesToOpenPeriods(t *testing.T) {
