@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/rules/config"
 	"github.com/tollbook/tollbook/internal/civil"
 	"github.com/tollbook/tollbook/internal/price"
@@ -120,6 +121,29 @@ func TestACommitmentIsTruedUpOnceWhateverTheOrderOfClosesAndRecords(t *testing.T
 		r.set("2016-06-02")
 		r.wantKinds(r.close("2016-05").Invoices[0], "usage 0.00")
 	})
+}
+
+func TestAnExclusionOrAReissueMovesTheTrueUpAndNotTheTotal(t *testing.T) {
+	r := onSQLite(t)
+	r.set("2016-01-01")
+	r.apply(contractPlans + `  acme: {plan: list, billing_day: 15, starts: 2016-01-15, contract: {commit: {amount: "300.00", from: 2016-01-15, months: 2}}}`)
+	r.record(call("acme", "2016-01-20", 50), call("acme", "2016-01-21", 20), call("acme", "2016-03-14", 60))
+	r.set("2016-03-16")
+	january := r.close("2016-01").Invoices[0]
+	r.wantKinds(r.close("2016-02").Invoices[0], "usage 60.00, commit 170.00")
+	leaked := books.Filter{Tenant: "acme", Range: between(at("2016-01-21"), at("2016-01-22"))}
+	_, err := r.Exclusions.Add(r.ctx, ExclusionRequest{ID: "leak", Reason: "a leaked key", Actor: "finance", Filter: leaked})
+	check(t, err)
+	r.void(january.Number, "again", true)
+	reissued, err := r.Invoices(r.ctx, Query{Period: "2016-01", Live: true})
+	check(t, err)
+	r.wantKinds(reissued[0], "usage 50.00, commit 20.00")
+
+	leaked.Range = between(at("2016-03-14"), at("2016-03-15"))
+	_, err = r.Exclusions.Add(r.ctx, ExclusionRequest{ID: "another", Reason: "a leaked key", Actor: "finance", Filter: leaked})
+	check(t, err)
+	r.set("2016-04-16")
+	r.wantKinds(r.close("2016-03").Invoices[0], "usage 0.00, correction -60.00, commit 60.00")
 }
 
 func TestOtherPricesAreTriedOnAMonthAndNothingIsStored(t *testing.T) {
