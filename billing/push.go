@@ -81,7 +81,7 @@ func (p *Push) Done() bool { return p.State == PushSent || p.State == PushSkippe
 type Outgoing struct {
 	Invoice Invoice
 	Credits []CreditNote
-	// Pushes has the invoice's, then one for each of Credits.
+	// Pushes has the invoice's, then one for each of Credits, and last any void's.
 	Pushes []Push
 }
 
@@ -135,6 +135,9 @@ func (p *Pushes) outgoing(ctx context.Context, brief bool, query string, args ..
 		add(PushInvoice, "", inv.Number, inv.Total)
 		for _, n := range o.Credits {
 			add(PushCredit, n.ID, n.Number, n.Amount)
+		}
+		if inv.Void != nil {
+			add(PushVoid, "", inv.Number, inv.Total)
 		}
 	}
 	return found, nil

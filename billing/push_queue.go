@@ -12,7 +12,7 @@ import (
 
 // unqueuedAmendments selects the rows that billing_pushes lacks for documents against invoices that it has.
 const unqueuedAmendments = `
-	SELECT invoice, kind, id FROM (SELECT invoice, 'credit_note' AS kind, id FROM billing_credits) AS d
+	SELECT invoice, kind, id FROM (SELECT invoice, 'credit_note' AS kind, id FROM billing_credits UNION ALL SELECT invoice, 'void', '' FROM billing_voids) AS d
 	WHERE EXISTS (SELECT 1 FROM billing_pushes p WHERE p.invoice = d.invoice)
 		AND NOT EXISTS (SELECT 1 FROM billing_pushes p WHERE p.invoice = d.invoice AND p.kind = d.kind AND p.id = d.id)`
 
@@ -87,8 +87,13 @@ func (p *Pushes) QueueNew(ctx context.Context) error {
 		if err := tx.QueryRowContext(ctx, `SELECT invoices FROM billing_head`).Scan(&last); err != nil {
 			return err
 		}
+		// An invoice that was never queued was collected in some other way, and its reissue would be collected twice.
 		_, err := tx.ExecContext(ctx, intoPushes+`
 			SELECT seq, 'invoice', '' FROM billing_invoices WHERE seq > (SELECT queued_to FROM billing_push_state) AND seq <= $1
+				AND (period, tenant) NOT IN (
+					SELECT period, tenant FROM billing_voids v CROSS JOIN billing_invoices
+					WHERE seq = v.invoice AND seq <= (SELECT queued_to FROM billing_push_state)
+						AND NOT EXISTS (SELECT 1 FROM billing_pushes p WHERE p.invoice = v.invoice))
 			ON CONFLICT DO NOTHING`, last)
 		if err == nil {
 			_, err = tx.ExecContext(ctx, `UPDATE billing_push_state SET queued_to = $1 WHERE queued_to IS NOT NULL`, last)

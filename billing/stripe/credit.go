@@ -12,9 +12,15 @@ import (
 	"github.com/tollbook/tollbook/internal/human"
 )
 
-// sendCredit sends the invoice's nth credit note. The invoice itself has been sent.
+// sendCredit sends the invoice's nth credit note. The invoice itself has been sent, unless it is void.
 func (d delivery) sendCredit(ctx context.Context, push *billing.Push, n int) error {
 	note, sent := d.Credits[n], d.Pushes[0]
+	skip := func(why string) error {
+		return d.pushes.Advance(ctx, push, billing.PushSkipped, sent.Customer, "", why)
+	}
+	if sent.State == billing.PushSkipped {
+		return skip("its invoice was never sent")
+	}
 	// Each note is rounded by itself, so together they could pass the rounded total.
 	left := export.StripeAmount(d.Invoice.TotalMinor, note.Currency)
 	for _, earlier := range d.Credits[:n] {
@@ -22,7 +28,7 @@ func (d delivery) sendCredit(ctx context.Context, push *billing.Push, n int) err
 	}
 	amount := min(export.StripeAmount(note.AmountMinor, note.Currency), left)
 	if amount <= 0 {
-		return d.pushes.Advance(ctx, push, billing.PushSkipped, sent.Customer, "", "it rounds to 0 in Stripe's units")
+		return skip("it rounds to 0 in Stripe's units")
 	}
 	key := cmp.Or(note.Key, d.invoiceKey()+"-"+note.Number)
 	notes, err := d.creditNotesOf(ctx, sent.StripeID)
@@ -30,7 +36,9 @@ func (d delivery) sendCredit(ctx context.Context, push *billing.Push, n int) err
 		return err
 	}
 	found := noteWithKey(notes, key)
-	if found == nil {
+	if found == nil && d.Invoice.Void != nil {
+		return skip("its invoice was voided before it was sent")
+	} else if found == nil {
 		at, err := d.client.V1Invoices.Retrieve(ctx, sent.StripeID, nil)
 		if err != nil {
 			return err
@@ -51,6 +59,17 @@ func noteWithKey(notes []*sdk.CreditNote, key string) *sdk.CreditNote {
 		return notes[i]
 	}
 	return nil
+}
+
+// leftToCredit is an invoice's total less its credit notes, all before tax.
+func leftToCredit(inv *sdk.Invoice, notes []*sdk.CreditNote) int64 {
+	left := beforeTax(inv)
+	for _, n := range notes {
+		if n.Status != sdk.CreditNoteStatusVoid {
+			left -= n.Subtotal
+		}
+	}
+	return left
 }
 
 // credit takes an amount, and the tax on it, off an invoice that has these notes already.

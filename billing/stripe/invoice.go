@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	sdk "github.com/stripe/stripe-go/v85"
 
@@ -85,8 +86,12 @@ func (d delivery) checkNotBilled(ctx context.Context, customer string, theirs []
 	inv := &d.Invoice
 	for _, other := range theirs {
 		samePeriod := other.Metadata[tenantField] == inv.Tenant && other.Metadata[periodField] == string(inv.Period) && strings.EqualFold(string(other.Currency), inv.Currency)
-		stands := other.Status != sdk.InvoiceStatusDraft && other.Status != sdk.InvoiceStatusVoid && other.Total > credited(other)
-		if samePeriod && stands {
+		if !samePeriod || other.Status == sdk.InvoiceStatusDraft || other.Status == sdk.InvoiceStatusVoid {
+			continue
+		}
+		if notes, err := d.creditNotesOf(ctx, other.ID); err != nil {
+			return err
+		} else if leftToCredit(other, notes) > 0 {
 			return obstaclef("Stripe bills this period already, with %s for %s; void that there, or credit it in full", other.ID, other.Metadata[invoiceField])
 		}
 	}
@@ -153,7 +158,32 @@ func (d delivery) createDraft(ctx context.Context, push *billing.Push, inv *bill
 	if taxed {
 		params.AutomaticTax = &sdk.InvoiceCreateAutomaticTaxParams{Enabled: new(true)}
 	}
+	if inv.PurchaseOrder != "" {
+		params.CustomFields = append(params.CustomFields, customField("Purchase order", inv.PurchaseOrder))
+	}
+	if err := setTerms(params, inv, time.Now()); err != nil {
+		return nil, err
+	}
 	return d.client.V1Invoices.Create(ctx, params)
+}
+
+// setTerms has Stripe send an invoice that gives time to pay. It charges any other at once.
+func setTerms(params *sdk.InvoiceCreateParams, inv *billing.Invoice, now time.Time) error {
+	zone, err := time.LoadLocation(inv.Timezone)
+	if err != nil {
+		return err
+	}
+	if inv.DueDate.IsZero() || !inv.DueDate.Midnight(zone).After(inv.IssuedAt) {
+		return nil
+	}
+	params.CollectionMethod = new(string(sdk.InvoiceCollectionMethodSendInvoice))
+	// Noon in UTC is the same date in nearly every zone. Stripe takes no due date that has passed.
+	if due := inv.DueDate.Midnight(time.UTC).Add(12 * time.Hour); due.After(now.Add(time.Hour)) {
+		params.DueDate = new(due.Unix())
+	} else {
+		params.DaysUntilDue = new(int64(1))
+	}
+	return nil
 }
 
 func customField(name, value string) *sdk.InvoiceCreateCustomFieldParams {

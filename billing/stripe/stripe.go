@@ -90,10 +90,14 @@ func (p *Pusher) sendWaiting(ctx context.Context, o *billing.Outgoing) error {
 		switch {
 		case o.Invoice.Altered:
 			err = obstaclef("%s no longer has the digest that it was issued with; run `tollbook reconcile --period %s`", push.Invoice, push.Period)
+		case push.Kind == billing.PushInvoice && o.Invoice.Void != nil:
+			err = d.withhold(ctx, push)
 		case push.Kind == billing.PushInvoice:
 			err = d.sendInvoice(ctx, push)
 		case push.Kind == billing.PushCredit:
 			err = d.sendCredit(ctx, push, i-1)
+		case push.Kind == billing.PushVoid:
+			err = d.sendVoid(ctx, push)
 		}
 		if err != nil {
 			return p.postpone(ctx, push, err)
@@ -115,10 +119,10 @@ func (p *Pusher) postpone(ctx context.Context, push *billing.Push, failure error
 		return err
 	}
 	if _, alone := errors.AsType[obstacle](failure); !alone && !isRefusal(failure) && statusOf(failure) != http.StatusInternalServerError {
-		return fmt.Errorf("pushing %s to Stripe: %s", push.Number, why)
+		return fmt.Errorf("pushing %s to Stripe: %s", push.Name(), why)
 	}
 	if why != push.Detail {
-		p.logger.Warn("a document is not pushed to Stripe", "number", push.Number, "tenant", push.Tenant, "why", why)
+		p.logger.Warn("a document is not pushed to Stripe", "document", push.Name(), "tenant", push.Tenant, "why", why)
 	}
 	return nil
 }

@@ -92,8 +92,8 @@ def add_item(invoice=None, period=None, tax_behavior=None, **params):
     return item
 
 
-def list_items(customer, created=None, pending=None, **paging):
-    return listing((i for i in newest('invoiceitem') if i.customer == customer and not (pending and i.invoice)
+def list_items(customer=None, invoice=None, created=None, **paging):
+    return listing((i for i in newest('invoiceitem') if customer in (None, i.customer) and invoice in (None, i.invoice)
                     and i.created >= int(created['gte'] if created else 0)), **paging)
 
 

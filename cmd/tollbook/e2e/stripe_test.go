@@ -60,7 +60,7 @@ func TestInvoicesReachStripeOnceThroughAKill(t *testing.T) {
 	check(t, os.WriteFile(config, fmt.Appendf(nil, `
 plans: {team: {price: {currency: USD, base: "49.00"}}}
 tenants:
-  contoso: {plan: team, starts: 2018-04-01, external_id: %s}
+  contoso: {plan: team, starts: 2018-04-01, external_id: %s, invoicing: {days_to_pay: 0}}
   tailspin: {plan: team, starts: 2018-05-01}
 `, customer), 0o600))
 	data := []string{"--data", filepath.Join(dir, "data")}
