@@ -108,7 +108,7 @@ func TestCorrectionsAreOwedOnceThroughVoids(t *testing.T) {
 	r.want(closeGlobex("2016-04"), april)
 
 	r.want(r.void("INV-000002", "april", true).Invoices, april)
-	if e := r.explain("INV-000003.2"); e.Quantity != "1" || e.Replaces != "INV-000002" {
+	if e := r.explain("INV-000003.3"); e.Quantity != "1" || e.Replaces != "INV-000002" {
 		t.Errorf("behind the correction is %+v", e)
 	}
 	// March costs 35.00, of which the balance pays 12.00, and April's invoice has asked for 3.00.

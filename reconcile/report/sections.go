@@ -237,14 +237,14 @@ func tenants(b *reconcile.Billing) *Table {
 		Columns: []Column{
 			column("tenant", "Tenant"), column("currency", "Currency"), optional("invoice", "Invoice"), column("invoiced", "Invoiced"),
 			optional("corrections", "Corrections"), column("recomputed", "Recomputed"), optional("pending", "Pending"), column("unexplained", "Unexplained"),
-			optional("carried", "Earlier periods"), optional("credits", "Credit notes"), optional("open", "Not yet invoiced"), optional("faults", "Faults"),
-			optional("void_invoices", "Void invoices"),
+			optional("carried", "Earlier periods"), optional("credits", "Credit notes"), optional("open", "Not yet invoiced"), optional("void_invoices", "Void invoices"),
+			optional("faults", "Faults"),
 		},
 	}
 	for _, row := range b.Rows {
 		t.notable += min(len(row.Faults), 1)
 		t.add(text(row.Tenant), text(row.Currency), text(row.Invoice), amount(row.Invoiced), amount(row.Corrections), amount(row.Recomputed), amount(row.Pending),
-			amount(row.Unexplained).mustBeZero(), amount(row.Carried), amount(row.Credits), amount(row.Open), list(row.Faults).mustBeZero(), list(row.VoidInvoices))
+			amount(row.Unexplained).mustBeZero(), amount(row.Carried), amount(row.Credits), amount(row.Open), list(row.VoidInvoices), list(row.Faults).mustBeZero())
 	}
 	return t
 }

@@ -65,9 +65,13 @@ func TestWebhooksAnnounceCeilingsAndInvoices(t *testing.T) {
 			t.Errorf("got %+v", got)
 		}
 		await(webhook.Delivered, 3)
+		for range 2 {
+			runJSON[billing.VoidResult](t, s.args("bill", "void", "--invoice", "INV-000001", "--reason", "A trial", "--id", "k")...)
+		}
+		await(webhook.Delivered, 4)
 		mu.Lock()
 		defer mu.Unlock()
-		if closed := heard["invoice.closed"]; len(closed) != 2 || len(slices.Compact(closed)) != 1 || len(heard["ceiling.approached"]) != 1 || len(heard["ceiling.reached"]) != 1 {
+		if closed := heard["invoice.closed"]; len(closed) != 2 || len(slices.Compact(closed)) != 1 || len(heard["invoice.voided"]) != 1 || len(heard["ceiling.approached"]) != 1 || len(heard["ceiling.reached"]) != 1 {
 			t.Errorf("the receiver heard %v", heard)
 		}
 		if clear(heard); strings.Contains(s.gateway.output(), secret) {

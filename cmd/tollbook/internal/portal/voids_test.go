@@ -20,7 +20,7 @@ func TestThePortalAndTheExportsSayThatAnInvoiceIsVoid(t *testing.T) {
 
 	finance := withToken(t, s.Address.Admin, s.token(t, `{"role":"finance"}`))
 	finance.get(200, "invoices?tenant=contoso", "void, replaced by EX-15-000002", "replaces INV-000001", `CN-000001</a> <span class="tag warn">void`)
-	finance.get(200, "invoice?tenant=contoso&period=2015-05", "Do not pay", "No &lt;order&gt; number", "It replaces INV-000001", ", due ", "GB1", "1 &lt;Road&gt;", "PO-7")
+	finance.get(200, "invoice?tenant=contoso&period=2015-05", "Do not pay", "No <order> number", "It replaces INV-000001", ", due ", "GB1", "1 <Road>", "PO-7")
 	finance.get(200, "line?tenant=contoso&id=INV-000001.1", "this line is not owed")
 	for number, want := range map[string]string{"INV-000001": "Do not pay", "CN-000001": "This credit note is void", "EX-15-000002": "PO-7"} {
 		if page := s.call(t, "GET /v1/exports?format=html&number="+number, ""); !strings.Contains(page, want) {
