@@ -146,7 +146,8 @@ func (x *Exclusions) findEvent(ctx context.Context, within books.Filter, u *Excl
 		}
 	}
 	if len(found) == 0 {
-		return fmt.Errorf("event %.80q of tenant %.80q: %w; it has not arrived, the other filters leave it out, or retention has dropped its day", u.EventID, u.Tenant, ErrNotFound)
+		return fmt.Errorf("event %.80q of tenant %.80q: %w; give the id that `tollbook history` shows. "+
+			"If it is right, the event has not arrived, another filter leaves it out, or retention has dropped its day", u.EventID, u.Tenant, ErrNotFound)
 	} else if len(found) > 1 {
 		return fmt.Errorf("%w: %d events have id %.80q, such as those from %.80q and %.80q; give the source, or a time that holds only one",
 			ErrInvalid, len(found), u.EventID, found[0].EventSource, found[1].EventSource)
