@@ -94,7 +94,11 @@ func worthView(r billing.ExclusionResult, done string, remarks ...string) view {
 		remarks = append(remarks, "The tenant's next invoice corrects each closed period.")
 	}
 	return view{rows: t, after: remarks, text: func(p page) {
-		p.line("%s %s of %s, from %s to %s.", done, human.Count(r.Records, "billable record"), text(r.Tenant), timestamp(r.From), timestamp(r.To))
+		when := "from " + timestamp(r.From).String() + " to " + timestamp(r.To).String()
+		if r.EventID != "" {
+			when = "at " + timestamp(r.From).String()
+		}
+		p.line("%s %s of %s, %s.", done, human.Count(r.Records, "billable record"), text(r.Tenant), when)
 		p.section("Worth:", t)
 	}}
 }
