@@ -5,6 +5,8 @@ import (
 	"context"
 	"maps"
 	"slices"
+
+	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
 // A close fixes a period's terms for good, with two exceptions. Each gives the
@@ -165,7 +167,7 @@ func (d *draft) backdated(ctx context.Context) (map[Period]bool, error) {
 	periods := map[Period]bool{}
 	for tenant, versions := range d.config.tenants {
 		t := versions.latest()
-		if d.tenant != "" && tenant != d.tenant || t == nil || t.Starts.IsZero() && t.Plan[len(t.Plan)-1].From.IsZero() {
+		if d.tenant != "" && tenant != d.tenant || t == nil || !hasDate(t) {
 			continue
 		}
 		for i := range closed {
@@ -177,6 +179,11 @@ func (d *draft) backdated(ctx context.Context) (map[Period]bool, error) {
 		}
 	}
 	return periods, nil
+}
+
+// hasDate reports whether a tenant has a date that can make it owe days from before it was listed.
+func hasDate(t *rules.Tenant) bool {
+	return !t.Starts.IsZero() || !t.Plan[len(t.Plan)-1].From.IsZero() || len(t.Contract) > 0 && !t.Contract[len(t.Contract)-1].From.IsZero()
 }
 
 func (l *Ledger) owesUninvoiced(ctx context.Context, config *configHistory, o *unlisted, tenant string) (bool, error) {

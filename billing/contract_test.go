@@ -34,6 +34,21 @@ func (r *rig) wantKinds(inv Invoice, want string) {
 	}
 }
 
+func TestADatedContractIsOwedFromBeforeItsTenantWasListed(t *testing.T) {
+	r := onSQLite(t)
+	r.set("2016-03-01")
+	r.apply(contractPlans + "  old: {plan: list}")
+	r.set("2016-06-10")
+	r.close("2016-03")
+	r.apply(contractPlans + `
+  old: {plan: list}
+  signed: {plan: list, contract: {from: 2016-03-22, base: "310.00"}}
+  undated: {plan: list, contract: {base: "310.00"}}
+`)
+	r.want(r.close("2016-04").Invoices, "old 0.00 USD", "signed 410.00 USD (100.00 for 2016-03)")
+	r.want(r.close("2016-05").Invoices, "old 0.00 USD", "signed 310.00 USD")
+}
+
 func TestAContractHoldsByItsDatesAndIsFixedAtTheClose(t *testing.T) {
 	r := onSQLite(t)
 	r.set("2016-04-01")

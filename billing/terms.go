@@ -67,7 +67,7 @@ func (h *configHistory) termsOn(tenant string, c *calendar, day int) Part {
 
 	latest, then := t.latest(), t.on(c, day)
 	starts, ends := cmp.Or(latest.Starts, then.Starts), cmp.Or(latest.Ends, then.Ends)
-	instructed := planList.instructed(t, today) != nil
+	instructed := planList.instructed(t, today) != nil || contractList.instructed(t, today) != nil
 	switch dated := planList.on(t, c, day); {
 	case len(stored) == 0 && !instructed && (starts.IsZero() || !reached(starts, today)) && namesTenants(h.settings.before(c.startsUS[day+1]).latest()):
 		return on(*unlisted.on(c, day), true) // a proxy could name it before it was listed
@@ -77,7 +77,7 @@ func (h *configHistory) termsOn(tenant string, c *calendar, day int) Part {
 		return Part{Plan: then.Plan[0].Plan} // served on its first plan, and not charged before that plan's date
 	default:
 		// A month from before the tenant was listed is owed only if a date says so, or the tenant called.
-		owed := t[0].storedUS < c.span().ToUS || !starts.IsZero() || planList.instructed(t, c.dates[len(c.dates)-1]) != nil
+		owed := t[0].storedUS < c.span().ToUS || !starts.IsZero() || instructed || planList.instructed(t, c.dates[len(c.dates)-1]) != nil
 		return on(dated.Plan, !owed).withContract(t, c, day)
 	}
 }

@@ -53,7 +53,7 @@ type Discount struct {
 // Commitment is the least that a tenant pays over some months.
 type Commitment struct {
 	Amount Decimal    `json:"amount"`
-	From   civil.Date `json:"from"`
+	From   civil.Date `json:"from,omitzero"`
 	Months int64      `json:"months"`
 }
 

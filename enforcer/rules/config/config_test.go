@@ -158,6 +158,7 @@ func TestAProblemNamesItsLineKeyAndCause(t *testing.T) {
 		{"validation", limit("{ceiling: 5, per: week}"), at + `.per: a ceiling is per hour, day or month`},
 		{"validation in a list", limit("\n        - {rate: 1, per: 1s}\n        - {name: b, rate: 1}"), `c:6: plans.team.limits.tenant.1.per: a rate needs a period`},
 		{"unknown plan", "plans:\n  a:\ntenants:\n  x.y:\n    plan: b\n", `c:5: tenants."x.y".plan: `},
+		{"commitment with no date", "plans: {a: {price: {currency: USD}}}\ntenants:\n  t: {plan: a, contract: {commit: {amount: 5, months: 1}}}\n", `c:3: tenants.t.contract.commit: a commitment takes amount, from and months`},
 		{"one wave", "shadow_for: 1m\nrollout:\n  waves: [[eu, us]]\n", `c:3: rollout.waves: a rollout takes 2 to 16 waves, not 1`},
 		{"region twice", "rollout:\n  waves:\n    - eu\n    - - us\n      - eu\n", `c:5: rollout.waves.1.1: region "eu" is in wave 1 already`},
 		{"empty wave", "rollout:\n  waves:\n    - eu\n    - []\n", `c:4: rollout.waves.1: a wave takes 1 to 100 regions`},
