@@ -113,6 +113,7 @@ func (s *site) mount(mux *http.ServeMux) {
 		post("key", "account", aboutTenant(createKey))
 		post("rotate", "account", aboutTenant(rotateKey))
 		post("delete-tenant", "account", aboutTenant(deleteTenant))
+		post("void", "invoices", aboutTenant(voidInvoice))
 		get("balances", "balances", balancesPage)
 		post("grant", "balance", aboutTenant(addGrant))
 		post("revoke", "balance", aboutTenant(revokeGrant))
