@@ -13,6 +13,7 @@ import (
 	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/audit"
+	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/internal/sqlrows"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -57,6 +58,8 @@ type VoidResult struct {
 	CreditNotes []CreditNote `json:"credit_notes"`
 	// Carried is the lines that wait for the tenant's next invoice.
 	Carried []Line `json:"carried"`
+	// Committed says that a commitment stands after a void with no reissue, so a true-up may charge the amount again.
+	Committed bool `json:"committed,omitempty"`
 }
 
 // Void voids an invoice and, in the same transaction, issues it again if asked to. With no reissue the tenant owes nothing for
@@ -97,6 +100,7 @@ func (l *Ledger) voidResult(ctx context.Context, number string, reissued bool) (
 	if err != nil {
 		return result, err
 	}
+	result.Committed = !reissued && (inv.Commitment != nil || slices.ContainsFunc(inv.Lines, func(l Line) bool { return l.Kind == price.Commit }))
 	for i := 0; reissued && i < len(inv.Void.ReplacedBy); i++ {
 		reissue, err := l.Invoice(ctx, inv.Void.ReplacedBy[i])
 		if err != nil {

@@ -238,4 +238,11 @@ tenants: {acme: {plan: p, contract: {commit: {amount: "100.00", from: 2016-03-01
 	r.want(r.void("INV-000001", "k", true).Invoices, "acme 100.00 USD")
 	r.set("2016-05-02")
 	r.want(r.close("2016-04").Invoices, "acme 0.00 USD")
+
+	// With no reissue the commitment stands, and the result says so.
+	if !r.void("INV-000002", "waive", false).Committed || r.void("INV-000003", "april", false).Committed {
+		t.Error("only March's void should name the commitment")
+	}
+	r.set("2016-06-02")
+	r.want(r.close("2016-05").Invoices, "acme 100.00 USD")
 }

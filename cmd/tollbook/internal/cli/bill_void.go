@@ -60,6 +60,9 @@ func voidView(result *billing.VoidResult, reissued bool) view {
 	}
 	return view{rows: rows, text: func(p page) {
 		switch {
+		case result.Committed:
+			p.line("%s is void, but the tenant's commitment stands, so a true-up may charge the amount again.", result.Voided)
+			p.line("To forgive it, add --reissue with another --id, and credit the new invoice.")
 		case !reissued:
 			p.line("%s is void, and nothing is owed in its place. To issue it again, add --reissue and use another --id.", result.Voided)
 		case len(result.Invoices) == 0:
