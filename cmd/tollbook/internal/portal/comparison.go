@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/internal/client"
 )
 
@@ -23,6 +24,10 @@ type comparisonData struct {
 
 // comparisonPage shows a form for other prices and, once that is posted, what a period would cost at them.
 func comparisonPage(p *page) (err error) {
+	// The empty form calls no route that would refuse other roles.
+	if p.Who.Role != tokens.RoleAdmin && p.Who.Role != tokens.RoleFinance {
+		return pageError{http.StatusForbidden, "This needs a token with the role admin or finance."}
+	}
 	data := comparisonData{page: p, Prices: p.form("prices"), On: p.form("on")}
 	if data.Period, err = periodParam(p); err != nil {
 		return err
