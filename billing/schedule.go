@@ -178,7 +178,8 @@ func (h *configHistory) openPeriodsByCycle(month Period, tenant string, fixed []
 			name = ""
 		}
 	}
-	for day, end := days.First, days.First; day.Before(days.End); day = end {
+	var end civil.Date
+	for day := days.First; day.Before(days.End); day = end {
 		if i := slices.IndexFunc(taken, func(f takenDays) bool { return !day.Before(f.first) && day.Before(f.end) }); i >= 0 {
 			end = taken[i].end
 			continue

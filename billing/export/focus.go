@@ -71,10 +71,11 @@ func (c charge) corrections() (charges []charge) {
 		row.category, row.class, row.frequency = "Purchase", "Correction", "Recurring"
 		row.billed = price.Format(change.AmountMinor-change.WasAmountMinor, c.Currency)
 		row.list = row.billed
-		if change.Kind == price.Usage {
+		switch change.Kind {
+		case price.Usage:
 			row.category, row.frequency = "Usage", "Usage-Based"
 			row.consumed, row.consumedUnit = change.Added(), unitOf(change.Meter)
-		} else if change.Kind == price.Discounted {
+		case price.Discounted:
 			row.category = "Credit"
 		}
 		charges = append(charges, row)

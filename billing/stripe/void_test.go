@@ -91,7 +91,7 @@ func TestAVoidThatDiesAtAnyRequestIsSentOnce(t *testing.T) {
 }
 
 func TestTheReissueOfAnInvoiceThatWasCollectedElsewhereIsNotPushedUnasked(t *testing.T) {
-	onBothStores(t, func(t *testing.T, r *rig) {
+	onBothStores(t, func(_ *testing.T, r *rig) {
 		r.add("usd", "contoso")
 		r.apply()
 		r.close("2018-01")

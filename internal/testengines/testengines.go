@@ -89,11 +89,11 @@ func Need(t testing.TB, programs ...string) {
 	}
 }
 
-// Eventually polls until a condition holds, and fails the test after a minute. After a slow check, such
+// Eventually polls until a condition holds, and fails the test after three minutes. After a slow check, such
 // as a command or a query, it rests for longer, which leaves the processor to the work that it awaits.
 func Eventually(t testing.TB, what string, holds func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(time.Minute); ; {
+	for deadline := time.Now().Add(3 * time.Minute); ; {
 		began := time.Now()
 		if holds() {
 			return

@@ -104,7 +104,7 @@ func TestDeployNamesRealCommandsFlagsAndVariables(t *testing.T) {
 	for path, text := range operationsFiles(t) {
 		for _, variable := range matches(`TOLLBOOK_([A-Z_]+)`, text) {
 			flag := strings.ToLower(strings.ReplaceAll(variable[1], "_", "-"))
-			if serve.Flag(flag) == nil && !slices.Contains([]string{"TOLLBOOK_WEBHOOK_SECRET", "TOLLBOOK_LIBCHDB"}, variable[0]) {
+			if serve.Flag(flag) == nil && !slices.Contains([]string{"TOLLBOOK_WEBHOOK_SECRET", "TOLLBOOK_STRIPE_KEY", "TOLLBOOK_LIBCHDB"}, variable[0]) {
 				t.Errorf("%s sets %s, and serve has no --%s", path, variable[0], flag)
 			}
 		}

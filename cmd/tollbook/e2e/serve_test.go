@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/consumers/proof"
@@ -54,7 +55,23 @@ func TestRequestsAndCeilingsOutliveRestarts(t *testing.T) {
 		answers := s.want(200, 200)
 		s.gateway.kill()
 		s.gateway.start()
-		answers = append(answers, s.want(200, 200, 200, 429, 429)...)
+		// In a fleet, a token that was in doubt at the kill stays spent until its recount. A lone node has none in doubt.
+		served, early := 2, uint64(0)
+		testengines.Eventually(t, "the whole ceiling has been served", func() bool {
+			for ; served < 5; served++ {
+				got, err := call(&http.Client{Transport: &http.Transport{DisableKeepAlives: true}}, s.url, "k0")
+				if check(t, err); got.status != http.StatusOK && (got.status != http.StatusTooManyRequests || s.books[0] == "--data") {
+					t.Fatalf("request %d got %d", served+1, got.status)
+				}
+				if answers = append(answers, got); got.status != http.StatusOK {
+					early++
+					time.Sleep(time.Second) // the history that is compared holds only a page
+					return false
+				}
+			}
+			return true
+		})
+		answers = append(answers, s.want(429, 429)...)
 		s.wantHistory(answers)
 
 		s.gateway.stop()
@@ -65,10 +82,10 @@ func TestRequestsAndCeilingsOutliveRestarts(t *testing.T) {
 		s.gateway.start()
 		s.wantHistory(append(answers, s.want(429)...))
 
-		if rows := runJSON[api.UsagePage](t, s.args("usage")...).Rows; len(rows) != 1 || rows[0].Allow != 5 || rows[0].Deny != 4 || rows[0].Billable.Units != 5 {
+		if rows := runJSON[api.UsagePage](t, s.args("usage")...).Rows; len(rows) != 1 || rows[0].Allow != 5 || rows[0].Deny != 4+early || rows[0].Billable.Units != 5 {
 			t.Errorf("usage is %+v", rows)
 		}
-		if proof := s.wantComplete(); proof.Records != 9 || len(proof.Unclean) != 2 {
+		if proof := s.wantComplete(); proof.Records != 9+early || len(proof.Unclean) != 2 {
 			t.Errorf("the proof is %+v", proof)
 		}
 		if r := runJSON[reconcile.Report](t, s.args("reconcile")...); r.Drift == nil || *r.Drift != 0 || r.Overshoot.Max != 0 || r.Overshoot.Rows[0].Admitted != 5 {

@@ -10,7 +10,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/gateway"
 )
 
-var meteredBehindAProxy = "trusted_proxies: [192.0.2.1/32]\nservices: {s: {routes: [{api: /, meters: {tokens: {header: X-Tokens}}}]}}" +
+var meteredBehindAProxy = "trusted_proxies: [192.0.2.1/32]\nservices: {s: {routes: [{api: /, meters: {tokens: {header: X-Tokens, reserve: 30}}}]}}" +
 	strings.Replace(withKeys("k"), "tenant: {rate: 1000, per: 1h}", "credential: {ceiling: 5, per: month}, tenant: {meter: tokens, ceiling: 100, per: month}", 1)
 
 // askAsProxy checks the start of the answer's RateLimit for each limit, and returns its token.
@@ -46,14 +46,14 @@ func TestALoneNodeKeepsAwaitedRequestsOverARestartAndTheirMetersOverACrash(t *te
 	}
 	first := reopen(t.TempDir())
 	first.amend(first.askAsProxy(), "10")
-	awaited := first.askAsProxy(`"credential";r=3`, `"tenant";r=90`)
+	awaited := first.askAsProxy(`"credential";r=3`, `"tenant";r=60`)
 	first.stop()
 
 	second := reopen(first.dir)
 	if !second.amend(awaited, "20") {
 		t.Fatal("the restart forgot an awaited request")
 	}
-	second.amend(second.askAsProxy(`"credential";r=2`, `"tenant";r=70`), "30")
+	second.amend(second.askAsProxy(`"credential";r=2`, `"tenant";r=40`), "30")
 	remains := second.crashed()
 	second.stop()
 
@@ -61,7 +61,7 @@ func TestALoneNodeKeepsAwaitedRequestsOverARestartAndTheirMetersOverACrash(t *te
 	if third.amend(awaited, "20") {
 		t.Error("after a crash a request was amended again")
 	}
-	third.askAsProxy(`"credential";r=1`, `"tenant";r=40`)
+	third.askAsProxy(`"credential";r=1`, `"tenant";r=10`)
 }
 
 func TestAnOutcomeFromBeforeARestartIsChargedToTheFleet(t *testing.T) {
@@ -77,6 +77,6 @@ func TestAnOutcomeFromBeforeARestartIsChargedToTheFleet(t *testing.T) {
 	eventually(t, "another node finds the ceiling spent", func() bool {
 		a := other.answerToProxy()
 		other.amend(a.OutcomeToken, "0")
-		return a.Status == http.StatusTooManyRequests && strings.Contains(string(a.Body), "has no room")
+		return a.Status == http.StatusTooManyRequests && strings.Contains(string(a.Body), "has 0 tokens left")
 	})
 }

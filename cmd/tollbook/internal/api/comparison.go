@@ -30,7 +30,7 @@ func mountComparison(r *router, b *Backend) {
 		if err != nil {
 			return none, err
 		}
-		current, err := b.Plane.Rules.Snapshot(ctx)
+		current, err := b.Rules.Snapshot(ctx)
 		if err != nil {
 			return none, err
 		}

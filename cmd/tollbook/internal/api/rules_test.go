@@ -15,8 +15,10 @@ import (
 
 	"github.com/sourcegraph/conc/iter"
 
+	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/consumers/books"
+	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/control"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/internal/testengines"
@@ -88,7 +90,8 @@ func twoProcesses(t *testing.T, db *sql.DB) (admins [2]user) {
 	for i := range admins {
 		routes := http.NewServeMux()
 		plane := must(control.Open(t.Context(), db))
-		api.Mount(routes, &api.Backend{Control: db, Plane: plane, Auth: api.Authenticator{AdminToken: adminToken, Stored: plane.Tokens}, Now: time.Now, Logger: slog.New(slog.DiscardHandler)})
+		ledger := must(billing.Open(t.Context(), db, &books.Warehouse{}, &proof.Keeper{}, plane.Rules, billing.Options{})) // a deletion looks for grants
+		api.Mount(routes, &api.Backend{Control: db, Plane: plane, Ledger: ledger, Auth: api.Authenticator{AdminToken: adminToken, Stored: plane.Tokens}, Now: time.Now, Logger: slog.New(slog.DiscardHandler)})
 		server := httptest.NewServer(routes)
 		t.Cleanup(server.Close)
 		admins[i] = user{T: t, admin: server.URL, token: adminToken}

@@ -26,16 +26,17 @@ func stripeFlags(cmd *cobra.Command) func() (*stripe.Account, error) {
 	automatic := flags.Bool("stripe-auto-push", false, "push each new invoice to Stripe, with its credit notes and its void")
 	return func() (*stripe.Account, error) {
 		key := os.Getenv("TOLLBOOK_STRIPE_KEY")
-		if *keyFile != "" {
+		switch {
+		case *keyFile != "":
 			content, err := readStart(*keyFile, 4096)
 			if err != nil {
 				// The message leaves the path out, in case the user gave the key in its place.
 				return nil, usageError("--stripe-key-file does not name a file that can be read")
 			}
 			key = string(content)
-		} else if key == "" && *automatic {
+		case key == "" && *automatic:
 			return nil, usageError("--stripe-auto-push needs TOLLBOOK_STRIPE_KEY or --stripe-key-file")
-		} else if key == "" {
+		case key == "":
 			return nil, nil
 		}
 		account, err := stripe.NewAccount(key, *url)

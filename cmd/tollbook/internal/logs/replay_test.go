@@ -116,6 +116,9 @@ func reference(t *testing.T, log string) (want []string, refusing [][]schemas.Sc
 		}
 		outcome := "deny 429 0"
 		if len(scopes) == 0 {
+			if r.fields[4] >= "500" { // a failed request takes nothing of the day's ceiling
+				delete(levels, schemas.ScopeTenant)
+			}
 			for _, level := range levels {
 				level.Sub(level, cost)
 			}

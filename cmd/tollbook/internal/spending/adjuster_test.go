@@ -298,8 +298,11 @@ func TestATopUpCountsWhileTheWarehouseIsDown(t *testing.T) {
 func TestNothingAsksTheWarehouseWhereNoTenantNeedsIt(t *testing.T) {
 	r := newRig(t, testengines.SQLite(t), "  other: {plan: plain}\n")
 	r.use("other", r.Now(), 1, nil)
-	if r.toWarehouse.Refuse(); r.step() || r.step() {
-		t.Error("something was stored")
+	r.toWarehouse.Refuse()
+	for range 2 {
+		if r.step() {
+			t.Error("something was stored")
+		}
 	}
 }
 
