@@ -56,7 +56,7 @@ one is corrected on the tenant's next invoice. Records that arrive later and mat
 	beforeRun(cmd, func([]string) error {
 		for _, f := range flags { // an unset shell variable must not widen an exclusion
 			if cmd.Flags().Changed(f.name) && *f.into == "" {
-				return usageError("--" + f.name + " is empty; give it a value, or leave it out")
+				return usageError("--%s is empty; give it a value, or leave it out", f.name)
 			}
 		}
 		if !e.DryRun && (e.ID == "" || e.Reason == "") {
