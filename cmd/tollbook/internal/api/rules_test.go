@@ -90,7 +90,8 @@ func twoProcesses(t *testing.T, db *sql.DB) (admins [2]user) {
 	for i := range admins {
 		routes := http.NewServeMux()
 		plane := must(control.Open(t.Context(), db))
-		ledger := must(billing.Open(t.Context(), db, &books.Warehouse{}, &proof.Keeper{}, plane.Rules, billing.Options{})) // a deletion looks for grants
+		// Deleting a tenant looks for its grants, which needs no warehouse unless it has some.
+		ledger := must(billing.Open(t.Context(), db, &books.Warehouse{}, &proof.Keeper{Retention: &proof.Retention{}}, plane.Rules, billing.Options{}))
 		api.Mount(routes, &api.Backend{Control: db, Plane: plane, Ledger: ledger, Auth: api.Authenticator{AdminToken: adminToken, Stored: plane.Tokens}, Now: time.Now, Logger: slog.New(slog.DiscardHandler)})
 		server := httptest.NewServer(routes)
 		t.Cleanup(server.Close)
