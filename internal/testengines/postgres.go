@@ -119,6 +119,8 @@ func postgresArgs(host, port string) []string {
 	return []string{
 		postgresProgram("postgres"), "-D", "data", "-h", host, "-p", port, "-k", "",
 		"-c", "fsync=off", "-c", "jit=off", "-c", "max_connections=300", "-c", "shared_buffers=32MB",
+		// Tests share the server. Another's checkpoint would remove the log that pg_basebackup is about to reserve.
+		"-c", "wal_keep_size=1GB",
 	}
 }
 
