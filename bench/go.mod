@@ -74,6 +74,7 @@ require (
 )
 
 require (
+	github.com/rs/cors v1.11.1 // indirect
 	github.com/segmentio/asm v1.2.1 // indirect
 	github.com/segmentio/encoding v0.5.4 // indirect
 	github.com/zeebo/xxh3 v1.2.1 // indirect

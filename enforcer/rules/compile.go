@@ -302,8 +302,10 @@ func (b *builder) addService(p place, l links, name string, o Object) {
 		}
 	}
 	if valid {
+		policy := source.compileCORS()
+		svc.unmatched.CORS = policy
 		for _, r := range source.Routes {
-			svc.add(newEndpoint(name, source.Capacity, r))
+			svc.add(newEndpoint(name, source.Capacity, r).withCORS(policy))
 		}
 		svc.cacheLiterals(source.Routes)
 	}

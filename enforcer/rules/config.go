@@ -165,6 +165,7 @@ type Service struct {
 	Hosts    strictjson.List[string] `json:"hosts,omitempty"`
 	Upstream string                  `json:"upstream,omitempty"`
 	Capacity *Capacity               `json:"capacity,omitempty"`
+	CORS     *CORS                   `json:"cors,omitempty"`
 	Routes   []Route                 `json:"routes,omitempty"`
 }
 

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"strings"
 
+	"github.com/rs/cors"
+
 	"github.com/tollbook/tollbook/schemas"
 )
 
@@ -140,6 +142,8 @@ type Endpoint struct {
 	MaxInputTokens, MaxOutputTokens uint64
 	// Capacity is the service's, or nil.
 	Capacity *Capacity
+	// CORS is the service's policy for web pages, or nil if it leaves that to its upstream.
+	CORS *cors.Cors
 
 	slots            *Quota
 	serviceID, apiID ID

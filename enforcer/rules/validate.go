@@ -233,6 +233,9 @@ func (s *Service) check(p place) {
 	if s.Capacity != nil {
 		s.Capacity.check(p.at("capacity"))
 	}
+	if s.CORS != nil {
+		s.CORS.check(p.at("cors"))
+	}
 	if len(s.Routes) > maxRoutes {
 		p.at("routes").failf("%d routes are too many; a service takes at most %d", len(s.Routes), maxRoutes)
 		return
