@@ -114,7 +114,7 @@ type Subject struct {
 // Selects reports whether a record with these names spends the key.
 func (s *Subject) Selects(r schemas.Selector) bool {
 	is := func(want, got string) bool { return want == "" || want == got }
-	return is(s.Tenant, r.Tenant) && is(s.Application, r.Application) && is(s.Credential, r.Credential) &&
+	return is(s.Tenant, r.Tenant) && is(s.Application, r.Application) && is(s.Credential, rules.CountedAs(r.Credential)) &&
 		is(s.Plan, r.Plan) && is(s.Service, r.Service) && is(s.API, r.API)
 }
 

@@ -219,7 +219,7 @@ func (b *builder) addSettings(p place, l links, s *Settings) {
 
 func (b *builder) addPlan(p place, l links, name string, plan *Plan) {
 	t := &Terms{
-		Plan: name, Tier: cmp.Or(plan.Tier, schemas.Free),
+		Plan: name, Tier: cmp.Or(plan.Tier, schemas.Free), OwnKeys: plan.OwnKeys,
 		id: idOf(name), quotas: plan.Limits.compile(), billable: plan.Billable, byteCharges: byteCharges(plan.Price), prices: plan.Price,
 		tariffs: plan.tariffs(), links: l,
 	}
@@ -274,7 +274,7 @@ func (b *builder) addCredential(p place, names []string, source *Credential) {
 
 // setCredential points all of c's entries at to, which is c or nil.
 func (b *builder) setCredential(c, to *credential, change int32) {
-	b.credentials.set(c.ids[2], to)
+	b.credentials.set(c.ids[1].and(c.Credential), to)
 	if c.bits < 0 {
 		b.keys.set(c.lookup, to)
 		b.checksKeys = true

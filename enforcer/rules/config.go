@@ -86,6 +86,8 @@ type Plan struct {
 	Billable BillableList `json:"billable,omitempty"`
 	// Prepaid refuses a request whose cost the tenant's balance cannot cover.
 	Prepaid bool `json:"prepaid,omitempty"`
+	// OwnKeys lets a tenant make, rotate and revoke its keys, and is how many it may have.
+	OwnKeys int `json:"own_keys,omitempty"`
 }
 
 // Limits are the limits of a plan, or a tenant's changes to them, by scope.

@@ -16,7 +16,7 @@ import (
 type Principal struct {
 	Tenant, Application, Credential string
 
-	ids       [3]ID // of the tenant; the tenant and application; all three
+	ids       [3]ID // of the tenant; the tenant and application; those and the credential that it is counted as
 	anonymous bool
 	expires   *Expiry // of the key that it was found by, if that has one
 }
@@ -24,7 +24,7 @@ type Principal struct {
 func newPrincipal(tenant, application, credential string) Principal {
 	t := idOf(tenant)
 	a := t.and(application)
-	return Principal{Tenant: tenant, Application: application, Credential: credential, ids: [3]ID{t, a, a.and(credential)}}
+	return Principal{Tenant: tenant, Application: application, Credential: credential, ids: [3]ID{t, a, a.and(CountedAs(credential))}}
 }
 
 // NamedPrincipal returns the principal that a record names.

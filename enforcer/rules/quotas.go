@@ -153,7 +153,7 @@ func (q *Quota) Selector(p *Principal, t *Terms, e *Endpoint) schemas.Selector {
 	}
 	return schemas.Selector{
 		Service: pick(byService, e.Service), API: pick(byAPI, e.API), Plan: pick(byPlan, t.Plan),
-		Tenant: pick(byTenant, p.Tenant), Application: pick(byApplication, p.Application), Credential: pick(byCredential, p.Credential),
+		Tenant: pick(byTenant, p.Tenant), Application: pick(byApplication, p.Application), Credential: pick(byCredential, CountedAs(p.Credential)),
 	}
 }
 
@@ -219,7 +219,7 @@ func (f fields) values(p *Principal, t *Terms, e *Endpoint) (id ID) {
 		id = id.and(p.Application)
 	}
 	if f&byCredential != 0 {
-		id = id.and(p.Credential)
+		id = id.and(CountedAs(p.Credential))
 	}
 	return id
 }

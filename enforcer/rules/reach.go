@@ -39,6 +39,8 @@ func (s *Snapshot) checkCaller(p place, scope RuleScope) {
 	case !builtIn && !s.defines(KindApplication, tenant, application):
 		p.at("application").failf("tenant %q has no application %q; name one of its applications", tenant, application)
 	case !NamesOne(credential), builtIn && credential == application:
+	case CountedAs(credential) != credential:
+		p.at("credential").failf("the key %q shares the limits of %q; name that one", credential, CountedAs(credential))
 	case s.credentials.get(idOf(tenant, application, credential)) == nil:
 		p.at("credential").failf("application %q has no credential %q; name one of its credentials", application, credential)
 	}

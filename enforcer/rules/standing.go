@@ -126,6 +126,8 @@ func (st *Standing) Quotas() []*Quota {
 type Terms struct {
 	Plan string
 	Tier schemas.Tier
+	// OwnKeys is that of the [Plan].
+	OwnKeys int
 
 	id       ID
 	quotas   []*Quota

@@ -54,6 +54,7 @@ func (pl *Plan) check(p place) {
 		p.at("limits").failf("a spend limit needs the plan to have a price")
 	}
 	pl.Billable.check(p.at("billable"))
+	checkOwnKeys(p.at("own_keys"), pl.OwnKeys)
 	for i := range pl.Price {
 		checkPrice(&pl.Price[i], p.at("price").index(i))
 		if i > 0 && !pl.Price[i-1].From.Before(pl.Price[i].From) {
