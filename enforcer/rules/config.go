@@ -61,6 +61,8 @@ type Settings struct {
 type Identity struct {
 	// KeyHeaders are the headers that keys are read from, in order. Empty means [DefaultKeyHeaders].
 	KeyHeaders strictjson.List[string] `json:"key_headers,omitempty"`
+	// JWT lists the issuers whose tokens are accepted in Authorization.
+	JWT strictjson.List[Issuer] `json:"jwt,omitempty"`
 	// TenantHeader is where a trusted proxy names the tenant that it has authenticated.
 	TenantHeader string `json:"tenant_header,omitempty"`
 	DefaultPlan  string `json:"default_plan,omitempty"` // for tenants that are not configured
@@ -169,6 +171,8 @@ type Service struct {
 	Capacity *Capacity               `json:"capacity,omitempty"`
 	CORS     *CORS                   `json:"cors,omitempty"`
 	Routes   []Route                 `json:"routes,omitempty"`
+	// ForwardKey lets the upstream have the key or the JWT that identified the caller.
+	ForwardKey bool `json:"forward_key,omitempty"`
 }
 
 // Capacity is the load above which a service sheds requests.

@@ -149,8 +149,9 @@ var transportHeaders = []string{
 }
 
 func (id *Identity) check(p place, hasTrustedProxies, hasEvents bool) {
-	// Events name their own tenants, so a default plan for them needs no header.
-	if id.TenantHeader != "" || id.DefaultPlan != "" && !hasEvents || id.DefaultPlan == "" && len(id.KeyHeaders) == 0 {
+	checkIssuers(p.at("jwt"), id.JWT)
+	// Events and tokens name their own tenants, so a default plan for them needs no header.
+	if id.TenantHeader != "" || len(id.JWT) == 0 && (id.DefaultPlan != "" && !hasEvents || id.DefaultPlan == "" && len(id.KeyHeaders) == 0) {
 		p.at("tenant_header").header(id.TenantHeader)
 		if !hasTrustedProxies {
 			p.missingf("only a trusted proxy may name the tenant; list yours in trusted_proxies")

@@ -36,6 +36,7 @@ func (s *Snapshot) checkCaller(p place, scope RuleScope) {
 	tenant, application, credential := scope.Tenant, scope.Application, scope.Credential
 	builtIn := application == AnonymousName && isAnonymous(tenant) || application == ProxyName && s.TenantHeader() != ""
 	switch {
+	case s.tokenCanName(application, credential):
 	case !builtIn && !s.defines(KindApplication, tenant, application):
 		p.at("application").failf("tenant %q has no application %q; name one of its applications", tenant, application)
 	case !NamesOne(credential), builtIn && credential == application:

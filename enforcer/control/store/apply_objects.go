@@ -266,7 +266,7 @@ func (m *fileMerge) hasDefaultSettings() bool {
 // admitsCallers reports whether the file itself gives some caller a way in.
 func (m *fileMerge) admitsCallers() bool {
 	for key := range m.written {
-		if key.kind == rules.KindCredential || key == identityKey && m.cfg.Identity.TenantHeader != "" {
+		if key.kind == rules.KindCredential || key == identityKey && m.cfg.Identity.NamesTenants() {
 			return true
 		}
 	}

@@ -47,7 +47,7 @@ func warn(cfg *rules.Config) rules.Problems {
 		}
 	}
 	onlyEvents := len(cfg.Events) > 0 && len(cfg.Services) == 0
-	w.note(!onlyEvents && credentials == 0 && cfg.Anonymous == nil && (cfg.Identity == nil || cfg.Identity.TenantHeader == ""), "there is no credential and no anonymous plan, so every request gets 401; add one or the other")
+	w.note(!onlyEvents && credentials == 0 && cfg.Anonymous == nil && !cfg.Identity.NamesTenants(), "there is no credential and no anonymous plan, so every request gets 401; add one or the other")
 	for _, id := range names(cfg.Rules) {
 		rule := cfg.Rules[id]
 		w.limit(rule.Limit, "rules", id, "limit")
