@@ -168,8 +168,8 @@ func (p *proxy) upstreamOf(service string) *url.URL {
 	if known == nil || known.snapshot != snapshot {
 		known = &upstreams{snapshot, map[string]*url.URL{}}
 		for name, s := range snapshot.Services() {
-			if s.Upstream != "" {
-				known.urls[name], _ = url.Parse(s.Upstream) // a snapshot is valid
+			if len(s.Upstream) > 0 {
+				known.urls[name], _ = url.Parse(s.Upstream[0]) // a snapshot is valid
 			}
 		}
 		p.known.Store(known)

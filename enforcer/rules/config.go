@@ -167,10 +167,14 @@ type Credential struct {
 // Service is an API behind the gateway.
 type Service struct {
 	Hosts    strictjson.List[string] `json:"hosts,omitempty"`
-	Upstream string                  `json:"upstream,omitempty"`
-	Capacity *Capacity               `json:"capacity,omitempty"`
-	CORS     *CORS                   `json:"cors,omitempty"`
-	Routes   []Route                 `json:"routes,omitempty"`
+	Upstream Upstreams               `json:"upstream,omitempty"`
+	// Timeout bounds the wait for an upstream's response header. Nil leaves that to the gateway.
+	Timeout *Duration `json:"timeout,omitempty"`
+	// UpstreamHeaders are added to each request for the upstream, in place of the client's.
+	UpstreamHeaders map[string]Secret `json:"upstream_headers,omitempty"`
+	Capacity        *Capacity         `json:"capacity,omitempty"`
+	CORS            *CORS             `json:"cors,omitempty"`
+	Routes          []Route           `json:"routes,omitempty"`
 	// ForwardKey lets the upstream have the key or the JWT that identified the caller.
 	ForwardKey bool `json:"forward_key,omitempty"`
 }
@@ -195,6 +199,8 @@ type Route struct {
 	MaxInputTokens int64 `json:"max_input_tokens,omitempty"`
 	// MaxOutputTokens is reserved, and passed on, for a request under a balance or a spend limit that names no maximum.
 	MaxOutputTokens int64 `json:"max_output_tokens,omitempty"`
+	// Timeout replaces the service's.
+	Timeout *Duration `json:"timeout,omitempty"`
 	// Exempt requests need no credential, meet no limit and cost nothing.
 	Exempt bool `json:"exempt,omitempty"`
 }

@@ -100,24 +100,17 @@ func (h *hosts) servicesOf(host string) []*service {
 }
 
 // pricierOnUpstream returns the priciest route that narrows subtree among the
-// services that have the owner's upstream, or else subtree.
+// services that share an upstream with the owner, or else subtree.
 func (s *Snapshot) pricierOnUpstream(owner *service, defaultUpstream, method, path string, subtree *Endpoint) *Endpoint {
-	best, upstream := subtree, owner.upstream(defaultUpstream)
-	if upstream == "" {
-		return best
-	}
+	best := subtree
 	for _, svc := range s.services {
-		if svc != owner && strings.EqualFold(svc.upstream(defaultUpstream), upstream) {
+		if svc != owner && svc.source.sharesUpstream(&owner.source, defaultUpstream) {
 			if e := svc.respell(method, path, svc.route(method, path)); e.narrows(subtree) {
 				best = pricier(best, e)
 			}
 		}
 	}
 	return best
-}
-
-func (svc *service) upstream(byDefault string) string {
-	return strings.TrimSuffix(cmp.Or(svc.source.Upstream, byDefault), "/")
 }
 
 func (e *Endpoint) outranks(other *Endpoint) bool {
@@ -140,6 +133,8 @@ type Endpoint struct {
 	Usage              UsageFormat
 	// MaxInputTokens and MaxOutputTokens are the route's, or else the defaults.
 	MaxInputTokens, MaxOutputTokens uint64
+	// Timeout is the route's own, or nil.
+	Timeout *Duration
 	// Capacity is the service's, or nil.
 	Capacity *Capacity
 	// CORS is the service's policy for web pages, or nil if it leaves that to its upstream.
@@ -156,7 +151,7 @@ type Endpoint struct {
 
 func newEndpoint(service string, capacity *Capacity, r Route) *Endpoint {
 	e := &Endpoint{
-		Service: service, API: r.API, Cost: 1, Capacity: capacity, serviceID: idOf(service), apiID: idOf(r.API),
+		Service: service, API: r.API, Cost: 1, Timeout: r.Timeout, Capacity: capacity, serviceID: idOf(service), apiID: idOf(r.API),
 		depth: strings.Count(r.API, "/"), subtree: strings.HasSuffix(r.API, "/") || strings.HasSuffix(r.API, "...}"),
 	}
 	e.ID = e.serviceID.with(e.apiID)

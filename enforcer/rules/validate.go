@@ -228,9 +228,9 @@ func (s *Service) check(p place) {
 			p.at("hosts").index(i).failf("%.60q is not a host; write one such as api.example.com, with no wildcard", host)
 		}
 	}
-	if u, err := url.Parse(s.Upstream); s.Upstream != "" && (err != nil || u.Host == "" || (u.Scheme != "http" && u.Scheme != "https")) {
-		p.at("upstream").failf("give an http or https URL, such as http://127.0.0.1:9000")
-	}
+	s.Upstream.check(p.at("upstream"))
+	p.at("timeout").timeout(s.Timeout)
+	checkUpstreamHeaders(p.at("upstream_headers"), s.UpstreamHeaders)
 	if s.Capacity != nil {
 		s.Capacity.check(p.at("capacity"))
 	}
@@ -263,6 +263,7 @@ func (r *Route) check(p place) {
 		p.at("cost").amount(*r.Cost)
 	}
 	p.at("concurrency").amount(r.Concurrency)
+	p.at("timeout").timeout(r.Timeout)
 	if r.Exempt && (r.Cost != nil || r.Concurrency != 0 || r.readsResponse()) {
 		p.at("exempt").failf("an exempt route is not counted; remove its cost, concurrency, usage, meters and dimensions")
 	}

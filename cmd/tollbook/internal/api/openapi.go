@@ -46,6 +46,7 @@ func describeConfig(registry huma.Registry) {
 	alias[strictjson.List[price.Contract], oneOrMany[price.Contract]](registry)
 	alias[strictjson.List[price.ChargeChange], oneOrMany[price.ChargeChange]](registry)
 	alias[strictjson.List[price.Discount], oneOrMany[price.Discount]](registry)
+	alias[rules.Upstreams, oneOrMany[string]](registry)
 	alias[rules.PlanList, planList](registry)
 	alias[rules.BillableList, billableList](registry)
 	alias[rules.Mode, mode](registry)
