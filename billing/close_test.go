@@ -35,7 +35,7 @@ func refused(r *schemas.Record) {
 }
 
 func TestEachDayIsPricedOnItsPlan(t *testing.T) {
-	onBothStores(t, func(t *testing.T, r *rig) {
+	onPostgres(t, func(t *testing.T, r *rig) {
 		r.apply(plans + `
 anonymous: {plan: base}
 trusted_proxies: 10.0.0.0/8

@@ -99,7 +99,7 @@ func TestAContractHoldsByItsDatesAndIsFixedAtTheClose(t *testing.T) {
 }
 
 func TestACommitmentIsTruedUpOnceWhateverTheOrderOfClosesAndRecords(t *testing.T) {
-	onBothStores(t, func(t *testing.T, r *rig) {
+	onPostgres(t, func(t *testing.T, r *rig) {
 		r.set("2016-01-01")
 		const commit = `contract: {commit: {amount: "300.00", from: 2016-01-01, months: 3}}`
 		r.apply(contractPlans + "  acme: {plan: list, " + commit + "}\n  gone: {plan: list, ends: 2016-02-01, " + commit + "}")

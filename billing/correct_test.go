@@ -13,7 +13,7 @@ import (
 )
 
 func TestLateRecordsAreCorrectedOnceUpOrDown(t *testing.T) {
-	onBothStores(t, func(t *testing.T, r *rig) {
+	onPostgres(t, func(t *testing.T, r *rig) {
 		r.apply(plans + `
 anonymous: {plan: two}
 tenants: {down: {plan: volume}, same: &one {plan: one, starts: 2015-01-01}, up: *one}`)

@@ -56,7 +56,7 @@ tenants: {acme: {plan: pro}, bolt: {plan: pro}}
 `
 
 func TestExcludedUsageIsNotBilledOrIsCorrected(t *testing.T) {
-	onBothStores(t, func(t *testing.T, r *rig) {
+	onPostgres(t, func(t *testing.T, r *rig) {
 		r.apply(dollarAUnit + "retention: {records_after_close: 2000h}")
 		leaked := func(r *schemas.Record) { r.Credential = "leaked" }
 		r.record(

@@ -76,6 +76,12 @@ func onSQLite(t *testing.T) *rig {
 	return newRig(t, testengines.SQLite(t))
 }
 
+// onPostgres is for a test that spends its time in ClickHouse, and whose statements other tests run on SQLite.
+func onPostgres(t *testing.T, test func(*testing.T, *rig)) {
+	t.Parallel()
+	test(t, newRig(t, testengines.PostgresDB(t)))
+}
+
 func onBothStores(t *testing.T, test func(*testing.T, *rig)) {
 	t.Parallel()
 	testengines.EachControl(t, func(t *testing.T, db *sql.DB) { test(t, newRig(t, db)) })

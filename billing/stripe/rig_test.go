@@ -33,7 +33,7 @@ import (
 
 func TestMain(m *testing.M) { testengines.Main(m) }
 
-const testKey = "sk_test_4eC39HqLyjWDarjt"
+const testKey = "sk_test_madeUpForTheseTests"
 
 func must[T any](value T, err error) T {
 	check(err)

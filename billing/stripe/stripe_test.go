@@ -295,10 +295,10 @@ func TestKeysAreCheckedAndNeverRepeated(t *testing.T) {
 	r.apply()
 	r.close("2018-01")
 	r.setFault(func(w http.ResponseWriter, _ *http.Request, _ func(http.ResponseWriter)) {
-		answer(w, http.StatusUnauthorized, "Invalid API Key provided: sk_test_****arjt")
+		answer(w, http.StatusUnauthorized, "Invalid API Key provided: sk_test_****ests")
 	})
 	err := r.tryPush(r.ctx, billing.Query{Period: "2018-01"})
-	if said := fmt.Sprint(err, r.documents("contoso")); err == nil || !strings.Contains(said, "401") || strings.Contains(said, "arjt") {
+	if said := fmt.Sprint(err, r.documents("contoso")); err == nil || !strings.Contains(said, "401") || strings.Contains(said, "*ests") {
 		t.Errorf("got %s", said)
 	}
 	r.setFault(nil)
