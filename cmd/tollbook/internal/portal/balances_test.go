@@ -1,7 +1,6 @@
 package portal_test
 
 import (
-	"fmt"
 	"net/http"
 	"net/url"
 	"regexp"
@@ -14,13 +13,6 @@ import (
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
-
-// fill sets a form's field, and ticks its box if it has one.
-func (b tab) fill(action, field, value string) {
-	b.Helper()
-	run(b, chromedp.Evaluate[string](fmt.Sprintf(`{ const fields = document.querySelector('form[action^="/portal/%s"]').elements;
-		if (fields.sure) fields.sure.checked = true; fields.namedItem(%q).value = %q }`, action, field, value)))
-}
 
 func runAPrepaidBalance(s *site, b tab) {
 	s.call(b.T, "POST /v1/apply?name=prepaid", `
@@ -36,17 +28,17 @@ tenants: {tailspin: {plan: prepaid, applications: {web: {credentials: {web-1: {k
 	b.press("tailspin")
 	b.check("balance-empty", "Nothing is left")
 	for id, amount := range map[string]string{hostile: "10", "payment-1": " 1250.00"} {
-		b.fill("grant", "id", id)
-		b.fill("grant", "amount", amount)
+		b.fill("Add the grant", "id", id)
+		b.fill("Add the grant", "amount", amount)
 		if id != hostile {
-			b.fill("grant", "expires", "2099-01-01")
+			b.fill("Add the grant", "expires", "2099-01-01")
 		}
 		b.press("Add the grant")
 		b.want("The grant " + id + " of")
 	}
 	testengines.Eventually(b.T, "the top-up is usable", func() bool { return status() == http.StatusOK })
-	b.fill("revoke", "id", hostile)
-	b.fill("revoke", "reason", "A refund")
+	b.fill("Take it back", "sure", "on", "id", hostile)
+	b.fill("Take it back", "reason", "A refund")
 	b.press("Take it back")
 	b.check("balance-finance", "10.00 USD of the grant "+hostile+" is taken back", "Available 1,249.60")
 	b.press("Balances")
@@ -68,7 +60,7 @@ tenants: {tailspin: {plan: prepaid, applications: {web: {credentials: {web-1: {k
 	b.press("See its lines")
 	b.check("estimate-prepaid", "Paid from the balance", "−0.40")
 	b.press("Limits")
-	b.fill("cap", "spend", "20")
+	b.fill("Set the cap", "spend", "20")
 	b.press("Set the cap")
 	b.check("limits-spend", "Your cap is 20.00 USD a month.", "19.60 USD left", "web / web-1 8.60 USD left", "Your plan allows 500.00 USD")
 	b.press("Remove the cap")

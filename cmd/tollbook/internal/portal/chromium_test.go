@@ -2,14 +2,19 @@ package portal_test
 
 import (
 	"context"
+	"encoding/json"
 	"flag"
 	"fmt"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
+	"github.com/chromedp/cdproto/cdp"
+	"github.com/chromedp/cdproto/network"
 	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
 
@@ -18,18 +23,19 @@ import (
 
 var screenshots = flag.String("screenshots", "", "a directory for a wide and a narrow picture of each page that is checked")
 
-func startChromium(t *testing.T) context.Context {
-	testengines.Need(t, "chromium")
+// chromium is the one browser of all the tests. It starts when a test first needs it, and TestMain stops it.
+var (
+	chromium     = sync.OnceValues(startChromium)
+	stopChromium = func() {}
+)
+
+func startChromium() (context.Context, error) {
 	ctx, stop := chromedp.NewExecAllocator(context.Background(), append(chromedp.DefaultExecAllocatorOptions[:],
 		chromedp.ExecPath("chromium"), chromedp.NoSandbox, chromedp.DisableGPU, chromedp.StartTimeout(2*time.Minute), chromedp.Flag("no-proxy-server", true),
 		chromedp.Flag("host-resolver-rules", "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"))...)
-	t.Cleanup(stop)
-	ctx, stop = chromedp.NewContext(ctx)
-	t.Cleanup(stop)
-	if err := chromedp.Do(ctx); err != nil {
-		t.Fatal(err)
-	}
-	return ctx
+	stopChromium = stop
+	ctx, _ = chromedp.NewContext(ctx) // it ends with the allocator
+	return ctx, chromedp.Do(ctx)
 }
 
 // tab is a browser's tab. Each sign-in replaces the one before.
@@ -39,8 +45,9 @@ type tab struct {
 }
 
 // newTab fails the test if the browser blocks anything that a page asks for.
-func newTab(chromium context.Context, t *testing.T) tab {
-	ctx, stop := context.WithTimeout(chromium, 2*time.Minute)
+func newTab(t *testing.T) tab {
+	testengines.Need(t, "chromium")
+	ctx, stop := context.WithTimeout(must(chromium()), 2*time.Minute)
 	messages, done := chromedp.Console(ctx), make(chan struct{})
 	go func() {
 		defer close(done)
@@ -83,7 +90,7 @@ func (b tab) open(url string) {
 func (b tab) press(text string) {
 	b.Helper()
 	if !run(b, chromedp.Evaluate[bool](fmt.Sprintf(`{
-		const found = [...document.querySelectorAll("a, button")].find(e => e.tabIndex >= 0 && e.innerText.trim() === %q);
+		const found = [...document.querySelectorAll("a, button")].find(e => e.tabIndex >= 0 && e.checkVisibility() && e.innerText.trim() === %q);
 		found?.focus(); document.activeElement === found }`, text))) {
 		b.Fatalf("the keyboard reaches no %q in:\n%s", text, b.text())
 	}
@@ -95,6 +102,87 @@ func (b tab) enter(field, value string) {
 	b.Helper()
 	run(b, chromedp.Evaluate[string](fmt.Sprintf(`{ const field = document.querySelector("input[name=%s]"); field.focus(); field.value = %q }`, field, value)))
 	b.load(chromedp.KeyEvent(kb.Enter))
+}
+
+// fill sets fields of the form that has this button, opening whatever hides it. pairs is their names and values, in turn.
+// A box is ticked by its value, which is "on" unless it has another.
+func (b tab) fill(button string, pairs ...string) {
+	b.Helper()
+	if problem := run(b, chromedp.Evaluate[string](fmt.Sprintf(`((button, pairs) => {
+		const form = [...document.querySelectorAll("form button")].find(e => e.textContent.trim() === button)?.form;
+		if (!form) return "no form has this button";
+		for (let e = form; e = e.parentElement.closest("details");) e.open = true;
+		for (let i = 0; i < pairs?.length; i += 2) {
+			const fields = [...form.elements].filter(e => e.name === pairs[i] && e.type !== "hidden");
+			if (!fields.length) return "it has no field " + pairs[i];
+			if (["checkbox", "radio"].includes(fields[0].type)) fields.forEach(e => e.checked = e.value === pairs[i+1]);
+			else if (fields[0].value = pairs[i+1], fields[0].value !== pairs[i+1]) return pairs[i] + " does not take " + pairs[i+1];
+		}
+		return "" })(%s, %s)`, must(json.Marshal(button)), must(json.Marshal(pairs))))); problem != "" {
+		b.Fatalf("%q: %s, in:\n%s", button, problem, b.text())
+	}
+}
+
+// submit fills in a form, and presses its button.
+func (b tab) submit(button string, pairs ...string) {
+	b.Helper()
+	b.fill(button, pairs...)
+	b.press(button)
+}
+
+// submitTwice is a double click: the form is sent twice at once, and the browser shows the second answer.
+func (b tab) submitTwice(button string, pairs ...string) {
+	b.Helper()
+	b.fill(button, pairs...)
+	form := decoded[[2]string](run(b, chromedp.Evaluate[string](fmt.Sprintf(`{
+		const button = [...document.querySelectorAll("form button")].find(e => e.textContent.trim() === %q);
+		JSON.stringify([new URL(button.getAttribute("formaction") ?? button.form.getAttribute("action"), location), String(new URLSearchParams(new FormData(button.form, button)))]) }`, button))))
+	cookies, sent := b.cookies(), make(chan struct{})
+	go func() {
+		defer close(sent)
+		fetch(http.DefaultClient, http.MethodPost, form[0], form[1], cookies, "Content-Type: application/x-www-form-urlencoded")
+	}()
+	defer func() { <-sent }()
+	b.press(button)
+}
+
+// cookies is the header that the browser sends to the page that it shows.
+func (b tab) cookies() string {
+	b.Helper()
+	var pairs []string
+	for _, cookie := range run(b, func(ctx context.Context, target *chromedp.Target) ([]*network.Cookie, error) {
+		got, err := cdp.Call(ctx, target, network.GetCookies, network.GetCookiesParams{})
+		return got.Cookies, err
+	}) {
+		pairs = append(pairs, cookie.Name+"="+cookie.Value)
+	}
+	return "Cookie: " + strings.Join(pairs, "; ")
+}
+
+// download fetches what the link with this text leads to.
+func (b tab) download(text string) answer {
+	b.Helper()
+	address := run(b, chromedp.Evaluate[string](fmt.Sprintf(`[...document.links].find(e => e.textContent.trim() === %q)?.href ?? ""`, text)))
+	if address == "" {
+		b.Fatalf("there is no link %q in:\n%s", text, b.text())
+	}
+	return fetch(http.DefaultClient, http.MethodGet, address, "", b.cookies())
+}
+
+// value is what the first visible field of this name holds.
+func (b tab) value(field string) string {
+	b.Helper()
+	return run(b, chromedp.Evaluate[string](fmt.Sprintf(`[...document.getElementsByName(%q)].find(e => e.checkVisibility())?.value ?? "no such field"`, field)))
+}
+
+func (b tab) wantNo(phrases ...string) {
+	b.Helper()
+	text := b.text()
+	for _, phrase := range phrases {
+		if strings.Contains(text, phrase) {
+			b.Fatalf("%s says %q:\n%s", run(b, chromedp.Location()), phrase, text)
+		}
+	}
 }
 
 func (b tab) signIn(origin, token string) {
@@ -123,10 +211,10 @@ func (b tab) want(phrases ...string) {
 // faults lists what no page may have, at any width.
 const faults = `[
 	document.documentElement.scrollWidth > document.documentElement.clientWidth && "it scrolls sideways",
-	document.querySelector("script, main img, main b") && "a name has become markup",
+	document.querySelector("body script, main img, main b") && "a name has become markup",
 	!document.querySelector("h1") && "it has no heading",
 	document.styleSheets.length === 0 && "it has no style",
-	[...document.querySelectorAll("input:not([type=hidden]), select")].some(e => !e.labels.length) && "a field has no label",
+	[...document.querySelectorAll("input:not([type=hidden]), select, textarea")].some(e => !e.labels.length) && "a field has no label",
 	performance.getEntriesByType("resource").some(r => !r.name.startsWith(location.origin)) && "it loads from elsewhere",
 ].filter(Boolean)`
 

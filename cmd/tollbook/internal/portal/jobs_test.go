@@ -157,7 +157,7 @@ func followALink(s *site, b tab) {
 	link := decoded[api.Link](s.call(b.T, "POST /v1/tenants/contoso/links", ""))
 	b.open(elsewhere(b, `<a href="`+html.EscapeString(link.URL)+`">My usage</a>`))
 	b.press("My usage")
-	if at := run(b, chromedp.Location()); at != s.Address.Portal+"/portal/usage" {
+	if at := run(b, chromedp.Location()); at != s.Address.Portal+"/portal/usage?tenant=contoso" {
 		b.Fatalf("the link ends at %s", at)
 	}
 	b.press("7 days")
@@ -205,6 +205,7 @@ func steerARollout(s *site, b tab) {
 	if rules := s.call(b.T, "GET /v1/rules", ""); strings.Contains(rules, "staged") {
 		b.Errorf("the rule outlived its rollback: %s", rules)
 	}
+	s.call(b.T, "PUT /v1/settings", `{"shadow_for":"1ms"}`, "If-Match: *")
 }
 
 func showHostileNames(s *site, b tab) {

@@ -17,7 +17,7 @@ import (
 type location struct {
 	path  string
 	query url.Values
-	// tenant is the tenant that links must name. Only staff need that: a tenant's session names its own.
+	// tenant is the tenant that links must name. Even a tenant's own links do, since the browser may sign in as another before one is followed.
 	tenant string
 }
 
@@ -33,7 +33,47 @@ func (l location) To(name string, pairs ...string) string {
 
 // With is the URL of the first page of this same list, with some parameters changed.
 func (l location) With(pairs ...string) string {
-	return link(l.path, maps.Clone(l.query), append([]string{"after", "", "done", ""}, pairs...))
+	return link(l.path, l.Keep(), pairs)
+}
+
+// Keep is the parameters that a form which filters this list must send again: all but its own fields, which are named.
+func (l location) Keep(except ...string) url.Values {
+	kept := maps.Clone(l.query)
+	if l.tenant != "" {
+		kept.Set("tenant", l.tenant)
+	}
+	for _, name := range append(except, "after", "done") {
+		kept.Del(name)
+	}
+	return kept
+}
+
+// sortHeading is the heading of a column, which links to the list in that column's order.
+type sortHeading struct {
+	Label, Address string
+	// Order is "ascending" or "descending" if the list is in this column's order now.
+	Order   string
+	Figures bool
+}
+
+// Sort is the heading of a column of text. It sets the parameter sort to key, or to -key for the reverse order.
+func (l location) Sort(key, label string) sortHeading {
+	switch l.Param("sort") {
+	case key:
+		return sortHeading{Label: label, Address: l.With("sort", "-"+key), Order: "ascending"}
+	case "-" + key:
+		return sortHeading{Label: label, Address: l.With("sort", key), Order: "descending"}
+	}
+	return sortHeading{Label: label, Address: l.With("sort", key)}
+}
+
+// SortFigures is [location.Sort] for a column of figures, which starts with the largest.
+func (l location) SortFigures(key, label string) sortHeading {
+	heading := l.Sort(key, label)
+	if heading.Figures = true; heading.Order == "" {
+		heading.Address = l.With("sort", "-"+key)
+	}
+	return heading
 }
 
 // link sets pairs in query, and returns the URL. An empty value removes its parameter.

@@ -20,7 +20,7 @@ func TestFinanceConfirmsTheNumbersAfterARestore(t *testing.T) {
 	finance.get(200, "period?period=2015-05", "confirm the last invoice numbers")
 	finance.post(200, "close", url.Values{"csrf": {finance.csrf()}, "period": {"2015-05"}, "sure": {"on"}}, "to be confirmed", "april.backup")
 	t.Run("in Chromium", func(t *testing.T) {
-		b := newTab(startChromium(t), t)
+		b := newTab(t)
 		b.signIn(s.Address.Admin, s.token(t, `{"role":"finance"}`))
 		b.press("Invoice numbers")
 		b.check("numbering", "Confirm the last numbers", "april.backup")

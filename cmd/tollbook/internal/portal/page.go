@@ -36,18 +36,16 @@ type page struct {
 	Section, Title string
 }
 
-const maxFormBytes = 16 << 10
-
 // serve returns the HTTP handler of a page, which is listed in the menu under section.
 func (s *site) serve(section string, answer handler) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		r.Body = http.MaxBytesReader(w, r.Body, maxFormBytes)
 		p := &page{
-			response: response{w}, location: location{path: r.URL.Path, query: r.URL.Query()}, calendar: calendar{s.Now(), time.UTC},
+			response: response{w: w}, location: location{path: r.URL.Path, query: r.URL.Query()}, calendar: calendar{s.Now(), time.UTC},
 			site: s, r: r, ctx: r.Context(), release: func() {}, Section: section,
 		}
 		defer func() { p.release() }()
-		setSecurityHeaders(w.Header(), portalStyles)
+		setSecurityHeaders(w.Header(), ownAssets)
 		if err := answer(p); err != nil {
 			renderError(p, err)
 		}
@@ -72,10 +70,7 @@ func aboutTenant(answer handler) handler {
 		if err != nil {
 			return err
 		}
-		p.Account, p.zone = account, zone
-		if p.Staff() {
-			p.tenant = account.Tenant // so that the page's links stay with this tenant
-		}
+		p.Account, p.zone, p.tenant, p.whose = account, zone, account.Tenant, account.Tenant
 		return answer(p)
 	}
 }
@@ -93,9 +88,6 @@ func post[T any](p *page, r client.Request) (T, error) {
 	r.Method = http.MethodPost
 	return client.Call[T](p.ctx, p.site.client, r)
 }
-
-// form returns a field of the posted form.
-func (p *page) form(name string) string { return p.r.PostFormValue(name) }
 
 func (p *page) redirect(to string) error {
 	http.Redirect(p.w, p.r, to, http.StatusSeeOther)

@@ -2,7 +2,7 @@
 //
 // It is a client of the API, called within the process as whoever has signed
 // in, so a page can show or do nothing that the API would refuse that token.
-// Pages have no script, and load nothing from elsewhere.
+// Pages work without their script, and load nothing from elsewhere.
 package portal
 
 import (
@@ -20,6 +20,7 @@ const root = "/portal/"
 type site struct {
 	*api.Backend
 	client *client.Client
+	pages  *http.ServeMux
 	// throttle is nil except on the public listener, which admits only tenants.
 	throttle *throttle
 }
@@ -74,19 +75,23 @@ func menuOf(role tokens.Role) []section {
 
 func (s *site) mount(mux *http.ServeMux) {
 	pages := http.NewServeMux()
+	s.pages = pages
 	route := func(method, path, section string, serve handler) {
 		pages.Handle(method+" "+root+path, s.serve(section, serve))
 	}
 	get := func(path, section string, serve handler) { route(http.MethodGet, path, section, signedIn(serve)) }
-	post := func(path, section string, serve handler) { route(http.MethodPost, path, section, signedIn(serve)) }
+	post := func(path, section string, serve handler) {
+		route(http.MethodPost, path, section, signedIn(submitted(serve)))
+	}
 
 	pages.HandleFunc("GET "+root+"style.css", serveAsset("text/css; charset=utf-8", styleSheet))
+	pages.HandleFunc("GET "+root+"portal.js", serveAsset("text/javascript; charset=utf-8", script))
 	pages.HandleFunc("GET "+root+"icon.svg", serveAsset("image/svg+xml", icon))
 	route(http.MethodGet, "sign-in", "", signInPage)
 	route(http.MethodPost, "sign-in", "", signIn)
 	route(http.MethodGet, "enter", "", followLink)
-	post("sign-out", "", signOut)
-	get("{$}", "", func(p *page) error { return p.redirect(root + p.Menu()[0].Page) })
+	route(http.MethodPost, "sign-out", "", signedIn(signOut))
+	get("{$}", "", func(p *page) error { return p.redirect(p.To(p.Menu()[0].Page)) })
 	get("", "", func(*page) error { return pageError{http.StatusNotFound, "There is no page at this address."} })
 
 	get("usage", "usage", aboutTenant(usagePage))

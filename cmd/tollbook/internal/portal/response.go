@@ -11,9 +11,11 @@ import (
 	"html/template"
 	"io"
 	"io/fs"
+	"mime"
 	"net/http"
 	"path"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 
@@ -26,6 +28,8 @@ var (
 	templateFiles embed.FS
 	//go:embed style.css
 	styleSheet []byte
+	//go:embed portal.js
+	script []byte
 	//go:embed icon.svg
 	icon []byte
 )
@@ -33,9 +37,9 @@ var (
 // templates has each file of templates/ by name, inside layout.html. They are parsed
 // at first use, since most commands show no page.
 var templates = sync.OnceValue(func() map[string]*template.Template {
-	styleVersion := fmt.Sprintf("%.6x", sha256.Sum256(styleSheet))
-	layout := template.New("layout.html").Funcs(templateFuncs).Funcs(template.FuncMap{"styleVersion": func() string { return styleVersion }})
-	template.Must(layout.ParseFS(templateFiles, "templates/layout.html", "templates/parts.html"))
+	assetVersion := fmt.Sprintf("%.6x", sha256.Sum256(slices.Concat(styleSheet, script)))
+	layout := template.New("layout.html").Funcs(templateFuncs).Funcs(template.FuncMap{"assetVersion": func() string { return assetVersion }})
+	template.Must(layout.ParseFS(templateFiles, "templates/layout.html", "templates/parts.html", "templates/forms.html"))
 	files, _ := fs.Glob(templateFiles, "templates/*.html") // the pattern is well formed
 	pages := map[string]*template.Template{}
 	for _, file := range files {
@@ -44,11 +48,12 @@ var templates = sync.OnceValue(func() map[string]*template.Template {
 	return pages
 })
 
-const portalStyles = "'self'"
+// ownAssets allows the portal's style sheet and script, and none inside a page.
+const ownAssets = "style-src 'self'; script-src 'self'"
 
-// setSecurityHeaders forbids scripts, frames and caching. styles is the source from which style sheets may come.
-func setSecurityHeaders(h http.Header, styles string) {
-	h.Set("Content-Security-Policy", "default-src 'none'; style-src "+styles+"; img-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'")
+// setSecurityHeaders forbids frames, caching and whatever allowed does not name.
+func setSecurityHeaders(h http.Header, allowed string) {
+	h.Set("Content-Security-Policy", "default-src 'none'; "+allowed+"; img-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'")
 	h.Set("X-Content-Type-Options", "nosniff")
 	h.Set("Referrer-Policy", "same-origin")
 	h.Set("Cache-Control", "no-store")
@@ -56,7 +61,7 @@ func setSecurityHeaders(h http.Header, styles string) {
 
 func serveAsset(mediaType string, content []byte) http.HandlerFunc {
 	return func(w http.ResponseWriter, _ *http.Request) {
-		setSecurityHeaders(w.Header(), "'none'")
+		setSecurityHeaders(w.Header(), "style-src 'none'")
 		w.Header().Set("Content-Type", mediaType)
 		w.Header().Set("Cache-Control", "max-age=86400")
 		_, _ = w.Write(content) // this fails only if the client has gone
@@ -80,7 +85,11 @@ func renderStatus[T any](p *page, status int, name string, data T) error {
 const htmlType = "text/html; charset=utf-8"
 
 // response sends a whole answer: a page, a document or a download.
-type response struct{ w http.ResponseWriter }
+type response struct {
+	w http.ResponseWriter
+	// whose is the tenant whose figures a download has, if it has only one's.
+	whose string
+}
 
 func (r response) send(status int, mediaType string, body []byte) error {
 	r.w.Header().Set("Content-Type", mediaType)
@@ -100,13 +109,20 @@ func (r response) sendDocument(html []byte) error {
 func (r response) allowOwnStyle(html []byte) {
 	if style := styleElement.FindSubmatch(html); style != nil {
 		sum := sha256.Sum256(style[1])
-		setSecurityHeaders(r.w.Header(), "'sha256-"+base64.StdEncoding.EncodeToString(sum[:])+"'")
+		setSecurityHeaders(r.w.Header(), "style-src 'sha256-"+base64.StdEncoding.EncodeToString(sum[:])+"'")
 	}
 }
 
-// sendFile offers a download. name is not escaped, so it must hold no text that a user chose.
+var unsafeInFileName = regexp.MustCompile(`[^\pL\pN_.-]+`)
+
+// offerAs makes the answer a download, whose name says which tenant it is about.
+func (r response) offerAs(name string) {
+	name = strings.TrimLeft(unsafeInFileName.ReplaceAllString(fmt.Sprintf("%.60s-%s", r.whose, name), "-"), "-.")
+	r.w.Header().Set("Content-Disposition", mime.FormatMediaType("attachment", map[string]string{"filename": name}))
+}
+
 func (r response) sendFile(name, mediaType string, body []byte) error {
-	r.w.Header().Set("Content-Disposition", `attachment; filename="`+name+`"`)
+	r.offerAs(name)
 	return r.send(http.StatusOK, mediaType, body)
 }
 
@@ -141,7 +157,8 @@ func relayExport(p *page, route string, query params) error {
 		head, _ := body.Peek(headBytes) // a shorter document is returned whole
 		p.allowOwnStyle(head)
 	} else {
-		p.w.Header().Set("Content-Disposition", response.Header.Get("Content-Disposition"))
+		_, file, _ := mime.ParseMediaType(response.Header.Get("Content-Disposition")) // the API wrote it
+		p.offerAs(file["filename"])
 	}
 	for _, name := range []string{"Content-Type", "Content-Length"} {
 		p.w.Header().Set(name, response.Header.Get(name))

@@ -10,19 +10,35 @@ import (
 	"mime/multipart"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"os/exec"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/cli"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/server"
 	"github.com/tollbook/tollbook/consumers/proof"
 	"github.com/tollbook/tollbook/enforcer/rules/config"
 	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/embedded"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
 
-func TestMain(m *testing.M) { testengines.Main(m) }
+// asCommand makes the test binary the tollbook command.
+const asCommand = "PORTAL_TEST_AS_COMMAND"
+
+func TestMain(m *testing.M) {
+	if os.Getenv(asCommand) != "" {
+		cli.Main()
+		return
+	}
+	embedded.RunChild()
+	status := testengines.Run(m)
+	stopChromium()
+	os.Exit(status)
+}
 
 // hostile names a tenant, its plan, application, credential and limit, a service, a rule and a charge.
 const hostile = `=1+1"'><script>alert(1)</script><img src=x>{{.}}/../?&#%`
@@ -86,6 +102,8 @@ type site struct {
 	lastMonth time.Time
 	// shed is the ids of fabrikam's requests that were shed.
 	shed []string
+	// upstream is behind the gateway. A job may add paths of its own; any other gets an empty 200.
+	upstream *http.ServeMux
 }
 
 func startServer(t testing.TB, opts server.Options) *server.Server {
@@ -102,11 +120,13 @@ func startServer(t testing.TB, opts server.Options) *server.Server {
 }
 
 func newSite(t *testing.T) *site {
-	upstream := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
+	paths := http.NewServeMux()
+	paths.HandleFunc("/", func(http.ResponseWriter, *http.Request) {})
+	upstream := httptest.NewServer(paths)
 	t.Cleanup(upstream.Close)
 	cfg, _, err := config.Parse("test", []byte(siteConfig))
 	dir := t.TempDir()
-	s := &site{dir: dir, Server: startServer(t, server.Options{
+	s := &site{dir: dir, upstream: paths, Server: startServer(t, server.Options{
 		Dir: dir, Roles: []server.Role{server.Gateway, server.Consumer, server.Control}, Config: must(cfg, err), Upstream: upstream.URL, Issuer: "Example Ltd",
 		ForwardAuth: "127.0.0.1:0",
 	})}
@@ -120,10 +140,42 @@ func newSite(t *testing.T) *site {
 	if s.shed = s.traffic("fabrikam", "/v1/reports", 20); len(s.shed) == 0 {
 		t.Fatal("nothing was shed")
 	}
+	s.settle(t)
+	return s
+}
+
+// settle waits until every request so far is in the books.
+func (s *site) settle(t *testing.T) {
+	t.Helper()
 	if proof := must(client.Get[proof.Proof](t.Context(), s.admin, "/verify", map[string]string{"wait_ms": "60000"})); !proof.Complete {
 		t.Fatalf("the records did not all arrive: %+v", proof.Gaps)
 	}
-	return s
+}
+
+// command runs tollbook as the admin, and returns what it prints. It must succeed.
+func (s *site) command(t *testing.T, args ...string) string {
+	t.Helper()
+	out, err := s.tryCommand(t, args...)
+	if err != nil {
+		t.Fatalf("tollbook %q: %v\n%s", args, err, out)
+	}
+	return out
+}
+
+func (s *site) tryCommand(t *testing.T, args ...string) (string, error) {
+	var stderr strings.Builder
+	cmd := exec.CommandContext(t.Context(), must(os.Executable()), args...)
+	cmd.Env, cmd.Dir, cmd.Stderr = append(os.Environ(), asCommand+"=1", "TOLLBOOK_SERVER="+s.Address.Admin, "TOLLBOOK_TOKEN="+s.Token), t.TempDir(), &stderr
+	out, err := cmd.Output()
+	if err != nil {
+		err = fmt.Errorf("%w: %s", err, &stderr)
+	}
+	return string(out), err
+}
+
+// send sends one request through the gateway.
+func (s *site) send(key, path string) answer {
+	return fetch(http.DefaultClient, http.MethodGet, s.Address.Gateway+path, "", "Authorization: Bearer "+key)
 }
 
 func logLines(n int, address, path string, status int, first time.Time, every time.Duration) (log string) {
@@ -146,7 +198,7 @@ func (s *site) importLog(t *testing.T, log string) {
 // traffic sends requests through the gateway, and returns the ids of those that were refused.
 func (s *site) traffic(key, path string, n int) (refused []string) {
 	for range n {
-		if got := fetch(http.DefaultClient, http.MethodGet, s.Address.Gateway+path, "", "Authorization: Bearer "+key); got.status == http.StatusTooManyRequests {
+		if got := s.send(key, path); got.status == http.StatusTooManyRequests {
 			refused = append(refused, got.header.Get("X-Request-Id"))
 		}
 	}
@@ -196,15 +248,25 @@ func fetch(via *http.Client, method, url, body string, headers ...string) answer
 	return answer{response.StatusCode, response.Header, string(must(io.ReadAll(response.Body))), response.Request.URL.Path}
 }
 
+type browserJob struct {
+	name string
+	test func(*site, tab)
+}
+
+var jobs []browserJob
+
+// job adds a browser test to TestPortal, from the file that has it: var _ = job("…", test).
+// Jobs share the server, so each makes the tenants, plans and rules that it changes, and depends on no other job.
+func job(name string, test func(*site, tab)) bool {
+	jobs = append(jobs, browserJob{name, test})
+	return true
+}
+
 // TestPortal shares one server. Its parts run in order, and some use what finance has closed.
 func TestPortal(t *testing.T) {
 	s := newSite(t)
 	t.Run("in Chromium", func(t *testing.T) {
-		chromium := startChromium(t)
-		for _, part := range []struct {
-			name string
-			test func(*site, tab)
-		}{
+		for _, part := range []browserJob{
 			{"a shed tenant finds the episode and one request", findTheEpisode},
 			{"an owner reads the impact and promotes", promoteARule},
 			{"finance closes a period and opens a line's records", closeAndExplain},
@@ -217,7 +279,7 @@ func TestPortal(t *testing.T) {
 			{"finance tops up a prepaid tenant, which sets itself a cap", runAPrepaidBalance},
 			{"finance excludes that tenant's call, and puts it back", excludeAndWithdraw},
 		} {
-			t.Run(part.name, func(t *testing.T) { part.test(s, newTab(chromium, t)) })
+			t.Run(part.name, func(t *testing.T) { part.test(s, newTab(t)) })
 		}
 	})
 	s.call(t, "POST /v1/periods/"+s.period()+"/close", "") // in case there is no Chromium
@@ -231,5 +293,8 @@ func TestPortal(t *testing.T) {
 	t.Run("staff suspend a tenant, rotate its key and delete it", s.manageATenant)
 	t.Run("downloads", s.download)
 	t.Run("bad input says what to do", s.refuseBadInput)
+	for _, j := range jobs {
+		t.Run(j.name, func(t *testing.T) { j.test(s, newTab(t)) })
+	}
 	t.Run("one tenant's flood leaves another alone", s.limitTheRate)
 }

@@ -15,7 +15,14 @@ import (
 	"github.com/tollbook/tollbook/internal/sqlrows"
 )
 
-var errForged = pageError{http.StatusForbidden, "That form came from another site, or from an earlier session, so nothing was done."}
+// The fields of the sign-in form.
+const tokenField, nextField = "token", "next"
+
+var (
+	errForged       = pageError{http.StatusForbidden, "That form came from another site, or from an earlier session, so nothing was done."}
+	errNewSession   = pageError{http.StatusConflict, "You have signed in again since this form was shown, so nothing was done yet. Check it, and send it again."}
+	errOtherAccount = pageError{http.StatusNotFound, "That link belongs to another account than the one that this browser is signed in to now."}
+)
 
 // cookieName differs by listener, since a browser sends a host's cookies to all of its ports.
 func cookieName(p *page) string {
@@ -63,22 +70,54 @@ func admit(p *page, grant tokens.Grant, err error) (valid bool, _ error) {
 // signedIn serves a page only in a session, and takes a form only with that session's CSRF token.
 func signedIn(answer handler) handler {
 	return func(p *page) error {
+		if _, tooLarge := errors.AsType[*http.MaxBytesError](p.r.ParseForm()); tooLarge {
+			return pageError{http.StatusRequestEntityTooLarge, "The form holds more than 256 KiB, so nothing was done."}
+		}
 		secret := sessionSecret(p)
 		grant, err := p.site.SignIn.CheckSession(p.ctx, secret, p.now)
 		if valid, err := admit(p, grant, err); err != nil {
 			return err
+		} else if !valid && p.formPage() != "" {
+			return holdForm(p, "Your session has ended, so nothing was done. Sign in again to get back to your form.")
 		} else if !valid {
 			return p.redirect(signInURL(p, secret != ""))
 		}
 		mac := hmac.New(sha256.New, []byte(secret))
 		mac.Write([]byte("form"))
-		p.Who, p.CSRF, p.ctx = grant, hex.EncodeToString(mac.Sum(nil)), api.As(p.ctx, grant)
-		if p.r.Method == http.MethodPost && !hmac.Equal([]byte(p.form("csrf")), []byte(p.CSRF)) {
-			return errForged
+		p.Who, p.CSRF, p.ctx, p.tenant = grant, hex.EncodeToString(mac.Sum(nil)), api.As(p.ctx, grant), grant.Tenant
+		if p.r.Method == http.MethodPost && !hmac.Equal([]byte(p.form(csrfField)), []byte(p.CSRF)) {
+			return refuseForeignForm(p)
+		}
+		if named := p.Param("tenant"); grant.Tenant != "" && named != "" && named != grant.Tenant {
+			return errOtherAccount
 		}
 		return answer(p)
 	}
 }
+
+// Owner names who has signed in, in a way that outlasts the session.
+func (p *page) Owner() string {
+	if p.Staff() {
+		return "the token " + p.Who.Name
+	}
+	return "the account " + p.Who.Tenant
+}
+
+// refuseForeignForm answers a form that was not shown in this session. It never carries the form out.
+func refuseForeignForm(p *page) error {
+	switch owner := p.form(ownerField); {
+	case owner == "" || p.formPage() == "":
+		return errForged
+	case owner == p.Owner():
+		delete(p.r.PostForm, tokenField)
+		return p.showFormAgain(errNewSession)
+	default:
+		return holdForm(p, "This form was opened with "+owner+", but the browser has since signed in with "+p.Owner()+", so nothing was done. Sign in as before to get back to your form.")
+	}
+}
+
+// holdForm asks the visitor to sign in, on a page that carries the posted form along.
+func holdForm(p *page, why string) error { return refuseSignIn(p, p.Action(), why) }
 
 func signInURL(p *page, ended bool) string {
 	var next, why string
@@ -96,26 +135,29 @@ type signInData struct {
 	Next, Problem string
 }
 
+// Held reports whether a form is waiting for the visitor to sign in. Next is then its action.
+func (d signInData) Held() bool { return d.formPage() != "" && portalPage.MatchString(d.Next) }
+
 func signInPage(p *page) error {
 	return render(p, "signin", "Sign in", signInData{p, p.Param("next"), ""})
 }
 
-func refuseSignIn(p *page, problem string) error {
+func refuseSignIn(p *page, next, problem string) error {
 	p.Title = "Sign in"
-	return renderStatus(p, http.StatusForbidden, "signin", signInData{p, p.form("next"), problem})
+	return renderStatus(p, http.StatusForbidden, "signin", signInData{p, next, problem})
 }
 
 // portalPage matches the URLs to which a sign-in may redirect, so that it cannot be made to lead to another site.
-var portalPage = regexp.MustCompile(`^` + root + `[a-z]+(\?[!-~]*)?$`)
+var portalPage = regexp.MustCompile(`^` + root + `[a-z][a-z-]*(\?[!-~]*)?$`)
 
 func signIn(p *page) error {
-	grant, err := p.site.Auth.Authenticate(p.ctx, strings.TrimSpace(p.form("token")))
+	grant, err := p.site.Auth.Authenticate(p.ctx, p.field(tokenField))
 	if valid, err := admit(p, grant, err); err != nil {
 		return err
 	} else if !valid {
-		return refuseSignIn(p, "That token cannot sign in here. Check that all of it was copied, or ask for a new one.")
+		return refuseSignIn(p, p.form(nextField), "That token cannot sign in here. Check that all of it was copied, or ask for a new one.")
 	}
-	if next := p.form("next"); portalPage.MatchString(next) {
+	if next := p.form(nextField); portalPage.MatchString(next) {
 		return startSession(p, grant, next)
 	}
 	return startSession(p, grant, root)
@@ -127,7 +169,7 @@ func followLink(p *page) error {
 	if valid, err := admit(p, grant, err); err != nil {
 		return err
 	} else if !valid {
-		return refuseSignIn(p, "That link has expired, or is not whole. Go back to where you found it for a new one.")
+		return refuseSignIn(p, "", "That link has expired, or is not whole. Go back to where you found it for a new one.")
 	}
 	return startSession(p, grant, root)
 }
@@ -141,6 +183,10 @@ func startSession(p *page, grant tokens.Grant, next string) error {
 		return err
 	}
 	setCookie(p, secret, int(signin.SessionLife.Seconds()))
+	if next != root && p.formPage() != "" {
+		http.Redirect(p.w, p.r, next, http.StatusTemporaryRedirect) // the browser posts the held form again, and is shown it
+		return nil
+	}
 	return p.redirect(next)
 }
 
