@@ -77,6 +77,8 @@ type Ledger struct {
 	Exclusions *Exclusions
 	// Pushes is the queue of documents for Stripe.
 	Pushes *Pushes
+
+	supposed supposition
 }
 
 // Open creates or upgrades the tables in control, the database that keeper and config use.

@@ -51,6 +51,7 @@ func (l *Ledger) closedPeriod(ctx context.Context, p Period, tenant string, with
 		}
 		a.Tenant, a.From, a.To, a.ClosedAt = tenant, instant(fromUS), instant(toUS), instant(closedUS)
 		m.accounts[tenant] = a
+		l.supposed.amendAccount(a)
 		return err
 	})
 	if err != nil {
@@ -107,6 +108,7 @@ func (l *Ledger) wholeAccounts(ctx context.Context, p Period, tenants []string) 
 		`SELECT tenant, body FROM billing_accounts WHERE `+w.SQL(), w.Args...)
 	accounts := make(map[string]Account, len(rows))
 	for _, r := range rows {
+		l.supposed.amendAccount(&r.account)
 		accounts[r.tenant] = r.account
 	}
 	return accounts, err

@@ -197,6 +197,7 @@ func (d *draft) readCommitments(ctx context.Context) error {
 			`SELECT body FROM billing_accounts WHERE period IN (SELECT period FROM billing_pins) AND `+w.SQL(), w.Args...)
 		for i := 0; i < len(closed) && err == nil; i++ {
 			a := &closed[i]
+			d.ledger.supposed.amendAccount(a)
 			all[a.Tenant][a.Period], err = spendOf(a, a.Billed)
 		}
 		if err != nil {

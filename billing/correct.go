@@ -43,17 +43,29 @@ type pinState struct {
 
 // prepare finds the corrections that the roster is owed, and draws its usage from its balances: from a pin, or else from what
 // has arrived. An unlisted tenant that is owed a correction gets an account to carry it, even if it has not called.
-func (d *draft) prepare(ctx context.Context, pin *books.Pin, proven bool, wait time.Duration) (err error) {
+func (d *draft) prepare(ctx context.Context, pin *books.Pin, proven bool, wait time.Duration) error {
+	if err := d.findCorrections(ctx, proven, wait); err != nil {
+		return err
+	}
+	return d.prepareBills(ctx, pin)
+}
+
+// findCorrections is the first half of [draft.prepare], and [draft.prepareBills] the second.
+func (d *draft) findCorrections(ctx context.Context, proven bool, wait time.Duration) (err error) {
 	if d.holderNames, err = d.ledger.holdersOf(ctx, d.config); err != nil {
 		return err
 	}
 	if d.revisions, err = d.revise(ctx, proven, wait); err != nil {
 		return err
 	}
-	if err := d.drawBalances(ctx, pin); err != nil {
-		return err
+	if d.carried, err = d.ledger.carriedLines(ctx, d.tenant, "corrects <=", d.period); err == nil {
+		d.ledger.supposed.amendCarried(d.carried)
 	}
-	if d.carried, err = d.ledger.carriedLines(ctx, d.tenant, "corrects <=", d.period); err != nil {
+	return err
+}
+
+func (d *draft) prepareBills(ctx context.Context, pin *books.Pin) error {
+	if err := d.drawBalances(ctx, pin); err != nil {
 		return err
 	}
 	carriers := map[string]*Account{}
@@ -96,7 +108,9 @@ func (d *draft) revise(ctx context.Context, proven bool, wait time.Duration) (re
 	}
 	byPeriod := map[Period][]pinState{}
 	for _, p := range pins {
-		byPeriod[p.period] = append(byPeriod[p.period], p)
+		if d.onlyCorrecting == "" || p.period == d.onlyCorrecting {
+			byPeriod[p.period] = append(byPeriod[p.period], p)
+		}
 	}
 	deadline := time.Now().Add(wait)
 	for _, period := range slices.Sorted(maps.Keys(byPeriod)) {

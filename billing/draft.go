@@ -28,6 +28,8 @@ type draft struct {
 	exclusions ExclusionLog
 	// replaces is the void invoice that a reissue is for, or nil.
 	replaces *Invoice
+	// onlyCorrecting, if set, is the one earlier period that is priced again.
+	onlyCorrecting Period
 	// roster is who is still open. A close narrows it to those who can close.
 	roster
 	// seconds is the second periods of the same month that are open for some tenant, and closedSeconds those that are closed for some.
@@ -69,6 +71,7 @@ func (l *Ledger) draft(ctx context.Context, config *configHistory, p Period, ten
 	if d.exclusions, err = readExclusions(ctx, l.db, `TRUE`); err != nil {
 		return nil, err
 	}
+	d.exclusions = l.supposed.withExclusion(d.exclusions)
 	d.excluded = d.exclusions.inForce()
 	if d.now, err = l.now(ctx); err != nil {
 		return nil, err

@@ -41,6 +41,7 @@ type ExclusionResult struct {
 	// Records leaves out those that another exclusion takes too.
 	Records uint64        `json:"records" doc:"The billable requests and events that it takes, and that no other exclusion does."`
 	Worth   []PeriodWorth `json:"worth"`
+	Effect  *Effect       `json:"effect,omitempty" doc:"Only in a dry run."`
 }
 
 // Add stores an exclusion, or returns the one that has req.ID already. It is [ErrConflict] if that one is of other usage.
@@ -67,7 +68,10 @@ func (x *Exclusions) Add(ctx context.Context, req ExclusionRequest) (r Exclusion
 	if err == nil {
 		err = x.weigh(ctx, &r, log)
 	}
-	if r.DryRun = req.DryRun; err != nil || r.DryRun || r.Repeated {
+	if r.DryRun = req.DryRun; err == nil && r.DryRun {
+		r.Effect, err = x.effectOf(ctx, &r)
+	}
+	if err != nil || r.DryRun || r.Repeated {
 		return r, err
 	}
 	if err := x.outrunRetention(ctx, &r.Exclusion); err != nil {

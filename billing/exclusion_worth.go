@@ -54,6 +54,24 @@ func (x *Exclusions) weigh(ctx context.Context, r *ExclusionResult, log Exclusio
 	return nil
 }
 
+// effectOf supposes that r's exclusion is the log's next entry.
+func (x *Exclusions) effectOf(ctx context.Context, r *ExclusionResult) (*Effect, error) {
+	if r.Repeated {
+		return &Effect{Tenant: r.Tenant, Figures: []Figure{}, Repeated: true}, nil
+	}
+	config, err := x.ledger.configHistory(ctx)
+	if err != nil {
+		return nil, err
+	}
+	log, err := readExclusions(ctx, x.ledger.db, `TRUE`)
+	if err != nil {
+		return nil, err
+	}
+	supposed := r.Exclusion
+	supposed.Seq = log.Last() + 1
+	return x.ledger.effect(ctx, r.Tenant, config, supposition{exclusion: &supposed})
+}
+
 func (x *Exclusions) measure(ctx context.Context, a *Account, excluded []books.Exclusion) (usage *accountUsage, err error) {
 	err = x.ledger.measure(ctx, &roster{accounts: []*Account{a}, excluded: excluded}, nil, a.Tenant, func(t *accountUsage) error {
 		usage = t

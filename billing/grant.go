@@ -1,6 +1,7 @@
 package billing
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"fmt"
@@ -118,22 +119,13 @@ func (b *Balances) Add(ctx context.Context, req GrantRequest) (g Grant, added bo
 	if err != nil {
 		return g, false, err
 	}
-	if g, err = req.grant(config); err != nil {
+	if g, err = req.grant(config, false); err != nil {
 		return g, false, err
 	}
 	err = withWriteLock(ctx, b.ledger.db, func(tx *sql.Tx, _ *lastIDs) error {
-		earlier, err := readGrants(ctx, tx, `id = $1 OR tenant = $2`, g.ID, g.Tenant)
-		if err != nil {
+		if added, err = b.admit(ctx, tx, config, &g); !added {
 			return err
 		}
-		if i := slices.IndexFunc(earlier, func(e Grant) bool { return e.ID == g.ID }); i >= 0 {
-			err, g = g.checkRepeats(&earlier[i]), earlier[i]
-			return err
-		}
-		if err := g.checkNew(config, earlier); err != nil {
-			return err
-		}
-		g.AddedAt, added = instant(b.ledger.opts.Now().UnixMicro()), true
 		return appendEntry(ctx, tx, entryGrant, &g, g.AddedAt)
 	})
 	if err != nil {
@@ -141,6 +133,39 @@ func (b *Balances) Add(ctx context.Context, req GrantRequest) (g Grant, added bo
 	}
 	b.changed(ctx, g.Tenant)
 	return g, added, nil
+}
+
+// Try is a dry run of [Balances.Add], which needs no id.
+func (b *Balances) Try(ctx context.Context, req GrantRequest) (g Grant, effect *Effect, err error) {
+	config, err := b.ledger.configHistory(ctx)
+	if err != nil {
+		return g, nil, err
+	}
+	if g, err = req.grant(config, true); err != nil {
+		return g, nil, err
+	}
+	if isNew, err := b.admit(ctx, b.ledger.db, config, &g); !isNew {
+		return g, &Effect{Tenant: g.Tenant, Figures: []Figure{}, Repeated: true}, err
+	}
+	supposed := g
+	supposed.ID, supposed.Seq = cmp.Or(g.ID, "(new)"), math.MaxInt64
+	effect, err = b.ledger.effect(ctx, g.Tenant, config, supposition{grant: &supposed})
+	return g, effect, err
+}
+
+// admit dates a grant that can be added. If it has been added already, g becomes that one.
+func (b *Balances) admit(ctx context.Context, db sqlrows.Querier, config *configHistory, g *Grant) (isNew bool, err error) {
+	earlier, err := readGrants(ctx, db, `id = $1 OR tenant = $2`, g.ID, g.Tenant)
+	if err != nil {
+		return false, err
+	}
+	if i := slices.IndexFunc(earlier, func(e Grant) bool { return e.ID == g.ID }); i >= 0 {
+		err = g.checkRepeats(&earlier[i])
+		*g = earlier[i]
+		return false, err
+	}
+	g.AddedAt, err = instant(b.ledger.opts.Now().UnixMicro()), g.checkNew(config, earlier)
+	return err == nil, err
 }
 
 // changed only logs a failure, since the ledger has the change and the keeper's loop will find it.
@@ -159,17 +184,17 @@ func unknownTenant(tenant string) error {
 	return fmt.Errorf("tenant %.80q: %w; only a tenant that the configuration lists has a balance", tenant, ErrNotFound)
 }
 
-func (req *GrantRequest) grant(config *configHistory) (g Grant, err error) {
+func (req *GrantRequest) grant(config *configHistory, dryRun bool) (g Grant, err error) {
 	g = Grant{V: formatVersion, ID: req.ID, Tenant: req.Tenant, Currency: strings.ToUpper(req.Currency), Reason: req.Reason, Actor: req.Actor}
-	var amount price.Decimal
 	_, isCurrency := price.MinorUnits(g.Currency)
-	switch err := amount.UnmarshalText([]byte(req.Amount)); {
-	case !rules.IsName(req.ID):
+	amount, err := ReadAmount(req.Amount, g.Currency)
+	switch {
+	case !rules.IsName(req.ID) && (req.ID != "" || !dryRun):
 		return g, fmt.Errorf("%w: a grant needs an id of 1 to 256 bytes of printable text, such as a payment's number", ErrInvalid)
-	case err != nil:
-		return g, fmt.Errorf("%w: %w", ErrInvalid, err)
 	case !isCurrency:
 		return g, fmt.Errorf("%w: %.40q is not an ISO 4217 currency, such as USD", ErrInvalid, req.Currency)
+	case err != nil:
+		return g, fmt.Errorf("%w: %w", ErrInvalid, err)
 	case !isReason(req.Reason):
 		return g, errBadReason
 	case config.tenants[req.Tenant].latest() == nil:

@@ -89,6 +89,9 @@ type configHistory struct {
 }
 
 func (l *Ledger) configHistory(ctx context.Context) (*configHistory, error) {
+	if l.supposed.config != nil {
+		return l.supposed.config, nil
+	}
 	past, err := l.rules.Past(ctx, billedKinds...)
 	if err != nil {
 		return nil, err

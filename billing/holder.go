@@ -50,6 +50,9 @@ func (l *Ledger) holdersOf(ctx context.Context, config *configHistory) ([]string
 		return nil, fmt.Errorf("reading the grants: %w", err)
 	}
 	tenants = append(tenants, config.prepaidTenants...)
+	if g := l.supposed.grant; g != nil {
+		tenants = append(tenants, g.Tenant)
+	}
 	slices.Sort(tenants)
 	return slices.Compact(tenants), nil
 }
@@ -100,7 +103,7 @@ func (l *Ledger) newHolderReading(ctx context.Context, tenants []string) (r *hol
 			return nil, err
 		}
 		byTenant := map[string][]Grant{}
-		for _, g := range grants {
+		for _, g := range l.supposed.withGrant(grants) {
 			byTenant[g.Tenant] = append(byTenant[g.Tenant], g)
 		}
 		for _, tenant := range some {
@@ -112,6 +115,7 @@ func (l *Ledger) newHolderReading(ctx context.Context, tenants []string) (r *hol
 		}
 		r.exclusions = append(r.exclusions, exclusions...)
 	}
+	r.exclusions = l.supposed.withExclusion(r.exclusions)
 	return r, nil
 }
 
@@ -220,6 +224,9 @@ func (r *holderReading) measure(ctx context.Context, known func(tenant string, p
 		if err := r.measurePeriod(ctx, p, holders); err != nil {
 			return fmt.Errorf("reading the usage of %s: %w", p, err)
 		}
+	}
+	for _, h := range r.holders {
+		r.ledger.supposed.amendDrawing(h)
 	}
 	return nil
 }

@@ -5,6 +5,7 @@ package billing
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"reflect"
 	"slices"
@@ -30,7 +31,12 @@ type reissue struct {
 	*staged
 	proofs  []proof.Proof
 	numbers []string
+	// tried is the bill of a dry run, which is not staged.
+	tried *bill
 }
+
+// ErrUndatedEdit means that a reissue needs a choice of [Prices].
+var ErrUndatedEdit = errors.New("a price, a plan or a contract has been edited with no date")
 
 func (v *voiding) discard() {
 	if v.reissue != nil {
@@ -76,12 +82,16 @@ func (v *voiding) stageReissue(ctx context.Context, wait time.Duration) error {
 		}
 		return taken
 	})
-	v.reissue = &reissue{newStaged(d, pin), proofs, []string{}}
+	v.reissue = &reissue{newStaged(d, pin), proofs, []string{}, nil}
 	return d.eachBill(ctx, pin, func(b *bill) error {
 		b.invoices = slices.DeleteFunc(b.invoices, func(inv Invoice) bool { return leftOut(inv.Currency) })
 		// The account keeps the true-ups of the invoices that stand. A later invoice makes up for those that are left out.
 		b.account.TrueUps = append(slices.DeleteFunc(b.account.TrueUps, func(t TrueUp) bool { return leftOut(t.Currency) }), v.account.TrueUps...)
 		v.correctStanding(b, stands)
+		if v.DryRun {
+			v.reissue.tried = b
+			return nil
+		}
 		err := v.reissue.add(b)
 		for _, inv := range b.invoices {
 			v.reissue.numbers = append(v.reissue.numbers, inv.Number)
@@ -139,9 +149,9 @@ func (v *voiding) terms(ctx context.Context, pin *books.Pin, stillVoid []string)
 	if costs[0] == costs[1] {
 		return dated, nil
 	}
-	return nil, fmt.Errorf("%w: a price, a plan or a contract has been edited with no date since %s began, so nothing was changed. "+
+	return nil, fmt.Errorf("%w: %w since %s began, so nothing was changed. "+
 		"If the edit mends a mistake, add --prices %s, and the period costs %s. If it holds only from the day on which it was made, add --prices %s, and the period costs %s",
-		ErrConflict, d.period, PricesLatest, costs[1], PricesDated, costs[0])
+		ErrConflict, ErrUndatedEdit, d.period, PricesLatest, costs[1], PricesDated, costs[0])
 }
 
 // backdated returns the history as if every edit had been made when its object was first stored.

@@ -1,6 +1,7 @@
 package billing
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"errors"
@@ -11,7 +12,6 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/consumers/proof"
-	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/audit"
 	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/internal/sqlrows"
@@ -47,6 +47,8 @@ type VoidRequest struct {
 	Prices Prices
 	// Wait is how long streams get to deliver what they have written, before a reissue.
 	Wait time.Duration
+	// DryRun stores nothing, and needs no ID or reason.
+	DryRun bool
 }
 
 // VoidResult is what a [VoidRequest] did.
@@ -60,17 +62,16 @@ type VoidResult struct {
 	Carried []Line `json:"carried"`
 	// Committed says that a commitment stands after a void with no reissue, so a true-up may charge the amount again.
 	Committed bool `json:"committed,omitempty"`
+	// Effect is set only by a dry run, whose new invoices have no numbers.
+	Effect *Effect `json:"effect,omitempty"`
 }
 
 // Void voids an invoice and, in the same transaction, issues it again if asked to. With no reissue the tenant owes nothing for
 // the period in that currency, until a request with another ID asks for one. A retry returns what the first request did.
 func (l *Ledger) Void(ctx context.Context, req VoidRequest) (VoidResult, error) {
-	switch {
-	case !rules.IsName(req.ID):
-		return VoidResult{}, fmt.Errorf("%w: a void needs an id of 1 to 256 bytes of printable text, such as a ticket's number", ErrInvalid)
-	case strings.TrimSpace(req.Reason) == "" || !isReason(req.Reason):
-		return VoidResult{}, fmt.Errorf("%w: a void needs a reason, of at most %d bytes of text", ErrInvalid, maxReasonBytes)
-	case req.Prices != "" && (!req.Reissue || req.Prices != PricesDated && req.Prices != PricesLatest):
+	if err := checkIDAndReason("void", req.ID, req.Reason, req.DryRun); err != nil {
+		return VoidResult{}, err
+	} else if req.Prices != "" && (!req.Reissue || req.Prices != PricesDated && req.Prices != PricesLatest) {
 		return VoidResult{}, fmt.Errorf("%w: prices are %s or %s, and only a reissue takes them", ErrInvalid, PricesDated, PricesLatest)
 	}
 	if err := l.Series.checkConfirmed(ctx); err != nil {
@@ -81,17 +82,24 @@ func (l *Ledger) Void(ctx context.Context, req VoidRequest) (VoidResult, error) 
 		return VoidResult{}, err
 	}
 	deadline := time.Now().Add(req.Wait)
-	err = l.tryVoid(ctx, req, &inv, deadline)
+	v, err := l.tryVoid(ctx, req, &inv, deadline)
 	for errors.Is(err, errClosedMeanwhile) || errors.Is(err, proof.ErrOvertaken) {
-		err = l.tryVoid(ctx, req, &inv, deadline)
+		v, err = l.tryVoid(ctx, req, &inv, deadline)
 	}
 	if err != nil {
 		return VoidResult{}, fmt.Errorf("voiding %s: %w", inv.Number, err)
+	} else if req.DryRun {
+		return v.dryResult(ctx)
 	}
 	if holders, err := l.Balances.Holders(ctx); err != nil || slices.Contains(holders, inv.Tenant) {
 		l.Balances.changed(ctx, inv.Tenant)
 	}
 	return l.voidResult(ctx, inv.Number, req.Reissue)
+}
+
+// committed reports whether the invoice counts toward a commitment, or has a true-up.
+func (inv *Invoice) committed() bool {
+	return inv.Commitment != nil || slices.ContainsFunc(inv.Lines, func(l Line) bool { return l.Kind == price.Commit })
 }
 
 func (l *Ledger) voidResult(ctx context.Context, number string, reissued bool) (VoidResult, error) {
@@ -100,7 +108,7 @@ func (l *Ledger) voidResult(ctx context.Context, number string, reissued bool) (
 	if err != nil {
 		return result, err
 	}
-	result.Committed = !reissued && (inv.Commitment != nil || slices.ContainsFunc(inv.Lines, func(l Line) bool { return l.Kind == price.Commit }))
+	result.Committed = !reissued && inv.committed()
 	for i := 0; reissued && i < len(inv.Void.ReplacedBy); i++ {
 		reissue, err := l.Invoice(ctx, inv.Void.ReplacedBy[i])
 		if err != nil {
@@ -127,27 +135,33 @@ type voiding struct {
 	later []Invoice
 	// reissue is set by [voiding.stageReissue].
 	reissue *reissue
+	// repeated says that the request has been done before.
+	repeated bool
 }
 
-func (l *Ledger) tryVoid(ctx context.Context, req VoidRequest, inv *Invoice, deadline time.Time) error {
+func (l *Ledger) tryVoid(ctx context.Context, req VoidRequest, inv *Invoice, deadline time.Time) (*voiding, error) {
 	config, err := l.configHistory(ctx)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	v := &voiding{VoidRequest: req}
 	if v.draft, err = l.draft(ctx, config, inv.Period, inv.Tenant); err != nil {
-		return err
+		return nil, err
 	}
 	if v.invoice, err = l.Invoice(ctx, inv.Number); err != nil {
-		return err
+		return nil, err
 	}
+	return v, v.run(ctx, deadline)
+}
+
+func (v *voiding) run(ctx context.Context, deadline time.Time) (err error) {
 	// The ids are read after the invoice, so a twin of this request that has voided it is seen as one.
-	if done, err := v.isRetry(ctx); done || err != nil {
+	if v.repeated, err = v.isRetry(ctx); v.repeated || err != nil {
 		return err
 	}
 	if was := v.invoice.Void; was != nil && was.Reissued {
 		return fmt.Errorf("%w: it is %s, and has been issued again already; to change that, void what replaces it", ErrConflict, was)
-	} else if was != nil && !req.Reissue {
+	} else if was != nil && !v.Reissue {
 		return fmt.Errorf("%w: it is void already, under the id %q; add --reissue to issue it again", ErrConflict, was.ID)
 	}
 	if err := v.read(ctx); err != nil {
@@ -162,13 +176,16 @@ func (l *Ledger) tryVoid(ctx context.Context, req VoidRequest, inv *Invoice, dea
 		}
 		v.carried = withoutOpposites(v.carried)
 	}
-	if req.Reissue {
+	if v.Reissue {
 		defer v.discard()
 		if err := v.stageReissue(ctx, time.Until(deadline)); err != nil {
 			return err
 		}
 	}
-	return l.Series.issue(ctx, func(tx *sql.Tx, h *lastIDs) error { return v.commit(ctx, tx, h) })
+	if v.DryRun {
+		return nil
+	}
+	return v.draft.ledger.Series.issue(ctx, func(tx *sql.Tx, h *lastIDs) error { return v.commit(ctx, tx, h) })
 }
 
 // isRetry reports whether the request has been done. It is [ErrConflict] if its id is that of another.
@@ -190,7 +207,7 @@ func (v *voiding) isRetry(ctx context.Context) (bool, error) {
 		return false, fmt.Errorf("%w: id %q voided it with no reissue; to issue it again, use another id", ErrConflict, v.ID)
 	case !v.Reissue && was.reissued:
 		return false, fmt.Errorf("%w: id %q issued it again, and it is %s", ErrConflict, v.ID, &was.void)
-	case was.void.ID == v.ID && was.void.Reason != v.Reason:
+	case was.void.ID == v.ID && was.void.Reason != cmp.Or(v.Reason, was.void.Reason):
 		return false, fmt.Errorf("%w: id %q voided it for another reason (%q)", ErrConflict, v.ID, was.void.Reason)
 	}
 	return true, nil

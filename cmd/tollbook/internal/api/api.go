@@ -70,13 +70,13 @@ type Backend struct {
 // Mount adds every route, and /openapi.json, to mux.
 func Mount(mux *http.ServeMux, b *Backend) huma.API {
 	return mount(&router{logger: b.Logger, maxRows: math.MaxInt}, mux, b,
-		mountUsage, mountProof, mountBilling, mountComparison, mountBalances, mountExclusions, mountExports, mountPushes, mountWebhooks, mountLogs, mountEvents, mountEventFiles, mountConfig, mountEnforcement, mountObjects,
+		mountUsage, mountProof, mountBilling, mountStatements, mountTerms, mountComparison, mountBalances, mountExclusions, mountExports, mountPushes, mountWebhooks, mountLogs, mountEvents, mountEventFiles, mountConfig, mountEnforcement, mountObjects,
 		mountRules, mountRollouts, mountTenants, mountSuspension, mountSignUps, mountCaps, mountLinks, mountSecrets, mountNodes, mountSnapshot, mountShards, mountBackup)
 }
 
 // MountPublic adds only the routes that admit a tenant, with shorter pages.
 func MountPublic(mux *http.ServeMux, b *Backend) {
-	mount(&router{logger: b.Logger, maxRows: 1000, tenantsOnly: true}, mux, b, mountUsage, mountBilling, mountBalances, mountExports, mountTenants, mountCaps, mountLinks)
+	mount(&router{logger: b.Logger, maxRows: 1000, tenantsOnly: true}, mux, b, mountUsage, mountBilling, mountStatements, mountTerms, mountBalances, mountExports, mountTenants, mountCaps, mountLinks)
 }
 
 func mount(r *router, mux *http.ServeMux, b *Backend, groups ...func(*router, *Backend)) huma.API {

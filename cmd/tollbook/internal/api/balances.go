@@ -16,11 +16,12 @@ type balanceRequest struct {
 
 // NewGrant asks for a grant.
 type NewGrant struct {
-	ID       string `json:"id" doc:"The caller's own, such as a payment's number. A retry with it adds nothing."`
+	ID       string `json:"id" required:"false" doc:"The caller's own, such as a payment's number. A retry with it adds nothing."`
 	Amount   string `json:"amount" doc:"Such as 50.00, with at most 8 decimals."`
 	Currency string `json:"currency"`
 	Expires  string `json:"expires,omitempty" doc:"A date, which means that day's start in the tenant's time zone, or an RFC 3339 time."`
 	Reason   string `json:"reason,omitempty" doc:"For the audit trail."`
+	DryRun   bool   `json:"dry_run,omitempty" doc:"Only say what it would do. It then needs no id."`
 }
 
 type grantRequest struct {
@@ -30,13 +31,14 @@ type grantRequest struct {
 
 // GrantReceipt is a grant as it was added. It needs no usage, so a top-up works while the warehouse is down.
 type GrantReceipt struct {
-	ID        string    `json:"id"`
-	Tenant    string    `json:"tenant"`
-	Currency  string    `json:"currency"`
-	Amount    string    `json:"amount"`
-	AddedAt   time.Time `json:"added_at"`
-	ExpiresAt time.Time `json:"expires_at,omitzero"`
-	RevokedAt time.Time `json:"revoked_at,omitzero"`
+	ID        string          `json:"id"`
+	Tenant    string          `json:"tenant"`
+	Currency  string          `json:"currency"`
+	Amount    string          `json:"amount"`
+	AddedAt   time.Time       `json:"added_at"`
+	ExpiresAt time.Time       `json:"expires_at,omitzero"`
+	RevokedAt time.Time       `json:"revoked_at,omitzero"`
+	Effect    *billing.Effect `json:"effect,omitempty" doc:"Only in a dry run."`
 }
 
 type revokeGrantRequest struct {
@@ -69,11 +71,7 @@ func mountBalances(r *router, b *Backend) {
 		})
 	register(r, objectOperation("POST /tenants/{id}/grants", "Add to a tenant's balance, once for each id", tokens.RoleFinance),
 		func(ctx context.Context, in *grantRequest) (*grantResponse, error) {
-			g, added, err := b.Ledger.Balances.Add(ctx, billing.GrantRequest{
-				ID: in.Body.ID, Tenant: in.id, Amount: in.Body.Amount, Currency: in.Body.Currency, Expires: in.Body.Expires,
-				Reason: in.Body.Reason, Actor: callerOf(ctx).name,
-			})
-			return &grantResponse{!added, GrantReceipt{g.ID, g.Tenant, g.Currency, price.FormatExact(g.Amount, g.Currency), g.AddedAt, g.ExpiresAt, g.RevokedAt}}, err
+			return addGrant(ctx, b.Ledger.Balances, in)
 		})
 	handle(r, objectOperation("POST /tenants/{id}/grants/{grant}/revoke", "Take back the unused part of a grant", tokens.RoleFinance),
 		func(ctx context.Context, in *revokeGrantRequest) (billing.Revocation, error) {
@@ -81,4 +79,20 @@ func mountBalances(r *router, b *Backend) {
 				ID: in.Grant, Tenant: in.id, Reason: in.Reason, Actor: callerOf(ctx).name, Wait: time.Duration(in.WaitMS) * time.Millisecond,
 			})
 		})
+}
+
+func addGrant(ctx context.Context, balances *billing.Balances, in *grantRequest) (_ *grantResponse, err error) {
+	req := billing.GrantRequest{
+		ID: in.Body.ID, Tenant: in.id, Amount: in.Body.Amount, Currency: in.Body.Currency, Expires: in.Body.Expires,
+		Reason: in.Body.Reason, Actor: callerOf(ctx).name,
+	}
+	var g billing.Grant
+	var added bool
+	var effect *billing.Effect
+	if !in.Body.DryRun {
+		g, added, err = balances.Add(ctx, req)
+	} else if g, effect, err = balances.Try(ctx, req); err == nil {
+		added = !effect.Repeated
+	}
+	return &grantResponse{!added, GrantReceipt{g.ID, g.Tenant, g.Currency, price.FormatExact(g.Amount, g.Currency), g.AddedAt, g.ExpiresAt, g.RevokedAt, effect}}, err
 }

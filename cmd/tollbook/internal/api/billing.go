@@ -15,15 +15,18 @@ import (
 // Due takes the place of the period in a close's path, and means every period that has ended.
 const Due = "due"
 
-// The problem types by which a client tells why nothing was issued. Both have the status 409.
+// The problem types by which a client tells why nothing was issued. All have the status 409.
 const (
 	ProblemNotApproved = "urn:tollbook:amounts-changed"
 	ProblemRestored    = "urn:tollbook:restored"
+	ProblemUndatedEdit = "urn:tollbook:undated-edit"
 )
 
 // typedRefusal gives those refusals their types, and returns any other error as it is.
 func typedRefusal(err error) error {
-	for problemType, refusal := range map[string]error{ProblemNotApproved: billing.ErrNotApproved, ProblemRestored: billing.ErrRestored} {
+	for problemType, refusal := range map[string]error{
+		ProblemNotApproved: billing.ErrNotApproved, ProblemRestored: billing.ErrRestored, ProblemUndatedEdit: billing.ErrUndatedEdit,
+	} {
 		if errors.Is(err, refusal) {
 			return &huma.ErrorModel{Type: problemType, Title: http.StatusText(http.StatusConflict), Status: http.StatusConflict, Detail: err.Error()}
 		}
@@ -93,18 +96,6 @@ type InvoiceNumber struct {
 	Number string `path:"number" doc:"Such as INV-000012."`
 }
 
-// Credit asks for a credit note.
-type Credit struct {
-	ID     string `json:"id" doc:"The caller's own, such as a ticket's number. A retry with it returns the same note."`
-	Amount string `json:"amount" doc:"In the invoice's currency, such as 12.50."`
-	Reason string `json:"reason"`
-}
-
-type creditRequest struct {
-	InvoiceNumber
-	Body Credit
-}
-
 // LineParams names an invoice's line, and picks a page of the records behind it.
 type LineParams struct {
 	Line  string `path:"line" doc:"Such as INV-000012.3."`
@@ -157,13 +148,7 @@ func mountBilling(r *router, b *Backend) {
 		func(ctx context.Context, in *InvoiceNumber) (billing.Invoice, error) {
 			return h.ledger.Invoice(ctx, in.Number)
 		})
-	handle(r, operation("POST /invoices/{number}/credits", "Issue a credit note, once for each id", tokens.RoleFinance),
-		func(ctx context.Context, in *creditRequest) (billing.CreditNote, error) {
-			note, err := h.ledger.Credit(ctx, billing.CreditRequest{
-				ID: in.Body.ID, Invoice: in.Number, Amount: in.Body.Amount, Reason: in.Body.Reason, Actor: callerOf(ctx).name,
-			})
-			return note, typedRefusal(err)
-		})
+	handle(r, operation("POST /invoices/{number}/credits", "Issue a credit note, once for each id", tokens.RoleFinance), h.credit)
 	handle(r, operation("POST /invoices/{number}/void", "Void an invoice and, if asked, issue it again, once for each id", tokens.RoleFinance), h.void)
 	handle(r, operation("GET /lines/{line}", "Show the usage behind an invoice's line", tokens.RoleFinance),
 		func(ctx context.Context, in *LineParams) (billing.Explanation, error) {

@@ -47,7 +47,8 @@ func addGrantCommand(conn *connector) *cobra.Command {
 	cmd.Flags().StringVar(&grant.ID, "id", "", "a `key` of your own, such as a payment's number, which makes a retry safe")
 	cmd.Flags().StringVar(&grant.Expires, "expires", "", "a `date`, for that day's start in the tenant's time zone, or an RFC 3339 time")
 	cmd.Flags().StringVar(&grant.Reason, "reason", "", "why, for the audit trail")
-	required(cmd, "amount", "currency", "id")
+	required(cmd, "amount", "currency")
+	dryRunFlag(cmd, &grant.DryRun, "id")
 	var repeated bool
 	add := func(ctx context.Context, c *client.Client, args []string) (g api.GrantReceipt, err error) {
 		if cmd.Flags().Changed("expires") && grant.Expires == "" {
@@ -63,6 +64,9 @@ func addGrantCommand(conn *connector) *cobra.Command {
 		return g, err
 	}
 	return apiCommand(conn, cmd, ofTenant(cmd, add), func(g api.GrantReceipt) view {
+		if g.Effect != nil {
+			return effectView(g.Effect)
+		}
 		v := view{rows: newTable("id", "tenant", "amount", "currency", "added_at", "expires_at").
 			add(text(g.ID), text(g.Tenant), decimal(g.Amount), text(g.Currency), timestamp(g.AddedAt), timestamp(g.ExpiresAt))}
 		note := func(found bool, remark string) {

@@ -19,7 +19,7 @@ import (
 
 func billCommand(conn *connector, out *printer) *cobra.Command {
 	return group("bill", "Close periods into invoices, and explain them",
-		quoteCommand(out), previewCommand(conn, out), conn.issuing(closeCommand(conn, out)), invoicesCommand(conn, out), explainCommand(conn),
+		quoteCommand(out), previewCommand(conn, out), conn.issuing(closeCommand(conn, out)), invoicesCommand(conn, out), explainCommand(conn), statementCommand(conn),
 		conn.issuing(creditCommand(conn)), conn.issuing(voidCommand(conn)), pushCommand(conn), exportCommand(conn, out), numbersCommand(conn), confirmCommand(conn))
 }
 
@@ -291,11 +291,17 @@ func creditCommand(conn *connector) *cobra.Command {
 	cmd.Flags().StringVar(&credit.Amount, "amount", "", "the `amount` to take off, in the invoice's currency")
 	cmd.Flags().StringVar(&credit.Reason, "reason", "", "why; the tenant can read it")
 	cmd.Flags().StringVar(&credit.ID, "id", "", "a `key` of your own, such as a ticket's number, which makes a retry safe")
-	required(cmd, "invoice", "amount", "reason", "id")
-	issue := func(ctx context.Context, c *client.Client, _ []string) (billing.CreditNote, error) {
-		return send[billing.CreditNote](http.MethodPost, "/invoices/%s/credits", nil, &credit)(ctx, c, []string{invoice})
+	required(cmd, "invoice", "amount")
+	dryRunFlag(cmd, &credit.DryRun, "reason", "id")
+	issue := func(ctx context.Context, c *client.Client, _ []string) (api.CreditReceipt, error) {
+		return send[api.CreditReceipt](http.MethodPost, "/invoices/%s/credits", nil, &credit)(ctx, c, []string{invoice})
 	}
-	return apiCommand(conn, cmd, issue, func(note billing.CreditNote) view { return view{rows: creditTable([]billing.CreditNote{note})} })
+	return apiCommand(conn, cmd, issue, func(r api.CreditReceipt) view {
+		if r.Effect != nil {
+			return effectView(r.Effect)
+		}
+		return view{rows: creditTable([]billing.CreditNote{r.CreditNote})}
+	})
 }
 
 func numbersCommand(conn *connector) *cobra.Command {

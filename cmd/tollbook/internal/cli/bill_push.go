@@ -64,7 +64,8 @@ func (conn *connector) withStripe(cmd *cobra.Command) *cobra.Command {
 // --stripe-auto-push and no running server, it pushes them before it ends.
 func (conn *connector) issuing(cmd *cobra.Command) *cobra.Command {
 	beforeRun(conn.withStripe(cmd), func([]string) error {
-		if conn.stripe == nil || !conn.stripe.Automatic {
+		dryRun, _ := cmd.Flags().GetBool("dry-run") // false for a command with no such flag
+		if conn.stripe == nil || !conn.stripe.Automatic || dryRun {
 			conn.stripe = nil
 			return nil
 		}

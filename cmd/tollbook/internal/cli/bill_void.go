@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"fmt"
 	"net/http"
 	"strings"
 
@@ -33,7 +34,8 @@ until you run this again with --reissue and another --id.`,
 	cmd.Flags().BoolVar(&void.Reissue, "reissue", false, "issue it again, under the next number")
 	prices := &choice{"", []string{string(billing.PricesDated), string(billing.PricesLatest)}}
 	cmd.Flags().Var(prices, "prices", "whether an edit with no date holds from the day it was made (dated) or for the whole period (latest); a reissue asks if it matters")
-	required(cmd, "invoice", "reason", "id")
+	required(cmd, "invoice")
+	dryRunFlag(cmd, &void.DryRun, "reason", "id")
 	q := boundedWaitFlag(cmd)
 	beforeRun(cmd, func([]string) error {
 		if void.Prices = billing.Prices(prices.value); void.Prices != "" && !void.Reissue {
@@ -47,6 +49,16 @@ until you run this again with --reissue and another --id.`,
 }
 
 func voidView(result *billing.VoidResult, reissued bool) view {
+	if result.Effect != nil {
+		var remarks []string
+		for _, n := range result.CreditNotes {
+			remarks = append(remarks, fmt.Sprintf("%s, for %s %s, would count for nothing.", n.Number, n.Amount, n.Currency))
+		}
+		if result.Committed {
+			remarks = append(remarks, "The tenant's commitment stands, so a true-up may charge the amount again.")
+		}
+		return effectView(result.Effect, remarks...)
+	}
 	rows := newTable("voided", "reissue", "total", "currency")
 	for _, inv := range result.Invoices {
 		rows.add(text(result.Voided), text(inv.Number), decimal(inv.Total), text(inv.Currency))

@@ -51,7 +51,7 @@ one is corrected on the tenant's next invoice. Records that arrive later and mat
 	for _, f := range flags {
 		cmd.Flags().StringVar(f.into, f.name, "", f.usage)
 	}
-	cmd.Flags().BoolVar(&e.DryRun, "dry-run", false, "only show what it is worth")
+	cmd.Flags().BoolVar(&e.DryRun, "dry-run", false, "only show what it is worth, and the tenant's money before and after")
 	required(cmd, "tenant")
 	beforeRun(cmd, func([]string) error {
 		for _, f := range flags { // an unset shell variable must not widen an exclusion
@@ -71,7 +71,15 @@ one is corrected on the tenant's next invoice. Records that arrive later and mat
 		case r.Repeated:
 			return worthView(r, "Excluded", "This exclusion had been made already, so nothing has changed.")
 		case r.DryRun:
-			return worthView(r, "Would exclude", "This was a dry run, so nothing has changed.")
+			effect := effectView(r.Effect)
+			v := worthView(r, "Would exclude", effect.after...)
+			worth := v.text
+			v.text = func(p page) {
+				worth(p)
+				p.line("")
+				effect.text(p)
+			}
+			return v
 		}
 		return worthView(r, "Excluded")
 	})

@@ -20,14 +20,7 @@ import (
 
 func tenantsCommand(conn *connector) *cobra.Command {
 	o := objectKind[api.TenantView]{conn, "tenant", "contoso", []string{"plan", "timezone", "name", "external_id"}, func(v api.TenantView) (api.State, []cell) {
-		var plans []string
-		for _, dated := range v.Plan {
-			if !dated.From.IsZero() {
-				dated.Plan += " from " + dated.From.String()
-			}
-			plans = append(plans, dated.Plan)
-		}
-		plan := text(strings.Join(plans, ", "))
+		plan := text(plansText(v.Plan))
 		if v.Suspended {
 			plan.shown += " (suspended)"
 		}
@@ -40,7 +33,7 @@ func tenantsCommand(conn *connector) *cobra.Command {
 	remove := o.delete()
 	remove.Short = "Delete a tenant, and revoke its keys and tokens for good; its invoices and usage stay"
 	return group("tenants", "Manage tenants", o.list("external-id"), o.get(), signUpCommand(conn), o.put(), remove, o.versions(), o.rollBack(),
-		suspendCommand(conn), resumeCommand(conn), limits, capCommand(conn), contractCommand(conn))
+		suspendCommand(conn), resumeCommand(conn), limits, capCommand(conn), termsCommand(conn), planCommand(conn), contractCommand(conn))
 }
 
 func capCommand(conn *connector) *cobra.Command {
