@@ -100,6 +100,7 @@ type Gateway struct {
 	longBodies     longBodies
 	tunnels        sync.Map // of *tunnel, to nil
 	transports     sync.Map // of each proxy's *http.Transport, to nil
+	reverseProxies sync.Map // of *proxy, to nil
 	failureLogged  rate.Sometimes
 	badMeterLogged rate.Sometimes
 
@@ -171,7 +172,7 @@ func (g *Gateway) guard(defaultUpstream string, bodyStall time.Duration, next ht
 		g.inFlight.Add(1)
 		x := g.exchanges.Get().(*exchange)
 		r := &response{
-			w: w, x: x, client: req.Context(), work: req.Context(), bodyStall: bodyStall,
+			w: w, x: x, client: req.Context(), work: req.Context(), bodyStall: bodyStall, call: grpcCallOf(req),
 			head: req.Method == http.MethodHead, unreadBody: req.ContentLength != 0, abortStatus: http.StatusInternalServerError,
 		}
 		returned := false

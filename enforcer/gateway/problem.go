@@ -64,7 +64,10 @@ func plainProblem(status int, detail string) problem {
 }
 
 func (r *response) refuse(p problem) {
-	r.ownProblem = true
+	if r.ownProblem = true; r.call != nil {
+		r.refuseCall(p)
+		return
+	}
 	if p.RequestID = r.headers.requestID()[0]; r.forModel {
 		p.repeatForModelClients()
 	}

@@ -2,12 +2,10 @@ package gateway
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"log/slog"
 	"net"
 	"net/http"
-	"net/http/httptrace"
 	"net/http/httputil"
 	"net/url"
 	"path"
@@ -16,23 +14,15 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/net/http/httpguts"
 	"golang.org/x/time/rate"
-
-	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
 const (
-	defaultDialTimeout     = 5 * time.Second
-	defaultResponseTimeout = time.Minute
+	defaultDialTimeout = 5 * time.Second
+	// defaultResponseTimeout is how long OpenAI's and Anthropic's clients wait for an answer that is not streamed.
+	defaultResponseTimeout = 10 * time.Minute
 	defaultStallTimeout    = time.Minute
-	// defaultAnswerTimeout is how long OpenAI's and Anthropic's clients wait for an answer that is not streamed.
-	defaultAnswerTimeout = 10 * time.Minute
-
-	// idleConns is generous because net/http's 2 for a host would have a busy
-	// proxy open a connection for nearly every request, and run out of ports.
-	idleConns              = 1024
-	idleConnTimeout        = 50 * time.Second
-	maxUpstreamHeaderBytes = 1 << 20
 	copyBufferBytes        = 32 << 10
 )
 
@@ -42,100 +32,83 @@ type ProxyOptions struct {
 	Upstream string
 	// DialTimeout bounds connecting, and again the TLS handshake. It is 5 seconds if 0.
 	DialTimeout time.Duration
-	// ResponseTimeout bounds the wait from the end of the request's body to the
-	// response's header. If 0 it is one minute, or ten on a route with meters in the body.
+	// ResponseTimeout is the timeout of routes and services that name none. If 0 it is ten minutes, and a gRPC call has none.
 	ResponseTimeout time.Duration
 	// StallTimeout bounds the wait for a client to take more of the response or, until
 	// that has started, to send more of its body. It is one minute if 0. A body
-	// that keeps moving has no deadline.
+	// that keeps moving has no deadline, nor has a gRPC call's.
 	StallTimeout time.Duration
+	// Secrets lists the variables and files that upstream_headers may read: each a name or an absolute path, or the start
+	// of one and then *. With =HOST after it, only that host and port may get it. It is [DefaultSecrets] if nil.
+	Secrets []string
 }
 
 type proxy struct {
-	gateway  *Gateway
-	fallback *url.URL
-	stall    time.Duration
-	known    atomic.Pointer[upstreams]
-	reverse  httputil.ReverseProxy // each request runs a copy with its own hooks
-	patient  *http.Transport       // for routes with meters in the body, whose header may come only when all the work is done
-	logged   rate.Sometimes
+	gateway    *Gateway
+	opts       ProxyOptions
+	stall      time.Duration
+	transports [protocolCount]*http.Transport
+	reverse    httputil.ReverseProxy // each request runs a copy with its own hooks
+	logged     rate.Sometimes
+
+	known    atomic.Pointer[destinations]
+	updating sync.Mutex
 
 	heldAhead atomic.Int64 // bytes of responses that slow clients have yet to take
 }
 
 // Proxy returns a handler that decides and records each request as
-// [Gateway.Wrap] does, and passes those allowed to their service's upstream.
+// [Gateway.Wrap] does, and passes those allowed to an upstream of their service.
 // Do not wrap it again.
 func (g *Gateway) Proxy(opts ProxyOptions) (http.Handler, error) {
-	p := &proxy{gateway: g, stall: cmp.Or(opts.StallTimeout, defaultStallTimeout), logged: rate.Sometimes{Interval: time.Second}}
-	if opts.Upstream != "" {
-		u, err := url.Parse(opts.Upstream)
-		if err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
-			return nil, errors.New("the upstream is not an http or https URL; give one such as http://127.0.0.1:9000")
-		}
-		p.fallback = u
+	if u, err := url.Parse(opts.Upstream); opts.Upstream != "" && (err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https") {
+		return nil, errors.New("the upstream is not an http or https URL; give one such as http://127.0.0.1:9000")
 	}
-	dialTimeout := cmp.Or(opts.DialTimeout, defaultDialTimeout)
-	transport := func(responseTimeout time.Duration) *http.Transport {
-		// With no Proxy set, HTTP_PROXY in the environment has no effect.
-		t := &http.Transport{
-			DialContext:            dialRefusingLoops(&net.Dialer{Timeout: dialTimeout}),
-			TLSHandshakeTimeout:    dialTimeout,
-			ResponseHeaderTimeout:  cmp.Or(opts.ResponseTimeout, responseTimeout),
-			ExpectContinueTimeout:  time.Second,
-			MaxIdleConns:           4 * idleConns,
-			MaxIdleConnsPerHost:    idleConns,
-			IdleConnTimeout:        idleConnTimeout,
-			MaxResponseHeaderBytes: maxUpstreamHeaderBytes,
-			DisableCompression:     true,
-			ForceAttemptHTTP2:      true,
-		}
-		g.transports.Store(t, nil)
-		return t
+	if opts.Secrets == nil {
+		opts.Secrets = DefaultSecrets()
 	}
-	p.patient = transport(defaultAnswerTimeout)
-	p.reverse = httputil.ReverseProxy{
-		Transport:  transport(defaultResponseTimeout),
-		BufferPool: new(copyBuffers),
-		ErrorLog:   slog.NewLogLogger(g.log.Handler(), slog.LevelWarn),
+	p := &proxy{
+		gateway: g, opts: opts, stall: cmp.Or(opts.StallTimeout, defaultStallTimeout), logged: rate.Sometimes{Interval: time.Second},
+		reverse: httputil.ReverseProxy{BufferPool: new(copyBuffers), ErrorLog: slog.NewLogLogger(g.log.Handler(), slog.LevelWarn)},
 	}
+	for over := range protocolCount {
+		p.transports[over] = newTransport(over, cmp.Or(opts.DialTimeout, defaultDialTimeout))
+		g.transports.Store(p.transports[over], nil)
+	}
+	p.known.Store(new(destinations))
+	p.destinations() // so that a secret that is missing is logged at the start
+	g.reverseProxies.Store(p, nil)
 	return g.guard(cmp.Or(opts.Upstream, sameUpstream), p.stall, p), nil
-}
-
-var errLoop = errors.New("the upstream is the gateway's own address; name the server that is behind it")
-
-// dialRefusingLoops refuses to connect to the address that the request came in on. A request would otherwise
-// loop through the gateway, and be charged each time, until sockets ran out.
-func dialRefusingLoops(dialer *net.Dialer) func(context.Context, string, string) (net.Conn, error) {
-	return func(ctx context.Context, network, address string) (net.Conn, error) {
-		conn, err := dialer.DialContext(ctx, network, address)
-		if own, ok := ctx.Value(http.LocalAddrContextKey).(net.Addr); err == nil && ok && own.String() == conn.RemoteAddr().String() {
-			return nil, errors.Join(errLoop, conn.Close())
-		}
-		return conn, err
-	}
 }
 
 func (p *proxy) ServeHTTP(w http.ResponseWriter, in *http.Request) {
 	r := w.(*response) // Proxy puts nothing between the two
-	upstream := cmp.Or(p.upstreamOf(r.x.decision.Service), p.fallback)
-	if upstream == nil {
-		r.refuse(plainProblem(http.StatusBadGateway, "No upstream is configured for this service."))
+	route := r.x.decision.Endpoint()
+	d := p.destinations()[route.Service]
+	secrets, ok := d.admit(r, in)
+	if !ok {
 		return
 	}
 	r.abortStatus, r.stall = http.StatusBadGateway, p.stall
+	if upgrade := in.Header["Upgrade"]; upgrade != nil && httpguts.HeaderValuesContainsToken(upgrade, "h2c") {
+		delete(in.Header, "Upgrade") // further requests would pass through the tunnel, undecided and free
+	}
 	if r.readsBody() && !p.prepare(r, in) {
 		return
 	}
-	proxied := &proxiedRequest{proxy: p, response: r, in: in, upstream: upstream}
-	defer proxied.body.disableDeadline()
-	reverse := p.reverse
-	if r.body != nil {
-		reverse.Transport = p.patient
+	over := overHTTP
+	if r.call != nil {
+		over = overGRPC
+		defer r.endBrokenCall()
 	}
-	reverse.Rewrite, reverse.ModifyResponse, reverse.ErrorHandler = proxied.rewrite, proxied.answered, proxied.failed
-	sending := &httptrace.ClientTrace{WroteHeaders: func() { r.delivered.Store(true) }}
-	reverse.ServeHTTP(r, in.WithContext(httptrace.WithClientTrace(in.Context(), sending)))
+	proxied := &proxiedRequest{proxy: p, response: r, in: in, secrets: secrets, sender: sender{
+		response: r, pool: &d.pool, over: over, transport: p.transports[over], deadline: headerDeadline{timeout: p.timeoutOf(route, d, over)},
+	}}
+	defer proxied.end()
+	reverse := p.reverse
+	reverse.Transport, reverse.Rewrite, reverse.ModifyResponse, reverse.ErrorHandler = &proxied.sender, proxied.rewrite, proxied.answered, proxied.failed
+	reverse.ServeHTTP(r, in.WithContext(proxied.sender.start(in.Context())))
+	proxied.returned = true
 	proxied.setFinalDeadlines()
 }
 
@@ -157,26 +130,6 @@ func (p *proxy) prepare(r *response, in *http.Request) (ok bool) {
 	return err == nil
 }
 
-// upstreams are a snapshot's upstream URLs, by service.
-type upstreams struct {
-	snapshot *rules.Snapshot
-	urls     map[string]*url.URL
-}
-
-func (p *proxy) upstreamOf(service string) *url.URL {
-	snapshot, known := p.gateway.enforcer.Snapshot(), p.known.Load()
-	if known == nil || known.snapshot != snapshot {
-		known = &upstreams{snapshot, map[string]*url.URL{}}
-		for name, s := range snapshot.Services() {
-			if len(s.Upstream) > 0 {
-				known.urls[name], _ = url.Parse(s.Upstream[0]) // a snapshot is valid
-			}
-		}
-		p.known.Store(known)
-	}
-	return known.urls[service]
-}
-
 type copyBuffers struct{ pool sync.Pool }
 
 func (c *copyBuffers) Get() []byte {
@@ -193,8 +146,10 @@ type proxiedRequest struct {
 	*proxy
 	response *response
 	in       *http.Request
-	upstream *url.URL
+	secrets  http.Header
 	body     watchedBody
+	sender   sender
+	returned bool // the reverse proxy did, and did not abort the response
 }
 
 func (p *proxiedRequest) rewrite(pr *httputil.ProxyRequest) {
@@ -202,16 +157,42 @@ func (p *proxiedRequest) rewrite(pr *httputil.ProxyRequest) {
 	// differently from the upstream. The gateway reads none.
 	pr.Out.URL.RawQuery = pr.In.URL.RawQuery
 	resolveDots(pr.Out.URL)
-	pr.SetURL(p.upstream)
 	p.response.x.forwarding.pass(pr)
 	// The id is set again, because a client can have any header dropped by naming it in Connection.
 	pr.Out.Header[requestIDHeader] = p.response.headers.requestID()
-	if pr.Out.Body != nil {
-		p.body.watch(pr.Out.Body, p.response.w, p.stall)
-		pr.Out.Body, p.response.unreadBody = &p.body, false
-		// Otherwise net/http discards the rest of an HTTP/1 body once the response starts.
-		_ = http.NewResponseController(p.response).EnableFullDuplex() // a writer that does not support it is used as it is
+	if p.secrets != nil {
+		setSecrets(pr.Out.Header, p.secrets)
 	}
+	if pr.Out.Body != nil {
+		p.passBody(pr.Out)
+	}
+}
+
+func (p *proxiedRequest) passBody(out *http.Request) {
+	if p.body.watch(out.Body, p.response.w, p.stall); p.response.call != nil {
+		p.body.disableDeadline() // a stream may be quiet for any time
+	}
+	kept := &keptBody{source: &p.body, in: p.in, deadline: &p.sender.deadline}
+	p.sender.body, p.response.unreadBody, out.GetBody = kept, false, kept.fromStart
+	out.Body, _ = kept.fromStart() // nothing has been read yet
+	// Otherwise net/http discards the rest of an HTTP/1 body once the response starts.
+	_ = http.NewResponseController(p.response).EnableFullDuplex() // a writer that does not support it is used as it is
+}
+
+var errBrokeOff = errors.New("the upstream broke off during a response's body")
+
+// end tells the upstream's health how a response that began has ended.
+func (p *proxiedRequest) end() {
+	r, s := p.response, &p.sender
+	switch {
+	case r.upstream == nil && r.tunnel == nil:
+	case p.returned:
+		s.upstream.completed(s.over)
+	case !r.broken && r.client.Err() == nil && !p.body.failed.Load() && !r.heldUpUpstream() && !r.call.pastDeadline():
+		s.upstream.failed(s.over, errBrokeOff)
+	}
+	p.body.disableDeadline()
+	s.stop()
 }
 
 func (p *proxiedRequest) answered(res *http.Response) error {
@@ -273,9 +254,12 @@ func (p *proxiedRequest) failed(_ http.ResponseWriter, _ *http.Request, err erro
 	default:
 		r.refuse(plainProblem(http.StatusBadGateway, "The upstream service could not be reached, or gave no valid answer."))
 	}
+	if p.sender.upstream == nil {
+		return // the reverse proxy refused the request itself
+	}
 	p.logged.Do(func() {
 		p.gateway.log.Warn("upstream failed; this is logged at most once a second",
-			"upstream", p.upstream.Host, "request_id", r.headers.requestID()[0], "error", err)
+			"upstream", p.sender.upstream.url.Host, "request_id", r.headers.requestID()[0], "error", err)
 	})
 }
 

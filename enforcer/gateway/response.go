@@ -66,6 +66,7 @@ type response struct {
 	writing   time.Duration
 	readAhead *readAheadBody // nil unless the proxy serves a route with meters
 
+	call     *grpcCall // nil unless the request is one
 	asked    *Question // nil unless another proxy holds the request
 	forModel bool      // the route has a usage format
 	// These are for a body that is read before the decision: see [response.readBounds].
@@ -89,7 +90,7 @@ func (r *response) WriteHeader(status int) {
 	h := r.w.Header()
 	r.headers.stamp(h)
 	if r.x != nil {
-		if r.x.answered(status, h); r.body != nil {
+		if r.x.answered(r.call.noteHeader(status, h), h); r.body != nil {
 			r.startBody(status, h)
 		}
 	}
@@ -115,6 +116,9 @@ func (r *response) Write(p []byte) (int, error) {
 		return 0, errEnded
 	case r.status == 0:
 		r.WriteHeader(http.StatusOK)
+	}
+	if r.call != nil && r.written == 0 && len(p) > 0 {
+		r.call.noteFirstByte(p[0])
 	}
 	end := r.written + int64(len(p))
 	switch {
@@ -216,6 +220,9 @@ func (r *response) complete(status int) error {
 }
 
 func (r *response) record(status int) bool {
+	if r.call != nil {
+		status = r.callStatus(status)
+	}
 	return r.x.record(status, r.written-r.discarded, r.delivered.Load())
 }
 

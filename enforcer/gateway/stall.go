@@ -46,6 +46,7 @@ func (r *response) limitWrite() (lift func()) {
 type watchedBody struct {
 	io.ReadCloser
 	ended, failed, stalled atomic.Bool
+	closed                 atomic.Bool // by the gateway, so a read that fails is not the client's doing
 
 	stall   time.Duration
 	timer   *time.Timer
@@ -100,6 +101,7 @@ func (b *watchedBody) holdFailures(wait *meterWait) {
 }
 
 func (b *watchedBody) Close() error {
+	b.closed.Store(true)
 	b.mu.Lock()
 	if b.wait != nil {
 		b.release()
@@ -130,7 +132,7 @@ func (b *watchedBody) readInTime(p []byte) (int, error) {
 	b.timer.Stop()
 	if errors.Is(err, io.EOF) {
 		b.ended.Store(true)
-	} else if err != nil {
+	} else if err != nil && !b.closed.Load() {
 		b.failed.Store(true)
 	}
 	return n, err
