@@ -23,7 +23,7 @@ const (
 	shardMask         = maxShards - 1
 )
 
-// callerCache remembers, for an API key on a route, who the caller is and where its counters
+// callerCache remembers, for an API key or a [Token] on a route, who the caller is and where its counters
 // are. Finding that out takes a SHA-256 and a chain of five table look-ups, which among
 // thousands of keys costs more than the rest of a decision.
 //
@@ -68,6 +68,14 @@ type cachedLimits struct {
 // collide with a key on purpose one must have it, and anyone else has to guess 128 bits.
 type fingerprint [2]uint64
 
+// callersOf returns how many callers to cache. The configuration does not say how many have tokens.
+func callersOf(snapshot *rules.Snapshot) int {
+	if len(snapshot.Issuers()) > 0 {
+		return snapshot.Keys() + roomyCacheEntries
+	}
+	return snapshot.Keys()
+}
+
 // sizedFor returns c, which may be nil, or a larger cache if that many keys need one.
 // An enforcer that is to hold few counters gets a small cache too.
 func (c *callerCache) sizedFor(keys, maxKeys int) *callerCache {
@@ -91,6 +99,12 @@ type cacheLookup struct {
 
 func (c *callerCache) find(key string, endpoint *rules.Endpoint, l *cacheLookup) {
 	l.key[0] = maphash.String(c.seeds[0], key)
+	c.probe(endpoint, l)
+	l.key[1] = maphash.String(c.seeds[1], key)
+}
+
+// probe fills in a look-up from the first half of its key.
+func (c *callerCache) probe(endpoint *rules.Endpoint, l *cacheLookup) {
 	hash, mask := l.key[0]+endpoint.ID.Lo, uint64(len(c.index)-1)
 	l.tag, l.cell = uint32(hash>>32)&^entryMask|maxCacheEntries, &c.index[(hash+hash>>32%cacheProbes)&mask]
 	for i := range uint64(cacheProbes) {
@@ -104,7 +118,6 @@ func (c *callerCache) find(key string, endpoint *rules.Endpoint, l *cacheLookup)
 			break
 		}
 	}
-	l.key[1] = maphash.String(c.seeds[1], key)
 }
 
 // warm reads an entry and its counters, only so that the processor fetches them from memory

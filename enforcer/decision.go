@@ -21,6 +21,8 @@ type Request struct {
 	Tenant string
 	// Caller is set where the caller has been looked up already, as from a field of a log. Leave Key empty then.
 	Caller *Caller
+	// Token is set where the caller has sent a JWT, and that has been verified. Leave Key empty then.
+	Token *Token
 
 	Host   string
 	Method string
@@ -48,10 +50,15 @@ func (r *Request) Route(snapshot *rules.Snapshot) *rules.Endpoint {
 const (
 	PolicyNoCredential    = "no-credential"
 	PolicyUnknownKey      = "unknown-key"
-	PolicyUnknownTenant   = "unknown-tenant"  // named by a proxy, and there is no default plan
+	PolicyUnknownTenant   = "unknown-tenant"  // named by a proxy or a token, and there is no default plan
 	PolicyInactiveTenant  = "inactive-tenant" // before its start, or past its end
 	PolicySuspendedTenant = "suspended-tenant"
 	PolicyExpiredKey      = "expired-key"
+
+	PolicyInvalidToken      = "invalid-token"
+	PolicyExpiredToken      = "expired-token"
+	PolicyAmbiguousTenant   = "ambiguous-tenant"   // a token names an external_id that several tenants have
+	PolicyIssuerUnavailable = "issuer-unavailable" // a token cannot be checked without keys that the gateway lacks
 )
 
 // PolicyCapacity is the policy of a shed, whose scope is overload.
@@ -181,6 +188,9 @@ func (d *Decision) begin(snapshot *rules.Snapshot, route *rules.Endpoint) {
 	d.snapshot, d.endpoint, d.Degraded, d.leases = snapshot, route, false, nil
 	d.route, d.costing, d.settled = nil, nil, false
 }
+
+// CallerAccepted reports whether the caller is known and may be served. Only on an exempt route is a request allowed without that.
+func (d *Decision) CallerAccepted() bool { return d.Tenant != "" && refusalOf(&d.standing) == "" }
 
 // Endpoint returns the request's route, which the caller must not change.
 func (d *Decision) Endpoint() *rules.Endpoint { return d.endpoint }

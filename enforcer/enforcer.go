@@ -92,7 +92,7 @@ func (e *Enforcer) SetSnapshot(snapshot *rules.Snapshot) {
 	last := e.inForce.Load()
 	e.inForce.Store(&ruleset{
 		serial: last.serial + 1, snapshot: snapshot,
-		cache: last.cache.sizedFor(snapshot.Keys(), e.maxKeys), services: e.servicesOf(snapshot, last.services),
+		cache: last.cache.sizedFor(callersOf(snapshot), e.maxKeys), services: e.servicesOf(snapshot, last.services),
 	})
 	if e.leases != nil {
 		e.leases.SetSnapshot(snapshot.Number(), ceilingSizes(snapshot))
@@ -114,6 +114,9 @@ func (e *Enforcer) Decide(req *Request, now time.Time, d *Decision) {
 	cacheable := req.Key != "" && inForce.snapshot.Keys() > 0 && !namedByProxy(inForce.snapshot, req) && !d.Exempt
 	if cacheable {
 		inForce.cache.find(req.Key, d.endpoint, &lookup)
+	} else if req.Token != nil && nowUS < req.Token.expiresUS && inForce.cache != nil && !d.Exempt {
+		cacheable, lookup.key = true, req.Token.id
+		inForce.cache.probe(d.endpoint, &lookup)
 	}
 	locked, cached := e.acquireCached(inForce, &lookup, nowUS, d)
 	if !cached {

@@ -30,6 +30,8 @@ func (e *Enforcer) identify(req *Request, nowUS int64, d *Decision) {
 	policy := PolicyUnknownKey
 	if req.Caller != nil {
 		p, policy = req.Caller.Principal, req.Caller.Policy
+	} else if req.Token != nil {
+		p, policy = req.Token.principal(d.snapshot, nowUS)
 	} else if namedByProxy(d.snapshot, req) {
 		p, policy = e.principals.proxyTenant(req.Tenant), PolicyUnknownTenant
 	} else if p, anonymous = d.snapshot.Identify(req.Key, req.Addr); anonymous {
