@@ -201,6 +201,7 @@ func (m mixedBooks) questions() map[string]func() (any, error) {
 		"Traffic.Impact": func() (any, error) {
 			return m.Traffic.Impact(ctx, books.ImpactQuery{Filter: all, Rule: "trial", Limit: 3})
 		},
+		"Traffic.RefusedBy": func() (any, error) { return m.Traffic.RefusedBy(ctx, "daily", all, 3) },
 		"Traffic.Refusing": func() (any, error) {
 			return m.Traffic.Refusing(ctx, []string{"contoso"}, rollouts.Window{FromUS: mixedHour.FromUS, ToUS: mixedHour.ToUS})
 		},

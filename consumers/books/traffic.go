@@ -3,7 +3,9 @@ package books
 import (
 	"cmp"
 	"context"
+	"maps"
 	"math"
+	"slices"
 
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
 
@@ -25,12 +27,15 @@ type ImpactQuery struct {
 	Rule string
 	// FromSnapshot and ToSnapshot bound the snapshots that decided. The second is exclusive, and 0 is no bound.
 	FromSnapshot, ToSnapshot uint64
-	Limit                    int
+	// Reach tells the requests that the rule judged from those of regions that did not have it yet.
+	Reach rollouts.Reach
+	Limit int
 }
 
 // Impact is what a shadow rule would have refused.
 type Impact struct {
-	Requests      uint64 `json:"requests" doc:"The requests in the rule's scope."`
+	Requests      uint64 `json:"requests" doc:"The requests in the rule's scope, in the regions that had it."`
+	Unreached     uint64 `json:"unreached,omitempty" doc:"The others in its scope, which its rollout had not reached. Nothing is known of those."`
 	WouldThrottle uint64 `json:"would_throttle"`
 	// Callers counts those with a marked request. Rows may list fewer.
 	Callers uint64      `json:"callers" doc:"How many credentials it would have throttled."`
@@ -52,10 +57,18 @@ type ImpactRow struct {
 func (t *Traffic) Impact(ctx context.Context, i ImpactQuery) (Impact, error) {
 	q := t.db.newQuery()
 	impact := Impact{Rows: []ImpactRow{}}
+	reachedAt := q.uint(i.Reach.Others)
+	if len(i.Reach.Regions) > 0 {
+		cases := ""
+		for _, region := range slices.Sorted(maps.Keys(i.Reach.Regions)) {
+			cases += `region = ` + q.text(region) + `, ` + q.uint(i.Reach.Regions[region]) + `, `
+		}
+		reachedAt = `multiIf(` + cases + reachedAt + `)`
+	}
 	err := q.each(ctx, `
-		WITH has(shadow, `+q.text(i.Rule)+`) AS marked
-		SELECT tenant, application, credential, count() AS requests, countIf(marked) AS throttled, minIf(time_us, marked), maxIf(time_us, marked),
-			sum(requests) OVER (), sum(throttled) OVER (), countIf(throttled > 0) OVER ()
+		WITH snapshot >= `+reachedAt+` AS reached, reached AND has(shadow, `+q.text(i.Rule)+`) AS marked
+		SELECT tenant, application, credential, countIf(reached) AS requests, countIf(marked) AS throttled, minIf(time_us, marked), maxIf(time_us, marked),
+			sum(requests) OVER (), sum(countIf(NOT reached)) OVER (), sum(throttled) OVER (), countIf(throttled > 0) OVER ()
 		FROM distinct_records
 		WHERE `+q.between(i.Range)+`
 			AND snapshot >= `+q.uint(i.FromSnapshot)+` AND snapshot < `+q.uint(cmp.Or(i.ToSnapshot, math.MaxInt64))+` AND kind = '' AND scope != 'auth'`+q.matching(i.Filter)+q.equal("plan", i.Plan)+`
@@ -63,13 +76,57 @@ func (t *Traffic) Impact(ctx context.Context, i ImpactQuery) (Impact, error) {
 		ORDER BY throttled DESC, tenant, application, credential LIMIT `+q.int(int64(i.Limit)), func(row driver.Rows) error {
 		var r ImpactRow
 		err := row.Scan(&r.Tenant, &r.Application, &r.Credential, &r.Requests, &r.WouldThrottle, &r.FirstUS, &r.LastUS,
-			&impact.Requests, &impact.WouldThrottle, &impact.Callers)
+			&impact.Requests, &impact.Unreached, &impact.WouldThrottle, &impact.Callers)
 		if r.WouldThrottle > 0 {
 			impact.Rows = append(impact.Rows, r)
 		}
 		return err
 	})
 	return impact, err
+}
+
+// Refused is the requests that an enforced rule has refused.
+type Refused struct {
+	Requests uint64       `json:"refused"`
+	Callers  uint64       `json:"callers" doc:"How many credentials it refused. Rows may list fewer."`
+	Rows     []RefusedRow `json:"rows" doc:"The most refused first."`
+}
+
+// RefusedRow is one credential's share of a [Refused].
+type RefusedRow struct {
+	Tenant      string `json:"tenant"`
+	Application string `json:"application"`
+	Credential  string `json:"credential"`
+	Requests    uint64 `json:"refused"`
+	FirstUS     int64  `json:"first_us"`
+	LastUS      int64  `json:"last_us"`
+}
+
+// RefusedBy counts, among the requests that f picks, those whose refusal names a rule.
+// A flood that was only counted is taken whole if it overlaps f's range.
+func (t *Traffic) RefusedBy(ctx context.Context, rule string, f Filter, limit int) (Refused, error) {
+	q := t.db.newQuery()
+	refused := Refused{Rows: []RefusedRow{}}
+	counts, err := q.counted(ctx, Filter{Range: f.Quarters()})
+	if err != nil {
+		return refused, err
+	}
+	byRule := ` AND kind = '' AND verdict = 'deny' AND scope = 'route' AND policy IN ` + q.names([]string{rule, rules.OverflowPrefix + rule}) + q.matching(f)
+	err = q.each(ctx, `
+		SELECT tenant, application, credential, sum(requests) AS refused, min(first_us), max(last_us), sum(refused) OVER (), count() OVER ()
+		FROM `+onShards(`
+			SELECT tenant, application, credential, toUInt64(1) AS requests, time_us AS first_us, time_us AS last_us
+			FROM distinct_records WHERE `+q.between(f.Range)+byRule+`
+			UNION ALL SELECT tenant, application, credential, requests, first_us, last_us
+			FROM `+counts+` WHERE last_us >= `+q.int(f.FromUS)+` AND first_us < `+q.int(f.ToUS)+byRule)+`
+		GROUP BY tenant, application, credential
+		ORDER BY refused DESC, tenant, application, credential LIMIT `+q.int(int64(limit)), func(row driver.Rows) error {
+		var r RefusedRow
+		err := row.Scan(&r.Tenant, &r.Application, &r.Credential, &r.Requests, &r.FirstUS, &r.LastUS, &refused.Requests, &refused.Callers)
+		refused.Rows = append(refused.Rows, r)
+		return err
+	})
+	return refused, err
 }
 
 // Refusing returns the names of the limits that have refused any request within a window's times.

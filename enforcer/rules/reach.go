@@ -25,9 +25,7 @@ func (s *Snapshot) checkReach(p place, r Rule) {
 	if NamesOne(r.Scope.Tenant) && NamesOne(r.Scope.Application) {
 		s.checkCaller(p.at("scope"), r.Scope)
 	}
-	picks := func(field, name string) bool { return !NamesOne(field) || field == name }
-	inScope := func(service, api string) bool { return picks(r.Scope.Service, service) && picks(r.Scope.API, api) }
-	if meter := r.Limit.Meter; r.Limit.measure() == Metered && !s.hasMeter(meter, inScope) {
+	if meter := r.Limit.Meter; r.Limit.measure() == Metered && !s.hasMeter(meter, r.Scope.picksRoute) {
 		p.at("limit", "meter").failf("no route in this rule's scope has the meter %.60q; use requests, units or bytes, or list it in a route's meters", meter)
 	}
 }

@@ -186,13 +186,24 @@ func dropOutlived(ctx context.Context, tx *sql.Tx, next *rules.Snapshot) error {
 	return err
 }
 
+// Skipped is the rules that a rollback left alone, since they had been edited again.
+type Skipped []string
+
+// Notices says so, unless there are none.
+func (s Skipped) Notices() []string {
+	if len(s) == 0 {
+		return nil
+	}
+	return []string{fmt.Sprintf("not rolled back, because of a later edit: %q; `tollbook rules rollback` undoes one rule", []string(s))}
+}
+
 // Revert marks a rollout as rolled back. It returns the changes, for the caller to write, that
 // give each of its rules the body that all regions last had. Rules that have been edited
-// since are left out. everywhere says that the rollout had reached every region.
-func Revert(ctx context.Context, tx *sql.Tx, id uint64, by audit.Author) (changes []controldb.Change, everywhere bool, err error) {
+// since are skipped. everywhere says that the rollout had reached every region.
+func Revert(ctx context.Context, tx *sql.Tx, id uint64, by audit.Author) (changes []controldb.Change, skipped Skipped, everywhere bool, err error) {
 	r, err := load(ctx, tx, id)
 	if err != nil {
-		return nil, false, err
+		return nil, nil, false, err
 	}
 	fields := func(c *controldb.Change) []any {
 		return []any{&c.Action, &c.Kind, &c.ID, &c.Version, sqlrows.Raw(&c.Before), sqlrows.Raw(&c.After)}
@@ -203,13 +214,25 @@ func Revert(ctx context.Context, tx *sql.Tx, id uint64, by audit.Author) (change
 		FROM rollout_rules m CROSS JOIN rules_objects o
 		WHERE m.rollout = $1 AND o.kind = 'rule' AND o.id = m.id AND o.version = m.version ORDER BY m.id`, int64(id))
 	if err != nil {
-		return nil, false, err
+		return nil, nil, false, err
 	} else if len(changes) == 0 {
-		return nil, false, fmt.Errorf("%w: %d is %s, and each of its rules has a later version; see `tollbook rules rollback`", ErrEnded, id, r.State)
+		return nil, nil, false, fmt.Errorf("%w: %d is %s, and each of its rules has a later version; see `tollbook rules rollback`", ErrEnded, id, r.State)
 	}
 	r.State = Reverted
-	if _, err := r.save(ctx, tx, 0); err != nil {
-		return nil, false, err
+	if _, err = r.save(ctx, tx, 0); err == nil {
+		err = r.audit(ctx, tx, audit.RolledBack, by)
 	}
-	return changes, r.Wave == r.Waves, r.audit(ctx, tx, audit.RolledBack, by)
+	if err == nil {
+		skipped, err = skippedBy(ctx, tx, id)
+	}
+	return changes, skipped, r.Wave == r.Waves, err
+}
+
+// skippedBy finds, in the audit trail, the rules that were changed between a rollout's start and its rollback.
+func skippedBy(ctx context.Context, q sqlrows.Querier, rollout uint64) (Skipped, error) {
+	return sqlrows.Collect(ctx, q, sqlrows.One[string], `
+		SELECT m.id FROM rollout_rules m WHERE m.rollout = $1 AND EXISTS (
+			SELECT 1 FROM audit a WHERE a.kind = 'rule' AND a.id = m.id AND a.snapshot > m.rollout
+				AND a.seq < (SELECT MIN(seq) FROM audit WHERE kind = 'rollout' AND id = $2 AND action = 'rollback'))
+		ORDER BY m.id LIMIT $3`, int64(rollout), fmt.Sprint(rollout), rulesListed)
 }

@@ -77,6 +77,7 @@ type Rollout struct {
 	Actor   string    `json:"actor"`
 	Started time.Time `json:"started"`
 	Cause   string    `json:"cause,omitempty" doc:"Why it halted, or why it waits."`
+	Skipped Skipped   `json:"skipped,omitempty" doc:"The first 100 rules that its rollback left alone, since they had been edited again."`
 }
 
 // row is a rollout as the table has it. The migration describes the columns.
@@ -184,6 +185,9 @@ func (c *Controller) List(ctx context.Context, q Query) (page []Rollout, next ui
 	page = make([]Rollout, len(found))
 	for i, r := range found {
 		r.Rules, err = sqlrows.Collect(ctx, c.db, sqlrows.One[string], `SELECT id FROM rollout_rules WHERE rollout = $1 ORDER BY id LIMIT $2`, int64(r.ID), rulesListed)
+		if err == nil && r.State == Reverted {
+			r.Skipped, err = skippedBy(ctx, c.db, r.ID)
+		}
 		if err != nil {
 			return nil, 0, err
 		}

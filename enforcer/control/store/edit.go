@@ -91,14 +91,14 @@ func (s *Store) RollBack(ctx context.Context, kind rules.Kind, id string, versio
 }
 
 // RollBackRollout gives each of a rollout's rules, everywhere and at once, the body
-// that all regions last had. Rules that have been edited since are left alone.
+// that all regions last had. Rules that have been edited since are left alone, and named in a notice.
 //
 // While some region still runs that body it needs no time in shadow. Once the
 // rollout has reached them all, the checks of [Store.RollBack] apply.
 func (s *Store) RollBackRollout(ctx context.Context, id uint64, opts Options) (Result, error) {
 	return s.write(ctx, opts, func(tx *sql.Tx, _ uint64) (Result, error) {
-		changes, everywhere, err := rollouts.Revert(ctx, tx, id, opts.Author())
-		result := Result{Changes: changes, skipsShadow: !everywhere, skipsWaves: true}
+		changes, skipped, everywhere, err := rollouts.Revert(ctx, tx, id, opts.Author())
+		result := Result{Changes: changes, Notices: skipped.Notices(), skipsShadow: !everywhere, skipsWaves: true}
 		for i := 0; i < len(changes) && err == nil; i++ {
 			if c := &changes[i]; everywhere && c.After != nil {
 				var notices []string

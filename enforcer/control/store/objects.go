@@ -146,7 +146,7 @@ func (s *Store) ChangedSince(ctx context.Context, kind rules.Kind, snapshot uint
 // BuiltIn reports whether the version is one of the defaults that a new store holds.
 func (o Stored) BuiltIn() bool { return o.Snapshot == controldb.FirstSnapshot }
 
-func encode[T rules.Rule | rules.Settings | rules.Tenant | rules.Credential | rules.Mode | jsonFields | []json.RawMessage](value T) json.RawMessage {
+func encode[T rules.Rule | rules.Settings | rules.Tenant | rules.Credential | rules.Mode | jsonFields | []json.RawMessage | []Disabled](value T) json.RawMessage {
 	body, _ := json.Marshal(value) // none of these types can fail
 	return body
 }

@@ -25,6 +25,11 @@ func shadowFor(settings rules.Settings) rules.Duration {
 	return *settings.ShadowFor
 }
 
+// PromotableAt returns when a version of a rule will have been in shadow for long enough.
+func PromotableAt(settings rules.Settings, version Stored) time.Time {
+	return version.Time.Add(time.Duration(shadowFor(settings)))
+}
+
 // Promote enforces a rule whose present version has been in shadow for
 // shadow_for; an edit starts that time again. Otherwise the error wraps
 // [ErrTooEarly] or [sqlrows.ErrNotFound]. A rule that is enforced already is left as it is.
@@ -32,14 +37,14 @@ func (s *Store) Promote(ctx context.Context, id string, opts Options) (Result, e
 	return s.edit(ctx, objectKey{rules.KindRule, id}, opts, true, func(tx *sql.Tx, old Stored) (Result, error) {
 		rule, err := rules.Decode[rules.Rule](old.Object)
 		if err != nil || rule.Mode == rules.Enforce {
-			return Result{}, err
+			return Result{Notices: []string{fmt.Sprintf("rule %q was enforced already", id)}}, err
 		}
 		settings, err := storedSettings(ctx, tx)
 		if err != nil {
 			return Result{}, err
 		}
 		wait := shadowFor(settings)
-		if left := old.Time.Add(time.Duration(wait)).Sub(opts.Now); wait > 0 && left > 0 {
+		if left := PromotableAt(settings, old).Sub(opts.Now); wait > 0 && left > 0 {
 			return Result{}, fmt.Errorf("rule %.80q: %w: shadow_for is %v; try again in %v", id, ErrTooEarly, wait, (left + time.Second - 1).Truncate(time.Second))
 		}
 		rule.Mode = rules.Enforce

@@ -18,14 +18,9 @@ import (
 // checkEnforced refuses changes that let an enforced rule refuse more requests without
 // a time in shadow. Forced, it marks them for the audit trail.
 func checkEnforced(ctx context.Context, tx *sql.Tx, changes []controldb.Change, force bool) error {
-	changed := map[string]rules.Rule{} // a deleted rule is the zero Rule
-	for _, c := range changes {
-		if c.Kind == rules.KindRule {
-			rule, err := rules.Decode[rules.Rule](c.New())
-			if changed[c.ID] = rule; err != nil {
-				return err
-			}
-		}
+	changed, err := changedRules(changes)
+	if err != nil {
+		return err
 	}
 	var causes []string
 	for i, c := range changes {
@@ -45,8 +40,31 @@ func checkEnforced(ctx context.Context, tx *sql.Tx, changes []controldb.Change, 
 	if len(causes) == 0 {
 		return nil
 	}
-	return sqlrows.InvalidError(strings.Join(causes, "; ") +
-		". Shadow a rule of higher priority and then promote it, or have an admin force the change with a reason (--force --reason, on `tollbook apply` too)")
+	return TighteningError(strings.Join(causes, "; "))
+}
+
+// TighteningError says how a change would tighten what is enforced. It is also a [sqlrows.InvalidError].
+type TighteningError string
+
+// TighteningAdvice ends the text of a [TighteningError].
+const TighteningAdvice = " Shadow a rule of higher priority and then promote it, or have an admin force the change with a reason (--force --reason, on `tollbook apply` too)"
+
+func (e TighteningError) Error() string { return string(e) + "." + TighteningAdvice }
+
+func (e TighteningError) Unwrap() error { return sqlrows.InvalidError(e.Error()) }
+
+// changedRules returns the rules as the changes leave them, by id. A deleted rule is the zero Rule.
+func changedRules(changes []controldb.Change) (map[string]rules.Rule, error) {
+	changed := map[string]rules.Rule{}
+	for _, c := range changes {
+		if c.Kind == rules.KindRule {
+			rule, err := rules.Decode[rules.Rule](c.New())
+			if changed[c.ID] = rule; err != nil {
+				return nil, err
+			}
+		}
+	}
+	return changed, nil
 }
 
 // tightening says how a change to a rule tightens what is enforced, if it does.
@@ -127,7 +145,7 @@ func uncovered(upper, lower rival, rivals []rival) bool {
 }
 
 // rivalsOf returns the enforced rules that set the scope's fields and share requests with it.
-func rivalsOf(ctx context.Context, tx *sql.Tx, scope rules.RuleScope, changed map[string]rules.Rule) (rivals []rival, err error) {
+func rivalsOf(ctx context.Context, q sqlrows.Querier, scope rules.RuleScope, changed map[string]rules.Rule) (rivals []rival, err error) {
 	var w sqlrows.Where
 	for f, value := range scope.Values() {
 		switch column := rules.ScopeFields[f]; value {
@@ -140,7 +158,7 @@ func rivalsOf(ctx context.Context, tx *sql.Tx, scope rules.RuleScope, changed ma
 		}
 	}
 	// A join would leave SQLite free to go through every rule instead.
-	err = sqlrows.Each(ctx, tx, `SELECT e.id, (SELECT body FROM rules_objects o WHERE o.kind = 'rule' AND o.id = e.id)
+	err = sqlrows.Each(ctx, q, `SELECT e.id, (SELECT body FROM rules_objects o WHERE o.kind = 'rule' AND o.id = e.id)
 		FROM rules_enforced e WHERE `+w.SQL(), w.Args, func(rows *sql.Rows) error {
 		o := rules.Object{Kind: rules.KindRule}
 		if err := rows.Scan(&o.ID, sqlrows.Raw(&o.Body)); err != nil {

@@ -49,6 +49,8 @@ type Options struct {
 	AsWritten bool
 	// Force lets a change tighten what is enforced, or need a response that some node never sees. It needs a Reason.
 	Force bool
+	// Confirm, if set, lets a looser rule disable tighter ones only if it is their [Confirmation]. Otherwise the error is an [UnconfirmedError].
+	Confirm string
 	// If is for a change to one object. If it does not hold, the error is a [StaleError].
 	If Condition
 	// OwnTenants keeps CreateKey to the tenants that Actor has made. For any other the error is [ErrNotMaker].
@@ -82,6 +84,8 @@ type Result struct {
 	Notices []string `json:"notices,omitempty"`
 	// Stage is the rollout that the write began, if it did.
 	Stage *rollouts.Stage `json:"stage,omitempty"`
+	// Disabled is the enforced rules that looser ones replace from now on. The notices name the first few.
+	Disabled []Disabled `json:"-"`
 
 	// skipsShadow says that the new rules need no time in shadow: the settings ask for none, or some region runs them already.
 	skipsShadow bool
@@ -115,6 +119,9 @@ func (s *Store) write(ctx context.Context, opts Options, plan func(tx *sql.Tx, h
 			}
 			noteBillingDays(result.Changes, opts.Now)
 			if next, err = validate(ctx, tx, current, result, opts); err != nil {
+				return err
+			}
+			if err := checkDisabled(ctx, tx, next, &result, opts); err != nil {
 				return err
 			}
 			notices, err := endTenantAccess(ctx, tx, result.Changes, opts.Author())

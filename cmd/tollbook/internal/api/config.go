@@ -31,8 +31,11 @@ type applyRequest struct {
 	RawBody        []byte `contentType:"application/yaml"`
 }
 
-// Resolve refuses an empty dry_run. huma would take it for false, but it usually comes from a script's unset variable.
-func (*applyRequest) Resolve(ctx huma.Context) []error {
+// Resolve is called by huma before the handler.
+func (*applyRequest) Resolve(ctx huma.Context) []error { return checkDryRun(ctx) }
+
+// checkDryRun refuses an empty dry_run. huma would take it for false, but it usually comes from a script's unset variable.
+func checkDryRun(ctx huma.Context) []error {
 	if slices.Contains(strings.Split(ctx.URL().RawQuery, "&"), "dry_run=") {
 		return []error{&huma.ErrorDetail{Location: "query.dry_run", Message: "is empty; give true or false"}}
 	}

@@ -51,11 +51,6 @@ type listRequest struct {
 	Paging
 }
 
-type serviceListRequest struct {
-	Paging
-	Service string `query:"service" maxLength:"256" doc:"Only the rules whose scope names this service."`
-}
-
 type versionsRequest struct {
 	ObjectID
 	Limit int   `query:"limit" default:"100" minimum:"1" maximum:"1000"`
@@ -67,6 +62,13 @@ type WriteParams struct {
 	ObjectID
 	Preconditions
 	ForceParams
+	DryRun  bool   `query:"dry_run" doc:"Check the change and answer as if it were made, but store nothing."`
+	Confirm string `query:"confirm" maxLength:"64" doc:"With this, a looser rule may disable tighter ones only if it is the confirmation that a dry run gave. none allows none."`
+}
+
+// Resolve is called by huma before the handler.
+func (w *WriteParams) Resolve(ctx huma.Context) []error {
+	return append(w.ObjectID.Resolve(ctx), checkDryRun(ctx)...)
 }
 
 type putRequest struct {
@@ -102,7 +104,9 @@ type objects[V any, P view[V]] struct {
 
 func mountKind[V any, P view[V]](r *router, b *Backend, k kind) {
 	o, noun := objects[V, P]{configOf(b), k, provisioningOf(b), b.Ledger}, string(k.Kind)
-	register(r, objectOperation("GET "+k.path, "Read "+noun, k.readers...), o.get)
+	if k.Kind != rules.KindRule { // mountRules reads and lists those, with their effects
+		register(r, objectOperation("GET "+k.path, "Read "+noun, k.readers...), o.get)
+	}
 	handle(r, objectOperation("GET "+k.path+"/versions", "List "+noun+" versions, newest first", k.readers...), o.versions)
 	mountWrite(r, o, "PUT "+k.path, "Create or replace "+noun, o.put)
 	mountWrite(r, o, "POST "+k.path+"/rollback", "Roll back "+noun, o.rollBack)
@@ -113,7 +117,6 @@ func mountKind[V any, P view[V]](r *router, b *Backend, k kind) {
 	list := objectOperation("GET "+k.path[:strings.LastIndexByte(k.path, '/')], "List "+noun+"s", k.readers...)
 	switch k.Kind {
 	case rules.KindRule:
-		handle(r, list, o.listByService)
 	case rules.KindTenant:
 		handle(r, list, o.listTenants)
 	default:
@@ -184,14 +187,6 @@ func (o objects[V, P]) list(ctx context.Context, in *listRequest) (page Page[V],
 		return page, err
 	}
 	return o.page(ctx, in.Paging, []string{parent})
-}
-
-func (o objects[V, P]) listByService(ctx context.Context, in *serviceListRequest) (page Page[V], err error) {
-	services, err := callerOf(ctx).servicesToRead(in.Service)
-	if err != nil {
-		return page, err
-	}
-	return o.page(ctx, in.Paging, services)
 }
 
 func (o objects[V, P]) page(ctx context.Context, p Paging, parents []string) (Page[V], error) {
@@ -265,14 +260,32 @@ func (o objects[V, P]) write(ctx context.Context, in *WriteParams, do func(id st
 	if opts.If, err = in.condition(); err != nil {
 		return nil, err
 	}
+	opts.DryRun, opts.Confirm = in.DryRun, in.Confirm
 	result, err := do(o.id(in.ObjectID), opts)
 	if err != nil {
+		return nil, typedRuleRefusal(err)
+	}
+	var out *written
+	if len(result.Changes) > 0 {
+		out = outcome(result)
+	} else if out, err = o.unchanged(ctx, o.id(in.ObjectID)); err != nil {
 		return nil, err
 	}
-	if len(result.Changes) > 0 {
-		return outcome(result), nil
+	receipt := &out.Body
+	if receipt.Notices, receipt.Disables = result.Notices, result.Disabled; len(result.Disabled) > 0 {
+		receipt.Confirmation = store.Confirmation(result.Disabled)
 	}
-	stored, err := o.read(ctx, o.Kind, o.id(in.ObjectID))
+	if in.DryRun {
+		out.Status, out.ETag, receipt.DryRun, receipt.Snapshot, receipt.Propagation = http.StatusOK, "", true, "", ""
+	} else if receipt.Mode == rules.Enforce {
+		receipt.Notices = append(receipt.Notices, o.causesAfter(ctx, receipt.RuleID)...)
+	}
+	return out, nil
+}
+
+// unchanged is the answer to a write that had nothing to do.
+func (o objects[V, P]) unchanged(ctx context.Context, id string) (*written, error) {
+	stored, err := o.read(ctx, o.Kind, id)
 	if err != nil {
 		return nil, err
 	}
@@ -285,7 +298,6 @@ func outcome(result store.Result) *written {
 	c := result.Changes[len(result.Changes)-1]
 	stored := store.Stored{Object: rules.Object{Kind: c.Kind, ID: c.ID, Body: c.After}, Version: c.Version, Snapshot: result.Snapshot}
 	out := &written{http.StatusOK, ETag(c.Version), receipt(stored, stateOf(stored, Pending, result.Stage))}
-	out.Body.Notices = result.Notices
 	if c.Before == nil {
 		out.Status = http.StatusCreated
 	} else if c.After == nil {

@@ -26,6 +26,7 @@ var routeRoles = map[string]string{
 	"DELETE /v1/rules/{id}":        "owner",
 	"GET /v1/rules/{id}/versions":  "owner",
 	"GET /v1/rules/{id}/impact":    "owner",
+	"GET /v1/rules/{id}/refusals":  "owner",
 	"POST /v1/rules/{id}/rollback": "owner",
 	"POST /v1/rules/{id}/promote":  "owner",
 
@@ -276,6 +277,7 @@ func TestAnOwnerTouchesOnlyTheirServices(t *testing.T) {
 		owner.want(403, "POST /v1/rules/moved/rollback?to=1", "", ifMatch(2))
 		for _, request := range []string{
 			"GET /v1/rules/theirs", "PUT /v1/rules/theirs", "DELETE /v1/rules/theirs", "POST /v1/rules/theirs/promote", "GET /v1/rules/theirs/impact",
+			"GET /v1/rules/theirs/refusals", "GET /v1/rules/theirs?deleted=true", "GET /v1/rules?service=mail&deleted=true",
 			"GET /v1/rules?service=mail", "GET /v1/services/mail", "GET /v1/usage?service=mail", "GET /v1/history?service=mail",
 		} {
 			owner.want(403, request, ruleOn("directory", 1), ifMatch(1))

@@ -69,7 +69,7 @@ func mountRollouts(r *router, b *Backend) {
 			}
 			opts.Permit = nil // get has checked the rollout's service, which all of its changes share
 			result, err := h.config.Rules.RollBackRollout(ctx, id, opts)
-			return result.Notices, err
+			return result.Notices, typedRuleRefusal(err)
 		})
 	})
 }

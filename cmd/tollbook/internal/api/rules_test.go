@@ -74,6 +74,9 @@ func TestTheContosoExample(t *testing.T) {
 	if report.Requests != 10 || report.WouldThrottle != 7 || report.Callers != 1 || len(report.Rows) != 1 || report.Rows[0].Tenant != "contoso" {
 		t.Errorf("the impact is %+v", report)
 	}
+	if got := get[api.RefusalReport](u, "/v1/rules/tight/refusals"); got.Requests != 4 || got.Callers != 1 || got.Rows[0].Tenant != "contoso" {
+		t.Errorf("the refusals are %+v", got)
+	}
 	if entries := get[api.AuditPage](admin, "/v1/audit?id=tight").Entries; len(entries) != 2 || entries[0].Actor != "ci" || entries[0].Action != store.Promoted {
 		t.Errorf("the audit trail has %+v", entries)
 	}
@@ -83,6 +86,17 @@ func TestTheContosoExample(t *testing.T) {
 	if got := u.traffic(2, "contoso", "/v1/users"); got[200] != 2 {
 		t.Errorf("with enforcement off the statuses are %v", got)
 	}
+
+	// This gateway is in no region, and so goes with the last wave.
+	admin.want(200, "PUT /v1/settings", twoWaves, anyVersion)
+	admin.startRollout("staged", "mail")
+	admin.want(200, "PUT /v1/enforcement", `{"enforce":true}`)
+	admin.awaitPropagation("/v1/settings")
+	u.traffic(3, "contoso", "/mail")
+	testengines.Eventually(t, "the requests are there, and not judged", func() bool {
+		report := get[api.ImpactReport](admin, "/v1/rules/staged/impact")
+		return report.Unreached == 3 && report.Requests == 0
+	})
 }
 
 // twoProcesses returns the admins of two control planes that share only a database.

@@ -41,6 +41,10 @@ type State struct {
 
 func (s *State) state() *State { return s }
 
+func (s *State) forgetState() { *s = State{} }
+
+func (v *RuleView) forgetState() { v.State, v.Effect = State{}, nil }
+
 func stateOf(o store.Stored, p Propagation, stage *rollouts.Stage) State {
 	s := State{ID: o.ID, Version: o.Version, Snapshot: snapshotName(o.Snapshot), Propagation: p, Stage: stage}
 	if o.Kind == rules.KindRule {
@@ -57,6 +61,7 @@ type (
 	RuleView struct {
 		State
 		rules.Rule
+		Effect *RuleEffect `json:"effect,omitempty" readOnly:"true" doc:"What it does now. Like the state, it is ignored in a request."`
 	}
 	// PlanView is a plan.
 	PlanView struct {
@@ -90,6 +95,7 @@ type (
 type view[V any] interface {
 	*V
 	state() *State
+	forgetState()
 }
 
 // Receipt is the answer to a write.
@@ -97,6 +103,10 @@ type Receipt struct {
 	State
 	Mode    rules.Mode `json:"mode,omitempty" doc:"A rule's, unless it was deleted."`
 	Notices []string   `json:"notices,omitempty"`
+	DryRun  bool       `json:"dry_run,omitempty" doc:"Nothing was stored."`
+
+	Disables     []store.Disabled `json:"disables,omitempty" doc:"The enforced rules that a looser one replaces from this write on."`
+	Confirmation string           `json:"confirmation,omitempty" doc:"The value of confirm that allows just those."`
 }
 
 // Page is objects in the order of their ids.
@@ -142,7 +152,7 @@ func storedForm[V any, P view[V]](body []byte) (json.RawMessage, error) {
 	if key := emptyScopeKey(body); key != "" {
 		return nil, huma.Error422UnprocessableEntity(fmt.Sprintf("scope.%s: %s", key, rules.EmptyScope))
 	}
-	*P(&v).state() = State{}
+	P(&v).forgetState()
 	return json.Marshal(v)
 }
 

@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
+	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/client"
 )
 
@@ -42,16 +43,15 @@ func (o objectKind[V]) table(views ...V) *table {
 	return t
 }
 
-// commands returns list, get, put, delete, versions and rollback. Each of filters is a flag of list.
-func (o objectKind[V]) commands(filters ...string) []*cobra.Command {
-	return []*cobra.Command{o.list(filters...), o.get(), o.put(), o.delete(), o.versions(), o.rollBack()}
-}
+// list makes each of filters a flag.
+func (o objectKind[V]) list(filters ...string) *cobra.Command { return o.listBy(query{}, filters...) }
 
-func (o objectKind[V]) list(filters ...string) *cobra.Command {
-	cmd, q := &cobra.Command{
+// listBy is list with a query to which the caller may add flags of its own.
+func (o objectKind[V]) listBy(q query, filters ...string) *cobra.Command {
+	cmd := &cobra.Command{
 		Use: "list", Short: "List " + o.noun + "s by id", Args: cobra.NoArgs,
 		Example: o.example("list --limit 20"),
-	}, query{}
+	}
 	for _, name := range filters {
 		value := q.flag(cmd, name, "only those whose "+name+" is this `name`")
 		beforeRun(cmd, func([]string) error {
@@ -63,8 +63,10 @@ func (o objectKind[V]) list(filters ...string) *cobra.Command {
 	}
 	return apiCommand(o.conn, cmd, get[api.Page[V]]("/"+o.noun+"s", pageFlags(cmd, q)), func(result api.Page[V]) view {
 		ifEmpty := "There are no " + o.noun + "s."
-		if slices.ContainsFunc(filters, cmd.Flags().Changed) {
-			ifEmpty = "No " + o.noun + " matches."
+		for name, value := range q.values() {
+			if value != "" && name != "limit" {
+				ifEmpty = "No " + o.noun + " matches."
+			}
 		}
 		return view{rows: o.table(result.Items...), ifEmpty: ifEmpty, next: result.Next}
 	})
@@ -86,12 +88,11 @@ func (o objectKind[V]) put() *cobra.Command {
 A file that came from "get --format json" replaces only the version that it was read at.`,
 	}
 	w := writeFlags(cmd, true)
-	put := w.call(http.MethodPut, o.path(), "", true)
-	beforeRun(cmd, func(args []string) error {
-		body, err := readObject(args[1], cmd.InOrStdin())
-		w.body = bytes.NewReader(body)
+	put := o.change(cmd, w, http.MethodPut, "", true)
+	beforeRun(cmd, func(args []string) (err error) {
+		w.body, err = readObject(args[1], cmd.InOrStdin())
 		var read api.State
-		if json.Unmarshal(body, &read) == nil && read.RuleID+read.ID == args[0] && read.Version > 0 && w.version == -1 {
+		if json.Unmarshal(w.body, &read) == nil && read.RuleID+read.ID == args[0] && read.Version > 0 && w.version == -1 {
 			w.version = int64(read.Version)
 		}
 		return err
@@ -122,7 +123,7 @@ func (o objectKind[V]) delete() *cobra.Command {
 		Example: o.example(`delete ID --reason "no longer needed"`),
 	}
 	w := writeFlags(cmd, true)
-	return apiCommand(o.conn, cmd, w.call(http.MethodDelete, o.path(), "", false), receiptView)
+	return apiCommand(o.conn, cmd, o.change(cmd, w, http.MethodDelete, "", false), receiptView)
 }
 
 func (o objectKind[V]) rollBack() *cobra.Command {
@@ -133,7 +134,7 @@ func (o objectKind[V]) rollBack() *cobra.Command {
 	w, to := writeFlags(cmd, true), cmd.Flags().Uint64("to", 0, "the `version` to go back to")
 	required(cmd, "to")
 	w.query["to"] = func() string { return strconv.FormatUint(*to, 10) }
-	return apiCommand(o.conn, cmd, w.call(http.MethodPost, o.path(), "/rollback", true), receiptView)
+	return apiCommand(o.conn, cmd, o.change(cmd, w, http.MethodPost, "/rollback", true), receiptView)
 }
 
 func (o objectKind[V]) versions() *cobra.Command {
@@ -154,11 +155,21 @@ func (o objectKind[V]) versions() *cobra.Command {
 	})
 }
 
+// change is [write.call] for an object of this kind, with the flags that try it first.
+func (o objectKind[V]) change(cmd *cobra.Command, w *write, method, suffix string, mayCreate bool) call[api.Receipt] {
+	w.query.boolFlag(cmd, "dry-run", "check the change and show its notes, but make none")
+	send := w.call(method, o.path(), suffix, mayCreate)
+	if o.noun == string(rules.KindRule) && method != http.MethodDelete {
+		return w.confirming(cmd, send)
+	}
+	return send
+}
+
 // write is a change to one object.
 type write struct {
 	version int64 // that the object must be at, or -1 for whichever it is at
 	query   query
-	body    io.Reader // of a put
+	body    []byte // of a put
 }
 
 func writeFlags(cmd *cobra.Command, forcible bool) *write {
@@ -178,7 +189,7 @@ func (w *write) call(method, path, suffix string, mayCreate bool) call[api.Recei
 		if err != nil {
 			return api.Receipt{}, err
 		}
-		return client.Call[api.Receipt](ctx, c, client.Request{Method: method, Path: object + suffix, Query: w.query.values(), Header: header, Body: w.body})
+		return client.Call[api.Receipt](ctx, c, client.Request{Method: method, Path: object + suffix, Query: w.query.values(), Header: header, Body: bytes.NewReader(w.body)})
 	}
 }
 
@@ -208,7 +219,11 @@ func receiptView(receipt api.Receipt) view {
 	if receipt.Mode != "" {
 		t.columns, t.rows[0] = append(t.columns, "mode"), append(t.rows[0], text(receipt.Mode))
 	}
-	return view{rows: t, before: labelled("note", receipt.Notices)}
+	v := view{rows: t, before: labelled("note", receipt.Notices)}
+	if receipt.DryRun {
+		v.after = []string{"This was a dry run, and nothing was changed."}
+	}
+	return v
 }
 
 // propagationText is an object's propagation. People also see its rollout's wave, until the last.

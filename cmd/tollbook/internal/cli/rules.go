@@ -10,6 +10,7 @@ import (
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/enforcer/control/rollouts"
+	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/human"
@@ -17,15 +18,52 @@ import (
 
 func rulesCommand(conn *connector) *cobra.Command {
 	o := objectKind[api.RuleView]{conn, "rule", "exports-per-tenant", []string{"mode", "priority", "limit", "scope"}, func(v api.RuleView) (api.State, []cell) {
-		return v.State, []cell{text(v.Mode), number(v.Priority), text(limitText(v.Limit)), text(scopeText(v.Scope))}
+		mode, limit := text(v.Mode), text(limitText(v.Limit))
+		if e := v.Effect; e != nil && (e.Deleted || (e.Refuses == api.RefusesAll) != (v.Mode == rules.Enforce) || e.Refuses == api.RefusesSome) {
+			mode.shown += " (" + e.Label + ")"
+		}
+		if v.FailMode == rules.FailStatic {
+			limit.shown += ", failMode STATIC"
+		}
+		return v.State, []cell{mode, number(v.Priority), limit, text(scopeText(v.Scope))}
 	}}
+	q := query{}
+	list := o.listBy(q, "service")
+	q.flag(list, "search", "only those with this `text` in their id")
+	q.boolFlag(list, "deleted", "list the deleted rules instead, which rollback can bring back")
 	promote := &cobra.Command{
 		Use: "promote ID", Short: "Enforce a rule that has been in shadow for long enough", Args: namesOnly(1),
 		Example: `  tollbook rules promote exports-per-tenant`,
 	}
-	w := writeFlags(promote, true)
-	apiCommand(conn, promote, w.call(http.MethodPost, o.path(), "/promote", false), receiptView)
-	return group("rules", "Manage rules", append(o.commands("service"), promote, impactCommand(conn))...)
+	apiCommand(conn, promote, o.change(promote, writeFlags(promote, true), http.MethodPost, "/promote", false), receiptView)
+	return group("rules", "Manage rules", list, getRuleCommand(o), o.put(), o.delete(), o.versions(), o.rollBack(), promote, impactCommand(conn), refusalsCommand(conn))
+}
+
+func getRuleCommand(o objectKind[api.RuleView]) *cobra.Command {
+	cmd, q := &cobra.Command{
+		Use: "get ID", Short: "Show a rule and what it does now; with --format json, all of it, as put takes it", Args: namesOnly(1),
+		Example: o.example("get ID --format json"),
+	}, query{}
+	q.boolFlag(cmd, "deleted", "show it even if it is deleted, as it last was")
+	return apiCommand(o.conn, cmd, get[api.RuleView](o.path(), q), func(v api.RuleView) view {
+		t := o.table(v)
+		return view{rows: t, text: func(p page) {
+			p.table(t)
+			if e := v.Effect; e != nil { // an older server gives none
+				p.line("\n%s", printable(strings.Join(append([]string{e.Verdict()}, e.Causes...), " ")))
+				p.section("Outranked by:", rivalsTable(e.OutrankedBy))
+				p.section("When enforced, it outranks:", rivalsTable(e.Outranks))
+			}
+		}}
+	})
+}
+
+func rivalsTable(rivals []store.Rival) *table {
+	t := newTable("rule", "limit", "shared_requests")
+	for _, r := range rivals {
+		t.add(text(r.ID), text(limitText(r.Limit)), text(scopeText(r.Shared)))
+	}
+	return t
 }
 
 func limitText(l rules.Limit) string {
@@ -67,7 +105,8 @@ func impactCommand(conn *connector) *cobra.Command {
 		Example: `  tollbook rules impact exports-per-tenant`,
 		Long: `Show whom a shadow rule would have throttled.
 
-It covers the rule's last version in shadow or, given a span, every version in that time.
+It covers the rule's last version in shadow, in the regions that have it. Given a span, it counts
+every request in the rule's scope in that time, even from when the rule was not in shadow.
 The records of a replay have the log's times, so they need a span.`,
 	}
 	q := spanFlags(cmd)
@@ -81,8 +120,41 @@ The records of a replay have the log's times, so they need a span.`,
 			if report.ShadowVersion != 0 {
 				p.line("Version %d went into shadow at %s.", report.ShadowVersion, timestamp(report.Since))
 			}
-			p.line("It would have throttled %s of %s in its scope, from %s.", number(report.WouldThrottle), human.Count(report.Requests, "request"), human.Count(report.Callers, "credential"))
+			switch {
+			case report.ShadowVersion == 0 && q.values()["from"]+q.values()["to"]+q.values()["period"] == "":
+				p.line("It has no time in shadow to report on. `tollbook rules refusals` shows whom it refuses.")
+			case report.Requests == 0:
+				p.line("It has seen no request in its scope, so nothing is known of its impact.")
+			default:
+				p.line("It would have throttled %s of %s in its scope, from %s.", number(report.WouldThrottle), human.Count(report.Requests, "request"), human.Count(report.Callers, "credential"))
+			}
+			if report.Unreached > 0 {
+				p.line("That leaves out %s in regions that its rollout had not reached.", human.Count(report.Unreached, "request"))
+			}
 			p.section("Most throttled:", t)
+		}}
+	})
+}
+
+func refusalsCommand(conn *connector) *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "refusals ID", Short: "Show whom a rule has refused, by default in the last 15 minutes", Args: namesOnly(1),
+		Example: `  tollbook rules refusals exports-per-tenant`,
+	}
+	q := spanFlags(cmd)
+	q.flag(cmd, "limit", "the most `rows` to show (default 100)")
+	return apiCommand(conn, cmd, get[api.RefusalReport]("/rules/%s/refusals", q), func(report api.RefusalReport) view {
+		t := newTable("tenant", "application", "credential", "refused", "first", "last")
+		for _, r := range report.Rows {
+			t.add(text(r.Tenant), text(r.Application), text(r.Credential), number(r.Requests), timestampUS(r.FirstUS), timestampUS(r.LastUS))
+		}
+		return view{rows: t, text: func(p page) {
+			when := "in that time"
+			if !report.Since.IsZero() {
+				when = "since " + timestamp(report.Since).shown
+			}
+			p.line("It refused %s %s, from %s.", human.Count(report.Requests, "request"), when, human.Count(report.Callers, "credential"))
+			p.section("Most refused:", t)
 		}}
 	})
 }
@@ -102,7 +174,7 @@ func rolloutsCommand(conn *connector) *cobra.Command {
 	return group("rollouts", "Follow and steer rule changes on their way through the regions", list,
 		steerCommand(conn, "pause", "Keep a rollout from further waves"),
 		steerCommand(conn, "resume", "Let a paused or halted rollout go on; this overrules a halt for refusals"),
-		steerCommand(conn, "rollback", "Give a rollout's rules their earlier versions, everywhere at once"))
+		steerCommand(conn, "rollback", "Give a rollout's rules their earlier versions, everywhere at once, unless they have been edited since"))
 }
 
 func steerCommand(conn *connector, verb, short string) *cobra.Command {
@@ -131,6 +203,7 @@ func rolloutsView(list ...rollouts.Rollout) view {
 	const named = 3
 	all := newTable("rollout", "state", "wave", "waves", "next_wave", "service", "rules", "actor", "started", "cause")
 	brief, causes := newTable("rollout", "state", "wave", "next_wave", "service", "rules", "actor"), newTable("rollout", "cause")
+	skipped := newTable("rollout", "rules")
 	for _, r := range list {
 		id, next := text(fmt.Sprint(r.ID)), timestamp(r.NextWave) // the id has no commas, so that it can be pasted into a command
 		all.add(id, text(r.State), number(r.Wave), number(r.Waves), next, text(r.Service), text(strings.Join(r.Rules, ",")), text(r.Actor), timestamp(r.Started), text(r.Cause))
@@ -141,9 +214,13 @@ func rolloutsView(list ...rollouts.Rollout) view {
 		if r.Cause != "" {
 			causes.add(id, text(r.Cause))
 		}
+		if len(r.Skipped) > 0 {
+			skipped.add(id, text(strings.Join(r.Skipped, ", ")))
+		}
 	}
 	return view{rows: all, text: func(p page) {
 		p.listing(brief, "There are no such rollouts.")
 		p.section("Causes:", causes)
+		p.section("Not rolled back, because of a later edit:", skipped)
 	}}
 }
