@@ -5,7 +5,6 @@ import (
 	"math"
 	"math/bits"
 	"net/http"
-	"slices"
 	"strconv"
 	"time"
 
@@ -90,14 +89,24 @@ func (x *exchange) format(into *ownHeaders, d *enforcer.Decision) {
 	x.text, x.requestID = b, into.values[0]
 }
 
-// shownLimits returns the limits of a decision that the headers describe, which have no way to state money. d may be nil.
+// shownLimits returns the limits of a decision as the headers describe them. d may be nil.
+//
+// The headers have no way to state money. Nor can they state a burst, so a bucket that holds more
+// than its rate is shown as full: clients take what is left to be part of the quota.
 func (x *exchange) shownLimits(d *enforcer.Decision) []enforcer.LimitState {
 	if d == nil {
 		return nil
 	}
 	for i := range d.Limits {
-		if d.Limits[i].Counts >= rules.Money {
-			x.shown = slices.DeleteFunc(append(x.shown[:0], d.Limits...), func(l enforcer.LimitState) bool { return l.Counts >= rules.Money })
+		if l := &d.Limits[i]; l.Counts >= rules.Money || l.Remaining > l.Quota {
+			x.shown = x.shown[:0]
+			for _, l := range d.Limits {
+				if l.Counts < rules.Money {
+					quota, _ := quotaPerSeconds(&l)
+					l.Remaining = min(l.Remaining, quota)
+					x.shown = append(x.shown, l)
+				}
+			}
 			return x.shown
 		}
 	}

@@ -27,6 +27,18 @@ func TestNoHeaderStatesWhatTheNodeDoesNotKnow(t *testing.T) {
 	}
 }
 
+func TestWhatIsLeftIsNeverAboveTheQuota(t *testing.T) {
+	burst := enforcer.LimitState{Name: "burst", Quota: 5, Window: 100 * time.Millisecond, Reset: 20 * time.Millisecond}
+	for left, shown := range map[uint64]string{99: "50", 50: "50", 49: "49"} {
+		burst.Remaining = left
+		var got ownHeaders
+		(&exchange{gateway: new(Gateway)}).format(&got, &enforcer.Decision{Limits: []enforcer.LimitState{burst}})
+		if want := []string{`"burst";q=50;w=1`, `"burst";r=` + shown + ";t=1", "50", shown, "1"}; !slices.Equal(got.values[1:], want) {
+			t.Errorf("got %q, want %q", got.values[1:], want)
+		}
+	}
+}
+
 func TestLimitHeadersDoNotDependOnEarlierRequests(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	limits := make([]enforcer.LimitState, 4)

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
+	"net/netip"
 	"time"
 )
 
@@ -44,7 +45,7 @@ func (g *Gateway) NewServer(handler http.Handler) *http.Server {
 //
 // It also waits for the outcomes of other proxies' latest requests, so keep their channels open until it returns.
 func (g *Gateway) Shutdown(ctx context.Context, servers ...*http.Server) error {
-	defer g.closeIdleUpstreams()
+	defer g.CloseIdleUpstreams()
 	for _, s := range servers {
 		_ = s.Shutdown(ctx) // whatever it leaves open is closed below
 	}
@@ -80,7 +81,13 @@ func (g *Gateway) drain(ctx context.Context, each func()) int64 {
 	}
 }
 
-func (g *Gateway) closeIdleUpstreams() {
+// TrustsProxy reports whether peer is one of the configuration's trusted proxies.
+func (g *Gateway) TrustsProxy(peer netip.Addr) bool {
+	return IsTrustedProxy(g.enforcer.Snapshot(), peer)
+}
+
+// CloseIdleUpstreams closes the connections to upstreams that no request is using.
+func (g *Gateway) CloseIdleUpstreams() {
 	for t := range g.transports.Range {
 		t.(*http.Transport).CloseIdleConnections()
 	}

@@ -65,7 +65,7 @@ func command(args ...string) *exec.Cmd { return commandOf("tollbook", args...) }
 
 func commandOf(program string, args ...string) *exec.Cmd {
 	cmd := exec.Command(program, args...)
-	cmd.Env = append(os.Environ(), "TOLLBOOK_ADMIN_TOKEN="+adminToken, "TOLLBOOK_NODE_TOKEN="+nodeToken)
+	cmd.Env = append(os.Environ(), "TOLLBOOK_ADMIN_TOKEN="+adminToken, "TOLLBOOK_NODE_TOKEN="+nodeToken, "TOLLBOOK_DRAIN_DELAY=0s")
 	return cmd
 }
 

@@ -6,17 +6,16 @@ package envoy
 
 import (
 	"context"
-	"crypto/tls"
 	"net"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/peer"
+
+	"github.com/tollbook/tollbook/internal/connections"
 )
 
 const (
@@ -50,7 +49,7 @@ func (c *backlogConn) Read(p []byte) (int, error) {
 		select {
 		case <-b.read:
 		default:
-			if !hasUnreadBytes(c.Conn) { // on a busy machine the timer could beat a read that has bytes to return
+			if !connections.HasUnread(c.Conn) { // on a busy machine the timer could beat a read that has bytes to return
 				defer time.AfterFunc(emptyAfter, b.end).Stop()
 			}
 		}
@@ -65,24 +64,6 @@ func (c *backlogConn) Read(p []byte) (int, error) {
 	}
 	c.lastRead = now
 	return n, err
-}
-
-// hasUnreadBytes reports whether the kernel holds bytes for a connection.
-func hasUnreadBytes(conn net.Conn) (unread bool) {
-	if secure, ok := conn.(*tls.Conn); ok {
-		conn = secure.NetConn()
-	}
-	socket, ok := conn.(syscall.Conn)
-	if !ok {
-		return false
-	}
-	if raw, err := socket.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { // a closed socket has none
-			ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-			unread = ready > 0
-		})
-	}
-	return unread
 }
 
 // awaitBacklog returns once the call's context has any cancellation that was sent before the call was read.

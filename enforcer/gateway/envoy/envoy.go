@@ -159,7 +159,7 @@ func response(a gateway.Answer, descriptors int) *rls.RateLimitResponse {
 	status := &rls.RateLimitResponse_DescriptorStatus{Code: res.OverallCode}
 	if l := a.Tightest; l != nil {
 		status.CurrentLimit = &rls.RateLimitResponse_RateLimit{Name: l.Name, RequestsPerUnit: saturate(l.Quota), Unit: units[l.Window]}
-		status.LimitRemaining, status.DurationUntilReset = saturate(l.Remaining), durationpb.New(l.Reset)
+		status.LimitRemaining, status.DurationUntilReset = saturate(min(l.Remaining, l.Quota)), durationpb.New(l.Reset)
 	}
 	res.Statuses = slices.Repeat([]*rls.RateLimitResponse_DescriptorStatus{status}, descriptors)
 	return res

@@ -106,6 +106,12 @@ func serverFlags(cmd *cobra.Command, conn *connector, out *printer, log *logSett
 				return err
 			}
 		}
+		if opts.GracePeriod <= 0 {
+			return usageError("--grace-period takes a time above 0, such as 30s")
+		}
+		if opts.Fleet() && !flags.Changed("drain-delay") {
+			opts.DrainDelay = server.FleetDrainDelay
+		}
 		if whenFull.value == "serve" {
 			opts.WhenFull = producer.Serve
 		}
@@ -142,6 +148,8 @@ func optionFlags(flags *pflag.FlagSet, opts *server.Options) {
 	flags.StringVar(&opts.Node, "node", "", "this node's `name` in records (default the host's name)")
 	flags.StringVar(&opts.Region, "region", "", "the region whose limits this gateway or allocator shares")
 	flags.DurationVar(&opts.WaitBudget, "wait-budget", allocator.DefaultWaitBudget, "how long a request may wait for an allocator; with 0, only ceilings wait")
+	flags.DurationVar(&opts.DrainDelay, "drain-delay", 0, "how long a gateway that is stopping stays open while /readyz says 503 (default "+server.FleetDrainDelay.String()+" in a fleet, else 0)")
+	flags.DurationVar(&opts.GracePeriod, "grace-period", server.DefaultGracePeriod, "how long its requests may then take to end")
 	flags.StringVar(&opts.Advertise, "advertise", "", "the `URL` at which gateways reach this process's allocator, and control processes each other (default from --admin)")
 	flags.StringVar(&opts.AdminToken, "admin-token", "", "the first admin token; prefer its variable (default one generated into the data directory)")
 	flags.StringVar(&opts.NodeToken, "node-token", "", "the token that gateways give the control role; prefer its variable")

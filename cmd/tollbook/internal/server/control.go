@@ -3,7 +3,6 @@ package server
 import (
 	"cmp"
 	"context"
-	"net"
 	"net/http"
 	"path/filepath"
 	"strings"
@@ -26,6 +25,7 @@ import (
 	"github.com/tollbook/tollbook/internal/audit"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/clock"
+	"github.com/tollbook/tollbook/internal/connections"
 	"github.com/tollbook/tollbook/internal/embedded"
 	"github.com/tollbook/tollbook/producer"
 )
@@ -77,7 +77,7 @@ func (c controlRole) keepSwitches(ctx context.Context, routes *http.ServeMux) er
 	if err := keeper.KeepIn(filepath.Join(c.opts.Dir, switchesFile)); err != nil {
 		return err
 	}
-	if c.opts.fleet() {
+	if c.opts.Fleet() {
 		keeper.Join(c.url, client.NewTransport(c.opts.Trust))
 		routes.HandleFunc(switches.RelayRoute, keeper.ServeRelay)
 	}
@@ -99,7 +99,7 @@ func (c controlRole) openBackend(ctx context.Context) (*api.Backend, error) {
 	b := &api.Backend{
 		Warehouse: s.warehouse, Keeper: s.keeper, Messages: s.messages, Control: s.control, Plane: s.plane,
 		Auth:   api.Authenticator{AdminToken: token, NodeToken: c.opts.NodeToken, Stored: s.plane.Tokens},
-		Issuer: c.opts.Issuer, Fleet: c.opts.fleet(), Events: c.newIntake(), Closed: countCloses(c.metrics), Now: clock.Now, Logger: c.opts.Logger,
+		Issuer: c.opts.Issuer, Fleet: c.opts.Fleet(), Events: c.newIntake(), Closed: countCloses(c.metrics), Now: clock.Now, Logger: c.opts.Logger,
 	}
 	b.Drain = func(ctx context.Context) error {
 		draining := pool.New().WithContext(ctx)
@@ -169,9 +169,9 @@ func (c controlRole) serveWithPortal(ctx context.Context, routes *http.ServeMux,
 	if b.SignIn, err = signin.Open(ctx, b.Control, b.Tokens, b.Auth.AdminToken); err != nil {
 		return err
 	}
-	var public net.Listener
+	var public *port
 	if c.opts.Portal != "" {
-		if public, err = c.ports.listen("--portal", c.opts.Portal, &address.Portal); err != nil {
+		if public, err = c.ports.listen("--portal", c.opts.Portal, connections.Public, &address.Portal); err != nil {
 			return err
 		}
 	}

@@ -80,7 +80,7 @@ func checkEngines(opts *Options) error {
 	if opts.ClickHouse != "" || opts.Control != "" {
 		external = append(external, "ClickHouse")
 	}
-	if opts.fleet() {
+	if opts.Fleet() {
 		external = append(external, "PostgreSQL")
 	}
 	now := strings.Join(external, " and ")

@@ -1,12 +1,14 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net"
 	"net/http"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/sourcegraph/conc"
@@ -23,6 +25,7 @@ import (
 	"github.com/tollbook/tollbook/enforcer/gateway"
 	"github.com/tollbook/tollbook/enforcer/gateway/envoy"
 	"github.com/tollbook/tollbook/enforcer/node"
+	"github.com/tollbook/tollbook/internal/connections"
 	"github.com/tollbook/tollbook/producer"
 )
 
@@ -36,20 +39,22 @@ type gatewayRole struct {
 	stores    *stores
 	allocator *leaseserver.Server
 
-	proxy, forwardAuth, envoy net.Listener // all but proxy may be nil
+	proxy, forwardAuth, envoy *port // all but proxy may be nil
 	// Outcomes come by UDP at the ports of forwardAuth and envoy. Only nginx needs the first,
 	// and only several gateways the second, so a port that is taken is no reason not to start.
 	syslog, relayed outcomePort
 	node            *node.Node
+	// stopServing ends the requests in flight, within the grace period. It is nil until the role has started.
+	stopServing func() error
 }
 
 func (g *gatewayRole) listen(address *Address) (err error) {
-	g.proxy, err = g.ports.listen("--listen", g.opts.Listen, &address.Gateway)
+	g.proxy, err = g.ports.listen("--listen", g.opts.Listen, connections.Public, &address.Gateway)
 	if err == nil && g.opts.ForwardAuth != "" {
-		g.forwardAuth, err = g.ports.listen("--forward-auth", g.opts.ForwardAuth, &address.ForwardAuth)
+		g.forwardAuth, err = g.ports.listen("--forward-auth", g.opts.ForwardAuth, connections.Public, &address.ForwardAuth)
 	}
 	if err == nil && g.opts.Envoy != "" {
-		g.envoy, err = g.ports.listen("--envoy", g.opts.Envoy, &address.Envoy)
+		g.envoy, err = g.ports.listen("--envoy", g.opts.Envoy, connections.ForProxies, &address.Envoy)
 		address.Envoy = strings.TrimPrefix(address.Envoy, g.opts.scheme())
 	}
 	if err == nil {
@@ -117,37 +122,54 @@ func (g *gatewayRole) start(ctx context.Context) (err error) {
 		return fmt.Errorf("%w: --upstream: %w", ErrOptions, err)
 	}
 	g.takeOutcomes()
-	servers := []*http.Server{g.node.NewServer(proxy)}
-	g.ports.serve(servers[0], g.proxy)
-	if g.forwardAuth != nil {
-		servers = append(servers, g.node.NewServer(g.node.ForwardAuth()))
-		g.ports.serve(servers[1], g.forwardAuth)
-	}
-	stopEnvoy := func(context.Context) {}
-	if g.envoy != nil {
-		stopEnvoy = g.serveEnvoy(g.envoy)
-	}
-	// The listeners shut down concurrently, so that one grace period covers them all.
-	g.onShutdown(func(ctx context.Context) error {
-		var stopping conc.WaitGroup
-		defer stopping.Wait()
-		stopping.Go(func() { stopEnvoy(ctx) })
-		return g.node.Shutdown(ctx, servers...)
-	})
+	g.ports.budget.SetGateway(connections.Gateway{Trusts: g.node.TrustsProxy, CloseIdleUpstreams: g.node.CloseIdleUpstreams})
+	g.serve(proxy)
 	return nil
 }
 
+// serve starts the listeners, and sets stopServing.
+func (g *gatewayRole) serve(proxy http.Handler) {
+	handlers := map[*port]http.Handler{g.proxy: proxy}
+	if g.forwardAuth != nil {
+		handlers[g.forwardAuth] = g.node.ForwardAuth()
+	}
+	var servers []*http.Server
+	for at, handler := range handlers {
+		server := g.node.NewServer(handler)
+		g.ports.serve(server, at)
+		servers = append(servers, server)
+	}
+	stopEnvoy := func(context.Context) {}
+	if g.envoy != nil {
+		stopEnvoy = g.serveEnvoy()
+	}
+	// The listeners stop concurrently, so that one grace period covers them all.
+	g.stopServing = sync.OnceValue(func() error {
+		ctx, cancel := context.WithTimeout(context.Background(), cmp.Or(g.opts.GracePeriod, DefaultGracePeriod))
+		defer cancel()
+		var stopping, draining conc.WaitGroup
+		defer stopping.Wait()
+		stopping.Go(func() { stopEnvoy(ctx) })
+		for at := range handlers {
+			draining.Go(func() { at.plain.Drain(ctx) })
+		}
+		draining.Wait()
+		return g.node.Shutdown(ctx, servers...)
+	})
+}
+
 // serveEnvoy serves Envoy's rate limit and access log services. stop returns once every call has its record.
-func (g *gatewayRole) serveEnvoy(listener net.Listener) (stop func(context.Context)) {
+func (g *gatewayRole) serveEnvoy() (stop func(context.Context)) {
 	server := envoy.NewServer(g.node.Gateway)
 	g.background(func(context.Context) error {
-		if err := server.Serve(listener); !errors.Is(err, grpc.ErrServerStopped) {
+		if err := server.Serve(g.envoy); !errors.Is(err, grpc.ErrServerStopped) && !errors.Is(err, net.ErrClosed) {
 			return err
 		}
 		return nil
 	})
 	return func(ctx context.Context) {
 		defer context.AfterFunc(ctx, server.Stop)()
+		g.envoy.plain.StopAccepting(ctx)
 		server.GracefulStop()
 	}
 }

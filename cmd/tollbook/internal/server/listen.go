@@ -12,44 +12,71 @@ import (
 	"slices"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"golang.org/x/time/rate"
+
+	"github.com/tollbook/tollbook/internal/connections"
 )
 
-// listeners opens and serves every port of the process, so that none is left without TLS.
+// listeners opens and serves every port of the process, so that none is left without TLS or outside the budget of connections.
 type listeners struct {
 	*process
 	certificate atomic.Pointer[tls.Certificate] // nil without TLS
+	budget      *connections.Budget
+}
+
+func newListeners(p *process) (*listeners, error) {
+	// Go has already raised the soft limit to the hard one.
+	var files syscall.Rlimit
+	if err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files); err != nil {
+		return nil, fmt.Errorf("reading the limit on open files: %w", err)
+	}
+	l := &listeners{process: p, budget: connections.NewBudget(files.Cur)}
+	p.metrics.add(func(send sender) {
+		counts := l.budget.Counts()
+		send(gauge, "connections_limit", "The connections that the limit on open files leaves room for.", float64(counts.Limit), nil)
+		for side, open := range map[string]int{"client": counts.Accepted, "upstream": counts.Dialed} {
+			send(gauge, "connections", "Open connections, idle ones too.", float64(open), labels{"side": side})
+		}
+		send(counter, "connections_evicted_total", "Idle connections that were closed to make room.", float64(counts.Evicted), nil)
+		send(counter, "connections_refused_total", "New connections for which there was no room.", float64(counts.Refused), nil)
+	})
+	return l, l.loadCertificate()
+}
+
+// port is a listener with the process's TLS, if it has any.
+type port struct {
+	net.Listener
+	plain *connections.Listener
 }
 
 // listen opens the port that a flag names, and sets url to where it can be reached from this machine.
-func (l *listeners) listen(flag, address string, url *string) (net.Listener, error) {
-	listener, err := net.Listen("tcp", address)
+func (l *listeners) listen(flag, address string, kind connections.Kind, url *string) (*port, error) {
+	listener, err := l.budget.Listen(address, kind)
 	if err != nil {
 		return nil, fmt.Errorf("%w; choose another address with %s", err, flag)
 	}
-	l.onClose(func() error {
-		_ = listener.Close() // its server has usually closed it by now
-		return nil
-	})
+	l.onClose(listener.Close)
 	at := *listener.Addr().(*net.TCPAddr)
 	if at.IP.IsUnspecified() {
 		at.IP = net.IPv4(127, 0, 0, 1)
 	}
 	if *url = l.opts.scheme() + at.String(); l.opts.TLSCert == "" {
-		return listener, nil
+		return &port{listener, listener}, nil
 	}
-	return tls.NewListener(listener, &tls.Config{
+	return &port{tls.NewListener(listener, &tls.Config{
 		NextProtos:     []string{"h2", "http/1.1"},
 		GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return l.certificate.Load(), nil },
-	}), nil
+	}), listener}, nil
 }
 
-func (l *listeners) serve(server *http.Server, listener net.Listener) {
+func (l *listeners) serve(server *http.Server, at *port) {
 	server.ErrorLog = log.New(&httpLog{logger: l.opts.Logger, handshakes: rate.Sometimes{Interval: time.Minute}}, "", 0)
+	at.plain.Watch(server)
 	l.background(func(context.Context) error {
-		if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+		if err := server.Serve(at); !errors.Is(err, http.ErrServerClosed) && !errors.Is(err, net.ErrClosed) {
 			return err
 		}
 		return nil
@@ -57,7 +84,7 @@ func (l *listeners) serve(server *http.Server, listener net.Listener) {
 }
 
 // serveAPI serves the admin or the portal listener. A stop cancels their requests: all are safe to repeat, and an import resumes.
-func (l *listeners) serveAPI(listener net.Listener, routes http.Handler) {
+func (l *listeners) serveAPI(listener *port, routes http.Handler) {
 	requests, cancel := context.WithCancel(context.Background())
 	server := &http.Server{
 		Handler: withBodyDeadline(routes), ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,

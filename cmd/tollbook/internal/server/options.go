@@ -63,6 +63,9 @@ type Options struct {
 	Upstream     string
 	Node, Region string
 	WaitBudget   time.Duration
+	// DrainDelay is how long a gateway that is stopping stays open while it says that it is not ready.
+	// GracePeriod is how long its requests may then take to end, or [DefaultGracePeriod] if 0.
+	DrainDelay, GracePeriod time.Duration
 	// Advertise is the URL at which gateways reach this process's allocator.
 	Advertise  string
 	SpoolBytes int64
@@ -99,8 +102,8 @@ func (o *Options) keepsBooks() bool { return o.has(Consumer) || o.has(Control) }
 
 func (o *Options) usesDir() bool { return o.has(Gateway) || o.has(Control) }
 
-// fleet reports whether other processes may share the control store.
-func (o *Options) fleet() bool { return o.Postgres != "" || o.Control != "" }
+// Fleet reports whether other processes may share the control store.
+func (o *Options) Fleet() bool { return o.Postgres != "" || o.Control != "" }
 
 // alone reports whether the gateway is the only one, and so can count exactly by itself.
 // That holds with an embedded broker, which no other gateway can reach.
@@ -166,11 +169,13 @@ func (o *Options) Check() error {
 		return wrong("an allocator apart from the control role needs --postgres")
 	case o.WaitBudget < 0 || o.WaitBudget > time.Second:
 		return wrong("--wait-budget takes 0 to 1s, not %v", o.WaitBudget)
+	case o.DrainDelay < 0:
+		return wrong("--drain-delay takes 0 or more, not %v", o.DrainDelay)
 	case o.Control != "" && !remoteControl:
 		return wrong("--control is for a gateway without the control role; add --roles gateway")
 	case o.Postgres != "" && o.keepsBooks() && (o.Kafka == "" || o.ClickHouse == ""):
 		return wrong("--postgres makes a fleet, whose members must also share --kafka and --clickhouse")
-	case o.Config != nil && o.fleet():
+	case o.Config != nil && o.Fleet():
 		return wrong("a fleet does not take --config, so that an old process cannot undo a change; use `tollbook apply`")
 	case (o.TLSCert == "") != (o.TLSKey == ""):
 		return wrong("TLS needs both --tls-cert and --tls-key")

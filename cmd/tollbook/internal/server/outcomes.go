@@ -18,7 +18,7 @@ type outcomePort struct {
 
 // listenForOutcomes opens the UDP port that has the address of a listener, which may be nil.
 // The kernel keeps what arrives while the rest of the process starts.
-func (g *gatewayRole) listenForOutcomes(beside net.Listener) outcomePort {
+func (g *gatewayRole) listenForOutcomes(beside *port) outcomePort {
 	if beside == nil {
 		return outcomePort{}
 	}

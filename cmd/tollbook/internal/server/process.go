@@ -64,7 +64,7 @@ func (p *process) background(work func(context.Context) error) {
 // the background, so that close stops the server before it waits for it.
 func (p *process) onShutdown(shutdown func(context.Context) error) {
 	p.onClose(func() error {
-		ctx, cancel := context.WithTimeout(context.Background(), requestGrace)
+		ctx, cancel := context.WithTimeout(context.Background(), shutdownGrace)
 		defer cancel()
 		return shutdown(ctx)
 	})

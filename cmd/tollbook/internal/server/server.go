@@ -17,14 +17,20 @@ import (
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/signin"
+	"github.com/tollbook/tollbook/internal/connections"
 	"github.com/tollbook/tollbook/internal/embedded"
 )
 
-// A stop gives requests this long to finish, and then the spool this long to be
-// delivered. Together they stay within the 30 s that Kubernetes allows by default.
+// A stop takes up to the drain delay, the grace period and deliveryGrace. By default
+// they stay within the 30 s that Kubernetes allows unless it is told otherwise.
 const (
-	requestGrace  = 10 * time.Second
-	deliveryGrace = 10 * time.Second
+	// FleetDrainDelay is the default of [Options.DrainDelay] in a fleet. One machine has no other to move its clients to.
+	FleetDrainDelay = 5 * time.Second
+	// DefaultGracePeriod is the default of [Options.GracePeriod].
+	DefaultGracePeriod = 10 * time.Second
+	deliveryGrace      = 10 * time.Second
+	// shutdownGrace bounds each of the other steps of a stop, which are quick.
+	shutdownGrace = 10 * time.Second
 	// recoveryGrace is for a temporary server to deliver what a crashed gateway left.
 	recoveryGrace = time.Minute
 )
@@ -37,6 +43,7 @@ type Server struct {
 
 	process *process
 	health  health
+	gateway *gatewayRole
 	backend *api.Backend // nil without the control role
 }
 
@@ -62,8 +69,8 @@ func Start(ctx context.Context, opts Options) (*Server, error) {
 // the gateway's last records still find a consumer and the stores running.
 func (s *Server) start(ctx context.Context) (err error) {
 	p, opts := s.process, &s.process.opts
-	ports := &listeners{process: p}
-	if err := ports.loadCertificate(); err != nil {
+	ports, err := newListeners(p)
+	if err != nil {
 		return err
 	}
 	addProcessMetrics(p, &s.health, ports)
@@ -73,12 +80,12 @@ func (s *Server) start(ctx context.Context) (err error) {
 		}
 	}
 	// The ports are taken first, so that a clash costs no time and starts no stream.
-	admin, err := ports.listen("--admin", opts.Admin, &s.Address.Admin)
+	admin, err := ports.listen("--admin", opts.Admin, connections.Admin, &s.Address.Admin)
 	if err != nil {
 		return err
 	}
 	gw := &gatewayRole{process: p, ports: ports, health: &s.health}
-	if opts.has(Gateway) {
+	if s.gateway = gw; opts.has(Gateway) {
 		if err := gw.listen(&s.Address); err != nil {
 			return err
 		}
@@ -148,9 +155,14 @@ func (s *Server) start(ctx context.Context) (err error) {
 func (s *Server) Failed() <-chan error { return s.process.failed }
 
 // Close finishes the requests in flight, seals and delivers the spool, and stops everything.
-func (s *Server) Close() error {
+// A gateway first goes on serving for its drain delay, while /readyz tells balancers to move away.
+func (s *Server) Close() (err error) {
 	s.health.setUnready("stopping")
-	return s.process.close()
+	if s.gateway != nil && s.gateway.stopServing != nil {
+		time.Sleep(s.process.opts.DrainDelay)
+		err = s.gateway.stopServing()
+	}
+	return errors.Join(err, s.process.close())
 }
 
 // PortalLink returns a URL that signs in as a tenant, or as the admin if tenant is "".
