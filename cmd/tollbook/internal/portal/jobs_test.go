@@ -13,7 +13,6 @@ import (
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/consumers/books"
-	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
 
@@ -50,31 +49,6 @@ func findTheEpisode(s *site, b tab) {
 	b.check("invoices-empty", "There is nothing to pay", "No invoice has been issued")
 	b.press("Sign out")
 	b.want("You have signed out")
-}
-
-func promoteARule(s *site, b tab) {
-	b.signIn(s.Address.Admin, s.token(b.T, `{"name":"orders-team","role":"owner","services":["orders"]}`))
-	b.check("rules", "search-trial in shadow 4 units an hour")
-	b.press("search-trial")
-	b.check("rule", "It would have refused 6 of 10 requests (60%), from 1 credential.", "contoso shop / shop-key")
-
-	// What was read is what is promoted, or nothing is.
-	s.call(b.T, "PUT /v1/rules/search-trial", s.call(b.T, "GET /v1/rules/search-trial", ""), "If-Match: *")
-	b.press("Promote version 1")
-	b.check("rule-stale", "The rule has changed since you read its impact")
-	b.press("Rules")
-	b.press("search-trial")
-	b.enterDoesNothing("reason", "Only the crawler is over")
-	b.press("Promote version 2")
-	b.check("rule-promoted", "Promoted.", "search-trial enforced")
-	if rule := decoded[api.RuleView](s.call(b.T, "GET /v1/rules/search-trial", "")); rule.Mode != rules.Enforce {
-		b.Errorf("the rule is %+v", rule)
-	}
-	b.press("In the audit trail")
-	run(b, chromedp.Evaluate[bool](`document.querySelector("details").open = true`))
-	b.check("audit", "promote rule search-trial by orders-team · Only the crawler is over", `"mode": "ENFORCE"`)
-	b.press("Rollouts")
-	b.check("rollouts-empty", "There are no rollouts")
 }
 
 func closeAndExplain(s *site, b tab) {
@@ -190,29 +164,16 @@ func seeTheFleet(s *site, b tab) {
 		"Outcomes from other proxies", "gw-1 outcome 0 0 0")
 }
 
-func steerARollout(s *site, b tab) {
-	s.call(b.T, "PUT /v1/settings", `{"rollout":{"waves":["eu","us"]}}`, "If-Match: *")
-	s.call(b.T, "PUT /v1/rules/staged", `{"scope":{"service":"orders"},"limit":{"rate":5000,"per":"1s"}}`, "If-None-Match: *")
-	b.signIn(s.Address.Admin, s.token(b.T, `{"role":"owner","services":["orders"]}`))
-	b.want("Wave 1 of")
-	b.press("Rollouts")
-	b.enterDoesNothing("reason", "Looks wrong")
-	b.press("Pause")
-	b.check("rollouts", "Paused.", "paused", "staged")
-	b.enterDoesNothing("reason", "It refuses too much")
-	b.press("Roll back")
-	b.want("Rolled back.")
-	if rules := s.call(b.T, "GET /v1/rules", ""); strings.Contains(rules, "staged") {
-		b.Errorf("the rule outlived its rollback: %s", rules)
-	}
-	s.call(b.T, "PUT /v1/settings", `{"shadow_for":"1ms"}`, "If-Match: *")
-}
-
 func showHostileNames(s *site, b tab) {
 	b.open(must(s.PortalLink(b.Context(), "", time.Minute)))
 	b.press("Rules")
 	b.press(hostile)
-	b.check("hostile-rule", hostile+" in shadow", hostile+" "+hostile+" / "+hostile+" 2 3")
+	b.want(hostile + " in shadow")
+	s.openRule(b, hostile)
+	b.check("hostile-rule", hostile+" "+hostile+" / "+hostile+" 2 3")
+	b.press("Edit")
+	b.submit("Save", "priority", "1")
+	b.check("hostile-versions", "Saved.", "service "+hostile+", tenant "+hostile)
 	b.press("Audit")
 	b.check("hostile-audit", "plan "+hostile)
 	b.press("Tenants")

@@ -108,7 +108,11 @@ func (s *site) mount(mux *http.ServeMux) {
 	if s.throttle == nil {
 		get("rules", "rules", rulesPage)
 		get("rule", "rules", rulePage)
-		post("promote", "rules", promote)
+		get("rule-form", "rules", ruleFormPage)
+		post("save-rule", "rules", saveRule)
+		post("promote", "rules", promoteRule)
+		post("undo-rule", "rules", undoRule)
+		post("delete-rule", "rules", deleteRule)
 		get("rollouts", "rollouts", rolloutsPage)
 		post("steer", "rollouts", changeRollout)
 		get("audit", "audit", auditPage)

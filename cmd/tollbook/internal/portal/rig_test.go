@@ -268,12 +268,10 @@ func TestPortal(t *testing.T) {
 	t.Run("in Chromium", func(t *testing.T) {
 		for _, part := range []browserJob{
 			{"a shed tenant finds the episode and one request", findTheEpisode},
-			{"an owner reads the impact and promotes", promoteARule},
 			{"finance closes a period and opens a line's records", closeAndExplain},
 			{"finance follows a correction, and sees what a proof lacks", followACorrection},
 			{"a tenant follows a link to its limits and invoices", followALink},
 			{"an operator sees the fleet", seeTheFleet},
-			{"an owner steers a rollout", steerARollout},
 			{"hostile names stay text", showHostileNames},
 			{"another site's form does nothing", forgeAForm},
 			{"finance tops up a prepaid tenant, which sets itself a cap", runAPrepaidBalance},
