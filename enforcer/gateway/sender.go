@@ -36,10 +36,9 @@ type sender struct {
 	upstream *upstream // of the latest try
 	tried    upstreamSet
 	// These describe the latest try. Only the request's own goroutine uses them.
-	connecting bool
-	reused     bool
-	conn       *upstreamConn // nil unless the try has an HTTP/1 connection
-	connOffset int64         // of the request, in what was written to conn
+	connecting, connected, reused bool
+	conn                          *upstreamConn // nil unless the try has an HTTP/1 connection
+	connOffset                    int64         // of the request, in what was written to conn
 }
 
 type senderKey struct{}
@@ -85,7 +84,7 @@ func (s *sender) RoundTrip(out *http.Request) (*http.Response, error) {
 }
 
 func (s *sender) try(out *http.Request) (*http.Response, error) {
-	s.connecting, s.reused, s.conn = false, false, nil
+	s.connecting, s.connected, s.reused, s.conn = false, false, false, nil
 	res, err := s.transport.RoundTrip(out)
 	if expired := s.deadline.end(); expired {
 		if err == nil {
@@ -115,7 +114,7 @@ func (s *sender) blame(ctx context.Context, err error) (mayRetry bool) {
 	case delivered.Load():
 		s.upstream.failed(s.over, err)
 		return false
-	case !s.reused && (s.connecting || s.conn != nil):
+	case !s.reused && (s.connecting || s.connected): // with neither, the transport found the request invalid
 		s.upstream.unreachable(s.over, err)
 	}
 	return true
@@ -136,9 +135,11 @@ func beforeEachConnection(req *http.Request) (*url.URL, error) {
 }
 
 func (s *sender) gotConn(info httptrace.GotConnInfo) {
-	s.connecting, s.reused = false, info.Reused
-	if s.conn = http1Conn(info.Conn, s.over); s.conn != nil {
-		s.connOffset = s.conn.written.Load()
+	s.connecting, s.connected, s.reused = false, true, info.Reused
+	if conn, http2 := connUnder(info.Conn, s.over); !http2 {
+		s.conn, s.connOffset = conn, conn.written.Load()
+	} else if !info.Reused {
+		conn.failWhenUnacknowledged()
 	}
 	s.deadline.begin()
 }

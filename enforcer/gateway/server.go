@@ -23,9 +23,9 @@ const (
 // NewServer returns a server fit to face the public. A request's header must
 // arrive within 10 seconds and 64 KiB, and an idle connection is closed after
 // two minutes. Bodies have no deadline, so that they can stream. With this server the
-// gateway can tell that a client hung up before its request was read.
+// gateway can tell that a client hung up before its request was read. It takes HTTP/2 with or without TLS.
 func (g *Gateway) NewServer(handler http.Handler) *http.Server {
-	return &http.Server{
+	server := &http.Server{
 		Handler:           handler,
 		ReadHeaderTimeout: headerTimeout,
 		IdleTimeout:       idleTimeout,
@@ -33,6 +33,8 @@ func (g *Gateway) NewServer(handler http.Handler) *http.Server {
 		ConnContext:       withSocket,
 		ErrorLog:          slog.NewLogLogger(g.log.Handler(), slog.LevelWarn),
 	}
+	acceptCleartextHTTP2(server)
+	return server
 }
 
 // Shutdown stops the servers and returns once every request has its record, so

@@ -21,6 +21,7 @@ const (
 	idleConns              = 1024
 	idleConnTimeout        = 50 * time.Second
 	maxUpstreamHeaderBytes = 1 << 20
+	unacknowledgedTimeout  = 20 * time.Second // as in grpc-go
 )
 
 // protocol is how a request goes to an upstream.
@@ -84,18 +85,20 @@ type upstreamConn struct {
 	acknowledged atomic.Pointer[int64] // bytes, when it was closed; nil if that is not known
 }
 
-// http1Conn returns the connection under conn, or nil if it carries HTTP/2, and so other requests too.
-func http1Conn(conn net.Conn, over protocol) *upstreamConn {
+// connUnder returns the connection under the transport's, and whether it carries HTTP/2, and so other requests too.
+func connUnder(conn net.Conn, over protocol) (own *upstreamConn, http2 bool) {
 	if secure, ok := conn.(*tls.Conn); ok {
-		if secure.ConnectionState().NegotiatedProtocol == "h2" {
-			return nil
-		}
-		conn = secure.NetConn()
-	} else if over == overGRPC {
-		return nil
+		return secure.NetConn().(*upstreamConn), secure.ConnectionState().NegotiatedProtocol == "h2"
 	}
-	own, _ := conn.(*upstreamConn)
-	return own
+	return conn.(*upstreamConn), over == overGRPC
+}
+
+// failWhenUnacknowledged makes an HTTP/2 connection fail soon after its host has vanished. It would otherwise take every request
+// for a quarter of an hour. HTTP/1 does without, because the kernel also counts the time for which an upstream leaves a body unread.
+func (c *upstreamConn) failWhenUnacknowledged() {
+	if socket, ok := c.Conn.(syscall.Conn); ok {
+		limitUnacknowledged(socket, unacknowledgedTimeout)
+	}
 }
 
 func (c *upstreamConn) Read(p []byte) (int, error) {
