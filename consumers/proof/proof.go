@@ -59,8 +59,13 @@ type Prover struct {
 // records are read only where something changed, does not add up, or is still
 // being written.
 func (pr *Prover) Prove(ctx context.Context, r books.Range, wait time.Duration) (Proof, error) {
+	return pr.ProveAsOf(ctx, r, pr.now(), wait)
+}
+
+// ProveAsOf is [Prover.Prove] as if it had been called at an earlier moment, so working streams need no waiting for.
+func (pr *Prover) ProveAsOf(ctx context.Context, r books.Range, asked time.Time, wait time.Duration) (Proof, error) {
 	r = r.Quarters()
-	due := dueAt(r, pr.now(), wait)
+	due := dueAt(r, asked, wait)
 	patience, cancel := context.WithTimeout(ctx, wait)
 	defer cancel()
 	for {

@@ -96,6 +96,7 @@ type Gateway struct {
 	exchanges sync.Pool
 
 	decisions      decisions
+	unavailable    unavailability
 	inFlight       atomic.Int64
 	longBodies     longBodies
 	tunnels        sync.Map // of *tunnel, to nil

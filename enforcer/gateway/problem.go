@@ -64,6 +64,9 @@ func plainProblem(status int, detail string) problem {
 }
 
 func (r *response) refuse(p problem) {
+	if g := r.x.gateway; p.Status == http.StatusServiceUnavailable && !r.abandoned() {
+		g.unavailable.add(p.Detail, g.now())
+	}
 	if r.ownProblem = true; r.call != nil {
 		r.refuseCall(p)
 		return

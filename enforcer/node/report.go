@@ -88,6 +88,10 @@ func (r *reporter) send(ctx context.Context, timeout time.Duration, stopped bool
 		TakesOutcomes:   forwardAuth && proxies.Sight == rules.SeesOutcome,
 		OutcomesAwaited: int64(outcomes.Awaited), OutcomesOverdue: int64(outcomes.Overdue), OutcomesLost: int64(outcomes.Lost),
 	}
+	unavailable, why := r.Unavailable()
+	report.Trouble = nodewire.Trouble{
+		SpoolFull: spool.Full, Unrecorded: spool.Unrecorded, Unavailable: unavailable, WhyUnavailable: truncate(why, nodewire.MaxProblemBytes),
+	}
 	forecast := r.producer.Forecast()
 	report.TimeUS, report.Seq, report.Unrecorded = forecast.TimeUS, forecast.Seq, forecast.Unrecorded
 	if report.Earlier = forecast.Earlier[:min(len(forecast.Earlier), nodewire.MaxEarlier)]; !stopped {

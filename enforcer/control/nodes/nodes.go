@@ -68,6 +68,8 @@ type Node struct {
 	SpoolUsedBytes int64  `json:"spool_used_bytes"`
 	SpoolMaxBytes  int64  `json:"spool_max_bytes"`
 	SeenUS         int64  `json:"seen_us"`
+
+	Trouble nodewire.Trouble `json:"trouble,omitzero"`
 }
 
 // BilledBy says what the requests of the proxies that ask the node are billed by: "outcome" or, if
@@ -141,17 +143,18 @@ func (reg *Registry) update(ctx context.Context, reports []timedReport) ([]strin
 			}
 			rejectedRules, _ = json.Marshal(ids) // strings cannot fail
 		}
+		trouble, _ := json.Marshal(r.Trouble) // strings and numbers cannot fail
 		rows.Add(stream, r.Number, sqlrows.Text(r.Mark), r.Rejected, string(rejectedRules), sqlrows.Text(r.Problem), r.SpoolUsedBytes,
-			r.Stopped, r.at.UnixMicro(), r.ForwardAuth, r.TakesOutcomes, r.OutcomesAwaited, r.OutcomesOverdue, r.OutcomesLost)
+			r.Stopped, r.at.UnixMicro(), r.ForwardAuth, r.TakesOutcomes, r.OutcomesAwaited, r.OutcomesOverdue, r.OutcomesLost, string(trouble))
 	}
 	// The snapshot's number counts only with the right mark: the node may have it from another store, or from before a restore.
 	updated, err := sqlrows.Collect(ctx, reg.db, sqlrows.One[string], `
 		UPDATE nodes SET snapshot = COALESCE((SELECT m.snapshot FROM rules_marks AS m WHERE m.snapshot = batch.number AND m.mark = batch.mark), 0),
 			rejected = batch.rejected, rejected_rules = batch.rules, problem = batch.problem, spool_used_bytes = batch.used, stopped = batch.stopping,
 			seen_us = batch.at_us, forward_auth = batch.forward_auth, takes_outcomes = batch.takes_outcomes,
-			outcomes_awaited = batch.awaited, outcomes_overdue = batch.overdue, outcomes_lost = batch.lost
+			outcomes_awaited = batch.awaited, outcomes_overdue = batch.overdue, outcomes_lost = batch.lost, trouble = batch.trouble
 		FROM `+reg.dialect.Table("id TEXT", "number", "mark TEXT", "rejected", "rules TEXT", "problem TEXT", "used",
-		"stopping BOOLEAN", "at_us", "forward_auth BOOLEAN", "takes_outcomes BOOLEAN", "awaited", "overdue", "lost")+`
+		"stopping BOOLEAN", "at_us", "forward_auth BOOLEAN", "takes_outcomes BOOLEAN", "awaited", "overdue", "lost", "trouble TEXT")+`
 		WHERE stream = batch.id AND NOT stopped RETURNING stream`, rows.JSON())
 	slices.Sort(updated)
 	return updated, err
@@ -213,11 +216,12 @@ func (reg *Registry) List(ctx context.Context, now time.Time) (snapshot uint64, 
 	}
 	fields := func(n *Node) []any {
 		return []any{&n.Stream, &n.Name, &n.Region, sqlrows.JSON(&n.Services), &n.Snapshot, &n.Rejected, &n.Problem,
-			&n.SpoolUsedBytes, &n.SpoolMaxBytes, &n.SeenUS, &n.ForwardAuth, &n.TakesOutcomes, &n.OutcomesAwaited, &n.OutcomesOverdue, &n.OutcomesLost, &n.State}
+			&n.SpoolUsedBytes, &n.SpoolMaxBytes, &n.SeenUS, &n.ForwardAuth, &n.TakesOutcomes, &n.OutcomesAwaited, &n.OutcomesOverdue, &n.OutcomesLost,
+			sqlrows.JSON(&n.Trouble), &n.State}
 	}
 	nodes, err = sqlrows.Collect(ctx, reg.db, fields, `
 		SELECT stream, name, region, services, snapshot, rejected, problem, spool_used_bytes, spool_max_bytes, seen_us, forward_auth,
-			takes_outcomes, outcomes_awaited, outcomes_overdue, outcomes_lost,
+			takes_outcomes, outcomes_awaited, outcomes_overdue, outcomes_lost, trouble,
 			CASE WHEN stopped THEN 'stopped' WHEN seen_us <= $2 THEN 'gone' WHEN snapshot < $3 THEN 'behind' ELSE 'live' END
 		FROM nodes WHERE seen_us >= $1 ORDER BY name, stream`, now.Add(-keepFor).UnixMicro(), goneAtUS(now), int64(snapshot))
 	return snapshot, nodes, err

@@ -166,12 +166,24 @@ type Report struct {
 	OutcomesOverdue int64 `json:"outcomes_overdue,omitempty" minimum:"0"`
 	OutcomesLost    int64 `json:"outcomes_lost,omitempty" minimum:"0"`
 
+	Trouble Trouble `json:"trouble,omitzero" required:"false"`
+
 	// These bound what is lost if the node never comes back.
 	TimeUS     int64    `json:"time_us,omitempty" minimum:"0" maximum:"9007199254740991" doc:"By the node's clock."`
 	Seq        uint64   `json:"seq,omitempty" maximum:"9007199254740991" doc:"The last record that it has written."`
 	Unrecorded uint64   `json:"unrecorded,omitempty" maximum:"9007199254740991" doc:"Requests that it has served with no record."`
 	Headroom   uint64   `json:"headroom,omitempty" maximum:"9007199254740991" doc:"How many more it may serve before its next report."`
 	Earlier    []string `json:"earlier,omitempty" maxItems:"100" doc:"Earlier streams in its spool that it is still delivering."`
+}
+
+// Trouble is what keeps a node from serving requests, or from recording them.
+type Trouble struct {
+	_ struct{} `additionalProperties:"true"` // a newer gateway may send more fields
+
+	SpoolFull      bool   `json:"spool_full,omitempty" doc:"Its spool takes no more requests, or its disk has failed."`
+	Unrecorded     uint64 `json:"unrecorded,omitempty" maximum:"9007199254740991" doc:"Requests that it has served with no record since it started."`
+	Unavailable    uint64 `json:"unavailable,omitempty" maximum:"9007199254740991" doc:"Requests that it has itself answered with 503, since it last went 30 s without."`
+	WhyUnavailable string `json:"why_unavailable,omitempty" maxLength:"1000" doc:"What it told the latest of those."`
 }
 
 // Cluster returns the names of services as an [Ask] has them: trimmed, sorted and each once.
