@@ -11,7 +11,7 @@ x-tollbook: &tollbook
   image: tollbook
   pull_policy: never
   restart: unless-stopped
-  stop_grace_period: 30s # 10 s for requests, and 10 s for the spool
+  stop_grace_period: 45s # keep it 20 s above TOLLBOOK_DRAIN_DELAY (5 s) and TOLLBOOK_GRACE_PERIOD (10 s) together
   healthcheck:
     test: [CMD, curl, -fsS, "http://127.0.0.1:8081/readyz"]
     interval: 5s

@@ -44,6 +44,9 @@ gateway:
   forwardAuthPort: 0
   envoyPort: 0
   serviceType: ClusterIP
+  # A pod that is stopping stays open for the first, while its Service moves away. Its requests may then take the second to end.
+  drainDelaySeconds: 5
+  gracePeriodSeconds: 60
   spool:
     size: 4GiB
     whenFull: refuse

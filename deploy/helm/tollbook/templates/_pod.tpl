@@ -37,6 +37,8 @@ labels: {{- include "tollbook.labels" . | nindent 2 }}
   {{- $_ := set $env "TOLLBOOK_UPSTREAM" $v.gateway.upstream }}
   {{- $_ := set $env "TOLLBOOK_SPOOL_SIZE" $v.gateway.spool.size }}
   {{- $_ := set $env "TOLLBOOK_SPOOL_FULL" $v.gateway.spool.whenFull }}
+  {{- $_ := set $env "TOLLBOOK_DRAIN_DELAY" (print (int $v.gateway.drainDelaySeconds) "s") }}
+  {{- $_ := set $env "TOLLBOOK_GRACE_PERIOD" (print (int $v.gateway.gracePeriodSeconds) "s") }}
   {{- with $v.gateway.forwardAuthPort }}{{ $_ := set $env "TOLLBOOK_FORWARD_AUTH" (print ":" .) }}{{ end }}
   {{- with $v.gateway.envoyPort }}{{ $_ := set $env "TOLLBOOK_ENVOY" (print ":" .) }}{{ end }}
 {{- else if eq .role "control" }}
@@ -85,8 +87,12 @@ spec:
   {{- end }}
   automountServiceAccountToken: false
   enableServiceLinks: false
-  # 5 s to leave the Service, 10 s for requests, 10 s for the spool, and some to spare.
+  {{- if eq .role "gateway" }}
+  # The 20 s are for the spool, and some to spare.
+  terminationGracePeriodSeconds: {{ add $own.drainDelaySeconds $own.gracePeriodSeconds 20 }}
+  {{- else }}
   terminationGracePeriodSeconds: 40
+  {{- end }}
   securityContext:
     runAsNonRoot: true
     fsGroup: 65532
@@ -122,7 +128,7 @@ spec:
         httpGet: {path: /readyz, port: admin, scheme: {{ $scheme }}}
         periodSeconds: 5
         timeoutSeconds: 3
-      {{- if has .role (list "gateway" "control") }}
+      {{- if eq .role "control" }}
       lifecycle:
         preStop: # SIGTERM closes the listeners at once, and the Service takes a moment to know
           exec: {command: [sleep, "5"]}
