@@ -127,6 +127,7 @@ type Amount struct {
 // AccountRow is one tenant's period in one currency, or in none if it has no price.
 type AccountRow struct {
 	Tenant  string `json:"tenant"`
+	Name    string `json:"name,omitempty"` // as on its invoice
 	Closed  bool   `json:"closed"`
 	Invoice string `json:"invoice,omitempty"`
 	// VoidInvoices lists those of the period that are void.

@@ -225,7 +225,7 @@ func (t *tenantAudit) addInvoice(inv *billing.Invoice, recomputed []billing.Line
 		return
 	}
 	// Until a correction replaces them, each line must be right, and not just their sum.
-	row.Invoice = inv.Number
+	row.Invoice, row.Name = inv.Number, inv.Name
 	if a.BilledPin == inv.Pin {
 		want := slices.DeleteFunc(slices.Clone(recomputed), func(l billing.Line) bool { return l.Currency != inv.Currency })
 		row.fault(Misstated, !slices.EqualFunc(own, want, func(a, b billing.Line) bool {

@@ -26,10 +26,11 @@ import (
 	"github.com/tollbook/tollbook/consumers/proof"
 )
 
-const defaultRows = 100
+// DefaultRows is the length of each list, unless [Options.Rows] gives another.
+const DefaultRows = 100
 
-// MaxRows bounds [Options.Rows].
-const MaxRows = 10_000
+// MaxRows bounds [Options.Rows]. A spreadsheet holds little more.
+const MaxRows = 1_000_000
 
 // Options narrows a report. The zero value works.
 type Options struct {
@@ -42,7 +43,7 @@ type Options struct {
 	Wait time.Duration
 }
 
-func (o Options) rows() int { return cmp.Or(o.Rows, defaultRows) }
+func (o Options) rows() int { return cmp.Or(o.Rows, DefaultRows) }
 
 // Run reconciles r, rounded out to quarter hours, and leaves money aside.
 // Bad options are a [books.ErrBadQuery].

@@ -57,6 +57,25 @@ type Report struct {
 // neither has a period that is still open.
 func (r *Report) TiesOut() bool { return r.Complete && r.Unexplained == 0 && r.Verdict != Failed }
 
+// Shorten cuts each list to what [Options.Rows] would have left of it.
+func (r *Report) Shorten(rows int) {
+	cut(&r.DriftRows, rows)
+	cut(&r.Overshoot.Rows, rows)
+	if b := r.Billing; b != nil {
+		cut(&b.Rows, rows)
+		cut(&b.CutOff.Rows, rows)
+		cut(&b.CreditNotes, rows)
+	}
+	if r.Balances != nil {
+		cut(&r.Balances.Rows, rows)
+	}
+	if r.Stripe != nil {
+		cut(&r.Stripe.Rows, rows)
+	}
+}
+
+func cut[Row any](list *[]Row, rows int) { *list = (*list)[:min(len(*list), rows)] }
+
 // Totals splits the records by what became of them. Records is the sum of the next six.
 type Totals struct {
 	Records     uint64 `json:"records"`

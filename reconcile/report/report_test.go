@@ -88,7 +88,14 @@ func TestNamesStayTextAndNumbersAreNumbersInTheWorkbook(t *testing.T) {
 		formula, err2 := file.GetCellFormula(sheet, cell)
 		gotRaw, err3 := file.GetCellValue(sheet, cell, excelize.Options{RawCellValue: true})
 		gotShown, err4 := file.GetCellValue(sheet, cell)
-		if (kind == excelize.CellTypeSharedString) != text || formula != "" || gotRaw != raw || gotShown != shown {
+		if runs, _ := file.GetCellRichText(sheet, cell); len(runs) > 1 { // a spreadsheet reads escapes run by run, and excelize across them
+			gotRaw = ""
+			for _, run := range runs {
+				gotRaw += regexp.MustCompile(`_x[[:xdigit:]]{4}_`).ReplaceAllString(run.Text, "?")
+			}
+			gotShown = gotRaw
+		}
+		if (kind == excelize.CellTypeInlineString) != text || formula != "" || gotRaw != raw || gotShown != shown {
 			t.Errorf("%s!%s is %q, shown as %q, of type %d, with formula %q; errors: %v %v %v %v", sheet, cell, gotRaw, gotShown, kind, formula, err1, err2, err3, err4)
 		}
 	}
@@ -103,14 +110,31 @@ func TestNamesStayTextAndNumbersAreNumbersInTheWorkbook(t *testing.T) {
 	want("Drift and overshoot", "I4", false, "0.25", "25.00%")
 }
 
-func TestPageIsBoundedWithTenThousandTenants(t *testing.T) {
-	names := make([]string, 10_000)
+func TestThePageAndTheWorkbookHaveEveryRow(t *testing.T) {
+	names := make([]string, 1053)
 	for i := range names {
 		names[i] = fmt.Sprint("tenant-", i)
 	}
-	page := written(t, failing(names...), (*Document).WriteHTML).String()
-	if len(page) > 300<<10 || strings.Count(page, "the first 200 of 10,000 rows") != 5 {
-		t.Errorf("the page has %d bytes, and says %d times that it left rows out", len(page), strings.Count(page, "the first 200 of"))
+	r := failing(names...)
+	var page, workbook bytes.Buffer
+	check(t, New(r).WriteHTML(&page))
+	_, tenants, _ := strings.Cut(page.String(), `id="tenants"`)
+	tenants, _, _ = strings.Cut(tenants, "</section>")
+	open, _, _ := strings.Cut(tenants, "<details>")
+	if all, first := strings.Count(tenants, "<td>tenant-"), strings.Count(open, "<td>tenant-"); all != len(names) || first != pageRows {
+		t.Errorf("the page has %d tenants, and opens with %d", all, first)
+	}
+	if !strings.Contains(tenants, "Rows 201 to 1,000 of 1,053") || !strings.Contains(tenants, "Rows 1,001 to 1,053 of 1,053") {
+		t.Error("the folds do not say which rows they have")
+	}
+
+	check(t, New(r).WriteXLSX(&workbook))
+	file, err := excelize.OpenReader(&workbook)
+	check(t, err)
+	defer func() { check(t, file.Close()) }()
+	rows, err := file.GetRows("Tenants", excelize.Options{RawCellValue: true})
+	if check(t, err); len(rows) != headingRow+len(names) || rows[len(rows)-1][0] != "tenant-1052" {
+		t.Errorf("the sheet has %d rows", len(rows))
 	}
 }
 

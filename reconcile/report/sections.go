@@ -179,7 +179,6 @@ func streams(r *reconcile.Report) *Table {
 	for _, s := range r.Proof.Unclean {
 		t.add(text("unclean"), text(s.ID), Cell{}, seq(s.Verified.Seq), text(s.Node), Cell{}, text("ended about "+moment(s.WatermarkUS)))
 	}
-	t.Of, t.Rows = uint64(len(t.Rows)), t.Rows[:min(len(t.Rows), reconcile.MaxRows)]
 	t.notable = len(t.Rows)
 	return t
 }
@@ -238,13 +237,14 @@ func tenants(b *reconcile.Billing) *Table {
 			column("tenant", "Tenant"), column("currency", "Currency"), optional("invoice", "Invoice"), column("invoiced", "Invoiced"),
 			optional("corrections", "Corrections"), column("recomputed", "Recomputed"), optional("pending", "Pending"), column("unexplained", "Unexplained"),
 			optional("carried", "Earlier periods"), optional("credits", "Credit notes"), optional("open", "Not yet invoiced"), optional("void_invoices", "Void invoices"),
-			optional("faults", "Faults"),
+			optional("faults", "Faults"), optional("commitments", "True-ups"), optional("prepaid", "Paid from balance"), column("net", "Net"), optional("name", "Name"),
 		},
 	}
 	for _, row := range b.Rows {
 		t.notable += min(len(row.Faults), 1)
 		t.add(text(row.Tenant), text(row.Currency), text(row.Invoice), amount(row.Invoiced), amount(row.Corrections), amount(row.Recomputed), amount(row.Pending),
-			amount(row.Unexplained).mustBeZero(), amount(row.Carried), amount(row.Credits), amount(row.Open), list(row.VoidInvoices), list(row.Faults).mustBeZero())
+			amount(row.Unexplained).mustBeZero(), amount(row.Carried), amount(row.Credits), amount(row.Open), list(row.VoidInvoices), list(row.Faults).mustBeZero(),
+			amount(row.Commitments), amount(row.Prepaid), amount(row.Net), text(row.Name))
 	}
 	return t
 }

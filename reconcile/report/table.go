@@ -117,6 +117,13 @@ func (t *Table) Cut() string {
 	return fmt.Sprintf("These are the first %s of %s.", human.Number(len(t.Rows)), human.Count(t.Of, "row"))
 }
 
+// WithFindings returns the table with only the rows that have a finding.
+func (t *Table) WithFindings() *Table {
+	out := *t
+	out.Rows, out.Of = t.Rows[:t.notable], 0
+	return &out
+}
+
 // Numeric reports whether a column holds numbers.
 func (t *Table) Numeric(column int) bool {
 	return slices.ContainsFunc(t.Rows, func(r Row) bool { return r.Cells[column].Numeric() })

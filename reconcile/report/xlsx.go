@@ -1,10 +1,11 @@
 package report
 
 import (
+	"archive/zip"
+	"bytes"
 	"cmp"
 	"errors"
 	"io"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -27,20 +28,37 @@ func (d *Document) WriteXLSX(w io.Writer) error {
 			b.details(t)
 		}
 	}
-	for _, sheet := range b.file.GetSheetList() { // last, because a filter resets it
-		b.check(b.file.SetSheetProps(sheet, &excelize.SheetPropsOptions{FitToPage: new(true)}))
-	}
 	if b.err == nil {
-		b.err = b.file.Write(w)
+		b.err = writeInOrder(b.file, w)
 	}
 	return errors.Join(b.err, b.file.Close())
 }
 
-// workbook writes sheets from the top down, and keeps its first error.
+// writeInOrder sorts the archive's files. excelize writes streamed sheets in a random order, and one report must always give the same bytes.
+func writeInOrder(file *excelize.File, w io.Writer) error {
+	packed, err := file.WriteToBuffer()
+	if err != nil {
+		return err
+	}
+	archive, err := zip.NewReader(bytes.NewReader(packed.Bytes()), int64(packed.Len()))
+	if err != nil {
+		return err
+	}
+	slices.SortFunc(archive.File, func(a, b *zip.File) int { return strings.Compare(a.Name, b.Name) })
+	sorted := zip.NewWriter(w)
+	for _, f := range archive.File {
+		if err := sorted.Copy(f); err != nil {
+			return err
+		}
+	}
+	return sorted.Close()
+}
+
+// workbook writes sheets from the top down, and keeps its first error. A long sheet waits in a temporary file.
 type workbook struct {
 	file   *excelize.File
 	styles map[cellStyle]int
-	sheet  string
+	sheet  *excelize.StreamWriter
 	widths []float64
 	row    int // the last that was written
 	err    error
@@ -91,22 +109,36 @@ func (b *workbook) style(l cellStyle) int {
 	return id
 }
 
-func (b *workbook) at(column int) string {
-	name, err := excelize.CoordinatesToCellName(column+1, b.row)
+func (b *workbook) at(column, row int) string {
+	name, err := excelize.CoordinatesToCellName(column+1, row)
 	b.check(err)
 	return name
 }
 
-func (b *workbook) begin(sheet string, widths []float64) {
-	b.sheet, b.widths, b.row = sheet, widths, 0
-	_, err := b.file.NewSheet(sheet)
+// headingRow is the row of a sheet that has a table's headings, under its title and its note.
+const headingRow = 3
+
+// addSheet has fill write a sheet's rows. If it is a list of listRows rows, its headings get a filter and stay in view.
+func (b *workbook) addSheet(name string, widths []float64, listRows int, fill func()) {
+	_, err := b.file.NewSheet(name)
 	b.check(err)
-	for i, width := range widths {
-		name, err := excelize.ColumnNumberToName(i + 1)
-		b.check(cmp.Or(err, b.file.SetColWidth(sheet, name, name, width)))
+	b.check(b.file.SetSheetView(name, 0, &excelize.ViewOptions{ShowGridLines: new(false)}))
+	b.check(b.file.SetPageLayout(name, &excelize.PageLayoutOptions{Orientation: new("landscape"), FitToWidth: new(1), FitToHeight: new(0)}))
+	if listRows > 0 {
+		b.check(b.file.AutoFilter(name, b.at(0, headingRow)+":"+b.at(len(widths)-1, headingRow+listRows), nil))
+		b.check(b.file.SetPanes(name, &excelize.Panes{Freeze: true, YSplit: headingRow, TopLeftCell: b.at(0, headingRow+1), ActivePane: "bottomLeft"}))
 	}
-	b.check(b.file.SetSheetView(sheet, 0, &excelize.ViewOptions{ShowGridLines: new(false)}))
-	b.check(b.file.SetPageLayout(sheet, &excelize.PageLayoutOptions{Orientation: new("landscape"), FitToWidth: new(1), FitToHeight: new(0)}))
+	b.check(b.file.SetSheetProps(name, &excelize.SheetPropsOptions{FitToPage: new(true)})) // after the filter, which resets it
+	b.sheet, err = b.file.NewStreamWriter(name)
+	if b.check(err); err != nil {
+		return
+	}
+	b.widths, b.row = widths, 0
+	for i, width := range widths {
+		b.check(b.sheet.SetColWidth(i+1, i+1, width))
+	}
+	fill()
+	b.check(b.sheet.Flush())
 }
 
 // styledCell is a cell of a row, and how many columns it takes.
@@ -119,39 +151,52 @@ type styledCell struct {
 // addRow writes the next row. Spreadsheets do not fit a merged cell's height to its text, so it is estimated.
 func (b *workbook) addRow(cells ...styledCell) {
 	b.row++
-	column, height := 0, 0.0
+	values, height := make([]any, 0, len(b.widths)), 0.0
 	for _, p := range cells {
-		first, last := column, min(column+max(p.span, 1), len(b.widths))-1
+		first, last := len(values), min(len(values)+max(p.span, 1), len(b.widths))-1
 		if p.Bad {
 			p.color, p.bold = red, true
 		}
-		if n, err := strconv.ParseFloat(p.Exact, 64); p.Numeric() {
-			p.format, p.right = numberFormat(p.Cell), true
-			b.check(cmp.Or(err, b.file.SetCellFloat(b.sheet, b.at(first), n, -1, 64)))
+		var cell excelize.Cell
+		if p.Numeric() {
+			n, err := strconv.ParseFloat(p.Exact, 64)
+			p.format, p.right, cell.Value = numberFormat(p.Cell), true, n
+			b.check(err)
 		} else if p.Shown != "" {
 			if strings.ContainsAny(p.Shown[:1], "=+-@") {
 				p.format = "@" // so that it stays text even if someone edits the cell
 			}
-			b.check(b.file.SetCellStr(b.sheet, b.at(first), escapeLike.ReplaceAllStringFunc(p.Shown, escapeUnderscores)))
+			cell.Value = plainText(p.Shown)
 		}
-		b.check(b.file.SetCellStyle(b.sheet, b.at(first), b.at(last), b.style(p.cellStyle)))
+		cell.StyleID = b.style(p.cellStyle)
+		for values = append(values, cell); len(values) <= last; {
+			values = append(values, excelize.Cell{StyleID: cell.StyleID})
+		}
 		if last > first {
-			b.check(b.file.MergeCell(b.sheet, b.at(first), b.at(last)))
+			b.check(b.sheet.MergeCell(b.at(first, b.row), b.at(last, b.row)))
 		}
 		room, size := -2.0, cmp.Or(p.size, 10)
 		for _, width := range b.widths[first : last+1] {
 			room += width
 		}
 		lines := 1 + int(float64(utf8.RuneCountInString(p.Shown))*size/10/room)
-		column, height = last+1, max(height, float64(lines)*size*1.3+5)
+		height = max(height, float64(lines)*size*1.3+5)
 	}
-	b.check(b.file.SetRowHeight(b.sheet, b.row, min(height, excelize.MaxRowHeight)))
+	b.check(b.sheet.SetRow(b.at(0, b.row), values, excelize.RowOpts{Height: min(height, excelize.MaxRowHeight)}))
 }
 
-// escapeLike finds text that a spreadsheet would read as its own escapes: _x0041_ as A.
-var escapeLike = regexp.MustCompile(`(_x[[:xdigit:]]{4})+_`)
-
-func escapeUnderscores(s string) string { return strings.ReplaceAll(s, "_x", "_x005F_x") }
+// plainText returns a cell's value for text. A spreadsheet reads _x0041_ as A, and excelize misses such
+// an escape where two share an underscore. So the text is cut into runs, none of which holds a whole one.
+func plainText(s string) any {
+	if !strings.Contains(s, "_x") {
+		return s
+	}
+	var runs []excelize.RichTextRun
+	for piece := range strings.SplitAfterSeq(s, "_") {
+		runs = append(runs, excelize.RichTextRun{Text: piece})
+	}
+	return runs
+}
 
 func numberFormat(c Cell) string {
 	if c.Kind == Fraction {
@@ -191,7 +236,10 @@ func (b *workbook) summary(d *Document) {
 	for range max(len(d.Money), 4) {
 		widths = append(widths, 20)
 	}
-	b.begin("Summary", widths)
+	b.addSheet("Summary", widths, 0, func() { b.summaryRows(d) })
+}
+
+func (b *workbook) summaryRows(d *Document) {
 	b.line(d.Title, cellStyle{size: 14, bold: true})
 	b.line(d.Scope, cellStyle{color: grey})
 	verdict := verdictStyles[d.Verdict]
@@ -210,11 +258,11 @@ func (b *workbook) summary(d *Document) {
 		heading("Exceptions")
 	}
 	for _, e := range d.Exceptions {
-		b.addRow(tag(outcomeOf(e)), styledCell{text(e.Detail + " " + strings.ReplaceAll(e.Action, "`", "")), cellStyle{ruled: true}, len(widths)})
+		b.addRow(tag(outcomeOf(e)), styledCell{text(e.Detail + " " + strings.ReplaceAll(e.Action, "`", "")), cellStyle{ruled: true}, len(b.widths)})
 	}
 	heading("Checks")
 	for _, c := range d.Checks {
-		b.addRow(tag(c.Outcome), styledCell{Cell: text(c.Name), cellStyle: cellStyle{bold: true, ruled: true}}, styledCell{text(c.Answer), cellStyle{ruled: true}, len(widths)})
+		b.addRow(tag(c.Outcome), styledCell{Cell: text(c.Name), cellStyle: cellStyle{bold: true, ruled: true}}, styledCell{text(c.Answer), cellStyle{ruled: true}, len(b.widths)})
 	}
 	if len(d.Money) > 0 {
 		heading("Money")
@@ -224,9 +272,9 @@ func (b *workbook) summary(d *Document) {
 
 // details gives a table a sheet. A list keeps all its columns, so that a formula written for one month fits the next.
 func (b *workbook) details(t *Table) {
-	list := !t.transposed
-	if !list {
-		t = t.ForPeople()
+	listRows := len(t.Rows)
+	if t.transposed {
+		t, listRows = t.ForPeople(), 0
 	}
 	widths := make([]float64, len(t.Columns))
 	for i, c := range t.Columns {
@@ -236,12 +284,9 @@ func (b *workbook) details(t *Table) {
 		}
 		widths[i] = float64(min(max(most, 8), 64) + 4)
 	}
-	b.begin(cmp.Or(map[string]string{"streams": "Gaps and waivers"}[t.Name], t.Title), widths)
-	b.line(t.Title, cellStyle{size: 14, bold: true})
-	b.line(strings.TrimSpace(t.Note+" "+t.Cut()), cellStyle{color: grey})
-	b.table(t, 1)
-	if list {
-		b.check(b.file.AutoFilter(b.sheet, "A3:"+b.at(len(widths)-1), nil))
-		b.check(b.file.SetPanes(b.sheet, &excelize.Panes{Freeze: true, YSplit: 3, TopLeftCell: "A4", ActivePane: "bottomLeft"}))
-	}
+	b.addSheet(cmp.Or(map[string]string{"streams": "Gaps and waivers"}[t.Name], t.Title), widths, listRows, func() {
+		b.line(t.Title, cellStyle{size: 14, bold: true})
+		b.line(strings.TrimSpace(t.Note+" "+t.Cut()), cellStyle{color: grey})
+		b.table(t, 1)
+	})
 }

@@ -22,7 +22,7 @@ type ProofRequest struct {
 type reconcileRequest struct {
 	ProofRequest
 	Tenant string `query:"tenant" maxLength:"1024"`
-	Rows   int    `query:"rows" default:"100" minimum:"1" maximum:"10000"`
+	Rows   int    `query:"rows" default:"100" minimum:"1" maximum:"1000000"`
 }
 
 type streamsRequest struct {
@@ -73,6 +73,7 @@ func mountProof(r *router, b *Backend) {
 			page.Streams, page.Next, err = h.keeper.Streams.List(ctx, in.After, in.Limit)
 			return page, err
 		})
+	mountReportFiles(r, h)
 	mountWaivers(r, b)
 	mountRights(r, b)
 	handle(r, operation("GET /deadletters", "List messages that could not be counted"), h.deadLetters)

@@ -1,19 +1,19 @@
 package cli
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"path/filepath"
-	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/human"
+	"github.com/tollbook/tollbook/internal/spill"
 	"github.com/tollbook/tollbook/reconcile"
 	"github.com/tollbook/tollbook/reconcile/report"
 )
@@ -48,19 +48,30 @@ func reconcileCommand(conn *connector, out *printer) *cobra.Command {
 	q := proofFlags(cmd)
 	cmd.Flag("period").Usage = "a `month` such as 2026-11, with its invoices, in place of --from and --to"
 	q.flag(cmd, "tenant", "only the tenant of this `name`")
-	q.flag(cmd, "rows", "the most `rows` of each list (default 100)")
+	rows := cmd.Flags().Int("rows", reconcile.DefaultRows, "the most `rows` to print of each list; a file has them all")
+	beforeRun(cmd, func([]string) error {
+		if *rows < 1 || *rows > reconcile.MaxRows {
+			return usageError("--rows must be from 1 to %s", human.Number(reconcile.MaxRows))
+		}
+		return nil
+	})
 	return conn.onBooks(cmd, func(ctx context.Context, c *client.Client, _ []string) error {
-		r, err := client.Get[reconcile.Report](ctx, c, "/reconcile", q.values())
+		asked := *rows
+		if len(*files) > 0 {
+			asked = reconcile.MaxRows
+		}
+		r, err := client.Get[reconcile.Report](ctx, c, "/reconcile", q.values("rows", strconv.Itoa(asked)))
 		if err != nil {
 			return err
 		}
-		d := report.New(&r)
+		whole := report.New(&r)
 		for _, file := range *files {
-			if err := writeReport(d, file); err != nil {
+			if err := writeReport(whole, file); err != nil {
 				return err
 			}
 		}
-		if err := show(out, r, reportView(d, section.value, len(*files) == 0)); err != nil {
+		r.Shorten(*rows)
+		if err := show(out, r, reportView(report.New(&r), section.value, len(*files) == 0)); err != nil {
 			return err
 		}
 		for _, file := range *files {
@@ -80,11 +91,16 @@ func reportView(d *report.Document, section string, withLists bool) view {
 }
 
 func writeReport(d *report.Document, file string) error {
-	var content bytes.Buffer
+	var content spill.Buffer
+	defer content.Close()
 	if err := reportWriters[strings.ToLower(filepath.Ext(file))](d, &content); err != nil {
 		return fmt.Errorf("making %s: %w", file, err)
 	}
-	return writeOut(file, &content)
+	made, err := content.Reader()
+	if err != nil {
+		return fmt.Errorf("making %s: %w", file, err)
+	}
+	return writeOut(file, made)
 }
 
 // tieOutFailure says why the books do not tie out, or returns nil.
@@ -111,12 +127,11 @@ func printReport(p page, d *report.Document, withLists bool) {
 	p.line("")
 	printReconciliation(p, d.Report)
 
-	faulty := *d.Table("tenants")
-	faulty.Title, faulty.Of = "Tenants with faults", 0
-	faulty.Rows = slices.DeleteFunc(slices.Clone(faulty.Rows), func(row report.Row) bool { return row.Cells[len(row.Cells)-1].Zero() })
+	faulty := d.Table("tenants").WithFindings()
+	faulty.Title = "Tenants with faults"
 	var tables []*report.Table
 	if d.Billing != nil {
-		tables = append(tables, d.Table("money"), d.Table("control"), d.Table("roll_forward"), &faulty, d.Table("not_pushed"))
+		tables = append(tables, d.Table("money"), d.Table("control"), d.Table("roll_forward"), faulty, d.Table("not_pushed"))
 	}
 	if d.Totals.Shed > 0 {
 		tables = append(tables, d.Table("sheds"))
