@@ -180,12 +180,5 @@ func (l *Ledger) Span(ctx context.Context, p Period) (books.Range, error) {
 	if err != nil {
 		return books.Range{}, err
 	}
-	span := d.span()
-	if !p.IsSecond() {
-		span = union(span, p.utc())
-	}
-	for _, a := range d.done.accounts {
-		span = union(span, a.Range())
-	}
-	return span, nil
+	return d.wholeSpan(), nil
 }
