@@ -50,6 +50,7 @@ func (c contract) run(t *testing.T) {
 	t.Run("no client keeps its outcome away", c.hiddenOutcomes)
 	t.Run("keys are read from the key headers", c.keyHeaders)
 	t.Run("another service's host makes no route cheaper", c.otherHost)
+	t.Run("a web page gets its preflights answered and reads refusals", c.pages)
 	t.Run("an untrusted proxy is refused", c.untrusted)
 	t.Run("a full spool is 503", c.fullSpool)
 	t.Run("it fails closed", c.down)

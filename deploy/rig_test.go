@@ -245,6 +245,7 @@ type rig struct {
 	*node
 	twin       *node  // behind own
 	front, own string // their addresses
+	behind     string // the upstream's URL
 	dir        string
 	addresses  *strings.Replacer
 	frozen     sync.RWMutex // while it is locked, tollbook reads nothing from Envoy
@@ -277,8 +278,12 @@ func (r *rig) upstream(w http.ResponseWriter, req *http.Request) {
 	hold("header")
 	h.Set("Upstream-Saw", strings.Join(req.Header.Values("X-Request-Id"), " | "))
 	h.Set("Upstream-Saw-Limit", strings.Join(req.Header.Values("RateLimit"), " | "))
-	for _, name := range []string{"X-Usage-Output", "X-Seconds", "X-Quality"} {
+	for _, name := range []string{"X-Usage-Output", "X-Seconds", "X-Quality", "Access-Control-Allow-Origin"} {
 		h[name] = query[name]
+	}
+	if req.Method == http.MethodOptions {
+		h["Access-Control-Allow-Origin"], h["Access-Control-Allow-Methods"] = req.Header["Origin"], req.Header["Access-Control-Request-Method"]
+		h["Access-Control-Allow-Headers"] = req.Header["Access-Control-Request-Headers"]
 	}
 	if query.Has("trailer") {
 		h.Set("Trailer", "X-Usage-Output")
@@ -316,6 +321,7 @@ func newRigWith(t *testing.T, counting func() enforcer.Options) *rig {
 		return server
 	}
 	behind := serve(http.HandlerFunc(r.upstream))
+	r.behind = behind.URL
 	r.own = serve(must(r.twin.gateway.Proxy(gateway.ProxyOptions{Upstream: behind.URL}))).Listener.Addr().String()
 
 	forwardAuth, rateLimit, stop := r.listen(t, log, &r.frozen)

@@ -62,6 +62,11 @@ static_resources:
                             - generic_key: {descriptor_key: key_headers, descriptor_value: "Authorization,X-Api-Key"}
                             # Remove this if each service's hosts have a virtual host of their own.
                             - generic_key: {descriptor_key: any_host, descriptor_value: "true"}
+                            # These are for CORS. preflights promises the mapper for 204 below.
+                            - request_headers: {header_name: origin, descriptor_key: "header:origin", skip_if_absent: true}
+                            - request_headers: {header_name: access-control-request-method, descriptor_key: "header:access-control-request-method", skip_if_absent: true}
+                            - request_headers: {header_name: access-control-request-headers, descriptor_key: "header:access-control-request-headers", skip_if_absent: true}
+                            - generic_key: {descriptor_key: preflights, descriptor_value: "true"}
                             # This promises the access_log above. Without it, a request is billed when it is allowed.
                             - generic_key: {descriptor_key: outcomes, descriptor_value: "true"}
                         - actions: [remote_address: {}]
@@ -96,6 +101,10 @@ static_resources:
                           end
                           function envoy_on_response(handle)
                             local answer = handle:streamInfo():dynamicMetadata():get("envoy.filters.http.ratelimit")
+                            if answer and answer.cors then -- tollbook's take their place
+                              handle:headers():remove("access-control-allow-origin")
+                              handle:headers():remove("access-control-allow-credentials")
+                            end
                             if answer and answer.meter_headers then
                               copy(handle, answer.meter_headers, handle:headers())
                               copy(handle, answer.meter_headers, handle:trailers())
@@ -107,6 +116,11 @@ static_resources:
                 # The filter makes every refusal a 429. These restore the status that tollbook meant.
                 local_reply_config:
                   mappers:
+                    - status_code: 204
+                      filter:
+                        metadata_filter:
+                          match_if_key_not_found: false
+                          matcher: {filter: envoy.filters.http.ratelimit, path: [{key: status}], value: {string_match: {exact: "204"}}}
                     - status_code: 400
                       filter:
                         metadata_filter:
@@ -132,11 +146,21 @@ static_resources:
                         metadata_filter:
                           match_if_key_not_found: false
                           matcher: {filter: envoy.filters.http.ratelimit, path: [{key: status}], value: {string_match: {exact: "500"}}}
+                    - status_code: 502
+                      filter:
+                        metadata_filter:
+                          match_if_key_not_found: false
+                          matcher: {filter: envoy.filters.http.ratelimit, path: [{key: status}], value: {string_match: {exact: "502"}}}
                     - status_code: 503
                       filter:
                         metadata_filter:
                           match_if_key_not_found: false
                           matcher: {filter: envoy.filters.http.ratelimit, path: [{key: status}], value: {string_match: {exact: "503"}}}
+                    - status_code: 504
+                      filter:
+                        metadata_filter:
+                          match_if_key_not_found: false
+                          matcher: {filter: envoy.filters.http.ratelimit, path: [{key: status}], value: {string_match: {exact: "504"}}}
   clusters:
     - name: tollbook
       connect_timeout: 1s

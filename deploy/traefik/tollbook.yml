@@ -23,6 +23,16 @@ http:
           - X-RateLimit-Limit
           - X-RateLimit-Remaining
           - X-RateLimit-Reset
+    # forwardAuth can neither answer a preflight nor add to a response, so Traefik must do CORS itself.
+    # For web pages, list their origins here, and put this first in the router's middlewares.
+    pages:
+      headers:
+        accessControlAllowOriginList: [https://app.example.org]
+        accessControlAllowMethods: [GET, HEAD, POST, PUT, PATCH, DELETE]
+        accessControlAllowHeaders: [Authorization, X-Api-Key, Content-Type]
+        accessControlExposeHeaders: [X-Request-Id, RateLimit-Policy, RateLimit, X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset, Retry-After, WWW-Authenticate]
+        accessControlMaxAge: 600
+        addVaryHeader: true
   routers:
     api:
       rule: PathPrefix(`/`)

@@ -113,11 +113,11 @@ func addressOf(req *http.Request) netip.Addr {
 
 // ClientAddress returns the address by which a gateway knows the caller of a
 // request that came from peer with this X-Forwarded-For.
-func ClientAddress(snapshot *rules.Snapshot, peer netip.Addr, forwardedFor string) netip.Addr {
+func ClientAddress(snapshot *rules.Snapshot, peer netip.Addr, forwardedFor ...string) netip.Addr {
 	if !IsTrustedProxy(snapshot, peer) {
 		return peer
 	}
-	return clientBehind(snapshot, peer, []string{forwardedFor})
+	return clientBehind(snapshot, peer, forwardedFor)
 }
 
 // forwarding is what the upstream may be told about where a request came from.

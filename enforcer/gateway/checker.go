@@ -26,7 +26,7 @@ type Question struct {
 	// Peer is the address of the proxy that asks.
 	Peer netip.Addr
 	// Header has the client's key headers and the proxy's X-Forwarded-For, under
-	// canonical keys. Nothing else in it is read.
+	// canonical keys. Nothing else in it is read but Origin and the headers of a preflight.
 	Header http.Header
 	// KeyHeaders lists the client's headers that the proxy passes on, or is nil if it passes on all.
 	// If keys are read from another, the question is refused: its caller could be anybody.
@@ -40,6 +40,8 @@ type Question struct {
 	Target string // the path and query, as on the wire
 	// AnyHost says that the proxy sends the request to the same upstream whatever its Host.
 	AnyHost bool
+	// Preflights says that the proxy gives the client an [Answer] of 204. Otherwise a preflight is an ordinary request.
+	Preflights bool
 	// GaveUp, if not nil, reports whether the proxy has stopped waiting for the answer.
 	GaveUp func() bool
 
@@ -102,6 +104,11 @@ func (g *Gateway) AnswersProxies() bool { return g.hasChecker.Load() }
 // path is ambiguous (400), the question is incomplete or the request could not be
 // accounted for by what the proxy will tell of its response (500), or the spool is full (503).
 func (c *Checker) Check(q Question) Answer {
+	if q.Preflights && q.Method == http.MethodOptions {
+		if answer, answered := c.preflight(&q); answered {
+			return answer
+		}
+	}
 	g := c.gateway
 	g.inFlight.Add(1)
 	defer g.inFlight.Add(-1)
@@ -124,6 +131,8 @@ func (c *Checker) Check(q Question) Answer {
 	refused := req == nil
 	if refused {
 		x.format(&r.headers, nil)
+		route := g.enforcer.Snapshot().RouteBehind(q.defaultUpstream(), q.Host, q.Method, q.Target)
+		r.page = newCrossOrigin(route.CORS, &http.Request{Method: q.Method, Header: q.Header}, false)
 	} else {
 		refusal, refused = r.decide(req, q.defaultUpstream())
 		x.meters = nil // the answer to the proxy is not the response
@@ -182,7 +191,7 @@ func (c *Checker) request(x *exchange, q *Question) (*http.Request, problem) {
 	}
 	req := &http.Request{
 		Method: q.Method, Host: q.Host, URL: target, RemoteAddr: netip.AddrPortFrom(q.Peer, 0).String(),
-		Header: http.Header{forwardedFor: q.Header[forwardedFor]},
+		Header: http.Header{forwardedFor: q.Header[forwardedFor], originHeader: q.Header[originHeader]},
 	}
 	for _, name := range snapshot.KeyHeaders() {
 		req.Header[name] = q.Header[name]

@@ -69,7 +69,7 @@ func (d *destination) admit(r *response, in *http.Request) (secrets http.Header,
 	switch {
 	case d == nil || len(d.pool.upstreams) == 0:
 		r.refuse(plainProblem(http.StatusBadGateway, "No upstream is configured for this service."))
-	case d.secrets == nil:
+	case d.secrets == nil, r.preflight:
 		return nil, true
 	case echoesRequest(in.Method):
 		r.refuse(plainProblem(http.StatusMethodNotAllowed, "This service does not take TRACE requests."))
@@ -79,6 +79,16 @@ func (d *destination) admit(r *response, in *http.Request) (secrets http.Header,
 		}
 	}
 	return secrets, secrets != nil
+}
+
+// proxyOf returns a proxy of the gateway's that has an upstream for the service, or nil.
+func (g *Gateway) proxyOf(service string) http.Handler {
+	for p := range g.reverseProxies.Range {
+		if d := p.(*proxy).destinations()[service]; d != nil && len(d.pool.upstreams) > 0 {
+			return p.(*proxy)
+		}
+	}
+	return nil
 }
 
 func upstreamsOf(service rules.Service, byDefault string) []string {

@@ -48,6 +48,7 @@ func (r *response) decide(req *http.Request, defaultUpstream string) (refusal pr
 	}
 	// The route is looked up first because an exempt one needs no room in the spool.
 	route := request.Route(snapshot)
+	r.page = newCrossOrigin(route.CORS, req, request.Key != "")
 	if r.forModel = route.Usage != ""; !route.Exempt && !x.admit(snapshot, &request) {
 		x.format(headers, nil)
 		refusal = plainProblem(http.StatusServiceUnavailable, "The gateway cannot record requests just now, so it serves none. This one used no quota.")
@@ -63,7 +64,9 @@ func (r *response) decide(req *http.Request, defaultUpstream string) (refusal pr
 	if d.Verdict != schemas.Allow && worthWaiting(d) {
 		r.decideAgain(&request)
 	}
-	r.freeLongBody()
+	if r.freeLongBody(); r.page != nil {
+		r.pageDecided(&request)
+	}
 	x.format(headers, d)
 	if x.needsRecord = !d.Exempt; x.needsRecord {
 		g.decisions.count(d)

@@ -19,6 +19,7 @@ import (
 
 const (
 	nginxRequestID = "X-Nginx-Request-Id"
+	statusHeader   = "Tollbook-Status"
 	outcomeHeader  = "Tollbook-Outcome"
 
 	// These keep an answer's header within the snippet's proxy_buffer_size of 32 KiB.
@@ -42,7 +43,7 @@ const (
 // sends them by syslog, adds outcomes=on to its query. An allowed request's answer then has
 // the token to log in Tollbook-Outcome.
 //
-// The query describes the proxy: key_headers=A,B, meter_headers=C,D and any_host set those fields of the
+// The query describes the proxy: key_headers=A,B, meter_headers=C,D, any_host and preflights set those fields of the
 // [Question]. A client whose own query gets here, as Caddy's may, gains nothing by any of them.
 // That is why Caddy announces outcomes by its path.
 //
@@ -66,6 +67,7 @@ func (f *forwardAuth) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 	}
 	q.Tenant, q.GaveUp = callerOf(snapshot, q.Peer, h).Tenant, func() bool { return hasLeft(req.Context()) }
 	query := req.URL.Query()
+	q.Preflights = query.Has("preflights")
 	if q.AnyHost = query.Has("any_host"); query.Has("key_headers") {
 		q.KeyHeaders = strings.Split(query.Get("key_headers"), ",")
 	} else if req.URL.Path == "/nginx" {
@@ -106,6 +108,10 @@ func (f *forwardAuth) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 		return
 	}
 	maps.Copy(w.Header(), a.Header)
+	if a.Status == http.StatusNoContent { // a preflight's answer: any 2xx would let the request through
+		w.Header().Set(statusHeader, strconv.Itoa(a.Status))
+		a.Status = http.StatusForbidden
+	}
 	if a.OutcomeToken != "" {
 		w.Header().Set(outcomeHeader, a.OutcomeToken)
 	}
@@ -131,7 +137,7 @@ func forNginx(a Answer, with402 bool) Answer {
 	if a.Status == http.StatusPaymentRequired && !with402 {
 		a.Status = http.StatusTooManyRequests
 	}
-	a.Header.Set("Tollbook-Status", strconv.Itoa(a.Status))
+	a.Header.Set(statusHeader, strconv.Itoa(a.Status))
 	a.Header.Set("Tollbook-Problem", string(bytes.TrimSpace(a.Body)))
 	// nginx closes the connection after an answer with a body, which it never reads. The 403 for an untrusted
 	// peer keeps its body, since that peer may be a person with curl.

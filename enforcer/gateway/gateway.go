@@ -6,7 +6,7 @@
 // client can have the whole response; if it cannot be recorded, the response is
 // aborted. The exceptions are exempt routes, refusals of unknown callers
 // past a rate, and requests that a filling spool keeps no room for. The last two are
-// only counted. A target that has no path is not decided.
+// only counted. A target that has no path is not decided, nor is a browser's preflight.
 //
 // X-Forwarded-For and the tenant header are believed only from trusted proxies.
 package gateway
@@ -105,6 +105,8 @@ type Gateway struct {
 	failureLogged  rate.Sometimes
 	badMeterLogged rate.Sometimes
 
+	preflights preflights
+
 	hasChecker atomic.Bool // a Checker has been made
 	proxies    proxyWatch
 	awaited    awaitedTable
@@ -141,6 +143,9 @@ func (g *Gateway) Log() *slog.Logger { return g.log }
 // exempt, with X-Request-Id set in their header, and refuses the others. The
 // tenant header is removed unless it named the caller.
 //
+// Unless the service has cors, next also gets browsers' preflights, with no caller, query or body. Only the
+// CORS headers of its answer reach the client.
+//
 // On a route with meters, a client's leaving neither cancels the request's context nor
 // fails a write until [Options.MeterWait] has passed, so that next can still report the usage.
 // Where meters are in the body, next sees only the encodings that can be read in Accept-Encoding,
@@ -170,6 +175,10 @@ const sameUpstream = "default"
 // bodyStall bounds a pause in a body that is read before the decision.
 func (g *Gateway) guard(defaultUpstream string, bodyStall time.Duration, next http.Handler) http.HandlerFunc {
 	return func(w http.ResponseWriter, req *http.Request) {
+		if isPreflight(req) {
+			g.servePreflight(w, req, defaultUpstream, next)
+			return
+		}
 		g.inFlight.Add(1)
 		x := g.exchanges.Get().(*exchange)
 		r := &response{

@@ -2,6 +2,7 @@ package gateway
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"log/slog"
 	"net"
@@ -16,6 +17,8 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 	"golang.org/x/time/rate"
+
+	"github.com/tollbook/tollbook/internal/connections"
 )
 
 const (
@@ -23,7 +26,6 @@ const (
 	// defaultResponseTimeout is how long OpenAI's and Anthropic's clients wait for an answer that is not streamed.
 	defaultResponseTimeout = 10 * time.Minute
 	defaultStallTimeout    = time.Minute
-	copyBufferBytes        = 32 << 10
 )
 
 // ProxyOptions configure [Gateway.Proxy].
@@ -41,6 +43,8 @@ type ProxyOptions struct {
 	// Secrets lists the variables and files that upstream_headers may read: each a name or an absolute path, or the start
 	// of one and then *. With =HOST after it, only that host and port may get it. It is [DefaultSecrets] if nil.
 	Secrets []string
+	// DialWhenRoom, if not nil, bounds the connections to upstreams. It calls dial once there is room for one, and gives up when ctx ends.
+	DialWhenRoom func(ctx context.Context, dial func() (net.Conn, error)) (net.Conn, error)
 }
 
 type proxy struct {
@@ -69,10 +73,10 @@ func (g *Gateway) Proxy(opts ProxyOptions) (http.Handler, error) {
 	}
 	p := &proxy{
 		gateway: g, opts: opts, stall: cmp.Or(opts.StallTimeout, defaultStallTimeout), logged: rate.Sometimes{Interval: time.Second},
-		reverse: httputil.ReverseProxy{BufferPool: new(copyBuffers), ErrorLog: slog.NewLogLogger(g.log.Handler(), slog.LevelWarn)},
+		reverse: httputil.ReverseProxy{ErrorLog: slog.NewLogLogger(g.log.Handler(), slog.LevelWarn)},
 	}
 	for over := range protocolCount {
-		p.transports[over] = newTransport(over, cmp.Or(opts.DialTimeout, defaultDialTimeout))
+		p.transports[over] = newTransport(over, cmp.Or(opts.DialTimeout, defaultDialTimeout), opts.DialWhenRoom)
 		g.transports.Store(p.transports[over], nil)
 	}
 	p.known.Store(new(destinations))
@@ -106,6 +110,7 @@ func (p *proxy) ServeHTTP(w http.ResponseWriter, in *http.Request) {
 	}}
 	defer proxied.end()
 	reverse := p.reverse
+	reverse.BufferPool = proxied
 	reverse.Transport, reverse.Rewrite, reverse.ModifyResponse, reverse.ErrorHandler = &proxied.sender, proxied.rewrite, proxied.answered, proxied.failed
 	reverse.ServeHTTP(r, in.WithContext(proxied.sender.start(in.Context())))
 	proxied.returned = true
@@ -129,17 +134,6 @@ func (p *proxy) prepare(r *response, in *http.Request) (ok bool) {
 	}
 	return err == nil
 }
-
-type copyBuffers struct{ pool sync.Pool }
-
-func (c *copyBuffers) Get() []byte {
-	if buffer, ok := c.pool.Get().(*[copyBufferBytes]byte); ok {
-		return buffer[:]
-	}
-	return make([]byte, copyBufferBytes)
-}
-
-func (c *copyBuffers) Put(buffer []byte) { c.pool.Put((*[copyBufferBytes]byte)(buffer)) }
 
 // proxiedRequest holds the reverse proxy's hooks for one request.
 type proxiedRequest struct {
@@ -185,7 +179,7 @@ var errBrokeOff = errors.New("the upstream broke off during a response's body")
 func (p *proxiedRequest) end() {
 	r, s := p.response, &p.sender
 	switch {
-	case r.upstream == nil && r.tunnel == nil:
+	case r.upstream == nil && r.tunnel == nil, r.preflight:
 	case p.returned:
 		s.upstream.completed(s.over)
 	case !r.broken && r.client.Err() == nil && !p.body.failed.Load() && !r.heldUpUpstream() && !r.call.pastDeadline():
@@ -249,6 +243,10 @@ func (p *proxiedRequest) failed(_ http.ResponseWriter, _ *http.Request, err erro
 	case p.body.failed.Load():
 		r.refuseBody(err)
 		return
+	case errors.Is(err, connections.ErrNoRoom):
+		full := plainProblem(http.StatusServiceUnavailable, "The gateway has too many connections open to pass this request on. It is not billed.")
+		full.RetryAfterMS = 1000
+		r.refuse(full)
 	case timeout != nil && timeout.Timeout():
 		r.refuse(plainProblem(http.StatusGatewayTimeout, "The upstream service did not answer in time."))
 	default:

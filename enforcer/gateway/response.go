@@ -66,7 +66,10 @@ type response struct {
 	writing   time.Duration
 	readAhead *readAheadBody // nil unless the proxy serves a route with meters
 
-	call     *grpcCall // nil unless the request is one
+	call      *grpcCall    // nil unless the request is one
+	page      *crossOrigin // nil unless the response needs CORS headers
+	preflight bool         // the request has no caller, and must get none of the upstream's secrets
+
 	asked    *Question // nil unless another proxy holds the request
 	forModel bool      // the route has a usage format
 	// These are for a body that is read before the decision: see [response.readBounds].
@@ -88,7 +91,9 @@ func (r *response) WriteHeader(status int) {
 	// The gateway's headers are set at the last moment, because until now the handler could overwrite them,
 	// and a reverse proxy clears the header after each 1xx.
 	h := r.w.Header()
-	r.headers.stamp(h)
+	if r.headers.stamp(h); r.page != nil {
+		r.stampCORS(h)
+	}
 	if r.x != nil {
 		if r.x.answered(r.call.noteHeader(status, h), h); r.body != nil {
 			r.startBody(status, h)

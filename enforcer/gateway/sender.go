@@ -13,6 +13,8 @@ import (
 	"os"
 	"sync"
 	"time"
+
+	"github.com/tollbook/tollbook/internal/connections"
 )
 
 // maxStaleConns is how many connections that were closed while idle a request may meet without using up a try.
@@ -102,6 +104,8 @@ func (s *sender) try(out *http.Request) (*http.Response, error) {
 func (s *sender) blame(ctx context.Context, err error) (mayRetry bool) {
 	delivered := &s.response.delivered
 	switch {
+	case errors.Is(err, connections.ErrNoRoom):
+		return false
 	case errors.Is(err, errTimeout), ctx.Err() != nil && s.connecting:
 		s.upstream.failed(s.over, err)
 		return false
@@ -111,6 +115,8 @@ func (s *sender) blame(ctx context.Context, err error) (mayRetry bool) {
 		delivered.Store(s.conn.deliveredPast(s.connOffset))
 	}
 	switch {
+	case delivered.Load() && s.response.preflight:
+		return false // anybody can send one, so it must not get an upstream skipped
 	case delivered.Load():
 		s.upstream.failed(s.over, err)
 		return false

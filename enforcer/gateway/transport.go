@@ -35,7 +35,7 @@ const (
 
 var protocolNames = [protocolCount]string{"http", "grpc"}
 
-func newTransport(over protocol, dialTimeout time.Duration) *http.Transport {
+func newTransport(over protocol, dialTimeout time.Duration, whenRoom dialWhenRoom) *http.Transport {
 	protocols := new(http.Protocols)
 	protocols.SetHTTP2(true)
 	protocols.SetHTTP1(over == overHTTP)
@@ -43,7 +43,7 @@ func newTransport(over protocol, dialTimeout time.Duration) *http.Transport {
 	return &http.Transport{
 		Proxy:                  beforeEachConnection,
 		Protocols:              protocols,
-		DialContext:            dialRefusingLoops(&net.Dialer{Timeout: dialTimeout}),
+		DialContext:            dialRefusingLoops(&net.Dialer{Timeout: dialTimeout}, whenRoom),
 		TLSHandshakeTimeout:    dialTimeout,
 		ExpectContinueTimeout:  time.Second,
 		MaxIdleConns:           4 * idleConns,
@@ -54,13 +54,25 @@ func newTransport(over protocol, dialTimeout time.Duration) *http.Transport {
 	}
 }
 
+// dialWhenRoom is [ProxyOptions.DialWhenRoom].
+type dialWhenRoom func(ctx context.Context, dial func() (net.Conn, error)) (net.Conn, error)
+
+func (whenRoom dialWhenRoom) within(ctx context.Context, wait time.Duration, dial func() (net.Conn, error)) (net.Conn, error) {
+	if whenRoom == nil {
+		return dial()
+	}
+	ctx, cancel := context.WithTimeout(ctx, wait)
+	defer cancel()
+	return whenRoom(ctx, dial)
+}
+
 var errLoop = errors.New("the upstream is the gateway's own address; name the server that is behind it")
 
 // dialRefusingLoops refuses to connect to the address that the request came in on. A request would otherwise
 // loop through the gateway, and be charged each time, until sockets ran out.
-func dialRefusingLoops(dialer *net.Dialer) func(context.Context, string, string) (net.Conn, error) {
+func dialRefusingLoops(dialer *net.Dialer, whenRoom dialWhenRoom) func(context.Context, string, string) (net.Conn, error) {
 	return func(ctx context.Context, network, address string) (net.Conn, error) {
-		conn, err := dialer.DialContext(ctx, network, address)
+		conn, err := whenRoom.within(ctx, dialer.Timeout, func() (net.Conn, error) { return dialer.DialContext(ctx, network, address) })
 		if err != nil {
 			return nil, err
 		}

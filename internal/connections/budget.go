@@ -99,11 +99,8 @@ func (b *Budget) Counts() Counts {
 }
 
 // Dial calls dial once there is room for an upstream's connection, and counts that until it is closed. ctx should have the
-// values of the request that needs it. If ctx ends first, the error is [ErrNoRoom]. A nil budget always has room.
+// values of the request that needs it. If ctx ends first, the error is [ErrNoRoom].
 func (b *Budget) Dial(ctx context.Context, dial func() (net.Conn, error)) (net.Conn, error) {
-	if b == nil {
-		return dial()
-	}
 	c := &conn{budget: b}
 	if client, ok := ctx.Value(connKey{}).(*conn); ok {
 		c.key, c.trusted = client.key, client.trusted

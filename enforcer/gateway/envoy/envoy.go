@@ -10,6 +10,7 @@
 //	header:NAME         another header that keys are read from
 //	key_headers         the key headers that Envoy sends, with commas; by default those two
 //	any_host            present if every host goes to the same upstream
+//	preflights          present if Envoy answers 204 where the status is that; a preflight's headers come as header:NAME
 //	remote_address      the client's address
 //	tenant              a tenant that Envoy has authenticated
 //	outcomes            present if Envoy sends its access log here, with the answer's dynamic metadata
@@ -22,6 +23,7 @@
 package envoy
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"math"
@@ -126,6 +128,8 @@ func question(req *rls.RateLimitRequest) gateway.Question {
 				q.KeyHeaders = strings.Split(value, ",")
 			case "any_host":
 				q.AnyHost = true
+			case "preflights":
+				q.Preflights = true
 			case "outcomes":
 				q.Outcomes = gateway.AccessLogService
 			default:
@@ -148,6 +152,10 @@ func response(a gateway.Answer, descriptors int) *rls.RateLimitResponse {
 	}
 	if a.OutcomeToken != "" {
 		res.DynamicMetadata = outcomeMetadata(a)
+	}
+	if a.Status == http.StatusOK && a.Header.Get("Vary") != "" { // the service has cors, so Envoy must drop the upstream's
+		res.DynamicMetadata = cmp.Or(res.DynamicMetadata, &structpb.Struct{Fields: map[string]*structpb.Value{}})
+		res.DynamicMetadata.Fields["cors"] = structpb.NewBoolValue(true)
 	}
 	for _, name := range slices.Sorted(maps.Keys(a.Header)) {
 		if name != "Content-Length" { // Envoy adds its own

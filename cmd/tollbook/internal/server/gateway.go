@@ -117,7 +117,7 @@ func (g *gatewayRole) start(ctx context.Context) (err error) {
 	if g.opts.WhenFull == producer.Refuse {
 		g.health.refusing.Store(g.node)
 	}
-	proxy, err := g.node.Proxy(gateway.ProxyOptions{Upstream: g.opts.Upstream})
+	proxy, err := g.node.Proxy(gateway.ProxyOptions{DialWhenRoom: g.ports.budget.Dial, Upstream: g.opts.Upstream})
 	if err != nil {
 		return fmt.Errorf("%w: --upstream: %w", ErrOptions, err)
 	}
@@ -191,6 +191,10 @@ func nodeMetrics(n *node.Node) readings {
 			send(counter, "decisions_total", "Requests decided.", float64(count), labels{"verdict": string(o.Verdict), "scope": string(o.Scope), "tier": string(o.Tier)})
 		}
 		send(gauge, "requests_in_flight", "Requests that have begun and not ended.", float64(n.InFlight()), nil)
+		byCORS, byUpstream, refused := n.Preflights()
+		for answer, count := range map[string]uint64{"cors": byCORS, "upstream": byUpstream, "refused": refused} {
+			send(counter, "preflights_total", "Browsers' preflights, by what answered them.", float64(count), labels{"answer": answer})
+		}
 		s := n.Status()
 		for service, level := range s.ShedLevels {
 			send(gauge, "shed_level", "From 0 to 3. At 1.25 all free requests are shed, and a quarter of the paid ones.", level, labels{"service": service})
