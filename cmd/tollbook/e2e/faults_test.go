@@ -55,8 +55,8 @@ func (f *faultyFleet) standInDies() {
 			f.t.Errorf("%d requests for %s passed a limit of 30", allowed, path)
 		}
 	}
-	testengines.Eventually(f.t, "nodes warns of a hot tenant", func() bool {
-		return slices.ContainsFunc(runJSON[api.NodeList](f.t, f.args("nodes")...).Warnings, func(w string) bool { return strings.HasPrefix(w, `hot tenant: "rated"`) })
+	testengines.Eventually(f.t, "nodes lists a hot tenant", func() bool {
+		return slices.ContainsFunc(runJSON[api.NodeList](f.t, f.args("nodes")...).HotTenants, func(t books.TenantShare) bool { return t.Tenant == "rated" })
 	})
 
 	for _, control := range f.controls {

@@ -62,6 +62,7 @@ func StreamReport(r nodewire.Report) proof.Report {
 
 func mountNodes(r *router, b *Backend) {
 	var hot hotCache
+	mountHealth(r, b, &hot)
 	handle(r, operation("GET /nodes", "List the nodes, and the snapshot that each runs"), func(ctx context.Context, _ *struct{}) (out NodeList, err error) {
 		if err := addFleet(ctx, b, &hot, &out); err != nil {
 			return out, err
@@ -98,6 +99,8 @@ const (
 	// A tenant is hot if it sent hotShare of the last minute's requests, and at least hotRequests.
 	hotShare    = 0.03
 	hotRequests = 100
+	// A hot tenant is too small to burden anything below heavyRequests in a minute.
+	heavyRequests = 6000
 	// A shard is uneven if it gets twice the mean of the asks, at least unevenAsks a second, and half of them for one principal.
 	unevenAsks = 100
 
@@ -143,18 +146,28 @@ func addFleet(ctx context.Context, b *Backend, hot *hotCache, list *NodeList) (e
 	if list.Allocators, list.Shards, err = leaseserver.State(ctx, b.Control); err != nil {
 		return err
 	}
-	list.Warnings = shardWarnings(list.Allocators, list.Shards)
+	unowned, uneven := shardWarnings(list.Allocators, list.Shards)
+	list.Warnings = append(append([]string{}, unowned...), uneven...)
 	if list.HotTenants, err = hot.get(ctx, b); err != nil {
 		list.Warnings = append(list.Warnings, fmt.Sprint("hot tenants are not known: ", err))
 	}
-	for _, t := range list.HotTenants {
-		list.Warnings = append(list.Warnings, fmt.Sprintf("hot tenant: %q sent %.1f%% of the last minute's requests", t.Tenant, 100*t.Share))
+	if len(list.Allocators) > 0 { // on one machine, no part bears one tenant's load alone
+		for _, t := range heavyTenants(list.HotTenants) {
+			list.Warnings = append(list.Warnings, hotWarning(t))
+		}
 	}
 	return nil
 }
 
-func shardWarnings(members []leaseserver.Member, shards []leaseserver.ShardState) []string {
-	warnings := []string{}
+func heavyTenants(hot []books.TenantShare) []books.TenantShare {
+	return slices.DeleteFunc(slices.Clone(hot), func(t books.TenantShare) bool { return t.Requests < heavyRequests })
+}
+
+func hotWarning(t books.TenantShare) string {
+	return fmt.Sprintf("hot tenant: %q sent %.1f%% of the last minute's requests", t.Tenant, 100*t.Share)
+}
+
+func shardWarnings(members []leaseserver.Member, shards []leaseserver.ShardState) (ownerless, uneven []string) {
 	for group := range slices.Chunk(shards, allocator.RegionShards) {
 		name := fmt.Sprintf("region %q", group[0].Region)
 		if group[0].Shard.Global() {
@@ -168,14 +181,14 @@ func shardWarnings(members []leaseserver.Member, shards []leaseserver.ShardState
 			}
 		}
 		if unowned > 0 && len(members) > 0 {
-			warnings = append(warnings, fmt.Sprintf("%d shards of %s have no live allocator", unowned, name))
+			ownerless = append(ownerless, fmt.Sprintf("%d shards of %s have no live allocator", unowned, name))
 		}
 		for _, s := range group {
 			if s.AsksPerSecond >= max(2*asks/int64(len(group)), unevenAsks) && 2*s.TopAsksPerSecond >= s.AsksPerSecond {
-				warnings = append(warnings, fmt.Sprintf("uneven shard: %q makes %d of the %d asks a second to shard %d of %s, where the mean is %d",
+				uneven = append(uneven, fmt.Sprintf("uneven shard: %q makes %d of the %d asks a second to shard %d of %s, where the mean is %d",
 					s.Top, s.TopAsksPerSecond, s.AsksPerSecond, s.Shard, name, asks/int64(len(group))))
 			}
 		}
 	}
-	return warnings
+	return ownerless, uneven
 }

@@ -16,7 +16,8 @@ func TestShardWarnings(t *testing.T) {
 	shards[3].Stats = allocator.Stats{AsksPerSecond: 1000, Top: "contoso", TopAsksPerSecond: 800}
 	shards[4].Stats = allocator.Stats{AsksPerSecond: 1000, Top: "one of many", TopAsksPerSecond: 10}
 	shards[20].Owner = "b"
-	got := shardWarnings([]leaseserver.Member{{ID: "a", Alive: true}, {ID: "b"}}, shards)
+	ownerless, uneven := shardWarnings([]leaseserver.Member{{ID: "a", Alive: true}, {ID: "b"}}, shards)
+	got := slices.Concat(uneven, ownerless)
 	if want := []string{
 		`uneven shard: "contoso" makes 800 of the 1000 asks a second to shard 3 of region "", where the mean is 300`,
 		"1 shards of the ceilings have no live allocator",

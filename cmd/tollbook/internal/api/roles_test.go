@@ -153,6 +153,7 @@ var routeRoles = map[string]string{
 	"POST /v1/tenants/{id}/grants":                "finance",
 	"POST /v1/tenants/{id}/grants/{grant}/revoke": "finance",
 
+	"GET /v1/fleet":                     "",
 	"GET /v1/nodes":                     "",
 	"PUT /v1/nodes/{stream}":            "node",
 	"POST /v1/enforcement/exchange":     "node",

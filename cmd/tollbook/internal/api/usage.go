@@ -26,7 +26,7 @@ type RecordFilters struct {
 	Service     string `query:"service" maxLength:"1024"`
 	API         string `query:"api" maxLength:"1024" doc:"A route's pattern."`
 	Verdict     string `query:"verdict" enum:"allow,deny,shed"`
-	Scope       string `query:"scope" enum:"credential,application,tenant,route,concurrency,overload,auth"`
+	Scope       string `query:"scope" enum:"credential,application,tenant,route,concurrency,overload,auth,outage,balance"`
 	Policy      string `query:"policy" maxLength:"1024"`
 	Event       string `query:"event" maxLength:"1024" doc:"A type of event."`
 	Dimension   string `query:"dimension" maxLength:"2049" doc:"A dimension and its value, such as model=large."`

@@ -61,7 +61,9 @@ func newTab(t *testing.T) tab {
 		stop()
 		<-done
 	})
-	return tab{t, ctx}
+	b := tab{t, ctx}
+	run(b, chromedp.EmulateViewport(1200, 640))
+	return b
 }
 
 func run[T any](b tab, action chromedp.Action[T]) T {

@@ -57,6 +57,10 @@ func explain(p *page, err error) explanation {
 	case http.StatusTooManyRequests:
 		e.Heading, e.Advice, e.Passing = "Too many pages at once", "Wait a few seconds, then try again. This does not count against your API limits.", true
 	default:
+		if errors.Is(err, errSessionUnknown) {
+			e.Heading, e.Advice, e.Passing = "The portal is not available", "Try again in a moment.", true
+			break
+		}
 		if _, fromAPI := errors.AsType[*client.Problem](err); !fromAPI && p.r.Context().Err() == nil { // the API logs its own failures
 			p.site.Logger.Error("a portal page failed", "page", p.r.URL.Path, "error", err)
 		}
@@ -75,6 +79,9 @@ func explain(p *page, err error) explanation {
 }
 
 func renderError(p *page, err error) {
+	if p.showFilterAgain(err) {
+		return
+	}
 	e := explain(p, err)
 	p.Title = e.Heading
 	data := struct {

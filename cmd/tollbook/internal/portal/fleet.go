@@ -2,9 +2,14 @@ package portal
 
 import (
 	"context"
+	"errors"
+	"html/template"
+	"net/http"
 	"net/url"
+	"regexp"
 	"slices"
 	"strconv"
+	"sync"
 	"time"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
@@ -16,23 +21,12 @@ import (
 )
 
 const (
-	shedWindow = 5 * time.Minute
 	// A running stream is shown as late when its verified seals are lateAfter behind. It seals every 2 s.
-	lateAfter = 30 * time.Second
-	// warehouseWait is short, so that the page still shows the nodes while the warehouse is down.
-	warehouseWait = 3 * time.Second
-	shownEnded    = 10
+	lateAfter  = 30 * time.Second
+	shownEnded = 10
+	// detailsWait is short, so that the verdict is shown while a store is down.
+	detailsWait = 5 * time.Second
 )
-
-// shedding is what a service did with each tier's requests, in the order in which tiers are shed.
-type shedding struct {
-	Service string
-	Tiers   [3]counts
-	// Level is the last tier that has lost requests, or "".
-	Level schemas.Tier
-}
-
-var shedOrder = []schemas.Tier{schemas.Free, schemas.Paid, schemas.Enterprise}
 
 type streamRow struct {
 	proof.StreamState
@@ -41,6 +35,9 @@ type streamRow struct {
 
 type fleetData struct {
 	*page
+	Health api.FleetHealth
+	// Detailed is false if the control store did not answer, so that there is only the verdict.
+	Detailed bool
 	api.NodeList
 	api.RightList
 	Live     int
@@ -49,53 +46,92 @@ type fleetData struct {
 	Streams  []streamRow
 	HasOlder bool  // some ended streams are left out
 	OldestUS int64 // the earliest watermark of a running stream, or 0
-	Shedding []shedding
-	Shed     uint64
-	InOutage uint64 // those of Shed whose ceilings could not be checked
 	// Warehouse has ClickHouse's shards. NodeList's are the allocators'.
 	Warehouse topology.Status
-	// Unknown is why the warehouse has not answered, if it has not.
-	Unknown error
 }
 
 func fleetPage(p *page) (err error) {
 	data := fleetData{page: p}
-	if data.NodeList, err = get[api.NodeList](p, "/nodes", nil); err != nil {
+	var reading sync.WaitGroup
+	reading.Go(func() { data.Detailed = data.readDetails() == nil }) // the verdict names the store that fails
+	data.Health, err = get[api.FleetHealth](p, "/fleet", nil)
+	if reading.Wait(); err != nil {
 		return err
 	}
-	if data.RightList, err = get[api.RightList](p, "/rights", nil); err != nil {
-		return err
-	}
-	filled := func(n nodes.Node) float64 { return float64(n.SpoolUsedBytes) / float64(max(n.SpoolMaxBytes, 1)) }
-	for _, n := range data.Nodes {
-		if n.State == nodes.Live {
-			data.Live++
-		}
-		if n.ForwardAuth {
-			data.Proxied = append(data.Proxied, n)
-		}
-		if filled(n) >= filled(data.Fullest) {
-			data.Fullest = n
-		}
-	}
-	streams, err := get[api.StreamList](p, "/streams", params{"limit": strconv.Itoa(shownEnded)})
-	if err != nil {
-		return err
-	}
-	data.addStreams(streams)
-	if data.Warehouse, err = get[topology.Status](p, "/shards", nil); err != nil {
-		return err
-	}
-	data.Unknown = data.addShedding()
 	return render(p, "fleet", "Fleet", data)
 }
 
+// evenInOutage gives the verdict when the control store is down, though no session can then be checked.
+// It says no more than the API then says to any token.
+func evenInOutage(answer handler) handler {
+	return func(p *page) error {
+		err := answer(p)
+		if !errors.Is(err, errSessionUnknown) {
+			return err
+		}
+		p.Title = "Fleet"
+		return renderStatus(p, http.StatusServiceUnavailable, "fleet", fleetData{page: p, Health: api.ControlStoreDown("The control store does not answer.")})
+	}
+}
+
+func (d *fleetData) readDetails() (err error) {
+	ctx, cancel := context.WithTimeout(d.ctx, detailsWait)
+	defer cancel()
+	if d.RightList, err = client.Get[api.RightList](ctx, d.site.client, "/rights", nil); err != nil {
+		return err
+	}
+	streams, err := client.Get[api.StreamList](ctx, d.site.client, "/streams", params{"limit": strconv.Itoa(shownEnded)})
+	if err != nil {
+		return err
+	}
+	d.addStreams(streams)
+	if d.NodeList, err = client.Get[api.NodeList](ctx, d.site.client, "/nodes", nil); err != nil {
+		return err
+	}
+	filled := func(n nodes.Node) float64 { return float64(n.SpoolUsedBytes) / float64(max(n.SpoolMaxBytes, 1)) }
+	for _, n := range d.Nodes {
+		if n.State == nodes.Live {
+			d.Live++
+		}
+		if n.ForwardAuth {
+			d.Proxied = append(d.Proxied, n)
+		}
+		if filled(n) >= filled(d.Fullest) {
+			d.Fullest = n
+		}
+	}
+	d.Warehouse, _ = client.Get[topology.Status](ctx, d.site.client, "/shards", nil) // the nodes are shown without it
+	return nil
+}
+
+// WithCode sets in code type what a text has between backticks.
+func (fleetData) WithCode(text string) template.HTML {
+	return template.HTML(backticked.ReplaceAllString(template.HTMLEscapeString(text), "<code>$1</code>")) //nolint:gosec // the text is escaped first
+}
+
+var backticked = regexp.MustCompile("`([^`]+)`")
+
 func releaseRight(p *page) error {
-	body := client.JSON(api.WaiverRequest{Reason: p.form("reason")})
+	listed, err := get[api.RightList](p, "/rights", nil)
+	if err != nil {
+		return err
+	}
+	// For a right that is not listed, the API says why it cannot be released.
+	if i := slices.IndexFunc(listed.Rights, func(r api.SilentRight) bool { return r.Stream == p.form("stream") }); i >= 0 && listed.Rights[i].Ended {
+		right := listed.Rights[i]
+		if err := p.confirmed(preview{
+			Title: "Release this node's right?", Button: "Release the right", Danger: true,
+			Facts:    facts{{"Node", right.Node}, {"Stream", right.Stream}, {"Share of every ceiling", percent(right.Share)}, {"Reason", p.field("reason")}},
+			Warnings: []string{"Release it only if nothing will start in this node's directory again."},
+		}); err != nil {
+			return err
+		}
+	}
+	body := client.JSON(api.WaiverRequest{Reason: p.field("reason")})
 	if _, err := post[api.SilentRight](p, client.Request{Path: "/rights/" + url.PathEscape(p.form("stream")) + "/release", Body: body}); err != nil {
 		return err
 	}
-	return p.redirect(p.To("fleet"))
+	return p.redirect(p.To("fleet", "done", "release"))
 }
 
 // addStreams puts first the streams that are still open, and then the latest of the rest.
@@ -114,29 +150,4 @@ func (d *fleetData) addStreams(list api.StreamList) {
 		}
 	}
 	d.Streams, d.HasOlder = append(d.Streams, ended[:min(len(ended), shownEnded)]...), len(ended) > shownEnded || list.Next != ""
-}
-
-func (d *fleetData) addShedding() error {
-	ctx, cancel := context.WithTimeout(d.ctx, warehouseWait)
-	defer cancel()
-	usage, err := client.Get[api.UsagePage](ctx, d.site.client, "/usage", params{"by": "service,tier,scope", "from": d.now.Add(-shedWindow).UTC().Format(time.RFC3339)})
-	for _, row := range usage.Rows { // in the order of their services
-		rank := slices.Index(shedOrder, schemas.Tier(row.Get("tier")))
-		if rank < 0 {
-			continue // requests with no valid credential have no tier
-		}
-		if service := row.Get("service"); len(d.Shedding) == 0 || d.Shedding[len(d.Shedding)-1].Service != service {
-			d.Shedding = append(d.Shedding, shedding{Service: service})
-		}
-		if d.Shed += row.Shed; schemas.Scope(row.Get("scope")) == schemas.ScopeOutage {
-			d.InOutage += row.Shed
-			continue // it says nothing of the service's load
-		}
-		s := &d.Shedding[len(d.Shedding)-1]
-		s.Tiers[rank].add(row)
-		if row.Shed > 0 && rank > slices.Index(shedOrder, s.Level) {
-			s.Level = shedOrder[rank]
-		}
-	}
-	return err
 }

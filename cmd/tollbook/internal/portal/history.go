@@ -14,8 +14,7 @@ import (
 )
 
 const (
-	pageRows   = "50"
-	recentDays = 2
+	pageRows = "50"
 	// maxEpisodePages bounds a download, at 100 episodes a page.
 	maxEpisodePages = 20
 )
@@ -61,14 +60,46 @@ func refusalsCSV(p *page, s span, query params) error {
 	return errTooLong
 }
 
+// requestFilters are the parameters that narrow the Requests page. Those that are not typed come from a link, such as an episode's.
+var requestFilters = []struct {
+	name, label string
+	typed       bool
+}{
+	{"verdict", "", false}, {"service", "service ", false}, {"scope", "cause ", false}, {"policy", "limit ", false}, {"api", "route ", true},
+	{"application", "application ", true}, {"credential", "credential ", true}, {"event", "event ", true}, {"dimension", "", true},
+}
+
+// activeFilter is a filter that is in force, and the URL of the list without it.
+type activeFilter struct{ Text, Without string }
+
+func activeFilters(p *page, s span) (active []activeFilter) {
+	if s.Exact {
+		active = append(active, activeFilter{p.Covered(s), p.With("since", "", "until", "", "from", isoDate(s.First), "to", isoDate(s.Last))})
+	}
+	for _, f := range requestFilters {
+		value := strings.TrimSpace(p.Param(f.name))
+		if f.name == "verdict" {
+			value = pastTense(schemas.Verdict(value))
+		}
+		if value != "" {
+			active = append(active, activeFilter{f.label + value, p.With(f.name, "")})
+		}
+	}
+	return active
+}
+
 func requestsPage(p *page) error {
 	s, err := spanOf(p)
 	if err != nil {
 		return err
 	}
 	query := s.addTo(params{"limit": pageRows})
-	for _, name := range []string{"verdict", "api", "application", "credential", "service", "scope", "policy", "event", "dimension", "after"} {
-		query[name] = p.Param(name)
+	query["after"] = p.Param("after")
+	for _, f := range requestFilters {
+		query[f.name] = p.Param(f.name)
+		if f.typed {
+			query[f.name] = strings.TrimSpace(query[f.name])
+		}
 	}
 	if p.wantsCSV() {
 		query["limit"] = strconv.Itoa(api.MaxHistory)
@@ -82,9 +113,10 @@ func requestsPage(p *page) error {
 	}
 	return render(p, "requests", "Requests", struct {
 		*page
-		Span span
+		Span    span
+		Filters []activeFilter
 		books.HistoryPage
-	}{p, s, found})
+	}{p, s, activeFilters(p, s), found})
 }
 
 // recordsCSV sends a page of records. If there are more, the file's name says so.
@@ -140,40 +172,4 @@ func meterCell(r *schemas.Record, meter string) string {
 		return "unread"
 	}
 	return ""
-}
-
-// requestPage shows every record with an id, since ids need not be unique.
-func requestPage(p *page) error {
-	s, err := spanOf(p)
-	if err != nil {
-		return err
-	}
-	id := strings.TrimSpace(p.Param("id"))
-	if id == "" {
-		return p.redirect(p.To("requests"))
-	}
-	field := "request_id"
-	if p.Param("kind") == string(schemas.KindEvent) {
-		field = "event_id"
-	}
-	search := func(s span) (books.HistoryPage, error) {
-		return get[books.HistoryPage](p, p.tenantPath("history"), s.addTo(params{field: id, "limit": "20"}))
-	}
-	// Request ids have no index, and most that are looked up are recent, so the last days are searched first.
-	var found books.HistoryPage
-	if s.length() > recentDays {
-		found, err = search(p.days(s.Last.AddDate(0, 0, 1-recentDays), s.Last))
-	}
-	if err == nil && len(found.Records) == 0 {
-		found, err = search(s)
-	}
-	if err != nil {
-		return err
-	}
-	return render(p, "request", "Request", struct {
-		*page
-		Span span
-		ID   string
-		books.HistoryPage
-	}{p, s, id, found})
 }

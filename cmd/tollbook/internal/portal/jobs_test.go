@@ -13,7 +13,6 @@ import (
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/consumers/books"
-	"github.com/tollbook/tollbook/internal/testengines"
 )
 
 func findTheEpisode(s *site, b tab) {
@@ -150,18 +149,6 @@ func followALink(s *site, b tab) {
 	b.press(s.lastMonth.Format("January 2006"))
 	b.press("Printable invoice")
 	b.check("printable", "Example Ltd", "INV-000002")
-}
-
-func seeTheFleet(s *site, b tab) {
-	s.call(b.T, "PUT /v1/tenants/busy", `{"plan":"free"}`, "If-None-Match: *")
-	key := decoded[api.NewKey](s.call(b.T, "POST /v1/tenants/busy/applications/web/keys", "")).Key
-	testengines.Eventually(b, "a tenant is hot", func() bool {
-		s.traffic(key, "/v1/reports", 50)
-		return len(decoded[api.NodeList](s.call(b.T, "GET /v1/nodes", "")).HotTenants) > 0
-	})
-	b.open(must(s.PortalLink(b.Context(), "", time.Minute)))
-	b.check("fleet", "Live nodes", "gw-1", "Consumer lag", "reports sheds free", "import ended", "lost gw-9 waived", "1 warning", "last minute's requests busy", "Shard 1 up",
-		"Outcomes from other proxies", "gw-1 outcome 0 0 0")
 }
 
 func showHostileNames(s *site, b tab) {

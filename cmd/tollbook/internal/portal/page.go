@@ -99,6 +99,9 @@ func (p *page) tenantPath(route string) string {
 	return client.Path("/tenants/%s/", p.Account.Tenant) + route
 }
 
+// NowUS is when the page was asked for.
+func (p *page) NowUS() int64 { return p.now.UnixMicro() }
+
 // Staff reports whether the visitor has signed in, and is not a tenant.
 func (p *page) Staff() bool { return p.Who.Role != "" && p.Who.Role != tokens.RoleTenant }
 
@@ -106,6 +109,25 @@ func (p *page) Staff() bool { return p.Who.Role != "" && p.Who.Role != tokens.Ro
 func (p *page) Public() bool { return p.site.throttle != nil }
 
 func (p *page) Menu() []section { return menuOf(p.Who.Role) }
+
+// MenuEntry is the entry of the main menu under which this page is.
+func (p *page) MenuEntry() string {
+	if p.Staff() && p.Account.Tenant != "" {
+		return "tenants"
+	}
+	return p.Section
+}
+
+// Group is the heading that an entry has in an admin's menu.
+func (s section) Group() string {
+	switch {
+	case slices.Contains(s.roles, tokens.RoleFinance):
+		return "Billing"
+	case slices.Contains(s.roles, tokens.RoleOwner):
+		return "Enforcement"
+	}
+	return "Operations"
+}
 
 // TenantMenu is the pages that staff have about one tenant.
 func (p *page) TenantMenu() []section {

@@ -141,7 +141,7 @@ func (s *site) mount(mux *http.ServeMux) {
 		post("confirm", "periods", confirmNumbers)
 		get("report", "periods", reportDocument)
 		get("export", "periods", periodExport)
-		get("fleet", "fleet", fleetPage)
+		route(http.MethodGet, "fleet", "fleet", evenInOutage(signedIn(fleetPage)))
 		post("release", "fleet", releaseRight)
 	}
 

@@ -5,6 +5,7 @@ package portal
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"maps"
 	"net/http"
@@ -32,6 +33,23 @@ func (p *page) showFormAgain(why error) error {
 		return why // the error page lists what was typed
 	}
 	return p.sendRefilled(document, form, p.r.PostForm, why)
+}
+
+// showFilterAgain does the same for a form that only asks for a page, such as a filter. It reports whether the request came from one.
+func (p *page) showFilterAgain(why error) bool {
+	if status := statusOf(why); p.r.Method != http.MethodGet || status != http.StatusBadRequest && status != http.StatusUnprocessableEntity {
+		return false
+	}
+	from := p.previousPage()
+	document := p.fetchPage(from)
+	notSent := func(n *html.Node) bool {
+		return isField(n) && attribute(n, "type") != "checkbox" && !p.query.Has(attribute(n, "name"))
+	}
+	form := find(document, func(n *html.Node) bool {
+		to, _, _ := strings.Cut(cmp.Or(attribute(n, "action"), from), "?")
+		return n.Data == "form" && attribute(n, "method") != "post" && to == p.path && find(n, isField) != nil && find(n, notSent) == nil
+	})
+	return form != nil && p.sendRefilled(document, form, p.query, why) == nil
 }
 
 // fetchPage returns another page as this visitor would get it, or nil if that fails.

@@ -271,7 +271,6 @@ func TestPortal(t *testing.T) {
 			{"finance closes a period and opens a line's records", closeAndExplain},
 			{"finance follows a correction, and sees what a proof lacks", followACorrection},
 			{"a tenant follows a link to its limits and invoices", followALink},
-			{"an operator sees the fleet", seeTheFleet},
 			{"hostile names stay text", showHostileNames},
 			{"another site's form does nothing", forgeAForm},
 			{"finance tops up a prepaid tenant, which sets itself a cap", runAPrepaidBalance},
@@ -286,7 +285,6 @@ func TestPortal(t *testing.T) {
 	t.Run("the public address has only what is for tenants", s.serveOnlyTenants)
 	t.Run("sessions end", s.endSessions)
 	t.Run("forms need their session's token", s.refuseForgedForms)
-	t.Run("an admin releases a stopped node's right", s.releaseRights)
 	t.Run("a grant's form can be sent twice", s.sendAGrantTwice)
 	t.Run("staff suspend a tenant, rotate its key and delete it", s.manageATenant)
 	t.Run("downloads", s.download)

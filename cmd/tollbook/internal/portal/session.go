@@ -1,6 +1,7 @@
 package portal
 
 import (
+	"context"
 	"crypto/hmac"
 	"crypto/sha256"
 	"encoding/hex"
@@ -8,6 +9,7 @@ import (
 	"net/http"
 	"regexp"
 	"strings"
+	"time"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/signin"
@@ -19,9 +21,10 @@ import (
 const tokenField, nextField = "token", "next"
 
 var (
-	errForged       = pageError{http.StatusForbidden, "That form came from another site, or from an earlier session, so nothing was done."}
-	errNewSession   = pageError{http.StatusConflict, "You have signed in again since this form was shown, so nothing was done yet. Check it, and send it again."}
-	errOtherAccount = pageError{http.StatusNotFound, "That link belongs to another account than the one that this browser is signed in to now."}
+	errForged         = pageError{http.StatusForbidden, "That form came from another site, or from an earlier session, so nothing was done."}
+	errNewSession     = pageError{http.StatusConflict, "You have signed in again since this form was shown, so nothing was done yet. Check it, and send it again."}
+	errSessionUnknown = pageError{http.StatusServiceUnavailable, "Your session cannot be checked just now, so nothing was done."}
+	errOtherAccount   = pageError{http.StatusNotFound, "That link belongs to another account than the one that this browser is signed in to now."}
 )
 
 // cookieName differs by listener, since a browser sends a host's cookies to all of its ports.
@@ -74,7 +77,7 @@ func signedIn(answer handler) handler {
 			return pageError{http.StatusRequestEntityTooLarge, "The form holds more than 256 KiB, so nothing was done."}
 		}
 		secret := sessionSecret(p)
-		grant, err := p.site.SignIn.CheckSession(p.ctx, secret, p.now)
+		grant, err := checkSession(p, secret)
 		if valid, err := admit(p, grant, err); err != nil {
 			return err
 		} else if !valid && p.formPage() != "" {
@@ -93,6 +96,22 @@ func signedIn(answer handler) handler {
 		}
 		return answer(p)
 	}
+}
+
+// sessionPatience is how long the control store gets to check a session.
+const sessionPatience = 10 * time.Second
+
+func checkSession(p *page, secret string) (tokens.Grant, error) {
+	ctx, cancel := context.WithTimeout(p.ctx, sessionPatience)
+	defer cancel()
+	grant, err := p.site.SignIn.CheckSession(ctx, secret, p.now)
+	if err == nil || errors.Is(err, signin.ErrInvalid) {
+		return grant, err
+	}
+	if p.ctx.Err() == nil {
+		p.site.Logger.Error("a session could not be checked", "error", err)
+	}
+	return grant, errSessionUnknown
 }
 
 // Owner names who has signed in, in a way that outlasts the session.
