@@ -25,7 +25,7 @@ const checkerLogInterval = 10 * time.Second
 type Question struct {
 	// Peer is the address of the proxy that asks.
 	Peer netip.Addr
-	// Header has the client's key headers and the proxy's X-Forwarded-For, under
+	// Header has the client's key headers and Authorization, and the proxy's X-Forwarded-For, under
 	// canonical keys. Nothing else in it is read but Origin and the headers of a preflight.
 	Header http.Header
 	// KeyHeaders lists the client's headers that the proxy passes on, or is nil if it passes on all.
@@ -71,6 +71,10 @@ type Answer struct {
 	// is awaited. MeterHeaders are the response's headers that it should log too.
 	OutcomeToken string
 	MeterHeaders []string
+	// Identity has the Tollbook- headers for the upstream, in place of the client's own. It is empty if the caller is not known.
+	// Withheld names the client's headers that the upstream is not to get, since they have the caller's key or JWT.
+	Identity http.Header
+	Withheld []string
 
 	late bool // the proxy had given up
 }
@@ -158,6 +162,10 @@ func (c *Checker) Check(q Question) Answer {
 		_ = r.complete(0) // this only sends the held last byte, since the request needs no further record
 	} else {
 		r.WriteHeader(http.StatusOK)
+		names := r.identity // a copy, since nginx's answers are kept for a while and r is large
+		out.answer.Identity, out.answer.Withheld = http.Header{}, slices.Collect(names.withheldHeaders)
+		names.snapshot = nil
+		names.stamp(out.answer.Identity)
 	}
 	if r.headers.count == len(ownNames) {
 		limit := *tightest(x.shownLimits(&x.decision), x.decision.Policy)
@@ -191,7 +199,7 @@ func (c *Checker) request(x *exchange, q *Question) (*http.Request, problem) {
 	}
 	req := &http.Request{
 		Method: q.Method, Host: q.Host, URL: target, RemoteAddr: netip.AddrPortFrom(q.Peer, 0).String(),
-		Header: http.Header{forwardedFor: q.Header[forwardedFor], originHeader: q.Header[originHeader]},
+		Header: http.Header{forwardedFor: q.Header[forwardedFor], originHeader: q.Header[originHeader], authorization: q.Header[authorization]},
 	}
 	for _, name := range snapshot.KeyHeaders() {
 		req.Header[name] = q.Header[name]
@@ -201,9 +209,11 @@ func (c *Checker) request(x *exchange, q *Question) (*http.Request, problem) {
 	}
 	request := callerOf(snapshot, q.Peer, req.Header)
 	request.Host, request.Method, request.Path, request.DefaultUpstream = q.Host, q.Method, target.EscapedPath(), q.defaultUpstream()
+	x.bearer = g.checkBearer(snapshot, &request, req.Header, len(snapshot.Issuers()) > 0 && request.Route(snapshot).Exempt)
+	x.bearer.applyTo(&request)
 	g.enforcer.Resolve(&request, g.now(), &x.decision)
 	if name := q.missingKeyHeader(snapshot); name != "" && request.Tenant == "" && !x.decision.Exempt {
-		return nil, c.fault(fmt.Sprintf("Keys are read from %s (identity.key_headers), but the proxy does not pass that header on. Add it where the comment in the proxy's snippet says.", name))
+		return nil, c.fault(fmt.Sprintf("Keys or tokens are read from %s (identity.key_headers, identity.jwt), but the proxy does not pass that header on. Add it where the comment in the proxy's snippet says.", name))
 	}
 	g.proxies.noteQuestion(q.Outcomes != "", g.now())
 	if x.decision.Exempt {
@@ -267,6 +277,9 @@ func (q *Question) defaultUpstream() string {
 
 // missingKeyHeader returns a header in which the client may have sent a key that the proxy has dropped, or "".
 func (q *Question) missingKeyHeader(snapshot *rules.Snapshot) string {
+	if q.KeyHeaders != nil && len(snapshot.Issuers()) > 0 && !hasHeader(q.KeyHeaders, authorization) {
+		return authorization
+	}
 	if q.KeyHeaders == nil || !snapshot.ChecksKeys() {
 		return ""
 	}

@@ -17,6 +17,7 @@ type exchange struct {
 	decision   enforcer.Decision
 	decided    time.Time
 	forwarding forwarding
+	bearer     bearer
 	requestID  string
 	entry      schemas.Record
 	meters     *metering.Reading // nil unless the request is allowed on a route that has meters or dimensions
@@ -48,7 +49,11 @@ func (r *response) decide(req *http.Request, defaultUpstream string) (refusal pr
 	}
 	// The route is looked up first because an exempt one needs no room in the spool.
 	route := request.Route(snapshot)
-	r.page = newCrossOrigin(route.CORS, req, request.Key != "")
+	if r.asked == nil { // a Checker has done this already
+		x.bearer = g.checkBearer(snapshot, &request, req.Header, route.Exempt)
+	}
+	x.bearer.applyTo(&request)
+	r.page = newCrossOrigin(route.CORS, req, request.Key != "" || x.bearer != bearer{})
 	if r.forModel = route.Usage != ""; !route.Exempt && !x.admit(snapshot, &request) {
 		x.format(headers, nil)
 		refusal = plainProblem(http.StatusServiceUnavailable, "The gateway cannot record requests just now, so it serves none. This one used no quota.")
@@ -73,6 +78,7 @@ func (r *response) decide(req *http.Request, defaultUpstream string) (refusal pr
 	}
 	switch {
 	case d.Verdict == schemas.Allow:
+		r.identity.identify(snapshot, &request, d, req)
 		if route := d.Endpoint(); route.ReadsResponse() {
 			x.meters = metering.NewReading(route)
 		}
@@ -87,7 +93,7 @@ func (r *response) decide(req *http.Request, defaultUpstream string) (refusal pr
 		x.needsRecord = false
 		g.recorder.CountUnknown()
 	}
-	return unauthorized(d, snapshot.KeyHeaders()), true
+	return unauthorized(d, snapshot, x.bearer), true
 }
 
 // judge has the enforcer decide the request now.

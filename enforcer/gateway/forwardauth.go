@@ -21,6 +21,7 @@ const (
 	nginxRequestID = "X-Nginx-Request-Id"
 	statusHeader   = "Tollbook-Status"
 	outcomeHeader  = "Tollbook-Outcome"
+	withholdHeader = "Tollbook-Withhold"
 
 	// These keep an answer's header within the snippet's proxy_buffer_size of 32 KiB.
 	// nginx takes a larger one for an outage, after the request has been recorded.
@@ -42,6 +43,9 @@ const (
 // A proxy that logs outcomes to a file asks at /outcomes or /caddy/outcomes, and nginx, which
 // sends them by syslog, adds outcomes=on to its query. An allowed request's answer then has
 // the token to log in Tollbook-Outcome.
+//
+// An allowed request's answer has [Answer.Identity], and [Answer.Withheld] in Tollbook-Withhold, with commas.
+// Traefik can only replace a header with the answer's. With echo_keys in the query, that repeats the key headers that are not withheld.
 //
 // The query describes the proxy: key_headers=A,B, meter_headers=C,D, any_host and preflights set those fields of the
 // [Question]. A client whose own query gets here, as Caddy's may, gains nothing by any of them.
@@ -112,6 +116,18 @@ func (f *forwardAuth) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 		w.Header().Set(statusHeader, strconv.Itoa(a.Status))
 		a.Status = http.StatusForbidden
 	}
+	maps.Copy(w.Header(), a.Identity)
+	if len(a.Withheld) > 0 {
+		w.Header().Set(withholdHeader, strings.Join(a.Withheld, ","))
+	}
+	if a.Status == http.StatusOK && query.Has("echo_keys") {
+		// The query does not choose the headers, or a client could have its own Tollbook-Tenant repeated.
+		for _, name := range slices.Concat(snapshot.KeyHeaders(), rules.DefaultKeyHeaders()) {
+			if !slices.Contains(a.Withheld, name) && !isIdentityHeader(name) {
+				w.Header()[name] = h[name]
+			}
+		}
+	}
 	if a.OutcomeToken != "" {
 		w.Header().Set(outcomeHeader, a.OutcomeToken)
 	}
@@ -154,7 +170,7 @@ func forNginx(a Answer, with402 bool) Answer {
 // method, which error_page changes to GET. It is a hash so that no key is kept.
 func fingerprint(id, key string, q *Question) [sha256.Size]byte {
 	return sha256.Sum256(fmt.Appendf(nil, "%q", []string{
-		id, q.Peer.String(), key, q.Header.Get(forwardedFor), q.Tenant, q.Host, q.Target,
+		id, q.Peer.String(), key, q.Header.Get(authorization), q.Header.Get(forwardedFor), q.Tenant, q.Host, q.Target,
 	}))
 }
 

@@ -25,6 +25,8 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/tollbook/tollbook/enforcer"
+	"github.com/tollbook/tollbook/enforcer/gateway/jwtauth"
+	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/clock"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -75,6 +77,8 @@ type Options struct {
 	MeterWait time.Duration
 	// SightChanged, if not nil, is called when a proxy's question changes [ProxyState.Sight]. It must not wait.
 	SightChanged func()
+	// IssuerKeysDir, unless it is "", keeps the public keys of JWT issuers for a restart while one is down.
+	IssuerKeysDir string
 }
 
 // Gateway decides and records requests. It is safe for concurrent use.
@@ -85,6 +89,7 @@ type Gateway struct {
 	now      func() time.Time
 	log      *slog.Logger
 	unknown  *rate.Limiter
+	verifier *jwtauth.Verifier
 
 	meterWait time.Duration
 	// cutOff is done once Shutdown's grace period has run out.
@@ -132,6 +137,10 @@ func New(e *enforcer.Enforcer, recorder Recorder, opts Options) *Gateway {
 	if g.now == nil {
 		g.now = clock.Now
 	}
+	g.verifier = jwtauth.New(jwtauth.Options{
+		Issuers: func() []rules.Issuer { return e.Snapshot().Issuers() }, Now: g.now, Log: g.log, Dir: opts.IssuerKeysDir,
+	})
+	context.AfterFunc(g.cutOff, g.verifier.Close)
 	g.exchanges.New = func() any { return &exchange{gateway: g} }
 	return g
 }
@@ -141,7 +150,8 @@ func (g *Gateway) Log() *slog.Logger { return g.log }
 
 // Wrap returns a handler that calls next for the requests that are allowed or
 // exempt, with X-Request-Id set in their header, and refuses the others. The
-// tenant header is removed unless it named the caller.
+// tenant header is removed unless it named the caller. [CallerFrom] gives next the caller, and
+// so do the Tollbook- headers. Unlike a proxy's upstream, next also sees the caller's key or JWT.
 //
 // Unless the service has cors, next also gets browsers' preflights, with no caller, query or body. Only the
 // CORS headers of its answer reach the client.
@@ -164,7 +174,7 @@ func (g *Gateway) Wrap(next http.Handler) http.Handler {
 			}
 		}
 		r.delivered.Store(true)
-		next.ServeHTTP(w, req)
+		r.serveWithCaller(next, req)
 	}))
 }
 

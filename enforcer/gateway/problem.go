@@ -137,7 +137,10 @@ func cannotCheck(d *enforcer.Decision) problem {
 	return p
 }
 
-func unauthorized(d *enforcer.Decision, keyHeaders []string) problem {
+func unauthorized(d *enforcer.Decision, snapshot *rules.Snapshot, b bearer) problem {
+	if d.Policy == enforcer.PolicyIssuerUnavailable {
+		return issuerUnavailable()
+	}
 	if d.Policy == enforcer.PolicySuspendedTenant {
 		// Not 401, since the credential is good and another would not help.
 		p := plainProblem(http.StatusForbidden, "The account is suspended. Contact the provider of this API to have it resumed.")
@@ -146,6 +149,7 @@ func unauthorized(d *enforcer.Decision, keyHeaders []string) problem {
 	}
 	p := plainProblem(http.StatusUnauthorized, "The API key is not valid.")
 	p.Scope, p.challenge = schemas.ScopeAuth, `Bearer error="invalid_token"`
+	keyHeaders, wantsToken := snapshot.KeyHeaders(), b != bearer{}
 	switch d.Policy {
 	case enforcer.PolicyNoCredential:
 		// RFC 6750 wants no error code where no credential was offered.
@@ -154,6 +158,17 @@ func unauthorized(d *enforcer.Decision, keyHeaders []string) problem {
 			places[i] += ": Bearer"
 		}
 		p.Detail, p.challenge = "Send an API key in "+strings.Join(places, ", or in ")+".", "Bearer"
+		if wantsToken = len(snapshot.Issuers()) > 0; wantsToken && snapshot.ChecksKeys() {
+			p.Detail += " Or send a JWT in Authorization: Bearer."
+		} else if wantsToken {
+			p.Detail = "Send a JWT in Authorization: Bearer."
+		}
+	case enforcer.PolicyInvalidToken:
+		p.Detail, p.ViolatedPolicies = b.refusal.Detail, []string{d.Policy}
+	case enforcer.PolicyExpiredToken:
+		p.Detail, p.ViolatedPolicies = "The token has expired. Get a new one.", []string{d.Policy}
+	case enforcer.PolicyAmbiguousTenant:
+		p.Detail = "The token names more than one account here. Contact the provider of this API."
 	case enforcer.PolicyUnknownTenant:
 		p.Detail = "The account is not known here."
 	case enforcer.PolicyInactiveTenant:
@@ -161,7 +176,7 @@ func unauthorized(d *enforcer.Decision, keyHeaders []string) problem {
 	case enforcer.PolicyExpiredKey:
 		p.Detail, p.ViolatedPolicies = "The API key has expired. Use a newer one.", []string{d.Policy}
 	}
-	if !slices.Contains(keyHeaders, authorization) {
+	if !wantsToken && !slices.Contains(keyHeaders, authorization) {
 		// A Bearer challenge would make the client renew its bearer token, which here is for the upstream and
 		// is not what was refused.
 		p.challenge = fmt.Sprintf("ApiKey header=%q", keyHeaders[0])

@@ -152,6 +152,7 @@ func (p *proxiedRequest) rewrite(pr *httputil.ProxyRequest) {
 	pr.Out.URL.RawQuery = pr.In.URL.RawQuery
 	resolveDots(pr.Out.URL)
 	p.response.x.forwarding.pass(pr)
+	p.response.identity.pass(pr.Out.Header)
 	// The id is set again, because a client can have any header dropped by naming it in Connection.
 	pr.Out.Header[requestIDHeader] = p.response.headers.requestID()
 	if p.secrets != nil {

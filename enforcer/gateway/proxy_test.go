@@ -25,7 +25,8 @@ func TestTheUpstreamSeesOnlyOurForwardingHeaders(t *testing.T) {
 	a := r.raw("GET", "/", "X-Api-Key: secret", "X-Forwarded-For: 198.18.7.1", "X-Forwarded-Port: 1", "X-Real-Ip: 198.18.7.1",
 		"Forwarded: for=198.18.7.1", "X-Request-Id: forged", "Connection: X-Request-Id, X-Forwarded-For")
 	want := http.Header{
-		"X-Api-Key": {"secret"}, "X-Request-Id": {a.Header.Get("X-Request-Id")},
+		"Tollbook-Tenant": {"contoso"}, "Tollbook-Application": {"web"}, "Tollbook-Credential": {"web-1"}, "Tollbook-Plan": {"team"},
+		"X-Request-Id":    {a.Header.Get("X-Request-Id")},
 		"X-Forwarded-For": {"127.0.0.1"}, "X-Forwarded-Host": {"api.test"}, "X-Forwarded-Proto": {"http"},
 	}
 	if got := <-seen; fmt.Sprint(got) != fmt.Sprint(want) {

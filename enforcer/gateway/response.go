@@ -34,6 +34,8 @@ type response struct {
 	w       http.ResponseWriter
 	x       *exchange // nil once the handler has returned
 	headers ownHeaders
+	// identity is set once the request is allowed.
+	identity identity
 
 	// client is the request's context, and work is the handler's. They differ only on a metered route, where
 	// the handler outlives a hang-up.

@@ -124,8 +124,14 @@ func (n *Node) start(ctx context.Context, host nodewire.Host) (err error) {
 		return err
 	}
 	n.switcher = n.newSwitcher()
-	f.install = n.switcher.install
-	n.Gateway = gateway.New(n.enforcer, n.producer, gateway.Options{Now: n.clock.Now, Log: opts.Logger, SightChanged: f.changed.Raise})
+	n.Gateway = gateway.New(n.enforcer, n.producer, gateway.Options{
+		Now: n.clock.Now, Log: opts.Logger, SightChanged: f.changed.Raise, IssuerKeysDir: n.state.path(issuersDir),
+	})
+	f.install = func(snapshot *rules.Snapshot) {
+		if n.switcher.install(snapshot); !host.Unlisted {
+			n.FetchIssuerKeys()
+		}
+	}
 	stopLeasing := func() {}
 	if n.leases != nil {
 		stopLeasing = loop.Start(n.leases.run)
@@ -139,6 +145,7 @@ func (n *Node) start(ctx context.Context, host nodewire.Host) (err error) {
 		loops = append(loops, f.cache.compactWhenDue)
 	}
 	if !host.Unlisted {
+		n.FetchIssuerKeys()
 		n.loadAwaited()
 		// Report before the first request, so that a change counts as propagated only once this node has it.
 		n.reporter = n.newReporter()

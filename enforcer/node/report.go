@@ -73,6 +73,9 @@ func (r *reporter) send(ctx context.Context, timeout time.Duration, stopped bool
 	if cache := r.follower.cache; cache != nil {
 		problems = append(problems, cache.err())
 	}
+	for _, fetch := range r.IssuerFetches() {
+		problems = append(problems, fetch.Err())
+	}
 	forwardAuth := r.AnswersProxies() || r.opts.Host != nil && r.opts.Host.ForwardAuth
 	proxies, outcomes := r.ProxyState(), r.OutcomeCounts()
 	if forwardAuth {

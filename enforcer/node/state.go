@@ -24,6 +24,7 @@ const (
 	switchesFile = "switches"
 	givenPrefix  = "switch-" // and its time: a switch that the node has yet to pick up
 	awaitedFile  = "awaited" // a restored copy would let its requests be amended again
+	issuersDir   = "issuers" // their public keys
 	standbyName  = "standby"
 	tempDir      = "tmp"
 )

@@ -19,6 +19,8 @@
 // is OVER_LIMIT, and the status that the client should get is "status" in the dynamic
 // metadata. None is a gRPC error, which an Envoy that fails open would take for consent.
 //
+// For the upstream, an allowed request's metadata has the caller's headers in "identity", and in "withhold" the names of those to remove.
+//
 // A request costs what its route does: a hits_addend other than 1 is refused.
 package envoy
 
@@ -146,12 +148,13 @@ func response(a gateway.Answer, descriptors int) *rls.RateLimitResponse {
 	res := &rls.RateLimitResponse{OverallCode: rls.RateLimitResponse_OK}
 	if a.Status == http.StatusOK {
 		res.RequestHeadersToAdd = []*corev3.HeaderValue{{Key: "x-request-id", Value: a.Header.Get("X-Request-Id")}}
+		res.DynamicMetadata = &structpb.Struct{Fields: upstreamMetadata(a)}
 	} else {
 		res.OverallCode, res.RawBody = rls.RateLimitResponse_OVER_LIMIT, a.Body
 		res.DynamicMetadata = &structpb.Struct{Fields: map[string]*structpb.Value{"status": structpb.NewStringValue(strconv.Itoa(a.Status))}}
 	}
 	if a.OutcomeToken != "" {
-		res.DynamicMetadata = outcomeMetadata(a)
+		maps.Copy(res.DynamicMetadata.Fields, outcomeMetadata(a).Fields)
 	}
 	if a.Status == http.StatusOK && a.Header.Get("Vary") != "" { // the service has cors, so Envoy must drop the upstream's
 		res.DynamicMetadata = cmp.Or(res.DynamicMetadata, &structpb.Struct{Fields: map[string]*structpb.Value{}})
@@ -171,6 +174,19 @@ func response(a gateway.Answer, descriptors int) *rls.RateLimitResponse {
 	}
 	res.Statuses = slices.Repeat([]*rls.RateLimitResponse_DescriptorStatus{status}, descriptors)
 	return res
+}
+
+// upstreamMetadata tells the snippet's Lua filter how to edit the request. RequestHeadersToAdd would not do:
+// Envoy adds those to a client's own, which an older snippet does not drop.
+func upstreamMetadata(a gateway.Answer) map[string]*structpb.Value {
+	identity := map[string]*structpb.Value{}
+	for name, values := range a.Identity {
+		identity[strings.ToLower(name)] = structpb.NewStringValue(values[0])
+	}
+	return map[string]*structpb.Value{
+		"identity": structpb.NewStructValue(&structpb.Struct{Fields: identity}),
+		"withhold": structpb.NewStringValue(strings.ToLower(strings.Join(a.Withheld, ","))),
+	}
 }
 
 const day = 24 * time.Hour

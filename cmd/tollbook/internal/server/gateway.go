@@ -203,6 +203,9 @@ func nodeMetrics(n *node.Node) readings {
 		send(gauge, "snapshot", "The number of the snapshot in force.", float64(s.Snapshot), nil)
 		send(gauge, "snapshot_age_seconds", "Time since that was last known to be the latest.", time.Since(s.Confirmed).Seconds(), nil)
 		send(gauge, "snapshot_rejected", "1 if a later snapshot is not valid on this node.", bit(s.Rejected != 0), nil)
+		for _, fetch := range n.IssuerFetches() {
+			send.task(fetch.Name, fetch.Failing())
+		}
 		spoolMetrics(send, s.Spool)
 		outcomeMetrics(send, n.OutcomeCounts())
 	}
