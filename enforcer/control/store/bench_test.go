@@ -35,6 +35,10 @@ func BenchmarkChange(b *testing.B) {
 				body := fmt.Appendf(nil, `{"scope":{"tenant":"t%d"},"limit":{"rate":10,"per":"1s"},"priority":%d}`, n%tenants, n)
 				return s.Put(ctx, rules.Object{Kind: rules.KindRule, ID: fmt.Sprint("r", n%tenants), Body: body}, ada)
 			})
+			must(s.Put(ctx, rules.Object{Kind: rules.KindRule, ID: "all", Body: []byte(`{"scope":{"tenant":"*"},"limit":{"rate":99,"per":"1s"},"priority":999999999}`)}, ada))
+			timed("try_a_rule_that_disables_all", func() (store.Result, error) {
+				return s.Promote(ctx, "all", store.Options{Actor: "ada", Now: time.Now().Add(time.Hour), DryRun: true})
+			})
 			timed("key", func() (store.Result, error) {
 				_, result, err := s.CreateKey(ctx, store.NewKey{Tenant: fmt.Sprint("t", n%tenants), Application: "web", Name: fmt.Sprint("new", n)}, ada)
 				return result, err

@@ -43,9 +43,10 @@ func (s *Store) Rivals(ctx context.Context, id string, rule rules.Rule, earlier 
 	rule.Mode = rules.Enforce
 	listed := map[string]bool{id: true}
 	for _, other := range found {
-		if other.id == id {
+		if other.id == id || other.is.Priority == rule.Priority {
 			continue
-		} else if o, outranks := snapshot.Outranks(other.is, rule); outranks {
+		}
+		if o, outranks := snapshot.Outranks(other.is, rule); outranks {
 			above, listed[other.id] = append(above, newRival(other.id, other.is, o)), true
 		} else if o, outranks := snapshot.Outranks(rule, other.is); outranks {
 			below = append(below, newRival(other.id, other.is, o))
@@ -132,6 +133,10 @@ func disabledBy(ctx context.Context, tx *sql.Tx, next *rules.Snapshot, c control
 		return nil, err
 	}
 	rivals, err := rivalsOf(ctx, tx, self.is.Scope, changed)
+	byScope := map[rules.RuleScope][]rival{}
+	for _, r := range rivals {
+		byScope[r.was.Scope] = append(byScope[r.was.Scope], r)
+	}
 	note := func(upper, lower rival) {
 		if lower.was.Mode != rules.Enforce || lower.is.Mode != rules.Enforce || !tighter(lower.is.Limit, upper.is.Limit) {
 			return
@@ -140,15 +145,18 @@ func disabledBy(ctx context.Context, tx *sql.Tx, next *rules.Snapshot, c control
 		if !outranks {
 			return
 		}
-		// Nothing is lost where the lower rule was out of play already, unless this is the rule that took its place, and it was as tight.
+		// Nothing is lost where the lower rule was out of play already. If the upper
+		// rule itself kept it so, that counts only if it was the looser then too.
 		onShared := lower.was
 		onShared.Scope = o.Shared
-		replaced := func(r rival) bool {
+		keptOut := func(r rival) bool {
 			before, outranked := next.Outranks(r.was, onShared)
-			return outranked && (before.Wholly || r.id == upper.id && before == rules.Outranking{Shared: o.Shared, Patchy: o.Patchy}) &&
-				(r.id != upper.id || tighter(lower.was.Limit, r.was.Limit))
+			if r.id == upper.id {
+				return outranked && tighter(lower.was.Limit, r.was.Limit)
+			}
+			return outranked && before.Wholly
 		}
-		if !slices.ContainsFunc(rivals, func(r rival) bool { return r.was.Priority > lower.was.Priority && replaced(r) }) {
+		if !slices.ContainsFunc(scopesCovering(o.Shared), func(s rules.RuleScope) bool { return slices.ContainsFunc(byScope[s], keptOut) }) {
 			disabled = append(disabled, Disabled{newRival(lower.id, lower.is, o), upper.id})
 		}
 	}
@@ -161,4 +169,17 @@ func disabledBy(ctx context.Context, tx *sql.Tx, next *rules.Snapshot, c control
 		}
 	}
 	return disabled, err
+}
+
+// scopesCovering returns a scope, and each that differs from it only in having [rules.Each] for some names.
+func scopesCovering(scope rules.RuleScope) []rules.RuleScope {
+	covering := []rules.RuleScope{scope}
+	for f, value := range scope.Values() {
+		for i, n := 0, len(covering); i < n && rules.NamesOne(value); i++ {
+			wider := covering[i]
+			*[...]*string{&wider.Service, &wider.API, &wider.Plan, &wider.Tenant, &wider.Application, &wider.Credential}[f] = rules.Each
+			covering = append(covering, wider)
+		}
+	}
+	return covering
 }

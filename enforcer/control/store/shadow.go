@@ -74,7 +74,7 @@ func keepMode(old, o rules.Object, rollingBack bool) (body []byte, notices []str
 	}
 	switch rule.Mode = cmp.Or(rule.Mode, was.Mode, rules.Shadow); {
 	case rule.Mode == rules.Shadow && was.Mode == rules.Enforce:
-		notices = []string{fmt.Sprintf("rule %q is back in SHADOW, and refuses nothing until it is promoted again", o.ID)}
+		notices = []string{fmt.Sprintf("rule %q is back in SHADOW; wherever this version has arrived, it refuses nothing until it is promoted again", o.ID)}
 	case rule.Mode != rules.Enforce || was.Mode == rules.Enforce:
 	case rollingBack:
 		rule.Mode, notices = rules.Shadow, []string{fmt.Sprintf("rule %q was enforced in that version, but is in SHADOW until it is promoted again", o.ID)}

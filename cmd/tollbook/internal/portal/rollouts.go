@@ -22,9 +22,7 @@ func rolloutsPage(p *page) (err error) {
 		return err
 	}
 	if p.Param("done") != "" {
-		if data.Steered, err = get[*rollouts.Rollout](p, client.Path("/rollouts/%s", p.Param("done")), nil); err != nil {
-			return err
-		}
+		data.Steered, _ = get[*rollouts.Rollout](p, client.Path("/rollouts/%s", p.Param("done")), nil) // without it, the page only lacks its notice
 	}
 	enforcement, err := get[api.Enforcement](p, "/enforcement", nil)
 	if err != nil {

@@ -30,10 +30,13 @@ tenants: {%[1]s: {plan: free, applications: {app: {credentials: {key: {key_sha25
 	b.signIn(s.Address.Admin, s.token(b.T, fmt.Sprintf(`{"name":"%s-team","role":"owner","services":[%[1]q]}`, name)))
 }
 
+// awaitAnswer polls the API, which is quicker than waiting for the records' seals.
+func (s *site) awaitAnswer(t *testing.T, path, part string) {
+	testengines.Eventually(t, path+" has "+part, func() bool { return strings.Contains(s.call(t, "GET /v1"+path, ""), part) })
+}
+
 func (s *site) awaitGateway(t *testing.T, path string) {
-	testengines.Eventually(t, path+" has reached the gateway", func() bool {
-		return decoded[api.State](s.call(t, "GET /v1"+path, "")).Propagation == api.Complete
-	})
+	s.awaitAnswer(t, path, `"propagation":"COMPLETE"`)
 }
 
 // openRule waits for the records for as long as a slow machine needs.
@@ -46,7 +49,6 @@ func ownARule(s *site, b tab) {
 	s.awaitGateway(b.T, "/tenants/exports")
 	refusedOf := func(id string, n int) int {
 		s.awaitGateway(b.T, "/rules/"+id+"?deleted=true")
-		defer s.settle(b.T)
 		return len(s.traffic("exports", "/exports", n))
 	}
 	b.press("New rule")
@@ -61,6 +63,7 @@ func ownARule(s *site, b tab) {
 	b.want("It has seen no traffic yet")
 
 	refusedOf("guard", 10)
+	s.awaitAnswer(b.T, "/rules/guard/impact", `"requests":10,`)
 	s.openRule(b, "guard")
 	b.check("rule", "It would have refused 6 of 10 requests (60%), from 1 credential.", "exports app / key 6 10")
 	if out := s.command(b.T, "rules", "impact", "guard"); !strings.Contains(out, "6 of 10 requests") {
@@ -78,7 +81,7 @@ func ownARule(s *site, b tab) {
 	if got := s.send("exports", "/exports"); refused != 3 || !strings.Contains(got.header.Get("RateLimit-Policy"), `"guard";q=4;w=3600`) {
 		b.Fatalf("the gateway refused %d of 3, and then sent %v", refused, got.header)
 	}
-	s.settle(b.T)
+	s.awaitAnswer(b.T, "/rules/guard/refusals", `"refused":4,`)
 	s.openRule(b, "guard")
 	b.check("rule-enforced", "It refused 4 requests, from 1 credential.", "exports app / key 4")
 	if out := s.command(b.T, "rules", "refusals", "guard"); !strings.Contains(out, "It refused 4 requests") {
@@ -184,7 +187,7 @@ func steerARollout(s *site, b tab) {
 		return decoded[api.NodeList](s.call(b.T, "GET /v1/nodes", "")).Nodes[0].Snapshot >= rollout
 	})
 	s.traffic("waves", "/waves", 5)
-	s.settle(b.T)
+	s.awaitAnswer(b.T, "/rules/first/impact", `"unreached":5,`)
 	s.openRule(b, "first")
 	b.check("rule-in-waves", "It has seen no traffic yet", "5 requests in regions that its rollout had not reached", "Wave 1 of 2")
 
