@@ -39,7 +39,8 @@ tenants: {a: {plan: p, timezone: Asia/Tokyo}, b: {plan: p}}`)
 		for q := (ExplainQuery{ID: line.ID, Limit: 1}); q.After != "" || sums[3] == 0; {
 			page, err := r.Explain(r.ctx, q)
 			check(t, err)
-			sums[3] += int64(page.QuantityOf(&page.Records[0]).Whole)
+			n, _ := page.Quantities[0].Int64()
+			sums[3] += n
 			q.After = page.Next
 		}
 		if n := int64(line.Quantity.Whole); sums != [4]int64{n, n, n, n} {

@@ -84,6 +84,11 @@ func (l *Ledger) Estimate(ctx context.Context, p Period, tenant string) ([]Invoi
 	}
 	invoices := []Invoice{}
 	err = d.eachInvoice(ctx, false, 0, appendTo(&invoices))
+	for i := range invoices {
+		if invoices[i].Provisional {
+			invoices[i].nameLines()
+		}
+	}
 	return invoices, err
 }
 

@@ -118,7 +118,7 @@ func (h holder) in(scope schemas.Scope) holder {
 	case schemas.ScopeApplication:
 		return holder{Tenant: h.Tenant, Application: h.Application}
 	}
-	return h
+	return holder{h.Tenant, h.Application, rules.CountedAs(h.Credential)}
 }
 
 type lockout struct {

@@ -247,7 +247,7 @@ func unpackAdmission(p packing, decidedUS int64) Admission {
 		DecidedUS: decidedUS, units: p.number(), Snapshot: p.number(),
 		Degraded: p.text() != "", failed: p.text() != "", amends: p.text() != "", Stream: p.text(), Selector: p.selector(),
 	}
-	a.meters = p
+	a.Credential, a.meters = rules.CountedAs(a.Credential), p
 	return a
 }
 

@@ -20,7 +20,10 @@ type Basis struct {
 	Tenant string
 	// Line says which records count, and how. With no meter, each counts as 1.
 	Line price.Line
-	// Pin holds the records, and Rulings says which are billed. Those that were billed as of Since, if it is set, count against them.
+	// Route and Credential, if set, keep to one key of a [Breakdown].
+	Route, Credential string
+	// Pin holds the records, or is nil for all that have arrived, and Rulings says which are billed.
+	// Those that were billed as of Since, if it is set, count against a sum.
 	Pin, Since            *Pin
 	Rulings, SinceRulings Rulings
 }
@@ -56,6 +59,7 @@ type Breakdown struct {
 
 func (b *Basis) conditions(q *query) string {
 	l, sql := &b.Line, ` AND tenant = `+q.text(b.Tenant)
+	sql += q.equal(routeKey, b.Route, credentialKey, b.Credential)
 	if len(l.APIs) > 0 {
 		sql += ` AND kind != 'event' AND api IN ` + q.names(l.APIs)
 	}
@@ -89,6 +93,8 @@ func (b *Basis) conditions(q *query) string {
 	return sql
 }
 
+func (b *Basis) isDifference() bool { return b.Since != nil && b.Line.Aggregate == "" }
+
 func (b *Basis) countsRecords() bool {
 	return b.Line.Meter == "" || b.Line.Meter == schemas.MeterRequests || b.Line.Meter == schemas.MeterEvents && len(b.Line.Events) > 0
 }
@@ -114,44 +120,97 @@ func (b *Basis) measure(q *query) (taken, amount string) {
 	return taken, `sum(toInt256(taken) * sign)`
 }
 
-// BreakDown reads pinned rollups, so it outlasts the raw records. Days are those of an IANA zone.
-// Only a sum leaves out the records of b.Since.
+// Cut is what a quantity is divided by: one of the constants, or [DimensionPrefix] and a dimension's name.
+type Cut string
+
+// The cuts. A credential's key is application/credential, and is empty for events.
+const (
+	ByDay        Cut = "day"
+	ByRoute      Cut = "route"
+	ByCredential Cut = "key"
+)
+
+// Valid reports whether c is a cut.
+func (c Cut) Valid() bool {
+	name, ofDimension := strings.CutPrefix(string(c), DimensionPrefix)
+	return ofDimension && name != "" || c == ByDay || c == ByRoute || c == ByCredential
+}
+
+const (
+	routeKey      = `if(event_type = '', toString(api), concat('` + EventPrefix + `', event_type))`
+	credentialKey = `if(event_type = '', concat(application, '/', credential), '')`
+)
+
+func (c Cut) key(q *query, zone string) string {
+	switch c {
+	case ByDay:
+		return `formatDateTime(toTimeZone(quarter, ` + q.text(zone) + `), '%F')`
+	case ByRoute:
+		return routeKey
+	case ByCredential:
+		return credentialKey
+	}
+	return `toString(` + q.dimension(strings.TrimPrefix(string(c), DimensionPrefix)) + `)`
+}
+
+// BreakDown is [Usage.Shares] by day, route and credential.
 func (s *Usage) BreakDown(ctx context.Context, b Basis, zone string) (Breakdown, error) {
-	q, out := s.db.newQuery(), Breakdown{[]Share{}, []Share{}, []Share{}}
+	lists, err := s.Shares(ctx, b, zone, ByDay, ByRoute, ByCredential)
+	return Breakdown{lists[0], lists[1], slices.DeleteFunc(lists[2], func(s Share) bool { return s.Key == "" })}, err
+}
+
+// Shares divides a quantity by each cut, in the order of keys. It reads rollups, so it outlasts the raw records.
+// Days are those of an IANA zone.
+func (s *Usage) Shares(ctx context.Context, b Basis, zone string, cuts ...Cut) ([][]Share, error) {
+	q, lists := s.db.newQuery(), slices.Repeat([][]Share{{}}, len(cuts))
 	taken, amount := b.measure(q)
+	var keys, sources []string
+	for _, cut := range cuts {
+		keys = append(keys, cut.key(q, zone))
+	}
 	pins := []*Pin{b.Pin}
-	if b.Since != nil && b.Line.Aggregate == "" {
+	if b.isDifference() {
 		pins = append(pins, b.Since)
 	}
-	var sources []string
 	for i, pin := range pins {
-		rows, err := q.exact(ctx, exactRows{
-			Range: b.Range, rolled: pin.quarters(), conditions: b.conditions(q), ofRecords: ` AND ` + q.pinned(pin), tenants: q.equal("tenant", b.Tenant),
-			rulings: []Rulings{b.Rulings, b.SinceRulings}[i], onlyBilled: true,
-		})
+		rows, err := q.billedRows(ctx, &b, pin, []Rulings{b.Rulings, b.SinceRulings}[i])
 		if err != nil {
-			return out, err
+			return lists, err
 		}
-		sources = append(sources, `SELECT quarter, api, event_type, application, credential, requests, `+taken+` AS taken, toInt8(`+[]string{"1", "-1"}[i]+`) AS sign FROM (`+rows+`)`)
+		sources = append(sources, `SELECT `+textArray(keys)+` AS keys, requests, `+taken+` AS taken, toInt8(`+[]string{"1", "-1"}[i]+`) AS sign FROM (`+rows+`)`)
 	}
-	lists := []*[]Share{&out.Days, &out.Routes, &out.Credentials}
-	err := q.each(ctx, `
+	return lists, q.each(ctx, `
 		SELECT list, key, sum(toInt64(requests) * sign) AS net_requests, toInt256(`+amount+`) AS net_amount FROM `+onShards(`
 			SELECT list, key, requests, taken, sign FROM (`+strings.Join(sources, ` UNION ALL `)+`)
-			ARRAY JOIN [0, 1, 2] AS list, [
-				formatDateTime(toTimeZone(quarter, `+q.text(zone)+`), '%F'),
-				if(event_type = '', toString(api), concat('`+EventPrefix+`', event_type)), concat(application, '/', credential)] AS key
-			WHERE list != 2 OR event_type = ''`)+`
+			ARRAY JOIN arrayEnumerate(keys) AS list, keys AS key`)+`
 		GROUP BY list, key HAVING net_requests != 0 OR net_amount != 0 ORDER BY list, key`, func(row driver.Rows) error {
-		var list uint8
+		var list uint32
 		var share Share
 		var net big.Int
-		err := row.Scan(&list, &share.Key, &share.Requests, &net)
+		if err := row.Scan(&list, &share.Key, &share.Requests, &net); err != nil {
+			return err
+		}
 		if share.Quantity = json.Number(quantityOf(new(big.Int).Abs(&net)).String()); net.Sign() < 0 {
 			share.Quantity = "-" + share.Quantity
 		}
-		*lists[list] = append(*lists[list], share)
-		return err
+		lists[list-1] = append(lists[list-1], share)
+		return nil
 	})
-	return out, err
+}
+
+// billedRows is [query.exact] for a basis as of a pin or, if that is nil, as of now.
+func (q *query) billedRows(ctx context.Context, b *Basis, pin *Pin, rulings Rulings) (string, error) {
+	rows := exactRows{Range: b.Range, conditions: b.conditions(q), tenants: q.equal("tenant", b.Tenant), rulings: rulings, onlyBilled: true}
+	if pin != nil {
+		rows.rolled, rows.ofRecords = pin.quarters(), ` AND `+q.pinned(pin)
+		return q.exact(ctx, rows)
+	}
+	quarters, err := q.catalog.Quarters(ctx, b.Quarters())
+	if err == nil {
+		rows.rolled, rows.raw, err = q.rolledAndRaw(ctx, quarters, b.Range)
+	}
+	if err != nil {
+		return "", err
+	}
+	return q.exact(ctx, rows)
 }

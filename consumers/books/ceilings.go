@@ -7,6 +7,7 @@ import (
 
 	"github.com/ClickHouse/clickhouse-go/v2/lib/driver"
 
+	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -118,6 +119,8 @@ func (c *Ceilings) Allowed(ctx context.Context, r Range, tenants []string, each 
 
 const (
 	allowedKeys = `quarter, tenant, application, credential, plan, service, api`
+	// countedCredential is [rules.CountedAs] of a row's credential.
+	countedCredential = `if(position(credential, '` + rules.SharesMark + `') > 1, substring(credential, 1, position(credential, '` + rules.SharesMark + `') - 1), credential)`
 	// allowedSums totals the rows of [query.allowed].
 	allowedSums = `toUInt64(greatest(sum(net_requests), 0)), toUInt64(greatest(sum(net_units), 0)), sum(served_bytes), (sumMap(names, counts) AS meter_sums).1, meter_sums.2`
 	// failedOutcome is the condition that a row is of amendments that give back what their requests took.
@@ -218,7 +221,7 @@ func (c *Ceilings) Holders(ctx context.Context, s HoldersQuery) ([]Holder, error
 	application, credential := "application", "''"
 	switch s.Each {
 	case schemas.ScopeCredential:
-		credential = "credential"
+		credential = countedCredential
 	case schemas.ScopeTenant:
 		application = "''"
 	}
@@ -249,7 +252,7 @@ func (c *Ceilings) Spending(ctx context.Context, s SpendingQuery, each func(Spen
 		return err
 	}
 	q := c.db.newQuery()
-	conditions := q.equal("tenant", s.Of.Tenant, "application", s.Of.Application, "credential", s.Of.Credential,
+	conditions := q.equal("tenant", s.Of.Tenant, "application", s.Of.Application, countedCredential, s.Of.Credential,
 		"plan", s.Of.Plan, "service", s.Of.Service, "api", s.Of.API)
 	if len(s.Tenants) > 0 {
 		conditions += ` AND tenant IN ` + q.names(s.Tenants)

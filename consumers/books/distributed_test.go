@@ -196,6 +196,11 @@ func (m mixedBooks) questions() map[string]func() (any, error) {
 		"History.Page of an id": func() (any, error) {
 			return m.History.Page(ctx, books.HistoryQuery{Filter: all, RequestID: "e-4", Limit: 2})
 		},
+		"History.Behind a peak": func() (any, error) {
+			peak := basis
+			peak.Line.Meter, peak.Line.Aggregate = "tokens", "max"
+			return m.History.Behind(ctx, peak, 100, "")
+		},
 		"History.Behind":  func() (any, error) { return m.History.Behind(ctx, basis, 100, "") },
 		"Traffic.Busiest": func() (any, error) { return m.Traffic.Busiest(ctx, mixedHour, 0.03) },
 		"Traffic.Impact": func() (any, error) {

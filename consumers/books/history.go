@@ -73,17 +73,6 @@ func chargedBy(gate map[string]schemas.Quantity) *Charged {
 	return &c
 }
 
-// Behind returns a page of the records that make up one billed quantity, or that were added to it or taken from it since b.Since.
-func (s *History) Behind(ctx context.Context, b Basis, limit int, after string) (HistoryPage, error) {
-	return s.Page(ctx, HistoryQuery{Filter: Filter{Range: b.Range}, Limit: limit, After: after, narrow: func(q *query) string {
-		billed := `(` + q.pinned(b.Pin) + ` AND ` + q.billed(&b.Rulings, ofRecord) + `)`
-		if b.Since != nil {
-			billed += ` != (` + q.pinned(b.Since) + ` AND ` + q.billed(&b.SinceRulings, ofRecord) + `)`
-		}
-		return b.conditions(q) + ` AND ` + billed
-	}})
-}
-
 // Page returns up to h.Limit records, without their gate meters.
 func (s *History) Page(ctx context.Context, h HistoryQuery) (HistoryPage, error) {
 	page := HistoryPage{Records: []schemas.Record{}}

@@ -163,7 +163,7 @@ func (t *Traffic) Refusals(ctx context.Context, rule string, scope rules.RuleSco
 	}
 	span, ofTenant := Range{within.FromUS, within.ToUS}, q.equal("tenant", named(scope.Tenant))
 	inScope := ` AND kind = '' AND scope != 'auth'` + ofTenant + q.equal("service", named(scope.Service), "api", named(scope.API),
-		"plan", named(scope.Plan), "application", named(scope.Application), "credential", named(scope.Credential))
+		"plan", named(scope.Plan), "application", named(scope.Application), countedCredential, named(scope.Credential))
 	arrivals, err := q.latestArrivals(ctx, span, ofTenant, within.AtUS, t.RawLimit)
 	if err != nil {
 		return nil, err
