@@ -269,7 +269,7 @@ func (f *faultyFleet) gatewaysAreLost() {
 			}
 		}
 		limit = runJSON[api.TenantLimits](f.t, f.args("tenants", "limits", "scaled")...).Limits[0]
-		return limit.Remaining.IsZero()
+		return limit.Remaining != nil && limit.Remaining.IsZero()
 	})
 	// A gateway may have served all that it held at its last report, which is a small multiple of what it had just used.
 	unusable := ceiling - f.used["scaled"]

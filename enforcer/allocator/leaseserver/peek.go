@@ -1,7 +1,6 @@
 package leaseserver
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/enforcer/allocator/leasewire"
+	"github.com/tollbook/tollbook/internal/client"
 )
 
 // PeekPath is where an allocator tells another process what is left of some counts.
@@ -35,7 +35,7 @@ type question struct {
 
 // Peek asks the shards' owners what is left of each count. Each region has its own rates and slots,
 // and the answer is then the least.
-func (s *Server) Peek(ctx context.Context, counts []allocator.Count, transport http.RoundTripper) ([]int64, error) {
+func (s *Server) Peek(ctx context.Context, counts []allocator.Count, transport client.Transport) ([]int64, error) {
 	ctx, cancel := context.WithTimeout(ctx, peekTimeout)
 	defer cancel()
 	members, shards, err := State(ctx, s.store.db)
@@ -92,22 +92,16 @@ func (s *Server) answer(questions []question) []int64 {
 	return left
 }
 
-func (s *Server) askOwner(ctx context.Context, transport http.RoundTripper, url string, questions []question) (left []int64, err error) {
-	body, _ := json.Marshal(questions) // numbers and strings cannot fail
-	req, err := http.NewRequestWithContext(ctx, http.MethodPost, strings.TrimSuffix(url, "/")+PeekPath, bytes.NewReader(body))
+func (s *Server) askOwner(ctx context.Context, transport client.Transport, url string, questions []question) (left []int64, err error) {
+	owner, err := transport.New(url, s.token)
 	if err != nil {
 		return nil, err
 	}
-	req.Header.Set("Authorization", "Bearer "+s.token)
-	resp, err := transport.RoundTrip(req)
-	if err != nil {
-		return nil, err
+	left, err = client.Call[[]int64](ctx, owner, client.Request{Method: http.MethodPost, Path: strings.TrimPrefix(PeekPath, client.Prefix), Body: client.JSON(questions)})
+	if err == nil && len(left) != len(questions) {
+		err = fmt.Errorf("the answer has %d numbers for %d counts", len(left), len(questions))
 	}
-	defer resp.Body.Close()
-	if err := json.NewDecoder(resp.Body).Decode(&left); err != nil || len(left) != len(questions) {
-		return nil, fmt.Errorf("the answer, with status %d, does not have a number for each count", resp.StatusCode)
-	}
-	return left, nil
+	return left, err
 }
 
 // ServePeek answers another process's [Server.Peek].

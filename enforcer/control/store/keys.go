@@ -121,11 +121,7 @@ func (s *Store) RotateKey(ctx context.Context, old string, k NewKey, overlap tim
 		if err != nil {
 			return planned, err
 		}
-		if ends := opts.Now.Add(overlap); credential.Expires.IsZero() || ends.Before(credential.Expires.In(zone)) {
-			credential.Expires = rules.ExpiryAt(ends)
-			planned.Changes = []controldb.Change{stored.change(encode(credential))}
-		}
-		r.OldExpires = credential.Expires.In(zone).UTC()
+		planned.Changes, r.OldExpires = expireAfter(stored, credential, zone, opts.Now.Add(overlap))
 		added, err := addKey(ctx, tx, k, r.Key, opts.Now)
 		planned.Changes = append(planned.Changes, added...)
 		return planned, err
@@ -134,6 +130,15 @@ func (s *Store) RotateKey(ctx context.Context, old string, k NewKey, overlap tim
 		return Rotation{}, result, err
 	}
 	return r, result, nil
+}
+
+// expireAfter plans that a key expires at a time, unless it does before, and returns when it then does.
+func expireAfter(stored Stored, c rules.Credential, zone *time.Location, ends time.Time) (changes []controldb.Change, _ time.Time) {
+	if c.Expires.IsZero() || ends.Before(c.Expires.In(zone)) {
+		c.Expires = rules.ExpiryAt(ends)
+		changes = []controldb.Change{stored.change(encode(c))}
+	}
+	return changes, c.Expires.In(zone).UTC()
 }
 
 // RevokeKey deletes a credential, and bars its key from every credential for good. If the

@@ -58,6 +58,8 @@ type Grant struct {
 	Services []string `json:"services,omitempty" doc:"An owner's services."`
 	Tenant   string   `json:"tenant,omitempty" doc:"A tenant token's tenant."`
 	Plans    []string `json:"plans,omitempty" doc:"The plans that a provisioner may give. With none it may give any."`
+	// ChangesKeys says that a tenant may change its keys, if its plan allows. Its token may, and a link only if it was made to.
+	ChangesKeys bool `json:"-"`
 }
 
 var validName = regexp.MustCompile(`^[A-Za-z0-9][-\w.@]{0,63}$`)
@@ -186,6 +188,7 @@ func (s *Store) Authenticate(ctx context.Context, secret string) (Grant, error) 
 		return Grant{}, sqlrows.ErrNotFound
 	}
 	token, err := find(ctx, s.db, `sha256 = $1 AND revoked_us IS NULL`, hashOf(secret))
+	token.ChangesKeys = token.Role == RoleTenant
 	return token.Grant, err
 }
 

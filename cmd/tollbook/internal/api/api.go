@@ -54,6 +54,8 @@ type Backend struct {
 	PortalURL string
 	// Fleet says that other processes share the control store. A replay, and a config sent with an import, are then refused.
 	Fleet bool
+	// Gate says what is left of limits. It is nil where no gateway can be running.
+	Gate *Gate
 	// Drain waits until this machine's spools are verified. It may be nil.
 	Drain func(context.Context) error
 	// Closed is told how each close went. It may be nil.
@@ -71,12 +73,12 @@ type Backend struct {
 func Mount(mux *http.ServeMux, b *Backend) huma.API {
 	return mount(&router{logger: b.Logger, maxRows: math.MaxInt}, mux, b,
 		mountUsage, mountProof, mountBilling, mountStatements, mountTerms, mountComparison, mountBalances, mountExclusions, mountExports, mountPushes, mountWebhooks, mountLogs, mountEvents, mountEventFiles, mountConfig, mountEnforcement, mountObjects,
-		mountRules, mountRollouts, mountTenants, mountSuspension, mountSignUps, mountCaps, mountLinks, mountSecrets, mountNodes, mountSnapshot, mountShards, mountBackup)
+		mountRules, mountRollouts, mountTenants, mountSuspension, mountSignUps, mountLimits, mountKeys, mountLines, mountCaps, mountLinks, mountSecrets, mountNodes, mountSnapshot, mountShards, mountBackup)
 }
 
 // MountPublic adds only the routes that admit a tenant, with shorter pages.
 func MountPublic(mux *http.ServeMux, b *Backend) {
-	mount(&router{logger: b.Logger, maxRows: 1000, tenantsOnly: true}, mux, b, mountUsage, mountBilling, mountStatements, mountTerms, mountBalances, mountExports, mountTenants, mountCaps, mountLinks)
+	mount(&router{logger: b.Logger, maxRows: 1000, tenantsOnly: true}, mux, b, mountUsage, mountBilling, mountStatements, mountTerms, mountBalances, mountExports, mountTenants, mountLimits, mountKeys, mountLines, mountCaps, mountLinks)
 }
 
 func mount(r *router, mux *http.ServeMux, b *Backend, groups ...func(*router, *Backend)) huma.API {

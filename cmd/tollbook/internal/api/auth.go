@@ -31,6 +31,8 @@ type caller struct {
 	services []string // an owner's, and empty for every other role
 	tenant   string
 	plans    []string // a provisioner's
+	// changesKeys is that of a tenant's grant.
+	changesKeys bool
 }
 
 type callerKey struct{}
@@ -77,7 +79,7 @@ func As(ctx context.Context, grant tokens.Grant) context.Context {
 }
 
 func callerWith(grant tokens.Grant) caller {
-	return caller{grant.Name, grant.Role, grant.Services, grant.Tenant, grant.Plans}
+	return caller{grant.Name, grant.Role, grant.Services, grant.Tenant, grant.Plans, grant.ChangesKeys}
 }
 
 func (a Authenticator) identify(ctx huma.Context) (caller, error) {

@@ -96,18 +96,6 @@ type InvoiceNumber struct {
 	Number string `path:"number" doc:"Such as INV-000012."`
 }
 
-// LineParams names an invoice's line, and picks a page of the records behind it.
-type LineParams struct {
-	Line  string `path:"line" doc:"Such as INV-000012.3."`
-	Limit int    `query:"limit" default:"100" minimum:"1" maximum:"10000"`
-	After string `query:"after" doc:"The next of the page before. A later page has only records."`
-}
-
-type tenantLineRequest struct {
-	ObjectID
-	LineParams
-}
-
 type estimateRequest struct {
 	ObjectID
 	Period string `path:"period" doc:"The tenant's period that starts in a month such as 2026-11, or the date of a second one."`
@@ -124,11 +112,10 @@ type billingHandlers struct {
 	tenants tenantDirectory
 	drain   func(context.Context) error
 	closed  func(billing.Result, error)
-	maxRows int
 }
 
 func mountBilling(r *router, b *Backend) {
-	h := billingHandlers{b.Ledger, tenantsOf(b), b.Drain, b.Closed, r.maxRows}
+	h := billingHandlers{b.Ledger, tenantsOf(b), b.Drain, b.Closed}
 	handleWithInvoices(r, operation("POST /periods/{period}/close", "Invoice each tenant whose period has ended and is proven", tokens.RoleFinance), h.closePeriod)
 	handleWithInvoices(r, operation("GET /periods/{period}/preview", "Price what has arrived, and issue nothing", tokens.RoleFinance), h.preview)
 	handle(r, objectOperation("GET /tenants/{id}/estimates/{period}", "Price what has arrived of a tenant's period", tokens.RoleFinance, tokens.RoleTenant), h.estimate)
@@ -150,17 +137,7 @@ func mountBilling(r *router, b *Backend) {
 		})
 	handle(r, operation("POST /invoices/{number}/credits", "Issue a credit note, once for each id", tokens.RoleFinance), h.credit)
 	handle(r, operation("POST /invoices/{number}/void", "Void an invoice and, if asked, issue it again, once for each id", tokens.RoleFinance), h.void)
-	handle(r, operation("GET /lines/{line}", "Show the usage behind an invoice's line", tokens.RoleFinance),
-		func(ctx context.Context, in *LineParams) (billing.Explanation, error) {
-			return h.ledger.Explain(ctx, billing.ExplainQuery{ID: in.Line, Limit: in.Limit, After: in.After})
-		})
 	handle(r, objectOperation("GET /tenants/{id}/invoices", "List a tenant's invoices and their credit notes", tokens.RoleFinance, tokens.RoleTenant), h.tenantInvoices)
-	handle(r, objectOperation("GET /tenants/{id}/lines/{line}", "Show the usage behind a line of a tenant's invoice", tokens.RoleFinance, tokens.RoleTenant),
-		func(ctx context.Context, in *tenantLineRequest) (billing.Explanation, error) {
-			e, err := h.ledger.Explain(ctx, billing.ExplainQuery{ID: in.Line, Tenant: in.id, Limit: min(in.Limit, h.maxRows), After: in.After})
-			callerOf(ctx).redact(e.HistoryPage)
-			return e, err
-		})
 }
 
 func (h billingHandlers) closePeriod(ctx context.Context, in *closeRequest, add func(*billing.Invoice) error) (result billing.Result, err error) {

@@ -30,6 +30,7 @@ func (t *LinkParams) Resolve(ctx huma.Context) []error {
 
 type tenantLinkRequest struct {
 	Tenant string `path:"id" maxLength:"256"`
+	Keys   bool   `query:"keys" doc:"Let whoever opens it change the tenant's keys, if its plan has own_keys. This needs an admin's token or the tenant's own."`
 	LinkParams
 }
 
@@ -54,22 +55,26 @@ func mountLinks(r *router, b *Backend) {
 	}
 	register(r, created(operation("POST /links", "Make a link that signs in to the portal as this token", tokens.RoleOwner, tokens.RoleFinance)),
 		func(ctx context.Context, in *LinkParams) (*secret[Link], error) {
-			return h.link(ctx, in.origin, "", in.Seconds)
+			return h.link(ctx, in.origin, signin.Identity{}, in.Seconds)
 		})
 	register(r, created(operation("POST /tenants/{id}/links", "Make a link that signs in to the portal as a tenant", tokens.RoleFinance, tokens.RoleTenant)),
 		func(ctx context.Context, in *tenantLinkRequest) (*secret[Link], error) {
 			if _, err := h.tenants.standing(ctx, in.Tenant); err != nil {
 				return nil, err
 			}
-			return h.link(ctx, cmp.Or(h.portalURL, in.origin), in.Tenant, in.Seconds)
+			if who := callerOf(ctx); in.Keys && who.role != tokens.RoleAdmin && !who.changesKeys {
+				return nil, huma.Error403Forbidden("a link that can change keys needs an admin's token, or the tenant's own")
+			}
+			return h.link(ctx, cmp.Or(h.portalURL, in.origin), signin.Identity{Tenant: in.Tenant, ChangesKeys: in.Keys}, in.Seconds)
 		})
 }
 
-func (h linkHandlers) link(ctx context.Context, origin, tenant string, seconds int64) (*secret[Link], error) {
+func (h linkHandlers) link(ctx context.Context, origin string, who signin.Identity, seconds int64) (*secret[Link], error) {
 	if h.signIn == nil {
 		return nil, huma.Error409Conflict("no portal is running; start `tollbook serve` first")
 	}
 	now, life := h.tenants.now(), time.Duration(seconds)*time.Second
-	path, err := h.signIn.SignLink(ctx, signin.Identity{Token: callerOf(ctx).name, Tenant: tenant}, now, life)
+	who.Token = callerOf(ctx).name
+	path, err := h.signIn.SignLink(ctx, who, now, life)
 	return &secret[Link]{"no-store", Link{origin + path, now.Add(life).Truncate(time.Second).UTC()}}, err
 }

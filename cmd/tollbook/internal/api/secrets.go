@@ -1,18 +1,13 @@
 package api
 
 import (
-	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"net/http"
-	"strings"
-	"time"
 
 	"github.com/danielgtaylor/huma/v2"
 
-	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/sqlrows"
@@ -27,63 +22,9 @@ type NewToken struct {
 	Notices []string `json:"notices,omitempty"`
 }
 
-// KeyRequest asks for a new key.
-type KeyRequest struct {
-	Name    string       `json:"name,omitempty" maxLength:"256" doc:"The credential's name. One is made up if it is left out."`
-	Expires rules.Expiry `json:"expires,omitzero" required:"false" doc:"When the key stops working: a date in the tenant's time zone, or an RFC 3339 time."`
-}
-
-func (r KeyRequest) in(tenant, application string) store.NewKey {
-	return store.NewKey{Tenant: tenant, Application: application, Name: cmp.Or(r.Name, "key-"+strings.ToLower(rand.Text()[:10])), Expires: r.Expires}
-}
-
-// DefaultOverlap is how long a key works after it has been rotated, unless the request says.
-const DefaultOverlap = rules.Duration(24 * time.Hour)
-
-// RotateRequest asks for a new key in place of another.
-type RotateRequest struct {
-	KeyRequest
-	Overlap *rules.Duration `json:"overlap,omitempty" doc:"How long the old key goes on working, such as 7d or 0s. The default is 24h."`
-}
-
-// RotatedKey is a new key, and when the old one stops working.
-type RotatedKey struct {
-	NewKey
-	OldExpires time.Time `json:"old_expires"`
-}
-
-// NewKey is the only answer that holds a key.
-type NewKey struct {
-	Key string `json:"key"`
-	State
-	Notices []string `json:"notices,omitempty"`
-}
-
-// Revocation is the answer to the revocation of a key.
-type Revocation struct {
-	ID       string `json:"id"`
-	Snapshot string `json:"snapshot" doc:"A snapshot that no longer has the key."`
-	Already  bool   `json:"already" doc:"It had been revoked before."`
-}
-
 type tokenRequest struct {
 	ReasonParam
 	Body tokens.Grant
-}
-
-type keyRequest struct {
-	ReasonParam
-	Tenant      string `path:"id" maxLength:"256"`
-	Application string `path:"application" maxLength:"256"`
-	Body        *KeyRequest
-}
-
-type rotateRequest struct {
-	ReasonParam
-	Tenant      string `path:"id" maxLength:"256"`
-	Application string `path:"application" maxLength:"256"`
-	Credential  string `path:"credential" maxLength:"256"`
-	Body        *RotateRequest
 }
 
 type revokeRequest struct {
@@ -102,7 +43,7 @@ func creation(pattern, summary string, roles ...tokens.Role) huma.Operation {
 	return op
 }
 
-// secretHandlers makes and revokes API tokens and tenants' keys.
+// secretHandlers makes and revokes API tokens.
 type secretHandlers struct {
 	config configuration
 }
@@ -116,13 +57,6 @@ func mountSecrets(r *router, b *Backend) {
 	})
 	handle(r, objectOperation("POST /tokens/{id}/revoke", "Revoke a token"), func(ctx context.Context, in *revokeRequest) (tokens.Token, error) {
 		return h.config.Tokens.Revoke(ctx, in.id, h.config.options(ctx, in.ReasonParam).Author())
-	})
-	register(r, creation("POST "+applicationPath+"/keys", "Make a credential with a new key, and show the key once", tokens.RoleProvisioner), h.createKey)
-	register(r, creation("POST "+credentialPath+"/rotate", "Make a new key, and have this one expire after an overlap"), h.rotateKey)
-	// A revocation takes no precondition: the key must stop working, however the credential has changed.
-	handle(r, objectOperation("POST "+credentialPath+"/revoke", "Revoke a credential's key for good"), func(ctx context.Context, in *revokeRequest) (Revocation, error) {
-		result, err := h.config.Rules.RevokeKey(ctx, in.id, h.config.options(ctx, in.ReasonParam))
-		return Revocation{in.id, snapshotName(result.Snapshot), len(result.Changes) == 0}, err
 	})
 }
 
@@ -154,29 +88,4 @@ func (h secretHandlers) createToken(ctx context.Context, in *tokenRequest) (*sec
 		}
 	}
 	return &secret[NewToken]{"no-store", out}, nil
-}
-
-func (h secretHandlers) createKey(ctx context.Context, in *keyRequest) (*secret[NewKey], error) {
-	key, result, err := h.config.Rules.CreateKey(ctx, cmp.Or(in.Body, &KeyRequest{}).in(in.Tenant, in.Application), h.config.options(ctx, in.ReasonParam))
-	if err != nil {
-		return nil, keyError(err)
-	}
-	return &secret[NewKey]{"no-store", NewKey{key, outcome(result).Body.State, result.Notices}}, nil
-}
-
-func (h secretHandlers) rotateKey(ctx context.Context, in *rotateRequest) (*secret[RotatedKey], error) {
-	request := cmp.Or(in.Body, &RotateRequest{})
-	overlap := time.Duration(*cmp.Or(request.Overlap, new(DefaultOverlap)))
-	done, result, err := h.config.Rules.RotateKey(ctx, in.Credential, request.in(in.Tenant, in.Application), overlap, h.config.options(ctx, in.ReasonParam))
-	if err != nil {
-		return nil, keyError(err)
-	}
-	return &secret[RotatedKey]{"no-store", RotatedKey{NewKey{done.Key, outcome(result).Body.State, result.Notices}, done.OldExpires}}, nil
-}
-
-func keyError(err error) error {
-	if is[*store.StaleError](err) {
-		return huma.Error409Conflict(err.Error() + "; choose another name")
-	}
-	return err
 }

@@ -78,6 +78,7 @@ Whoever opens it is the tenant that --tenant names or, without that, has your ow
   tollbook portal link --tenant contoso --for 1h`,
 	}
 	tenant := link.Flags().String("tenant", "", "the `name` of the tenant to sign in as")
+	keys := link.Flags().Bool("keys", false, "let the tenant change its keys, if its plan has own_keys")
 	life := link.Flags().Duration("for", 5*time.Minute, "how long the link lasts")
 	create := func(ctx context.Context, c *client.Client, _ []string) (api.Link, error) {
 		if *life < time.Second || *life > signin.MaxLinkLife {
@@ -86,6 +87,11 @@ Whoever opens it is the tenant that --tenant names or, without that, has your ow
 		r := client.Request{Method: http.MethodPost, Path: "/links", Query: map[string]string{"seconds": strconv.Itoa(int(life.Seconds()))}}
 		if *tenant != "" {
 			r.Path = client.Path("/tenants/%s/links", *tenant)
+			if *keys {
+				r.Query["keys"] = "true"
+			}
+		} else if *keys {
+			return api.Link{}, usageError("--keys needs --tenant")
 		} else if link.Flags().Changed("tenant") { // an unset variable must not hand a tenant the admin's link
 			return api.Link{}, usageError("--tenant is empty; leave it out for a link with your own role")
 		}

@@ -1,10 +1,16 @@
 package cli
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"fmt"
+	"io"
 	"math"
+	"net/http"
 	"strconv"
 	"strings"
+	"syscall"
 
 	"github.com/spf13/cobra"
 
@@ -19,7 +25,7 @@ import (
 func explainCommand(conn *connector) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "explain LINE",
-		Short: "Show the days, routes, credentials and records behind an invoice's line",
+		Short: "Show the days, routes, credentials and records behind a line of an invoice or an estimate",
 		Example: `  tollbook bill explain INV-000012.2
   tollbook bill explain INV-000012.2 --all --format csv`,
 		Args: namesOnly(1),
@@ -27,36 +33,59 @@ func explainCommand(conn *connector) *cobra.Command {
 	limit := cmd.Flags().Int("limit", 100, "the most records to show")
 	all := cmd.Flags().Bool("all", false, "show every record")
 	after := cmd.Flags().String("after", "", "go on from the `next` of the page before")
-	tenant := cmd.Flags().String("tenant", "", "the line's tenant, which a tenant's token must `name`")
-	return apiCommand(conn, cmd, func(ctx context.Context, c *client.Client, args []string) (billing.Explanation, error) {
+	tenant := cmd.Flags().String("tenant", "", "the line's tenant, which a tenant's token and an estimate's line must `name`")
+	only := query{}
+	only.flag(cmd, "day", "only this `day` of the line, such as 2026-11-30")
+	only.flag(cmd, "route", "only this `route` of the line")
+	only.flag(cmd, "credential", "only this `application/credential` of the line")
+	return conn.onBooks(cmd, func(ctx context.Context, c *client.Client, args []string) error {
 		path := client.Path("/lines/%s", args[0])
 		if *tenant != "" {
 			path = client.Path("/tenants/%s/lines/%s", *tenant, args[0])
 		}
-		if *all {
+		if *all && *after == "" && conn.out.format.value == "csv" {
+			return streamRecords(ctx, c, conn.out, client.Request{Method: http.MethodGet, Path: path + "/records", Query: only.values()})
+		} else if *all {
 			*limit = math.MaxInt
 		}
 		read := func(after string, have int) (billing.Explanation, error) {
-			return client.Get[billing.Explanation](ctx, c, path, map[string]string{"limit": strconv.Itoa(min(*limit-have, api.MaxHistory)), "after": after})
+			return client.Get[billing.Explanation](ctx, c, path, only.values("limit", strconv.Itoa(min(*limit-have, api.MaxHistory)), "after", after))
 		}
 		e, err := read(*after, 0)
 		for err == nil && e.Next != "" && len(e.Records) < *limit {
 			var next billing.Explanation
 			next, err = read(e.Next, len(e.Records))
-			e.Records, e.Next = append(e.Records, next.Records...), next.Next
+			e.Records, e.Quantities, e.Next = append(e.Records, next.Records...), append(e.Quantities, next.Quantities...), next.Next
 		}
-		return e, err
-	}, explanationView)
+		if err != nil {
+			return err
+		}
+		return show(conn.out, e, explanationView(e))
+	})
+}
+
+func streamRecords(ctx context.Context, c *client.Client, out *printer, r client.Request) error {
+	response, err := c.Do(ctx, r)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = response.Body.Close() }()
+	if _, err := io.Copy(out.stdout, response.Body); errors.Is(err, syscall.EPIPE) {
+		return asOutputError(err)
+	} else if err != nil {
+		return fmt.Errorf("the records were cut short, and do not add up to the line: %w", err)
+	}
+	return nil
 }
 
 func explanationView(e billing.Explanation) view {
 	records := newTable("time", "application", "credential", "api", "status", "quantity", "request_id", "stream", "seq", "event", "event_id", "dimensions")
-	for _, r := range e.Records {
-		records.add(timestampUS(r.TimeUS), text(r.Application), text(r.Credential), text(r.API), number(r.Status), quantity(e.QuantityOf(&r)),
+	for i, r := range e.Records {
+		records.add(timestampUS(r.TimeUS), text(r.Application), text(r.Credential), text(r.API), number(r.Status), quantity(e.Quantities[i]),
 			text(r.RequestID), text(r.Stream), number(r.Seq), text(r.EventType), text(r.EventID), text(human.Pairs(r.Dimensions)))
 	}
 	v := view{rows: records, next: e.Next, text: func(p page) {
-		p.line("%s for %s, in %s (%s)", e.Invoice, text(e.Tenant), e.Line.Currency, e.Timezone)
+		p.line("%s for %s, in %s (%s)", cmp.Or(e.Invoice, "The estimate"), text(e.Tenant), e.Line.Currency, e.Timezone)
 		printVoid(p, e.Void, e.Replaces)
 		line := newLineTable()
 		line.addInvoiced(e.Line, e.Timezone)

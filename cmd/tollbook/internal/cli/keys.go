@@ -44,6 +44,7 @@ func createKeyCommand(conn *connector) *cobra.Command {
 	application := cmd.Flags().String("application", "", "the `name` of its application, which is made if need be (default \"default\")")
 	var request api.KeyRequest
 	newKeyFlags(cmd, &request)
+	cmd.Flags().StringVar(&request.Shares, "shares", "", "the `name` of a key in the same application whose limits it is to share; a tenant's own key always shares some")
 	create := func(ctx context.Context, c *client.Client, _ []string) (api.NewKey, error) {
 		return send[api.NewKey](http.MethodPost, applicationPath+"/keys", reason, &request)(ctx, c, []string{*tenant, cmp.Or(*application, rules.DefaultName)})
 	}
@@ -92,7 +93,9 @@ func listKeysCommand(conn *connector, out *printer) *cobra.Command {
 	fetch := func(ctx context.Context, c *client.Client, _ []string) (api.Page[api.CredentialView], error) {
 		all := api.Page[api.CredentialView]{Items: []api.CredentialView{}}
 		applications, err := everyPage[api.ApplicationView](ctx, c, client.Path("/tenants/%s/applications", *tenant))
-		if err != nil {
+		if hasStatus(err, http.StatusForbidden, http.StatusNotFound) { // a tenant's token, or the --portal listener
+			return ownKeys(ctx, c, *tenant)
+		} else if err != nil {
 			return all, err
 		}
 		for _, application := range applications {
@@ -115,6 +118,16 @@ func listKeysCommand(conn *connector, out *printer) *cobra.Command {
 		}
 		return view{rows: t, ifEmpty: "The tenant has no credentials."}
 	})
+}
+
+// ownKeys lists what a tenant may know of its credentials.
+func ownKeys(ctx context.Context, c *client.Client, tenant string) (api.Page[api.CredentialView], error) {
+	list, err := client.Get[api.KeyList](ctx, c, client.Path("/tenants/%s/keys", tenant), nil)
+	views := make([]api.CredentialView, len(list.Keys))
+	for i, k := range list.Keys {
+		views[i].ID, views[i].Version, views[i].CIDR, views[i].Expires = k.ID, k.Version, k.CIDR, rules.ExpiryAt(k.Expires)
+	}
+	return api.Page[api.CredentialView]{Items: views}, err
 }
 
 // namesIn splits an application's or a credential's id. A name that is not escaped is taken as it is.

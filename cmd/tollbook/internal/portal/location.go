@@ -4,9 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"net/url"
-	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/consumers/books"
@@ -110,29 +108,5 @@ func (l location) About(r schemas.Record) string {
 	return l.To("request", "id", r.RequestID, "since", fmt.Sprint(r.TimeUS), "until", fmt.Sprint(r.TimeUS+1))
 }
 
-// Under is the URL of the usage behind an invoice's line. An estimate's line has
-// no id, and so links to the records of its days, as narrowly as their filters allow.
-func (l location) Under(line billing.Line) string {
-	if line.ID != "" {
-		return l.To("line", "id", line.ID, "period", l.Param("period"))
-	}
-	only := func(list []string) string {
-		if len(list) != 1 {
-			return ""
-		}
-		return list[0]
-	}
-	verdict, dimension := "", ""
-	if len(line.APIs) > 0 || schemas.IsBuiltIn(line.Meter) {
-		verdict = "allow"
-	}
-	for _, name := range slices.Sorted(maps.Keys(line.Where)) {
-		if value := only(line.Where[name]); value != "" && !strings.HasSuffix(value, "*") {
-			dimension = name + "=" + value
-		}
-	}
-	if line.Value != nil {
-		dimension = line.By + "=" + *line.Value
-	}
-	return l.During(line.From.UnixMicro(), line.To.UnixMicro(), "verdict", verdict, "api", only(line.APIs), "event", only(line.Events), "dimension", dimension)
-}
+// Under is the URL of the usage behind a line of an invoice or an estimate.
+func (l location) Under(line billing.Line) string { return l.To("line", "id", line.ID) }

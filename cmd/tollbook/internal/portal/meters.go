@@ -49,6 +49,15 @@ type meteredUsage struct {
 	Copies            uint64
 }
 
+// dimensionsOf returns the names of the dimensions that some usage has, in order.
+func dimensionsOf(rows []books.UsageRow) (names []string) {
+	for _, r := range rows {
+		names = append(names, r.DimensionNames...)
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
 // addMeters takes the usage by route and type of event, and reads that of one dimension.
 func (d *usageData) addMeters(bySource []books.UsageRow) error {
 	var total books.Billable
@@ -57,11 +66,7 @@ func (d *usageData) addMeters(bySource []books.UsageRow) error {
 		d.Copies += r.Copies
 		return r.Billable.Events == 0 && len(r.Billable.Meters)+len(r.Billable.Unread)+len(r.DimensionNames) == 0
 	})
-	for _, r := range bySource {
-		d.Dimensions = append(d.Dimensions, r.DimensionNames...)
-	}
-	slices.Sort(d.Dimensions)
-	d.Dimensions, d.Unread = slices.Compact(d.Dimensions), total.Unread
+	d.Dimensions, d.Unread = dimensionsOf(bySource), total.Unread
 	d.BySource = newMeterTable("Route or event", bySource, func(r books.UsageRow) (string, string) {
 		return cmp.Or(r.Get("event"), r.Get("api")), d.Over(d.Span, "requests", "service", r.Get("service"), "api", r.Get("api"), "event", r.Get("event"))
 	})

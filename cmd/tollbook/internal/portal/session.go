@@ -197,7 +197,7 @@ func startSession(p *page, grant tokens.Grant, next string) error {
 	if err := p.site.SignIn.EndSession(p.ctx, sessionSecret(p)); err != nil {
 		return err
 	}
-	secret, err := p.site.SignIn.StartSession(p.ctx, signin.Identity{Token: grant.Name, Tenant: grant.Tenant}, p.now)
+	secret, err := p.site.SignIn.StartSession(p.ctx, signin.Identity{Token: grant.Name, Tenant: grant.Tenant, ChangesKeys: grant.ChangesKeys}, p.now)
 	if err != nil {
 		return err
 	}

@@ -27,7 +27,10 @@ const (
 	totalSlots     = 8
 	// answerTimeout includes the wait for a slot.
 	answerTimeout = 10 * time.Second
-	maxCallers    = 20_000
+	// These are for each page of a download.
+	pageReadTimeout = time.Minute
+	pageSendTimeout = 5 * time.Minute
+	maxCallers      = 20_000
 )
 
 var errBusy = pageError{http.StatusTooManyRequests, "More was asked for in a short time than the portal allows."}
@@ -85,8 +88,9 @@ func (t *throttle) acquire(w http.ResponseWriter, r *http.Request, tenant string
 	}
 	if allowed && c.slots.Acquire(ctx, 1) == nil {
 		if t.slots.Acquire(ctx, 1) == nil {
-			return ctx, func() {
-				t.slots.Release(1)
+			leave := sync.OnceFunc(func() { t.slots.Release(1) })
+			return api.WithTurns(ctx, t.turns(w, r, leave)), func() {
+				leave()
 				c.slots.Release(1)
 				cancel()
 			}, nil
@@ -96,6 +100,31 @@ func (t *throttle) acquire(w http.ResponseWriter, r *http.Request, tenant string
 	cancel()
 	w.Header().Set("Retry-After", "2")
 	return nil, nil, errBusy
+}
+
+// turns lets a download last as long as its pages keep coming. It keeps its caller's slot, and has one of the
+// process's only while it reads a page, so that a slow client holds up no other tenant. leave frees the one that it began with.
+func (t *throttle) turns(w http.ResponseWriter, r *http.Request, leave func()) api.Turn {
+	return func(ctx context.Context) (context.Context, func(), error) {
+		leave()
+		connection, deadline := http.NewResponseController(w), time.Now().Add(pageReadTimeout+pageSendTimeout)
+		_, _ = connection.SetReadDeadline(deadline), connection.SetWriteDeadline(deadline) // these fail only where there is no connection
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), pageReadTimeout)
+		stop := context.AfterFunc(r.Context(), cancel)
+		err := t.slots.Acquire(ctx, 1)
+		done := func() {
+			stop()
+			cancel()
+		}
+		if err != nil {
+			done()
+			return nil, nil, err
+		}
+		return ctx, func() {
+			t.slots.Release(1)
+			done()
+		}, nil
+	}
 }
 
 // withDeadlines keeps a client that sends or reads slowly from holding a slot.

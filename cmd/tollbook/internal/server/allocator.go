@@ -52,6 +52,7 @@ func startAllocator(ctx context.Context, p *process, s *stores, routes *http.Ser
 	p.metrics.add(shardMetrics(server))
 	p.metrics.addTasks(server.Recounting)
 	routes.Handle("GET "+leasewire.Path, server)
+	routes.HandleFunc("POST "+leaseserver.PeekPath, server.ServePeek)
 	p.background(func(ctx context.Context) error {
 		server.Run(ctx)
 		return nil

@@ -42,6 +42,7 @@ type controlRole struct {
 	stores *stores
 	// drain waits until the spool of this process's gateway is verified. It is nil without one.
 	drain func(context.Context) error
+	gate  *api.Gate
 }
 
 // start adds the API and the portal to routes, and returns what they serve.
@@ -99,7 +100,7 @@ func (c controlRole) openBackend(ctx context.Context) (*api.Backend, error) {
 	b := &api.Backend{
 		Warehouse: s.warehouse, Keeper: s.keeper, Messages: s.messages, Control: s.control, Plane: s.plane,
 		Auth:   api.Authenticator{AdminToken: token, NodeToken: c.opts.NodeToken, Stored: s.plane.Tokens},
-		Issuer: c.opts.Issuer, Fleet: c.opts.Fleet(), Events: c.newIntake(), Closed: countCloses(c.metrics), Now: clock.Now, Logger: c.opts.Logger,
+		Issuer: c.opts.Issuer, Fleet: c.opts.Fleet(), Events: c.newIntake(), Gate: c.gate, Closed: countCloses(c.metrics), Now: clock.Now, Logger: c.opts.Logger,
 	}
 	b.Drain = func(ctx context.Context) error {
 		draining := pool.New().WithContext(ctx)

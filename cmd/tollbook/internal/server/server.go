@@ -108,10 +108,10 @@ func (s *Server) start(ctx context.Context) (err error) {
 	if opts.has(Consumer) {
 		startConsumer(p, broker, stores)
 	}
-	routes := s.health.routes(p.metrics)
+	routes, started := s.health.routes(p.metrics), make(chan struct{})
 	url := cmp.Or(opts.Advertise, opts.scheme()+reachableAt(*admin.Addr().(*net.TCPAddr)).String())
 	if opts.has(Control) {
-		role := controlRole{process: p, url: url, ports: ports, broker: broker, stores: stores}
+		role := controlRole{process: p, url: url, ports: ports, broker: broker, stores: stores, gate: gw.gate(started)}
 		if opts.has(Gateway) {
 			role.drain = func(ctx context.Context) error { return gw.node.Drain(ctx) }
 		}
@@ -139,6 +139,7 @@ func (s *Server) start(ctx context.Context) (err error) {
 		return err
 	}
 
+	close(started)
 	s.health.setUnready("")
 	if opts.has(Control) {
 		ports.serveAPI(admin, routes)

@@ -46,6 +46,8 @@ type Identity struct {
 	// Tenant, if set, narrows the identity to what that tenant may see. The
 	// caller must have checked that the token may see the tenant.
 	Tenant string
+	// ChangesKeys lets the tenant change its keys. It is not stored: the signature or the session's binding covers it.
+	ChangesKeys bool
 }
 
 // Store issues sessions and links, and checks them.
@@ -71,7 +73,7 @@ func (s *Store) grant(ctx context.Context, who Identity) (grant tokens.Grant, er
 		return grant, ErrInvalid
 	}
 	if who.Tenant != "" {
-		grant = tokens.Grant{Name: grant.Name, Role: tokens.RoleTenant, Tenant: who.Tenant}
+		grant = tokens.Grant{Name: grant.Name, Role: tokens.RoleTenant, Tenant: who.Tenant, ChangesKeys: who.ChangesKeys}
 	}
 	return grant, err
 }
@@ -92,7 +94,22 @@ func (s *Store) bind(ctx context.Context, text string, who Identity) ([]byte, er
 			mac.Write(fmt.Appendf(nil, "\x00%d", generation))
 		}
 	}
+	if who.ChangesKeys {
+		mac.Write([]byte("\x00keys"))
+	}
 	return mac.Sum([]byte(text)), nil
+}
+
+// grantBound returns the grant of the identity that text was bound to, with or without ChangesKeys, or [ErrInvalid].
+func (s *Store) grantBound(ctx context.Context, text string, who Identity, matches func(bound []byte) bool) (tokens.Grant, error) {
+	for _, who.ChangesKeys = range []bool{false, true} {
+		if bound, err := s.bind(ctx, text, who); err != nil {
+			return tokens.Grant{}, fmt.Errorf("check a session or a link: %w", err)
+		} else if matches(bound) {
+			return s.grant(ctx, who)
+		}
+	}
+	return tokens.Grant{}, ErrInvalid
 }
 
 func digest(text []byte) string {
@@ -123,17 +140,12 @@ func (s *Store) CheckSession(ctx context.Context, secret string, now time.Time) 
 	var binding string
 	err := s.db.QueryRowContext(ctx, `SELECT token, tenant, binding FROM signin_sessions WHERE sha256 = $1 AND expires_us > $2`,
 		digest([]byte(secret)), now.UnixMicro()).Scan(&who.Token, &who.Tenant, &binding)
-	var bound []byte
-	if err == nil {
-		bound, err = s.bind(ctx, secret, who)
-	}
-	switch {
-	case errors.Is(err, sql.ErrNoRows), err == nil && binding != digest(bound):
+	if errors.Is(err, sql.ErrNoRows) {
 		return tokens.Grant{}, ErrInvalid
-	case err != nil:
+	} else if err != nil {
 		return tokens.Grant{}, fmt.Errorf("read a session: %w", err)
 	}
-	return s.grant(ctx, who)
+	return s.grantBound(ctx, secret, who, func(bound []byte) bool { return binding == digest(bound) })
 }
 
 // EndSession ends a session, if there is one.
@@ -227,12 +239,5 @@ func (s *Store) CheckLink(ctx context.Context, ticket string, now time.Time) (to
 	if err != nil || len(public) != ed25519.PublicKeySize || sqlrows.Text(string(tenant)) != string(tenant) {
 		return tokens.Grant{}, ErrInvalid
 	}
-	who := Identity{token, string(tenant)}
-	bound, err := s.bind(ctx, claim, who)
-	if err != nil {
-		return tokens.Grant{}, fmt.Errorf("check a link: %w", err)
-	} else if !ed25519.Verify(public, bound, signature) {
-		return tokens.Grant{}, ErrInvalid
-	}
-	return s.grant(ctx, who)
+	return s.grantBound(ctx, claim, Identity{Token: token, Tenant: string(tenant)}, func(bound []byte) bool { return ed25519.Verify(public, bound, signature) })
 }

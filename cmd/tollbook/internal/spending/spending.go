@@ -14,7 +14,6 @@ import (
 	"github.com/tollbook/tollbook/enforcer/allocator"
 	"github.com/tollbook/tollbook/enforcer/control/nodes"
 	"github.com/tollbook/tollbook/enforcer/control/store"
-	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/schemas"
 )
@@ -158,18 +157,4 @@ func (r Records) Rediscover(ctx context.Context, fromUS, toUS int64) error {
 func add(total int64, s *books.Spending, meter string) int64 {
 	const most = 2 * price.MaxTicks
 	return min(total+int64(min(s.Totals.Taken(meter), most)), most)
-}
-
-// Key returns the key of one of a tenant's own ceilings at a time, for the caller that the names give.
-// It is zero if the snapshot no longer has that ceiling.
-func Key(snapshot *rules.Snapshot, ceiling *rules.Quota, tenant, application, credential string, at time.Time) allocator.Key {
-	record := schemas.Record{
-		TimeUS: at.UnixMicro(), Tenant: tenant, Application: application, Credential: credential, Meters: map[string]schemas.Quantity{ceiling.Meter: {}},
-	}
-	for _, c := range enforcer.CeilingsOf(snapshot, &record) {
-		if c.Subject.Policy == ceiling.Name {
-			return c.Key
-		}
-	}
-	return allocator.Key{}
 }
