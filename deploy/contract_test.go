@@ -40,6 +40,9 @@ func (c contract) run(t *testing.T) {
 	t.Run("odd names stay text in structured fields", c.oddNames)
 	t.Run("the longest names get through", c.longNames)
 	t.Run("forged headers change nothing", c.forgedHeaders)
+	t.Run("only tollbook says who is calling", c.identity)
+	t.Run("the upstream gets no key unless it is to", c.withheldKeys)
+	t.Run("a JWT names the caller", c.tokens)
 	t.Run("no spelling escapes its route", c.spellings)
 	t.Run("a request is billed by its status", c.statuses)
 	t.Run("meters are billed and limited", c.meters)
@@ -176,7 +179,7 @@ func (c contract) keyHeaders(t *testing.T) {
 // customerKey needs a proxy that passes on X-Customer-Key.
 func (r *rig) customerKey(t *testing.T) {
 	r.configure(t, trusting+"identity: {key_headers: [X-Customer-Key]}\nanonymous: {plan: roomy}\n")
-	r.send(t, 200, "GET /v1/users", "", "X-Customer-Key: secret-roomy")
+	r.wantCaller(t, asRoomy, "GET /v1/users", "X-Customer-Key: secret-roomy")
 	r.send(t, 200, "GET /v1/users", "")
 	if got := r.records(t, 2); got[0].Tenant != "roomy" || got[1].Tenant != "ip:"+clientIP {
 		t.Errorf("the records are %+v", got)

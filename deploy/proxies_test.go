@@ -28,6 +28,7 @@ pid nginx.pid;
 events {}
 http {
     access_log off;
+    underscores_in_headers on;
     client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp; uwsgi_temp_path temp; scgi_temp_path temp;
     types { text/html html; }
     include site.conf;
@@ -222,7 +223,10 @@ func TestEnvoyAlwaysAsks(t *testing.T) {
 func TestSnippetsTakeAnotherKeyHeaderAsTheirCommentsSay(t *testing.T) {
 	files := edited(strings.NewReplacer(
 		"Authorization,X-Api-Key", "Authorization,X-Api-Key,X-Customer-Key",
-		"proxy_set_header X-Api-Key", "proxy_set_header X-Customer-Key $http_x_customer_key; proxy_set_header X-Api-Key",
+		"proxy_set_header X-Api-Key $", "proxy_set_header X-Customer-Key $http_x_customer_key; proxy_set_header X-Api-Key $",
+		"$tollbook_api_key;", "$tollbook_api_key; proxy_set_header X-Customer-Key $tollbook_customer_key;",
+		"log_format tollbook", `map $tollbook_withhold $tollbook_customer_key { ~*(^|,)X-Customer-Key(,|$) ""; default $http_x_customer_key; } log_format tollbook`,
+		"- X-Api-Key\n", "- X-Api-Key\n          - X-Customer-Key\n",
 		"[Authorization, X-Api-Key]", "[Authorization, X-Api-Key, X-Customer-Key]",
 		"# - request_headers", "- request_headers",
 	).Replace)

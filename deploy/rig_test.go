@@ -276,6 +276,7 @@ func (r *rig) upstream(w http.ResponseWriter, req *http.Request) {
 		}
 	}
 	hold("header")
+	h.Set("Upstream-Saw-Caller", callerIn(req))
 	h.Set("Upstream-Saw", strings.Join(req.Header.Values("X-Request-Id"), " | "))
 	h.Set("Upstream-Saw-Limit", strings.Join(req.Header.Values("RateLimit"), " | "))
 	for _, name := range []string{"X-Usage-Output", "X-Seconds", "X-Quality", "Access-Control-Allow-Origin"} {

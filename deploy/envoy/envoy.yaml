@@ -85,12 +85,30 @@ static_resources:
                       rate_limit_service:
                         transport_api_version: V3
                         grpc_service: {envoy_grpc: {cluster_name: tollbook}}
-                  # This copies the headers and trailers that tollbook meters a request by to its log entry. It holds nothing back.
+                  # This tells the upstream who is calling, and removes the key or the JWT by which tollbook knew that. It also
+                  # copies the headers and trailers that tollbook meters a request by to its log entry. It holds nothing back.
                   - name: envoy.filters.http.lua
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua
                       default_source_code:
                         inline_string: |
+                          local own = {tenant = true, application = true, credential = true, plan = true}
+                          local function drop_forged(fields)
+                            local forged = {}
+                            for name in pairs(fields) do
+                              if own[name:match("^tollbook.(.+)")] then forged[name] = true end
+                            end
+                            for name in pairs(forged) do fields:remove(name) end
+                          end
+                          function envoy_on_request(handle)
+                            local headers = handle:headers()
+                            drop_forged(headers)
+                            local answer = handle:streamInfo():dynamicMetadata():get("envoy.filters.http.ratelimit") or {}
+                            for name in (answer.withhold or ""):gmatch("[^,]+") do headers:remove(name) end
+                            for name, value in pairs(answer.identity or {}) do headers:replace(name, value) end
+                            local trailers = handle:trailers()
+                            if trailers then drop_forged(trailers) end
+                          end
                           local function copy(handle, names, fields)
                             for name in names:gmatch("[^,]+") do
                               local count = fields and fields:getNumValues(name) or 0

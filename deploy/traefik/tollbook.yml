@@ -5,7 +5,7 @@ http:
       forwardAuth:
         # Remove &any_host if each service's hosts have a router of their own.
         # meter_headers lists, with commas, the headers that the accessLog in traefik.yml keeps.
-        address: http://127.0.0.1:8082/outcomes?key_headers=Authorization,X-Api-Key&any_host&meter_headers=X-Usage-Output
+        address: http://127.0.0.1:8082/outcomes?key_headers=Authorization,X-Api-Key&echo_keys&any_host&meter_headers=X-Usage-Output
         # The log's ClientUsername carries the secret by which tollbook knows the request. Put this
         # middleware after any other that authenticates, which would overwrite that.
         headerField: Tollbook-Outcome
@@ -13,10 +13,15 @@ http:
         trustForwardHeader: false
         # Of the client's words, only its key gets through. If an earlier middleware
         # overwrites identity.tenant_header on every request, add that header here.
-        # If identity.key_headers names another header, add it here and to key_headers above.
+        # If identity.key_headers names another header, add it here, to key_headers above and to authResponseHeaders.
         authRequestHeaders: [Authorization, X-Api-Key]
-        # These go to the upstream, which may copy them to its response. Traefik cannot.
+        # The upstream is told who is calling. This drops a client's own, whatever stands for the dash.
+        authResponseHeadersRegex: (?i)^Tollbook.(Tenant|Application|Credential|Plan)$
         authResponseHeaders:
+          # With echo_keys tollbook repeats these, except for the key or the JWT by which it knew the caller.
+          - Authorization
+          - X-Api-Key
+          # These go to the upstream, which may copy them to its response. Traefik cannot.
           - X-Request-Id
           - RateLimit-Policy
           - RateLimit
