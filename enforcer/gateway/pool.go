@@ -67,9 +67,9 @@ type health struct {
 	pause       time.Duration
 }
 
-// name is the URL without the parts that may be secret.
+// name is the URL's scheme and host. The rest may have a secret in it.
 func (u *upstream) name() string {
-	return (&url.URL{Scheme: u.url.Scheme, Host: u.url.Host, Path: u.url.Path}).String()
+	return (&url.URL{Scheme: u.url.Scheme, Host: u.url.Host}).String()
 }
 
 func (u *upstream) takesRequest(over protocol) bool {

@@ -17,6 +17,7 @@ import (
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/events"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/server"
 	"github.com/tollbook/tollbook/enforcer/allocator"
+	"github.com/tollbook/tollbook/enforcer/gateway"
 	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/producer"
 )
@@ -128,6 +129,7 @@ func serverFlags(cmd *cobra.Command, conn *connector, out *printer, log *logSett
 // optionFlags adds the flags whose values go into the options unchanged.
 func optionFlags(flags *pflag.FlagSet, opts *server.Options) {
 	flags.StringVar(&opts.Upstream, "upstream", "", "the `URL` to pass requests to, for services that name none")
+	flags.StringSliceVar(&opts.UpstreamSecrets, "upstream-secrets", gateway.DefaultSecrets(), "the `variables and files` that upstream_headers may read, besides those that --config names")
 	flags.StringVar(&opts.Listen, "listen", "127.0.0.1:8080", "the gateway's `address`")
 	flags.StringVar(&opts.Admin, "admin", "127.0.0.1:8081", "the `address` of the API, the portal and the health checks")
 	flags.StringVar(&opts.Portal, "portal", "", "an `address` for the public, with only the tenants' pages and API routes")

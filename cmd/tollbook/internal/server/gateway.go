@@ -117,7 +117,7 @@ func (g *gatewayRole) start(ctx context.Context) (err error) {
 	if g.opts.WhenFull == producer.Refuse {
 		g.health.refusing.Store(g.node)
 	}
-	proxy, err := g.node.Proxy(gateway.ProxyOptions{DialWhenRoom: g.ports.budget.Dial, Upstream: g.opts.Upstream})
+	proxy, err := g.node.Proxy(gateway.ProxyOptions{DialWhenRoom: g.ports.budget.Dial, Upstream: g.opts.Upstream, Secrets: g.opts.permittedSecrets()})
 	if err != nil {
 		return fmt.Errorf("%w: --upstream: %w", ErrOptions, err)
 	}
@@ -208,6 +208,7 @@ func nodeMetrics(n *node.Node) readings {
 		}
 		spoolMetrics(send, s.Spool)
 		outcomeMetrics(send, n.OutcomeCounts())
+		upstreamMetrics(send, n.Gateway)
 	}
 }
 

@@ -59,10 +59,11 @@ type Options struct {
 	// Portal is where tenants alone are served, if anywhere. PortalURL is how they reach it, for links.
 	Portal, PortalURL string
 	// Services is the services that the gateway serves. Empty means all.
-	Services     []string
-	Upstream     string
-	Node, Region string
-	WaitBudget   time.Duration
+	Services        []string
+	Upstream        string
+	UpstreamSecrets []string // nil means the default
+	Node, Region    string
+	WaitBudget      time.Duration
 	// DrainDelay is how long a gateway that is stopping stays open while it says that it is not ready.
 	// GracePeriod is how long its requests may then take to end, or [DefaultGracePeriod] if 0.
 	DrainDelay, GracePeriod time.Duration
