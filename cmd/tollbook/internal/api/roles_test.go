@@ -144,6 +144,12 @@ var routeRoles = map[string]string{
 	"GET /v1/tenants/{id}/invoices":      "finance tenant",
 	"GET /v1/tenants/{id}/lines/{line}":  "finance tenant",
 
+	"GET /v1/statement":              "finance",
+	"GET /v1/tenants/{id}/statement": "finance tenant",
+	"GET /v1/tenants/{id}/terms":     "finance tenant",
+	"POST /v1/tenants/{id}/plan":     "finance",
+	"PUT /v1/tenants/{id}/contracts": "finance",
+
 	"GET /v1/exclusions":                          "finance",
 	"POST /v1/exclusions":                         "finance",
 	"POST /v1/exclusions/{id}/withdraw":           "finance",

@@ -28,6 +28,7 @@ func TestTenants(t *testing.T) {
 	admin.run("see every shed", seeEveryShed)
 	admin.run("lose a revoked key for good", loseARevokedKey)
 	admin.run("get a rule when its wave is due", getARuleInItsWave)
+	admin.run("have terms that finance edits and apply keeps", haveTermsThatFinanceEditsAndApplyKeeps)
 	admin.run("are suspended and resumed", areSuspendedAndResumed)
 	admin.run("are found by external id", areFoundByExternalID)
 	admin.run("are deleted in one step", areDeletedInOneStep)

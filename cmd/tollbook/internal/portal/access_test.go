@@ -68,7 +68,7 @@ func (v visitor) signedIn() bool {
 
 func (s *site) tenantPages() []string {
 	return []string{
-		"usage?", "limits?", "balance?", "refusals?", "requests?", "request?id=" + s.shed[0], "invoices?", "invoice?period=" + s.period(),
+		"usage?", "limits?", "balance?", "terms?", "refusals?", "requests?", "request?id=" + s.shed[0], "invoices?", "invoice?period=" + s.period(),
 		"usage?format=csv", "refusals?format=csv", "requests?format=csv",
 	}
 }
@@ -93,7 +93,7 @@ func (s *site) keepTenantsApart(t *testing.T) {
 }
 
 var staffPages = map[string]string{
-	"rules": "owner", "rule?id=search-trial": "owner", "rollouts": "owner", "audit": "owner", "fleet": "",
+	"rules": "owner", "rule?id=search-trial": "owner", "rollouts": "owner", "audit": "owner", "fleet": "", "sign-up": "", "contract?tenant=contoso": "finance",
 	"tenants": "finance", "account?tenant=contoso": "finance", "balances": "finance", "exclusions": "finance", "periods": "finance", "lost": "finance", "stripe?period=MONTH": "finance", "period?period=MONTH": "finance", "compare?period=MONTH": "finance", "report?period=MONTH&format=xlsx": "finance",
 	"export?period=MONTH&format=focus": "finance", "usage?tenant=contoso": "finance tenant", "invoices?tenant=contoso": "finance tenant",
 }

@@ -1,7 +1,7 @@
 package portal
 
 import (
-	"crypto/rand"
+	"cmp"
 	"net/http"
 	"slices"
 	"strings"
@@ -9,6 +9,7 @@ import (
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/client"
+	"github.com/tollbook/tollbook/internal/price"
 )
 
 // historyDays is how many days of a balance its page lists.
@@ -21,8 +22,6 @@ type balanceData struct {
 	Grants  []billing.GrantSummary
 	History []billing.BalanceDay
 	Earlier bool
-	// NewID goes into the form, so that sending it twice adds one grant.
-	NewID string
 }
 
 // Exists reports whether the tenant has a balance to show.
@@ -73,7 +72,7 @@ func balancePage(p *page) error {
 		}
 		return p.sendFigures("balance", rows)
 	}
-	data := balanceData{page: p, NewID: "grant-" + strings.ToLower(rand.Text()[:16])}
+	data := balanceData{page: p}
 	if err == nil {
 		data.Balance, err = get[billing.BalanceSummary](p, p.tenantPath("balance"), query)
 	}
@@ -98,14 +97,40 @@ func balancesPage(p *page) error {
 }
 
 func addGrant(p *page) error {
-	field := func(name string) string { return strings.TrimSpace(p.form(name)) }
-	added, err := post[api.GrantReceipt](p, client.Request{Path: p.tenantPath("grants"), Body: client.JSON(api.NewGrant{
-		ID: field("id"), Amount: field("amount"), Currency: field("currency"), Expires: field("expires"), Reason: field("reason"),
-	})})
+	grant := api.NewGrant{
+		ID: cmp.Or(p.field("id"), p.formID()), Amount: p.field("amount"), Currency: strings.ToUpper(p.field("currency")), Expires: p.field("expires"),
+		Reason: p.field("reason"), DryRun: true,
+	}
+	if _, known := price.MinorUnits(grant.Currency); !known {
+		return badField("currency", "Write the currency as its code, such as USD.")
+	} else if _, err := billing.ReadAmount(grant.Amount, grant.Currency); err != nil {
+		return badField("amount", err.Error())
+	}
+	send := func() (api.GrantReceipt, error) {
+		return post[api.GrantReceipt](p, client.Request{Path: p.tenantPath("grants"), Body: client.JSON(grant)})
+	}
+	tried, err := send()
+	if err != nil {
+		return err
+	} else if tried.Effect.Repeated {
+		return badField("id", "This grant was added on "+p.Minute(tried.AddedAt)+", so it is not added again. Another grant needs another id.")
+	}
+	expires := "Never"
+	if !tried.ExpiresAt.IsZero() {
+		expires = p.Minute(tried.ExpiresAt)
+	}
+	err = p.confirmedEffect(preview{
+		Title: "Add " + amountIn(tried.Amount, tried.Currency) + " to the balance of " + p.tenantName() + "?", Button: "Add the grant",
+		Facts: given(facts{p.tenantFact(), {"Id", p.field("id")}, {"Expires", expires}, {"Reason", grant.Reason}}),
+	}, tried.Effect)
 	if err != nil {
 		return err
 	}
-	return p.redirect(p.To("balance", "currency", added.Currency, "grant", added.ID, "done", "add"))
+	grant.DryRun = false
+	if _, err := send(); err != nil {
+		return err
+	}
+	return p.redirect(p.To("balance", "currency", grant.Currency, "grant", grant.ID, "done", "add"))
 }
 
 func revokeGrant(p *page) error {

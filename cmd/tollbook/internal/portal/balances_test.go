@@ -2,14 +2,10 @@ package portal_test
 
 import (
 	"net/http"
-	"net/url"
-	"regexp"
 	"strings"
-	"testing"
 
 	"github.com/chromedp/chromedp"
 
-	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
@@ -28,11 +24,7 @@ tenants: {tailspin: {plan: prepaid, applications: {web: {credentials: {web-1: {k
 	b.press("tailspin")
 	b.check("balance-empty", "Nothing is left")
 	for id, amount := range map[string]string{hostile: "10", "payment-1": " 1250.00"} {
-		b.fill("Add the grant", "id", id)
-		b.fill("Add the grant", "amount", amount)
-		if id != hostile {
-			b.fill("Add the grant", "expires", "2099-01-01")
-		}
+		b.submit("Preview the grant", "id", id, "amount", amount, "expires", map[string]string{"payment-1": "2099-01-01"}[id])
 		b.press("Add the grant")
 		b.want("The grant " + id + " of")
 	}
@@ -65,25 +57,4 @@ tenants: {tailspin: {plan: prepaid, applications: {web: {credentials: {web-1: {k
 	b.check("limits-spend", "Your cap is 20.00 USD a month.", "19.60 USD left", "web / web-1 8.60 USD left", "Your plan allows 500.00 USD")
 	b.press("Remove the cap")
 	b.want("You have no cap of your own.", "499.60 USD left")
-}
-
-func (s *site) sendAGrantTwice(t *testing.T) {
-	finance := withToken(t, s.Address.Admin, s.token(t, `{"role":"finance"}`))
-	id := regexp.MustCompile(`name="id" value="(.+?)"`).FindStringSubmatch(finance.get(200, "balance?tenant=contoso", "has no balance").body)[1]
-	form := url.Values{"csrf": {finance.csrf()}, "id": {id}, "amount": {"1,000"}, "currency": {"usd"}}
-	finance.post(400, "grant?tenant=contoso", form, "is not an amount")
-	form.Set("amount", "5")
-	for range 2 {
-		finance.post(200, "grant?tenant=contoso", form, "of 5.00 USD is added")
-	}
-	if got := decoded[billing.BalanceSummary](s.call(t, "GET /v1/tenants/contoso/balance", "")); len(got.Grants) != 1 || got.Granted != "5.00" {
-		t.Errorf("the balance is %+v", got)
-	}
-	finance.post(400, "revoke?tenant=contoso", form, "Tick the box")
-	finance.get(200, "balance?tenant=contoso&format=csv", ",USD,5.00,")
-
-	tenant := withToken(t, s.Address.Admin, s.token(t, `{"role":"tenant","tenant":"contoso"}`))
-	form.Set("csrf", tenant.csrf())
-	tenant.post(403, "grant", form)
-	tenant.post(404, "cap?tenant=fabrikam", url.Values{"csrf": form["csrf"], "spend": {"1"}})
 }

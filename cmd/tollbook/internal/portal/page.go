@@ -131,5 +131,8 @@ func (s section) Group() string {
 
 // TenantMenu is the pages that staff have about one tenant.
 func (p *page) TenantMenu() []section {
+	if p.Account.Plan == "" { // it has been deleted, and only its invoices are left
+		return []section{{Page: "invoices", Label: "Invoices"}}
+	}
 	return append(slices.Clip(tenantSections), section{Page: "account", Label: "Account"})
 }

@@ -63,6 +63,7 @@ var (
 	tenantSections = []section{
 		{Page: "usage", Label: "Usage"}, {Page: "limits", Label: "Limits"}, {Page: "refusals", Label: "Refusals"},
 		{Page: "requests", Label: "Requests"}, {Page: "balance", Label: "Balance"}, {Page: "invoices", Label: "Invoices"},
+		{Page: "terms", Label: "Plan"},
 	}
 )
 
@@ -101,6 +102,7 @@ func (s *site) mount(mux *http.ServeMux) {
 	get("requests", "requests", aboutTenant(requestsPage))
 	get("request", "requests", aboutTenant(requestPage))
 	get("balance", "balance", aboutTenant(balancePage))
+	get("terms", "terms", aboutTenant(termsPage))
 	get("invoices", "invoices", aboutTenant(invoicesPage))
 	get("invoice", "invoices", aboutTenant(invoicePage))
 	get("document", "invoices", aboutTenant(invoiceDocument))
@@ -122,6 +124,13 @@ func (s *site) mount(mux *http.ServeMux) {
 		post("key", "account", aboutTenant(createKey))
 		post("rotate", "account", aboutTenant(rotateKey))
 		post("delete-tenant", "account", aboutTenant(deleteTenant))
+		get("sign-up", "tenants", signUpPage)
+		post("sign-up", "tenants", signUp)
+		post("plan", "terms", aboutTenant(changePlan))
+		get("contract", "terms", aboutTenant(contractPage))
+		post("contract", "terms", aboutTenant(editContract))
+		post("end-contract", "terms", aboutTenant(endContract))
+		post("credit", "invoices", aboutTenant(creditInvoice))
 		post("void", "invoices", aboutTenant(voidInvoice))
 		get("balances", "balances", balancesPage)
 		post("grant", "balance", aboutTenant(addGrant))

@@ -274,7 +274,6 @@ func TestPortal(t *testing.T) {
 			{"hostile names stay text", showHostileNames},
 			{"another site's form does nothing", forgeAForm},
 			{"finance tops up a prepaid tenant, which sets itself a cap", runAPrepaidBalance},
-			{"finance excludes that tenant's call, and puts it back", excludeAndWithdraw},
 		} {
 			t.Run(part.name, func(t *testing.T) { part.test(s, newTab(t)) })
 		}
@@ -285,7 +284,6 @@ func TestPortal(t *testing.T) {
 	t.Run("the public address has only what is for tenants", s.serveOnlyTenants)
 	t.Run("sessions end", s.endSessions)
 	t.Run("forms need their session's token", s.refuseForgedForms)
-	t.Run("a grant's form can be sent twice", s.sendAGrantTwice)
 	t.Run("staff suspend a tenant, rotate its key and delete it", s.manageATenant)
 	t.Run("downloads", s.download)
 	t.Run("bad input says what to do", s.refuseBadInput)

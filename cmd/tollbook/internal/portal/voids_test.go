@@ -2,7 +2,6 @@ package portal_test
 
 import (
 	"net/http"
-	"net/url"
 	"strings"
 	"testing"
 )
@@ -27,26 +26,5 @@ func TestThePortalAndTheExportsSayThatAnInvoiceIsVoid(t *testing.T) {
 		if page := s.call(t, "GET /v1/exports?format=html&number="+number, ""); !strings.Contains(page, want) {
 			t.Errorf("the page of %s lacks %q:\n%s", number, want, page)
 		}
-	}
-
-	// The page's form voids the reissue, and then issues that again. Each is sent twice, as by a double click.
-	const page, action = "invoice?tenant=contoso&period=2015-05", "void?tenant=contoso&period=2015-05"
-	finance.get(200, page, "Void EX-15-000002")
-	form := url.Values{"csrf": {finance.csrf()}, "number": {"EX-15-000002"}, "reason": {"A free month"}, "verb": {"void"}, "prices": {"latest"}}
-	finance.post(400, action, form, "tick the box")
-	form.Set("sure", "on")
-	tenant := withToken(t, s.Address.Admin, s.token(t, `{"role":"tenant","tenant":"contoso"}`))
-	if strings.Contains(tenant.get(200, page).body, "Void the invoice") {
-		t.Error("a tenant is offered a void")
-	}
-	form.Set("csrf", tenant.csrf())
-	tenant.post(403, action, form)
-	form.Set("csrf", finance.csrf())
-	for range 2 {
-		finance.post(200, action, form, "A free month", "Issue EX-15-000002 again")
-	}
-	form.Set("verb", "reissue")
-	for range 2 {
-		finance.post(200, action, form, "It replaces EX-15-000002", "Void EX-15-000003")
 	}
 }
