@@ -113,6 +113,7 @@ func benchmarkProxy(b *testing.B, duration time.Duration) {
 		b.Fatalf("%.0f requests have %.0f records", requests, proof.Records)
 	}
 	b.ReportMetric(time.Since(ended).Seconds(), "proven-after-s")
+	reportAddedLatency(b, s.gateway, requests/b.Elapsed().Seconds())
 }
 
 // BenchmarkIdle sums `serve` and its ClickHouse.
@@ -143,6 +144,7 @@ func BenchmarkBareProxy(b *testing.B) {
 	start(b, address, cmd)
 	requests := load(b, address, *loadFor)
 	b.ReportMetric(1e6*cpuSeconds(b, cmd.Process.Pid)/requests, "cpu-µs")
+	reportAddedLatency(b, address, requests/b.Elapsed().Seconds())
 }
 
 func runBareProxy() {
@@ -191,5 +193,5 @@ http {
   }
 }`, runtime.NumCPU(), zones, paths, upstream(b), address, limits))
 	start(b, address, exec.Command("nginx", "-e", "stderr", "-p", filepath.Dir(conf), "-c", conf))
-	load(b, address, *loadFor)
+	reportAddedLatency(b, address, load(b, address, *loadFor)/b.Elapsed().Seconds())
 }

@@ -14,6 +14,7 @@ import (
 // destination is where a service's requests go, and with what.
 type destination struct {
 	pool    pool
+	direct  bool // all of its upstreams are http://
 	timeout *rules.Duration
 	secrets *secretHeaders // nil if it has none
 }
@@ -44,7 +45,7 @@ func (p *proxy) destinations() map[string]*destination {
 
 // newDestination keeps the health of the upstreams that the service had before. earlier is nil for a new service.
 func (p *proxy) newDestination(name string, service rules.Service, earlier *destination) *destination {
-	d := &destination{timeout: service.Timeout}
+	d := &destination{timeout: service.Timeout, direct: true}
 	var had []*upstream
 	if earlier != nil {
 		had = earlier.pool.upstreams
@@ -56,7 +57,7 @@ func (p *proxy) newDestination(name string, service rules.Service, earlier *dest
 		if i := slices.IndexFunc(had, func(u *upstream) bool { return *u.url == *address }); i >= 0 {
 			u = had[i]
 		}
-		d.pool.upstreams = append(d.pool.upstreams, u)
+		d.pool.upstreams, d.direct = append(d.pool.upstreams, u), d.direct && address.Scheme == "http"
 	}
 	if len(service.UpstreamHeaders) > 0 {
 		d.secrets = p.newSecretHeaders(name, service)

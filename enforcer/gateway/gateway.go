@@ -105,7 +105,6 @@ type Gateway struct {
 	inFlight       atomic.Int64
 	longBodies     longBodies
 	tunnels        sync.Map // of *tunnel, to nil
-	transports     sync.Map // of each proxy's *http.Transport, to nil
 	reverseProxies sync.Map // of *proxy, to nil
 	failureLogged  rate.Sometimes
 	badMeterLogged rate.Sometimes

@@ -52,6 +52,7 @@ type proxy struct {
 	opts       ProxyOptions
 	stall      time.Duration
 	transports [protocolCount]*http.Transport
+	direct     directConns
 	reverse    httputil.ReverseProxy // each request runs a copy with its own hooks
 	logged     rate.Sometimes
 
@@ -77,7 +78,6 @@ func (g *Gateway) Proxy(opts ProxyOptions) (http.Handler, error) {
 	}
 	for over := range protocolCount {
 		p.transports[over] = newTransport(over, cmp.Or(opts.DialTimeout, defaultDialTimeout), opts.DialWhenRoom)
-		g.transports.Store(p.transports[over], nil)
 	}
 	p.known.Store(new(destinations))
 	p.destinations() // so that a secret that is missing is logged at the start
@@ -108,11 +108,14 @@ func (p *proxy) ServeHTTP(w http.ResponseWriter, in *http.Request) {
 	proxied := &proxiedRequest{proxy: p, response: r, in: in, secrets: secrets, sender: sender{
 		response: r, pool: &d.pool, over: over, transport: p.transports[over], deadline: headerDeadline{timeout: p.timeoutOf(route, d, over)},
 	}}
+	if over == overHTTP && d.direct && canGoDirect(in) {
+		proxied.sender.direct = &p.direct
+	}
 	defer proxied.end()
 	reverse := p.reverse
 	reverse.BufferPool = proxied
 	reverse.Transport, reverse.Rewrite, reverse.ModifyResponse, reverse.ErrorHandler = &proxied.sender, proxied.rewrite, proxied.answered, proxied.failed
-	reverse.ServeHTTP(r, in.WithContext(proxied.sender.start(in.Context())))
+	reverse.ServeHTTP(r, proxied.sender.start(in))
 	proxied.returned = true
 	proxied.setFinalDeadlines()
 }

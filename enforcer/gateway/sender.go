@@ -31,6 +31,7 @@ type sender struct {
 	pool      *pool
 	over      protocol
 	transport *http.Transport
+	direct    *directConns // nil unless the request goes by [sender.tryDirect], which uses the transport only to dial
 	trace     httptrace.ClientTrace
 	deadline  headerDeadline
 	body      *keptBody // nil if there is none
@@ -45,14 +46,22 @@ type sender struct {
 
 type senderKey struct{}
 
-// start returns the context to send the request with. Call stop once the response has ended.
-func (s *sender) start(ctx context.Context) context.Context {
-	ctx, s.deadline.cancel = context.WithCancel(ctx)
+// start returns the request with the context to send it with. Call stop once the response has ended.
+func (s *sender) start(in *http.Request) *http.Request {
+	if s.direct != nil {
+		return in
+	}
+	ctx, cancel := context.WithCancel(in.Context())
+	s.deadline.cancel = cancel
 	s.trace.GotConn, s.trace.WroteHeaders = s.gotConn, func() { s.response.delivered.Store(true) }
-	return httptrace.WithClientTrace(context.WithValue(ctx, senderKey{}, s), &s.trace)
+	return in.WithContext(httptrace.WithClientTrace(context.WithValue(ctx, senderKey{}, s), &s.trace))
 }
 
-func (s *sender) stop() { s.deadline.cancel() }
+func (s *sender) stop() {
+	if s.direct == nil {
+		s.deadline.cancel()
+	}
+}
 
 // RoundTrip sends a request whose URL has only the client's path and query.
 func (s *sender) RoundTrip(out *http.Request) (*http.Response, error) {
@@ -87,6 +96,9 @@ func (s *sender) RoundTrip(out *http.Request) (*http.Response, error) {
 
 func (s *sender) try(out *http.Request) (*http.Response, error) {
 	s.connecting, s.connected, s.reused, s.conn = false, false, false, nil
+	if s.direct != nil {
+		return s.tryDirect(out)
+	}
 	res, err := s.transport.RoundTrip(out)
 	if expired := s.deadline.end(); expired {
 		if err == nil {

@@ -90,8 +90,12 @@ func (g *Gateway) TrustsProxy(peer netip.Addr) bool {
 
 // CloseIdleUpstreams closes the connections to upstreams that no request is using.
 func (g *Gateway) CloseIdleUpstreams() {
-	for t := range g.transports.Range {
-		t.(*http.Transport).CloseIdleConnections()
+	for key := range g.reverseProxies.Range {
+		p := key.(*proxy)
+		p.direct.closeIdleFor(0)
+		for _, t := range p.transports {
+			t.CloseIdleConnections()
+		}
 	}
 }
 

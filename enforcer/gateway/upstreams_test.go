@@ -173,7 +173,9 @@ func TestARequestThatAnUpstreamReadIsNeverSentAgain(t *testing.T) {
 	for _, target := range []string{"/die", "/die?reset"} {
 		for _, body := range []string{"", "hello"} {
 			for _, method := range []string{"GET", "POST"} {
-				r.wantAnswers(4, ":4") // so that the request goes on a connection that has been used
+				for range 4 { // so that the request goes on a connection that has been used
+					must(r.try(r.request(method, "/", strings.NewReader(body))))
+				}
 				req := r.request(method, target, strings.NewReader(body))
 				req.Header.Set("Idempotency-Key", "1")
 				if r.wantProblem(must(r.try(req)), 502); calls.Swap(0) != 1 {
@@ -207,13 +209,17 @@ func TestAConnectionThatClosesAsARequestSetsOutCostsNoError(t *testing.T) {
 	stale := gateway.HideClosesUntilAWrite(r.gateway)
 	r.unstarted(handler).Start()
 	defer r.gateway.CloseIdleUpstreams()
-	for i, body := range []string{"first", "", "hello", strings.Repeat("0123456789", 5000)} {
-		if a := must(r.try(r.request("POST", "/", strings.NewReader(body)))); a.StatusCode != 200 || a.body != body {
+	for i, body := range []string{"first", "", "hello", strings.Repeat("0123456789", 5000), "", "", ""} {
+		method := "POST"
+		if i > 3 {
+			method = "GET"
+		}
+		if a := must(r.try(r.request(method, "/", strings.NewReader(body)))); a.StatusCode != 200 || a.body != body {
 			t.Fatalf("request %d got %d, with %d bytes of %d", i, a.StatusCode, len(a.body), len(body))
 		}
 		<-closed
 	}
-	if states := r.gateway.Upstreams(); stale() == 0 || states[0].Failures != 0 || len(r.all()) != 4 {
+	if states := r.gateway.Upstreams(); stale() == 0 || states[0].Failures != 0 || len(r.all()) != 7 {
 		t.Errorf("after %d closed connections there are %d records, and the states %+v", stale(), len(r.all()), states)
 	}
 }
