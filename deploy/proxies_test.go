@@ -204,7 +204,7 @@ func TestEnvoyAlwaysAsks(t *testing.T) {
 	socket := "@tollbook-" + rand.Text()
 	r := startEnvoy(t, edited(func(text string) string {
 		return strings.NewReplacer(
-			"route: {cluster: api}", "route: {cluster: api, rate_limits: [actions: [request_headers: {header_name: x-absent, descriptor_key: own}]]}",
+			"route: {cluster: api,", "route: {cluster: api, rate_limits: [actions: [request_headers: {header_name: x-absent, descriptor_key: own}]],",
 			"      filter_chains:", "      filter_chains: &chains",
 			"  clusters:", "    - {address: {pipe: {path: '"+socket+"'}}, filter_chains: *chains}\n  clusters:",
 		).Replace(text)

@@ -33,13 +33,20 @@ static_resources:
                         grpc_service: {envoy_grpc: {cluster_name: tollbook}}
                         # Send each at once, since a request holds its concurrency slots until then.
                         buffer_size_bytes: 0
+                      # A gRPC call is billed by these.
+                      additional_request_headers_to_log: [content-type, grpc-timeout]
+                      additional_response_headers_to_log: [content-type, grpc-status]
+                      additional_response_trailers_to_log: [grpc-status]
                 route_config:
                   virtual_hosts:
                     - name: api
                       domains: ["*"]
                       routes:
+                        # By default Envoy cuts off an answer that takes over 15 s in all, or is quiet for 5 minutes.
+                        - match: {prefix: /, grpc: {}}
+                          route: {cluster: api_grpc, timeout: 0s, idle_timeout: 0s}
                         - match: {prefix: /}
-                          route: {cluster: api}
+                          route: {cluster: api, timeout: 0s, idle_timeout: 3600s}
                       # tollbook's take their place.
                       response_headers_to_remove:
                         [x-request-id, ratelimit-policy, ratelimit, x-ratelimit-limit, x-ratelimit-remaining, x-ratelimit-reset]
@@ -55,6 +62,7 @@ static_resources:
                             - request_headers: {header_name: ":method", descriptor_key: method}
                             - request_headers: {header_name: ":path", descriptor_key: path, skip_if_absent: true}
                             - request_headers: {header_name: ":authority", descriptor_key: host, skip_if_absent: true}
+                            - request_headers: {header_name: content-type, descriptor_key: content_type, skip_if_absent: true}
                             - request_headers: {header_name: x-api-key, descriptor_key: key, skip_if_absent: true}
                             - request_headers: {header_name: authorization, descriptor_key: authorization, skip_if_absent: true}
                             # If identity.key_headers names another header, add it to key_headers, and add an action such as:
@@ -203,6 +211,18 @@ static_resources:
           explicit_http_config: {http_protocol_options: {enable_trailers: true}}
       load_assignment:
         cluster_name: api
+        endpoints:
+          - lb_endpoints:
+              - endpoint: {address: {socket_address: {address: 127.0.0.1, port_value: 9000}}}
+    # The upstream of gRPC calls, over HTTP/2.
+    - name: api_grpc
+      connect_timeout: 5s
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+          explicit_http_config: {http2_protocol_options: {}}
+      load_assignment:
+        cluster_name: api_grpc
         endpoints:
           - lb_endpoints:
               - endpoint: {address: {socket_address: {address: 127.0.0.1, port_value: 9000}}}

@@ -42,6 +42,8 @@ type Question struct {
 	AnyHost bool
 	// Preflights says that the proxy gives the client an [Answer] of 204. Otherwise a preflight is an ordinary request.
 	Preflights bool
+	// GRPC says that the request is a gRPC call. A refusal then has a gRPC status in its header, and the message as its body.
+	GRPC bool
 	// GaveUp, if not nil, reports whether the proxy has stopped waiting for the answer.
 	GaveUp func() bool
 
@@ -131,6 +133,9 @@ func (c *Checker) Check(q Question) Answer {
 	var out answerWriter
 	out.answer.Header = http.Header{}
 	r := &response{w: &out, x: x, work: context.Background(), asked: &q}
+	if q.GRPC {
+		r.call = new(grpcCall)
+	}
 	req, refusal := c.request(x, &q)
 	refused := req == nil
 	if refused {

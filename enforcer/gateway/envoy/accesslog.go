@@ -17,6 +17,7 @@ import (
 
 	"github.com/tollbook/tollbook/enforcer/gateway"
 	"github.com/tollbook/tollbook/enforcer/gateway/proxylog"
+	"github.com/tollbook/tollbook/enforcer/gateway/rpcstatus"
 )
 
 // The dynamic metadata of a request. Envoy keeps what the rate limit service returns under
@@ -112,8 +113,25 @@ func outcomeOf(entry *logdata.HTTPAccessLogEntry) gateway.LoggedOutcome {
 	// An upstream that broke off during the body has failed, whatever status it began with. A WebSocket always ends so.
 	flags := common.GetResponseFlags()
 	brokeOff := flags.GetUpstreamConnectionTermination() || flags.GetUpstreamRemoteReset() || flags.GetUpstreamProtocolError()
-	if brokeOff && o.Status != http.StatusSwitchingProtocols && o.Status < http.StatusInternalServerError {
+	switch {
+	case o.Status == http.StatusOK && rpcstatus.IsGRPC(entry.GetRequest().GetRequestHeaders()["content-type"]) && rpcstatus.IsGRPC(response.GetResponseHeaders()["content-type"]):
+		o.Status = callStatus(entry, brokeOff)
+	case brokeOff && o.Status != http.StatusSwitchingProtocols && o.Status < http.StatusInternalServerError:
 		o.Status = http.StatusBadGateway
 	}
 	return o
+}
+
+// callStatus returns the status to record for a gRPC call, by the headers and trailers that the snippet logs.
+func callStatus(entry *logdata.HTTPAccessLogEntry, brokeOff bool) int {
+	response := entry.GetResponse()
+	ending := rpcstatus.Ending{
+		Code: response.GetResponseTrailers()["grpc-status"], Messages: response.GetResponseBodyBytes() > 0,
+		Timeout: entry.GetRequest().GetRequestHeaders()["grpc-timeout"], Elapsed: entry.GetCommonProperties().GetDuration().AsDuration(),
+	}
+	if ending.Code == "" && !ending.Messages {
+		ending.Code = response.GetResponseHeaders()["grpc-status"]
+	}
+	ending.Canceled = ending.Code == "" && !brokeOff
+	return ending.Status()
 }

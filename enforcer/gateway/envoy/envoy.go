@@ -11,6 +11,7 @@
 //	key_headers         the key headers that Envoy sends, with commas; by default those two
 //	any_host            present if every host goes to the same upstream
 //	preflights          present if Envoy answers 204 where the status is that; a preflight's headers come as header:NAME
+//	content_type        Content-Type, so that a gRPC call is refused with a gRPC status
 //	remote_address      the client's address
 //	tenant              a tenant that Envoy has authenticated
 //	outcomes            present if Envoy sends its access log here, with the answer's dynamic metadata
@@ -48,6 +49,7 @@ import (
 
 	"github.com/tollbook/tollbook/enforcer/gateway"
 	"github.com/tollbook/tollbook/enforcer/gateway/proxylog"
+	"github.com/tollbook/tollbook/enforcer/gateway/rpcstatus"
 	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
@@ -128,6 +130,8 @@ func question(req *rls.RateLimitRequest) gateway.Question {
 				q.Header.Set("X-Forwarded-For", value)
 			case "key_headers":
 				q.KeyHeaders = strings.Split(value, ",")
+			case "content_type":
+				q.GRPC = rpcstatus.IsGRPC(value)
 			case "any_host":
 				q.AnyHost = true
 			case "preflights":
