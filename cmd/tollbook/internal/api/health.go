@@ -76,7 +76,7 @@ type healthHandler struct {
 
 func mountHealth(r *router, b *Backend, hot *hotCache) {
 	h := healthHandler{b, hot, &recentProof{prove: func(ctx context.Context) (proof.Proof, error) {
-		return b.Keeper.Prover.ProveAsOf(ctx, books.AllTime(), b.Now().Add(-verifyWait), newStreamWait)
+		return b.Keeper.Prover.ProveAsOf(ctx, books.AllTime(), b.Now().Add(-verifyWait), 0)
 	}}}
 	handle(r, inOutage(operation("GET /fleet", "Give one verdict on the whole installation, with its causes")), h.check)
 }

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -18,8 +19,8 @@ import (
 const (
 	// verifyWait is how long `verify` gives streams by default. The verdict asks for what was written that long ago, and so need not wait.
 	verifyWait = 10 * time.Second
-	// newStreamWait is for a stream that has only just begun to send its first seal.
-	newStreamWait = 3 * time.Second
+	// proofTries is how often a proof is run if records arrive under it.
+	proofTries = 3
 	// proofPatience is how long a verdict waits for its proof. The proof goes on, for the next verdict.
 	proofPatience = 8 * time.Second
 	proofTimeout  = 5 * time.Minute
@@ -63,7 +64,11 @@ func (r *recentProof) run(ctx context.Context) (done keptProof) {
 	ctx, cancel := context.WithTimeout(ctx, proofTimeout)
 	defer cancel()
 	began := time.Now()
-	done.Proof, done.err = r.prove(ctx)
+	for range proofTries {
+		if done.Proof, done.err = r.prove(ctx); !slices.ContainsFunc(done.Gaps, func(g proof.Gap) bool { return g.Cause == proof.Arriving }) {
+			break
+		}
+	}
 	if took := time.Since(began); took > proofPatience {
 		done.expires = time.Now().Add(took)
 		r.slow.Store(&done)
@@ -86,6 +91,8 @@ func proofFindings(result proof.Proof, err error) (findings []Finding) {
 		}
 		f := Finding{Red, "proof", fmt.Sprintf("Stream %s%s is not proven: %s.", g.Stream, where, g.Detail), "`tollbook verify` has the details." + accept}
 		switch {
+		case g.Cause == proof.Arriving:
+			f = Finding{Amber, "proof", "Whether the records are complete is not known, since more kept arriving under the proof.", "Run `tollbook verify`."}
 		case g.Stream == "":
 			f.Detail, f.Advice = "The records are not proven: "+g.Detail+".", "Run `tollbook verify`."
 		case g.Cause == proof.Unrecorded:

@@ -19,24 +19,20 @@ import (
 	"github.com/chromedp/chromedp/kb"
 
 	"github.com/tollbook/tollbook/internal/testengines"
+	"github.com/tollbook/tollbook/internal/testengines/chromium"
 )
 
 var screenshots = flag.String("screenshots", "", "a directory for a wide and a narrow picture of each page that is checked")
 
-// chromium is the one browser of all the tests. It starts when a test first needs it, and TestMain stops it.
+// browser is the one Chromium of all the tests. It starts when a test first needs it, and TestMain stops it.
+// It has one tab, so of the tests that use it only TestPortal may be parallel.
 var (
-	chromium     = sync.OnceValues(startChromium)
 	stopChromium = func() {}
+	browser      = sync.OnceValues(func() (ctx context.Context, err error) {
+		ctx, stopChromium, err = chromium.Launch()
+		return ctx, err
+	})
 )
-
-func startChromium() (context.Context, error) {
-	ctx, stop := chromedp.NewExecAllocator(context.Background(), append(chromedp.DefaultExecAllocatorOptions[:],
-		chromedp.ExecPath("chromium"), chromedp.NoSandbox, chromedp.DisableGPU, chromedp.StartTimeout(2*time.Minute), chromedp.Flag("no-proxy-server", true),
-		chromedp.Flag("host-resolver-rules", "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"))...)
-	stopChromium = stop
-	ctx, _ = chromedp.NewContext(ctx) // it ends with the allocator
-	return ctx, chromedp.Do(ctx)
-}
 
 // tab is a browser's tab. Each sign-in replaces the one before.
 type tab struct {
@@ -47,7 +43,7 @@ type tab struct {
 // newTab fails the test if the browser blocks anything that a page asks for.
 func newTab(t *testing.T) tab {
 	testengines.Need(t, "chromium")
-	ctx, stop := context.WithTimeout(must(chromium()), 2*time.Minute)
+	ctx, stop := context.WithTimeout(must(browser()), 2*time.Minute)
 	messages, done := chromedp.Console(ctx), make(chan struct{})
 	go func() {
 		defer close(done)
@@ -217,6 +213,11 @@ const faults = `[
 	!document.querySelector("h1") && "it has no heading",
 	document.styleSheets.length === 0 && "it has no style",
 	[...document.querySelectorAll("input:not([type=hidden]), select, textarea")].some(e => !e.labels.length) && "a field has no label",
+	[...document.querySelectorAll("a, button, summary")].some(e => !e.textContent.trim() && !e.ariaLabel && !e.hidden) && "a link or a button has no name",
+	document.querySelector("main a:not([href]), [tabindex]:not([tabindex='-1'], [tabindex='0']), :is(button, input, select)[tabindex='-1']") && "the keyboard cannot reach everything in order",
+	[...document.querySelectorAll("main form[method=post]")].some(f => !f.querySelector("[name=_id], [name=next]")) && "a form lacks the shared fields",
+	[...document.forms].some(f => !f.querySelector("button:not([hidden])")) && "a form has no button",
+	new Set([...document.querySelectorAll("[id]")].map(e => e.getAttribute("id"))).size < document.querySelectorAll("[id]").length && "two elements share an id",
 	performance.getEntriesByType("resource").some(r => !r.name.startsWith(location.origin)) && "it loads from elsewhere",
 ].filter(Boolean)`
 
@@ -228,9 +229,13 @@ func (b tab) check(name string, phrases ...string) {
 		for _, fault := range run(b, chromedp.Evaluate[[]string](faults)) {
 			b.Errorf("%s, %d pixels wide: %s", name, width, fault)
 		}
-		if *screenshots != "" {
-			must(0, os.WriteFile(filepath.Join(*screenshots, fmt.Sprintf("%s-%d.png", name, width)), run(b, chromedp.FullScreenshot(100)), 0o600))
-		}
+		b.picture(fmt.Sprint(name, "-", width))
 	}
 	b.want(phrases...)
+}
+
+func (b tab) picture(name string) {
+	if *screenshots != "" {
+		must(0, os.WriteFile(filepath.Join(*screenshots, name+".png"), run(b, chromedp.FullScreenshot(100)), 0o600))
+	}
 }

@@ -7,6 +7,7 @@ import (
 )
 
 func TestAContractIsOnTheInvoiceAndFinanceCanTryOtherPrices(t *testing.T) {
+	t.Parallel()
 	s := booksIn(t, t.TempDir())
 	finance := withToken(t, s.Address.Admin, s.token(t, `{"role":"finance"}`))
 	form := url.Values{"csrf": {finance.csrf()}, "period": {"2015-05"}, "prices": {"plans: {team: {price: {currency: USD, base: 5000}}}"}}

@@ -43,7 +43,9 @@ plans: {crowd: {tier: free}}
 tenants: {busy: {plan: crowd, applications: {web: {credentials: {web-1: {key_sha256: `+digest("busy")+`}}}}}}`)
 	var shed int
 	testengines.Eventually(b, "a tenant is among the busiest", func() bool {
-		shed += len(s.traffic("busy", "/v1/reports", 50))
+		if shed < 150 {
+			shed += len(s.traffic("busy", "/v1/reports", 50))
+		}
 		return slices.ContainsFunc(decoded[api.NodeList](s.call(b.T, "GET /v1/nodes", "")).HotTenants, func(t books.TenantShare) bool { return t.Tenant == "busy" })
 	})
 	s.settle(b.T)

@@ -22,6 +22,7 @@ func (s *site) countedRefusals() uint64 {
 }
 
 func TestRefusalsThatWereOnlyCountedReachTheTenantAndFinance(t *testing.T) {
+	t.Parallel()
 	upstream := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
 	t.Cleanup(upstream.Close)
 	cfg, _, err := config.Parse("test", fmt.Appendf(nil, `

@@ -27,6 +27,7 @@ func booksIn(t *testing.T, dir string) *site {
 }
 
 func TestAPeriodsProofCoversEachTenantsOwnMonth(t *testing.T) {
+	t.Parallel()
 	s := booksIn(t, t.TempDir())
 	s.call(t, "POST /v1/periods/2015-04/close", "")
 	// It is June in UTC, and still May in New York.
@@ -51,6 +52,7 @@ func TestAPeriodsProofCoversEachTenantsOwnMonth(t *testing.T) {
 }
 
 func TestOnlyAMonthThatHasEndedIsCalledComplete(t *testing.T) {
+	t.Parallel()
 	s := booksIn(t, t.TempDir())
 	finance := withToken(t, s.Address.Admin, s.Token)
 	finance.get(200, "period?period=2015-05", `Proof <span class="tag good">complete<`)
@@ -65,6 +67,7 @@ func closeForm(finance visitor, total string) url.Values {
 }
 
 func TestThePortalClosesOnlyAtTheAmountsThatItShowed(t *testing.T) {
+	t.Parallel()
 	s := booksIn(t, t.TempDir())
 	finance := withToken(t, s.Address.Admin, s.token(t, `{"role":"finance"}`))
 	stale := closeForm(finance, "4,905.50")
@@ -84,6 +87,7 @@ func TestThePortalClosesOnlyAtTheAmountsThatItShowed(t *testing.T) {
 }
 
 func TestAPeriodIsItsTenantsOwnWhereverItIsNamed(t *testing.T) {
+	t.Parallel()
 	s := booksIn(t, t.TempDir())
 	s.call(t, "PUT /v1/tenants/signed", `{"plan":"team","starts":"2015-05-10","billing_day":15}`, "If-None-Match: *")
 	s.call(t, "PUT /v1/tenants/signed/applications/web", `{}`, "If-None-Match: *")

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/chromedp/chromedp"
+	"github.com/chromedp/chromedp/kb"
 
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/testengines"
@@ -45,6 +46,10 @@ tenants:
 	})
 
 	b.open(must(s.PortalLink(b.Context(), "curious", time.Minute)))
+	run(b, chromedp.EmulateViewport(360, 640))
+	run(b, chromedp.Evaluate[chromedp.Void](`document.querySelector("button.menu").focus()`))
+	run(b, chromedp.KeyEvent(kb.Enter))
+	b.picture("menu-360")
 	b.press("Requests")
 	b.want("allowed hung up")
 	b.submit("Find", "id", left.Records[0].RequestID)
