@@ -6,6 +6,7 @@ import (
 	"flag"
 	"fmt"
 	"net/http"
+	"net/url"
 	"os"
 	"path/filepath"
 	"strings"
@@ -221,12 +222,24 @@ const faults = `[
 	performance.getEntriesByType("resource").some(r => !r.name.startsWith(location.origin)) && "it loads from elsewhere",
 ].filter(Boolean)`
 
+// withAllOpen evaluates faults with every fold of the page open, and then closes those that were closed.
+const withAllOpen = `{
+	const closed = document.querySelectorAll("details:not([open])");
+	closed.forEach(e => e.open = true);
+	const found = ` + faults + `;
+	closed.forEach(e => e.open = false);
+	found }`
+
+// checked has the path of each page that has been checked, so that the walk need not show it again.
+var checked = map[string]bool{}
+
 // check holds the page to its phrases, and to what every page must be on a phone and on a desk.
 func (b tab) check(name string, phrases ...string) {
 	b.Helper()
+	checked[must(url.Parse(run(b, chromedp.Location()))).Path] = true
 	for _, width := range []int64{360, 1200} {
 		run(b, chromedp.EmulateViewport(width, 640))
-		for _, fault := range run(b, chromedp.Evaluate[[]string](faults)) {
+		for _, fault := range run(b, chromedp.Evaluate[[]string](withAllOpen)) {
 			b.Errorf("%s, %d pixels wide: %s", name, width, fault)
 		}
 		b.picture(fmt.Sprint(name, "-", width))

@@ -264,6 +264,7 @@ func job(name string, test func(*site, tab)) bool {
 
 // TestPortal shares one server. Its parts run in order, and some use what finance has closed.
 func TestPortal(t *testing.T) {
+	t.Parallel()
 	s := newSite(t)
 	t.Run("in Chromium", func(t *testing.T) {
 		for _, part := range []browserJob{
@@ -291,4 +292,5 @@ func TestPortal(t *testing.T) {
 		t.Run(j.name, func(t *testing.T) { j.test(s, newTab(t)) })
 	}
 	t.Run("one tenant's flood leaves another alone", s.limitTheRate)
+	t.Run("every page and form follows the shared rules", s.walkEveryPage)
 }

@@ -7,6 +7,7 @@ import (
 )
 
 func TestThePortalAndTheExportsSayThatAnInvoiceIsVoid(t *testing.T) {
+	t.Parallel()
 	s := booksIn(t, t.TempDir())
 	s.call(t, "POST /v1/periods/2015-05/close", "")
 	s.call(t, "POST /v1/invoices/INV-000001/credits", `{"id":"c","amount":"5.00","reason":"outage"}`)

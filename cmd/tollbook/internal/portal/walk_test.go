@@ -13,7 +13,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/chromedp/chromedp"
+	"github.com/sourcegraph/conc/iter"
 	"golang.org/x/net/html"
 )
 
@@ -23,7 +23,7 @@ const visitsPerPage = 2
 // walk is what the roles have met so far.
 type walk struct {
 	*site
-	shown map[string]bool // the paths that a browser has checked
+	pages map[string]bool // by path
 	forms []walkedForm    // one for each action that a tenant has, and each that staff have
 }
 
@@ -37,19 +37,17 @@ type walkedForm struct {
 
 // walkEveryPage comes last, since it sends every form.
 func (s *site) walkEveryPage(t *testing.T) {
-	w := &walk{site: s, shown: map[string]bool{}}
+	w := &walk{site: s, pages: map[string]bool{}}
 	for _, role := range []struct{ name, token string }{
 		{"tenant", s.token(t, `{"role":"tenant","tenant":"contoso"}`)}, {"owner", s.token(t, `{"role":"owner","services":["orders"]}`)},
 		{"finance", s.token(t, `{"role":"finance"}`)}, {"admin", s.Token},
 	} {
 		w.follow(t, role.name, role.token)
 	}
-	if len(w.shown) < 20 || len(w.forms) < 10 {
-		t.Fatalf("the walk found only %d forms, and the pages %v", len(w.forms), w.shown)
+	if len(w.pages) < 20 || len(w.forms) < 10 {
+		t.Fatalf("the walk found only %d forms, and the pages %v", len(w.forms), w.pages)
 	}
-	for _, form := range w.forms {
-		form.wantKept(t)
-	}
+	iter.Iterator[walkedForm]{MaxGoroutines: 4}.ForEach(w.forms, func(form *walkedForm) { form.wantKept(t) })
 	for _, form := range w.forms {
 		form.wantDoneOnce(t, form.values)
 	}
@@ -77,13 +75,30 @@ func parsed(body string) *html.Node { return must(html.Parse(strings.NewReader(b
 
 // follow opens what a role can reach from its first page. No link that it is shown may fail.
 func (w *walk) follow(t *testing.T, role, token string) {
-	v, b := withToken(t, w.Address.Admin, token), newTab(t)
-	b.signIn(w.Address.Admin, token)
-	type link struct{ to, from string }
-	queue, shapes := []link{{"/portal/", "the sign-in"}}, map[string][]string{}
+	v, b := withToken(t, w.Address.Admin, token), sync.OnceValue(func() tab {
+		b := newTab(t)
+		b.signIn(w.Address.Admin, token)
+		return b
+	})
+	type link struct {
+		to, from string
+		got      chan answer
+	}
+	// Some pages wait for a proof, so several are fetched at once.
+	turns := make(chan struct{}, 4)
+	open := func(to, from string) link {
+		got := make(chan answer, 1)
+		go func() {
+			turns <- struct{}{}
+			got <- fetch(v.via, http.MethodGet, v.origin+to, "")
+			<-turns
+		}()
+		return link{to, from, got}
+	}
+	queue, shapes := []link{open("/portal/", "the sign-in")}, map[string][]string{}
 	for ; len(queue) > 0; queue = queue[1:] {
 		at := queue[0]
-		got := fetch(v.via, http.MethodGet, v.origin+at.to, "")
+		got := <-at.got
 		if got.status != http.StatusOK {
 			t.Errorf("%s: %s links to %s, which answers %d", role, at.from, at.to, got.status)
 			continue
@@ -91,11 +106,9 @@ func (w *walk) follow(t *testing.T, role, token string) {
 		if !strings.Contains(got.body, `class="signed-in"`) {
 			continue // a download or a document
 		}
-		if key := fmt.Sprint(role == "tenant", got.path); !w.shown[key] {
-			w.shown[key] = true
-			b.open(v.origin + at.to)
-			run(b, chromedp.Evaluate[chromedp.Void](`document.querySelectorAll("details").forEach(e => e.open = true)`))
-			b.check("walk-" + role + "-" + strings.TrimPrefix(got.path, "/portal/"))
+		if w.pages[got.path] = true; !checked[got.path] {
+			b().open(v.origin + at.to)
+			b().check("walk-" + strings.TrimPrefix(got.path, "/portal/"))
 		}
 		document := parsed(got.body)
 		for _, a := range elements(document, "a") {
@@ -107,7 +120,7 @@ func (w *walk) follow(t *testing.T, role, token string) {
 				t.Errorf("%s has the link %s, which does not say whose it is", at.to, to)
 			}
 			if shape := fmt.Sprint(slices.Sorted(maps.Keys(to.Query()))); len(shapes[to.Path]) < visitsPerPage && !slices.Contains(shapes[to.Path], shape) {
-				shapes[to.Path], queue = append(shapes[to.Path], shape), append(queue, link{to.RequestURI(), at.to})
+				shapes[to.Path], queue = append(shapes[to.Path], shape), append(queue, open(to.RequestURI(), at.to))
 			}
 		}
 		for _, element := range elements(document, "form") {
