@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"net/http"
 	"strings"
 	"sync"
 )
@@ -15,8 +16,8 @@ var copyBuffers = sync.Pool{New: func() any { return new([copyBufferBytes]byte) 
 
 // Get implements [httputil.BufferPool] for the body of the upstream's response.
 func (p *proxiedRequest) Get() []byte {
-	if res := p.response.upstream; res.ContentLength < 0 && isEventStream(res.Header["Content-Type"]) {
-		return make([]byte, eventBufferBytes)
+	if size := bufferBytesFor(p.response.upstream); size != copyBufferBytes {
+		return make([]byte, size)
 	}
 	return copyBuffers.Get().(*[copyBufferBytes]byte)[:]
 }
@@ -28,6 +29,12 @@ func (*proxiedRequest) Put(buffer []byte) {
 	}
 }
 
-func isEventStream(contentType []string) bool {
-	return len(contentType) > 0 && (strings.HasPrefix(contentType[0], "text/event-stream") || strings.HasPrefix(contentType[0], "application/x-ndjson"))
+// bufferBytesFor returns the size of the pieces in which to read a response's body.
+func bufferBytesFor(res *http.Response) int {
+	if res.ContentLength < 0 {
+		if kind := res.Header.Get("Content-Type"); strings.HasPrefix(kind, "text/event-stream") || strings.HasPrefix(kind, "application/x-ndjson") {
+			return eventBufferBytes
+		}
+	}
+	return copyBufferBytes
 }

@@ -21,9 +21,10 @@ const (
 
 // readAheadBody is an upstream's body. It is read only as the client needs it until that proves slow, and then as fast as it comes.
 type readAheadBody struct {
-	source  io.ReadCloser
-	unread  int64         // of the source's declared length; negative if it has none
-	allHeld *atomic.Int64 // the bytes that all of the gateway's bodies hold
+	source     io.ReadCloser
+	unread     int64         // of the source's declared length; negative if it has none
+	allHeld    *atomic.Int64 // the bytes that all of the gateway's bodies hold
+	pieceBytes int
 
 	// The time between two reads is the client's. The timer fires when that has used up the patience.
 	timer    *time.Timer
@@ -42,7 +43,7 @@ type readAheadBody struct {
 }
 
 func newReadAheadBody(res *http.Response, allHeld *atomic.Int64) *readAheadBody {
-	b := &readAheadBody{source: res.Body, unread: res.ContentLength, allHeld: allHeld, patience: readAheadAfter, lastRead: time.Now()}
+	b := &readAheadBody{source: res.Body, unread: res.ContentLength, allHeld: allHeld, pieceBytes: bufferBytesFor(res), patience: readAheadAfter, lastRead: time.Now()}
 	b.changed.L = &b.mu
 	b.timer = time.AfterFunc(b.patience, b.goAhead)
 	return b
@@ -90,7 +91,7 @@ func (b *readAheadBody) goAhead() {
 }
 
 func (b *readAheadBody) fill() {
-	piece := make([]byte, copyBufferBytes)
+	piece := make([]byte, b.pieceBytes)
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for b.err == nil && !b.closed {

@@ -123,6 +123,10 @@ func (g *gatewayRole) start(ctx context.Context) (err error) {
 	}
 	g.takeOutcomes()
 	g.ports.budget.SetGateway(connections.Gateway{Trusts: g.node.TrustsProxy, CloseIdleUpstreams: g.node.CloseIdleUpstreams})
+	g.background(func(ctx context.Context) error {
+		limitGarbage(ctx, g.node.InFlight)
+		return nil
+	})
 	g.serve(proxy)
 	return nil
 }
