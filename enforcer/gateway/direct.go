@@ -39,7 +39,10 @@ func (s *sender) tryDirect(out *http.Request) (*http.Response, error) {
 		return nil, err
 	}
 	c := s.direct.take(address)
-	if s.reused = c != nil; !s.reused {
+	var idle time.Duration
+	if s.reused = c != nil; s.reused {
+		idle = time.Since(c.idleSince)
+	} else {
 		s.connecting = true
 		conn, err := s.dial(ctx)
 		if err != nil {
@@ -47,7 +50,8 @@ func (s *sender) tryDirect(out *http.Request) (*http.Response, error) {
 		}
 		c = newDirectConn(conn.(*upstreamConn), address)
 	}
-	s.connecting, s.connected, s.conn, s.connOffset = false, true, c.upstreamConn, c.written.Load()
+	s.connecting, s.connected = false, true
+	s.use(c.upstreamConn, idle)
 	s.response.delivered.Store(true) // if the try fails, blame looks closer
 	body := &directBody{conns: s.direct, conn: c, unwatch: context.AfterFunc(ctx, c.close)}
 	res, err := c.exchange(out, s.deadline.timeout)

@@ -53,7 +53,8 @@ type upstream struct {
 	service string
 	url     *url.URL
 	// health is apart for each protocol. Many servers speak only one, and a client must not get them skipped by using the other.
-	health [protocolCount]health
+	health    [protocolCount]health
+	idleLimit idleLimit
 }
 
 type health struct {

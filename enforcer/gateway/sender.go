@@ -17,7 +17,8 @@ import (
 	"github.com/tollbook/tollbook/internal/connections"
 )
 
-// maxStaleConns is how many connections that were closed while idle a request may meet without using up a try.
+// maxStaleConns is how many old HTTP/2 connections a request may fail to be sent on without using up a try.
+// HTTP/1 needs no bound, since each such failure closes a connection.
 const maxStaleConns = 8
 
 var (
@@ -42,6 +43,7 @@ type sender struct {
 	connecting, connected, reused bool
 	conn                          *upstreamConn // nil unless the try has an HTTP/1 connection
 	connOffset                    int64         // of the request, in what was written to conn
+	idle                          time.Duration // how long conn had been
 }
 
 type senderKey struct{}
@@ -77,7 +79,10 @@ func (s *sender) RoundTrip(out *http.Request) (*http.Response, error) {
 		if !s.blame(out.Context(), err) {
 			return nil, err
 		}
-		if stale++; !s.reused || stale > maxStaleConns {
+		if s.conn == nil {
+			stale++
+		}
+		if !s.reused || stale > maxStaleConns {
 			next := s.pool.pick(s.over, &s.tried)
 			if next == nil {
 				return nil, err
@@ -95,7 +100,7 @@ func (s *sender) RoundTrip(out *http.Request) (*http.Response, error) {
 }
 
 func (s *sender) try(out *http.Request) (*http.Response, error) {
-	s.connecting, s.connected, s.reused, s.conn = false, false, false, nil
+	s.connecting, s.connected, s.reused, s.conn, s.idle = false, false, false, nil, 0
 	if s.direct != nil {
 		return s.tryDirect(out)
 	}
@@ -124,7 +129,9 @@ func (s *sender) blame(ctx context.Context, err error) (mayRetry bool) {
 	case ctx.Err() != nil, s.body != nil && s.body.failed(), s.response.call.pastDeadline():
 		return false // the client's doing
 	case s.conn != nil:
-		delivered.Store(s.conn.deliveredPast(s.connOffset))
+		if delivered.Store(s.conn.deliveredPast(s.connOffset)); !delivered.Load() || s.conn.reset.Load() {
+			s.upstream.idleLimit.learn(s.idle)
+		}
 	}
 	switch {
 	case delivered.Load() && s.response.preflight:
@@ -155,11 +162,21 @@ func beforeEachConnection(req *http.Request) (*url.URL, error) {
 func (s *sender) gotConn(info httptrace.GotConnInfo) {
 	s.connecting, s.connected, s.reused = false, true, info.Reused
 	if conn, http2 := connUnder(info.Conn, s.over); !http2 {
-		s.conn, s.connOffset = conn, conn.written.Load()
+		s.use(conn, info.IdleTime)
 	} else if !info.Reused {
 		conn.failWhenUnacknowledged()
 	}
 	s.deadline.begin()
+}
+
+// use notes the HTTP/1 connection of a try. If the upstream may be about to close it, it is closed
+// now, so that the try fails with nothing sent and another follows.
+func (s *sender) use(conn *upstreamConn, idle time.Duration) {
+	if s.conn, s.connOffset = conn, conn.written.Load(); s.upstream.idleLimit.isNear(idle) {
+		_ = conn.Close() // it fails only if it is closed already
+	} else {
+		s.idle = idle
+	}
 }
 
 // headerDeadline cancels a request whose upstream is silent for too long before the response's header. It

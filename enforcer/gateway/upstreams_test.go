@@ -10,6 +10,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -221,6 +222,28 @@ func TestAConnectionThatClosesAsARequestSetsOutCostsNoError(t *testing.T) {
 	}
 	if states := r.gateway.Upstreams(); stale() == 0 || states[0].Failures != 0 || len(r.all()) != 7 {
 		t.Errorf("after %d closed connections there are %d records, and the states %+v", stale(), len(r.all()), states)
+	}
+}
+
+func TestAnUpstreamThatResetsIdleConnectionsDoesNotFailRequestAfterRequest(t *testing.T) {
+	for _, method := range []string{"GET", "POST"} {
+		// Each second request on a connection comes just as the upstream gives it up.
+		var used sync.Map
+		r := balancing(t, upstream(t, func(w http.ResponseWriter, req *http.Request) {
+			if _, again := used.LoadOrStore(req.RemoteAddr, nil); again {
+				conn, _, _ := w.(http.Hijacker).Hijack()
+				_, _ = conn.(*net.TCPConn).SetLinger(0), conn.Close()
+			}
+		}))
+		for sent, inARow := 0, 0; inARow < 3; sent++ {
+			if sent == 100 {
+				t.Fatalf("no three of 100 %s requests in a row were served", method)
+			}
+			time.Sleep(20 * time.Millisecond)
+			if inARow++; must(r.try(r.request(method, "/", nil))).StatusCode != http.StatusOK {
+				inARow = 0
+			}
+		}
 	}
 }
 
