@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"net/http"
 	"net/url"
 	"reflect"
@@ -187,6 +188,10 @@ func (c caller) permit(change controldb.Change) error {
 	// Each of these decides which service gets a request, and so could take another's.
 	if change.Before == nil || change.After == nil || !slices.Equal(was.Hosts, is.Hosts) || len(is.Hosts) == 0 && !reflect.DeepEqual(was.Routes, is.Routes) {
 		return huma.Error403Forbidden("only an admin may create or delete a service, change its hosts, or change the routes of one that has no hosts")
+	}
+	// Either would let an owner have a gateway's secret sent to a host of their own.
+	if !maps.Equal(was.UpstreamHeaders, is.UpstreamHeaders) || len(is.UpstreamHeaders) > 0 && !slices.Equal(was.Upstream, is.Upstream) {
+		return huma.Error403Forbidden("only an admin may change a service's upstream_headers, or the upstream of a service that has them")
 	}
 	return nil
 }
