@@ -228,6 +228,9 @@ func firstKeyNotices(current, next *rules.Snapshot) []string {
 	if current.ChecksKeys() || !next.ChecksKeys() || identity != nil && len(identity.KeyHeaders) > 0 {
 		return nil
 	}
+	if len(next.Issuers()) > 0 { // bearer tokens are tollbook's already
+		return []string{"this is the first API key: from now on a request gets 401 if it has an X-Api-Key that is not one of tollbook's keys"}
+	}
 	return []string{"this is the first API key: from now on a request gets 401 if its X-Api-Key, or else its Authorization: Bearer, " +
 		"is not one of tollbook's keys; if callers send bearer tokens meant for the upstream, set identity.key_headers to [X-Api-Key]"}
 }

@@ -137,6 +137,10 @@ func refusalReason(r books.Reason) string {
 			return "the account was suspended"
 		case enforcer.PolicyExpiredKey:
 			return "the key had expired"
+		case enforcer.PolicyExpiredToken:
+			return "the token had expired"
+		case enforcer.PolicyIssuerUnavailable:
+			return "an outage on our side kept us from checking the token"
 		}
 		return "the credential was missing or not valid"
 	case schemas.ScopeConcurrency:
