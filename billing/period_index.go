@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/tollbook/tollbook/internal/civil"
@@ -53,6 +54,15 @@ func (x *PeriodIndex) Version(p Period) PeriodVersion {
 	v := x.versions[p]
 	v.restores = x.restores
 	return v
+}
+
+// IsCurrent reports whether every period still has the version that an index gives.
+func (l *Ledger) IsCurrent(ctx context.Context, x *PeriodIndex) (bool, error) {
+	now := PeriodIndex{versions: map[Period]PeriodVersion{}}
+	if err := now.readVersions(ctx, l.db); err != nil {
+		return false, fmt.Errorf("control store: %w", err)
+	}
+	return now.restores == x.restores && maps.Equal(now.versions, x.versions), nil
 }
 
 // PeriodIndex reads the index as it is now.

@@ -27,6 +27,7 @@ import (
 	"github.com/tollbook/tollbook/billing/webhook"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/events"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs"
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/overview"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/signin"
 	"github.com/tollbook/tollbook/consumers"
 	"github.com/tollbook/tollbook/consumers/books"
@@ -45,6 +46,8 @@ type Backend struct {
 	Events *events.Intake
 	Ledger *billing.Ledger
 	Outbox *webhook.Outbox
+	// Overview answers for all tenants at once.
+	Overview *overview.Reader
 
 	Auth Authenticator
 	// Issuer is the seller that exports name. It may be empty.
@@ -72,7 +75,7 @@ type Backend struct {
 // Mount adds every route, and /openapi.json, to mux.
 func Mount(mux *http.ServeMux, b *Backend) huma.API {
 	return mount(&router{logger: b.Logger, maxRows: math.MaxInt}, mux, b,
-		mountUsage, mountProof, mountBilling, mountStatements, mountTerms, mountComparison, mountBalances, mountExclusions, mountExports, mountPushes, mountWebhooks, mountLogs, mountEvents, mountEventFiles, mountConfig, mountEnforcement, mountObjects,
+		mountUsage, mountProof, mountBilling, mountStatements, mountTerms, mountComparison, mountOverview, mountBalances, mountExclusions, mountExports, mountPushes, mountWebhooks, mountLogs, mountEvents, mountEventFiles, mountConfig, mountEnforcement, mountObjects,
 		mountRules, mountRollouts, mountTenants, mountSuspension, mountSignUps, mountLimits, mountKeys, mountLines, mountCaps, mountLinks, mountSecrets, mountNodes, mountSnapshot, mountShards, mountBackup)
 }
 

@@ -9,6 +9,7 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/overview"
 	"github.com/tollbook/tollbook/enforcer/control/tokens"
 )
 
@@ -112,10 +113,12 @@ type billingHandlers struct {
 	tenants tenantDirectory
 	drain   func(context.Context) error
 	closed  func(billing.Result, error)
+	// overview may be showing the amounts of a preview that a close has refused.
+	overview *overview.Reader
 }
 
 func mountBilling(r *router, b *Backend) {
-	h := billingHandlers{b.Ledger, tenantsOf(b), b.Drain, b.Closed}
+	h := billingHandlers{b.Ledger, tenantsOf(b), b.Drain, b.Closed, b.Overview}
 	handleWithInvoices(r, operation("POST /periods/{period}/close", "Invoice each tenant whose period has ended and is proven", tokens.RoleFinance), h.closePeriod)
 	handleWithInvoices(r, operation("GET /periods/{period}/preview", "Price what has arrived, and issue nothing", tokens.RoleFinance), h.preview)
 	handle(r, objectOperation("GET /tenants/{id}/estimates/{period}", "Price what has arrived of a tenant's period", tokens.RoleFinance, tokens.RoleTenant), h.estimate)
@@ -150,6 +153,9 @@ func (h billingHandlers) closePeriod(ctx context.Context, in *closeRequest, add 
 	}
 	req.Wait = waitForSpool(ctx, h.drain, in.WaitMS)
 	result, err = closePeriods(ctx, req)
+	if errors.Is(err, billing.ErrNotApproved) {
+		h.overview.Forget(req.Period)
+	}
 	if h.closed != nil && !errors.Is(err, billing.ErrInvalid) && !errors.Is(err, billing.ErrNotFound) && !errors.Is(err, billing.ErrNotApproved) {
 		h.closed(result, err)
 	}

@@ -101,8 +101,12 @@ type limitHandlers struct {
 	logger    *slog.Logger
 }
 
+func limitHandlersOf(b *Backend) limitHandlers {
+	return limitHandlers{tenantsOf(b), b.Gate, b.Warehouse, b.Ledger, b.Control, b.Logger}
+}
+
 func mountLimits(r *router, b *Backend) {
-	h := limitHandlers{tenantsOf(b), b.Gate, b.Warehouse, b.Ledger, b.Control, b.Logger}
+	h := limitHandlersOf(b)
 	handle(r, objectOperation("GET /tenants/{id}/limits", "Show every limit that applies to a tenant, and what is left of each", tokens.RoleFinance, tokens.RoleTenant), h.limits)
 }
 

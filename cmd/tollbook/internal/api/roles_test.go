@@ -96,6 +96,14 @@ var routeRoles = map[string]string{
 	"POST /v1/webhooks/retry":         "finance",
 	"POST /v1/webhooks/{event}/retry": "finance",
 
+	"GET /v1/periods":                 "finance",
+	"GET /v1/periods/{period}":        "finance",
+	"GET /v1/periods/{period}/pushes": "finance",
+	"GET /v1/directory":               "finance",
+	"GET /v1/search":                  "finance",
+	"GET /v1/attention":               "finance",
+	"GET /v1/reconcile/file":          "finance",
+
 	"GET /v1/settings":            "",
 	"PUT /v1/settings":            "",
 	"GET /v1/settings/versions":   "",
@@ -220,7 +228,7 @@ func TestEveryRouteWithEveryRole(t *testing.T) {
 		"{application}", "web", "{credential}", "other", "{stream}", "none",
 		"{period}", "2015-05", "{number}", "INV-000001", "{line}", "INV-000001.2", "/rollback", "/rollback?to=1",
 		"/exports", "/exports?period=2015-05", "{event}", "none", "{grant}", "none",
-		"/verify", "/verify?wait_ms=0", "/reconcile", "/reconcile?wait_ms=0", "/backups", "/backups?refused=1")
+		"/verify", "/verify?wait_ms=0", "/reconcile/file", "/reconcile/file?wait_ms=0", "/reconcile", "/reconcile?wait_ms=0", "/backups", "/backups?refused=1")
 	for _, pattern := range slices.Sorted(maps.Keys(routeRoles)) {
 		op := ops[pattern]
 		if op == nil {

@@ -19,6 +19,7 @@ import (
 
 func billCommand(conn *connector, out *printer) *cobra.Command {
 	return group("bill", "Close periods into invoices, and explain them",
+		periodsCommand(conn), periodCommand(conn), revenueCommand(conn),
 		quoteCommand(out), previewCommand(conn, out), conn.issuing(closeCommand(conn, out)), invoicesCommand(conn, out), explainCommand(conn), statementCommand(conn),
 		conn.issuing(creditCommand(conn)), conn.issuing(voidCommand(conn)), pushCommand(conn), exportCommand(conn, out), numbersCommand(conn), confirmCommand(conn))
 }

@@ -72,7 +72,7 @@ func rootCommand(conn *connector, out *printer, log *logSettings) *cobra.Command
 		demoCommand(out, log), initCommand(out), serveCommand(conn, out, log), doctorCommand(conn, out, log), simulateCommand(out),
 		replayCommand(conn, out), importCommand(conn, out), eventsCommand(conn, out), backupCommand(conn), restoreCommand(conn, out, log),
 		usageCommand(conn), historyCommand(conn), verifyCommand(conn), streamsCommand(conn), deadLettersCommand(conn), shardsCommand(conn), topicCommand(out),
-		billCommand(conn, out), balanceCommand(conn), reconcileCommand(conn, out), webhooksCommand(conn),
+		billCommand(conn, out), balanceCommand(conn), searchCommand(conn), reconcileCommand(conn, out), webhooksCommand(conn),
 		applyCommand(conn, out), rulesCommand(conn), rolloutsCommand(conn), enforceCommand(conn), fleetCommand(conn), nodesCommand(conn), rightsCommand(conn),
 		tenantsCommand(conn), keysCommand(conn, out), tokensCommand(conn), portalCommand(conn), auditCommand(conn))
 	root.Long = root.Short + `.

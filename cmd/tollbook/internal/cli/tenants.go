@@ -25,7 +25,7 @@ func tenantsCommand(conn *connector) *cobra.Command {
 	}, get[api.TenantLimits](o.path()+"/limits", nil), limitsView)
 	remove := o.delete()
 	remove.Short = "Delete a tenant, and revoke its keys and tokens for good; its invoices and usage stay"
-	return group("tenants", "Manage tenants", o.list("external-id"), o.get(), signUpCommand(conn), o.put(), remove, o.versions(), o.rollBack(),
+	return group("tenants", "Manage tenants", o.list("external-id"), findTenantsCommand(conn), attentionCommand(conn), o.get(), signUpCommand(conn), o.put(), remove, o.versions(), o.rollBack(),
 		suspendCommand(conn), resumeCommand(conn), limits, spendCommand(conn), capCommand(conn), termsCommand(conn), planCommand(conn), contractCommand(conn))
 }
 

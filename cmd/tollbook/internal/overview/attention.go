@@ -153,7 +153,7 @@ func (r *Reader) sharesUsed(ctx context.Context) (map[string]float64, error) {
 		applying, _ := snapshot.Applying(principals, &st)
 		for _, a := range applying {
 			if q := a.Quota; q.Per != "" && !q.IsBalance() && a.Tenant != "" {
-				from, to := st.Bounds(q.Per, now)
+				from, to := q.Calendar(st.Calendar).Bounds(q.Per, now)
 				question := allocator.Question{Subject: allocator.Subject{Selector: a.Selector, Meter: q.Meter}, FromUS: from.UnixMicro(), ToUS: to.UnixMicro()}
 				questions, sizes = append(questions, question), append(sizes, q.Size)
 			}

@@ -22,13 +22,17 @@ type workers struct {
 func (w *workers) start(work func(context.Context)) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	if w.ctx.Err() != nil {
+		go work(w.ctx)
+		return
+	}
 	w.running.Go(func() { work(w.ctx) })
 }
 
 func (w *workers) close() {
-	w.stop()
 	w.mu.Lock()
-	defer w.mu.Unlock()
+	w.stop()
+	w.mu.Unlock()
 	w.running.Wait()
 }
 

@@ -92,6 +92,23 @@ func (r *Reader) ask(ctx context.Context, quick bool) (q question, err error) {
 	return q, nil
 }
 
+// askSteadily asks again if a close, a credit note or a void came meanwhile. An invoice could otherwise count both as an estimate and as issued.
+func askSteadily[T any](ctx context.Context, r *Reader, quick bool, answer func(question) (T, error)) (out T, err error) {
+	for range 3 {
+		var q question
+		if q, err = r.ask(ctx, quick); err != nil {
+			return out, err
+		}
+		if out, err = answer(q); err != nil {
+			return out, err
+		}
+		if steady, err := r.ledger.IsCurrent(ctx, q.index); steady || err != nil {
+			return out, err
+		}
+	}
+	return out, nil
+}
+
 // Part names a part of an answer.
 type Part string
 

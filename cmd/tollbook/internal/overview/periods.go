@@ -42,6 +42,11 @@ type Summary struct {
 // AllInvoices counts those that are issued and those that are not yet.
 func (s Summary) AllInvoices() int { return s.Issued + s.NotIssued }
 
+// HasRevenue reports whether all the parts that revenue is made of are there.
+func (s Summary) HasRevenue() bool {
+	return !s.Lacks(PartIssued) && (s.State == Closed || !s.Lacks(PartEstimate))
+}
+
 // parts is what has been read of a period.
 type parts struct {
 	period   billing.Period
@@ -121,11 +126,11 @@ type PeriodList struct {
 
 // Periods lists those of up to so many months before one, or of the last. It has every period that has records, a close or anything due.
 func (r *Reader) Periods(ctx context.Context, before billing.Period, months int, quick bool) (PeriodList, error) {
+	return askSteadily(ctx, r, quick, func(q question) (PeriodList, error) { return r.listPeriods(ctx, q, before, months), nil })
+}
+
+func (r *Reader) listPeriods(ctx context.Context, q question, before billing.Period, months int) PeriodList {
 	list := PeriodList{Periods: []Summary{}}
-	q, err := r.ask(ctx, quick)
-	if err != nil {
-		return list, err
-	}
 	candidates := slices.DeleteFunc(slices.Clone(q.index.Months), func(m billing.IndexedMonth) bool { return before != "" && m.Period >= before })
 	if len(candidates) > months {
 		candidates, list.Next = candidates[:months], string(candidates[months-1].Period)
@@ -135,7 +140,7 @@ func (r *Reader) Periods(ctx context.Context, before billing.Period, months int,
 	for i := range list.Periods {
 		list.add(list.Periods[i].Freshness)
 	}
-	return list, ctx.Err()
+	return list
 }
 
 // month returns the periods to list that start in a month, the last first.
@@ -233,10 +238,10 @@ var invoiceOrders = map[string]func(a, b *InvoiceEntry) int{
 
 // Period reads any period, listed or not.
 func (r *Reader) Period(ctx context.Context, p billing.Period, pick InvoiceQuery, quick bool) (Period, error) {
-	q, err := r.ask(ctx, quick)
-	if err != nil {
-		return Period{}, err
-	}
+	return askSteadily(ctx, r, quick, func(q question) (Period, error) { return r.showPeriod(ctx, q, p, pick) })
+}
+
+func (r *Reader) showPeriod(ctx context.Context, q question, p billing.Period, pick InvoiceQuery) (Period, error) {
 	var got parts
 	var pending reading[billing.Statement]
 	sideBySide(func() { got = r.read(ctx, q, r.sheets, p) }, func() { pending = r.readPending(ctx, q, p) })
@@ -270,7 +275,7 @@ func (r *Reader) Period(ctx context.Context, p billing.Period, pick InvoiceQuery
 			e.Pending = corrections[[2]string{e.Tenant, e.Currency}]
 		}
 	}
-	return out, ctx.Err()
+	return out, nil
 }
 
 // Forget drops a period's estimates, once they are known to be out of date.

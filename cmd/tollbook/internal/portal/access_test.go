@@ -94,7 +94,7 @@ func (s *site) keepTenantsApart(t *testing.T) {
 
 var staffPages = map[string]string{
 	"rules": "owner", "rule?id=search-trial": "owner", "rollouts": "owner", "audit": "owner", "fleet": "", "sign-up": "", "contract?tenant=contoso": "finance",
-	"tenants": "finance", "account?tenant=contoso": "finance", "balances": "finance", "exclusions": "finance", "periods": "finance", "lost": "finance", "stripe?period=MONTH": "finance", "period?period=MONTH": "finance", "compare?period=MONTH": "finance", "report?period=MONTH&format=xlsx": "finance",
+	"overview": "finance", "tenants": "finance", "account?tenant=contoso": "finance", "balances": "finance", "exclusions": "finance", "periods": "finance", "lost": "finance", "stripe?period=MONTH": "finance", "period?period=MONTH": "finance", "compare?period=MONTH": "finance", "report?period=MONTH&format=xlsx": "finance",
 	"export?period=MONTH&format=focus": "finance", "usage?tenant=contoso": "finance tenant", "invoices?tenant=contoso": "finance tenant",
 }
 

@@ -22,7 +22,7 @@ func (s *site) manageATenant(t *testing.T) {
 	if found := finance.get(200, "tenants?external_id=cus_leaving", "tenant=leaving"); strings.Contains(found.body, "contoso") {
 		t.Error("a search by external id lists other tenants")
 	}
-	finance.get(200, "tenants?external_id=none", "No tenant has this external id")
+	finance.get(200, "tenants?external_id=none", "Nothing matches")
 	finance.post(200, "suspension"+of, url.Values{"csrf": {finance.csrf()}, "verb": {"suspend"}}, "Resume the tenant")
 	tenant.get(200, "invoices", "This account is suspended")
 	finance.post(200, "suspension"+of, url.Values{"csrf": {finance.csrf()}, "verb": {"resume"}}, "The tenant is resumed")

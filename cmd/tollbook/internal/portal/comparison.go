@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/overview"
 	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/internal/client"
 )
@@ -17,7 +18,9 @@ type comparisonData struct {
 	// Prices and On are the form's fields, and Problem is why they were refused.
 	Prices, On, Problem string
 	Result              *billing.Comparison
-	// Shown has the largest changes either way, of so many in all.
+	// Search and Order are the form's fields that pick the rows.
+	Search, Order string
+	// Shown has the first of the Changed tenants that match.
 	Shown   []billing.ComparedTenant
 	Changed int
 }
@@ -28,7 +31,7 @@ func comparisonPage(p *page) (err error) {
 	if p.Who.Role != tokens.RoleAdmin && p.Who.Role != tokens.RoleFinance {
 		return pageError{http.StatusForbidden, "This needs a token with the role admin or finance."}
 	}
-	data := comparisonData{page: p, Prices: p.form("prices"), On: p.form("on")}
+	data := comparisonData{page: p, Prices: p.form("prices"), On: p.form("on"), Search: p.field("q"), Order: p.form("order")}
 	if data.Period, err = periodParam(p); err != nil {
 		return err
 	}
@@ -50,10 +53,24 @@ func (d *comparisonData) compare() error {
 	if err != nil {
 		return err
 	}
-	changed := slices.DeleteFunc(result.Tenants, func(t billing.ComparedTenant) bool { return t.DifferenceMinor == 0 })
+	matches := overview.Matcher(d.Search)
+	changed := slices.DeleteFunc(result.Tenants, func(t billing.ComparedTenant) bool { return t.DifferenceMinor == 0 || !matches(t.Name, t.Tenant) })
 	slices.SortStableFunc(changed, func(a, b billing.ComparedTenant) int {
-		return cmp.Compare(max(b.DifferenceMinor, -b.DifferenceMinor), max(a.DifferenceMinor, -a.DifferenceMinor))
+		return cmp.Or(cmp.Compare(a.Currency, b.Currency), cmp.Compare(d.weight(&b), d.weight(&a)))
 	})
-	d.Result, d.Shown, d.Changed = &result, changed[:min(len(changed), shownInvoices)], len(changed)
+	d.Result, d.Shown, d.Changed = &result, changed[:min(len(changed), shownCompared)], len(changed)
 	return nil
+}
+
+const shownCompared = 100
+
+// weight is larger for a tenant that the chosen order puts earlier.
+func (d *comparisonData) weight(t *billing.ComparedTenant) int64 {
+	switch d.Order {
+	case "rise":
+		return t.DifferenceMinor
+	case "fall":
+		return -t.DifferenceMinor
+	}
+	return max(t.DifferenceMinor, -t.DifferenceMinor)
 }

@@ -53,19 +53,20 @@ func findTheEpisode(s *site, b tab) {
 func closeAndExplain(s *site, b tab) {
 	month := s.lastMonth.Format("January 2006")
 	b.signIn(s.Address.Admin, s.token(b.T, `{"name":"month-end","role":"finance"}`))
-	b.check("periods", month+" no invoices 130 123 7 0")
+	b.press("Periods")
+	b.want(month + " open 0 of 2")
 	b.press(month)
 	// 49.00, and 110 calls past the free ones at 0.10.
-	b.check("period-open", "Proof complete", "exactly the 130 records", "Contoso Ltd Not issued 2 60.00 USD")
+	b.check("period-open", "Proof complete", "exactly the 130 records", "Contoso Ltd contoso Not issued team ready to issue 60.00 USD")
 	run(b, chromedp.Evaluate[bool](`document.querySelector("[name=sure]").checked = true`))
 	b.enterDoesNothing("sure", "on")
 	b.press("Close " + month)
-	b.check("period", "The period is closed", "Contoso Ltd INV-000002 2 60.00 USD")
+	b.check("period", "The period is closed", "Contoso Ltd contoso INV-000002 team issued 60.00 USD")
 	period := run(b, chromedp.Location())
 	s.call(b.T, "POST /v1/invoices/INV-000002/credits", `{"id":"ticket-7","amount":"5.00","reason":"An hour's outage"}`)
 
 	b.press("Stripe")
-	b.check("stripe", "no Stripe key", "CN-000001 contoso 5.00 USD not queued")
+	b.check("stripe", "no Stripe key", "CN-000001 Contoso Ltd contoso 5.00 USD not queued")
 	b.press(month)
 	b.press("Contoso Ltd")
 	b.check("invoice", "Invoice INV-000002", "120 units 11.00", "Total 60.00 USD", "An hour's outage 5.00 USD")
@@ -85,7 +86,7 @@ func closeAndExplain(s *site, b tab) {
 	b.check("report", "Reconciliation", "60.00")
 	b.open(period)
 	b.press("Tenants")
-	b.check("tenants", "contoso Contoso Ltd team Europe/Copenhagen")
+	b.check("tenants", "Contoso Ltd contoso team active")
 }
 
 func followACorrection(s *site, b tab) {

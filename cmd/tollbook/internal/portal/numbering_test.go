@@ -17,11 +17,12 @@ func TestFinanceConfirmsTheNumbersAfterARestore(t *testing.T) {
 	must(0, embedded.Restore(t.Context(), archive, embedded.Options{Dir: dir, Progress: io.Discard, Logger: slog.New(slog.DiscardHandler)}))
 	s := booksIn(t, dir)
 	finance := withToken(t, s.Address.Admin, s.token(t, `{"name":"month-end","role":"finance"}`))
-	finance.get(200, "period?period=2015-05", "confirm the last invoice numbers")
+	finance.get(200, "period?period=2015-05", "Confirm the last invoice numbers")
 	finance.post(200, "close", url.Values{"csrf": {finance.csrf()}, "period": {"2015-05"}, "sure": {"on"}}, "to be confirmed", "april.backup")
 	t.Run("in Chromium", func(t *testing.T) {
 		b := newTab(t)
 		b.signIn(s.Address.Admin, s.token(t, `{"role":"finance"}`))
+		b.press("Periods")
 		b.press("Invoice numbers")
 		b.check("numbering", "Confirm the last numbers", "april.backup")
 	})

@@ -52,6 +52,7 @@ type section struct {
 var (
 	staffSections = []section{
 		{"fleet", "Fleet", nil},
+		{"overview", "Overview", []tokens.Role{tokens.RoleFinance}},
 		{"periods", "Periods", []tokens.Role{tokens.RoleFinance}},
 		{"tenants", "Tenants", []tokens.Role{tokens.RoleFinance}},
 		{"balances", "Balances", []tokens.Role{tokens.RoleFinance}},
@@ -138,6 +139,7 @@ func (s *site) mount(mux *http.ServeMux) {
 		get("exclusions", "exclusions", exclusionsPage)
 		post("exclude", "exclusions", excludeUsage)
 		post("withdraw", "exclusions", withdrawExclusion)
+		get("overview", "overview", overviewPage)
 		get("periods", "periods", periodsPage)
 		get("period", "periods", periodPage)
 		get("compare", "periods", comparisonPage)

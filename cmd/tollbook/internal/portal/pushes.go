@@ -1,9 +1,8 @@
 package portal
 
 import (
-	"net/http"
-
 	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/overview"
 	"github.com/tollbook/tollbook/internal/client"
 )
 
@@ -13,13 +12,15 @@ func stripePage(p *page) error {
 	if err != nil {
 		return err
 	}
-	found, err := get[billing.PushPage](p, "/pushes", params{"period": string(period), "after": p.Param("after"), "limit": pageRows})
+	query := listParams(p, "state")
+	query["quick"] = "true"
+	found, err := get[overview.PushList](p, "/periods/"+string(period)+"/pushes", query)
 	if err != nil {
 		return err
 	}
 	return render(p, "stripe", month(period)+" at Stripe", struct {
 		*page
-		billing.PushPage
+		overview.PushList
 		Period billing.Period
 		HasKey bool
 	}{p, found, period, p.site.Push != nil})
@@ -31,7 +32,7 @@ func pushPeriod(p *page) error {
 		return err
 	}
 	if p.form("sure") == "" {
-		return pageError{http.StatusBadRequest, "Tick the box to confirm that Stripe is to collect these invoices."}
+		return badField("sure", "Tick the box to confirm that Stripe is to collect these invoices.")
 	}
 	if _, err := post[billing.PushSummary](p, client.Request{Path: "/periods/" + string(period) + "/push", Query: params{"background": "true"}}); err != nil {
 		return err

@@ -39,7 +39,7 @@ var (
 var templates = sync.OnceValue(func() map[string]*template.Template {
 	assetVersion := fmt.Sprintf("%.6x", sha256.Sum256(slices.Concat(styleSheet, script)))
 	layout := template.New("layout.html").Funcs(templateFuncs).Funcs(template.FuncMap{"assetVersion": func() string { return assetVersion }})
-	template.Must(layout.ParseFS(templateFiles, "templates/layout.html", "templates/parts.html", "templates/forms.html"))
+	template.Must(layout.ParseFS(templateFiles, "templates/layout.html", "templates/parts.html", "templates/forms.html", "templates/lists.html"))
 	files, _ := fs.Glob(templateFiles, "templates/*.html") // the pattern is well formed
 	pages := map[string]*template.Template{}
 	for _, file := range files {

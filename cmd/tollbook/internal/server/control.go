@@ -14,6 +14,7 @@ import (
 	"github.com/tollbook/tollbook/billing/webhook"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/logs"
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/overview"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/portal"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/signin"
 	"github.com/tollbook/tollbook/consumers/proof"
@@ -116,6 +117,8 @@ func (c controlRole) openBackend(ctx context.Context) (*api.Backend, error) {
 	if err != nil {
 		return nil, err
 	}
+	b.Overview = overview.New(b.Ledger, s.plane.Rules, s.warehouse.Ceilings, clock.Now)
+	c.onClose(b.Overview.Close)
 	// A restore is noted before --config is applied, so that it is the next entry in the audit trail.
 	err = embedded.TakeRestore(c.opts.Dir, func(backup string, at time.Time) error { return b.Ledger.Series.NoteRestore(ctx, backup, at) })
 	if err != nil {
