@@ -1,9 +1,11 @@
 package e2e
 
 import (
+	"fmt"
 	"io"
 	"net/http"
 	"net/http/cookiejar"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -14,15 +16,22 @@ import (
 )
 
 // BenchmarkFinancePages times finance's pages once May is closed. It gives the first view, how long until the page
-// has every part, and the median of the views after that. It takes the flags -tenants and -records of [BenchmarkClose].
+// has every part, and the median of the views after that. It takes the flags of [BenchmarkClose].
 func BenchmarkFinancePages(b *testing.B) {
-	dir := filepath.Join(b.TempDir(), "books")
-	generateMonth(b, dir, "")
+	dir := *closeBooks
+	if dir == "" {
+		dir = b.TempDir()
+	}
+	dir = filepath.Join(dir, fmt.Sprintf("closed-%d-%d", *closeTenants, *closeRecords))
+	if _, err := os.Stat(dir + ".whole"); err != nil {
+		generateMonth(b, dir, "")
+		if _, code := tollbook(b, "bill", "close", "--period", "2015-05", "--data", dir); code != 0 {
+			b.Fatal("May did not close")
+		}
+		check(b, os.WriteFile(dir+".whole", nil, 0o600))
+	}
 	server := newServer(b, "--data", dir, "--roles", "consumer,control").start()
 	defer server.stop()
-	if _, code := tollbook(b, "bill", "close", "--period", "2015-05", "--server", server.admin); code != 0 {
-		b.Fatal("May did not close")
-	}
 	jar, err := cookiejar.New(nil)
 	check(b, err)
 	browser := &http.Client{Jar: jar}

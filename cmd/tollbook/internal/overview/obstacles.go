@@ -51,7 +51,11 @@ func obstaclesOf(p *parts, index *billing.PeriodIndex, now time.Time) (found []O
 		found = append(found, unproven(&f.Forecast))
 	}
 	if i := slices.IndexFunc(state.Endings, func(e billing.Ending) bool { return e.At.After(now) }); i >= 0 {
-		found = append(found, notEnded(state.Endings[i:]))
+		o := notEnded(state.Endings[i:])
+		if i == 0 && !state.Begun && o.Tenants > billing.NamedTenants {
+			o.Some = someOf(nil)
+		}
+		found = append(found, o)
 	}
 	for _, o := range found {
 		for i := range o.Some {
@@ -110,7 +114,7 @@ func notEnded(endings []billing.Ending) Obstacle {
 func (o Obstacle) Whom() string {
 	switch {
 	case len(o.Some) == 0:
-		return "every tenant"
+		return "any tenant"
 	case o.Tenants == 0:
 		return "the tenants that the configuration does not list"
 	}

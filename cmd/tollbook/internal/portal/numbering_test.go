@@ -22,8 +22,8 @@ func TestFinanceConfirmsTheNumbersAfterARestore(t *testing.T) {
 	t.Run("in Chromium", func(t *testing.T) {
 		b := newTab(t)
 		b.signIn(s.Address.Admin, s.token(t, `{"role":"finance"}`))
-		b.press("Periods")
-		b.press("Invoice numbers")
+		b.open(s.Address.Admin + "/portal/period?period=2015-05")
+		b.press("Confirm the last invoice numbers")
 		b.check("numbering", "Confirm the last numbers", "april.backup")
 	})
 

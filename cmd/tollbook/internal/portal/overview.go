@@ -144,7 +144,7 @@ func (c revenueColumn) Tick() string {
 	if c.Period.IsSecond() {
 		return c.Period.Start().Format("2 Jan")
 	}
-	return c.Period.Start().Format("Jan 06")
+	return c.Period.Start().Format("Jan ’06")
 }
 
 // Chart has the oldest period on the left.
