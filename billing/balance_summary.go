@@ -143,14 +143,21 @@ type BalancePage struct {
 
 // List returns the balances of up to limit tenants whose names come after one.
 func (b *Balances) List(ctx context.Context, after string, limit int) (BalancePage, error) {
-	page := BalancePage{Balances: []BalanceSummary{}}
 	tenants, err := b.Holders(ctx)
 	if err != nil {
-		return page, err
+		return BalancePage{}, err
 	}
-	if tenants = slices.DeleteFunc(tenants, func(tenant string) bool { return tenant <= after }); len(tenants) > limit {
-		tenants, page.Next = tenants[:limit], tenants[limit-1]
+	tenants = slices.DeleteFunc(tenants, func(tenant string) bool { return tenant <= after })
+	page, err := b.Summaries(ctx, tenants[:min(len(tenants), limit)])
+	if len(tenants) > limit {
+		page.Next = tenants[limit-1]
 	}
+	return page, err
+}
+
+// Summaries returns some tenants' balances, all on one page.
+func (b *Balances) Summaries(ctx context.Context, tenants []string) (BalancePage, error) {
+	page := BalancePage{Balances: []BalanceSummary{}}
 	positions, err := b.Read(ctx, BalanceQuery{Tenants: tenants, History: true})
 	for _, p := range positions {
 		if p.Err != nil {

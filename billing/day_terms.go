@@ -24,10 +24,7 @@ func (l *Ledger) TermsOn(ctx context.Context, tenant string, date civil.Date) (t
 	if err != nil {
 		return t, err
 	}
-	config, err := l.Balances.configNow(ctx)
-	if err == nil {
-		config, err = config.with(nil) // balances read its caches under a lock
-	}
+	config, err := l.ownConfig(ctx)
 	if err != nil {
 		return t, err
 	}

@@ -103,6 +103,15 @@ func (l *Ledger) configHistory(ctx context.Context) (*configHistory, error) {
 	return l.withPastCloses(ctx, h)
 }
 
+// ownConfig is quicker than [Ledger.configHistory]: a copy of the history that balances keep, with caches that need no lock.
+func (l *Ledger) ownConfig(ctx context.Context) (*configHistory, error) {
+	config, err := l.Balances.configNow(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return config.with(nil)
+}
+
 var billedKinds = []rules.Kind{rules.KindPlan, rules.KindTenant, rules.KindSettings}
 
 // caughtUp returns the history with the versions that were stored after a snapshot, which h has all those up to.

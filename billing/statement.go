@@ -135,7 +135,7 @@ func pendingCorrections(byTenant map[string][]Line, withLines bool) []PendingCor
 // pendingLines returns, by tenant, the lines that the next invoices will have for a closed period or, given none, for any.
 // They are those of an estimate of a month that has not begun, and so is open for everyone.
 func (l *Ledger) pendingLines(ctx context.Context, p Period, tenant string) (map[string][]Line, error) {
-	config, err := l.configHistory(ctx)
+	config, err := l.ownConfig(ctx)
 	if err != nil {
 		return nil, err
 	}

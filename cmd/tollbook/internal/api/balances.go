@@ -5,9 +5,15 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/overview"
 	"github.com/tollbook/tollbook/enforcer/control/tokens"
 	"github.com/tollbook/tollbook/internal/price"
 )
+
+type balancesRequest struct {
+	ListParams
+	Sort string `query:"sort" enum:"id,-id,name,-name,granted,-granted,spent,-spent,available,-available" doc:"Amounts sort within their currency."`
+}
 
 type balanceRequest struct {
 	ObjectID
@@ -58,8 +64,8 @@ type grantResponse struct {
 
 func mountBalances(r *router, b *Backend) {
 	handle(r, operation("GET /balances", "List the balances of every tenant that has one", tokens.RoleFinance),
-		func(ctx context.Context, in *Paging) (billing.BalancePage, error) {
-			return b.Ledger.Balances.List(ctx, in.After, in.Limit)
+		func(ctx context.Context, in *balancesRequest) (overview.BalanceList, error) {
+			return b.Overview.Balances(ctx, in.sortedBy(in.Sort))
 		})
 	handle(r, objectOperation("GET /tenants/{id}/balance", "Show a tenant's balance and its grants", tokens.RoleFinance, tokens.RoleTenant),
 		func(ctx context.Context, in *balanceRequest) (billing.BalanceSummary, error) {

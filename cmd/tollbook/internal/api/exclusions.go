@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/tollbook/tollbook/billing"
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/overview"
 	"github.com/tollbook/tollbook/enforcer/control/tokens"
 )
 
@@ -56,8 +57,8 @@ type withdrawExclusionRequest struct {
 
 func mountExclusions(r *router, b *Backend) {
 	handle(r, operation("GET /exclusions", "List the exclusions of usage, the latest first", tokens.RoleFinance),
-		func(ctx context.Context, in *exclusionsRequest) (billing.ExclusionPage, error) {
-			return b.Ledger.Exclusions.List(ctx, billing.ExclusionQuery{Tenant: in.Tenant, After: in.After, Limit: in.Limit})
+		func(ctx context.Context, in *exclusionsRequest) (overview.ExclusionList, error) {
+			return b.Overview.Exclusions(ctx, billing.ExclusionQuery{Tenant: in.Tenant, After: in.After, Limit: in.Limit})
 		})
 	handle(r, operation("POST /exclusions", "Take usage out of billing, once for each id", tokens.RoleFinance),
 		func(ctx context.Context, in *exclusionRequest) (billing.ExclusionResult, error) {

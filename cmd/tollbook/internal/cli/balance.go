@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"time"
 
@@ -155,12 +156,16 @@ func listBalancesCommand(conn *connector) *cobra.Command {
 		Example: `  tollbook balance list --format csv`,
 		Args:    cobra.NoArgs,
 	}
+	q := query{}
+	q.flag(cmd, "search", "only the tenants with these `words` in their name, id or external id")
+	q.flag(cmd, "sort", "a `column`: id, name, granted, spent or available, after a minus sign for descending order")
 	return apiCommand(conn, cmd, func(ctx context.Context, c *client.Client, _ []string) (billing.BalancePage, error) {
 		all := billing.BalancePage{Balances: []billing.BalanceSummary{}}
 		for after := ""; ; {
-			page, err := client.Get[billing.BalancePage](ctx, c, "/balances", map[string]string{"limit": "1000", "after": after})
+			page, err := client.Get[billing.BalancePage](ctx, c, "/balances", q.values("limit", "1000", "after", after))
 			all.Balances, all.Unpriced, after = append(all.Balances, page.Balances...), append(all.Unpriced, page.Unpriced...), page.Next
 			if err != nil || after == "" {
+				all.Unpriced = slices.Compact(slices.Sorted(slices.Values(all.Unpriced))) // in the order of a figure, each page has them all
 				return all, err
 			}
 		}

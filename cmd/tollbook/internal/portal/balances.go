@@ -8,6 +8,7 @@ import (
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/overview"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/price"
 )
@@ -86,13 +87,13 @@ func balancePage(p *page) error {
 }
 
 func balancesPage(p *page) error {
-	found, err := get[billing.BalancePage](p, "/balances", params{"after": p.Param("after"), "limit": pageRows})
+	found, err := get[overview.BalanceList](p, "/balances", params{"search": p.Param("q"), "sort": p.Param("sort"), "after": p.Param("after"), "limit": pageRows})
 	if err != nil {
 		return err
 	}
 	return render(p, "balances", "Balances", struct {
 		*page
-		billing.BalancePage
+		overview.BalanceList
 	}{p, found})
 }
 

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/http"
 	"net/url"
+	"regexp"
 
 	"github.com/tollbook/tollbook/internal/client"
 )
@@ -36,9 +37,12 @@ type explanation struct {
 	Passing bool
 }
 
+// errorKind matches the words with which the ledger classes an error. They tell a visitor nothing.
+var errorKind = regexp.MustCompile(`^(voiding \S+: )?(?:bad request|conflict): `)
+
 // explain words an error for this visitor, and logs one that is the portal's own fault.
 func explain(p *page, err error) explanation {
-	e := explanation{Detail: sentence(err.Error())}
+	e := explanation{Detail: sentence(errorKind.ReplaceAllString(err.Error(), "$1"))}
 	switch statusOf(err) {
 	case http.StatusNotFound:
 		e.Heading, e.Advice = "Not found", "Check the address, or start again from the menu."

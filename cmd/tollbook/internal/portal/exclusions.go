@@ -9,13 +9,14 @@ import (
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/overview"
 	"github.com/tollbook/tollbook/internal/client"
 	"github.com/tollbook/tollbook/internal/human"
 )
 
 type exclusionsData struct {
 	*page
-	billing.ExclusionPage
+	overview.ExclusionList
 }
 
 // exclusionField is a filter that narrows an exclusion.
@@ -35,7 +36,7 @@ func (d exclusionsData) InForce() []billing.Exclusion {
 
 func exclusionsPage(p *page) (err error) {
 	data := exclusionsData{page: p}
-	if data.ExclusionPage, err = get[billing.ExclusionPage](p, "/exclusions", params{"tenant": p.Param("of"), "after": p.Param("after"), "limit": pageRows}); err != nil {
+	if data.ExclusionList, err = get[overview.ExclusionList](p, "/exclusions", params{"tenant": p.Param("of"), "after": p.Param("after"), "limit": pageRows}); err != nil {
 		return err
 	}
 	return render(p, "exclusions", "Exclusions", data)

@@ -4,6 +4,7 @@ import (
 	"net/url"
 	"reflect"
 	"regexp"
+	"strings"
 	"time"
 
 	"github.com/tollbook/tollbook/billing"
@@ -68,6 +69,8 @@ var _ = job("finance credits, excludes, voids and grants, each after a preview",
 	if b.want("put a point before the decimals"); b.value("reason") != hostile {
 		b.Errorf("the refused form has the reason %q", b.value("reason"))
 	}
+	b.submit("Preview the credit", "amount", "3,000")
+	b.want("Only 2030.00 USD of " + number + " is left to credit.")
 	b.submit("Preview the credit", "amount", " $1,200.50 ")
 	b.check("credit-preview", "Credit 1,200.50 USD to Wingtip Toys?", "2,030.00 829.50")
 	s.wantDryRun(b, "bill", "credit", "--invoice", number, "--amount", "1,200.50")
@@ -82,14 +85,17 @@ var _ = job("finance credits, excludes, voids and grants, each after a preview",
 	b.check("exclusion-preview", "Exclude 4 billable records of Wingtip Toys?", "Asia/Tokyo", "Pending correction for March 2016 0.00 −4.00")
 	s.wantDryRun(b, "usage", "exclude", "--tenant", "wingtip", "--from", "2016-03-10T00:00:00Z", "--to", "2016-03-10T04:00:00Z")
 	b.submitTwice("Exclude the usage")
-	b.check("exclusions", "The usage has been excluded.", "credential office")
+	b.check("exclusions", "The usage has been excluded.", "Wingtip Toys wingtip", "credential office")
 	wantStatement(billing.NetTotal{Currency: "USD", Invoices: 1, Invoiced: "2030.00", Credited: "1210.00", Net: "820.00", Pending: "-4.00"})
 	b.open(page)
 	b.check("invoice-net", "March 2016 has a pending correction of −4.00 USD", "Total 2,030.00 USD", "Net 820.00 USD")
 
 	b.submit("Preview the void", "reason", "No order number")
-	b.check("void-preview", "Invoiced in its place 2,026.00 USD", "9.50 USD, which becomes void too", "30.00 26.00", "Pending correction for March 2016 −4.00 0.00")
-	s.wantDryRun(b, "bill", "void", "--invoice", number, "--reissue")
+	b.check("void-preview", "Invoiced in its place 2,026.00 USD", "9.50 USD, which becomes void too", "30.00 26.00", "820.00 2,026.00", "Pending correction for March 2016 −4.00 0.00")
+	printed := strings.Join(strings.Fields(s.command(b.T, "bill", "void", "--invoice", number, "--reissue", "--dry-run")), " ")
+	if !strings.Contains(printed, number+" 820.00 2026.00 1206.00 USD") || !strings.Contains(printed, "30.00 26.00 USD") {
+		b.Errorf("the command prints %s", printed)
+	}
 	b.submitTwice("Void and issue again")
 	b.want("It replaces "+number, "Do not pay")
 	wantStatement(billing.NetTotal{Currency: "USD", Invoices: 1, Invoiced: "2026.00", Credited: "0.00", Net: "2026.00", Pending: "0.00"})
@@ -117,9 +123,14 @@ var _ = job("finance credits, excludes, voids and grants, each after a preview",
 	}
 	b.submit("Preview the grant", "amount", "1,000", "id", "wingtip-payment")
 	b.want("it is not added again")
+	b.press("Balances")
+	b.press("Available")
+	b.submit("Search", "q", " TOYS wing ")
+	b.check("balances-found", "Wingtip Toys wingtip", human.Money(balance.Available)+" USD")
+	b.wantNo("tailspin")
 
-	s.call(b.T, "POST /v1/invoices/"+regexp.MustCompile(`"number":"(.+?)"`).FindStringSubmatch(s.call(b.T, "GET /v1/periods/2016-03/preview?tenant=wingtip", ""))[1]+"/credits",
-		`{"id":"wingtip-2","amount":"26","reason":"Goodwill"}`)
+	reissued := decoded[api.Estimate](s.call(b.T, "GET /v1/tenants/wingtip/estimates/2016-03", "")).Invoices[0].Number
+	s.call(b.T, "POST /v1/invoices/"+reissued+"/credits", `{"id":"wingtip-2","amount":"26","reason":"Goodwill"}`)
 	b.open(decoded[api.Link](s.call(b.T, "POST /v1/tenants/wingtip/links", "")).URL)
 	b.press("Invoices")
 	b.check("invoices-net", "2,026.00 USD −26.00 2,000.00 USD", "Net of 1 invoice 2,000.00 USD", "March 2016 has a pending correction")

@@ -79,6 +79,9 @@ func giveVoid(p *page, inv *billing.Invoice) error {
 	} else if p.form("verb") != "void" {
 		return badField("verb", "Choose whether to issue the invoice again.")
 	}
+	if was := inv.Void; was != nil && (was.Reissued || !void.Reissue) {
+		return pageError{http.StatusConflict, "Nothing was done, since " + inv.Number + " is now " + was.String() + "."}
+	}
 	send := func() (billing.VoidResult, error) {
 		return post[billing.VoidResult](p, client.Request{Path: client.Path("/invoices/%s/void", inv.Number), Body: client.JSON(void)})
 	}

@@ -54,7 +54,7 @@ func termsPage(p *page) (err error) {
 	if len(data.Commitments()) > 0 {
 		current, _ := p.periods()
 		estimates, err := getEstimate(p, current)
-		if err != nil {
+		if err != nil && statusOf(err) < http.StatusInternalServerError { // the terms need no usage, so they are shown without it
 			return err
 		}
 		data.Committed = slices.DeleteFunc(estimates, func(inv billing.Invoice) bool { return inv.Commitment == nil })
@@ -234,6 +234,10 @@ func changePlan(p *page) error {
 	if from.Before(today.On) {
 		since = from.Plus(-1)
 	}
+	var warnings []string
+	if to, err := get[api.PlanView](p, client.Path("/plans/%s", plan), nil); err == nil && to.Prepaid { // the dry run refuses a plan that is not there
+		warnings = []string{"This plan is prepaid, so it refuses requests that the balance cannot cover."}
+	}
 	change := func(edit api.TermsEdit) api.PlanChange {
 		return api.PlanChange{Plan: plan, From: from, TermsEdit: edit}
 	}
@@ -241,7 +245,7 @@ func changePlan(p *page) error {
 		return preview{
 			Title: "Put " + p.tenantName() + " on " + plan + " from " + p.Date(from) + "?", Button: "Change the plan",
 			Facts:    facts{{"Plan before", p.plansText(today.Plans, since)}, {"Plan after", p.plansText(tried.Plans, since)}},
-			Warnings: []string{"A plan brings its own limits too. A prepaid one refuses requests that the balance cannot cover."},
+			Warnings: warnings,
 		}
 	})
 }
