@@ -185,6 +185,11 @@ func (m mixedBooks) questions() map[string]func() (any, error) {
 			since.Since, since.Rulings = &books.Pin{Generations: m.pin.Generations[:1]}, rulings
 			return m.Usage.BreakDown(ctx, since, "UTC")
 		},
+		"Usage.Shares": func() (any, error) {
+			live := basis
+			live.Pin = nil
+			return m.Usage.Shares(ctx, live, "UTC", books.ByCredential, "dimension.model")
+		},
 		"History.Page": func() (any, error) {
 			page, err := m.History.Page(ctx, books.HistoryQuery{Filter: contoso, Limit: 90})
 			if err != nil {

@@ -37,12 +37,16 @@ func open(t testing.TB, db *sql.DB, opts Options) *Server {
 
 func start(t testing.TB, db *sql.DB, opts Options) (s *Server, stop func()) {
 	s = open(t, db, opts)
+	return s, run(t, s)
+}
+
+func run(t testing.TB, s *Server) (stop func()) {
 	ctx, cancel := context.WithCancel(t.Context())
 	var running conc.WaitGroup
 	running.Go(func() { s.Run(ctx) })
 	stop = func() { cancel(); running.Wait() }
 	t.Cleanup(stop)
-	return s, stop
+	return stop
 }
 
 // await waits until a server serves so many shards of one region, and so many global ones.

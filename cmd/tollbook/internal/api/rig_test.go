@@ -31,6 +31,7 @@ plans:
       credential: {ceiling: 500, per: month, meter: requests}
       tenant: [{name: monthly, ceiling: 1000, per: month}, {name: in-flight, concurrency: 100}]
     billable: [3xx]
+    own_keys: 5
     price: {currency: USD, base: "49", charges: [{name: Calls, model: graduated, tiers: [{up_to: 10, unit: "0"}, {unit: "0.1"}]}]}
   free: {}
 tenants:

@@ -63,6 +63,11 @@ var routeRoles = map[string]string{
 	"GET /v1/tenants/{id}/history":   "finance tenant",
 	"GET /v1/tenants/{id}/limits":    "finance tenant",
 
+	"GET /v1/tenants/{id}/keys":                 "finance tenant",
+	"GET /v1/tenants/{id}/spend/{period}":       "finance tenant",
+	"GET /v1/tenants/{id}/lines/{line}/records": "finance tenant",
+	"GET /v1/lines/{line}/records":              "finance",
+
 	"GET /v1/tenants/{id}/account":            "finance tenant",
 	"GET /v1/tenants/{id}/episodes":           "finance tenant",
 	"GET /v1/tenants/{id}/estimates/{period}": "finance tenant",
@@ -77,7 +82,7 @@ var routeRoles = map[string]string{
 	"DELETE /v1/tenants/{id}/applications/{application}":        "",
 	"GET /v1/tenants/{id}/applications/{application}/versions":  "",
 	"POST /v1/tenants/{id}/applications/{application}/rollback": "",
-	"POST /v1/tenants/{id}/applications/{application}/keys":     "provisioner",
+	"POST /v1/tenants/{id}/applications/{application}/keys":     "provisioner tenant",
 
 	"GET /v1/tenants/{id}/applications/{application}/credentials":                        "",
 	"GET /v1/tenants/{id}/applications/{application}/credentials/{credential}":           "",
@@ -85,8 +90,8 @@ var routeRoles = map[string]string{
 	"DELETE /v1/tenants/{id}/applications/{application}/credentials/{credential}":        "",
 	"GET /v1/tenants/{id}/applications/{application}/credentials/{credential}/versions":  "",
 	"POST /v1/tenants/{id}/applications/{application}/credentials/{credential}/rollback": "",
-	"POST /v1/tenants/{id}/applications/{application}/credentials/{credential}/revoke":   "",
-	"POST /v1/tenants/{id}/applications/{application}/credentials/{credential}/rotate":   "",
+	"POST /v1/tenants/{id}/applications/{application}/credentials/{credential}/revoke":   "tenant",
+	"POST /v1/tenants/{id}/applications/{application}/credentials/{credential}/rotate":   "tenant",
 
 	"GET /v1/exports":                 "finance",
 	"GET /v1/tenants/{id}/exports":    "finance tenant",

@@ -12,6 +12,7 @@ plans:
       tenant: {name: daily, ceiling: 20000, per: day}
   team:
     tier: paid
+    own_keys: 5
     limits:
       credential: {rate: 50, per: 1s, burst: 100}
       tenant: {name: monthly, ceiling: 1000000, per: month}

@@ -68,7 +68,7 @@ func (v visitor) signedIn() bool {
 
 func (s *site) tenantPages() []string {
 	return []string{
-		"usage?", "limits?", "balance?", "terms?", "refusals?", "requests?", "request?id=" + s.shed[0], "invoices?", "invoice?period=" + s.period(),
+		"usage?", "spend?", "keys?", "limits?", "balance?", "terms?", "refusals?", "requests?", "request?id=" + s.shed[0], "invoices?", "invoice?period=" + s.period(),
 		"usage?format=csv", "refusals?format=csv", "requests?format=csv",
 	}
 }

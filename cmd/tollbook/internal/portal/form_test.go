@@ -15,9 +15,9 @@ import (
 var _ = job("a form is done once, and keeps what was typed", func(s *site, b tab) {
 	s.call(b.T, "PUT /v1/tenants/typist", `{"plan":"free"}`, "If-None-Match: *")
 	b.open(must(s.PortalLink(b.Context(), "", time.Minute)))
-	b.open(s.Address.Admin + "/portal/account?tenant=typist")
+	b.open(s.Address.Admin + "/portal/keys?tenant=typist")
 	b.submitTwice("Make the key", "name", "first")
-	key := regexp.MustCompile(`tbk_\S+`).FindString(b.text())
+	key := regexp.MustCompile(`tbk_[A-Z2-7]{26}`).FindString(b.text())
 	made := decoded[api.Page[api.CredentialView]](s.call(b.T, "GET /v1/tenants/typist/applications/default/credentials", "")).Items
 	if len(made) != 1 || !strings.Contains(fmt.Sprint(made[0].KeySHA256), digest(key)) {
 		b.Fatalf("a double click showed the key %q, and made %+v", key, made)

@@ -9,7 +9,6 @@ import (
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
-	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/client"
 )
 
@@ -120,26 +119,4 @@ func invoiceDocument(p *page) error {
 		format = "csv"
 	}
 	return relayExport(p, p.tenantPath("exports"), params{"number": p.Param("number"), "format": format})
-}
-
-func linePage(p *page) error {
-	query := params{"limit": pageRows, "after": p.Param("after")}
-	if p.wantsCSV() {
-		query["limit"] = strconv.Itoa(api.MaxHistory)
-	}
-	e, err := get[billing.Explanation](p, p.tenantPath(client.Path("lines/%s", p.Param("id"))), query)
-	if err != nil {
-		return err
-	}
-	if p.zone, err = time.LoadLocation(e.Timezone); err != nil {
-		return err
-	}
-	if p.wantsCSV() {
-		return recordsCSV(p, e.Line.ID, e.HistoryPage)
-	}
-	return render(p, "line", "Line "+e.Line.ID, struct {
-		*page
-		E billing.Explanation
-		books.HistoryPage
-	}{p, e, e.HistoryPage})
 }

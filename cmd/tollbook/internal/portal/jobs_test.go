@@ -43,7 +43,7 @@ func findTheEpisode(s *site, b tab) {
 	b.enter("id", "no-such-id")
 	b.check("request-empty", "No request has this id")
 	b.press("Limits")
-	b.check("limits-empty", "This plan has no limits")
+	b.check("limits-empty", "No limit applies to this account")
 	b.press("Invoices")
 	b.check("invoices-empty", "There is nothing to pay", "No invoice has been issued")
 	b.press("Sign out")
@@ -99,7 +99,7 @@ func followACorrection(s *site, b tab) {
 	b.open(s.Address.Admin + "/portal/invoice?tenant=contoso&period=2015-06")
 	b.check("invoice-corrected", "Total 51.00 USD")
 	b.load(chromedp.Click(chromedp.CSS("tbody tr:last-child a")))
-	b.check("correction", "Recorded late 30 requests", "API calls 0.00 2.00")
+	b.check("correction", "Change in usage 30 requests", "API calls 0.00 2.00")
 	b.press("API calls")
 	b.want("17 May 2015, 12:29:00 allowed")
 

@@ -20,6 +20,7 @@ const root = "/portal/"
 type site struct {
 	*api.Backend
 	client *client.Client
+	api    http.Handler // what client calls
 	pages  *http.ServeMux
 	// throttle is nil except on the public listener, which admits only tenants.
 	throttle *throttle
@@ -27,14 +28,14 @@ type site struct {
 
 // Mount adds every role's pages to a mux that has the API.
 func Mount(mux *http.ServeMux, b *api.Backend) {
-	s := &site{Backend: b, client: client.Through(inProcess{mux})}
+	s := &site{Backend: b, client: client.Through(inProcess{mux}), api: mux}
 	s.mount(mux)
 }
 
 // Public returns the tenants' pages and API routes alone, behind a rate limit.
 // Its pages call the whole API, which is on admin.
 func Public(admin http.Handler, b *api.Backend) http.Handler {
-	s := &site{Backend: b, client: client.Through(inProcess{admin}), throttle: newThrottle()}
+	s := &site{Backend: b, client: client.Through(inProcess{admin}), api: admin, throttle: newThrottle()}
 	mux, routes := http.NewServeMux(), http.NewServeMux()
 	api.MountPublic(routes, b)
 	mux.Handle(client.Prefix+"/", s.throttleAPI(routes))
@@ -62,9 +63,9 @@ var (
 		{"audit", "Audit", []tokens.Role{tokens.RoleOwner}},
 	}
 	tenantSections = []section{
-		{Page: "usage", Label: "Usage"}, {Page: "limits", Label: "Limits"}, {Page: "refusals", Label: "Refusals"},
+		{Page: "usage", Label: "Usage"}, {Page: "spend", Label: "Spend"}, {Page: "limits", Label: "Limits"}, {Page: "refusals", Label: "Refusals"},
 		{Page: "requests", Label: "Requests"}, {Page: "balance", Label: "Balance"}, {Page: "invoices", Label: "Invoices"},
-		{Page: "terms", Label: "Plan"},
+		{Page: "terms", Label: "Plan"}, {Page: "keys", Label: "Keys"},
 	}
 )
 
@@ -97,6 +98,11 @@ func (s *site) mount(mux *http.ServeMux) {
 	get("", "", func(*page) error { return pageError{http.StatusNotFound, "There is no page at this address."} })
 
 	get("usage", "usage", aboutTenant(usagePage))
+	get("spend", "spend", aboutTenant(spendPage))
+	get("keys", "keys", aboutTenant(keysPage))
+	post("key", "keys", aboutTenant(createKey))
+	post("rotate", "keys", aboutTenant(rotateKey))
+	post("revoke-key", "keys", aboutTenant(revokeKey))
 	get("limits", "limits", aboutTenant(limitsPage))
 	post("cap", "limits", aboutTenant(changeCap))
 	get("refusals", "refusals", aboutTenant(refusalsPage))
@@ -122,8 +128,6 @@ func (s *site) mount(mux *http.ServeMux) {
 		get("tenants", "tenants", tenantsPage)
 		get("account", "account", aboutTenant(accountPage))
 		post("suspension", "account", aboutTenant(changeSuspension))
-		post("key", "account", aboutTenant(createKey))
-		post("rotate", "account", aboutTenant(rotateKey))
 		post("delete-tenant", "account", aboutTenant(deleteTenant))
 		get("sign-up", "tenants", signUpPage)
 		post("sign-up", "tenants", signUp)

@@ -166,7 +166,7 @@ func (s *Server) Close() (err error) {
 	return errors.Join(err, s.process.close())
 }
 
-// PortalLink returns a URL that signs in as a tenant, or as the admin if tenant is "".
+// PortalLink returns a URL that signs in as a tenant that may change its keys, or as the admin if tenant is "".
 // It lasts for life, which is at most [signin.MaxLinkLife].
 func (s *Server) PortalLink(ctx context.Context, tenant string, life time.Duration) (string, error) {
 	if s.backend == nil || s.backend.SignIn == nil {
@@ -176,7 +176,7 @@ func (s *Server) PortalLink(ctx context.Context, tenant string, life time.Durati
 	if tenant != "" {
 		origin = cmp.Or(s.backend.PortalURL, origin)
 	}
-	path, err := s.backend.SignIn.SignLink(ctx, signin.Identity{Token: signin.BuiltInAdmin, Tenant: tenant}, time.Now(), life)
+	path, err := s.backend.SignIn.SignLink(ctx, signin.Identity{Token: signin.BuiltInAdmin, Tenant: tenant, ChangesKeys: tenant != ""}, time.Now(), life)
 	if err != nil {
 		return "", err
 	}
