@@ -10,9 +10,10 @@ import (
 )
 
 const (
-	// manyRequests in flight hold about 200 MB.
-	manyRequests   = 3000
-	leastGCPercent = 30
+	// manyRequests in flight hold about 120 MB.
+	manyRequests   = 2000
+	leastGCPercent = 20
+	lookEvery      = 250 * time.Millisecond
 )
 
 // limitGarbage collects sooner while many requests are in flight. By default Go lets garbage grow as large
@@ -22,14 +23,14 @@ func limitGarbage(ctx context.Context, inFlight func() int64) {
 	if os.Getenv("GOGC") != "" {
 		return
 	}
-	for loop.Pause(ctx, 250*time.Millisecond, nil) {
+	for loop.Pause(ctx, lookEvery, nil) {
 		if inFlight() <= manyRequests {
 			continue
 		}
 		usual := debug.SetGCPercent(100)
 		for n := inFlight(); n > manyRequests && ctx.Err() == nil; n = inFlight() {
 			debug.SetGCPercent(max(int(100*manyRequests/n), leastGCPercent))
-			loop.Pause(ctx, time.Second, nil)
+			loop.Pause(ctx, lookEvery, nil)
 		}
 		debug.SetGCPercent(usual)
 	}
