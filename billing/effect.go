@@ -7,6 +7,9 @@ import (
 	"maps"
 	"slices"
 
+	"golang.org/x/sync/errgroup"
+
+	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/enforcer/control/store"
 	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/internal/civil"
@@ -65,22 +68,47 @@ type tenantMoney struct {
 // maxReadings bounds the tries at reading a tenant twice with no record arriving in between.
 const maxReadings = 3
 
-// effect prices a tenant with and without a supposed change. A failure to price is no error, since it need not stop the change.
-func (l *Ledger) effect(ctx context.Context, tenant string, config *configHistory, change supposition) (*Effect, error) {
-	change.config = cmp.Or(change.config, config)
-	without, with := l.supposing(supposition{config: config}), l.supposing(change)
-	e := &Effect{Tenant: tenant, Figures: []Figure{}, Moving: true}
-	var before, after tenantMoney
-	again, err := without.readMoney(ctx, tenant)
-	for try := 0; try < maxReadings && e.Moving && err == nil; try++ {
-		before = again
-		if after, err = with.readMoney(ctx, tenant); err == nil {
-			again, err = without.readMoney(ctx, tenant)
-		}
-		e.Moving = encode(again) != encode(before)
+// readTwice reads a tenant on two ledgers. It is moving if records that change its figures kept arriving meanwhile.
+func readTwice(ctx context.Context, without, with *Ledger, tenant string) (before, after tenantMoney, moving bool, err error) {
+	arrived := func() (n uint64) {
+		activity, failure := without.catalog.Activity(ctx)
+		err = cmp.Or(err, failure)
+		return activity.In(books.AllTime())
 	}
+	for range maxReadings {
+		start := arrived()
+		var both errgroup.Group
+		both.Go(func() (err error) {
+			before, err = without.readMoney(ctx, tenant)
+			return err
+		})
+		both.Go(func() (err error) {
+			after, err = with.readMoney(ctx, tenant)
+			return err
+		})
+		err = cmp.Or(err, both.Wait())
+		if end := arrived(); end == start || err != nil {
+			return before, after, false, err
+		}
+		// The records may be other tenants'.
+		if again, err := without.readMoney(ctx, tenant); err != nil || encode(again) == encode(before) {
+			return before, after, false, err
+		}
+	}
+	return before, after, true, nil
+}
+
+// effect prices a tenant with and without a supposed change. A failure to price is no error, since it need not stop the change.
+func (l *Ledger) effect(ctx context.Context, tenant string, config *configHistory, change supposition) (_ *Effect, err error) {
+	if change.config == nil {
+		if change.config, err = config.with(nil); err != nil { // each reading fills its own caches
+			return nil, err
+		}
+	}
+	before, after, moving, err := readTwice(ctx, l.supposing(supposition{config: config}), l.supposing(change), tenant)
+	e := &Effect{Tenant: tenant, Figures: []Figure{}, Moving: moving}
 	if err != nil {
-		e.Moving, e.Unknown = false, err.Error()
+		e.Unknown = err.Error()
 		return e, ctx.Err()
 	}
 	onlyChanged := change.void != nil
@@ -139,6 +167,9 @@ func (l *Ledger) readMoney(ctx context.Context, tenant string) (m tenantMoney, e
 	for _, line := range pending[tenant] {
 		m.Pending[line.Corrects] = append(m.Pending[line.Corrects], line)
 	}
+	if holders, err := l.Balances.Holders(ctx); err != nil || !slices.Contains(holders, tenant) {
+		return m, err
+	}
 	positions, err := l.Balances.Read(ctx, BalanceQuery{Tenants: []string{tenant}})
 	for _, p := range positions {
 		for _, b := range p.Balances {
@@ -186,15 +217,30 @@ func (l *Ledger) readOpenPeriods(ctx context.Context, tenant string, m *tenantMo
 			}
 			continue
 		}
-		invoices, err := l.Estimate(ctx, p.period, tenant)
-		if err != nil && !errors.Is(err, ErrNotFound) { // an unlisted tenant that made no request owes nothing
+		if m.Open[p.period], err = l.ownLines(ctx, config, p.account); err != nil {
 			return err
-		}
-		for _, inv := range invoices {
-			m.Open[p.period] = append(m.Open[p.period], slices.DeleteFunc(inv.Lines, func(l Line) bool { return l.Corrects != "" })...)
 		}
 	}
 	return nil
+}
+
+// ownLines is the estimate of an open period, without its corrections.
+func (l *Ledger) ownLines(ctx context.Context, config *configHistory, a *Account) (lines []Line, err error) {
+	d, err := l.draft(ctx, config, a.Period, a.Tenant)
+	if err != nil {
+		return nil, err
+	}
+	if !hasCommitment(config.tenants[a.Tenant]) { // only a true-up depends on corrections
+		d.onlyCorrecting = a.Period
+	}
+	err = d.eachInvoice(ctx, false, 0, func(inv *Invoice) error {
+		lines = append(lines, slices.DeleteFunc(inv.Lines, func(l Line) bool { return l.Corrects != "" })...)
+		return nil
+	})
+	if errors.Is(err, ErrNotFound) { // an unlisted tenant that made no request owes nothing
+		err = nil
+	}
+	return lines, err
 }
 
 // firstDatedMonth returns the month of the earliest date from which a tenant owes, or "". t may be nil.

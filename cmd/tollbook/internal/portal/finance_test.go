@@ -99,11 +99,10 @@ var _ = job("finance credits, excludes, voids and grants, each after a preview",
 	b.submitTwice("Void and issue again")
 	b.want("It replaces "+number, "Do not pay")
 	wantStatement(billing.NetTotal{Currency: "USD", Invoices: 1, Invoiced: "2026.00", Credited: "0.00", Net: "2026.00", Pending: "0.00"})
+
 	b.submit("Preview the void", "reason", "A free month", "verb", "void")
-	b.press("Void the invoice")
-	b.submit("Preview the reissue", "reason", "Not free after all")
-	b.want("0.00 2,026.00")
-	b.press("Issue it again")
+	b.want("Invoiced in its place Nothing", "2,026.00 0.00")
+	b.press("Go back")
 
 	b.press("Exclude usage")
 	exclusion := decoded[billing.ExclusionPage](s.call(b.T, "GET /v1/exclusions?tenant=wingtip", "")).Exclusions
@@ -166,7 +165,7 @@ var _ = job("finance edits a contract and a plan, and the tenant sees them", fun
 	b.submit("Preview the contract", "unit_of_CALL", "0.75")
 	b.check("contract-preview", "Base fee 1,500.00 USD New", "0.75 USD each Was 0.90 USD each", "24,000.00 USD over 12 months")
 	foretold := b.text()
-	b.submitTwice("Store the contract")
+	b.press("Store the contract")
 	contracts := terms().Contracts
 	want := decoded[price.Contract](`{"from":"` + today + `","base":"1500",
 		"charges":[{"code":"CALL","name":"Bank calls","api":"GET /v1/orders","unit":"0.75"},{"code":"FIND","tiers":[{"up_to":10,"unit":"0.5"},{"unit":"0.1"}]}],
