@@ -62,6 +62,9 @@ var _ = job("a tenant checks its limits, its bill and its keys", func(s *site, b
 	seeTheLimitsOfTheHeader(s, b, header)
 	addUpTheBill(s, b, month.Format("2006-01"))
 	changeOwnKeys(s, b)
+	for _, rule := range []string{"maker-parts", "maker-all"} { // they reach every tenant
+		s.call(b.T, "DELETE /v1/rules/"+rule, "", "If-Match: *")
+	}
 })
 
 func seeTheLimitsOfTheHeader(s *site, b tab, header string) {
