@@ -242,7 +242,7 @@ func TestEveryRouteWithEveryRole(t *testing.T) {
 		for role, u := range users {
 			// Writes are stale, so that each finds things as they were.
 			got := u.call(fill.Replace(pattern), "{}", ifMatch(99))
-			if role == "provisioner" && routeRoles[pattern] == role {
+			if role == "provisioner" && strings.Contains(routeRoles[pattern], role) {
 				// It may neither edit a tenant nor reach one that it did not make.
 				got = u.call(fill.Replace(strings.Replace(pattern, "{id}", "signed-up", 1)), "{}", create)
 			}
