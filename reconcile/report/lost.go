@@ -8,7 +8,7 @@ import (
 	"github.com/tollbook/tollbook/reconcile"
 )
 
-// shownLost is how many lost streams the page lists. The workbook and the CSV have them all.
+// shownLost is how many lost streams the page opens with. The rest are folded away.
 const shownLost = 20
 
 func lost(r *reconcile.Report) *Table {
