@@ -212,7 +212,7 @@ func (f *faultyFleet) booksAgree() {
 	if page := f.portal("--tenant", "small"); !strings.Contains(page, "an outage on our side kept us from checking the limit") {
 		f.t.Errorf("the tenant's page is:\n%s", page)
 	}
-	if page := f.portal(); !strings.Contains(page, "got 503 in the last 5 minutes") {
+	if page := f.portal(); !strings.Contains(page, "got 503, because a limit could not be checked") {
 		f.t.Errorf("the admin's page is:\n%s", page)
 	}
 
