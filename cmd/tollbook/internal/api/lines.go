@@ -71,7 +71,8 @@ func WithTurns(ctx context.Context, turn Turn) context.Context {
 	return context.WithValue(ctx, turnKey{}, turn)
 }
 
-func inTurn(ctx context.Context, read func(context.Context) error) error {
+// InTurn reads one page of a download.
+func InTurn(ctx context.Context, read func(context.Context) error) error {
 	if turn, ok := ctx.Value(turnKey{}).(Turn); ok {
 		var done func()
 		var err error
@@ -130,7 +131,7 @@ var unsafeInFileName = regexp.MustCompile(`[^\w.-]+`)
 // download reads its first page before it answers, so that most failures get their own status.
 func (h lineHandlers) download(ctx context.Context, tenant string, in *LineFilter) (*huma.StreamResponse, error) {
 	var e billing.Explanation
-	err := inTurn(ctx, func(ctx context.Context) (err error) {
+	err := InTurn(ctx, func(ctx context.Context) (err error) {
 		e, err = h.ledger.Explain(ctx, in.query(tenant, MaxHistory))
 		return err
 	})
@@ -140,7 +141,7 @@ func (h lineHandlers) download(ctx context.Context, tenant string, in *LineFilte
 		response.SetHeader("Content-Disposition", `attachment; filename="`+unsafeInFileName.ReplaceAllString(e.Tenant+"-"+in.Line, "_")+`.csv"`)
 		w := response.BodyWriter()
 		err := export.WriteRecords(w, &e, func() error {
-			err := inTurn(ctx, func(ctx context.Context) error { return h.ledger.NextRecords(ctx, &e, MaxHistory) })
+			err := InTurn(ctx, func(ctx context.Context) error { return h.ledger.NextRecords(ctx, &e, MaxHistory) })
 			if err != nil && response.Context().Err() == nil {
 				h.logger.Error("a line's download was cut short", "line", in.Line, "error", err)
 			}

@@ -2,10 +2,7 @@ package portal
 
 import (
 	"fmt"
-	"maps"
 	"net/http"
-	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
@@ -102,14 +99,11 @@ func requestsPage(p *page) error {
 		}
 	}
 	if p.wantsCSV() {
-		query["limit"] = strconv.Itoa(api.MaxHistory)
+		return requestsCSV(p, s, query)
 	}
 	found, err := get[books.HistoryPage](p, p.tenantPath("history"), query)
 	if err != nil {
 		return err
-	}
-	if p.wantsCSV() {
-		return recordsCSV(p, s.fileName("requests"), found)
 	}
 	return render(p, "requests", "Requests", struct {
 		*page
@@ -117,59 +111,4 @@ func requestsPage(p *page) error {
 		Filters []activeFilter
 		books.HistoryPage
 	}{p, s, activeFilters(p, s), found})
-}
-
-// recordsCSV sends a page of records. If there are more, the file's name says so.
-func recordsCSV(p *page, name string, found books.HistoryPage) error {
-	if found.Next != "" {
-		name += fmt.Sprintf("-newest-%d-only", len(found.Records))
-	}
-	// Events, meters and dimensions get columns only where the records have them.
-	meters, dimensions, hasKinds := map[string]schemas.Quantity{}, map[string]string{}, false
-	for _, r := range found.Records {
-		maps.Copy(meters, r.Meters)
-		maps.Copy(dimensions, r.Dimensions)
-		for _, name := range r.UnreadMeters {
-			meters[name] = schemas.Quantity{}
-		}
-		hasKinds = hasKinds || r.Kind != schemas.KindRequest
-	}
-	meterNames, dimensionNames := schemas.SortedNames(nil, meters), schemas.SortedNames(nil, dimensions)
-	header := []string{"time", "request_id", "verdict", "scope", "policy", "application", "credential", "service", "route", "status", "units", "bytes", "billable"}
-	if hasKinds {
-		header = append(header, "kind", "event", "event_source", "event_id", "copy")
-	}
-	for _, name := range meterNames {
-		header = append(header, "meter."+name)
-	}
-	for _, name := range dimensionNames {
-		header = append(header, books.DimensionPrefix+name)
-	}
-	rows := [][]string{header}
-	for _, r := range found.Records {
-		row := []string{
-			p.timestamp(r.TimeUS), r.RequestID, string(r.Verdict), string(r.Scope), r.Policy, r.Application, r.Credential, r.Service, r.API,
-			fmt.Sprint(r.Status), fmt.Sprint(r.Units), fmt.Sprint(r.Bytes), fmt.Sprint(r.Billable()),
-		}
-		if hasKinds {
-			row = append(row, string(r.Kind), r.EventType, r.EventSource, r.EventID, string(r.Copy))
-		}
-		for _, name := range meterNames {
-			row = append(row, meterCell(&r, name))
-		}
-		for _, name := range dimensionNames {
-			row = append(row, r.Dimensions[name])
-		}
-		rows = append(rows, row)
-	}
-	return p.sendCSV(name, rows)
-}
-
-func meterCell(r *schemas.Record, meter string) string {
-	if n, read := r.Meters[meter]; read {
-		return n.String()
-	} else if slices.Contains(r.UnreadMeters, meter) {
-		return "unread"
-	}
-	return ""
 }

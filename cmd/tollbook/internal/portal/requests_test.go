@@ -2,6 +2,7 @@ package portal_test
 
 import (
 	"context"
+	"encoding/csv"
 	"net/http"
 	"strings"
 	"time"
@@ -9,6 +10,7 @@ import (
 	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
 
+	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
 	"github.com/tollbook/tollbook/consumers/books"
 	"github.com/tollbook/tollbook/internal/testengines"
 )
@@ -69,6 +71,12 @@ tenants:
 	}
 	b.submit("Find", "id", left.Records[0].RequestID)
 	b.want("No request has this id", "The search covered 4 Jun 2012")
+
+	s.importLog(b.T, logLines(api.MaxHistory+1, "198.51.100.1", "/v1/orders", 200, day.Add(12*time.Hour), time.Second))
+	b.open(s.Address.Portal + "/portal/requests?from=2012-06-04&to=2012-06-04&verdict=allow")
+	if file := must(csv.NewReader(strings.NewReader(b.download("Download CSV").body)).ReadAll()); len(file) != 1+api.MaxHistory+1 || file[1][0] == file[len(file)-1][0] {
+		b.Errorf("the download of %d requests has %d rows", api.MaxHistory+1, len(file))
+	}
 
 	// Another tab signs in to another account.
 	b.press("Requests")
