@@ -11,21 +11,22 @@ import (
 
 // Token is what a verified JWT says of its caller. It never changes, and holds nothing of the JWT's text.
 type Token struct {
-	id        fingerprint // of the three names, so that a caller's tokens share one entry of the callerCache
+	id        fingerprint // of all but the expiry, so that a caller's tokens share one entry of the callerCache
 	expiresUS int64
 
 	tenant, application, credential string
+	issuerTenants                   []string
 }
 
 // NewToken returns a token that is good until it expires. tenant is a tenant's id or
-// external_id. The application and the credential need not be configured.
-func NewToken(tenant, application, credential string, expires time.Time) *Token {
+// external_id. The application and the credential need not be configured. issuerTenants is the issuer's [rules.Issuer.Tenants].
+func NewToken(tenant, application, credential string, expires time.Time, issuerTenants []string) *Token {
 	// Callers may have chosen their own names, so this hash must resist a search for collisions.
-	hash := sha256.Sum256(fmt.Appendf(nil, "%q", []string{tenant, application, credential}))
+	hash := sha256.Sum256(fmt.Appendf(nil, "%q%q", []string{tenant, application, credential}, issuerTenants))
 	return &Token{
 		id:        fingerprint{binary.BigEndian.Uint64(hash[:]), binary.BigEndian.Uint64(hash[8:])},
-		expiresUS: expires.UnixMicro(),
-		tenant:    rules.TenantName(tenant), application: rules.TenantName(application), credential: rules.TenantName(credential),
+		expiresUS: expires.UnixMicro(), issuerTenants: issuerTenants,
+		tenant: rules.TenantName(tenant), application: rules.TenantName(application), credential: rules.TenantName(credential),
 	}
 }
 
@@ -34,11 +35,11 @@ func (t *Token) principal(snapshot *rules.Snapshot, nowUS int64) (_ *rules.Princ
 	if nowUS >= t.expiresUS {
 		return nil, PolicyExpiredToken
 	}
-	switch tenant, matches := snapshot.TenantNamed(t.tenant); matches {
-	case 0:
-		return nil, PolicyUnknownTenant
-	case 1:
+	switch tenant, matches := snapshot.TenantNamed(t.tenant); {
+	case matches > 1:
+		return nil, PolicyAmbiguousTenant
+	case matches == 1 && rules.MayName(t.issuerTenants, tenant):
 		return rules.NamedPrincipal(tenant, t.application, t.credential), PolicyUnknownTenant
 	}
-	return nil, PolicyAmbiguousTenant
+	return nil, PolicyUnknownTenant // a confined issuer does not learn which other tenants there are
 }

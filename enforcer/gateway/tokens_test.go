@@ -131,6 +131,29 @@ func TestATokenFollowsAChangeOfTheRules(t *testing.T) {
 	r.wantProblem(r.raw("GET", "/", header), 401)
 }
 
+func TestAConfinedIssuerNamesOnlyItsTenants(t *testing.T) {
+	own, partner := newIssuer(t), newIssuer(t)
+	config := func(tenants string) string {
+		return fmt.Sprintf(`identity: {default_plan: trial, jwt: [
+  {issuer: %q, audience: api, tenant_claim: org}, {issuer: %q, audience: api, tenant_claim: org, tenants: %s}]}`, own.Issuer(), partner.Issuer(), tenants) +
+			tokenTenants + "  partner-a: {plan: trial, external_id: org_a}\n  fabrikam: {plan: trial, external_id: partner-b}\n  shared: {plan: trial}\n"
+	}
+	r := withIssuer(t, config("[partner-*, shared]")).wrap(hello)
+	for org, status := range map[string]int{
+		"partner-a": 200, "org_a": 200, "partner-new": 200, "shared": 200,
+		"contoso": 401, "org_1": 401, "partner-b": 401, "paused": 401, "shared-2": 401,
+	} {
+		r.raw("GET", "/", own.bearer(org, nil)) // so that the enforcer has a caller of the same names in its cache
+		if a := r.raw("GET", "/", partner.bearer(org, nil)); a.StatusCode != status {
+			t.Errorf("the partner's token for %s got %d, want %d", org, a.StatusCode, status)
+		}
+	}
+	seen := partner.bearer("shared", nil)
+	r.want(r.raw("GET", "/", seen), 200)
+	r.enforcer.SetSnapshot(newEnforcer(config("partner-*")).Snapshot())
+	r.wantProblem(r.raw("GET", "/", seen), 401)
+}
+
 func TestKeysWorkBesideTokensAndWithoutTheirIssuer(t *testing.T) {
 	i := newIssuer(t)
 	_ = i.Server.Close()

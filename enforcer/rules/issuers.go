@@ -12,9 +12,10 @@ import (
 )
 
 const (
-	maxIssuers    = 32
-	maxAudiences  = 32
-	maxIssuerText = 2048
+	maxIssuers       = 32
+	maxAudiences     = 32
+	maxIssuerTenants = 1000
+	maxIssuerText    = 2048
 )
 
 // Issuer signs the JWTs that callers may send in place of a key.
@@ -26,6 +27,8 @@ type Issuer struct {
 	JWKSURL  string                  `json:"jwks_url,omitempty"`
 	// TenantClaim holds a tenant's id or external_id. A dot leads into a nested object.
 	TenantClaim string `json:"tenant_claim"`
+	// Tenants, unless it is nil, confines the issuer: see [MayName].
+	Tenants strictjson.List[string] `json:"tenants,omitzero"`
 	// A token that lacks one of these claims has [TokenName] for it.
 	ApplicationClaim string `json:"application_claim,omitempty"`
 	CredentialClaim  string `json:"credential_claim,omitempty"`
@@ -33,6 +36,17 @@ type Issuer struct {
 
 // TokenName is the application and the credential of a JWT that names none.
 const TokenName = "jwt"
+
+// NoIssuerTenants is the problem with an empty [Issuer.Tenants].
+const NoIssuerTenants = "the list is empty; name the issuer's tenants, or remove this key to let it name any"
+
+// MayName reports whether an issuer with these [Issuer.Tenants] may name a tenant. Each is an id, or the start of one and then *.
+func MayName(tenants []string, id string) bool {
+	return tenants == nil || slices.ContainsFunc(tenants, func(listed string) bool {
+		start, open := strings.CutSuffix(listed, "*")
+		return listed == id || open && strings.HasPrefix(id, start)
+	})
+}
 
 // Issuers returns the issuers whose JWTs are accepted. The caller must not change them.
 func (s *Snapshot) Issuers() []Issuer {
@@ -112,6 +126,23 @@ func (i *Issuer) check(p place) {
 	p.at("tenant_claim").tokenText(i.TenantClaim, "name the claim that holds the tenant's id or external_id, such as org_id")
 	p.at("application_claim").tokenText(i.ApplicationClaim, "")
 	p.at("credential_claim").tokenText(i.CredentialClaim, "")
+	checkIssuerTenants(p.at("tenants"), i.Tenants)
+}
+
+func checkIssuerTenants(p place, tenants []string) {
+	switch {
+	case tenants != nil && len(tenants) == 0:
+		p.failf(NoIssuerTenants)
+	case len(tenants) > maxIssuerTenants:
+		p.failf("%d tenants are too many; list at most %d, or give the start of their ids, such as partner-*", len(tenants), maxIssuerTenants)
+		return
+	}
+	for n, tenant := range tenants {
+		p.index(n).tokenText(tenant, "give a tenant's id, or the start of one and then *")
+		if strings.Contains(strings.TrimSuffix(tenant, "*"), "*") {
+			p.index(n).failf("%.80q has a * before its end; it may stand only last, as in partner-*", tenant)
+		}
+	}
 }
 
 // tokenText checks text that is compared with a token's. ifEmpty is the problem with none, or "" if it is optional.

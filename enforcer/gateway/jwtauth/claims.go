@@ -118,7 +118,7 @@ func (p *parsedJWT) token(issuer *rules.Issuer, now time.Time) (*enforcer.Token,
 	if names[0] == "" {
 		return nil, invalid(fmt.Sprintf("The token lacks the claim '%s', which names the account.", issuer.TenantClaim))
 	}
-	return enforcer.NewToken(names[0], cmp.Or(names[1], rules.TokenName), cmp.Or(names[2], rules.TokenName), expiry.Time()), nil
+	return enforcer.NewToken(names[0], cmp.Or(names[1], rules.TokenName), cmp.Or(names[2], rules.TokenName), expiry.Time(), issuer.Tenants), nil
 }
 
 // claims is a JWT's payload, or an object in it.

@@ -186,7 +186,7 @@ func TestClaimsAreFoundAsIssuersWriteThem(t *testing.T) {
 		if v.Follow(); v.Cached(i.configured, text) != nil {
 			t.Error("a token stayed cached under other claims")
 		}
-		if got, refusal := v.Verify(text, true); !reflect.DeepEqual(got, enforcer.NewToken(tenant, "web", "jwt", inAnHour)) {
+		if got, refusal := v.Verify(text, true); !reflect.DeepEqual(got, enforcer.NewToken(tenant, "web", "jwt", inAnHour, nil)) {
 			t.Errorf("%s gave %+v, %+v", claim, got, refusal)
 		}
 	}

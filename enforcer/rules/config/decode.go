@@ -75,6 +75,10 @@ func isEmpty(n *yaml.Node) bool {
 	return n.Kind == yaml.ScalarNode && (n.Tag == nullTag || n.Value == "")
 }
 
+func hasNoItem(n *yaml.Node) bool {
+	return isEmpty(n) || n.Kind == yaml.SequenceNode && len(n.Content) == 0
+}
+
 func (d *decoder) isBlank(n *yaml.Node) bool { return isEmpty(n) && (!d.inWhere || n.Tag == nullTag) }
 
 func (d *decoder) decode(n *yaml.Node, into reflect.Value, path []string) {
@@ -172,6 +176,8 @@ func (d *decoder) object(n *yaml.Node, into reflect.Value, path []string) {
 		switch index, ok := keys.fields[e.key.Value]; {
 		case ok && into.Type() == reflect.TypeFor[rules.RuleScope]() && isEmpty(e.value) && e.value.Tag != nullTag:
 			d.failf(e.value, append(slices.Clip(path), e.key.Value), "%s", rules.EmptyScope)
+		case ok && into.Type() == reflect.TypeFor[rules.Issuer]() && e.key.Value == "tenants" && hasNoItem(cmp.Or(e.value.Alias, e.value)):
+			d.failf(e.value, append(slices.Clip(path), e.key.Value), "%s", rules.NoIssuerTenants) // it would be read as no list, and so as any tenant
 		case ok:
 			d.decode(e.value, into.FieldByIndex(index), append(slices.Clip(path), e.key.Value))
 		default:
