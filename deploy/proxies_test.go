@@ -119,6 +119,31 @@ func TestNginxKeepsItsOwnRules(t *testing.T) {
 	}
 }
 
+func TestNginxPassesNoForgedIdentityHoweverALocationIsWritten(t *testing.T) {
+	r := startNginx(t, `
+    location /own { proxy_set_header Host $host; proxy_pass http://127.0.0.1:9000; }
+    location /moved { set $tollbook_drops_identity on; try_files /missing @own; }
+    location @own { proxy_set_header Host $host; proxy_pass http://127.0.0.1:9000; }
+    location /inherits { proxy_pass http://127.0.0.1:9000; }
+`, edited(strings.NewReplacer("proxy_read_timeout 1h;", "proxy_set_header Host $host;").Replace))
+	for _, forged := range [][]string{
+		{"Tollbook-Tenant: forged"}, {"tollbook_plan: forged"},
+		{"Tollbook-Tenant:", "Tollbook-Tenant: forged"}, // nginx's own variable has only the first
+	} {
+		headers := append(forged, bearer("roomy"))
+		contract{rig: r}.wantProblem(t, r.send(t, 400, "GET /own?drops_identity=on", "", headers...), "Only the gateway may set")
+		r.send(t, 403, "GET /moved", "", headers...)
+		if outcome := r.amendment(t, r.records(t, 1)[0]); outcome.Billable() {
+			t.Errorf("a request that no upstream got has the outcome %+v", outcome)
+		}
+		r.wantCaller(t, asRoomy, "GET /v1/users", headers...)
+		r.records(t, 1)
+	}
+	r.send(t, 200, "GET /own", "", bearer("roomy"))
+	r.send(t, 200, "GET /moved", "", bearer("roomy"))
+	r.wantCaller(t, asRoomy, "GET /inherits", bearer("roomy"))
+}
+
 func TestNginxChecksUnderAServersRewrite(t *testing.T) {
 	r := startNginx(t, "rewrite ^(.*)$ /app$1;\n", asShipped)
 	r.send(t, 401, "GET /v1/users", "")
@@ -223,7 +248,6 @@ func TestEnvoyAlwaysAsks(t *testing.T) {
 func TestSnippetsTakeAnotherKeyHeaderAsTheirCommentsSay(t *testing.T) {
 	files := edited(strings.NewReplacer(
 		"Authorization,X-Api-Key", "Authorization,X-Api-Key,X-Customer-Key",
-		"proxy_set_header X-Api-Key $", "proxy_set_header X-Customer-Key $http_x_customer_key; proxy_set_header X-Api-Key $",
 		"$tollbook_api_key;", "$tollbook_api_key; proxy_set_header X-Customer-Key $tollbook_customer_key;",
 		"log_format tollbook", `map $tollbook_withhold $tollbook_customer_key { ~*(^|,)X-Customer-Key(,|$) ""; default $http_x_customer_key; } log_format tollbook`,
 		"- X-Api-Key\n", "- X-Api-Key\n          - X-Customer-Key\n",

@@ -44,6 +44,8 @@ type Question struct {
 	Preflights bool
 	// GRPC says that the request is a gRPC call. A refusal then has a gRPC status in its header, and the message as its body.
 	GRPC bool
+	// PassesForgery says that the client has sent a Tollbook- header, which the proxy may pass to the upstream. The request is refused.
+	PassesForgery bool
 	// GaveUp, if not nil, reports whether the proxy has stopped waiting for the answer.
 	GaveUp func() bool
 
@@ -107,7 +109,7 @@ func (g *Gateway) AnswersProxies() bool { return g.hasChecker.Load() }
 // If the proxy announces the outcome, an allowed request keeps its slots and reservations, and is billed only by [Gateway.Amend].
 //
 // It spends and records nothing if the peer is not a trusted proxy (403), the
-// path is ambiguous (400), the question is incomplete or the request could not be
+// path is ambiguous or a forged identity could pass (400), the question is incomplete or the request could not be
 // accounted for by what the proxy will tell of its response (500), or the spool is full (503).
 func (c *Checker) Check(q Question) Answer {
 	if q.Preflights && q.Method == http.MethodOptions {
@@ -197,6 +199,8 @@ func (c *Checker) request(x *exchange, q *Question) (*http.Request, problem) {
 		return nil, c.fault("The proxy did not give the request's method and path. Send X-Forwarded-Method and X-Forwarded-Uri or, from Envoy, the descriptor entries method and path.")
 	case q.Weighted:
 		return nil, c.fault("The proxy set hits_addend, but a request costs what its route does. Remove hits_addend and give the route a cost.")
+	case q.PassesForgery:
+		return nil, plainProblem(http.StatusBadRequest, "Only the gateway may set "+strings.Join(identityHeaders[:], ", ")+". Send the request without them.")
 	}
 	target, err := parseTarget(q.Target)
 	if err != nil {

@@ -19,6 +19,8 @@ import (
 
 const (
 	nginxRequestID = "X-Nginx-Request-Id"
+	nginxTenant    = "X-Nginx-Tenant"
+	forgedHeader   = "Tollbook-Forged"
 	statusHeader   = "Tollbook-Status"
 	outcomeHeader  = "Tollbook-Outcome"
 	withholdHeader = "Tollbook-Withhold"
@@ -36,9 +38,13 @@ const (
 // request, as [Checker.Check] describes. The request is given in X-Forwarded-Method,
 // -Uri, -Host and -For. The path says how to answer.
 //
-//	/        200 with the limit headers, or else the response for the client
-//	/caddy   the same, but the tenant header is ignored
-//	/nginx   a refusal is 403, with Tollbook-Status and Tollbook-Problem
+//	/           200 with the limit headers, or else the response for the client
+//	/caddy      the same, but the tenant header is ignored
+//	/nginx      a refusal is 403, with Tollbook-Status and Tollbook-Problem
+//	/nginx/all  the same, for a question with all of the client's headers; X-Nginx-Tenant stands for the tenant header
+//
+// At /nginx/all, a request with a Tollbook- header of the client's own is refused unless the query has
+// drops_identity=on. If it has, the answer says Tollbook-Forged, in case nginx goes on to another location.
 //
 // A proxy that logs outcomes to a file asks at /outcomes or /caddy/outcomes, and nginx, which
 // sends them by syslog, adds outcomes=on to its query. An allowed request's answer then has
@@ -70,21 +76,36 @@ func (f *forwardAuth) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 		Host: h.Get("X-Forwarded-Host"), Method: h.Get("X-Forwarded-Method"), Target: h.Get("X-Forwarded-Uri"),
 	}
 	q.Tenant, q.GaveUp = callerOf(snapshot, q.Peer, h).Tenant, func() bool { return hasLeft(req.Context()) }
-	query := req.URL.Query()
+	path, query := req.URL.Path, req.URL.Query()
+	allHeaders := path == "/nginx/all"
+	if allHeaders {
+		path, q.Tenant = "/nginx", h.Get(nginxTenant)
+	}
 	q.Preflights = query.Has("preflights")
 	if q.AnyHost = query.Has("any_host"); query.Has("key_headers") {
 		q.KeyHeaders = strings.Split(query.Get("key_headers"), ",")
-	} else if req.URL.Path == "/nginx" {
+	} else if path == "/nginx" {
 		q.KeyHeaders = rules.DefaultKeyHeaders()
 	}
+	if allHeaders {
+		// nginx could not keep a key in any other header from the upstream.
+		for _, name := range snapshot.KeyHeaders() {
+			if !hasHeader(q.KeyHeaders, name) {
+				delete(h, name)
+			}
+		}
+		if hasIdentityHeader(h) {
+			q.PassesForgery = query.Get("drops_identity") != "on"
+			w.Header().Set(forgedHeader, "yes")
+		}
+	}
 
-	if query.Has("meter_headers") || req.URL.Path == "/nginx" {
+	if query.Has("meter_headers") || path == "/nginx" {
 		q.LoggedHeaders = strings.Split(query.Get("meter_headers"), ",")
 	}
 	if local, ok := req.Context().Value(http.LocalAddrContextKey).(*net.TCPAddr); ok {
 		q.AskedAt = local.AddrPort()
 	}
-	path := req.URL.Path
 	switch {
 	case path == "/nginx" && query.Get("outcomes") == "on":
 		q.Outcomes = Syslog

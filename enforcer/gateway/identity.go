@@ -128,6 +128,15 @@ func (r *response) serveWithCaller(next http.Handler, req *http.Request) {
 	next.ServeHTTP(r, inner)
 }
 
+func hasIdentityHeader(h http.Header) bool {
+	for name := range h {
+		if isIdentityHeader(name) {
+			return true
+		}
+	}
+	return false
+}
+
 func dropIdentityHeaders(h http.Header) {
 	for name := range h {
 		if isIdentityHeader(name) {
