@@ -6,6 +6,8 @@ entryPoints:
   web:
     # With no forwardedHeaders here, Traefik drops a client's X-Forwarded-* headers.
     address: ":8000"
+    # By default Traefik cuts off an upload after 60 s, and logs it as the client's hang-up, which is billed.
+    transport: {respondingTimeouts: {readTimeout: 1h}}
 # tollbook follows this file, and bills each request by its line. Add no filters, and no bufferingSize.
 accessLog:
   filePath: /var/log/traefik/tollbook.log
