@@ -8,6 +8,8 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+
+	"github.com/tollbook/tollbook/enforcer/gateway"
 )
 
 // scripted is an upstream that answers /next with "next", and any other path with the bytes in first.
@@ -39,6 +41,24 @@ func scripted(t *testing.T, first string, later <-chan string) (url string, conn
 		}
 	}()
 	return "http://" + listener.Addr().String(), connections
+}
+
+func TestAStoppingServerAsksToCloseEvenAfterEarlyHints(t *testing.T) {
+	r := newRig(t, unlimited("upstream: %s", upstream(t, func(w http.ResponseWriter, req *http.Request) {
+		w.WriteHeader(http.StatusEarlyHints)
+		hello(w, req)
+	})))
+	proxy := must(r.gateway.Proxy(gateway.ProxyOptions{}))
+	defer r.gateway.CloseIdleUpstreams()
+	r.unstarted(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		w.Header().Set("Connection", "close")
+		proxy.ServeHTTP(w, req)
+	})).Start()
+	for _, method := range []string{"GET", "POST"} {
+		if a := must(r.try(r.request(method, "/", nil))); a.body != "hello" || !a.Close {
+			t.Errorf("%s: got %q, and close is %v", method, a.body, a.Close)
+		}
+	}
 }
 
 func TestNoCallerGetsWhatAnUpstreamSentForAnother(t *testing.T) {

@@ -56,6 +56,7 @@ type response struct {
 	head       bool
 	unreadBody bool // the request has a body that a refusal would leave to net/http
 	broken     bool // a write to the client failed
+	closeAfter bool // Connection: close was set before a 1xx
 	tunnel     *tunnel
 	// upstream is set by the reverse proxy, so that meters can be read from its trailers. A body of known
 	// length ends before the proxy copies them.
@@ -86,13 +87,24 @@ func (r *response) Header() http.Header { return r.w.Header() }
 func (r *response) Unwrap() http.ResponseWriter { return r.w }
 
 func (r *response) WriteHeader(status int) {
-	if r.status != 0 || r.tunnel != nil || status < 200 && status != http.StatusSwitchingProtocols {
+	if r.status != 0 || r.tunnel != nil {
+		r.w.WriteHeader(status)
+		return
+	}
+	h := r.w.Header()
+	if status < 200 && status != http.StatusSwitchingProtocols {
+		if h.Get("Connection") == "close" { // as a server that is stopping sets it, for the final response
+			r.closeAfter = true
+			h.Del("Connection")
+		}
 		r.w.WriteHeader(status)
 		return
 	}
 	// The gateway's headers are set at the last moment, because until now the handler could overwrite them,
 	// and a reverse proxy clears the header after each 1xx.
-	h := r.w.Header()
+	if r.closeAfter && status != http.StatusSwitchingProtocols {
+		h.Set("Connection", "close")
+	}
 	if r.headers.stamp(h); r.page != nil {
 		r.stampCORS(h)
 	}
