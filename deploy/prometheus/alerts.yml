@@ -44,6 +44,23 @@ groups:
           summary: "{{ $labels.task }} fails on {{ $labels.instance }}"
           runbook: docs/operating/runbook.md#tollbooktaskfailing
 
+      # One failure is not enough, since any client can cause it by sending gRPC to a server that speaks only HTTP.
+      - alert: TollbookUpstreamDead
+        expr: tollbook_upstream_up == 0 and increase(tollbook_upstream_failures_total[3m]) > 0
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.upstream }}, an upstream of {{ $labels.service }}, does not answer {{ $labels.instance }}"
+          runbook: docs/operating/runbook.md#tollbookupstreamdead
+
+      - alert: TollbookSecretUnreadable
+        expr: tollbook_services_lacking_secrets > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} answers 502 because it cannot read a secret in upstream_headers"
+          runbook: docs/operating/runbook.md#tollbooksecretunreadable
+
       - alert: TollbookDeliveryStalled
         expr: tollbook_spool_age_seconds > 120
         for: 1m

@@ -13,6 +13,11 @@ tests:
       - {series: tollbook_ready, values: 0x2 1x17 0x70} # a start is no fault
       - {series: 'tollbook_task_failing{task="consuming"}', values: 0x20 1x70}
       - {series: 'tollbook_task_failing{task="reading the hot tenants"}', values: 1x90}
+      - {series: 'tollbook_upstream_up{protocol="http"}', values: 1x20 0x70}
+      - {series: 'tollbook_upstream_failures_total{protocol="http"}', values: 2x20 3+6x70}
+      - {series: 'tollbook_upstream_up{protocol="grpc"}', values: 1x5 0x85} # one stray call is no fault
+      - {series: 'tollbook_upstream_failures_total{protocol="grpc"}', values: 0x5 3x85}
+      - {series: tollbook_services_lacking_secrets, values: 0x20 1x70}
       - {series: tollbook_spool_age_seconds, values: 2x20 60+60x70}
       - {series: tollbook_spool_used_bytes, values: 10x20 60x70}
       - {series: tollbook_spool_full_bytes, values: 100x90}
@@ -70,6 +75,8 @@ tests:
           - {labels: '{alertname="TollbookNoControl"}', value: 1}
           - {labels: '{alertname="TollbookNotReady"}', value: 1}
           - {labels: '{alertname="TollbookTaskFailing"}', value: 1}
+          - {labels: '{alertname="TollbookUpstreamDead"}', value: 1}
+          - {labels: '{alertname="TollbookSecretUnreadable"}', value: 1}
           - {labels: '{alertname="TollbookDeliveryStalled"}', value: 1}
           - {labels: '{alertname="TollbookSpoolFilling"}', value: 1}
           - {labels: '{alertname="TollbookRequestsRefused"}', value: 1}

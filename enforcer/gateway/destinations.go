@@ -3,6 +3,9 @@ package gateway
 // This file keeps what the proxy knows of each service in step with the configuration.
 
 import (
+	"errors"
+	"fmt"
+	"maps"
 	"net/http"
 	"net/url"
 	"slices"
@@ -131,6 +134,24 @@ func (g *Gateway) Upstreams() (states []UpstreamState) {
 		}
 	}
 	return states
+}
+
+// UpstreamProblem names the upstreams that are dead and the services whose upstream_headers cannot be read, or is nil.
+func (g *Gateway) UpstreamProblem() error {
+	var problems []error
+	for p := range g.reverseProxies.Range {
+		destinations := p.(*proxy).destinations()
+		for _, name := range slices.Sorted(maps.Keys(destinations)) {
+			d := destinations[name]
+			if d.secrets != nil && d.secrets.current() == nil {
+				problems = append(problems, fmt.Errorf("a secret in the upstream_headers of service %q cannot be read, so its requests get 502", name))
+			}
+			for _, u := range d.pool.upstreams {
+				problems = append(problems, u.problem())
+			}
+		}
+	}
+	return errors.Join(problems...)
 }
 
 // UpstreamHeadersRead reports, for each service that has upstream_headers, whether the gateway has all of their values.

@@ -28,7 +28,8 @@ import (
 	"github.com/tollbook/tollbook/schemas"
 )
 
-const callStall = 200 * time.Millisecond
+// callStall also bounds each write to the client, so it must outlast a pause of a busy machine.
+const callStall = time.Second
 
 // calls is a gateway in front of a gRPC service, and a client of it.
 type calls struct {
@@ -115,7 +116,7 @@ func TestStreamsFlowBothWaysAndMayBeQuiet(t *testing.T) {
 	inEachWay(t, roomy, func(c *calls) {
 		piece := &testpb.Payload{Body: make([]byte, 300_000)}
 		upload, duplex := must(c.StreamingInputCall(c.ctx)), must(c.FullDuplexCall(c.ctx))
-		time.Sleep(2 * callStall)
+		time.Sleep(callStall * 6 / 5)
 		for range 3 {
 			_ = upload.Send(&testpb.StreamingInputCallRequest{Payload: piece}) // its end gives the error
 			_ = duplex.Send(&testpb.StreamingOutputCallRequest{Payload: piece})
@@ -284,6 +285,9 @@ func TestCallsDoNotGetAnHTTPUpstreamSkipped(t *testing.T) {
 	r.want(r.get("/"), 200)
 	if states := r.gateway.Upstreams(); len(states) != 2 || states[0].Failures != 0 || !states[1].Dead {
 		t.Errorf("the states are %+v", states)
+	}
+	if problem := r.gateway.UpstreamProblem(); problem != nil {
+		t.Errorf("a client made the gateway report: %v", problem)
 	}
 }
 

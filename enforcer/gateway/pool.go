@@ -4,6 +4,7 @@ package gateway
 // Health is learned from requests alone: nothing else is ever sent.
 
 import (
+	"fmt"
 	"net/url"
 	"sync"
 	"sync/atomic"
@@ -15,6 +16,8 @@ const (
 	failuresToDie = 3
 	// A dead upstream gets one request after each pause. The pauses double.
 	firstDeadPause, longestDeadPause = time.Second, 10 * time.Second
+	// deadReportedFor is how long after its last try a dead upstream is reported. It may have recovered since.
+	deadReportedFor = 5 * time.Minute
 )
 
 // pool is a service's upstreams.
@@ -61,12 +64,14 @@ type health struct {
 	dead     atomic.Bool
 	inARow   atomic.Int64  // failures since the last whole answer
 	failures atomic.Uint64 // ever
-	used     atomic.Bool
+	answered atomic.Bool   // ever
 
 	mu          sync.Mutex
 	pausedSince time.Time
 	pause       time.Duration
 }
+
+func (h *health) used() bool { return h.answered.Load() || h.failures.Load() > 0 }
 
 // name is the URL's scheme and host. The rest may have a secret in it.
 func (u *upstream) name() string {
@@ -91,8 +96,8 @@ func (u *upstream) takesRequest(over protocol) bool {
 // answered notes the start of a response, whatever its status.
 func (u *upstream) answered(over protocol) {
 	h := &u.health[over]
-	if !h.used.Load() {
-		h.used.Store(true)
+	if !h.answered.Load() {
+		h.answered.Store(true)
 	}
 	if h.dead.Load() && h.dead.Swap(false) {
 		u.gateway.log.Info("an upstream answers again", "service", u.service, "upstream", u.name(), "protocol", protocolNames[over])
@@ -116,7 +121,6 @@ func (u *upstream) unreachable(over protocol, cause error) {
 
 func (u *upstream) countFailure(over protocol, weight int64, cause error) {
 	h := &u.health[over]
-	h.used.Store(true)
 	h.failures.Add(1)
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -132,6 +136,22 @@ func (u *upstream) countFailure(over protocol, weight int64, cause error) {
 		"service", u.service, "upstream", u.name(), "protocol", protocolNames[over], "error", cause)
 }
 
+// problem says that the upstream is dead, or is nil. A protocol that it has never answered in
+// counts only if it has answered in none, or any client could raise an alarm by using the wrong one.
+func (u *upstream) problem() error {
+	hasAnswered := u.health[overHTTP].answered.Load() || u.health[overGRPC].answered.Load()
+	for over := range protocolCount {
+		h := &u.health[over]
+		h.mu.Lock()
+		recent := u.gateway.now().Sub(h.pausedSince).Abs() < deadReportedFor
+		h.mu.Unlock()
+		if h.dead.Load() && recent && h.answered.Load() == hasAnswered {
+			return fmt.Errorf("the upstream %s of service %q is taken for dead", u.name(), u.service)
+		}
+	}
+	return nil
+}
+
 // UpstreamState is what the gateway knows of one upstream of a service.
 type UpstreamState struct {
 	Service, URL string
@@ -143,7 +163,7 @@ type UpstreamState struct {
 // states describes the protocols that the upstream has been used with, or else HTTP.
 func (u *upstream) states() (states []UpstreamState) {
 	for over := range protocolCount {
-		if h := &u.health[over]; h.used.Load() || over == overHTTP && !u.health[overGRPC].used.Load() {
+		if h := &u.health[over]; h.used() || over == overHTTP && !u.health[overGRPC].used() {
 			states = append(states, UpstreamState{u.service, u.name(), protocolNames[over], h.dead.Load(), h.failures.Load()})
 		}
 	}

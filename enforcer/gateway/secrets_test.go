@@ -82,7 +82,7 @@ func TestASecretThatIsMissingOrNotSetAsideGoesNowhere(t *testing.T) {
 		r.gateway = gateway.New(r.enforcer, r.book, gateway.Options{Log: slog.New(slog.NewTextHandler(&log, nil))})
 		a := r.proxyTo(gateway.ProxyOptions{Upstream: address, Secrets: c.secrets}).get("/")
 		r.wantProblem(a, 502)
-		if record := r.onlyRecord(502); record.Billable() || r.gateway.UpstreamHeadersRead()["api"] ||
+		if record := r.onlyRecord(502); record.Billable() || r.gateway.UpstreamHeadersRead()["api"] || r.gateway.UpstreamProblem() == nil ||
 			!strings.Contains(log.String(), c.logged) || strings.Contains(log.String()+a.body, "hunter2") {
 			t.Errorf("with {%s} the answer is %s, and the log\n%s", c.source, a.body, &log)
 		}

@@ -98,6 +98,12 @@ func TestLiveUpstreamsShareTheLoadOfDeadOnes(t *testing.T) {
 	if records := r.all(); len(records) != 24 {
 		t.Errorf("%d records of 24 requests", len(records))
 	}
+	if problem := fmt.Sprint(r.gateway.UpstreamProblem()); strings.Count(problem, "dead") != 2 || !strings.Contains(problem, down+` of service "api"`) {
+		t.Errorf("the problem is %s", problem)
+	}
+	if r.advance(time.Hour); r.gateway.UpstreamProblem() != nil {
+		t.Error("upstreams that have not been tried for an hour are still reported")
+	}
 }
 
 func TestAnotherUpstreamGetsTheWholeRequestUnderItsOwnPath(t *testing.T) {
@@ -266,7 +272,7 @@ func TestARouteHasItsOwnTimeoutOrItsServices(t *testing.T) {
 }
 
 func TestATimeoutCountsNeitherTheClientsBodyNorTheResponses(t *testing.T) {
-	const timeout = 500 * time.Millisecond
+	const timeout = time.Second
 	t.Parallel()
 	r := newRig(t, unlimited("timeout: %v", timeout)).proxy(func(w http.ResponseWriter, req *http.Request) {
 		body := must(io.ReadAll(req.Body))

@@ -84,6 +84,7 @@ func (r *reporter) send(ctx context.Context, timeout time.Duration, stopped bool
 	if r.leases != nil && !stopped {
 		problems = append(problems, r.leases.problem())
 	}
+	problems = append(problems, r.UpstreamProblem())
 	report := nodewire.Report{
 		Stream: spool.Stream, Name: truncate(r.opts.Name, nodewire.MaxNameBytes), Region: r.follower.region,
 		Services: r.follower.services, Version: state.version, Rejected: state.rejected, RejectedRules: state.faulty,
