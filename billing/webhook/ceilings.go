@@ -32,19 +32,22 @@ const (
 	overlap = time.Minute
 )
 
-// Watch adds an event when the records show a plan's ceiling 80% used, and when
-// they show it used up, until ctx ends. The processes on a store take turns.
-func (o *Outbox) Watch(ctx context.Context, used *books.Ceilings, config *store.Store, log *slog.Logger) {
+// Gate returns the room that gateways find in each of a tenant's counters, which is negative where it is not known.
+type Gate func(ctx context.Context, counters []rules.Counter, st *rules.Standing, now time.Time) ([]int64, error)
+
+// Watch adds an event when a plan's ceiling is 80% used, and when it is used up, until ctx ends.
+// gate is nil if no gateway can be running. The processes on a store take turns.
+func (o *Outbox) Watch(ctx context.Context, used *books.Ceilings, gate Gate, config *store.Store, log *slog.Logger) {
 	var last error
 	repeat(ctx, log, "watching the ceilings", func() error {
-		if scanned, err := o.takeTurn(ctx, used, config); scanned || err != nil {
+		if scanned, err := o.takeTurn(ctx, used, gate, config); scanned || err != nil {
 			last = err
 		}
 		return last
 	})
 }
 
-func (o *Outbox) takeTurn(ctx context.Context, used *books.Ceilings, config *store.Store) (scanned bool, err error) {
+func (o *Outbox) takeTurn(ctx context.Context, used *books.Ceilings, gate Gate, config *store.Store) (scanned bool, err error) {
 	began := o.now()
 	var dueUS, sinceUS int64
 	if err := o.db.QueryRowContext(ctx, `SELECT scan_due_us, scanned_us FROM webhook_state`).Scan(&dueUS, &sinceUS); err != nil {
@@ -60,7 +63,7 @@ func (o *Outbox) takeTurn(ctx context.Context, used *books.Ceilings, config *sto
 	}
 	limited, cancel := context.WithTimeout(ctx, scanFor)
 	defer cancel()
-	s := scan{used: used, config: config, now: began, periods: map[books.Range]map[string][]ceiling{}}
+	s := scan{used: used, gate: gate, config: config, now: began, periods: map[books.Range]map[string][]ceiling{}}
 	events, err := s.run(limited, min(sinceUS, began.UnixMicro())-overlap.Microseconds())
 	rest := max(scanEvery, o.now().Sub(began))
 	if err == nil {
@@ -89,6 +92,7 @@ func (o *Outbox) addAll(ctx context.Context, events []event) error {
 // scan is one look at the tenants that have called since the last.
 type scan struct {
 	used   *books.Ceilings
+	gate   Gate
 	config *store.Store
 	now    time.Time
 	// periods has the ceilings to look at, by period and then by tenant.
@@ -146,7 +150,7 @@ func (s *scan) run(ctx context.Context, sinceUS int64) (events []event, err erro
 		s.lockouts[key] = max(s.lockouts[key], l.Snapshot)
 	}
 	for period, ceilings := range s.periods {
-		found, err := s.measure(ctx, period, ceilings)
+		found, err := s.measure(ctx, snapshot, period, ceilings)
 		if err != nil {
 			return nil, err
 		}
@@ -217,17 +221,22 @@ func (c ceiling) data(h holder, period books.Range, used uint64) ceilingData {
 	return d
 }
 
-func (s *scan) measure(ctx context.Context, period books.Range, ceilings map[string][]ceiling) (events []event, err error) {
-	type counter struct {
-		holder
-		ceiling
-	}
+// counter is one holder's count under a ceiling.
+type counter struct {
+	holder
+	ceiling
+}
+
+func (s *scan) measure(ctx context.Context, snapshot *rules.Snapshot, period books.Range, ceilings map[string][]ceiling) (events []event, err error) {
 	used := map[counter]uint64{}
 	err = s.used.Allowed(ctx, period, slices.Collect(maps.Keys(ceilings)), func(a books.Allowed) {
 		for _, c := range ceilings[a.Tenant] {
 			used[counter{holder{a.Tenant, a.Application, a.Credential}.in(c.Each()), c}] += a.Totals.Taken(c.Meter)
 		}
 	})
+	if err == nil && s.gate != nil && s.now.UnixMicro() < period.ToUS {
+		err = s.lowerToGate(ctx, snapshot, used)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -235,8 +244,8 @@ func (s *scan) measure(ctx context.Context, period books.Range, ceilings map[str
 		data := c.data(c.holder, period, n)
 		reached := n >= c.Size
 		// A costly route, or tokens lost with a node, can end a ceiling short of its number.
-		if snapshot, refused := s.lockouts[lockout{c.holder, c.plan, c.Name, period.ToUS}]; refused && !reached {
-			if reached, err = unchangedSince(ctx, s.config, snapshot, c.Tenant, c.plan); err != nil {
+		if refusedIn, refused := s.lockouts[lockout{c.holder, c.plan, c.Name, period.ToUS}]; refused && !reached {
+			if reached, err = unchangedSince(ctx, s.config, refusedIn, c.Tenant, c.plan); err != nil {
 				return nil, err
 			}
 		}
@@ -244,6 +253,47 @@ func (s *scan) measure(ctx context.Context, period books.Range, ceilings map[str
 	}
 	return events, nil
 }
+
+// lowerToGate takes what gateways have not counted out of the counts that would make an event: imports, and usage from
+// before the ceiling applied. It never raises one, since the gate also counts what requests in flight may give back.
+func (s *scan) lowerToGate(ctx context.Context, snapshot *rules.Snapshot, used map[counter]uint64) error {
+	near := map[string][]*rules.Principal{}
+	for c, n := range used {
+		if approaches(n, c.Size) {
+			near[c.Tenant] = append(near[c.Tenant], rules.NamedPrincipal(c.Tenant, c.Application, c.Credential))
+		}
+	}
+	type key struct {
+		holder
+		*rules.Quota
+	}
+	counted := map[key]uint64{}
+	for _, callers := range near {
+		st := snapshot.Standing(callers[0], s.now.UnixMicro())
+		applying, _ := snapshot.Applying(callers, &st) // a count that is left out stays as the records have it
+		counters := make([]rules.Counter, len(applying))
+		for i, a := range applying {
+			counters[i] = a.Counter
+		}
+		left, err := s.gate(ctx, counters, &st, s.now)
+		if err != nil {
+			return err
+		}
+		for i, a := range applying {
+			if left[i] >= 0 {
+				counted[key{holder{a.Tenant, a.Application, a.Credential}, a.Quota}] = a.Quota.Size - min(uint64(left[i]), a.Quota.Size)
+			}
+		}
+	}
+	for c, n := range used {
+		if atGate, known := counted[key{c.holder, c.Quota}]; known {
+			used[c] = min(n, atGate)
+		}
+	}
+	return nil
+}
+
+func approaches(used, size uint64) bool { return used >= size-size/5 }
 
 // unchangedSince keeps a refusal by an old ceiling from counting against one that was raised.
 func unchangedSince(ctx context.Context, config *store.Store, snapshot uint64, tenant, plan string) (bool, error) {
@@ -258,7 +308,7 @@ func unchangedSince(ctx context.Context, config *store.Store, snapshot uint64, t
 
 // events returns one for each threshold that has been crossed.
 func (d ceilingData) events(used, size uint64, reached bool, at time.Time) (events []event) {
-	if used >= size-size/5 {
+	if approaches(used, size) {
 		events = append(events, d.event(ceilingApproached, 80, at))
 	}
 	if reached {

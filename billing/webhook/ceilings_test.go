@@ -1,6 +1,7 @@
 package webhook
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"slices"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/tollbook/tollbook/consumers/consumerstest"
 	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/rules"
 	"github.com/tollbook/tollbook/enforcer/rules/config"
 	"github.com/tollbook/tollbook/internal/price"
 	"github.com/tollbook/tollbook/internal/testengines"
@@ -36,6 +38,7 @@ tenants:
 type watcher struct {
 	*rig
 	books *consumerstest.Books
+	gate  Gate
 	seq   uint64
 	known map[string]bool
 }
@@ -77,7 +80,7 @@ func (w *watcher) wantNew(want ...string) {
 	var processes conc.WaitGroup
 	var scanned [2]bool
 	for i := range scanned {
-		processes.Go(func() { scanned[i] = must(w.takeTurn(w.ctx, w.books.Ceilings, w.config)) })
+		processes.Go(func() { scanned[i] = must(w.takeTurn(w.ctx, w.books.Ceilings, w.gate, w.config)) })
 	}
 	processes.Wait()
 	var got []string
@@ -112,6 +115,27 @@ func TestALargeQuarterHourIsWatchedOnceItIsRolledUp(t *testing.T) {
 		_, err := w.books.Prover.Prove(w.ctx, consumerstest.Between(w.now().Add(-time.Hour).Truncate(time.Hour), w.now().Truncate(15*time.Minute)), 0)
 		check(w.t, err)
 		w.wantNew("80% contoso: 90 of 100 units from Mar 9 23:00")
+	})
+}
+
+func TestWhatNoGatewayCountedFillsNoCeiling(t *testing.T) {
+	onBothStores(t, func(_ *testing.T, r *rig) {
+		w := newWatcher(r)
+		w.apply(plans)
+		left := map[uint64]int64{100: 100, 2: 2, 1000: 1000} // by the ceiling's size
+		w.gate = func(_ context.Context, counters []rules.Counter, _ *rules.Standing, _ time.Time) (room []int64, _ error) {
+			for _, c := range counters {
+				room = append(room, left[c.Quota.Size])
+			}
+			return room, nil
+		}
+		w.call("contoso", 500)
+		for _, key := range []string{"key", "key~~ci"} {
+			w.call("'; DROP", 1, func(r *schemas.Record) { r.Credential, r.Bytes = key, 450 })
+		}
+		w.wantNew()
+		left[100], left[1000] = 15, 0
+		w.wantNew("80% '; DROP/web/key: 900 of 1000 bytes from Mar 1 00:00", "80% contoso: 85 of 100 units from Mar 9 23:00")
 	})
 }
 

@@ -202,7 +202,11 @@ func (c controlRole) startWebhooks(ctx context.Context) (*webhook.Outbox, error)
 		return nil
 	})
 	c.stores.onceMigrated(func(ctx context.Context) {
-		outbox.Watch(ctx, c.stores.warehouse.Ceilings, c.stores.plane.Rules, c.opts.Logger)
+		var gate webhook.Gate
+		if c.gate != nil {
+			gate = c.gate.Left
+		}
+		outbox.Watch(ctx, c.stores.warehouse.Ceilings, gate, c.stores.plane.Rules, c.opts.Logger)
 	})
 	c.metrics.addQuery("the outbox", func(ctx context.Context, send sender) error {
 		for _, state := range []webhook.State{webhook.Pending, webhook.Failed} {
