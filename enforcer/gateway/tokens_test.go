@@ -78,6 +78,7 @@ func TestATokenNamesItsCaller(t *testing.T) {
 			{i.bearer("contoso", ann), 200, "contoso web ann team"},
 			{i.bearer("org_1", ann), 200, "contoso web ann team"},
 			{i.bearer("contoso", ann), 429, "contoso web ann team"},
+			{i.bearer("contoso", jwt.MapClaims{"azp": "web", "sub": "ann~~x"}), 200, "contoso web ann%7E%7Ex team"},
 			{i.bearer("contoso", jwt.MapClaims{"azp": "web", "sub": 42}), 200, "contoso web 42 team"},
 			{i.bearer("contoso", nil), 200, "contoso jwt jwt team"},
 			{i.bearer("paused", nil), 403, "paused jwt jwt team"},

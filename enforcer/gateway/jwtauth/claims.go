@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/go-jose/go-jose/v4"
@@ -118,7 +119,9 @@ func (p *parsedJWT) token(issuer *rules.Issuer, now time.Time) (*enforcer.Token,
 	if names[0] == "" {
 		return nil, invalid(fmt.Sprintf("The token lacks the claim '%s', which names the account.", issuer.TenantClaim))
 	}
-	return enforcer.NewToken(names[0], cmp.Or(names[1], rules.TokenName), cmp.Or(names[2], rules.TokenName), expiry.Time(), issuer.Tenants), nil
+	// A user who could call itself ann~~x would otherwise spend ann's limits, as a tenant's own key does.
+	credential := strings.ReplaceAll(cmp.Or(names[2], rules.TokenName), rules.SharesMark, "%7E%7E")
+	return enforcer.NewToken(names[0], cmp.Or(names[1], rules.TokenName), credential, expiry.Time(), issuer.Tenants), nil
 }
 
 // claims is a JWT's payload, or an object in it.
