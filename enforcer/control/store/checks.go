@@ -43,7 +43,7 @@ func validate(ctx context.Context, tx *sql.Tx, current *rules.Snapshot, planned 
 		err = next.CheckContractsSince(current, opts.Now)
 	}
 	if err == nil {
-		err = checkReach(next, changes)
+		err = checkReach(ctx, tx, next, changes)
 	}
 	if err == nil && !planned.skipsShadow {
 		err = checkEnforced(ctx, tx, changes, opts.Force)
@@ -92,14 +92,16 @@ func checkCharges(next *rules.Snapshot, changes []controldb.Change) error {
 
 // checkReach keeps out a rule that names what is not there. One that was stored
 // before may go on naming what has since gone, and can be edited and rolled back.
-func checkReach(next *rules.Snapshot, changes []controldb.Change) error {
+func checkReach(ctx context.Context, tx *sql.Tx, next *rules.Snapshot, changes []controldb.Change) error {
 	for _, c := range changes {
 		if c.Kind != rules.KindRule || c.After == nil || c.Action == audit.RolledBack {
 			continue
 		}
 		was, is, err := rules.DecodeBoth[rules.Rule](c.Sides())
 		if err == nil && (c.Before == nil || was.Scope != is.Scope || was.Limit.Meter != is.Limit.Meter) {
-			err = next.CheckReach(c.ID, is)
+			if err = widenToSharers(ctx, tx, &is.Scope); err == nil {
+				err = next.CheckReach(c.ID, is)
+			}
 		}
 		if err != nil {
 			return err

@@ -143,6 +143,7 @@ func expireAfter(stored Stored, c rules.Credential, zone *time.Location, ends ti
 
 // RevokeKey deletes a credential, and bars its key from every credential for good. If the
 // credential was deleted already, its last key is barred. Revoking it again does nothing.
+// Unless a tenant asks, the keys that share its limits are revoked too, even if it had been before.
 func (s *Store) RevokeKey(ctx context.Context, id string, opts Options) (Result, error) {
 	key := objectKey{rules.KindCredential, id}
 	return s.edit(ctx, key, opts, false, func(tx *sql.Tx, old Stored) (Result, error) {
@@ -155,12 +156,19 @@ func (s *Store) RevokeKey(ctx context.Context, id string, opts Options) (Result,
 		case keyID(last.Object) == "":
 			return Result{}, sqlrows.Invalidf("credential %.80q is a network, and has no key to revoke; delete it instead", id)
 		}
-		if revoked, err := revokedAmong(ctx, tx, []rules.Object{last.Object}); err != nil || revoked[id] {
-			return Result{}, err
+		revoked, err := revokedAmong(ctx, tx, []rules.Object{last.Object})
+		var changes []controldb.Change
+		if err == nil && !isTenant(opts.Actor) {
+			changes, err = revokeSharers(ctx, tx, id)
 		}
-		changes := []controldb.Change{{Action: audit.Revoked, Kind: key.kind, ID: id, Version: old.Version + 1, Before: last.Body}}
+		if err != nil || revoked[id] {
+			return Result{Changes: changes}, err
+		}
+		changes = append(changes, controldb.Change{Action: audit.Revoked, Kind: key.kind, ID: id, Version: old.Version + 1, Before: last.Body})
 		if old.Body != nil {
 			return Result{Changes: changes}, nil
+		} else if isTenant(opts.Actor) { // it would then pass for a key that the tenant had ended, and may replace
+			return Result{}, errNoObject(key.kind, id)
 		}
 		// The key may have been given to another credential since, where it would go on working.
 		current, err := s.current(ctx, tx)

@@ -34,7 +34,7 @@ var ErrTooManyKeys = errors.New("no key was made")
 
 // Credential is one of a tenant's credentials.
 type Credential struct {
-	Application, Name string
+	Tenant, Application, Name string
 	rules.Credential
 	Stored Stored
 }
@@ -62,6 +62,7 @@ func collectCredentials(ctx context.Context, q sqlrows.Querier, query string, ar
 	for i, o := range stored {
 		// A stored credential and its id are valid.
 		names, c := strings.Split(o.ID, "/"), &all[i]
+		c.Tenant, _ = url.PathUnescape(names[0])
 		c.Application, _ = url.PathUnescape(names[1])
 		c.Name, _ = url.PathUnescape(names[2])
 		c.Credential, _ = rules.Decode[rules.Credential](o.Object)
@@ -128,8 +129,8 @@ func (s *Store) MakeOwnKey(ctx context.Context, k OwnKey, opts Options) (r Rotat
 	return r, result, nil
 }
 
-// chooseShared returns the credential whose limits the key shares. A tenant with no working key goes on
-// with the limits of the last credential that it had, so that revoking them all gives it no new ones.
+// chooseShared returns the credential whose limits the key shares. A tenant with no working key goes on with the limits
+// of the last one that it had, so that revoking them all gives it no new ones. If the seller ended that one, it gets no key.
 func (k *OwnKey) chooseShared(ctx context.Context, tx *sql.Tx, working []Credential) (Credential, error) {
 	for _, c := range working {
 		if c.Application == cmp.Or(k.Application, c.Application) && c.Name == cmp.Or(k.Shares, c.Name) {
@@ -141,10 +142,16 @@ func (k *OwnKey) chooseShared(ctx context.Context, tx *sql.Tx, working []Credent
 	} else if len(working) > 0 {
 		return Credential{}, sqlrows.Invalidf("a new key shares the limits of one that you have, and application %.80q has none; choose an application that has", k.Application)
 	}
-	past, err := collectCredentials(ctx, tx, selectVersions+`(kind, id) IN (SELECT kind, id FROM rules_objects WHERE `+ofTenant+`) AND body IS NOT NULL
-		ORDER BY body LIKE '%"key_sha256"%' DESC, snapshot DESC, id LIMIT 1`, rules.ChildID(k.Tenant))
-	if len(past) == 0 {
+	// This is the last change to a key of the tenant's or, if it never had one, to a network.
+	past, err := collectCredentials(ctx, tx, selectVersions+`(kind, id) IN (SELECT kind, id FROM rules_objects
+			WHERE kind = 'credential' AND parent IN (SELECT id FROM rules_objects WHERE kind = 'application' AND parent = $1))
+		ORDER BY EXISTS (SELECT 1 FROM rules_versions v WHERE v.kind = rules_versions.kind AND v.id = rules_versions.id AND v.body LIKE '%"key_sha256"%') DESC,
+			snapshot DESC, body IS NULL, id LIMIT 1`, rules.ChildID(k.Tenant))
+	switch {
+	case len(past) == 0:
 		return Credential{Application: rules.DefaultName, Name: rules.DefaultName}, err
+	case past[0].Stored.Body == nil && !isTenant(past[0].Stored.Actor):
+		return Credential{}, sqlrows.InvalidError("this account's provider has ended its last key, so ask there for a new one")
 	}
 	return past[0], err
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/tollbook/tollbook/enforcer/control/store"
+	"github.com/tollbook/tollbook/enforcer/rules"
 )
 
 var ownKeysConfig = fmt.Sprintf(`
@@ -38,6 +39,51 @@ func (f fixture) wantCredentials(tenant, want string) {
 	if strings.Join(got, ", ") != want {
 		f.Fatalf("%s has %q, want %s", tenant, got, want)
 	}
+}
+
+func TestWhatEndsTheSellersKeyEndsThoseMadeFromIt(t *testing.T) {
+	onBothEngines(t, func(f fixture) {
+		f.apply(ownKeysConfig, ada)
+		wantNoNewKey := func(tenant string) {
+			f.Helper()
+			if err := f.own(tenant, "back", "", 0); err == nil || !strings.Contains(err.Error(), "has ended its last key") {
+				f.Errorf("%s made a key after the seller ended its last: %v", tenant, err)
+			}
+		}
+		must(0, f.own("contoso", "ci", "", 0))
+		_, rotated, err := f.RotateKey(f.Context(), "web-1", store.NewKey{Tenant: "contoso", Application: "web", Name: "web-10"}, time.Hour, ada)
+		if must(0, err); !strings.Contains(strings.Join(rotated.Notices, ""), "web-1~~ci") {
+			f.Errorf("the notices are %q", rotated.Notices)
+		}
+		must(0, f.own("contoso", "next", "web-10", 0))
+		f.wantCredentials("contoso", "office, web-1 2026-03-01T13:00:00Z, web-10 2026-03-01T13:00:00Z, web-10~~next, web-1~~ci 2026-03-01T13:00:00Z")
+		must(f.RevokeKey(f.Context(), "contoso/web/web-1", ada))
+		// A tenant's revocation ends only the key that it names. The seller's still ends the rest.
+		must(f.RevokeKey(f.Context(), "contoso/web/web-10", asTenant(0)))
+		f.wantCredentials("contoso", "office, web-10~~next")
+		for name, reaches := range map[string]bool{"web-10": true, "web-1": false} {
+			body := `{"scope": {"tenant": "contoso", "application": "web", "credential": "` + name + `"}, "limit": {"ceiling": 1, "per": "day"}}`
+			if _, err := f.Put(f.Context(), rules.Object{Kind: rules.KindRule, ID: "of-" + name, Body: []byte(body)}, ada); (err == nil) != reaches {
+				f.Errorf("a rule on the revoked key %s: %v", name, err)
+			}
+		}
+		must(f.RevokeKey(f.Context(), "contoso/web/web-10", ada))
+		f.wantCredentials("contoso", "office")
+		wantNoNewKey("contoso")
+		if _, err := f.RollBack(f.Context(), rules.KindCredential, "contoso/web/web-1~~ci", 1, ada); err == nil {
+			f.Error("a revoked key came back")
+		}
+
+		must(0, f.own("trial", "ci", "", 0))
+		must(f.Delete(f.Context(), rules.KindCredential, "trial/web/web-1", ada))
+		f.wantCredentials("trial", "")
+		if _, err := f.RevokeKey(f.Context(), "trial/web/web-1~~ci", asTenant(0)); err == nil {
+			f.Error("a tenant revoked a deleted key")
+		}
+		wantNoNewKey("trial")
+		must(f.Delete(f.Context(), rules.KindApplication, "trial/web", ada))
+		wantNoNewKey("trial")
+	})
 }
 
 func TestATenantsOwnKeysShareLimitsAndOutlastApply(t *testing.T) {

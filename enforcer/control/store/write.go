@@ -111,6 +111,11 @@ func (s *Store) write(ctx context.Context, opts Options, plan func(tx *sql.Tx, h
 		if result, err = plan(tx, head); err != nil {
 			return err
 		}
+		if !isTenant(opts.Actor) {
+			if err := endSharers(ctx, tx, &result); err != nil {
+				return err
+			}
+		}
 		if result.Snapshot = head; len(result.Changes) == 0 {
 			result.Changes = []controldb.Change{} // a list in JSON, not null
 		} else {

@@ -52,9 +52,10 @@ type NewKey struct {
 
 // Revocation is the answer to the revocation of a key.
 type Revocation struct {
-	ID       string `json:"id"`
-	Snapshot string `json:"snapshot" doc:"A snapshot that no longer has the key."`
-	Already  bool   `json:"already" doc:"It had been revoked before."`
+	ID       string   `json:"id"`
+	Snapshot string   `json:"snapshot" doc:"A snapshot that no longer has the key."`
+	Already  bool     `json:"already" doc:"It had been revoked before."`
+	Sharers  []string `json:"sharers,omitempty" doc:"The keys that shared its limits, and are revoked with it. A tenant's own revocation has none."`
 }
 
 type keyRequest struct {
@@ -233,7 +234,15 @@ func (h keyHandlers) revoke(ctx context.Context, in *revokeRequest) (Revocation,
 	if isTenant && (is[sqlrows.InvalidError](err) || errors.Is(err, sqlrows.ErrNotFound)) { // the cause may name a network, or another tenant's credential
 		err = huma.Error404NotFound("there is no such key")
 	}
-	return Revocation{in.id, snapshotName(result.Snapshot), len(result.Changes) == 0}, err
+	done := Revocation{ID: in.id, Snapshot: snapshotName(result.Snapshot), Already: true}
+	for _, c := range result.Changes {
+		if c.ID == in.id {
+			done.Already = false
+		} else {
+			done.Sharers = append(done.Sharers, c.ID)
+		}
+	}
+	return done, err
 }
 
 func keyError(err error) error {

@@ -153,10 +153,14 @@ func revokeKeyCommand(conn *connector) *cobra.Command {
 	}
 	return apiCommand(conn, cmd, revoke, func(done api.Revocation) view {
 		t := newTable("id", "snapshot", "already").add(text(done.ID), text(done.Snapshot), boolean(done.Already))
-		if done.Already {
-			return view{rows: t, text: sentence("The key of %s had been revoked already.", text(done.ID))}
+		var sharers string
+		if len(done.Sharers) > 0 {
+			sharers = " The keys that shared its limits are now revoked too: " + printable(strings.Join(done.Sharers, ", ")) + "."
 		}
-		return view{rows: t, text: sentence("The key of %s is revoked for good, from snapshot %s.", text(done.ID), done.Snapshot)}
+		if done.Already {
+			return view{rows: t, text: sentence("The key of %s had been revoked already.%s", text(done.ID), sharers)}
+		}
+		return view{rows: t, text: sentence("The key of %s is revoked for good, from snapshot %s.%s", text(done.ID), done.Snapshot, sharers)}
 	})
 }
 

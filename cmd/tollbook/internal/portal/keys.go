@@ -101,8 +101,22 @@ func revokeKey(p *page) error {
 		Facts:    facts{{"Key", name}, {"Application", application}},
 		Warnings: []string{"Requests with it are refused within seconds, and it can never be used again."},
 	}
-	if working := (keysData{KeyList: list}).Working(); len(working) == 1 && working[0].Application == application && working[0].Name == name {
-		question.Warnings = append(question.Warnings, "It is the account's only working key.")
+	var sharers []string
+	others := 0
+	for _, k := range (keysData{KeyList: list}).Working() {
+		switch {
+		case k.Application == application && k.Name == name:
+		case k.Application == application && k.Shares == name && p.Staff():
+			sharers = append(sharers, k.Name)
+		default:
+			others++
+		}
+	}
+	if len(sharers) > 0 {
+		question.Facts = append(question.Facts, facts{{"Revoked with it", strings.Join(sharers, ", ")}}...)
+	}
+	if others == 0 {
+		question.Warnings = append(question.Warnings, "The account will have no working key.")
 	}
 	if err := p.confirmed(question); err != nil {
 		return err

@@ -83,6 +83,18 @@ func (c limitCard) Label(h api.Holder) string {
 	return strings.Join(slices.DeleteFunc(names, func(name string) bool { return name == "" }), " / ")
 }
 
+// emptyFor says whose counts are used up, of a limit that has several.
+func (c limitCard) emptyFor() string {
+	empty := slices.DeleteFunc(slices.Clone(c.Holders), func(h api.Holder) bool { return !h.Remaining.IsZero() })
+	switch len(empty) {
+	case 0:
+		return ""
+	case 1:
+		return ", for " + c.Label(empty[0])
+	}
+	return ", for " + c.Label(empty[0]) + " and " + human.Count(len(empty)-1, "other")
+}
+
 type limitsData struct {
 	*page
 	api.TenantLimits
@@ -110,7 +122,7 @@ func readLimits(p *page) (data limitsData, err error) {
 	for _, l := range data.Limits {
 		card := limitCard{l, data.Currency}
 		if data.Cards = append(data.Cards, card); l.Exhausted && data.Enforcing {
-			data.UsedUp = append(data.UsedUp, card.Title())
+			data.UsedUp = append(data.UsedUp, card.Title()+card.emptyFor())
 		}
 	}
 	// Rates and requests in flight come last, since they mend themselves in moments.

@@ -27,6 +27,7 @@ tenants: {maker: {plan: PLAN, name: Maker & Co, applications: {web: {credentials
 services: {workshop: {routes: [{api: POST /v1/builds, cost: 3}, {api: GET /v1/parts, dimensions: {shelf: {header: X-Shelf}}}]}}
 rules:
   maker-parts: {scope: {service: workshop, api: GET /v1/parts, tenant: "*"}, limit: {ceiling: 6, per: month}}
+  maker-key: {scope: {service: workshop, tenant: maker, application: web, credential: web-1}, limit: {ceiling: 6, per: month}}
   maker-all: {scope: {service: workshop}, limit: {ceiling: 5000, per: month}}`)
 }
 
@@ -48,7 +49,7 @@ var _ = job("a tenant checks its limits, its bill and its keys", func(s *site, b
 	// More than a page of the download, and than the next plan's ceiling. No gateway has counted them.
 	s.importLog(b.T, strings.Repeat(strings.Replace(logLines(1, "198.18.9.1", "/v1/builds", 200, month, 0), "GET", "POST", 1), 10_001))
 	s.call(b.T, "POST /v1/apply?name=maker", makerConfig("maker"))
-	for _, rule := range []string{"maker-parts", "maker-all"} {
+	for _, rule := range []string{"maker-parts", "maker-key", "maker-all"} {
 		s.call(b.T, "POST /v1/rules/"+rule+"/promote", "", "If-Match: *")
 	}
 	testengines.Eventually(b, "the gateway has the rules", func() bool {
@@ -62,7 +63,7 @@ var _ = job("a tenant checks its limits, its bill and its keys", func(s *site, b
 	seeTheLimitsOfTheHeader(s, b, header)
 	addUpTheBill(s, b, month.Format("2006-01"))
 	changeOwnKeys(s, b)
-	for _, rule := range []string{"maker-parts", "maker-all"} { // they reach every tenant
+	for _, rule := range []string{"maker-parts", "maker-key", "maker-all"} { // they reach every tenant
 		s.call(b.T, "DELETE /v1/rules/"+rule, "", "If-Match: *")
 	}
 })
@@ -72,7 +73,7 @@ func seeTheLimitsOfTheHeader(s *site, b tab, header string) {
 	for _, member := range regexp.MustCompile(`"([\w-]+)";r=(\d+)`).FindAllStringSubmatch(header, -1) {
 		left[member[1]] = member[2]
 	}
-	if fmt.Sprint(left) != "map[maker-all:4996 maker-parts:2 monthly:896 per-key:36]" {
+	if fmt.Sprint(left) != "map[maker-all:4996 maker-key:2 maker-parts:2 monthly:896 per-key:36]" {
 		b.Fatalf("the header is %s", header)
 	}
 	rows := must(csv.NewReader(strings.NewReader(s.command(b.T, "tenants", "limits", "maker", "--format", "csv"))).ReadAll())
@@ -160,7 +161,7 @@ func changeOwnKeys(s *site, b tab) {
 		}
 	}
 	b.press("Limits")
-	b.want("Nothing is left of: 6 units each month", "web / web-1 34 left")
+	b.want("Nothing is left of: 6 units each month", "6 units each month, for web / web-1", "web / web-1 34 left")
 
 	s.call(b.T, "POST /v1/apply?name=maker", makerConfig("maker"))
 	s.command(b.T, "keys", "revoke", "maker/web/web-1~~next", "--token", token)
@@ -176,4 +177,12 @@ func changeOwnKeys(s *site, b tab) {
 	if audit := s.call(b.T, "GET /v1/audit?kind=credential", ""); !strings.Contains(audit, `"tenant via makers-own"`) || !strings.Contains(audit, `"tenant via admin"`) {
 		b.Errorf("the audit trail lacks the tenant's changes: %s", audit)
 	}
+
+	if said := s.command(b.T, "keys", "revoke", "maker/web/web-1"); !strings.Contains(said, "now revoked too: maker/web/web-1~~ci") {
+		b.Errorf("the seller's revocation says: %s", said)
+	}
+	testengines.Eventually(b, "the key that was made from it is refused", func() bool { return s.send(made, "/v1/parts").status == http.StatusUnauthorized })
+	b.press("Keys")
+	b.submit("Make the key", "name", "back")
+	b.want("has ended its last key")
 }
