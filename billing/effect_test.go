@@ -57,7 +57,10 @@ func (r *rig) wantEffect(e *Effect, change func(), want ...string) {
 }
 
 func TestADryRunForetellsEachChangeAndStoresNothing(t *testing.T) {
-	r := onSQLite(t)
+	onBothStores(t, foretellEachChange)
+}
+
+func foretellEachChange(t *testing.T, r *rig) {
 	r.set("2016-03-01")
 	r.apply(`
 plans:
@@ -123,5 +126,27 @@ tenants: {acme: {plan: small}, other: {plan: small}}`)
 	}, "estimate 2016-04 40.00>22.00", "estimate 2016-05 10.00>7.00", "balance 0.00>0.00")
 	if !slices.Equal(e.Closed, []Period{"2016-03"}) || len(e.Figures[0].Lines) != 2 {
 		t.Errorf("the contract's effect is %+v", e)
+	}
+
+	tried, err = r.Exclusions.Withdraw(r.ctx, WithdrawalRequest{ID: "x", DryRun: true})
+	check(t, err)
+	r.wantEffect(tried.Effect, func() {
+		_, err := r.Exclusions.Withdraw(r.ctx, WithdrawalRequest{ID: "x", Reason: "no leak", Actor: "finance"})
+		check(t, err)
+	}, "estimate 2016-04 22.00>22.00", "correction 2016-03 0.00>4.00", "balance 0.00>0.00")
+
+	r.record(call("other", "2016-04-01T09:00:00Z", 7))
+	revoke := RevokeRequest{ID: "g2", Tenant: "other", Actor: "finance", DryRun: true}
+	taken, err := r.Balances.Revoke(r.ctx, revoke)
+	check(t, err)
+	r.wantEffect(taken.Effect, func() {
+		revoke.DryRun = false
+		if done, err := r.Balances.Revoke(r.ctx, revoke); err != nil || done.Grant != taken.Grant {
+			t.Errorf("%+v was foretold, and %+v taken back (%v)", taken.Grant, done.Grant, err)
+		}
+	}, "estimate 2016-04 10.00>10.00", "balance 993.00>0.00")
+	revoke.DryRun = true
+	if again, err := r.Balances.Revoke(r.ctx, revoke); err != nil || !again.Effect.Repeated {
+		t.Errorf("a grant that has been taken back is tried as %+v, %v", again, err)
 	}
 }

@@ -193,12 +193,16 @@ func (x *Exclusions) ever(ctx context.Context, r books.Range) ([]books.Exclusion
 }
 
 // WithdrawalRequest asks for the exclusion with an id to be withdrawn.
-type WithdrawalRequest struct{ ID, Reason, Actor string }
+type WithdrawalRequest struct {
+	ID, Reason, Actor string
+	// DryRun stores nothing, and needs no reason.
+	DryRun bool
+}
 
 // Withdraw puts an exclusion's usage back into billing, unless that has been done.
 func (x *Exclusions) Withdraw(ctx context.Context, req WithdrawalRequest) (r ExclusionResult, err error) {
 	noExclusion := fmt.Errorf("exclusion %.80q: %w", req.ID, ErrNotFound)
-	if err := checkReason(req.Reason); err != nil {
+	if err := checkReason(req.Reason); err != nil && (req.Reason != "" || !req.DryRun) {
 		return r, err
 	} else if !rules.IsName(req.ID) {
 		return r, noExclusion
@@ -219,11 +223,19 @@ func (x *Exclusions) Withdraw(ctx context.Context, req WithdrawalRequest) (r Exc
 	if err != nil {
 		return r, err
 	}
+	withdrawal := func() *Withdrawal {
+		return &Withdrawal{Time: instant(x.ledger.opts.Now().UnixMicro()), Reason: req.Reason, Actor: req.Actor}
+	}
+	if req.DryRun {
+		r.DryRun, r.Withdrawal = true, cmp.Or(r.Withdrawal, withdrawal())
+		r.Effect, err = x.effectOf(ctx, &r)
+		return r, err
+	}
 	err = withWriteLock(ctx, x.ledger.db, func(tx *sql.Tx, _ *lastIDs) error {
 		if _, err := find(tx); err != nil || r.Repeated {
 			return err
 		}
-		r.Withdrawal = &Withdrawal{Time: instant(x.ledger.opts.Now().UnixMicro()), Reason: req.Reason, Actor: req.Actor}
+		r.Withdrawal = withdrawal()
 		return appendExclusion(ctx, tx, &r.Exclusion)
 	})
 	return r, err

@@ -54,7 +54,7 @@ func (x *Exclusions) weigh(ctx context.Context, r *ExclusionResult, log Exclusio
 	return nil
 }
 
-// effectOf supposes that r's exclusion is the log's next entry.
+// effectOf supposes that r's exclusion or, if it has one, its withdrawal is the log's next entry.
 func (x *Exclusions) effectOf(ctx context.Context, r *ExclusionResult) (*Effect, error) {
 	if r.Repeated {
 		return &Effect{Tenant: r.Tenant, Figures: []Figure{}, Repeated: true}, nil
@@ -68,7 +68,11 @@ func (x *Exclusions) effectOf(ctx context.Context, r *ExclusionResult) (*Effect,
 		return nil, err
 	}
 	supposed := r.Exclusion
-	supposed.Seq = log.Last() + 1
+	if supposed.Withdrawal != nil {
+		supposed.Withdrawal = &Withdrawal{Seq: log.Last() + 1}
+	} else {
+		supposed.Seq = log.Last() + 1
+	}
 	return x.ledger.effect(ctx, r.Tenant, config, supposition{exclusion: &supposed})
 }
 

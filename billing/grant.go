@@ -279,13 +279,16 @@ type RevokeRequest struct {
 	ID, Tenant, Reason, Actor string
 	// Wait bounds how long gateways get to stop, and to deliver their records.
 	Wait time.Duration
+	// DryRun stores nothing, and does not wait.
+	DryRun bool
 }
 
 // Revocation is a grant that was taken back.
 type Revocation struct {
 	Grant GrantSummary `json:"grant"`
 	// Complete says that gateways had time to stop, and that the books have all their records up to then.
-	Complete bool `json:"complete" doc:"Whether every gateway's records had arrived. Late ones, and requests that were in flight, can still lower the amount."`
+	Complete bool    `json:"complete" doc:"Whether every gateway's records had arrived. Late ones, and requests that were in flight, can still lower the amount."`
+	Effect   *Effect `json:"effect,omitempty" doc:"Only in a dry run."`
 }
 
 // recallTime is how long gateways that can be reached take to hand back what they had leased of a balance.
@@ -293,26 +296,14 @@ const recallTime = 2 * time.Second
 
 // Revoke ends a grant now, unless that has been done, and says how much of it was unused. It is [ErrConflict] if the grant has expired.
 func (b *Balances) Revoke(ctx context.Context, req RevokeRequest) (r Revocation, err error) {
-	noGrant := fmt.Errorf("grant %.80q of tenant %.80q: %w", req.ID, req.Tenant, ErrNotFound)
-	if !rules.IsName(req.ID) || !rules.IsName(req.Tenant) {
-		return r, noGrant
-	} else if !isReason(req.Reason) {
-		return r, errBadReason
+	if req.DryRun {
+		return b.tryRevoke(ctx, req)
 	}
 	var g Grant
-	err = withWriteLock(ctx, b.ledger.db, func(tx *sql.Tx, _ *lastIDs) error {
-		found, err := readGrants(ctx, tx, `id = $1 AND tenant = $2`, req.ID, req.Tenant)
-		if err != nil {
+	err = withWriteLock(ctx, b.ledger.db, func(tx *sql.Tx, _ *lastIDs) (err error) {
+		var isNew bool
+		if g, isNew, err = b.revoked(ctx, tx, req); !isNew {
 			return err
-		} else if len(found) == 0 {
-			return noGrant
-		}
-		if g = found[0]; !g.RevokedAt.IsZero() {
-			return nil
-		}
-		g.RevokedAt, g.Reason, g.Actor = instant(max(b.ledger.opts.Now().UnixMicro(), g.AddedAt.UnixMicro())), req.Reason, req.Actor
-		if g.expiryUS() <= g.EndUS() {
-			return fmt.Errorf("%w: grant %q expired at %s, so there is nothing to take back", ErrConflict, g.ID, g.ExpiresAt.Format(time.RFC3339))
 		}
 		return appendEntry(ctx, tx, entryRevoke, &g, g.RevokedAt)
 	})
@@ -327,6 +318,52 @@ func (b *Balances) Revoke(ctx context.Context, req RevokeRequest) (r Revocation,
 		return r, fmt.Errorf("grant %q has been taken back, but its unused part could not be read; ask again: %w", g.ID, err)
 	}
 	return r, nil
+}
+
+// revoked returns the grant as it is once it has been taken back. isNew is false if that was done earlier.
+func (b *Balances) revoked(ctx context.Context, db sqlrows.Querier, req RevokeRequest) (g Grant, isNew bool, err error) {
+	noGrant := fmt.Errorf("grant %.80q of tenant %.80q: %w", req.ID, req.Tenant, ErrNotFound)
+	if !rules.IsName(req.ID) || !rules.IsName(req.Tenant) {
+		return g, false, noGrant
+	} else if !isReason(req.Reason) {
+		return g, false, errBadReason
+	}
+	found, err := readGrants(ctx, db, `id = $1 AND tenant = $2`, req.ID, req.Tenant)
+	if len(found) == 0 {
+		return g, false, cmp.Or(err, noGrant)
+	}
+	if g = found[0]; !g.RevokedAt.IsZero() {
+		return g, false, nil
+	}
+	g.RevokedAt, g.Reason, g.Actor = instant(max(b.ledger.opts.Now().UnixMicro(), g.AddedAt.UnixMicro())), req.Reason, req.Actor
+	if g.expiryUS() <= g.EndUS() {
+		return g, false, fmt.Errorf("%w: grant %q expired at %s, so there is nothing to take back", ErrConflict, g.ID, g.ExpiresAt.Format(time.RFC3339))
+	}
+	return g, true, nil
+}
+
+func (b *Balances) tryRevoke(ctx context.Context, req RevokeRequest) (r Revocation, err error) {
+	l := b.ledger
+	g, isNew, err := b.revoked(ctx, l.db, req)
+	if err != nil {
+		return r, err
+	}
+	config, err := l.configHistory(ctx)
+	if err != nil {
+		return r, err
+	}
+	r.Effect = &Effect{Tenant: g.Tenant, Figures: []Figure{}, Repeated: true}
+	if isNew {
+		if r.Effect, err = l.effect(ctx, g.Tenant, config, supposition{grant: &g}); err != nil {
+			return r, err
+		}
+	}
+	if r.Effect.Unknown != "" { // a grant can be taken back while its usage cannot be read
+		r.Grant = GrantSummary{ID: g.ID, Tenant: g.Tenant, Currency: g.Currency, Amount: price.FormatExact(g.Amount, g.Currency), AddedAt: g.AddedAt}
+		return r, nil
+	}
+	r.Grant, err = l.supposing(supposition{config: config, grant: &g}).Balances.summaryOf(ctx, &g)
+	return r, err
 }
 
 // awaitRecall reports whether gateways have had time to stop drawing on a grant, and their records are proven.

@@ -8,7 +8,8 @@ import "slices"
 // supposition is a change to one tenant that is not stored. The zero value, which a real ledger has, changes nothing.
 type supposition struct {
 	// config takes the place of the stored history.
-	config    *configHistory
+	config *configHistory
+	// grant and exclusion are new, or take the place of the stored one with their id.
 	grant     *Grant
 	exclusion *Exclusion
 	void      *supposedVoid
@@ -31,12 +32,18 @@ func (l *Ledger) supposing(s supposition) *Ledger {
 func (s *supposition) withGrant(grants []Grant) []Grant {
 	if s.grant == nil {
 		return grants
+	} else if i := slices.IndexFunc(grants, func(g Grant) bool { return g.ID == s.grant.ID }); i >= 0 {
+		grants[i] = *s.grant
+		return grants
 	}
 	return append(grants, *s.grant)
 }
 
 func (s *supposition) withExclusion(log ExclusionLog) ExclusionLog {
 	if s.exclusion == nil {
+		return log
+	} else if stored := log.find(s.exclusion.ID); stored != nil {
+		*stored = *s.exclusion
 		return log
 	}
 	return append(log, *s.exclusion)

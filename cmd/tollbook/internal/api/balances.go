@@ -4,6 +4,8 @@ import (
 	"context"
 	"time"
 
+	"github.com/danielgtaylor/huma/v2"
+
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/overview"
 	"github.com/tollbook/tollbook/enforcer/control/tokens"
@@ -50,8 +52,14 @@ type GrantReceipt struct {
 type revokeGrantRequest struct {
 	ObjectID
 	ReasonParam
+	EffectParam
 	Grant  string `path:"grant" doc:"The grant's id."`
 	WaitMS int64  `query:"wait_ms" default:"10000" minimum:"0" maximum:"3600000" doc:"How long gateways get to stop, and to deliver their records."`
+}
+
+// Resolve is called by huma before the handler.
+func (r *revokeGrantRequest) Resolve(ctx huma.Context) []error {
+	return append(r.ObjectID.Resolve(ctx), checkDryRun(ctx)...)
 }
 
 // RepeatedHeader is true in the answer to a grant that had been added already. The body is the same either way.
@@ -82,7 +90,7 @@ func mountBalances(r *router, b *Backend) {
 	handle(r, objectOperation("POST /tenants/{id}/grants/{grant}/revoke", "Take back the unused part of a grant", tokens.RoleFinance),
 		func(ctx context.Context, in *revokeGrantRequest) (billing.Revocation, error) {
 			return b.Ledger.Balances.Revoke(ctx, billing.RevokeRequest{
-				ID: in.Grant, Tenant: in.id, Reason: in.Reason, Actor: callerOf(ctx).name, Wait: time.Duration(in.WaitMS) * time.Millisecond,
+				ID: in.Grant, Tenant: in.id, Reason: in.Reason, Actor: callerOf(ctx).name, Wait: time.Duration(in.WaitMS) * time.Millisecond, DryRun: in.DryRun,
 			})
 		})
 }

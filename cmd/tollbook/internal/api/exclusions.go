@@ -3,6 +3,8 @@ package api
 import (
 	"context"
 
+	"github.com/danielgtaylor/huma/v2"
+
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/overview"
 	"github.com/tollbook/tollbook/enforcer/control/tokens"
@@ -53,6 +55,12 @@ type exclusionsRequest struct {
 type withdrawExclusionRequest struct {
 	ObjectID
 	ReasonParam
+	EffectParam
+}
+
+// Resolve is called by huma before the handler.
+func (w *withdrawExclusionRequest) Resolve(ctx huma.Context) []error {
+	return append(w.ObjectID.Resolve(ctx), checkDryRun(ctx)...)
 }
 
 func mountExclusions(r *router, b *Backend) {
@@ -70,6 +78,6 @@ func mountExclusions(r *router, b *Backend) {
 		})
 	handle(r, objectOperation("POST /exclusions/{id}/withdraw", "Put an exclusion's usage back into billing", tokens.RoleFinance),
 		func(ctx context.Context, in *withdrawExclusionRequest) (billing.ExclusionResult, error) {
-			return b.Ledger.Exclusions.Withdraw(ctx, billing.WithdrawalRequest{ID: in.id, Reason: in.Reason, Actor: callerOf(ctx).name})
+			return b.Ledger.Exclusions.Withdraw(ctx, billing.WithdrawalRequest{ID: in.id, Reason: in.Reason, Actor: callerOf(ctx).name, DryRun: in.DryRun})
 		})
 }

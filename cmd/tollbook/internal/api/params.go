@@ -140,6 +140,11 @@ type ReasonParam struct {
 	Reason string `query:"reason" maxLength:"1000" doc:"Why, for the audit trail."`
 }
 
+// EffectParam asks for the preview of a change to a tenant's money, on a route that has no body.
+type EffectParam struct {
+	DryRun bool `query:"dry_run" doc:"Only say what it would do to the tenant's money. It then needs no reason."`
+}
+
 // ForceParams is the parameters of a change that may tighten what is enforced.
 type ForceParams struct {
 	ReasonParam

@@ -187,9 +187,13 @@ unused. It exits 3 if some records have not arrived. It is safe to run again, an
 	}
 	q := boundedWaitFlag(cmd)
 	q.flag(cmd, "reason", "why, for the audit trail")
+	q.boolFlag(cmd, "dry-run", dryRunUsage)
 	id := cmd.Flags().String("id", "", "the `key` that the grant was added with")
 	required(cmd, "id")
 	return apiCommand(conn, cmd, ofTenant(cmd, post[billing.Revocation]("/tenants/%s/grants/%s/revoke", q), id), func(r billing.Revocation) view {
+		if r.Effect != nil {
+			return effectView(r.Effect)
+		}
 		g := r.Grant
 		v := view{rows: grantTable(g), failure: incompleteUnless(r.Complete),
 			text: sentence("Took back %s %s of grant %s. The other %s had been spent.", g.Revoked, g.Currency, text(g.ID), g.Spent)}

@@ -9,9 +9,15 @@ import (
 	"github.com/tollbook/tollbook/billing"
 )
 
+const dryRunUsage = "only show the tenant's money before and after, and store nothing"
+
 // dryRunFlag adds --dry-run. The flags in unlessDry are required without it.
 func dryRunFlag(cmd *cobra.Command, dryRun *bool, unlessDry ...string) {
-	cmd.Flags().BoolVar(dryRun, "dry-run", false, "only show the tenant's money before and after, and store nothing")
+	cmd.Flags().BoolVar(dryRun, "dry-run", false, dryRunUsage)
+	requiredUnlessDry(cmd, dryRun, unlessDry...)
+}
+
+func requiredUnlessDry(cmd *cobra.Command, dryRun *bool, unlessDry ...string) {
 	beforeRun(cmd, func([]string) error {
 		if i := slices.IndexFunc(unlessDry, func(name string) bool { return !cmd.Flags().Changed(name) }); i >= 0 && !*dryRun {
 			return usageError("give --%s, or --dry-run", unlessDry[i])

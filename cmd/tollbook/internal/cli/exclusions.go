@@ -71,18 +71,22 @@ one is corrected on the tenant's next invoice. Records that arrive later and mat
 		case r.Repeated:
 			return worthView(r, "Excluded", "This exclusion had been made already, so nothing has changed.")
 		case r.DryRun:
-			effect := effectView(r.Effect)
-			v := worthView(r, "Would exclude", effect.after...)
-			worth := v.text
-			v.text = func(p page) {
-				worth(p)
-				p.line("")
-				effect.text(p)
-			}
-			return v
+			return worthAndEffectView(r, "Would exclude")
 		}
 		return worthView(r, "Excluded")
 	})
+}
+
+func worthAndEffectView(r billing.ExclusionResult, would string) view {
+	effect := effectView(r.Effect)
+	v := worthView(r, would, effect.after...)
+	worth := v.text
+	v.text = func(p page) {
+		worth(p)
+		p.line("")
+		effect.text(p)
+	}
+	return v
 }
 
 // worthView says what was done to how many records, and what they are worth in each period.
@@ -153,13 +157,16 @@ func withdrawExclusionCommand(conn *connector) *cobra.Command {
 	}
 	q := reasonFlag(cmd)
 	id := cmd.Flags().String("id", "", "the `key` that the exclusion was made with")
-	required(cmd, "id", "reason")
+	required(cmd, "id")
+	requiredUnlessDry(cmd, q.boolFlag(cmd, "dry-run", dryRunUsage), "reason")
 	withdraw := func(ctx context.Context, c *client.Client, _ []string) (billing.ExclusionResult, error) {
 		return post[billing.ExclusionResult]("/exclusions/%s/withdraw", q)(ctx, c, []string{*id})
 	}
 	return apiCommand(conn, cmd, withdraw, func(r billing.ExclusionResult) view {
 		if r.Repeated {
 			return worthView(r, "Put back", "This exclusion had been withdrawn already, so nothing has changed.")
+		} else if r.DryRun {
+			return worthAndEffectView(r, "Would put back")
 		}
 		return worthView(r, "Put back")
 	})

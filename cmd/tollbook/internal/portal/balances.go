@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/tollbook/tollbook/billing"
@@ -135,12 +136,30 @@ func addGrant(p *page) error {
 }
 
 func revokeGrant(p *page) error {
-	if p.form("sure") == "" {
-		return pageError{http.StatusBadRequest, "Tick the box to take the grant back."}
+	send := func(dryRun bool) (billing.Revocation, error) {
+		query := params{"reason": p.field("reason"), "dry_run": strconv.FormatBool(dryRun)}
+		return post[billing.Revocation](p, client.Request{Path: p.tenantPath(client.Path("grants/%s/revoke", p.form("id"))), Query: query})
 	}
-	done, err := post[billing.Revocation](p, client.Request{
-		Path: p.tenantPath(client.Path("grants/%s/revoke", p.form("id"))), Query: params{"reason": p.form("reason")},
-	})
+	tried, err := send(true)
+	g := tried.Grant
+	if err != nil {
+		return err
+	} else if tried.Effect.Repeated {
+		return pageError{http.StatusConflict, "Nothing was done, since this grant was taken back on " + p.Minute(g.RevokedAt) + "."}
+	}
+	left := "what is left"
+	if g.Revoked != "" {
+		left = amountIn(g.Revoked, g.Currency)
+	}
+	err = p.confirmedEffect(preview{
+		Title: "Take back " + left + " from " + p.tenantName() + "?", Button: "Take it back", Danger: true,
+		Facts:    facts{p.tenantFact(), {"Grant", g.ID}, {"Granted", amountIn(g.Amount, g.Currency) + " on " + p.Day(g.AddedAt)}, {"Reason", p.field("reason")}},
+		Warnings: []string{"The grant ends for good. Until then, usage goes on drawing on it."},
+	}, tried.Effect)
+	if err != nil {
+		return err
+	}
+	done, err := send(false)
 	if err != nil {
 		return err
 	}

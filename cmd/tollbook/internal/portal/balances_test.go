@@ -29,9 +29,9 @@ tenants: {tailspin: {plan: prepaid, applications: {web: {credentials: {web-1: {k
 		b.want("The grant " + id + " of")
 	}
 	testengines.Eventually(b.T, "the top-up is usable", func() bool { return status() == http.StatusOK })
-	b.fill("Take it back", "sure", "on", "id", hostile)
-	b.fill("Take it back", "reason", "A refund")
-	b.press("Take it back")
+	b.submit("Preview taking it back", "id", hostile, "reason", "A refund")
+	b.check("revoke-preview", "Take back 10.00 USD from tailspin?", "1,249.60 −10.00 USD")
+	b.submitTwice("Take it back")
 	b.check("balance-finance", "10.00 USD of the grant "+hostile+" is taken back", "Available 1,249.60")
 	b.press("Balances")
 	b.check("balances", "tailspin prepaid", "1,249.60 USD")

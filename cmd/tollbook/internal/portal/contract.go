@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"strings"
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/cmd/tollbook/internal/api"
@@ -80,8 +81,13 @@ func (d contractData) factsOf(c *price.Contract) (f facts) {
 		}
 	}
 	for _, change := range c.Charges {
-		charge := change.Over(d.listed(change.Code))
-		f = append(f, fact{fmt.Sprintf("%s (%s)", charge.Name, change.Code), billing.ChargeText(charge, currency)})
+		listed := d.listed(change.Code)
+		charge := change.Over(listed)
+		text := billing.ChargeText(charge, currency)
+		if listed.Name == "" {
+			text += ", for " + cmp.Or(charge.Of, charge.Meter, "units") + " of " + cmp.Or(strings.Join(slices.Concat(charge.API, charge.Event), ", "), "every route")
+		}
+		f = append(f, fact{fmt.Sprintf("%s (%s)", charge.Name, change.Code), text})
 	}
 	for i, discount := range c.Discounts {
 		text := billing.DiscountText(discount, currency)

@@ -30,6 +30,8 @@ type input struct{ Name, Label, Value, Hint string }
 type chargeRow struct {
 	Name, Code, ListPrice string
 	Inputs                []input
+	// Remove names the box that drops a charge which only the contract has.
+	Remove string
 }
 
 func (f contractForm) listed(code string) price.Charge {
@@ -60,6 +62,8 @@ func (f contractForm) Charges() (rows []chargeRow) {
 		row := chargeRow{Name: merged.Name, Code: change.Code}
 		if listed.Name != "" {
 			row.ListPrice = billing.ChargeText(listed, f.List.Currency)
+		} else {
+			row.Remove = chargeField("drop", change.Code)
 		}
 		add := func(key, label string, value, hint price.Decimal) {
 			row.Inputs = append(row.Inputs, input{chargeField(key, change.Code), label, string(value), string(hint)})
@@ -160,6 +164,13 @@ func (r *fieldReader) date(name string, into *civil.Date) {
 	})
 }
 
+func (r *fieldReader) count(name string, into **int64) {
+	readField(r, name, into, func(text string) (*int64, error) {
+		n, err := readCount(text)
+		return &n, err
+	})
+}
+
 func readCount(text string) (int64, error) {
 	digits, _ := billing.ReadAmount(text, "") // empty if it fails
 	n, err := strconv.ParseInt(string(digits), 10, 64)
@@ -176,9 +187,15 @@ func (f contractForm) read(values url.Values) (price.Contract, error) {
 	r.amount("minimum", &c.Minimum)
 	c.Charges, c.Discounts = nil, nil
 	for _, change := range f.changes() {
+		if values.Has(chargeField("drop", change.Code)) {
+			continue
+		}
 		if r.charge(&change, f.listed(change.Code)); !reflect.DeepEqual(change, price.ChargeChange{Code: change.Code}) {
 			c.Charges = append(c.Charges, change)
 		}
+	}
+	if added := r.newCharge(f.changes()); added != nil {
+		c.Charges = append(c.Charges, *added)
 	}
 	for _, row := range f.Discounts() {
 		if values.Has("remove" + row.Key) {
@@ -196,10 +213,7 @@ func (r *fieldReader) charge(change *price.ChargeChange, listed price.Charge) {
 	name := func(key string) string { return chargeField(key, change.Code) }
 	r.amount(name("unit"), &change.Unit)
 	r.amount(name("amount"), &change.Amount)
-	readField(r, name("included"), &change.Included, func(text string) (*int64, error) {
-		n, err := readCount(text)
-		return &n, err
-	})
+	r.count(name("included"), &change.Included)
 	// A contract replaces all of a charge's tiers or none, so those that were left empty are copied from the plan.
 	tiers := slices.Clone(change.Over(listed).Tiers)
 	for i := range tiers {
@@ -222,6 +236,33 @@ func (r *fieldReader) charge(change *price.ChargeChange, listed price.Charge) {
 	} else if len(tiers) > 0 {
 		change.Tiers = tiers
 	}
+}
+
+// newCharge reads a charge with a price for each unit, or returns nil if its fields are empty.
+func (r *fieldReader) newCharge(existing []price.ChargeChange) *price.ChargeChange {
+	text := func(key string) string { return strings.TrimSpace(r.values.Get("new_charge_" + key)) }
+	c := price.ChargeChange{Code: text("code"), Name: text("name"), Meter: text("meter")}
+	if route := text("route"); route != "" {
+		c.API = []string{route}
+	}
+	if event := text("event"); event != "" {
+		c.Event = []string{event}
+	}
+	r.amount("new_charge_price", &c.Unit)
+	r.count("new_charge_included", &c.Included)
+	switch {
+	case reflect.DeepEqual(c, price.ChargeChange{}):
+		return nil
+	case c.Name == "":
+		r.refuse("new_charge_name", "Give the new charge a name, or empty its other fields too.")
+	case c.Code == "":
+		r.refuse("new_charge_code", "Give the new charge a code.")
+	case slices.ContainsFunc(existing, func(other price.ChargeChange) bool { return other.Code == c.Code }):
+		r.refuse("new_charge_code", "Another charge has this code. Change that one above, or choose another code.")
+	case c.Unit == "":
+		r.refuse("new_charge_price", "Give the new charge a price.")
+	}
+	return &c
 }
 
 func (r *fieldReader) discount(row *discountRow) {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -52,10 +53,11 @@ func (p *page) typedTime(name string) string {
 	return p.field(name)
 }
 
-func excludeUsage(p *page) error {
-	account, err := get[api.Account](p, client.Path("/tenants/%s/account", p.field("of")), nil)
+// speakOf makes the page one about a tenant that its form names, and in that tenant's time zone.
+func (p *page) speakOf(tenant string) error {
+	account, err := get[api.Account](p, client.Path("/tenants/%s/account", tenant), nil)
 	if statusOf(err) == http.StatusNotFound { // a deleted tenant's usage is still billed
-		account = api.Account{Tenant: p.field("of")}
+		account = api.Account{Tenant: tenant}
 	} else if err != nil {
 		return err
 	}
@@ -63,6 +65,14 @@ func excludeUsage(p *page) error {
 		return err
 	}
 	p.Account, p.tenant = account, account.Tenant
+	return nil
+}
+
+func excludeUsage(p *page) error {
+	if err := p.speakOf(p.field("of")); err != nil {
+		return err
+	}
+	account := p.Account
 	asked := api.NewExclusion{
 		ID: p.formID(), Reason: p.field("reason"), DryRun: true, Tenant: account.Tenant, From: p.typedTime("from"), To: p.typedTime("to"), Zone: account.Timezone,
 		Application: p.field("application"), Credential: p.field("credential"), Service: p.field("service"), API: p.field("api"),
@@ -83,15 +93,19 @@ func excludeUsage(p *page) error {
 	return p.redirect(p.To("exclusions", "tenant", "", "of", account.Tenant, "done", "exclude"))
 }
 
-func exclusionPreview(p *page, tried *billing.ExclusionResult) preview {
-	filters := tried.Filters()
+func exclusionFacts(p *page, e *billing.Exclusion) facts {
+	filters := e.Filters()
 	slices.Sort(filters)
+	return facts{
+		p.tenantFact(), {"From", p.Second(e.From.UnixMicro())}, {"Up to", p.Second(e.To.UnixMicro())}, {"Time zone", p.Zone()},
+		{"Which usage", cmp.Or(strings.Join(filters, ", "), "All")},
+	}
+}
+
+func exclusionPreview(p *page, tried *billing.ExclusionResult) preview {
 	v := preview{
 		Title: "Exclude " + human.Count(tried.Records, "billable record") + " of " + p.tenantName() + "?", Button: "Exclude the usage",
-		Facts: facts{
-			p.tenantFact(), {"From", p.Second(tried.From.UnixMicro())}, {"Up to", p.Second(tried.To.UnixMicro())}, {"Time zone", p.Zone()},
-			{"Which usage", cmp.Or(strings.Join(filters, ", "), "All")}, {"Reason", tried.Reason},
-		},
+		Facts: append(exclusionFacts(p, &tried.Exclusion), fact{"Reason", tried.Reason}),
 	}
 	if tried.Records == 0 {
 		v.Warnings = append(v.Warnings, "No billable record matches so far, beyond those that other exclusions take. Check the times and the filters.")
@@ -103,12 +117,27 @@ func exclusionPreview(p *page, tried *billing.ExclusionResult) preview {
 }
 
 func withdrawExclusion(p *page) error {
-	if p.form("sure") == "" {
-		return pageError{http.StatusBadRequest, "Tick the box to withdraw the exclusion."}
+	send := func(dryRun bool) (billing.ExclusionResult, error) {
+		query := params{"reason": p.field("reason"), "dry_run": strconv.FormatBool(dryRun)}
+		return post[billing.ExclusionResult](p, client.Request{Path: client.Path("/exclusions/%s/withdraw", p.form("id")), Query: query})
 	}
-	_, err := post[billing.ExclusionResult](p, client.Request{Path: client.Path("/exclusions/%s/withdraw", p.form("id")), Query: params{"reason": p.form("reason")}})
+	tried, err := send(true)
+	if err != nil {
+		return err
+	} else if tried.Repeated {
+		return pageError{http.StatusConflict, "Nothing was done, since this exclusion was withdrawn on " + p.Minute(tried.Withdrawal.Time) + "."}
+	} else if err := p.speakOf(tried.Tenant); err != nil {
+		return err
+	}
+	err = p.confirmedEffect(preview{
+		Title: "Bill " + p.tenantName() + " for " + human.Count(tried.Records, "excluded record") + " after all?", Button: "Withdraw the exclusion", Danger: true,
+		Facts: append(exclusionFacts(p, &tried.Exclusion), fact{"Why it was excluded", tried.Reason}, fact{"Reason", p.field("reason")}),
+	}, tried.Effect)
+	if err == nil {
+		_, err = send(false)
+	}
 	if err != nil {
 		return err
 	}
-	return p.redirect(p.To("exclusions", "done", "withdraw"))
+	return p.redirect(p.To("exclusions", "tenant", "", "of", tried.Tenant, "done", "withdraw"))
 }

@@ -106,7 +106,10 @@ var _ = job("finance credits, excludes, voids and grants, each after a preview",
 
 	b.press("Exclude usage")
 	exclusion := decoded[billing.ExclusionPage](s.call(b.T, "GET /v1/exclusions?tenant=wingtip", "")).Exclusions
-	b.submit("Withdraw it", "id", exclusion[0].ID, "reason", "No leak", "sure", "on")
+	b.submit("Preview the withdrawal", "id", exclusion[0].ID, "reason", "No leak")
+	b.check("withdrawal-preview", "Bill Wingtip Toys for 4 excluded records after all?", "Pending correction for March 2016 0.00 4.00")
+	s.wantDryRun(b, "usage", "withdraw", "--id", exclusion[0].ID)
+	b.submitTwice("Withdraw the exclusion")
 	b.want("Withdrawn: No leak")
 
 	b.open(s.Address.Admin + "/portal/balance?tenant=wingtip")
@@ -141,6 +144,9 @@ var _ = job("finance credits, excludes, voids and grants, each after a preview",
 		tenant.post(403, action, url.Values{"csrf": {tenant.csrf()}, "amount": {"1"}, "currency": {"USD"}, "reason": {"Mine"}, "verb": {"void"}})
 	}
 
+	if printed := s.command(b.T, "balance", "revoke", "--tenant", "wingtip", "--id", "wingtip-payment", "--dry-run"); !strings.Contains(printed, "-"+balance.Available) {
+		b.Errorf("%s is left, and a dry run of taking it back prints %s", balance.Available, printed)
+	}
 	s.call(b.T, "POST /v1/tenants/wingtip/grants/wingtip-payment/revoke?wait_ms=0", "")
 	s.call(b.T, "DELETE /v1/tenants/wingtip", "", "If-Match: *")
 	b.open(page)
@@ -162,13 +168,16 @@ var _ = job("finance edits a contract and a plan, and the tenant sees them", fun
 	b.submit("Preview the contract", "base", "$1,500", "unit_of_CALL", "0,75", "unit1_of_FIND", ".1", "name_of_new_discount", hostile, "percent_of_new_discount", "10%",
 		"commitment", "24,000", "commitment_from", today, "commitment_months", "12", "reason", "Order form 118")
 	b.want(`"0,75" is not an amount`)
-	b.submit("Preview the contract", "unit_of_CALL", "0.75")
-	b.check("contract-preview", "Base fee 1,500.00 USD New", "0.75 USD each Was 0.90 USD each", "24,000.00 USD over 12 months")
+	b.submit("Preview the contract", "unit_of_CALL", "0.75", "new_charge_name", "Exports", "new_charge_code", "FIND", "new_charge_route", "POST /v1/exports", "new_charge_price", "$2")
+	b.want("Another charge has this code")
+	b.submit("Preview the contract", "new_charge_code", "EXP")
+	b.check("contract-preview", "2.00 USD each, for units of POST /v1/exports New", "Base fee 1,500.00 USD New", "0.75 USD each Was 0.90 USD each", "24,000.00 USD over 12 months")
 	foretold := b.text()
 	b.press("Store the contract")
 	contracts := terms().Contracts
 	want := decoded[price.Contract](`{"from":"` + today + `","base":"1500",
-		"charges":[{"code":"CALL","name":"Bank calls","api":"GET /v1/orders","unit":"0.75"},{"code":"FIND","tiers":[{"up_to":10,"unit":"0.5"},{"unit":"0.1"}]}],
+		"charges":[{"code":"CALL","name":"Bank calls","api":"GET /v1/orders","unit":"0.75"},{"code":"FIND","tiers":[{"up_to":10,"unit":"0.5"},{"unit":"0.1"}]},
+			{"code":"EXP","name":"Exports","api":"POST /v1/exports","unit":"2"}],
 		"discounts":[{"name":"Partner","percent":"5","codes":"CALL"},{"percent":"10"}],"commit":{"amount":"24000","from":"` + today + `","months":12}}`)
 	if want.Discounts[1].Name = hostile; len(contracts) != 2 || !reflect.DeepEqual(contracts[1], want) {
 		b.Fatalf("the contracts are %+v, want the earlier one and %+v", contracts, want)
@@ -204,8 +213,9 @@ var _ = job("finance edits a contract and a plan, and the tenant sees them", fun
 	b.wantNo("Change the plan", "Edit the contract")
 
 	b.open(s.Address.Admin + "/portal/contract?tenant=woodgrove")
-	b.submit("Preview the contract", "commitment", "", "commitment_from", "", "commitment_months", "", "remove_of_discount_1", "on", "from", "2080-01-01", "reason", "Let off")
-	b.want("Commitment Removed")
+	b.submit("Preview the contract", "commitment", "", "commitment_from", "", "commitment_months", "", "remove_of_discount_1", "on", "drop_of_EXP", "on",
+		"from", "2080-01-01", "reason", "Let off")
+	b.want("Commitment Removed", "Exports (EXP) Removed")
 	b.press("Store the contract")
 	b.wantNo("Commitment")
 })
