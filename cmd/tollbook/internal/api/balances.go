@@ -47,6 +47,13 @@ type GrantReceipt struct {
 	ExpiresAt time.Time       `json:"expires_at,omitzero"`
 	RevokedAt time.Time       `json:"revoked_at,omitzero"`
 	Effect    *billing.Effect `json:"effect,omitempty" doc:"Only in a dry run."`
+	Previous  *GrantReceipt   `json:"previous,omitempty" doc:"In a dry run, the tenant's latest grant, which may be for the same payment."`
+}
+
+func receiptOf(g billing.Grant) GrantReceipt {
+	return GrantReceipt{
+		ID: g.ID, Tenant: g.Tenant, Currency: g.Currency, Amount: price.FormatExact(g.Amount, g.Currency), AddedAt: g.AddedAt, ExpiresAt: g.ExpiresAt, RevokedAt: g.RevokedAt,
+	}
 }
 
 type revokeGrantRequest struct {
@@ -95,18 +102,23 @@ func mountBalances(r *router, b *Backend) {
 		})
 }
 
-func addGrant(ctx context.Context, balances *billing.Balances, in *grantRequest) (_ *grantResponse, err error) {
+func addGrant(ctx context.Context, balances *billing.Balances, in *grantRequest) (*grantResponse, error) {
 	req := billing.GrantRequest{
 		ID: in.Body.ID, Tenant: in.id, Amount: in.Body.Amount, Currency: in.Body.Currency, Expires: in.Body.Expires,
 		Reason: in.Body.Reason, Actor: callerOf(ctx).name,
 	}
-	var g billing.Grant
-	var added bool
-	var effect *billing.Effect
 	if !in.Body.DryRun {
-		g, added, err = balances.Add(ctx, req)
-	} else if g, effect, err = balances.Try(ctx, req); err == nil {
-		added = !effect.Repeated
+		g, added, err := balances.Add(ctx, req)
+		return &grantResponse{!added, receiptOf(g)}, err
 	}
-	return &grantResponse{!added, GrantReceipt{g.ID, g.Tenant, g.Currency, price.FormatExact(g.Amount, g.Currency), g.AddedAt, g.ExpiresAt, g.RevokedAt, effect}}, err
+	g, effect, err := balances.Try(ctx, req)
+	if err != nil {
+		return nil, err
+	}
+	tried := receiptOf(g)
+	earlier, err := balances.Grants(ctx, in.id)
+	if tried.Effect = effect; len(earlier) > 0 {
+		tried.Previous = new(receiptOf(earlier[len(earlier)-1]))
+	}
+	return &grantResponse{effect.Repeated, tried}, err
 }

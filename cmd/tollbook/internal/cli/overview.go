@@ -40,7 +40,7 @@ func periodsCommand(conn *connector) *cobra.Command {
 		rows := periodsTable(list.Periods...)
 		return view{rows: rows, next: list.Next, failure: missingParts(list.Freshness), text: func(p page) {
 			p.listing(rows, "")
-			printObstacles(p, list.Periods...)
+			printRemarks(p, list.Periods...)
 		}}
 	})
 }
@@ -60,8 +60,11 @@ func periodsTable(periods ...overview.Summary) *table {
 	return t
 }
 
-func printObstacles(p page, periods ...overview.Summary) {
+func printRemarks(p page, periods ...overview.Summary) {
 	for _, s := range periods {
+		if remark := s.CorrectionsText(); remark != "" {
+			p.line("\n%s: %s", s.Period, remark)
+		}
 		for _, o := range s.Obstacles {
 			p.line("\n%s cannot close for %s.\n  %s %s", s.Period, printable(o.Whom()), printable(o.Why), o.When)
 		}
@@ -94,7 +97,7 @@ func periodCommand(conn *connector) *cobra.Command {
 		}
 		return view{rows: rows, next: found.Next, failure: missingParts(found.Freshness), text: func(p page) {
 			p.listing(periodsTable(found.Summary), "")
-			printObstacles(p, found.Summary)
+			printRemarks(p, found.Summary)
 			p.line("")
 			p.listing(rows, "No invoice matches.")
 		}}

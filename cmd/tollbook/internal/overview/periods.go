@@ -6,11 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/sourcegraph/conc/iter"
 
 	"github.com/tollbook/tollbook/billing"
 	"github.com/tollbook/tollbook/consumers/proof"
+	"github.com/tollbook/tollbook/internal/human"
 	"github.com/tollbook/tollbook/internal/price"
 )
 
@@ -41,6 +43,21 @@ type Summary struct {
 
 // AllInvoices counts those that are issued and those that are not yet.
 func (s Summary) AllInvoices() int { return s.Issued + s.NotIssued }
+
+// CorrectionsText says what of the period's due amounts other open periods have too, or is empty.
+func (s Summary) CorrectionsText() string {
+	var amounts []string
+	for _, m := range s.Money {
+		if m.Corrections != price.Format(0, m.Currency) {
+			amounts = append(amounts, human.Money(m.Corrections)+" "+m.Currency)
+		}
+	}
+	if amounts == nil {
+		return ""
+	}
+	return "What is not invoiced yet includes corrections to earlier periods: " + strings.Join(amounts, ", ") +
+		". Each open period shows them, and only the first to close invoices them."
+}
 
 // HasRevenue reports whether all the parts that revenue is made of are there.
 func (s Summary) HasRevenue() bool {

@@ -53,7 +53,10 @@ tenants: {contoso: {plan: metered}}`)
 	may := r.period("2015-05", InvoiceQuery{Pending: true})
 	r.want("May's pending corrections", fmt.Sprint(may.Pending, may.Invoices[0].Pending), "[{USD 7.00 1}]7.00")
 	r.want("June's revenue", r.period("2015-06", InvoiceQuery{}).Money[0].Revenue, "0.00")
+	r.want("June's remark", r.period("2015-06", InvoiceQuery{}).CorrectionsText(),
+		"What is not invoiced yet includes corrections to earlier periods: 7.00 USD. Each open period shows them, and only the first to close invoices them.")
 	r.close("2015-06", "")
+	r.want("July's remark", r.period("2015-07", InvoiceQuery{}).CorrectionsText(), "")
 	r.want("June's revenue, closed", r.period("2015-06", InvoiceQuery{}).Money[0].Revenue, "7.00")
 }
 

@@ -45,8 +45,8 @@ type InvoiceEntry struct {
 
 // sums is one currency's figures, in minor units. See [Money].
 type sums struct {
-	invoiced, credits, prepaid, voided, due, estimate int64
-	plans                                             map[string]int64
+	invoiced, credits, prepaid, voided, due, corrections, estimate int64
+	plans                                                          map[string]int64
 	// largest has the tenants with the most revenue, in order.
 	largest []tenantRevenue
 }
@@ -119,10 +119,11 @@ func (s *sums) add(inv *billing.Invoice, lastPlan string, creditsMinor int64) {
 	s.plans[lastPlan] -= creditsMinor
 	for i := range inv.Lines {
 		switch l := &inv.Lines[i]; {
+		case l.Corrects != "" && inv.Provisional: // each open period would carry the same correction, and only one will
+			s.corrections += l.AmountMinor
 		case l.Kind == price.Prepaid && !inv.Provisional:
 			s.prepaid -= l.AmountMinor
 		case l.Kind == price.Prepaid:
-		case l.Corrects != "" && inv.Provisional: // each open period would carry the same correction, and only one will
 		default:
 			revenue += l.AmountMinor
 			s.plans[cmp.Or(l.Plan, lastPlan)] += l.AmountMinor
@@ -171,15 +172,16 @@ func readForecast(ctx context.Context, ledger *billing.Ledger, p billing.Period,
 
 // Money is a period's figures in one currency. Void invoices, and the credit notes against them, are only in Voided.
 type Money struct {
-	Currency string `json:"currency"`
-	Invoiced string `json:"invoiced" doc:"The totals of the issued invoices."`
-	Credits  string `json:"credits"`
-	Net      string `json:"net" doc:"Invoiced less credits, as in the reconciliation."`
-	Prepaid  string `json:"prepaid" doc:"What balances paid of the issued invoices."`
-	Voided   string `json:"voided"`
-	Due      string `json:"due" doc:"The totals of the invoices that are not issued yet."`
-	Estimate string `json:"estimate" doc:"Those, before balances pay and without corrections to earlier periods."`
-	Revenue  string `json:"revenue" doc:"Net, prepaid and estimate together."`
+	Currency    string `json:"currency"`
+	Invoiced    string `json:"invoiced" doc:"The totals of the issued invoices."`
+	Credits     string `json:"credits"`
+	Net         string `json:"net" doc:"Invoiced less credits, as in the reconciliation."`
+	Prepaid     string `json:"prepaid" doc:"What balances paid of the issued invoices."`
+	Voided      string `json:"voided"`
+	Due         string `json:"due" doc:"The totals of the invoices that are not issued yet."`
+	Corrections string `json:"corrections" doc:"The part of due that corrects earlier periods. Each open period has it, and only a tenant's next invoice will."`
+	Estimate    string `json:"estimate" doc:"Due, before balances pay and without corrections to earlier periods."`
+	Revenue     string `json:"revenue" doc:"Net, prepaid and estimate together."`
 	// Plans sums to Revenue.
 	Plans   []PlanRevenue   `json:"plans" doc:"The revenue by plan, largest first."`
 	Largest []TenantRevenue `json:"largest" doc:"The 10 tenants with the most revenue."`
@@ -217,6 +219,7 @@ func moneyOf(sheets ...*sheet) []Money {
 func (s *sums) merge(o *sums) {
 	s.invoiced, s.credits, s.prepaid = s.invoiced+o.invoiced, s.credits+o.credits, s.prepaid+o.prepaid
 	s.voided, s.due, s.estimate = s.voided+o.voided, s.due+o.due, s.estimate+o.estimate
+	s.corrections += o.corrections
 	for plan, minor := range o.plans {
 		s.plans[plan] += minor
 	}
@@ -229,7 +232,7 @@ func (s *sums) money(currency string) Money {
 	f := func(minor int64) string { return price.Format(minor, currency) }
 	net := s.invoiced - s.credits
 	m := Money{
-		currency, f(s.invoiced), f(s.credits), f(net), f(s.prepaid), f(s.voided), f(s.due), f(s.estimate), f(net + s.prepaid + s.estimate),
+		currency, f(s.invoiced), f(s.credits), f(net), f(s.prepaid), f(s.voided), f(s.due), f(s.corrections), f(s.estimate), f(net + s.prepaid + s.estimate),
 		[]PlanRevenue{}, []TenantRevenue{},
 	}
 	for _, plan := range slices.SortedFunc(maps.Keys(s.plans), func(a, b string) int { return cmp.Or(cmp.Compare(s.plans[b], s.plans[a]), cmp.Compare(a, b)) }) {

@@ -121,9 +121,14 @@ func addGrant(p *page) error {
 	if !tried.ExpiresAt.IsZero() {
 		expires = p.Minute(tried.ExpiresAt)
 	}
+	// As a fact, this asks again if a colleague or another tab has added the same payment since the preview.
+	var previous string
+	if g := tried.Previous; g != nil {
+		previous = amountIn(g.Amount, g.Currency) + " on " + p.Minute(g.AddedAt) + " (" + g.ID + ")"
+	}
 	err = p.confirmedEffect(preview{
 		Title: "Add " + amountIn(tried.Amount, tried.Currency) + " to the balance of " + p.tenantName() + "?", Button: "Add the grant",
-		Facts: given(facts{p.tenantFact(), {"Id", p.field("id")}, {"Expires", expires}, {"Reason", grant.Reason}}),
+		Facts: given(facts{p.tenantFact(), {"Id", p.field("id")}, {"Expires", expires}, {"Reason", grant.Reason}, {"The grant before it", previous}}),
 	}, tried.Effect)
 	if err != nil {
 		return err

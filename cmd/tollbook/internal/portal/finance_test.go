@@ -125,6 +125,10 @@ var _ = job("finance credits, excludes, voids and grants, each after a preview",
 	}
 	b.submit("Preview the grant", "amount", "1,000", "id", "wingtip-payment")
 	b.want("it is not added again")
+	b.submit("Preview the grant", "amount", "50", "id", "")
+	s.command(b.T, "balance", "add", "--tenant", "wingtip", "--amount", "50", "--currency", "USD", "--id", "wingtip-colleague", "--expires", "2015-01-01")
+	b.press("Add the grant")
+	b.want("The grant before it: was 1,000.00 USD", "is now 50.00 USD")
 	b.press("Balances")
 	b.press("Available")
 	b.submit("Search", "q", " TOYS wing ")
@@ -168,16 +172,16 @@ var _ = job("finance edits a contract and a plan, and the tenant sees them", fun
 	b.submit("Preview the contract", "base", "$1,500", "unit_of_CALL", "0,75", "unit1_of_FIND", ".1", "name_of_new_discount", hostile, "percent_of_new_discount", "10%",
 		"commitment", "24,000", "commitment_from", today, "commitment_months", "12", "reason", "Order form 118")
 	b.want(`"0,75" is not an amount`)
-	b.submit("Preview the contract", "unit_of_CALL", "0.75", "new_charge_name", "Exports", "new_charge_code", "FIND", "new_charge_route", "POST /v1/exports", "new_charge_price", "$2")
+	b.submit("Preview the contract", "unit_of_CALL", "0.75", "new_charge_name", "Exports", "new_charge_code", "FIND", "new_charge_route", "GET /v1/reports", "new_charge_price", "$2")
 	b.want("Another charge has this code")
 	b.submit("Preview the contract", "new_charge_code", "EXP")
-	b.check("contract-preview", "2.00 USD each, for units of POST /v1/exports New", "Base fee 1,500.00 USD New", "0.75 USD each Was 0.90 USD each", "24,000.00 USD over 12 months")
+	b.check("contract-preview", "2.00 USD each, for units of GET /v1/reports New", "Base fee 1,500.00 USD New", "0.75 USD each Was 0.90 USD each", "24,000.00 USD over 12 months")
 	foretold := b.text()
 	b.press("Store the contract")
 	contracts := terms().Contracts
 	want := decoded[price.Contract](`{"from":"` + today + `","base":"1500",
 		"charges":[{"code":"CALL","name":"Bank calls","api":"GET /v1/orders","unit":"0.75"},{"code":"FIND","tiers":[{"up_to":10,"unit":"0.5"},{"unit":"0.1"}]},
-			{"code":"EXP","name":"Exports","api":"POST /v1/exports","unit":"2"}],
+			{"code":"EXP","name":"Exports","api":"GET /v1/reports","unit":"2"}],
 		"discounts":[{"name":"Partner","percent":"5","codes":"CALL"},{"percent":"10"}],"commit":{"amount":"24000","from":"` + today + `","months":12}}`)
 	if want.Discounts[1].Name = hostile; len(contracts) != 2 || !reflect.DeepEqual(contracts[1], want) {
 		b.Fatalf("the contracts are %+v, want the earlier one and %+v", contracts, want)
