@@ -53,15 +53,15 @@ func (s *site) wantDryRun(b tab, args ...string) {
 
 var _ = job("finance credits, excludes, voids and grants, each after a preview", func(s *site, b tab) {
 	s.call(b.T, "POST /v1/apply?name=finance", financeConfig)
-	s.importLog(b.T, logLines(30, "198.51.100.200", "/v1/orders", 200, time.Date(2016, 3, 10, 0, 0, 0, 0, time.UTC), time.Hour))
-	number := decoded[billing.Result](s.call(b.T, "POST /v1/periods/2016-03/close?tenant=wingtip", "")).Invoices[0].Number
+	s.importLog(b.T, logLines(30, "198.51.100.200", "/v1/orders", 200, time.Date(2017, 3, 10, 0, 0, 0, 0, time.UTC), time.Hour))
+	number := decoded[billing.Result](s.call(b.T, "POST /v1/periods/2017-03/close?tenant=wingtip", "")).Invoices[0].Number
 	wantStatement := func(want billing.NetTotal) {
 		b.Helper()
 		if got := decoded[billing.Statement](s.command(b.T, "bill", "statement", "--tenant", "wingtip", "--format", "json")).Totals; len(got) != 1 || got[0] != want {
 			b.Fatalf("the statement has %+v, want %+v", got, want)
 		}
 	}
-	page := s.Address.Admin + "/portal/invoice?tenant=wingtip&period=2016-03"
+	page := s.Address.Admin + "/portal/invoice?tenant=wingtip&period=2017-03"
 	b.signIn(s.Address.Admin, s.token(b.T, `{"role":"finance"}`))
 	b.open(page)
 
@@ -81,17 +81,17 @@ var _ = job("finance credits, excludes, voids and grants, each after a preview",
 	b.want("The credit note is issued.", "Net 820.00 USD")
 
 	b.press("Exclude usage")
-	b.submit("Preview the exclusion", "from", "2016-03-10 09:00", "to", "2016-03-10 13:00", "credential", "office", "reason", "A leak")
-	b.check("exclusion-preview", "Exclude 4 billable records of Wingtip Toys?", "Asia/Tokyo", "Pending correction for March 2016 0.00 −4.00")
-	s.wantDryRun(b, "usage", "exclude", "--tenant", "wingtip", "--from", "2016-03-10T00:00:00Z", "--to", "2016-03-10T04:00:00Z")
+	b.submit("Preview the exclusion", "from", "2017-03-10 09:00", "to", "2017-03-10 13:00", "credential", "office", "reason", "A leak")
+	b.check("exclusion-preview", "Exclude 4 billable records of Wingtip Toys?", "Asia/Tokyo", "Pending correction for March 2017 0.00 −4.00")
+	s.wantDryRun(b, "usage", "exclude", "--tenant", "wingtip", "--from", "2017-03-10T00:00:00Z", "--to", "2017-03-10T04:00:00Z")
 	b.submitTwice("Exclude the usage")
 	b.check("exclusions", "The usage has been excluded.", "Wingtip Toys wingtip", "credential office")
 	wantStatement(billing.NetTotal{Currency: "USD", Invoices: 1, Invoiced: "2030.00", Credited: "1210.00", Net: "820.00", Pending: "-4.00"})
 	b.open(page)
-	b.check("invoice-net", "March 2016 has a pending correction of −4.00 USD", "Total 2,030.00 USD", "Net 820.00 USD")
+	b.check("invoice-net", "March 2017 has a pending correction of −4.00 USD", "Total 2,030.00 USD", "Net 820.00 USD")
 
 	b.submit("Preview the void", "reason", "No order number")
-	b.check("void-preview", "Invoiced in its place 2,026.00 USD", "9.50 USD, which becomes void too", "30.00 26.00", "820.00 2,026.00", "Pending correction for March 2016 −4.00 0.00")
+	b.check("void-preview", "Invoiced in its place 2,026.00 USD", "9.50 USD, which becomes void too", "30.00 26.00", "820.00 2,026.00", "Pending correction for March 2017 −4.00 0.00")
 	printed := strings.Join(strings.Fields(s.command(b.T, "bill", "void", "--invoice", number, "--reissue", "--dry-run")), " ")
 	if !strings.Contains(printed, number+" 820.00 2026.00 1206.00 USD") || !strings.Contains(printed, "30.00 26.00 USD") {
 		b.Errorf("the command prints %s", printed)
@@ -107,7 +107,7 @@ var _ = job("finance credits, excludes, voids and grants, each after a preview",
 	b.press("Exclude usage")
 	exclusion := decoded[billing.ExclusionPage](s.call(b.T, "GET /v1/exclusions?tenant=wingtip", "")).Exclusions
 	b.submit("Preview the withdrawal", "id", exclusion[0].ID, "reason", "No leak")
-	b.check("withdrawal-preview", "Bill Wingtip Toys for 4 excluded records after all?", "Pending correction for March 2016 0.00 4.00")
+	b.check("withdrawal-preview", "Bill Wingtip Toys for 4 excluded records after all?", "Pending correction for March 2017 0.00 4.00")
 	s.wantDryRun(b, "usage", "withdraw", "--id", exclusion[0].ID)
 	b.submitTwice("Withdraw the exclusion")
 	b.want("Withdrawn: No leak")
@@ -135,12 +135,12 @@ var _ = job("finance credits, excludes, voids and grants, each after a preview",
 	b.check("balances-found", "Wingtip Toys wingtip", human.Money(balance.Available)+" USD")
 	b.wantNo("tailspin")
 
-	reissued := decoded[api.Estimate](s.call(b.T, "GET /v1/tenants/wingtip/estimates/2016-03", "")).Invoices[0].Number
+	reissued := decoded[api.Estimate](s.call(b.T, "GET /v1/tenants/wingtip/estimates/2017-03", "")).Invoices[0].Number
 	s.call(b.T, "POST /v1/invoices/"+reissued+"/credits", `{"id":"wingtip-2","amount":"26","reason":"Goodwill"}`)
 	b.open(decoded[api.Link](s.call(b.T, "POST /v1/tenants/wingtip/links", "")).URL)
 	b.press("Invoices")
-	b.check("invoices-net", "2,026.00 USD −26.00 2,000.00 USD", "Net of 1 invoice 2,000.00 USD", "March 2016 has a pending correction")
-	b.press("March 2016")
+	b.check("invoices-net", "2,026.00 USD −26.00 2,000.00 USD", "Net of 1 invoice 2,000.00 USD", "March 2017 has a pending correction")
+	b.press("March 2017")
 	b.want("Net 2,000.00 USD")
 	b.wantNo("Give a credit", "Exclude usage")
 	tenant := withToken(b.T, s.Address.Admin, s.token(b.T, `{"role":"tenant","tenant":"wingtip"}`))
