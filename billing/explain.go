@@ -162,12 +162,13 @@ func (l *Ledger) findLine(ctx context.Context, q ExplainQuery) (Invoice, Line, e
 	number, _, _ := strings.Cut(q.ID, ".")
 	var invoices []Invoice
 	period, err := ParsePeriod(number)
-	if err != nil {
+	switch {
+	case err != nil:
 		invoices = make([]Invoice, 1)
 		invoices[0], err = l.Invoice(ctx, number)
-	} else if q.Tenant == "" {
+	case q.Tenant == "":
 		err = fmt.Errorf("%w: line %.60q is of an estimate, so name its tenant too", ErrInvalid, q.ID)
-	} else {
+	default:
 		invoices, err = l.Estimate(ctx, period, q.Tenant)
 	}
 	if errors.Is(err, ErrNotFound) {

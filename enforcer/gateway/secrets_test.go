@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -16,7 +17,7 @@ import (
 
 // showingAuth answers with all that it could take for X-Auth.
 func showingAuth(w http.ResponseWriter, req *http.Request) {
-	w.Header()["Saw"] = append(req.Header["X-Auth"], req.Header["X_auth"]...)
+	w.Header()["Saw"] = slices.Concat(req.Header["X-Auth"], req.Header["X_auth"])
 }
 
 func TestAnUpstreamHeaderReplacesTheClients(t *testing.T) {
@@ -32,7 +33,7 @@ func TestAnUpstreamHeaderReplacesTheClients(t *testing.T) {
 func TestARedirectTakesNoSecretElsewhere(t *testing.T) {
 	t.Setenv("PROVIDER_AUTH", "sk-provider")
 	elsewhere := upstream(t, func(http.ResponseWriter, *http.Request) { t.Error("the redirect was followed") })
-	r := newRig(t, unlimited("upstream_headers: {X-Auth: {env: PROVIDER_AUTH}}")).proxy(http.RedirectHandler(elsewhere, 307).ServeHTTP)
+	r := newRig(t, unlimited("upstream_headers: {X-Auth: {env: PROVIDER_AUTH}}")).proxy(http.RedirectHandler(elsewhere, http.StatusTemporaryRedirect).ServeHTTP)
 	r.want(r.raw("GET", "/", "X-Api-Key: secret"), 307, "Location: "+elsewhere)
 }
 

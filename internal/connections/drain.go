@@ -25,7 +25,8 @@ func (l *Listener) StopAccepting(ctx context.Context) {
 	if last := l.lastAccepted.Load(); ignoreNewConnections(l.socket) && last != 0 && now()-last < int64(firstRequestWait) {
 		loop.Pause(ctx, handshakeWait, nil)
 	}
-	for isReadable(l.socket) && loop.Pause(ctx, time.Millisecond, nil) {
+	for isReadable(l.socket) && ctx.Err() == nil {
+		loop.Pause(ctx, time.Millisecond, nil)
 	}
 	_ = l.socket.Close() // it fails only if it is closed already
 	select {
@@ -41,7 +42,8 @@ func (l *Listener) StopAccepting(ctx context.Context) {
 func (l *Listener) Drain(ctx context.Context) {
 	l.StopAccepting(ctx)
 	l.draining.Store(true)
-	for l.closeIdleIfQuiet() > 0 && loop.Pause(ctx, searchEvery, nil) {
+	for l.closeIdleIfQuiet() > 0 && ctx.Err() == nil {
+		loop.Pause(ctx, searchEvery, nil)
 	}
 }
 

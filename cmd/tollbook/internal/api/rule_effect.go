@@ -105,11 +105,12 @@ func (now circumstances) noteRivals(e *RuleEffect, above []store.Rival) {
 		e.because("Rule %q has a higher priority, and replaces it on every request.", above[i].ID)
 	} else if len(above) > 0 {
 		e.narrow(RefusesSome, "partly outranked")
-		if len(above) > 1 {
+		switch {
+		case len(above) > 1:
 			e.because("Rule %q and %s have a higher priority, and replace it on their requests.", above[0].ID, human.Count(len(above)-1, "other"))
-		} else if above[0].Wholly {
+		case above[0].Wholly:
 			e.because("Rule %q has a higher priority and is in a rollout, so it replaces this one in some regions or in all.", above[0].ID)
-		} else {
+		default:
 			e.because("Rule %q has a higher priority, and replaces it on some requests.", above[0].ID)
 		}
 	}

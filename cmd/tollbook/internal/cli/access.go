@@ -85,14 +85,15 @@ Whoever opens it is the tenant that --tenant names or, without that, has your ow
 			return api.Link{}, usageError("--for takes 1s to 24h, not %v", *life)
 		}
 		r := client.Request{Method: http.MethodPost, Path: "/links", Query: map[string]string{"seconds": strconv.Itoa(int(life.Seconds()))}}
-		if *tenant != "" {
+		switch {
+		case *tenant != "":
 			r.Path = client.Path("/tenants/%s/links", *tenant)
 			if *keys {
 				r.Query["keys"] = "true"
 			}
-		} else if *keys {
+		case *keys:
 			return api.Link{}, usageError("--keys needs --tenant")
-		} else if link.Flags().Changed("tenant") { // an unset variable must not hand a tenant the admin's link
+		case link.Flags().Changed("tenant"): // an unset variable must not hand a tenant the admin's link
 			return api.Link{}, usageError("--tenant is empty; leave it out for a link with your own role")
 		}
 		return client.Call[api.Link](ctx, c, r)

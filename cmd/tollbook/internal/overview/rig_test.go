@@ -38,7 +38,7 @@ func newRig(t *testing.T, dsn string, db *sql.DB) *rig {
 	now := func() time.Time { return time.UnixMicro(books.NowUS.Load()) }
 	plane := must(control.Open(t.Context(), db))
 	ledger := must(billing.Open(t.Context(), db, books.Warehouse, books.Keeper, plane.Rules, billing.Options{Now: now}))
-	r := &rig{Reader: New(ledger, plane.Rules, books.Warehouse.Ceilings, now), books: books, t: t}
+	r := &rig{Reader: New(ledger, plane.Rules, books.Ceilings, now), books: books, t: t}
 	t.Cleanup(func() { must(0, r.Close()) })
 	return r
 }

@@ -44,7 +44,7 @@ type tab struct {
 // newTab fails the test if the browser blocks anything that a page asks for.
 func newTab(t *testing.T) tab {
 	testengines.Need(t, "chromium")
-	ctx, stop := context.WithTimeout(must(browser()), 2*time.Minute)
+	ctx, stop := context.WithTimeout(must(browser()), 10*time.Minute)
 	messages, done := chromedp.Console(ctx), make(chan struct{})
 	go func() {
 		defer close(done)

@@ -62,11 +62,11 @@ func (d requestData) Kind() string {
 	return "Request"
 }
 
-// Story says what happened to a request or an event, and whether it is billable.
+// Story says what happened to a request or an event, and whether its record is billable. An exclusion may have overruled that.
 func (requestData) Story(r schemas.Record) string {
 	billing := " Not billed."
 	if r.Billable() {
-		billing = " It counts as billable usage."
+		billing = " It was recorded as billable."
 	}
 	switch {
 	case r.Copy == schemas.DifferingCopy:
@@ -82,7 +82,7 @@ func (requestData) Story(r schemas.Record) string {
 	case r.Status == 0:
 		return "It was let through to another proxy, which did not say how it ended." + billing
 	case r.Status == statusClientLeft && r.Billable():
-		return "The client hung up before it had an answer. It counts as billable usage, since the service may have done the work."
+		return "The client hung up before it had an answer. It was recorded as billable, since the service may have done the work."
 	case r.Status == statusClientLeft:
 		return "The client hung up before it had an answer." + billing
 	case r.Status >= http.StatusInternalServerError:
@@ -92,5 +92,5 @@ func (requestData) Story(r schemas.Record) string {
 	case !r.Billable():
 		return "It was served, with a status that the plan does not bill."
 	}
-	return "It was served, and counts as billable usage."
+	return "It was served, and recorded as billable."
 }

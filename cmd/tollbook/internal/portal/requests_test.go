@@ -55,7 +55,7 @@ tenants:
 	b.press("Requests")
 	b.want("allowed hung up")
 	b.submit("Find", "id", left.Records[0].RequestID)
-	b.check("request-hung-up", "The client hung up before it had an answer. It counts as billable usage")
+	b.check("request-hung-up", "The client hung up before it had an answer. It was recorded as billable")
 	b.wantNo("It was served")
 
 	b.press("Refusals")

@@ -100,12 +100,7 @@ func (r response) send(status int, mediaType string, body []byte) error {
 
 var styleElement = regexp.MustCompile(`(?s)<style>(.*?)</style>`)
 
-// sendDocument shows a self-contained page, such as an invoice, and allows no style sheet but the one inside it.
-func (r response) sendDocument(html []byte) error {
-	r.allowOwnStyle(html)
-	return r.send(http.StatusOK, htmlType, html)
-}
-
+// allowOwnStyle is for a self-contained page, such as an invoice. It allows no style sheet but the one inside it.
 func (r response) allowOwnStyle(html []byte) {
 	if style := styleElement.FindSubmatch(html); style != nil {
 		sum := sha256.Sum256(style[1])
