@@ -273,7 +273,9 @@ func TestAnEstimateIsThePreviewsInvoicesAndProvesNothing(t *testing.T) {
 		t.Error("an estimate began a proof")
 	}
 	preview, err := r.Preview(r.ctx, "2015-06", "a", 0)
-	if check(t, err); !reflect.DeepEqual(open, preview.Invoices) || !reflect.DeepEqual(closed, may.Invoices[:1]) {
+	check(t, err)
+	preview.Invoices[0].nameLines() // only an estimate's lines have ids
+	if !reflect.DeepEqual(open, preview.Invoices) || !reflect.DeepEqual(closed, may.Invoices[:1]) {
 		t.Errorf("the estimates are %+v and %+v", closed, open)
 	}
 }

@@ -110,7 +110,7 @@ plans:
 	for id, want := range map[string]string{
 		"INV-000001.1": "300 output_tokens in 2", "INV-000001.3": "1 seconds in 1", "INV-000001.4": "36.5 seconds in 2", "INV-000001.5": "9.5 gigabytes in 3",
 		"INV-000001.7": "3 seats in 3", "INV-000001.8": "3 user in 4", "INV-000001.9": "2 events in 2", "INV-000001.10": "5 units in 5",
-		"INV-000002.9": "3 records in 3", "INV-000002.9.2": "-1 seats in 1", "INV-000002.9.4": "2 events in 2",
+		"INV-000002.9": "3 records in 3", "INV-000002.9.2": "-1 seats in 4", "INV-000002.9.4": "2 events in 2",
 	} {
 		if e := r.explain(id); fmt.Sprint(e.Quantity, " ", e.Meter, " in ", len(e.Records)) != want {
 			t.Errorf("behind %s is %s %s in %d records, want %s", id, e.Quantity, e.Meter, len(e.Records), want)

@@ -72,7 +72,7 @@ func TestTheDemoShedsItsFreeTenantAndCleansUp(t *testing.T) {
 		return b.Prepaid && b.Spent != "0.00" && len(b.Grants) > 0 && !strings.HasPrefix(b.Available, "-")
 	})
 	fabrikam, _ := open(links.Tenants["fabrikam"])
-	if _, page := open(fabrikam + "?dimension=user"); !strings.Contains(page, "gigabytes") || !strings.Contains(page, "user-1") {
+	if _, page := open(fabrikam + "&dimension=user"); !strings.Contains(page, "gigabytes") || !strings.Contains(page, "user-1") {
 		t.Errorf("the usage page lacks a meter or a dimension:\n%s", page)
 	}
 	browser.CloseIdleConnections()

@@ -59,12 +59,13 @@ type source struct {
 	inputs string
 }
 
-// run is one turn of the work. Its last three fields are set when done is closed.
+// run is one turn of the work. Its last four fields are set when done is closed.
 type run[T any] struct {
 	source
 	began time.Time
 	done  chan struct{}
-	took  time.Duration
+	ended time.Time
+	took  time.Duration // without the wait for its turn, or many quick periods would all pass for slow
 	value T
 	err   error
 }
@@ -126,7 +127,7 @@ func (m *memo[T]) look(q question, p billing.Period, from source, work func(cont
 	e, slow := m.entry(p), false
 	if r := e.last; r != nil && r.version == from.version {
 		last, slow = r.reading(q, from), q.patience > 0 && r.took > q.patience
-		if r.answers(q, from) || slow && r.err == nil && time.Since(r.began) < (1+restFactor)*r.took {
+		if r.answers(q, from) || slow && r.err == nil && time.Since(r.ended) < restFactor*r.took {
 			return last, nil, 0
 		}
 	}
@@ -161,6 +162,7 @@ func (m *memo[T]) start(e *entry[T], from source, work func(context.Context) (T,
 	r := &run[T]{source: from, began: time.Now(), done: make(chan struct{})}
 	m.workers.start(func(ctx context.Context) {
 		m.turn <- struct{}{}
+		started := time.Now()
 		ctx, cancel := context.WithTimeout(ctx, partsTimeout)
 		// A panic fails the request, as it would in the request's own goroutine, and not the process.
 		if panicked := panics.Try(func() { r.value, r.err = work(ctx) }); panicked != nil {
@@ -170,7 +172,7 @@ func (m *memo[T]) start(e *entry[T], from source, work func(context.Context) (T,
 		<-m.turn
 		m.mu.Lock()
 		defer m.mu.Unlock()
-		r.took, e.last, e.running = time.Since(r.began), r, nil
+		r.ended, r.took, e.last, e.running = time.Now(), time.Since(started), r, nil
 		close(r.done)
 	})
 	return r

@@ -7,6 +7,7 @@
 package overview
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -20,6 +21,9 @@ import (
 
 // Reader is safe for concurrent use.
 type Reader struct {
+	// Patience is how long a caller in a hurry waits for a part, or 4 s if 0. Set it before the first question.
+	Patience time.Duration
+
 	ledger   *billing.Ledger
 	config   *store.Store
 	ceilings *books.Ceilings
@@ -64,12 +68,12 @@ func (r *Reader) Close() error {
 	return nil
 }
 
-// A caller in a hurry waits this long for a part. Past manyTenants, pricing them all takes too long to be worth waiting for.
+// Past manyTenants, pricing them all takes too long to be worth waiting for.
 const (
-	patience     = 4 * time.Second
-	shortWait    = 300 * time.Millisecond
-	manyTenants  = 5000
-	partsTimeout = 10 * time.Minute
+	defaultPatience = 4 * time.Second
+	shortWait       = 300 * time.Millisecond
+	manyTenants     = 5000
+	partsTimeout    = 10 * time.Minute
 )
 
 // question is one call of a [Reader].
@@ -87,7 +91,7 @@ func (r *Reader) ask(ctx context.Context, quick bool) (q question, err error) {
 	if q.asked = time.Now(); quick && q.index.Tenants > manyTenants {
 		q.patience = shortWait
 	} else if quick {
-		q.patience = patience
+		q.patience = cmp.Or(r.Patience, defaultPatience)
 	}
 	return q, nil
 }

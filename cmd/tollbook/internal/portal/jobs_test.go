@@ -53,7 +53,7 @@ func findTheEpisode(s *site, b tab) {
 func closeAndExplain(s *site, b tab) {
 	month := s.lastMonth.Format("January 2006")
 	b.signIn(s.Address.Admin, s.token(b.T, `{"name":"month-end","role":"finance"}`))
-	b.whole(s.Address.Admin + "/portal/periods")
+	b.open(s.Address.Admin + "/portal/periods")
 	b.want(month + " open 0 of 2")
 	b.press(month)
 	// 49.00, and 110 calls past the free ones at 0.10.

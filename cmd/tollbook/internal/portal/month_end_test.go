@@ -17,15 +17,6 @@ import (
 	"github.com/tollbook/tollbook/reconcile"
 )
 
-// whole opens a page again until no part of it is old or still being worked out.
-func (b tab) whole(url string) {
-	b.Helper()
-	testengines.Eventually(b.T, "the page is whole", func() bool {
-		b.open(url)
-		return !strings.Contains(b.text(), "Reload")
-	})
-}
-
 // Only this job's tenants pay in francs. Tenant n owes n of them for March 2016, and has no record.
 var _ = job("finance closes a month in two steps, finds an invoice and ties out the workbook", func(s *site, b tab) {
 	const tenants, total = 120, 120 * 121 / 2
@@ -40,19 +31,19 @@ var _ = job("finance closes a month in two steps, finds an invoice and ties out 
 	portal, march := s.Address.Admin+"/portal/", s.Address.Admin+"/portal/period?period=2016-03"
 
 	b.signIn(s.Address.Admin, s.token(b.T, `{"role":"finance"}`))
-	b.whole(portal + "periods")
+	b.open(portal + "periods")
 	b.check("periods", "March 2016 open", "7,260.00 CHF", "Zürich Café 7 (zh-7)", "Records from gw-alps are missing")
-	b.whole(march)
+	b.open(march)
 	b.check("period-held-up", "leaves the others open")
 	b.submitTwice("Close March 2016", "sure", "on")
-	b.whole(portal + "periods")
+	b.open(portal + "periods")
 	b.want("March 2016 partly closed", "7,253.00 CHF")
-	b.whole(march)
+	b.open(march)
 	b.press("List their invoices")
 	b.check("period-partly-closed", "Zürich Café 7 zh-7 Not issued alpine records missing 7.00 CHF")
 	b.wantNo("Close March 2016", "zh-8")
 	s.call(b.T, "POST /v1/streams/alpine/waive", `{"reason":"Its disk is gone"}`)
-	b.whole(march)
+	b.open(march)
 	b.submit("Close March 2016", "sure", "on")
 	b.want("The period is closed")
 
@@ -74,7 +65,7 @@ var _ = job("finance closes a month in two steps, finds an invoice and ties out 
 
 	report := decoded[reconcile.Report](s.command(b.T, "reconcile", "--period", "2016-03", "--format", "json"))
 	francs := report.Money[slices.IndexFunc(report.Money, func(m reconcile.Money) bool { return m.Currency == "CHF" })]
-	b.whole(march + "&sort=-credits&plan=alpine")
+	b.open(march + "&sort=-credits&plan=alpine")
 	b.check("period-closed", "Net, CHF "+human.Money(francs.Net), "7,260.00 invoiced, less 20.00 of credits", number+" alpine issued 120.00 CHF 20.00 100.00 CHF")
 	rows := must(must(excelize.OpenReader(strings.NewReader(b.download("Workbook").body))).GetRows("Tenants", excelize.Options{RawCellValue: true}))
 	var net float64
@@ -110,7 +101,7 @@ tenants:
 
 	b.signIn(s.Address.Admin, s.token(b.T, `{"role":"finance"}`))
 	b.want("Overview")
-	b.whole(s.Address.Admin + "/portal/overview?all=true")
+	b.open(s.Address.Admin + "/portal/overview?all=true")
 	month := time.Now().UTC().Format("January 2006")
 	b.check("overview", "Revenue, NOK", month+" estimate 1,550.00 1,500.00 50.00", "Bergen AS bergen fjord 900.00 bodo fjord 600.00 Oslo AS oslo fjell 50.00",
 		"Bergen AS bergen 90% used "+left+" left", "Tromsø AS tromso empty")

@@ -109,6 +109,7 @@ type site struct {
 func startServer(t testing.TB, opts server.Options) *server.Server {
 	opts.Listen, opts.Admin, opts.Portal, opts.Node = "127.0.0.1:0", "127.0.0.1:0", "127.0.0.1:0", "gw-1"
 	opts.Logger, opts.Progress = slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelError})), io.Discard
+	opts.PagePatience = 5 * time.Minute // so that a page is whole however slow the machine is
 	s := must(server.Start(t.Context(), opts))
 	t.Cleanup(func() {
 		http.DefaultClient.CloseIdleConnections() // one that was never used would hold up the stop

@@ -118,6 +118,7 @@ func (c controlRole) openBackend(ctx context.Context) (*api.Backend, error) {
 		return nil, err
 	}
 	b.Overview = overview.New(b.Ledger, s.plane.Rules, s.warehouse.Ceilings, clock.Now)
+	b.Overview.Patience = c.opts.PagePatience
 	c.onClose(b.Overview.Close)
 	// A restore is noted before --config is applied, so that it is the next entry in the audit trail.
 	err = embedded.TakeRestore(c.opts.Dir, func(backup string, at time.Time) error { return b.Ledger.Series.NoteRestore(ctx, backup, at) })

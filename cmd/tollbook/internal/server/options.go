@@ -58,6 +58,8 @@ type Options struct {
 	Trust *tls.Config
 	// Portal is where tenants alone are served, if anywhere. PortalURL is how they reach it, for links.
 	Portal, PortalURL string
+	// PagePatience, unless it is 0, is how long finance's pages wait for a slow part before they open without it.
+	PagePatience time.Duration
 	// Services is the services that the gateway serves. Empty means all.
 	Services        []string
 	Upstream        string
