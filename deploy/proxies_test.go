@@ -11,6 +11,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -130,7 +131,7 @@ func TestNginxPassesNoForgedIdentityHoweverALocationIsWritten(t *testing.T) {
 		{"Tollbook-Tenant: forged"}, {"tollbook_plan: forged"},
 		{"Tollbook-Tenant:", "Tollbook-Tenant: forged"}, // nginx's own variable has only the first
 	} {
-		headers := append(forged, bearer("roomy"))
+		headers := slices.Concat(forged, []string{bearer("roomy")})
 		contract{rig: r}.wantProblem(t, r.send(t, 400, "GET /own?drops_identity=on", "", headers...), "Only the gateway may set")
 		r.send(t, 403, "GET /moved", "", headers...)
 		if outcome := r.amendment(t, r.records(t, 1)[0]); outcome.Billable() {

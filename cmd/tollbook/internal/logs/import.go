@@ -154,6 +154,9 @@ func (run *importRun) record(ctx context.Context, claims []*claim, streams uint6
 		}
 		outs = append(outs, out)
 	}
+	if err := ctx.Err(); err != nil {
+		return err // a final seal might or might not be sent now, and the books would be complete only by chance
+	}
 	run.progress.Report(Verifying, uint64(len(run.Streams)), streams)
 	finishing := pool.New().WithContext(ctx).WithCancelOnError().WithFirstError()
 	for i, c := range claims {
